@@ -1,0 +1,1 @@
+//! File I/O for pbackup: direct writes, shared blocks, checksums and durability.

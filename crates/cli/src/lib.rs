@@ -1,0 +1,1 @@
+//! Fast, parallel physical backups for PostgreSQL.

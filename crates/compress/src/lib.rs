@@ -1,0 +1,1 @@
+//! Compression in independent frames, for pbackup.

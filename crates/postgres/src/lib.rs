@@ -1,0 +1,1 @@
+//! PostgreSQL's backup formats and wire protocol, for pbackup.

@@ -1,0 +1,1 @@
+//! pbackup's stored formats: containers, destinations, the catalog and chains.
