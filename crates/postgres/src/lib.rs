@@ -1,1 +1,36 @@
 //! PostgreSQL's backup formats and wire protocol, for pbackup.
+//!
+//! The format modules cover PostgreSQL 15 to 18 on 64-bit little-endian
+//! machines. They parse and render bytes and never open a file. Input is not
+//! trusted: whatever is wrong with it comes back as a [`FormatError`].
+//!
+//! - What describes a backup: [`manifest`], [`checksum`], [`label`], [`tablespace`].
+//! - What describes a cluster: [`control`], [`postmaster`], [`config`].
+//! - Its files: [`relation`] names them, [`exclusion`] says which to leave
+//!   out, and [`page`] checks what they hold.
+//! - Its history: [`wal`] has segments and timelines, [`summary`] says which
+//!   blocks changed, and [`incremental`] stores just those.
+
+pub mod checksum;
+pub mod config;
+pub mod control;
+pub mod exclusion;
+pub mod incremental;
+pub mod label;
+pub mod manifest;
+pub mod page;
+pub mod postmaster;
+pub mod relation;
+pub mod summary;
+pub mod tablespace;
+pub mod wal;
+
+mod decode;
+mod error;
+mod types;
+
+pub use error::FormatError;
+pub use types::{BlockNumber, Lsn, Major, Oid, SystemIdentifier, Timeline};
+
+/// The size of a relation block in every standard build of PostgreSQL.
+pub const BLOCK_BYTES: usize = 8192;

@@ -1,0 +1,177 @@
+//! The per-file checksums of a backup manifest.
+
+use std::fmt;
+use std::str::FromStr;
+
+use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
+
+use crate::decode::u32_at;
+use crate::error::{FormatError, Result, invalid, quoted};
+
+/// How a manifest checksums a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Algorithm {
+    /// No checksum.
+    None,
+    /// CRC-32C, PostgreSQL's default.
+    Crc32c,
+    /// SHA-224.
+    Sha224,
+    /// SHA-256.
+    Sha256,
+    /// SHA-384.
+    Sha384,
+    /// SHA-512.
+    Sha512,
+}
+
+impl Algorithm {
+    const ALL: [Self; 6] = [
+        Self::None,
+        Self::Crc32c,
+        Self::Sha224,
+        Self::Sha256,
+        Self::Sha384,
+        Self::Sha512,
+    ];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::None => "NONE",
+            Self::Crc32c => "CRC32C",
+            Self::Sha224 => "SHA224",
+            Self::Sha256 => "SHA256",
+            Self::Sha384 => "SHA384",
+            Self::Sha512 => "SHA512",
+        }
+    }
+
+    fn output_bytes(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Crc32c => 4,
+            Self::Sha224 => 28,
+            Self::Sha256 => 32,
+            Self::Sha384 => 48,
+            Self::Sha512 => 64,
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = FormatError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_named = |algorithm: &Self| algorithm.name().eq_ignore_ascii_case(text);
+        Self::ALL.into_iter().find(is_named).ok_or_else(|| {
+            let known = Self::ALL.map(Self::name).join(", ");
+            invalid!("checksum algorithm {} is not one of {known}", quoted(text))
+        })
+    }
+}
+
+/// The checksum of one file. It displays as in a manifest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Checksum {
+    /// A CRC-32C as a number, so that those of neighbouring chunks can be combined.
+    Crc32c(u32),
+    /// A SHA-2 digest and which kind it is.
+    Sha(Algorithm, Box<[u8]>),
+}
+
+impl Checksum {
+    /// The algorithm that made this checksum.
+    pub fn algorithm(&self) -> Algorithm {
+        match self {
+            Self::Crc32c(_) => Algorithm::Crc32c,
+            Self::Sha(algorithm, _) => *algorithm,
+        }
+    }
+
+    /// Reads a manifest's hex, which is empty for [`Algorithm::None`].
+    pub(crate) fn from_hex(algorithm: Algorithm, text: &[u8]) -> Result<Option<Self>> {
+        let mut longest = [0; 64];
+        let bytes = &mut longest[..algorithm.output_bytes()];
+        hex::decode_to_slice(text, bytes).map_err(|_| {
+            let digits = 2 * algorithm.output_bytes();
+            invalid!(
+                "checksum {} is not the {digits} hex digits of {algorithm}",
+                quoted(text)
+            )
+        })?;
+        Ok(match algorithm {
+            Algorithm::None => None,
+            Algorithm::Crc32c => Some(Self::Crc32c(u32_at(bytes, 0))),
+            _ => Some(Self::Sha(algorithm, Box::from(&*bytes))),
+        })
+    }
+}
+
+impl fmt::Display for Checksum {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            // PostgreSQL prints the CRC's bytes as they lie in memory.
+            Self::Crc32c(crc) => write!(formatter, "{:08x}", crc.swap_bytes()),
+            Self::Sha(_, digest) => formatter.write_str(&hex::encode(digest)),
+        }
+    }
+}
+
+/// Computes a [`Checksum`] over bytes given in order.
+#[derive(Clone, Debug)]
+pub struct Hasher(State);
+
+#[derive(Clone, Debug)]
+enum State {
+    None,
+    Crc32c(u32),
+    Sha224(Sha224),
+    Sha256(Sha256),
+    Sha384(Sha384),
+    Sha512(Sha512),
+}
+
+impl Hasher {
+    /// Starts with no bytes seen.
+    pub fn new(algorithm: Algorithm) -> Self {
+        Self(match algorithm {
+            Algorithm::None => State::None,
+            Algorithm::Crc32c => State::Crc32c(0),
+            Algorithm::Sha224 => State::Sha224(Sha224::new()),
+            Algorithm::Sha256 => State::Sha256(Sha256::new()),
+            Algorithm::Sha384 => State::Sha384(Sha384::new()),
+            Algorithm::Sha512 => State::Sha512(Sha512::new()),
+        })
+    }
+
+    /// Takes the next bytes.
+    pub fn update(&mut self, bytes: &[u8]) {
+        match &mut self.0 {
+            State::None => {}
+            State::Crc32c(crc) => *crc = crc32c::crc32c_append(*crc, bytes),
+            State::Sha224(state) => state.update(bytes),
+            State::Sha256(state) => state.update(bytes),
+            State::Sha384(state) => state.update(bytes),
+            State::Sha512(state) => state.update(bytes),
+        }
+    }
+
+    /// Returns the checksum, or nothing for [`Algorithm::None`].
+    pub fn finish(self) -> Option<Checksum> {
+        let sha = |algorithm, digest: &[u8]| Some(Checksum::Sha(algorithm, digest.into()));
+        match self.0 {
+            State::None => None,
+            State::Crc32c(crc) => Some(Checksum::Crc32c(crc)),
+            State::Sha224(state) => sha(Algorithm::Sha224, &state.finalize()),
+            State::Sha256(state) => sha(Algorithm::Sha256, &state.finalize()),
+            State::Sha384(state) => sha(Algorithm::Sha384, &state.finalize()),
+            State::Sha512(state) => sha(Algorithm::Sha512, &state.finalize()),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What a server records about itself in `postmaster.pid` and `postmaster.opts`.
+
+use std::path::PathBuf;
+
+use crate::decode::{as_path, decimal, lines, split_once};
+use crate::error::{Result, invalid, quoted};
+
+/// Where the lock file lies in a data directory.
+pub const PID_PATH: &str = "postmaster.pid";
+
+/// The lock file of a server. One that is still starting has not written every line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PidFile {
+    /// The postmaster's process, or the negated one of a single-user server.
+    pub pid: i32,
+    /// The port, which also names the Unix socket.
+    pub port: Option<u16>,
+    /// The first of `unix_socket_directories`.
+    pub socket_directory: Option<PathBuf>,
+    /// The first of `listen_addresses`, which may be `*`.
+    pub listen_address: Option<String>,
+}
+
+impl PidFile {
+    /// Reads the file. Only the process id has to be there.
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        let line = |number: usize| lines(text).nth(number - 1).filter(|line| !line.is_empty());
+        let first = line(1).unwrap_or_default();
+        let pid = str::from_utf8(first)
+            .ok()
+            .and_then(|pid| pid.trim().parse().ok());
+        // kill(2) takes 0 for a whole process group, and i32::MIN cannot be negated.
+        let pid = pid.filter(|pid| !matches!(pid, 0 | &i32::MIN));
+        Ok(Self {
+            pid: pid.ok_or_else(|| invalid!("{} is not a process id", quoted(first)))?,
+            port: line(4)
+                .and_then(|port| decimal(port.trim_ascii()))
+                .filter(|&port| port != 0),
+            socket_directory: line(5).map(|directory| as_path(directory).into()),
+            listen_address: line(6).and_then(|address| String::from_utf8(address.into()).ok()),
+        })
+    }
+}
+
+/// The main configuration file, if the server's command line tells where it is.
+///
+/// A relative result is relative to wherever the server was started from.
+pub fn config_file(postmaster_opts: &[u8]) -> Option<PathBuf> {
+    let (mut file, mut directory) = (None, None);
+    let mut arguments = arguments(postmaster_opts).into_iter();
+    while let Some(argument) = arguments.next() {
+        let (option, value) = match argument {
+            b"-D" | b"-c" => (argument, arguments.next().unwrap_or_default()),
+            _ => argument.split_at_checked(2).unwrap_or_default(),
+        };
+        match (option, split_once(value, b'=')) {
+            (b"-D", _) => directory = Some(value),
+            (b"-c" | b"--", Some((name, path)))
+                if name.eq_ignore_ascii_case(b"config_file")
+                    || name.eq_ignore_ascii_case(b"config-file") =>
+            {
+                file = Some(path);
+            }
+            _ => {}
+        }
+    }
+    let [file, directory] =
+        [file, directory].map(|path| path.filter(|path| !path.is_empty()).map(as_path));
+    file.map(PathBuf::from)
+        .or_else(|| Some(directory?.join("postgresql.conf")))
+}
+
+/// Splits `program "one" "two"`. The server escapes nothing, so only a quote
+/// that is followed by a space and another quote ends an argument early.
+fn arguments(command_line: &[u8]) -> Vec<&[u8]> {
+    let find = |text: &[u8], mark: &[u8]| text.windows(mark.len()).position(|found| found == mark);
+    let line = command_line.trim_ascii_end();
+    let line = line.strip_suffix(b"\"").unwrap_or(line);
+    let Some(program_bytes) = find(line, b" \"") else {
+        return Vec::new();
+    };
+    let mut rest = &line[program_bytes + 2..];
+    let mut arguments = Vec::new();
+    while let Some(length) = find(rest, b"\" \"") {
+        arguments.push(&rest[..length]);
+        rest = &rest[length + 3..];
+    }
+    arguments.push(rest);
+    arguments
+}

@@ -1,0 +1,117 @@
+//! Timeline history files: which timeline each stretch of WAL was written on.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::decode::{hex_groups, lines, words};
+use crate::error::{Result, require};
+use crate::manifest::WalRange;
+use crate::{Lsn, Timeline};
+
+const SUFFIX: &str = ".history";
+
+/// A timeline and its ancestors.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct History {
+    /// Newest first. Together they cover every LSN once; some may be empty.
+    spans: Vec<WalRange>,
+}
+
+impl History {
+    /// The history of timeline 1, which has no file.
+    pub fn initial() -> Self {
+        Self::from_switches(Timeline(1), &[])
+    }
+
+    /// Reads the history file of `timeline`.
+    pub fn parse(timeline: Timeline, text: &[u8]) -> Result<Self> {
+        let mut switches: Vec<(Timeline, Lsn)> = Vec::new();
+        for line in lines(text) {
+            let mut fields = words(line);
+            let Some(first) = fields.next().filter(|word| !word.starts_with(b"#")) else {
+                continue;
+            };
+            let ancestor = Timeline::from_text(first)?;
+            if let Some(&(previous, _)) = switches.last() {
+                require!(
+                    previous < ancestor,
+                    "timeline {ancestor} is listed after {previous}"
+                );
+            }
+            require!(
+                ancestor < timeline,
+                "timeline {ancestor} cannot be an ancestor of {timeline}"
+            );
+            switches.push((ancestor, Lsn::from_text(fields.next().unwrap_or_default())?));
+        }
+        Ok(Self::from_switches(timeline, &switches))
+    }
+
+    /// Takes each ancestor, oldest first, with the LSN at which it was left.
+    ///
+    /// Those LSNs can go backwards, when recovery stopped before it reached its
+    /// target timeline. As in the server, the newer timeline then wins.
+    fn from_switches(mut timeline: Timeline, switches: &[(Timeline, Lsn)]) -> Self {
+        let mut spans = Vec::new();
+        let mut end = Lsn(u64::MAX);
+        for &(ancestor, switch) in switches.iter().rev() {
+            let start = switch.min(end);
+            spans.push(WalRange {
+                timeline,
+                start,
+                end,
+            });
+            (timeline, end) = (ancestor, start);
+        }
+        spans.push(WalRange {
+            timeline,
+            start: Lsn(0),
+            end,
+        });
+        Self { spans }
+    }
+
+    /// The name of a timeline's history file in `pg_wal`.
+    pub fn file_name(timeline: Timeline) -> String {
+        format!("{:08X}{SUFFIX}", timeline.0)
+    }
+
+    /// Splits `start..end` at the switch points, newest timeline first.
+    ///
+    /// No range is empty, except the single one for `start == end`. There are
+    /// none if `start` is after `end`.
+    pub fn ranges(&self, start: Lsn, end: Lsn) -> Vec<WalRange> {
+        let clip = |span: &WalRange| WalRange {
+            timeline: span.timeline,
+            start: span.start.max(start),
+            end: span.end.min(end),
+        };
+        let clipped = self.spans.iter().map(clip);
+        if start == end {
+            clipped
+                .filter(|range| range.start == range.end)
+                .take(1)
+                .collect()
+        } else {
+            clipped.filter(|range| range.start < range.end).collect()
+        }
+    }
+
+    /// Whether all of `range` is part of this history.
+    pub fn contains(&self, range: &WalRange) -> bool {
+        range.start <= range.end
+            && self.spans.iter().any(|span| {
+                span.timeline == range.timeline
+                    && span.start <= range.start
+                    && range.end <= span.end
+            })
+    }
+}
+
+/// Whether `name` is that of a timeline history file.
+pub fn is_history_file(name: &OsStr) -> bool {
+    name.as_bytes()
+        .strip_suffix(SUFFIX.as_bytes())
+        .and_then(hex_groups::<1>)
+        .is_some()
+}
