@@ -175,3 +175,52 @@ impl Hasher {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::assert_refused;
+
+    fn of(algorithm: Algorithm, bytes: &[u8]) -> Option<Checksum> {
+        let mut hasher = Hasher::new(algorithm);
+        bytes.chunks(2).for_each(|chunk| hasher.update(chunk));
+        hasher.finish()
+    }
+
+    #[test]
+    fn a_crc_is_written_with_its_low_byte_first() {
+        assert_eq!(
+            of(Algorithm::Crc32c, b"18\n"),
+            Some(Checksum::Crc32c(0xE27B_4E99))
+        );
+        assert_eq!(Checksum::Crc32c(0xE27B_4E99).to_string(), "994e7be2");
+        assert_eq!(of(Algorithm::Crc32c, b"").unwrap().to_string(), "00000000");
+    }
+
+    #[test]
+    fn digests_match_the_published_vectors() {
+        for (name, start) in [
+            ("sha224", "23097d22"),
+            ("Sha256", "ba7816bf"),
+            ("SHA384", "cb00753f"),
+            ("sha512", "ddaf35a1"),
+        ] {
+            let text = of(name.parse().unwrap(), b"abc").unwrap().to_string();
+            assert!(text.starts_with(start), "{name}: {text}");
+        }
+    }
+
+    #[test]
+    fn every_algorithm_round_trips() {
+        for algorithm in Algorithm::ALL {
+            assert_eq!(algorithm.to_string().parse(), Ok(algorithm));
+            let checksum = of(algorithm, b"abc");
+            let text = checksum
+                .as_ref()
+                .map(Checksum::to_string)
+                .unwrap_or_default();
+            assert_eq!(Checksum::from_hex(algorithm, text.as_bytes()), Ok(checksum));
+        }
+        assert_refused("md5".parse::<Algorithm>(), "not one of NONE, CRC32C");
+    }
+}

@@ -114,3 +114,69 @@ fn bare(mut text: &[u8]) -> (Vec<u8>, &[u8]) {
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{byte, damaged};
+
+    const INCLUDES: &str = "include 'a.conf'\n#include 'no'\nInclude_Dir = 'conf.d' # x\r\n\
+    include_if_exists \"my \"\"hba\"\"\"\ninclude /etc/plain\ninclude system_user role\nincluded 'no'\n";
+
+    #[test]
+    fn every_form_of_assignment_is_read() {
+        for (text, expected) in [
+            ("port=1", Some("1")),
+            ("  PORT\t 1#c\r\n", Some("1")),
+            (
+                "port = 1\nport = 2\n#port = 3\nports = 4\nport.x = 5",
+                Some("2"),
+            ),
+            ("port'a # b' # it's", Some("a # b")),
+            (r"port = 'it''s \'\\\t\1012\q'", Some("it's '\\\tA2q")),
+            ("port = ''", Some("")),
+            ("port = 'open", None),
+            ("port = # nothing", None),
+            ("port = 1 2", None),
+        ] {
+            assert_eq!(
+                setting(text.as_bytes(), "port"),
+                expected.map(OsString::from),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn includes_are_found_in_both_syntaxes() {
+        let expected = [
+            Include::File("a.conf".into()),
+            Include::Directory("conf.d".into()),
+            Include::IfExists("my \"hba\"".into()),
+            Include::File("/etc/plain".into()),
+        ];
+        assert_eq!(includes(INCLUDES.as_bytes()), expected);
+    }
+
+    proptest! {
+        #[test]
+        fn any_value_can_be_quoted(value in vec(byte(), 0..20)) {
+            let escaped = value.iter().flat_map(|&byte| match byte {
+                b'\'' => b"''".to_vec(),
+                b'\\' | b'\n' => format!("\\{byte:03o}").into_bytes(),
+                _ => vec![byte],
+            });
+            let text = [b"x = '".to_vec(), escaped.collect(), b"'\n".to_vec()].concat();
+            prop_assert_eq!(setting(&text, "x"), Some(OsString::from_vec(value)));
+        }
+
+        #[test]
+        fn a_damaged_line_never_swallows_the_next(mut text in damaged(INCLUDES)) {
+            text.extend(b"\ninclude last\n");
+            prop_assert_eq!(includes(&text).pop(), Some(Include::File("last".into())));
+        }
+    }
+}

@@ -149,3 +149,88 @@ impl ControlFile {
         major.is_supported() && self.catalog_version / 100_000 == 2007 + major.0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    /// A control file of PostgreSQL 18 up to its CRC, with some `u32` fields replaced.
+    fn body(edits: &[(usize, u32)]) -> Vec<u8> {
+        let fields = [
+            (8, 1800),
+            (12, 202_506_291),
+            (16, 6),
+            (216, 8192),
+            (220, 131_072),
+            (228, 1 << 24),
+        ];
+        let mut bytes = vec![0; 292];
+        for &(offset, value) in fields.iter().chain(edits) {
+            bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
+        }
+        bytes
+    }
+
+    fn sealed(mut body: Vec<u8>) -> Vec<u8> {
+        body.extend(crc32c::crc32c(&body).to_le_bytes());
+        body
+    }
+
+    #[test]
+    fn impossible_values_are_refused_despite_a_good_crc() {
+        for (edit, words) in [
+            ((8, 1201), "version 1201"),
+            ((16, 7), "state 7"),
+            ((216, 8191), "block size 8191"),
+            ((220, 0), "0 blocks"),
+            ((228, 0), "WAL segment size 0"),
+        ] {
+            assert_refused(ControlFile::parse(&sealed(body(&[edit]))), words);
+        }
+    }
+
+    #[test]
+    fn no_cut_or_flipped_bit_goes_unnoticed() {
+        let bytes = sealed(body(&[]));
+        assert_eq!(
+            ControlFile::parse(&bytes).unwrap().state,
+            State::InProduction
+        );
+        for at in 0..bytes.len() {
+            assert_refused(ControlFile::parse(&bytes[..at]), "needs at least");
+            let mut flipped = bytes.clone();
+            flipped[at] ^= 1;
+            assert!(ControlFile::parse(&flipped).is_err(), "flipped at {at}");
+        }
+    }
+
+    #[test]
+    fn a_catalog_version_matches_one_major() {
+        for (major, catalog) in [
+            (15, 202_209_061),
+            (16, 202_307_071),
+            (17, 202_406_281),
+            (18, 202_506_291),
+        ] {
+            let control = ControlFile::parse(&sealed(body(&[(12, catalog)]))).unwrap();
+            assert!(
+                (0..30)
+                    .chain([u32::MAX])
+                    .filter(|&other| control.matches(Major(other)))
+                    .eq([major])
+            );
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_is_accepted_has_usable_sizes(body in damaged(body(&[]))) {
+            if let Ok(control) = ControlFile::parse(&sealed(body)) {
+                prop_assert!(control.segment_blocks > 0 && control.block_bytes.is_power_of_two());
+            }
+        }
+    }
+}

@@ -112,3 +112,49 @@ fn is_temporary(name: &[u8]) -> bool {
         .and_then(|rest| split_once(rest, b'_'))
         .is_some_and(|(backend, rest)| is_digits(backend) && parse_name(rest).is_some())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Treatment::{Copy, EmptyDirectory, Skip};
+    use super::*;
+
+    fn treatment(directory: &str, name: &str, keep_unlogged: bool) -> Treatment {
+        let names = ["7", "7_init", name].map(OsStr::new).into_iter();
+        Directory::new(Path::new(directory), names, keep_unlogged).treatment(OsStr::new(name))
+    }
+
+    #[test]
+    fn names_are_treated_as_the_server_treats_them() {
+        for (directory, name, expected) in [
+            ("", "pg_wal", EmptyDirectory),
+            ("log", "pg_wal", Copy),
+            ("log", "pg_notify", EmptyDirectory),
+            ("", "backup_label", Skip),
+            ("", "backup_label.old", Copy),
+            ("base", "pgsql_tmp", Skip),
+            ("global", "pg_internal.init.123", Skip),
+            ("base/5", "t3_16384_vm.1", Skip),
+            ("base/5", "t_16384", Copy),
+            ("log", "t3_16384", Copy),
+        ] {
+            assert_eq!(
+                treatment(directory, name, false),
+                expected,
+                "{directory}/{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn unlogged_data_is_skipped_unless_it_is_wanted() {
+        for directory in ["base/5", "pg_tblspc/9/PG_18_202506291/5"] {
+            for name in ["7", "7.1", "7_vm", "7_fsm"] {
+                assert_eq!(treatment(directory, name, false), Skip);
+                assert_eq!(treatment(directory, name, true), Copy);
+            }
+            assert_eq!(treatment(directory, "7_init", false), Copy);
+            assert_eq!(treatment(directory, "77", false), Copy);
+        }
+        assert_eq!(treatment("log", "7", false), Copy);
+    }
+}

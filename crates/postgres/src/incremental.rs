@@ -171,3 +171,118 @@ fn require_bytes(header: &[u8], needed: usize) -> Result<()> {
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::subsequence;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    fn header(truncation_blocks: u32, blocks: impl IntoIterator<Item = u32>) -> Header {
+        Header {
+            truncation_blocks,
+            blocks: blocks.into_iter().map(BlockNumber).collect(),
+        }
+    }
+
+    fn reparse(header: &Header, segment_blocks: u32) -> Result<Header> {
+        Header::parse(&header.encode(), header.file_bytes(), segment_blocks)
+    }
+
+    #[test]
+    fn only_a_header_with_blocks_is_padded() {
+        assert_eq!(
+            header(5, []).encode(),
+            b"\x0d\x1f\xae\xd3\0\0\0\0\x05\0\0\0"
+        );
+        assert_eq!(header(5, [2]).file_bytes(), 16384);
+        assert_eq!(header(0, 0..2045).header_bytes(), 8192);
+        assert_eq!(header(0, 0..2046).header_bytes(), 16384);
+    }
+
+    #[test]
+    fn stored_blocks_can_lengthen_the_file() {
+        assert_eq!(header(5, [2]).length_blocks(), 5);
+        assert_eq!(header(5, [9, 2]).length_blocks(), 10);
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        let bytes = header(1, [0]).encode();
+        assert_refused(
+            Header::length(&bytes[..11], 16384, 4),
+            "11 bytes, but needs 12",
+        );
+        assert_refused(Header::length(&bytes[1..], 16384, 4), "magic");
+        assert_refused(
+            Header::length(&bytes, 16383, 4),
+            "16383 bytes, but its 1 blocks need 16384",
+        );
+        assert_refused(
+            Header::parse(&bytes[..16], 16384, 4),
+            "16 bytes, but needs 8192",
+        );
+        assert_refused(reparse(&header(0, 0..5), 4), "stores 5 blocks");
+        assert_refused(reparse(&header(5, []), 4), "truncation length of 5");
+        assert_refused(reparse(&header(4, [4, 0]), 4), "stores block 4, but");
+        assert_refused(reparse(&header(4, [1, 0, 1]), 4), "block 1 twice");
+        assert_refused(
+            reparse(&header(0, [u32::MAX]), u32::MAX),
+            "stores block 4294967295",
+        );
+    }
+
+    #[test]
+    fn the_prefix_counts_only_where_relations_lie() {
+        for (path, is_special) in [
+            ("global/1262", true),
+            ("base/5/77.1", true),
+            ("pg_tblspc/9/PG_18_202506291/5/77", true),
+            ("77", false),
+            ("base/77", false),
+            ("global/x/77", false),
+            ("log/5/77", false),
+        ] {
+            let path = Path::new(path);
+            assert_eq!(
+                original_path(&stored_path(path)).as_deref(),
+                is_special.then_some(path)
+            );
+        }
+        assert_eq!(
+            stored_path(Path::new("base/5/77.1")),
+            Path::new("base/5/INCREMENTAL.77.1")
+        );
+        for path in [
+            "base/5/77",
+            "base/5/INCREMENTAL.",
+            "base/5/INCREMENTAL..",
+            "base/5/INCREMENTAL...",
+        ] {
+            assert_eq!(original_path(Path::new(path)), None, "{path}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn headers_round_trip_in_any_order(
+            truncation in 0..=3000_u32,
+            blocks in subsequence(Vec::from_iter(0..3000), 0..3000).prop_shuffle(),
+        ) {
+            let header = header(truncation, blocks);
+            prop_assert_eq!(reparse(&header, 3000), Ok(header));
+        }
+
+        #[test]
+        fn whatever_is_accepted_fits_the_file_and_the_segment(
+            mut bytes in damaged(&header(9, [1, 8, 9]).encode()[..24]),
+        ) {
+            bytes.resize(BLOCK_BYTES, 0);
+            if let Ok(header) = Header::parse(&bytes, 4 * 8192, 200) {
+                prop_assert!(header.file_bytes() == 4 * 8192 && header.length_blocks() <= 200);
+            }
+        }
+    }
+}

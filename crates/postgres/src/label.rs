@@ -224,3 +224,107 @@ fn read_start(label: &[u8], lsn_prefix: &str, timeline_prefix: &str) -> Result<O
         (Some(_), None) => Err(invalid!("the backup label has no {timeline_prefix:?} line")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    const FULL: &str = "START WAL LOCATION: 0/C00028 (file 00000002000000000000000C)\n\
+    CHECKPOINT LOCATION: 0/C00080\n\
+    BACKUP METHOD: streamed\n\
+    BACKUP FROM: standby\n\
+    START TIME: 2026-12-25 02:37:12 UTC\n\
+    LABEL: any text\n\
+    START TIMELINE: 2\n";
+    const PARENT_LINES: &str = "INCREMENTAL FROM LSN: 0/A00028\nINCREMENTAL FROM TLI: 1\n";
+    const START: Start = Start {
+        lsn: Lsn(0xC0_0028),
+        timeline: Timeline(2),
+    };
+    const PARENT: Start = Start {
+        lsn: Lsn(0xA0_0028),
+        timeline: Timeline(1),
+    };
+
+    #[test]
+    fn a_servers_label_is_read() {
+        let label = Label::parse(FULL.as_bytes()).unwrap();
+        assert_eq!((label.start(), label.incremental_from()), (START, None));
+        assert_eq!(label.text(), "any text");
+        assert_eq!(label.start_time().unwrap(), "2026-12-25 02:37:12 UTC");
+        assert!(label.from_standby() && !label.is_of_stopped_cluster());
+    }
+
+    #[test]
+    fn the_parent_goes_where_each_version_trips_over_it() {
+        let full = Label::parse(format!("{FULL}OTHER: x\n").as_bytes()).unwrap();
+        for (major, text) in [
+            (16, format!("{PARENT_LINES}{FULL}OTHER: x\n")),
+            (17, format!("{FULL}{PARENT_LINES}OTHER: x\n")),
+        ] {
+            let label = full.clone().into_incremental(PARENT, Major(major));
+            assert_eq!(label, Label::parse(text.as_bytes()).unwrap());
+            assert_eq!(label.into_full(), full);
+        }
+        let unterminated = Label::parse(FULL.trim_end().as_bytes()).unwrap();
+        let label = unterminated.into_incremental(PARENT, Major(18));
+        assert_eq!(label.as_bytes(), format!("{FULL}{PARENT_LINES}").as_bytes());
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (text, words) in [
+            (String::new(), "no \"START WAL LOCATION"),
+            (
+                FULL.replace("START TIMELINE: 2\n", ""),
+                "no \"START TIMELINE",
+            ),
+            (FULL.replace("TIMELINE: 2", "TIMELINE: 0"), "not a timeline"),
+            (FULL.replace("0/C00028 ", "0/C00028"), "not an LSN"),
+            (
+                format!("{FULL}INCREMENTAL FROM TLI: 1\n"),
+                "no \"INCREMENTAL FROM LSN",
+            ),
+            (format!("{FULL}START TIMELINE: 3\n"), "more than one"),
+            (
+                FULL.to_owned() + &"\n".repeat(FILE_BYTES_MAX),
+                "above the limit",
+            ),
+        ] {
+            assert_refused(Label::parse(text.as_bytes()), words);
+        }
+    }
+
+    #[test]
+    fn text_must_be_one_short_line() {
+        assert_eq!(check_text(&"x".repeat(1023)), Ok(()));
+        assert_refused(check_text(&"x".repeat(1024)), "1024 bytes");
+        for text in ["a\nb", "a\rb", "a\0b"] {
+            assert_refused(check_text(text), "line break or NUL");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_stopped_clusters_label_survives_any_text(text in "(é|\n|START TIMELINE: 9){0,200}") {
+            let label = Label::of_stopped_cluster(START, PARENT, SegmentSize::new(1 << 20)?, &text);
+            prop_assert!(label.is_of_stopped_cluster() && check_text(&label.text()).is_ok());
+            prop_assert_eq!(Label::parse(label.as_bytes()), Ok(label));
+        }
+
+        #[test]
+        fn whatever_is_accepted_can_change_parent(
+            text in damaged(format!("{FULL}{PARENT_LINES}")),
+            major in 15..=18_u32,
+        ) {
+            if let Ok(label) = Label::parse(&text) {
+                for label in [label.clone().into_full(), label.into_incremental(START, Major(major))] {
+                    prop_assert_eq!(Label::parse(label.as_bytes()), Ok(label));
+                }
+            }
+        }
+    }
+}

@@ -27,6 +27,8 @@ pub mod wal;
 
 mod decode;
 mod error;
+#[cfg(test)]
+mod testing;
 mod types;
 
 pub use error::FormatError;

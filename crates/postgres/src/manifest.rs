@@ -2,6 +2,8 @@
 
 mod lexer;
 mod parser;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::path::{Path, PathBuf};

@@ -132,3 +132,83 @@ fn mix(lanes: &mut Lanes, row: &Row) {
         *lane = mixed.wrapping_mul(FNV_PRIME) ^ (mixed >> 17);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// The algorithm word by word, as PostgreSQL describes it.
+    fn plain_checksum(page: &Page, block: u32) -> u16 {
+        let mut bytes = [&page[..], &[0; 256]].concat();
+        bytes[8..10].fill(0);
+        let mut lanes = SEEDS;
+        for word in 0..bytes.len() / 4 {
+            let mixed = lanes[word % 32] ^ u32_at(&bytes, 4 * word);
+            lanes[word % 32] = mixed.wrapping_mul(FNV_PRIME) ^ (mixed >> 17);
+        }
+        (lanes.iter().fold(block, |hash, lane| hash ^ lane) % 65535 + 1) as u16
+    }
+
+    fn noise(mut seed: u64) -> Page {
+        let mut page = std::array::from_fn(|_| {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (seed >> 56) as u8
+        });
+        page[UPPER_OFFSET] |= 1;
+        page
+    }
+
+    #[test]
+    fn the_checksum_depends_on_the_block_number() {
+        assert_eq!(checksum(&[0xFF; BLOCK_BYTES], BlockNumber(0)), 0x0E1C);
+        assert_eq!(checksum(&[0xFF; BLOCK_BYTES], BlockNumber(131_072)), 0x0E1A);
+    }
+
+    #[test]
+    fn the_lsn_has_its_high_half_first() {
+        let mut page = [0; BLOCK_BYTES];
+        (page[0], page[4]) = (1, 2);
+        assert_eq!(lsn(&page), Lsn(0x1_0000_0002));
+    }
+
+    #[test]
+    fn an_uninitialised_page_must_be_all_zeros() {
+        let mut page = [0; BLOCK_BYTES];
+        assert!(is_valid(&page, BlockNumber(3)));
+        page[BLOCK_BYTES - 1] = 1;
+        let matching = checksum(&page, BlockNumber(3));
+        page[8..10].copy_from_slice(&matching.to_le_bytes());
+        assert!(!is_valid(&page, BlockNumber(3)));
+    }
+
+    proptest! {
+        #[test]
+        fn the_selected_and_portable_code_agree_with_the_description(seed: u64, block: u32) {
+            let (page, number) = (noise(seed), BlockNumber(block));
+            let expected = plain_checksum(&page, block);
+            prop_assert_eq!(checksum(&page, number), expected);
+            prop_assert_eq!(reduce(hash_pages_portable(&[page])[0], number), expected);
+        }
+
+        #[test]
+        fn exactly_the_wrong_pages_are_reported(
+            pages in vec(any::<(u64, bool)>(), 0..11),
+            first in 0..u32::MAX - 11,
+            partial_bytes in 0..BLOCK_BYTES,
+        ) {
+            let mut buffer = Vec::new();
+            for (&(seed, is_wrong), block) in pages.iter().zip(first..) {
+                let mut page = noise(seed);
+                let stored = plain_checksum(&page, block) ^ u16::from(is_wrong);
+                page[8..10].copy_from_slice(&stored.to_le_bytes());
+                buffer.extend(page);
+            }
+            buffer.extend(vec![1; partial_bytes]);
+            let wrong: Vec<_> = (0..pages.len()).filter(|&index| pages[index].1).collect();
+            prop_assert_eq!(invalid_pages(&buffer, BlockNumber(first)), wrong);
+        }
+    }
+}

@@ -88,3 +88,73 @@ fn arguments(command_line: &[u8]) -> Vec<&[u8]> {
     arguments.push(rest);
     arguments
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    const PID_FILE: &str = "812\n/data\n1798166233\n5433\n/run/postgresql\n*\n  123  4\nready   \n";
+
+    #[test]
+    fn a_lock_file_says_where_to_connect() {
+        let expected = PidFile {
+            pid: 812,
+            port: Some(5433),
+            socket_directory: Some("/run/postgresql".into()),
+            listen_address: Some("*".into()),
+        };
+        assert_eq!(PidFile::parse(PID_FILE.as_bytes()), Ok(expected));
+    }
+
+    #[test]
+    fn only_the_process_id_is_needed() {
+        let expected = PidFile {
+            pid: -9,
+            port: None,
+            socket_directory: None,
+            listen_address: None,
+        };
+        assert_eq!(PidFile::parse(b"-9\n/data\n1\n\n\n"), Ok(expected));
+        for text in ["", "0\n", "x\n", "-2147483648\n"] {
+            assert_refused(PidFile::parse(text.as_bytes()), "not a process id");
+        }
+    }
+
+    #[test]
+    fn a_named_config_file_beats_the_directory() {
+        for (arguments, expected) in [
+            ("", None),
+            (r#" "-c" "hba_file=/h" "-D""#, None),
+            (
+                r#" "-D" "/my "data" "-p" "1""#,
+                Some(r#"/my "data/postgresql.conf"#),
+            ),
+            (r#" "-D/d""#, Some("/d/postgresql.conf")),
+            (r#" "-c" "config_file=/a=b" "-D" "/d""#, Some("/a=b")),
+            (r#" "-cConfig_File=/a""#, Some("/a")),
+            (r#" "--config_file=/a" "--config-file=/b""#, Some("/b")),
+        ] {
+            let text = format!("/opt/my pg/postgres{arguments}\n");
+            assert_eq!(
+                config_file(text.as_bytes()),
+                expected.map(PathBuf::from),
+                "{text}"
+            );
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn damage_never_yields_an_empty_value(
+            lock in damaged(PID_FILE),
+            options in damaged(r#"postgres "-D" "/" "-c" "config_file=/""#),
+        ) {
+            let directory = PidFile::parse(&lock).ok().and_then(|file| file.socket_directory);
+            prop_assert_ne!(directory, Some(PathBuf::new()));
+            prop_assert_ne!(config_file(&options), Some(PathBuf::new()));
+        }
+    }
+}

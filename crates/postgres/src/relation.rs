@@ -111,3 +111,72 @@ pub(crate) fn parse_name(name: &[u8]) -> Option<(Oid, Fork, u32)> {
     };
     Some((Oid(name_number(number)?), fork, segment))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::decode::as_path;
+    use crate::testing::damaged;
+
+    #[test]
+    fn files_are_recognised_in_all_three_places() {
+        for (path, ids, fork, segment) in [
+            ("global/1262", [1664, 0, 1262], Fork::Main, 0),
+            ("base/5/77_fsm", [1663, 5, 77], Fork::FreeSpaceMap, 0),
+            ("base/5/77_init", [1663, 5, 77], Fork::Init, 0),
+            (
+                "pg_tblspc/9/PG_18_202506291/5/77_vm.12",
+                [9, 5, 77],
+                Fork::VisibilityMap,
+                12,
+            ),
+        ] {
+            let [tablespace, database, number] = ids.map(Oid);
+            let relation = RelationFork {
+                tablespace,
+                database,
+                number,
+                fork,
+            };
+            assert_eq!(
+                RelationFile::parse(Path::new(path)),
+                Some(RelationFile { relation, segment })
+            );
+        }
+    }
+
+    #[test]
+    fn look_alikes_are_not() {
+        let paths = "77 base/77 base/5/6/77 global/5/77 /base/5/77 pg_xact/1000 base/5/0 base/5/077 \
+        base/5/77.0 base/5/77. base/5/77_main base/5/+77 base/5/t3_77 base/5/4294967296 \
+        base/5/INCREMENTAL.77 pg_tblspc/9/other/5/77";
+        for path in paths.split(' ') {
+            assert_eq!(RelationFile::parse(Path::new(path)), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_segment_beyond_the_last_block_has_no_first_block() {
+        let first = |path| {
+            RelationFile::parse(Path::new(path))
+                .unwrap()
+                .first_block(131_072)
+        };
+        assert_eq!(first("base/5/77.2"), Some(BlockNumber(262_144)));
+        assert_eq!(first("base/5/77.32768"), None);
+    }
+
+    proptest! {
+        #[test]
+        fn a_file_has_only_one_name(path in damaged("base/5/16384_vm.12")) {
+            if let Some(RelationFile { relation, segment }) = RelationFile::parse(as_path(&path)) {
+                let fork = ["", "_fsm", "_vm", "_init"][relation.fork as usize];
+                let segment = if segment == 0 { String::new() } else { format!(".{segment}") };
+                let name = format!("base/{}/{}{fork}{segment}", relation.database, relation.number);
+                prop_assert_eq!(as_path(&path), Path::new(&name));
+            }
+        }
+    }
+}

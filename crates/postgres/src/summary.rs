@@ -2,6 +2,8 @@
 
 mod changes;
 mod file;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsStr;
 use std::fmt;

@@ -168,3 +168,82 @@ pub fn normalize(path: &Path) -> PathBuf {
     }
     normal
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    const MAP: &[u8] = b"16384 /srv/a b\n7 /x\\\\y\\\nz\\\r\xff\n";
+
+    #[test]
+    fn a_map_escapes_backslashes_and_line_breaks() {
+        let tablespaces =
+            [(16384, &b"/srv/a b"[..]), (7, b"/x\\y\nz\r\xff")].map(|(oid, path)| Tablespace {
+                oid: Oid(oid),
+                location: as_path(path).into(),
+            });
+        assert_eq!(parse_map(MAP).unwrap(), tablespaces);
+        assert_eq!(render_map(&tablespaces), MAP);
+        assert_eq!(parse_map(b"16384 /srv/a b\r\n").unwrap(), tablespaces[..1]);
+    }
+
+    #[test]
+    fn a_bad_map_is_refused() {
+        assert_refused(parse_map(b"1 /a"), "does not end in a newline");
+        assert_refused(parse_map(b"1 /a\n\\"), "does not end in a newline");
+        assert_refused(parse_map(b"1 /a\n1 /b\n"), "listed twice");
+        for line in ["1 a\n", "../1 /a\n", "1\n", "1 /a\0\n"] {
+            assert_refused(
+                parse_map(line.as_bytes()),
+                "not an OID and an absolute path",
+            );
+        }
+    }
+
+    #[test]
+    fn paths_split_after_the_link() {
+        let (link, rest) = (link_path(Oid(9)), version_directory(Major(17), 202_406_281));
+        assert_eq!(split_path(&link), Some((Oid(9), Path::new(""))));
+        assert_eq!(
+            split_path(&link.join(rest)),
+            Some((Oid(9), Path::new("PG_17_202406281")))
+        );
+        for other in ["pg_tblspc", "pg_tblspc/09", "pg_tblspc/x/1", "base/9"] {
+            assert_eq!(split_path(Path::new(other)), None, "{other}");
+        }
+    }
+
+    #[test]
+    fn a_mapping_is_unescaped_and_normalised() {
+        let parse = |text| Mapping::parse(OsStr::new(text));
+        let Mapping { old, new } = parse(r"/a\=b//./c/=/../x/../y\z").unwrap();
+        assert_eq!([old.as_os_str(), new.as_os_str()], ["/a=b/c", r"/y\z"]);
+        assert_refused(parse("/a=/b=/c"), "more than one");
+        assert_refused(
+            parse("/a=b"),
+            "\"b\" in a tablespace mapping is not an absolute path",
+        );
+        for text in ["/a", "/a=", "=/b", r"/a\=/b"] {
+            assert_refused(parse(text), "OLDDIR=NEWDIR");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn an_accepted_map_round_trips(text in damaged(MAP)) {
+            if let Ok(tablespaces) = parse_map(&text) {
+                prop_assert_eq!(parse_map(&render_map(&tablespaces)), Ok(tablespaces));
+            }
+        }
+
+        #[test]
+        fn an_accepted_mapping_is_absolute(text in damaged(r"/a/../b\==/..")) {
+            if let Ok(mapping) = Mapping::parse(OsStr::from_bytes(&text)) {
+                prop_assert!(mapping.old.is_absolute() && mapping.new.is_absolute());
+            }
+        }
+    }
+}

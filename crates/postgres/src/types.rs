@@ -144,3 +144,82 @@ impl Major {
         self.0 >= 17
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    #[test]
+    fn an_lsn_is_read_with_or_without_padding() {
+        assert_eq!(Lsn(0x1_00A0_0028).to_string(), "1/A00028");
+        assert_eq!("00000001/00a00028".parse(), Ok(Lsn(0x1_00A0_0028)));
+        for text in [
+            "",
+            "1",
+            "/",
+            "1/",
+            "+1/0",
+            "1/2/3",
+            "100000000/0",
+            " 1/0",
+            "G/0",
+        ] {
+            assert_refused(text.parse::<Lsn>(), "is not an LSN");
+        }
+    }
+
+    #[test]
+    fn a_negative_bigint_is_a_large_system_identifier() {
+        assert_eq!("-1".parse(), Ok(SystemIdentifier(u64::MAX)));
+        assert_refused(
+            "18446744073709551616".parse::<SystemIdentifier>(),
+            "not a system identifier",
+        );
+    }
+
+    #[test]
+    fn only_numbers_that_fit_a_double_are_json_numbers() {
+        let value = (
+            Lsn(0x28),
+            SystemIdentifier(u64::MAX),
+            Timeline(2),
+            Major(17),
+        );
+        let json = r#"["0/28","18446744073709551615",2,17]"#;
+        assert_eq!(serde_json::to_string(&value).unwrap(), json);
+        assert_eq!(value, serde_json::from_str(json).unwrap());
+    }
+
+    #[test]
+    fn old_versions_are_read_but_not_supported() {
+        assert_eq!(Major::parse(b"18\n"), Ok(Major(18)));
+        assert_eq!(Major::parse(b"9.6\n"), Ok(Major(9)));
+        assert_refused(Major::parse(b"17.2\n"), "not a major version");
+        assert!(
+            (0..30)
+                .filter(|&number| Major(number).is_supported())
+                .eq(15..=18)
+        );
+        assert!(Major(17).has_summaries() && !Major(16).has_summaries());
+    }
+
+    proptest! {
+        #[test]
+        fn lsns_round_trip(number: u64) {
+            prop_assert_eq!(Lsn(number).to_string().parse(), Ok(Lsn(number)));
+        }
+
+        #[test]
+        fn damaged_text_is_refused_or_round_trips(lsn in damaged("1A/B28"), major in damaged("17\n")) {
+            if let Ok(lsn) = Lsn::from_text(&lsn) {
+                prop_assert_eq!(lsn.to_string().parse(), Ok(lsn));
+            }
+            if let Ok(major) = Major::parse(&major) {
+                prop_assert_eq!(Major::parse(major.to_string().as_bytes()), Ok(major));
+            }
+        }
+    }
+}

@@ -188,3 +188,115 @@ pub fn record_end(start: Lsn, total_length: u32, size: SegmentSize) -> Result<Ls
         .map(Lsn)
         .ok_or_else(overflow)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged};
+
+    const SIZE: SegmentSize = SegmentSize(1 << 24);
+
+    fn header() -> Vec<u8> {
+        let words: [u32; 10] = [0x0002_D118, 1, 3 << 24, 0, 0, 0, 42, 0, 1 << 24, 8192];
+        words.into_iter().flat_map(u32::to_le_bytes).collect()
+    }
+
+    fn check(bytes: &[u8]) -> Result<()> {
+        check_header(bytes, SegmentNumber(3), SIZE, SystemIdentifier(42))
+    }
+
+    #[test]
+    fn only_initdbs_sizes_are_allowed() {
+        assert!(
+            (0..32)
+                .filter(|shift| SegmentSize::new(1 << shift).is_ok())
+                .eq(20..=30)
+        );
+        assert_refused(SegmentSize::new(3 << 20), "not a power of two");
+    }
+
+    #[test]
+    fn names_depend_on_the_segment_size() {
+        let segment = Segment {
+            timeline: Timeline(10),
+            number: SegmentNumber(0x1234),
+        };
+        assert_eq!(segment.file_name(SIZE), "0000000A0000001200000034");
+        assert_eq!(
+            segment.file_name(SegmentSize(1 << 20)),
+            "0000000A0000000100000234"
+        );
+        for name in [
+            "0000000A0000000100000234",
+            "0000000a0000001200000034",
+            "0000000A0000001200000034.partial",
+        ] {
+            assert_eq!(Segment::parse(OsStr::new(name), SIZE), None, "{name}");
+        }
+    }
+
+    #[test]
+    fn an_end_on_a_boundary_needs_no_further_segment() {
+        let numbers = |start, end| SIZE.segments(Lsn(start), Lsn(end)).map(|number| number.0);
+        assert!(numbers(40, 2 << 24).eq([0, 1]));
+        assert!(numbers(40, (2 << 24) + 1).eq([0, 1, 2]));
+        assert_eq!(numbers(40, 40).chain(numbers(48, 40)).next(), None);
+        assert_eq!(numbers(0, u64::MAX).nth(5), Some(5));
+    }
+
+    #[test]
+    fn each_field_of_the_header_is_checked() {
+        assert_eq!(check(&header()), Ok(()));
+        assert_refused(check(&header()[..39]), "39 bytes");
+        for (offset, words) in [
+            (0, "magic D11A"),
+            (2, "lacks a segment header"),
+            (11, "starts at 0/1000000, not 0/3000000"),
+            (24, "identifier 40, not 42"),
+            (32, "size of 16777218 bytes"),
+            (36, "pages of 8194 bytes"),
+        ] {
+            let mut bytes = header();
+            bytes[offset] ^= 2;
+            assert_refused(check(&bytes), words);
+        }
+    }
+
+    #[test]
+    fn a_record_grows_by_the_headers_it_crosses() {
+        let end = |start, length| record_end(Lsn(start), length, SIZE);
+        assert_eq!(end(40, 114), Ok(Lsn(160)));
+        assert_eq!(end(8192 - 120, 114), Ok(Lsn(8192)));
+        assert_eq!(end(8192 - 8, 114), Ok(Lsn(8192 + 24 + 112)));
+        assert_eq!(end((1 << 24) - 8, 114), Ok(Lsn((1 << 24) + 40 + 112)));
+        assert_eq!(end(8192 - 8, 8 + 8168 + 1), Ok(Lsn(16384 + 24 + 8)));
+        assert_refused(end(40, 0), "has 0 bytes");
+        assert_refused(end(u64::MAX - 7, u32::MAX), "passes the last LSN");
+        for start in [0, 32, 41, 8192 + 16] {
+            assert_refused(end(start, 114), "no WAL record can start");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn names_round_trip(timeline in 1_u32.., lsn: u64, shift in 20..=30_u32) {
+            let size = SegmentSize::new(1_u32 << shift)?;
+            let segment = Segment { timeline: Timeline(timeline), number: size.segment_of(Lsn(lsn)) };
+            prop_assert_eq!(Segment::parse(segment.file_name(size).as_ref(), size), Some(segment));
+        }
+
+        #[test]
+        fn a_segment_has_only_one_name(name in damaged("0000000A0000001200000034")) {
+            if let Some(segment) = Segment::parse(OsStr::from_bytes(&name), SIZE) {
+                prop_assert_eq!(segment.file_name(SIZE).into_bytes(), name);
+            }
+        }
+
+        #[test]
+        fn an_accepted_header_names_the_cluster(bytes in damaged(header())) {
+            prop_assert!(check(&bytes).is_err() || bytes[24..40] == header()[24..]);
+        }
+    }
+}

@@ -115,3 +115,88 @@ pub fn is_history_file(name: &OsStr) -> bool {
         .and_then(hex_groups::<1>)
         .is_some()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{assert_refused, damaged, range};
+
+    const TEXT: &[u8] = b"1\t0/100\tno recovery target specified\n\n  # note\n3\t0/200\tat \xff\n";
+
+    #[test]
+    fn ranges_split_at_the_switch_points() {
+        let history = History::parse(Timeline(4), TEXT).unwrap();
+        let ranges = |start, end| history.ranges(Lsn(start), Lsn(end));
+        assert_eq!(
+            ranges(8, 0x208),
+            [
+                range(4, 0x200, 0x208),
+                range(3, 0x100, 0x200),
+                range(1, 8, 0x100)
+            ]
+        );
+        assert_eq!(ranges(0x100, 0x200), [range(3, 0x100, 0x200)]);
+        assert_eq!(ranges(0x100, 0x100), [range(3, 0x100, 0x100)]);
+        assert_eq!(ranges(9, 8), []);
+        assert_eq!(History::initial().ranges(Lsn(8), Lsn(9)), [range(1, 8, 9)]);
+    }
+
+    #[test]
+    fn wal_from_an_abandoned_branch_is_not_contained() {
+        let history = History::parse(Timeline(4), TEXT).unwrap();
+        assert!(history.contains(&range(1, 8, 0x100)));
+        for other in [
+            range(1, 8, 0x101),
+            range(2, 0x100, 0x108),
+            range(4, 0x1FF, 0x208),
+            range(1, 9, 8),
+        ] {
+            assert!(!history.contains(&other), "{other:?}");
+        }
+    }
+
+    #[test]
+    fn a_switch_that_goes_backwards_shortens_the_ancestors() {
+        let history = History::parse(Timeline(3), b"1\t0/200\n2\t0/100\n").unwrap();
+        assert_eq!(
+            history.ranges(Lsn(8), Lsn(0x300)),
+            [range(3, 0x100, 0x300), range(1, 8, 0x100)]
+        );
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        assert_refused(
+            History::parse(Timeline(3), TEXT),
+            "3 cannot be an ancestor of 3",
+        );
+        assert_refused(
+            History::parse(Timeline(3), b"2 0/1\n1 0/2\n"),
+            "1 is listed after 2",
+        );
+        assert_refused(History::parse(Timeline(3), b"2\n"), "not an LSN");
+    }
+
+    #[test]
+    fn the_file_name_is_hex() {
+        assert_eq!(History::file_name(Timeline(26)), "0000001A.history");
+        assert!(is_history_file("0000001A.history".as_ref()));
+        assert!(!is_history_file("1A.history".as_ref()));
+    }
+
+    proptest! {
+        #[test]
+        fn any_accepted_history_covers_a_range_once(text in damaged(TEXT), start in 0..0x280_u64) {
+            if let Ok(history) = History::parse(Timeline(20), &text) {
+                let mut end = Lsn(0x280);
+                for range in history.ranges(Lsn(start), end) {
+                    prop_assert!(range.start < end && range.end == end && history.contains(&range));
+                    end = range.start;
+                }
+                prop_assert_eq!(end, Lsn(start));
+            }
+        }
+    }
+}
