@@ -1,1 +1,35 @@
-//! File I/O for pbackup: direct writes, shared blocks, checksums and durability.
+//! File I/O for pbackup.
+//!
+//! Every call on a file goes through a [`Disk`], or a [`File`] that it opened. That is the one
+//! seam where a test's [`Hook`] sees the calls and makes them fail.
+//!
+//! - Moving bytes: [`DirectFile`] and [`Appender`] return once the device has taken the data, from
+//!   aligned [`Buffer`]s. [`copy`] lets the filesystem move or share them instead.
+//! - Checking them: [`Crc`] values of ranges combine, so a file is checksummed in parallel.
+//! - Keeping them: the [`SyncQueue`] makes files durable, and a [`StagedFile`] appears atomically.
+
+mod append;
+mod buffer;
+pub mod copy;
+mod crc;
+mod direct;
+mod disk;
+mod error;
+mod file;
+mod parallel;
+mod publish;
+mod stop;
+mod sync_queue;
+mod sys;
+
+pub use append::Appender;
+pub use buffer::{ALIGNMENT, Buffer, BufferPool};
+pub use crc::Crc;
+pub use direct::DirectFile;
+pub use disk::{Call, Disk, Hook, Mode, Operation};
+pub use error::{Error, Result, if_exists};
+pub use file::{Cursor, File};
+pub use parallel::in_parallel;
+pub use publish::StagedFile;
+pub use stop::{Stop, Stopped};
+pub use sync_queue::{Durability, SyncQueue};

@@ -1,0 +1,60 @@
+//! A stream of any lengths, written in aligned blocks.
+
+use crate::direct::is_aligned;
+use crate::{ALIGNMENT, Buffer, DirectFile, File, Result};
+
+/// Appends to a [`DirectFile`], holding back the last partial block.
+pub struct Appender {
+    file: DirectFile,
+    /// Where `pending` belongs; always aligned.
+    offset: u64,
+    /// Between calls, less than one block.
+    pending: Buffer,
+}
+
+impl Appender {
+    /// Starts at the beginning of an empty file.
+    pub fn new(file: File) -> Result<Self> {
+        Ok(Self { file: DirectFile::new(file)?, offset: 0, pending: Buffer::default() })
+    }
+
+    /// The number of bytes appended so far.
+    pub fn position(&self) -> u64 {
+        self.offset + self.pending.len() as u64
+    }
+
+    /// Appends all of `bytes`, or after an error none: the stream can go on from where it was.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.pending.is_empty() && !bytes.is_empty() && is_aligned(bytes) {
+            self.file.write_aligned(bytes, self.offset)?;
+            self.offset += bytes.len() as u64;
+            return Ok(());
+        }
+        let held = self.pending.len();
+        self.pending.extend_from_slice(bytes);
+        let whole = self.pending.len() / ALIGNMENT * ALIGNMENT;
+        if whole == 0 {
+            return Ok(());
+        }
+        if let Err(error) = self.file.write_aligned(&self.pending[..whole], self.offset) {
+            self.pending.truncate(held);
+            return Err(error);
+        }
+        let rest = self.pending.len() - whole;
+        self.pending.copy_within(whole.., 0);
+        self.pending.truncate(rest);
+        self.offset += whole as u64;
+        Ok(())
+    }
+
+    /// Writes the last partial block and sets the exact size. The file is not yet synced.
+    pub fn finish(mut self) -> Result<File> {
+        let size = self.position();
+        if !self.pending.is_empty() {
+            self.pending.pad_to(ALIGNMENT);
+            self.file.write_aligned(&self.pending, self.offset)?;
+        }
+        self.file.file().set_len(size)?;
+        Ok(self.file.into_file())
+    }
+}

@@ -1,0 +1,82 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+
+use crate::Operation;
+
+/// The result of a call on a file.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failed call, with the operation and the path that `io::Error` lacks.
+#[derive(Debug, thiserror::Error)]
+#[error("could not {operation} {path:?}: {cause}")]
+pub struct Error {
+    operation: Operation,
+    path: PathBuf,
+    cause: io::Error,
+}
+
+impl Error {
+    pub(crate) fn new(operation: Operation, path: &Path, cause: io::Error) -> Self {
+        let path = path.to_owned();
+        Self { operation, path, cause }
+    }
+
+    /// The path does not exist, or a part of it is no directory.
+    pub fn is_not_found(&self) -> bool {
+        self.is_any_of(&[Errno::ENOENT, Errno::ENOTDIR])
+    }
+
+    /// The filesystem or the user's quota is full.
+    pub fn is_out_of_space(&self) -> bool {
+        self.is_any_of(&[Errno::ENOSPC, Errno::EDQUOT])
+    }
+
+    /// The user lacks the right.
+    pub fn is_permission_denied(&self) -> bool {
+        self.is_any_of(&[Errno::EACCES, Errno::EPERM])
+    }
+
+    /// The kind of the underlying error.
+    pub fn kind(&self) -> io::ErrorKind {
+        self.cause.kind()
+    }
+
+    /// The same failure, for a second thread that has to report it.
+    pub(crate) fn duplicate(&self) -> Self {
+        let cause = match self.cause.raw_os_error() {
+            Some(code) => io::Error::from_raw_os_error(code),
+            None => io::Error::new(self.cause.kind(), self.cause.to_string()),
+        };
+        Self::new(self.operation, &self.path, cause)
+    }
+
+    pub(crate) fn errno(&self) -> Option<Errno> {
+        self.cause.raw_os_error().map(Errno::from_raw)
+    }
+
+    pub(crate) fn is_any_of(&self, errnos: &[Errno]) -> bool {
+        self.errno().is_some_and(|errno| errnos.contains(&errno))
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        io::Error::other(error)
+    }
+}
+
+/// Turns the listed errors into `None`: "unsupported here" is a result, never a guess.
+pub(crate) fn tolerate<T>(result: Result<T>, errnos: &[Errno]) -> Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.is_any_of(errnos) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Turns "does not exist" into `None`.
+pub fn if_exists<T>(result: Result<T>) -> Result<Option<T>> {
+    tolerate(result, &[Errno::ENOENT, Errno::ENOTDIR])
+}

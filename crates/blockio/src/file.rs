@@ -1,0 +1,185 @@
+//! The seam: calls on an open file.
+
+use std::fs::{self, Metadata, TryLockError};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
+
+use crate::error::tolerate;
+use crate::{Call, Disk, Error, Mode, Operation, Result, sys};
+
+/// An open file that knows its path. All I/O is positional, so threads can share it.
+pub struct File {
+    disk: Disk,
+    path: PathBuf,
+    inner: fs::File,
+}
+
+impl File {
+    pub(crate) fn new(disk: &Disk, path: &Path, inner: fs::File) -> Self {
+        Self { disk: disk.clone(), path: path.to_owned(), inner }
+    }
+
+    pub(crate) fn perform<T, E: Into<io::Error>>(
+        &self,
+        operation: Operation,
+        bytes: u64,
+        mut action: impl FnMut(&fs::File) -> std::result::Result<T, E>,
+    ) -> Result<T> {
+        let call = Call { operation, path: &self.path, from: None, bytes };
+        self.disk.perform(call, || action(&self.inner))
+    }
+
+    pub(crate) fn raw(&self) -> &fs::File {
+        &self.inner
+    }
+
+    /// The path by which it was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Examines the open file.
+    pub fn metadata(&self) -> Result<Metadata> {
+        self.perform(Operation::Stat, 0, fs::File::metadata)
+    }
+
+    /// Fills `buffer` unless the file ends first, and returns the number of bytes read.
+    pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let (rest, at) = (&mut buffer[filled..], offset.saturating_add(filled as u64));
+            match self.perform(Operation::Read, rest.len() as u64, |file| file.read_at(rest, at))? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    /// Fills `buffer`; a file that ends first is an error.
+    pub fn read_exact(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        let read = self.read_up_to(buffer, offset)?;
+        if read == buffer.len() {
+            return Ok(());
+        }
+        Err(self.ended_early(read as u64, buffer.len() as u64, offset))
+    }
+
+    pub(crate) fn ended_early(&self, got: u64, wanted: u64, offset: u64) -> Error {
+        let cause = format!("it is cut short: got {got} of {wanted} bytes at offset {offset}");
+        Error::new(Operation::Read, &self.path, io::Error::new(io::ErrorKind::UnexpectedEof, cause))
+    }
+
+    /// Writes through the page cache, unless direct I/O is on.
+    pub fn write_all(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.perform(Operation::Write, bytes.len() as u64, |file| file.write_all_at(bytes, offset))
+    }
+
+    /// Cuts the file, or extends it with a hole.
+    pub fn set_len(&self, bytes: u64) -> Result<()> {
+        self.perform(Operation::Resize, 0, |file| file.set_len(bytes))
+    }
+
+    /// Reserves space for the first `bytes`, and says whether the filesystem can do that.
+    pub fn try_allocate(&self, bytes: u64) -> Result<bool> {
+        let result = self.perform(Operation::Allocate, bytes, |file| {
+            nix::fcntl::fallocate(file, FallocateFlags::empty(), 0, bytes as i64)
+        });
+        Ok(tolerate(result, &[Errno::EOPNOTSUPP, Errno::ENOSYS, Errno::EINVAL])?.is_some())
+    }
+
+    /// Sets the permission bits, whatever the umask.
+    pub fn set_mode(&self, mode: Mode) -> Result<()> {
+        let permissions = || fs::Permissions::from_mode(mode.0);
+        self.perform(Operation::SetAttributes, 0, |file| file.set_permissions(permissions()))
+    }
+
+    /// Asks the kernel to start reading `range`. It is only advice, so it cannot fail.
+    pub fn read_ahead(&self, range: Range<u64>) {
+        self.advise(range, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
+    }
+
+    pub(crate) fn drop_from_cache(&self, range: Range<u64>) {
+        self.advise(range, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+
+    fn advise(&self, range: Range<u64>, advice: PosixFadviseAdvice) {
+        // A length of zero would mean the rest of the file.
+        if !range.is_empty() {
+            let length = (range.end - range.start) as i64;
+            let _ = nix::fcntl::posix_fadvise(&self.inner, range.start as i64, length, advice);
+        }
+    }
+
+    pub(crate) fn try_set_direct(&self, direct: bool) -> Result<bool> {
+        let flags = if direct { OFlag::O_DIRECT } else { OFlag::empty() };
+        let result = self.perform(Operation::SetDirect, 0, |file| {
+            nix::fcntl::fcntl(file, FcntlArg::F_SETFL(flags))
+        });
+        Ok(tolerate(result, &[Errno::EINVAL, Errno::EOPNOTSUPP])?.is_some())
+    }
+
+    /// Sends dirty pages to the device. This gives no durability, but it reports write errors.
+    pub(crate) fn write_back(&self, how: sys::Writeback) -> Result<()> {
+        let result = self.perform(Operation::Writeback, 0, |file| sys::write_back(file, &how));
+        tolerate(result, &[Errno::ENOSYS, Errno::EOPNOTSUPP, Errno::EINVAL]).map(drop)
+    }
+
+    /// Makes the contents durable. A failure is final: the kernel may have dropped the pages.
+    pub fn sync(&self) -> Result<()> {
+        self.perform(Operation::Sync, 0, fs::File::sync_all)
+    }
+
+    /// Some network filesystems cannot sync a directory, and commit names by themselves.
+    pub(crate) fn sync_as_directory(&self) -> Result<()> {
+        tolerate(self.sync(), &[Errno::EINVAL, Errno::EBADF, Errno::EOPNOTSUPP]).map(drop)
+    }
+
+    pub(crate) fn sync_filesystem(&self) -> Result<()> {
+        self.perform(Operation::SyncFilesystem, 0, |file| nix::unistd::syncfs(file))
+    }
+
+    pub(crate) fn try_lock(&self) -> Result<bool> {
+        self.perform(Operation::Lock, 0, |file| match file.try_lock() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(error),
+        })
+    }
+
+    /// Reads or writes in sequence, from the start.
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor { file: self, offset: 0 }
+    }
+}
+
+/// A [`File`] as a stream. Its errors hold an [`Error`], which `io::Error::downcast` gives back.
+pub struct Cursor<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl io::Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.file.read_up_to(buffer, self.offset)?;
+        self.offset += read as u64;
+        Ok(read)
+    }
+}
+
+impl io::Write for Cursor<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_all(bytes, self.offset)?;
+        self.offset += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

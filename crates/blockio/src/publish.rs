@@ -1,0 +1,42 @@
+//! Making a file appear whole or not at all.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Disk, Durability, File, Mode, Result};
+
+const STAGING_SUFFIX: &str = ".partial";
+
+/// A file under a temporary name. Dropping it leaves that name for the owner's clean-up.
+pub struct StagedFile {
+    disk: Disk,
+    file: File,
+    final_path: PathBuf,
+}
+
+impl StagedFile {
+    /// Creates the file beside `final_path`.
+    pub fn create(disk: &Disk, final_path: &Path, mode: Mode) -> Result<Self> {
+        let mut staging_path = final_path.as_os_str().to_owned();
+        staging_path.push(STAGING_SUFFIX);
+        let file = disk.create(staging_path.as_ref(), mode)?;
+        Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
+    }
+
+    /// The file to write.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.
+    pub fn publish(self, durability: Durability) -> Result<()> {
+        let durable = durability != Durability::None;
+        if durable {
+            self.file.sync()?;
+        }
+        self.disk.rename(self.file.path(), &self.final_path)?;
+        match self.final_path.parent() {
+            Some(parent) if durable => self.disk.sync_directory(parent),
+            _ => Ok(()),
+        }
+    }
+}
