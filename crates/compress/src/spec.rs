@@ -1,0 +1,234 @@
+//! What `--compress` takes, spelled as for pg_basebackup.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+const WORKERS: RangeInclusive<i32> = 0..=256;
+
+/// A compression format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Codec {
+    /// Bytes as they are.
+    None,
+    /// Zstandard frames.
+    Zstd,
+    /// LZ4 frames.
+    Lz4,
+    /// One gzip member.
+    Gzip,
+}
+
+impl Codec {
+    /// Every codec.
+    pub const ALL: [Self; 4] = [Self::None, Self::Zstd, Self::Lz4, Self::Gzip];
+
+    /// What follows `.tar` in a file name.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Zstd => ".zst",
+            Self::Lz4 => ".lz4",
+            Self::Gzip => ".gz",
+        }
+    }
+
+    fn levels(self) -> RangeInclusive<i32> {
+        match self {
+            Self::None => 0..=0,
+            Self::Zstd => zstd::compression_level_range(),
+            Self::Lz4 => 0..=12,
+            Self::Gzip => 1..=9,
+        }
+    }
+
+    fn default_level(self) -> i32 {
+        match self {
+            Self::None | Self::Lz4 => 0,
+            Self::Zstd => 3,
+            Self::Gzip => 6,
+        }
+    }
+}
+
+impl fmt::Display for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "none",
+            Self::Zstd => "zstd",
+            Self::Lz4 => "lz4",
+            Self::Gzip => "gzip",
+        })
+    }
+}
+
+/// A codec with its settings: `[client-]CODEC[:LEVEL | :level=N,workers=N,long]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spec {
+    pub(crate) codec: Codec,
+    pub(crate) level: i32,
+    pub(crate) workers: u32,
+    pub(crate) long: bool,
+}
+
+/// Why a text is no [`Spec`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum SpecError {
+    #[error("unknown compression {0:?}; use none, zstd, lz4 or gzip, for example zstd:3")]
+    Codec(String),
+    #[error(
+        "the server compresses only what it sends, and pbackup reads the files itself; leave out \"server-\""
+    )]
+    Server,
+    #[error(
+        "{codec} has no option {option:?}; zstd takes level=N, workers=N and long, lz4 and gzip take level=N"
+    )]
+    Option { codec: Codec, option: String },
+    #[error("the {name} for {codec} must be a whole number from {} to {}, not {value:?}", .range.start(), .range.end())]
+    Number { codec: Codec, name: &'static str, value: String, range: RangeInclusive<i32> },
+    #[error("long must be on or off, not {0:?}")]
+    Switch(String),
+}
+
+impl Spec {
+    /// `codec` at its usual level.
+    pub fn new(codec: Codec) -> Self {
+        Self { codec, level: codec.default_level(), workers: 0, long: false }
+    }
+
+    /// The format of the result.
+    pub fn codec(self) -> Codec {
+        self.codec
+    }
+
+    /// Whether the user asked for what only one long zstd frame can give.
+    pub fn wants_single_frame(self) -> bool {
+        self.workers > 0 || self.long
+    }
+
+    /// Whether the user gave a level that the codec does not have here.
+    pub fn has_idle_level(self) -> bool {
+        self.codec == Codec::Lz4 && self.level > 1
+    }
+
+    fn set(&mut self, option: &str) -> Result<(), SpecError> {
+        let (key, value) =
+            option.split_once('=').map_or((option, None), |(k, v)| (k, Some(v.trim())));
+        let codec = self.codec;
+        let number = |name, range: RangeInclusive<i32>| {
+            let value = value.unwrap_or_default();
+            let number = value.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(|| SpecError::Number { codec, name, value: value.into(), range })
+        };
+        match (key.trim(), codec) {
+            ("level", Codec::Zstd | Codec::Lz4 | Codec::Gzip) => {
+                self.level = number("level", codec.levels())?
+            }
+            ("workers", Codec::Zstd) => self.workers = number("number of workers", WORKERS)? as u32,
+            ("long", Codec::Zstd) => {
+                self.long = match value.unwrap_or("on") {
+                    "on" | "yes" | "1" => true,
+                    "off" | "no" | "0" => false,
+                    other => return Err(SpecError::Switch(other.into())),
+                }
+            }
+            _ => return Err(SpecError::Option { codec, option: option.into() }),
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Spec {
+    type Err = SpecError;
+
+    fn from_str(text: &str) -> Result<Self, SpecError> {
+        let text = text.trim().to_ascii_lowercase();
+        if text.starts_with("server-") {
+            return Err(SpecError::Server);
+        }
+        // As with pg_basebackup, a bare number is a gzip level, and zero is no compression.
+        let text = match text.parse::<i32>() {
+            Ok(0) => "none".into(),
+            Ok(level) => format!("gzip:{level}"),
+            Err(_) => text,
+        };
+        let text = text.strip_prefix("client-").unwrap_or(&text);
+        let (name, detail) =
+            text.split_once(':').map_or((text, None), |(n, d)| (n.trim(), Some(d.trim())));
+        let codec = Codec::ALL.into_iter().find(|codec| codec.to_string() == name);
+        let mut spec = Self::new(codec.ok_or_else(|| SpecError::Codec(name.into()))?);
+        match detail {
+            None => {}
+            Some(level) if level.parse::<i64>().is_ok() => spec.set(&format!("level={level}"))?,
+            Some(options) => options.split(',').try_for_each(|option| spec.set(option))?,
+        }
+        Ok(spec)
+    }
+}
+
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.codec {
+            Codec::None | Codec::Lz4 => write!(f, "{}", self.codec),
+            codec if !self.wants_single_frame() => write!(f, "{codec}:{}", self.level),
+            codec => {
+                let long = if self.long { ",long" } else { "" };
+                write!(f, "{codec}:level={},workers={}{long}", self.level, self.workers)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn takes_the_spellings_of_pg_basebackup() {
+        for (typed, meant) in [
+            ("zstd", "zstd:3"),
+            (" Client-ZSTD : 9 ", "zstd:9"),
+            ("zstd:-5", "zstd:-5"),
+            ("zstd:level=1, workers=4,long", "zstd:level=1,workers=4,long"),
+            ("zstd:long=off", "zstd:3"),
+            ("lz4:9", "lz4"),
+            ("gzip", "gzip:6"),
+            ("4", "gzip:4"),
+            ("0", "none"),
+        ] {
+            assert_eq!(typed.parse::<Spec>().unwrap().to_string(), meant);
+        }
+    }
+
+    #[test]
+    fn says_what_is_wrong() {
+        for (typed, complaint) in [
+            ("", "unknown compression \"\""),
+            ("brotli", "unknown compression \"brotli\""),
+            ("zstd:99", "to 22, not \"99\""),
+            ("gzip:0", "from 1 to 9"),
+            ("zstd:", "no option \"\""),
+            ("zstd:level", "whole number"),
+            ("gzip:workers=2", "gzip has no option \"workers=2\""),
+            ("none:1", "none has no option"),
+            ("zstd:long=maybe", "on or off"),
+            ("server-zstd", "leave out \"server-\""),
+        ] {
+            let message = typed.parse::<Spec>().unwrap_err().to_string();
+            assert!(message.contains(complaint), "{typed}: {message}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_parses_prints_as_the_same_codec(text in "(client-|server-)?(zstd|lz4|gzip|none|.{0,3})(:(level|workers|long|[-=, 0-9]|.){0,8})?") {
+            if let Ok(spec) = text.parse::<Spec>() {
+                prop_assert_eq!(spec.to_string().parse::<Spec>().unwrap().codec(), spec.codec());
+            }
+        }
+    }
+}

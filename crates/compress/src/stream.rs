@@ -1,0 +1,58 @@
+//! Streams that can only be written or read from start to end.
+
+use std::io::{self, BufRead, Read, Write};
+
+use crate::{Codec, Spec};
+
+/// One zstd frame made by libzstd's own threads, so that `long` can match across pieces.
+pub struct SingleFrame(zstd::stream::write::Encoder<'static, Vec<u8>>);
+
+impl SingleFrame {
+    /// Uses the workers that `spec` names, or else `default_workers`.
+    pub fn new(spec: Spec, default_workers: usize) -> io::Result<Self> {
+        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), spec.level)?;
+        encoder.multithread(if spec.workers > 0 {
+            spec.workers
+        } else {
+            default_workers as u32
+        })?;
+        encoder.long_distance_matching(spec.long)?;
+        encoder.include_checksum(true)?;
+        Ok(Self(encoder))
+    }
+
+    /// Takes more input, and returns the output that is ready.
+    pub fn push(&mut self, input: &[u8]) -> io::Result<Vec<u8>> {
+        self.0.write_all(input)?;
+        Ok(std::mem::take(self.0.get_mut()))
+    }
+
+    /// Returns the rest of the frame.
+    pub fn finish(self) -> io::Result<Vec<u8>> {
+        self.0.finish()
+    }
+}
+
+/// Decodes a whole stream, of any number of frames or members.
+pub fn decode<'a>(codec: Codec, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    Ok(match codec {
+        Codec::None => Box::new(input),
+        Codec::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(input)?),
+        Codec::Lz4 => Box::new(Lz4Frames(lz4_flex::frame::FrameDecoder::new(input))),
+        Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+    })
+}
+
+/// lz4_flex reports the end of each frame as the end of the stream.
+struct Lz4Frames<R: BufRead>(lz4_flex::frame::FrameDecoder<R>);
+
+impl<R: BufRead> Read for Lz4Frames<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.0.read(buffer)?;
+            if read > 0 || buffer.is_empty() || self.0.get_mut().fill_buf()?.is_empty() {
+                return Ok(read);
+            }
+        }
+    }
+}
