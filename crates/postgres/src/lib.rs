@@ -13,6 +13,7 @@
 
 pub mod checksum;
 pub mod config;
+pub mod connection;
 pub mod control;
 pub mod exclusion;
 pub mod incremental;

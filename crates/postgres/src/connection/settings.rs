@@ -1,0 +1,231 @@
+//! Connection settings, from the sources that libpq reads and in its order.
+//!
+//! No password is ever printed. Nor is text that a slip of the keyboard could have made out of
+//! one, which is why errors name keywords and positions but no values.
+
+mod conninfo;
+mod keywords;
+mod passfile;
+mod security;
+mod servers;
+mod service;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, io};
+
+use nix::unistd::{User, geteuid};
+
+use super::error::describe;
+use keywords::Values;
+pub(super) use security::{Binding, Method, Roots, SslMode, TlsSettings};
+pub(super) use servers::{Server, SocketSettings, Target};
+
+type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+/// What the command line says. Empty values count as absent.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// `-d`: a name, a `keyword=value` string or a URI. The last two override the other fields.
+    pub dbname: Option<String>,
+    /// `-h`: hosts or socket directories, separated by commas.
+    pub host: Option<String>,
+    /// `-p`: one port, or one for each host.
+    pub port: Option<String>,
+    /// `-U`.
+    pub user: Option<String>,
+}
+
+/// What to use when no other source has a value.
+#[derive(Clone, Debug, Default)]
+pub struct Defaults {
+    /// A host or socket directory. Otherwise `/var/run/postgresql` if it exists, or `/tmp`.
+    pub host: Option<String>,
+    /// Otherwise 5432.
+    pub port: Option<u16>,
+    /// Otherwise the user's name.
+    pub dbname: Option<String>,
+}
+
+/// Why the settings cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct SettingsError(#[from] Problem);
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("invalid connection string: setting {position} {problem}")]
+    String {
+        position: usize,
+        problem: &'static str,
+    },
+    #[error("invalid connection URI: {0}")]
+    Uri(&'static str),
+    #[error("unknown connection setting {0:?}; check its spelling, which is in lower case")]
+    Unknown(String),
+    #[error("invalid connection setting {setting}: expected {expected}")]
+    Invalid { setting: String, expected: String },
+    #[error("connection setting {setting} is not supported; {advice}")]
+    Unsupported { setting: String, advice: String },
+    #[error("{0}")]
+    Conflict(&'static str),
+    #[error("could not read service file {path:?}: {}", describe(.cause))]
+    ServiceFile { path: PathBuf, cause: io::Error },
+    #[error("line {line} of service file {path:?} {problem}")]
+    ServiceLine {
+        path: PathBuf,
+        line: usize,
+        problem: &'static str,
+    },
+    #[error("no service file defines {0:?}; add it to ~/.pg_service.conf, or set PGSERVICEFILE")]
+    NoService(String),
+    #[error("this process's user has no name; give the database user with -U or PGUSER")]
+    NoUser,
+}
+
+#[derive(Clone)]
+struct Password(Vec<u8>);
+
+impl Password {
+    /// An empty password is no password.
+    fn new(bytes: impl Into<Vec<u8>>) -> Option<Self> {
+        Some(Self(bytes.into())).filter(|password| !password.0.is_empty())
+    }
+}
+
+/// Where and how to connect. Displays as the server's socket, or its host and port.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Never empty.
+    pub(super) servers: Vec<Server>,
+    pub(super) target: Target,
+    pub(super) connect_timeout: Option<Duration>,
+    pub(super) socket: SocketSettings,
+    pub(super) tls: TlsSettings,
+    pub(super) binding: Binding,
+    pub(super) allowed_methods: Vec<Method>,
+    user: String,
+    dbname: String,
+    password: Option<Password>,
+    session: Vec<(&'static str, String)>,
+    warnings: Vec<String>,
+}
+
+impl Settings {
+    /// Takes each setting from the first source that has it: `options`, the service file, the
+    /// `PG*` variables, `defaults`. Passwords may also come from the password file.
+    pub fn resolve(options: &Options, defaults: &Defaults) -> Result<Self, SettingsError> {
+        Self::resolve_with(options, defaults, |name| std::env::var_os(name))
+    }
+
+    /// Like [`Self::resolve`], looking up variables, `HOME` among them, in `environment`.
+    pub fn resolve_with(
+        options: &Options,
+        defaults: &Defaults,
+        environment: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, SettingsError> {
+        let account = || User::from_uid(geteuid()).ok().flatten();
+        let home = environment("HOME").filter(|home| !home.is_empty());
+        let home = home.map(PathBuf::from).or_else(|| Some(account()?.dir));
+        let home = home.unwrap_or_else(|| "/nonexistent".into());
+        let values = Values::gather(options, &environment, &home)?;
+
+        let user = values.get("user").map(str::to_owned);
+        let user = user
+            .or_else(|| Some(account()?.name))
+            .ok_or(Problem::NoUser)?;
+        let dbname = values.get("dbname").or(defaults.dbname.as_deref());
+        let mut warnings = Vec::new();
+        let mut settings = Self {
+            servers: servers::list(&values, defaults)?,
+            target: Target::new(&values)?,
+            connect_timeout: values.positive("connect_timeout")?.map(Duration::from_secs),
+            socket: SocketSettings::new(&values)?,
+            tls: TlsSettings::new(&values, &home, &mut warnings)?,
+            binding: Binding::new(&values)?,
+            allowed_methods: Method::allowed(&values)?,
+            dbname: dbname.unwrap_or(&user).to_owned(),
+            user,
+            password: values.get("password").and_then(Password::new),
+            session: session_parameters(&values),
+            warnings,
+        };
+        let is_unnamed = |server: &Server| server.host.is_empty();
+        if settings.tls.mode == SslMode::VerifyFull && settings.servers.iter().any(is_unnamed) {
+            let conflict = "sslmode=verify-full has no name to verify; give host beside hostaddr";
+            return Err(Problem::Conflict(conflict).into());
+        }
+        if settings.password.is_none() {
+            let path = values
+                .get("passfile")
+                .map_or(home.join(".pgpass"), PathBuf::from);
+            passfile::apply(&path, &mut settings, defaults);
+        }
+        Ok(settings)
+    }
+
+    /// Uses `password` for every server, whatever the other sources said.
+    pub fn set_password(&mut self, password: String) {
+        self.password = Password::new(password);
+    }
+
+    /// The database user.
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+
+    /// Files that were ignored, and why.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub(super) fn password_for<'a>(&'a self, server: &'a Server) -> Option<&'a [u8]> {
+        let password = self.password.as_ref().or(server.password.as_ref())?;
+        Some(&password.0)
+    }
+
+    pub(super) fn startup_parameters(&self) -> Vec<(&str, &str)> {
+        let mut parameters = vec![("user", &*self.user), ("database", &*self.dbname)];
+        parameters.extend(self.session.iter().map(|(name, value)| (*name, &**value)));
+        parameters
+    }
+}
+
+fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
+    let name = values.get("application_name");
+    let name = name.or(values.get("fallback_application_name"));
+    let encoding = values.get("client_encoding").filter(|name| *name != "auto");
+    let mut parameters = vec![
+        ("application_name", name.unwrap_or("pbackup").to_owned()),
+        ("client_encoding", encoding.unwrap_or("UTF8").to_owned()),
+    ];
+    parameters.extend(
+        values
+            .get("options")
+            .map(|text| ("options", text.to_owned())),
+    );
+    parameters
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let servers: Vec<_> = self.servers.iter().map(Server::to_string).collect();
+        formatter.write_str(&servers.join(", "))
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<hidden>")
+    }
+}
+
+/// Shows no values: until they are parsed, any of them may hold a password.
+impl fmt::Debug for Options {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Options").finish_non_exhaustive()
+    }
+}

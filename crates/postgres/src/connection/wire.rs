@@ -1,0 +1,214 @@
+//! Messages over a stream. This layer knows nothing of queries, so COPY can sit on it too.
+//!
+//! All progress is kept in the two buffers: a future may be dropped at any point without losing
+//! a byte in either direction.
+
+use std::{io, mem};
+
+use bytes::BytesMut;
+use postgres_protocol::message::backend::{Header, Message, ParameterStatusBody};
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::error::{Failure, Report};
+
+/// Whatever answers on the port must not cost much memory before it has authenticated us.
+const STARTUP_MESSAGE_BYTES_MAX: usize = 64 << 10;
+const MESSAGE_BYTES_MAX: usize = 256 << 20;
+const READ_BYTES: usize = 16 << 10;
+const WARNINGS_MAX: usize = 100;
+
+pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
+pub(super) type Stream = Box<dyn Transport>;
+
+/// What the server has said about the session.
+#[derive(Default)]
+pub(super) struct Status {
+    pub(super) major_version: Option<u32>,
+    pub(super) is_standby: bool,
+    pub(super) defaults_to_read_only: bool,
+}
+
+pub(super) struct Wire {
+    stream: Stream,
+    incoming: BytesMut,
+    outgoing: BytesMut,
+    message_bytes_max: usize,
+    warnings: Vec<String>,
+    warnings_dropped: u64,
+    pub(super) status: Status,
+}
+
+impl Wire {
+    pub(super) fn new(stream: Stream) -> Self {
+        Self {
+            stream,
+            incoming: BytesMut::new(),
+            outgoing: BytesMut::new(),
+            message_bytes_max: STARTUP_MESSAGE_BYTES_MAX,
+            warnings: Vec::new(),
+            warnings_dropped: 0,
+            status: Status::default(),
+        }
+    }
+
+    pub(super) fn allow_large_messages(&mut self) {
+        self.message_bytes_max = MESSAGE_BYTES_MAX;
+    }
+
+    /// Adds a whole message, or nothing, to what the next [`Self::receive`] sends first.
+    pub(super) fn queue(
+        &mut self,
+        encode: impl FnOnce(&mut BytesMut) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        let length = self.outgoing.len();
+        encode(&mut self.outgoing).map_err(|cause| {
+            self.outgoing.truncate(length);
+            Failure::Unsendable(cause)
+        })
+    }
+
+    /// The next message, other than those that may come at any time.
+    pub(super) async fn receive(&mut self) -> Result<Message, Failure> {
+        if let Err(cause) = self.flush().await {
+            // A server that has hung up has usually said why, and that is still there to read.
+            use io::ErrorKind::{BrokenPipe, ConnectionReset};
+            if !matches!(cause.kind(), BrokenPipe | ConnectionReset) {
+                return Err(Failure::Lost(cause));
+            }
+        }
+        loop {
+            let mut frame = self.read_frame().await?;
+            match Message::parse(&mut frame).map_err(Failure::malformed)? {
+                Some(Message::NoticeResponse(body)) => self.note(&Report::new(body.fields())?),
+                Some(Message::ParameterStatus(body)) => self.update_status(&body),
+                Some(Message::NotificationResponse(_)) => {}
+                Some(message) => return Ok(message),
+                None => return Err(Failure::Protocol("incomplete message".into())),
+            }
+        }
+    }
+
+    pub(super) fn take_warnings(&mut self) -> Vec<String> {
+        let mut warnings = mem::take(&mut self.warnings);
+        match mem::take(&mut self.warnings_dropped) {
+            0 => {}
+            count => warnings.push(format!("{count} more warnings are in the server's log")),
+        }
+        warnings
+    }
+
+    /// Says goodbye and waits for the server to hang up.
+    pub(super) async fn terminate(&mut self) {
+        frontend::terminate(&mut self.outgoing);
+        if self.flush().await.is_ok() {
+            let _ = tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await;
+        }
+    }
+
+    async fn flush(&mut self) -> io::Result<()> {
+        self.stream.write_all_buf(&mut self.outgoing).await?;
+        self.stream.flush().await
+    }
+
+    async fn read_frame(&mut self) -> Result<BytesMut, Failure> {
+        loop {
+            if let Some(header) = Header::parse(&self.incoming).map_err(Failure::malformed)? {
+                // The length counts itself but not the tag.
+                let frame_bytes = header.len() as usize + 1;
+                if frame_bytes > self.message_bytes_max {
+                    return Err(Failure::Protocol(format!(
+                        "a message of {frame_bytes} bytes exceeds the limit of {}",
+                        self.message_bytes_max
+                    )));
+                }
+                if self.incoming.len() >= frame_bytes {
+                    return Ok(self.incoming.split_to(frame_bytes));
+                }
+            }
+            self.incoming.reserve(READ_BYTES);
+            match self.stream.read_buf(&mut self.incoming).await {
+                Ok(1..) => {}
+                Err(cause) if cause.kind() != io::ErrorKind::UnexpectedEof => {
+                    return Err(Failure::Lost(cause));
+                }
+                _ => return Err(Failure::Lost(io::Error::other("the server closed it"))),
+            }
+        }
+    }
+
+    fn note(&mut self, notice: &Report) {
+        if notice.is_warning && self.warnings.len() < WARNINGS_MAX {
+            self.warnings.push(notice.to_string());
+        } else if notice.is_warning {
+            self.warnings_dropped += 1;
+        }
+    }
+
+    fn update_status(&mut self, body: &ParameterStatusBody) {
+        let (Ok(name), Ok(value)) = (body.name(), body.value()) else {
+            return;
+        };
+        match name {
+            "server_version" => {
+                let digits = value.split(|c: char| !c.is_ascii_digit()).next();
+                self.status.major_version = digits.and_then(|digits| digits.parse().ok());
+            }
+            "in_hot_standby" => self.status.is_standby = value == "on",
+            "default_transaction_read_only" => self.status.defaults_to_read_only = value == "on",
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::connection::Row;
+
+    /// Reads `input` to its end, and returns the failure that is bound to come.
+    fn consume(input: Vec<u8>) -> Failure {
+        let stream = tokio::io::join(io::Cursor::new(input), tokio::io::sink());
+        let mut wire = Wire::new(Box::new(stream));
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        runtime.unwrap().block_on(async {
+            loop {
+                match wire.receive().await {
+                    Ok(Message::DataRow(body)) => drop(Row::new(&body)),
+                    Ok(Message::ErrorResponse(body)) => drop(Report::new(body.fields())),
+                    Ok(_) => {}
+                    Err(failure) => return failure,
+                }
+            }
+        })
+    }
+
+    #[test]
+    fn another_protocol_is_refused_at_its_first_bytes() {
+        let failure = consume(b"HTTP/1.1 400 Bad Request\r\n".to_vec()).to_string();
+        assert!(failure.contains("exceeds the limit of 65536"), "{failure}");
+    }
+
+    proptest! {
+        #[test]
+        fn any_input_ends_in_a_one_line_error(
+            frames in prop::collection::vec(
+                ("[RSKZTDCENAW\n]", prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..24)),
+                0..4,
+            ),
+            tail in prop::collection::vec(any::<u8>(), 0..8),
+        ) {
+            let mut input = Vec::new();
+            for (tag, body) in frames {
+                input.extend(tag.bytes());
+                input.extend((body.len() as u32 + 4).to_be_bytes());
+                input.extend(body);
+            }
+            input.extend(tail);
+            prop_assert!(!consume(input).to_string().contains(char::is_control));
+        }
+    }
+}
