@@ -253,11 +253,13 @@ impl Disk {
         self.on_path(Operation::SetAttributes, path, || fs::set_permissions(path, permissions()))
     }
 
-    /// Sets the owner of `path` itself, even if it is a link.
-    pub fn set_owner(&self, path: &Path, user: u32, group: u32) -> Result<()> {
-        self.on_path(Operation::SetAttributes, path, || {
+    /// Sets the owner of `path` itself, even if it is a link, unless this user may not.
+    pub fn try_set_owner(&self, path: &Path, user: u32, group: u32) -> Result<()> {
+        let result = self.on_path(Operation::SetAttributes, path, || {
             std::os::unix::fs::lchown(path, Some(user), Some(group))
-        })
+        });
+        // A user namespace answers EINVAL for an owner that it does not map.
+        tolerate(result, &[Errno::EPERM, Errno::EINVAL]).map(drop)
     }
 
     /// Sets the modification time of `path` itself, even if it is a link.

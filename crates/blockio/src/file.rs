@@ -135,8 +135,8 @@ impl File {
         self.perform(Operation::Sync, 0, fs::File::sync_all)
     }
 
-    /// Some network filesystems cannot sync a directory, and commit names by themselves.
-    pub(crate) fn sync_as_directory(&self) -> Result<()> {
+    /// Syncs a directory, unless the filesystem has no such call and commits names by itself.
+    pub fn sync_as_directory(&self) -> Result<()> {
         tolerate(self.sync(), &[Errno::EINVAL, Errno::EBADF, Errno::EOPNOTSUPP]).map(drop)
     }
 

@@ -16,9 +16,14 @@ pub struct StagedFile {
 impl StagedFile {
     /// Creates the file beside `final_path`.
     pub fn create(disk: &Disk, final_path: &Path, mode: Mode) -> Result<Self> {
-        let mut staging_path = final_path.as_os_str().to_owned();
-        staging_path.push(STAGING_SUFFIX);
-        let file = disk.create(staging_path.as_ref(), mode)?;
+        Self::create_in(disk, final_path.parent().unwrap_or(Path::new("")), final_path, mode)
+    }
+
+    /// Creates the file in `directory`, which is on the filesystem of `final_path`.
+    pub fn create_in(disk: &Disk, directory: &Path, final_path: &Path, mode: Mode) -> Result<Self> {
+        let mut name = final_path.file_name().unwrap_or_default().to_owned();
+        name.push(STAGING_SUFFIX);
+        let file = disk.create(&directory.join(name), mode)?;
         Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
     }
 

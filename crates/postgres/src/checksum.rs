@@ -26,14 +26,8 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    const ALL: [Self; 6] = [
-        Self::None,
-        Self::Crc32c,
-        Self::Sha224,
-        Self::Sha256,
-        Self::Sha384,
-        Self::Sha512,
-    ];
+    const ALL: [Self; 6] =
+        [Self::None, Self::Crc32c, Self::Sha224, Self::Sha256, Self::Sha384, Self::Sha512];
 
     fn name(self) -> &'static str {
         match self {
@@ -100,10 +94,7 @@ impl Checksum {
         let bytes = &mut longest[..algorithm.output_bytes()];
         hex::decode_to_slice(text, bytes).map_err(|_| {
             let digits = 2 * algorithm.output_bytes();
-            invalid!(
-                "checksum {} is not the {digits} hex digits of {algorithm}",
-                quoted(text)
-            )
+            invalid!("checksum {} is not the {digits} hex digits of {algorithm}", quoted(text))
         })?;
         Ok(match algorithm {
             Algorithm::None => None,
@@ -189,10 +180,7 @@ mod tests {
 
     #[test]
     fn a_crc_is_written_with_its_low_byte_first() {
-        assert_eq!(
-            of(Algorithm::Crc32c, b"18\n"),
-            Some(Checksum::Crc32c(0xE27B_4E99))
-        );
+        assert_eq!(of(Algorithm::Crc32c, b"18\n"), Some(Checksum::Crc32c(0xE27B_4E99)));
         assert_eq!(Checksum::Crc32c(0xE27B_4E99).to_string(), "994e7be2");
         assert_eq!(of(Algorithm::Crc32c, b"").unwrap().to_string(), "00000000");
     }
@@ -215,10 +203,7 @@ mod tests {
         for algorithm in Algorithm::ALL {
             assert_eq!(algorithm.to_string().parse(), Ok(algorithm));
             let checksum = of(algorithm, b"abc");
-            let text = checksum
-                .as_ref()
-                .map(Checksum::to_string)
-                .unwrap_or_default();
+            let text = checksum.as_ref().map(Checksum::to_string).unwrap_or_default();
             assert_eq!(Checksum::from_hex(algorithm, text.as_bytes()), Ok(checksum));
         }
         assert_refused("md5".parse::<Algorithm>(), "not one of NONE, CRC32C");

@@ -35,10 +35,7 @@ pub fn includes(text: &[u8]) -> Vec<Include> {
         b"include_dir" => Some(Include::Directory(path.into())),
         _ => None,
     };
-    lines(text)
-        .filter_map(assignment)
-        .filter_map(directive)
-        .collect()
+    lines(text).filter_map(assignment).filter_map(directive).collect()
 }
 
 /// Reads `name [=] value [# comment]`.
@@ -77,18 +74,9 @@ fn single_quoted(mut text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
 }
 
 fn octal(text: &[u8]) -> (u8, &[u8]) {
-    let length = text
-        .iter()
-        .take(3)
-        .take_while(|digit| matches!(digit, b'0'..=b'7'))
-        .count();
+    let length = text.iter().take(3).take_while(|digit| matches!(digit, b'0'..=b'7')).count();
     let (digits, rest) = text.split_at(length);
-    (
-        digits
-            .iter()
-            .fold(0, |byte, digit| byte << 3 | (digit - b'0')),
-        rest,
-    )
+    (digits.iter().fold(0, |byte, digit| byte << 3 | (digit - b'0')), rest)
 }
 
 /// Reads a word, in which the authentication files allow double-quoted stretches.
@@ -131,10 +119,7 @@ mod tests {
         for (text, expected) in [
             ("port=1", Some("1")),
             ("  PORT\t 1#c\r\n", Some("1")),
-            (
-                "port = 1\nport = 2\n#port = 3\nports = 4\nport.x = 5",
-                Some("2"),
-            ),
+            ("port = 1\nport = 2\n#port = 3\nports = 4\nport.x = 5", Some("2")),
             ("port'a # b' # it's", Some("a # b")),
             (r"port = 'it''s \'\\\t\1012\q'", Some("it's '\\\tA2q")),
             ("port = ''", Some("")),
@@ -142,11 +127,7 @@ mod tests {
             ("port = # nothing", None),
             ("port = 1 2", None),
         ] {
-            assert_eq!(
-                setting(text.as_bytes(), "port"),
-                expected.map(OsString::from),
-                "{text}"
-            );
+            assert_eq!(setting(text.as_bytes(), "port"), expected.map(OsString::from), "{text}");
         }
     }
 

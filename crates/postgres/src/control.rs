@@ -110,10 +110,7 @@ impl ControlFile {
                 ));
             }
         };
-        let (stored, computed) = (
-            u32_at(bytes, crc_offset),
-            crc32c::crc32c(&bytes[..crc_offset]),
-        );
+        let (stored, computed) = (u32_at(bytes, crc_offset), crc32c::crc32c(&bytes[..crc_offset]));
         require!(
             stored == computed,
             "the control file's CRC is {computed:08x}, but it records {stored:08x}"
@@ -159,14 +156,8 @@ mod tests {
 
     /// A control file of PostgreSQL 18 up to its CRC, with some `u32` fields replaced.
     fn body(edits: &[(usize, u32)]) -> Vec<u8> {
-        let fields = [
-            (8, 1800),
-            (12, 202_506_291),
-            (16, 6),
-            (216, 8192),
-            (220, 131_072),
-            (228, 1 << 24),
-        ];
+        let fields =
+            [(8, 1800), (12, 202_506_291), (16, 6), (216, 8192), (220, 131_072), (228, 1 << 24)];
         let mut bytes = vec![0; 292];
         for &(offset, value) in fields.iter().chain(edits) {
             bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
@@ -195,10 +186,7 @@ mod tests {
     #[test]
     fn no_cut_or_flipped_bit_goes_unnoticed() {
         let bytes = sealed(body(&[]));
-        assert_eq!(
-            ControlFile::parse(&bytes).unwrap().state,
-            State::InProduction
-        );
+        assert_eq!(ControlFile::parse(&bytes).unwrap().state, State::InProduction);
         for at in 0..bytes.len() {
             assert_refused(ControlFile::parse(&bytes[..at]), "needs at least");
             let mut flipped = bytes.clone();
@@ -209,12 +197,9 @@ mod tests {
 
     #[test]
     fn a_catalog_version_matches_one_major() {
-        for (major, catalog) in [
-            (15, 202_209_061),
-            (16, 202_307_071),
-            (17, 202_406_281),
-            (18, 202_506_291),
-        ] {
+        for (major, catalog) in
+            [(15, 202_209_061), (16, 202_307_071), (17, 202_406_281), (18, 202_506_291)]
+        {
             let control = ControlFile::parse(&sealed(body(&[(12, catalog)]))).unwrap();
             assert!(
                 (0..30)

@@ -19,9 +19,7 @@ pub(crate) fn u64_at(bytes: &[u8], offset: usize) -> u64 {
 }
 
 fn array_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
-    *bytes[offset..]
-        .first_chunk()
-        .expect("the length was checked")
+    *bytes[offset..].first_chunk().expect("the length was checked")
 }
 
 pub(crate) fn is_digits(text: &[u8]) -> bool {
@@ -30,11 +28,7 @@ pub(crate) fn is_digits(text: &[u8]) -> bool {
 
 /// Parses digits alone, where `str::parse` would also take a sign.
 pub(crate) fn decimal<T: FromStr>(text: &[u8]) -> Option<T> {
-    str::from_utf8(text)
-        .ok()
-        .filter(|_| is_digits(text))?
-        .parse()
-        .ok()
+    str::from_utf8(text).ok().filter(|_| is_digits(text))?.parse().ok()
 }
 
 /// Parses a number in a file name, which is never zero and never padded.
@@ -68,8 +62,7 @@ pub(crate) fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Yields the runs between white space.
 pub(crate) fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split(u8::is_ascii_whitespace)
-        .filter(|word| !word.is_empty())
+    text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
 }
 
 pub(crate) fn as_path(bytes: &[u8]) -> &Path {

@@ -72,14 +72,8 @@ impl Directory {
                 _ => None,
             }));
         }
-        let is_top = path
-            .components()
-            .all(|component| component == Component::CurDir);
-        Self {
-            is_top,
-            holds_relations,
-            unlogged,
-        }
+        let is_top = path.components().all(|component| component == Component::CurDir);
+        Self { is_top, holds_relations, unlogged }
     }
 
     /// Decides about one entry.
@@ -89,9 +83,7 @@ impl Directory {
         if is_in(EMPTIED) || (self.is_top && name == b"pg_wal") {
             Treatment::EmptyDirectory
         } else if is_in(SKIPPED)
-            || SKIPPED_PREFIXES
-                .iter()
-                .any(|prefix| name.starts_with(prefix.as_bytes()))
+            || SKIPPED_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
             || (self.holds_relations && (is_temporary(name) || self.is_unlogged_data(name)))
         {
             Treatment::Skip
@@ -137,11 +129,7 @@ mod tests {
             ("base/5", "t_16384", Copy),
             ("log", "t3_16384", Copy),
         ] {
-            assert_eq!(
-                treatment(directory, name, false),
-                expected,
-                "{directory}/{name}"
-            );
+            assert_eq!(treatment(directory, name, false), expected, "{directory}/{name}");
         }
     }
 

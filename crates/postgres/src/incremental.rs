@@ -30,10 +30,7 @@ pub fn stored_path(path: &Path) -> PathBuf {
 /// As in pg_combinebackup, the prefix means nothing outside `global`, the
 /// database directories and the tablespaces.
 pub fn original_path(path: &Path) -> Option<PathBuf> {
-    let name = path
-        .file_name()?
-        .as_bytes()
-        .strip_prefix(NAME_PREFIX.as_bytes())?;
+    let name = path.file_name()?.as_bytes().strip_prefix(NAME_PREFIX.as_bytes())?;
     let mut directories = path.parent()?.iter().map(OsStrExt::as_bytes);
     let is_special = matches!(
         (directories.next()?, directories.next()),
@@ -63,10 +60,7 @@ impl Header {
     pub fn length(prefix: &[u8], file_bytes: u64, segment_blocks: u32) -> Result<usize> {
         require_bytes(prefix, PREFIX_BYTES)?;
         let (magic, count) = (u32_at(prefix, 0), u32_at(prefix, 4));
-        require!(
-            magic == MAGIC,
-            "the incremental file has magic {magic:#010x}, not {MAGIC:#010x}"
-        );
+        require!(magic == MAGIC, "the incremental file has magic {magic:#010x}, not {MAGIC:#010x}");
         require!(
             count <= segment_blocks,
             "the incremental file stores {count} blocks, but a segment has only {segment_blocks}"
@@ -91,14 +85,8 @@ impl Header {
             "the incremental file has a truncation length of {truncation_blocks} blocks, \
              but a segment has only {segment_blocks}"
         );
-        let numbers = header[PREFIX_BYTES..]
-            .as_chunks()
-            .0
-            .iter()
-            .take(count as usize);
-        let blocks: Vec<_> = numbers
-            .map(|&bytes| BlockNumber(u32::from_le_bytes(bytes)))
-            .collect();
+        let numbers = header[PREFIX_BYTES..].as_chunks().0.iter().take(count as usize);
+        let blocks: Vec<_> = numbers.map(|&bytes| BlockNumber(u32::from_le_bytes(bytes))).collect();
 
         let mut sorted = blocks.clone();
         sorted.sort_unstable();
@@ -109,25 +97,16 @@ impl Header {
             );
         }
         for pair in sorted.windows(2) {
-            require!(
-                pair[0] != pair[1],
-                "the incremental file stores block {} twice",
-                pair[0]
-            );
+            require!(pair[0] != pair[1], "the incremental file stores block {} twice", pair[0]);
         }
-        Ok(Self {
-            truncation_blocks,
-            blocks,
-        })
+        Ok(Self { truncation_blocks, blocks })
     }
 
     /// The header with its padding; the blocks follow directly.
     pub fn encode(&self) -> Vec<u8> {
         let count = u32::try_from(self.blocks.len()).expect("block numbers are distinct u32s");
         let prefix = [MAGIC, count, self.truncation_blocks];
-        let words = prefix
-            .into_iter()
-            .chain(self.blocks.iter().map(|block| block.0));
+        let words = prefix.into_iter().chain(self.blocks.iter().map(|block| block.0));
         let mut bytes: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
         bytes.resize(self.header_bytes() as usize, 0);
         bytes
@@ -152,11 +131,7 @@ impl Header {
 
 fn header_bytes_for(count: u64) -> u64 {
     let unpadded = PREFIX_BYTES as u64 + 4 * count;
-    if count == 0 {
-        unpadded
-    } else {
-        unpadded.next_multiple_of(BLOCK_BYTES as u64)
-    }
+    if count == 0 { unpadded } else { unpadded.next_multiple_of(BLOCK_BYTES as u64) }
 }
 
 fn file_bytes_for(count: u64) -> u64 {
@@ -165,10 +140,7 @@ fn file_bytes_for(count: u64) -> u64 {
 
 fn require_bytes(header: &[u8], needed: usize) -> Result<()> {
     let found = header.len();
-    require!(
-        found >= needed,
-        "the incremental header has {found} bytes, but needs {needed}"
-    );
+    require!(found >= needed, "the incremental header has {found} bytes, but needs {needed}");
     Ok(())
 }
 
@@ -181,10 +153,7 @@ mod tests {
     use crate::testing::{assert_refused, damaged};
 
     fn header(truncation_blocks: u32, blocks: impl IntoIterator<Item = u32>) -> Header {
-        Header {
-            truncation_blocks,
-            blocks: blocks.into_iter().map(BlockNumber).collect(),
-        }
+        Header { truncation_blocks, blocks: blocks.into_iter().map(BlockNumber).collect() }
     }
 
     fn reparse(header: &Header, segment_blocks: u32) -> Result<Header> {
@@ -193,10 +162,7 @@ mod tests {
 
     #[test]
     fn only_a_header_with_blocks_is_padded() {
-        assert_eq!(
-            header(5, []).encode(),
-            b"\x0d\x1f\xae\xd3\0\0\0\0\x05\0\0\0"
-        );
+        assert_eq!(header(5, []).encode(), b"\x0d\x1f\xae\xd3\0\0\0\0\x05\0\0\0");
         assert_eq!(header(5, [2]).file_bytes(), 16384);
         assert_eq!(header(0, 0..2045).header_bytes(), 8192);
         assert_eq!(header(0, 0..2046).header_bytes(), 16384);
@@ -211,27 +177,18 @@ mod tests {
     #[test]
     fn each_mistake_is_named() {
         let bytes = header(1, [0]).encode();
-        assert_refused(
-            Header::length(&bytes[..11], 16384, 4),
-            "11 bytes, but needs 12",
-        );
+        assert_refused(Header::length(&bytes[..11], 16384, 4), "11 bytes, but needs 12");
         assert_refused(Header::length(&bytes[1..], 16384, 4), "magic");
         assert_refused(
             Header::length(&bytes, 16383, 4),
             "16383 bytes, but its 1 blocks need 16384",
         );
-        assert_refused(
-            Header::parse(&bytes[..16], 16384, 4),
-            "16 bytes, but needs 8192",
-        );
+        assert_refused(Header::parse(&bytes[..16], 16384, 4), "16 bytes, but needs 8192");
         assert_refused(reparse(&header(0, 0..5), 4), "stores 5 blocks");
         assert_refused(reparse(&header(5, []), 4), "truncation length of 5");
         assert_refused(reparse(&header(4, [4, 0]), 4), "stores block 4, but");
         assert_refused(reparse(&header(4, [1, 0, 1]), 4), "block 1 twice");
-        assert_refused(
-            reparse(&header(0, [u32::MAX]), u32::MAX),
-            "stores block 4294967295",
-        );
+        assert_refused(reparse(&header(0, [u32::MAX]), u32::MAX), "stores block 4294967295");
     }
 
     #[test]
@@ -246,21 +203,12 @@ mod tests {
             ("log/5/77", false),
         ] {
             let path = Path::new(path);
-            assert_eq!(
-                original_path(&stored_path(path)).as_deref(),
-                is_special.then_some(path)
-            );
+            assert_eq!(original_path(&stored_path(path)).as_deref(), is_special.then_some(path));
         }
-        assert_eq!(
-            stored_path(Path::new("base/5/77.1")),
-            Path::new("base/5/INCREMENTAL.77.1")
-        );
-        for path in [
-            "base/5/77",
-            "base/5/INCREMENTAL.",
-            "base/5/INCREMENTAL..",
-            "base/5/INCREMENTAL...",
-        ] {
+        assert_eq!(stored_path(Path::new("base/5/77.1")), Path::new("base/5/INCREMENTAL.77.1"));
+        for path in
+            ["base/5/77", "base/5/INCREMENTAL.", "base/5/INCREMENTAL..", "base/5/INCREMENTAL..."]
+        {
             assert_eq!(original_path(Path::new(path)), None, "{path}");
         }
     }

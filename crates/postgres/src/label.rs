@@ -69,11 +69,7 @@ impl Label {
     /// that [`check_text`] would refuse is cut and flattened to fit.
     pub fn of_stopped_cluster(start: Start, parent: Start, size: SegmentSize, text: &str) -> Self {
         let Start { lsn, timeline } = start;
-        let file = Segment {
-            timeline,
-            number: size.segment_of(lsn),
-        }
-        .file_name(size);
+        let file = Segment { timeline, number: size.segment_of(lsn) }.file_name(size);
         let text = text[..text.floor_char_boundary(TEXT_BYTES_MAX)].replace(NOT_IN_TEXT, " ");
         let label = format!(
             "{}{START_LSN}{lsn} (file {file})\n\
@@ -84,11 +80,7 @@ impl Label {
              {START_TIMELINE}{timeline}\n",
             parent_lines(parent)
         );
-        Self {
-            bytes: label.into_bytes(),
-            start,
-            parent: Some(parent),
-        }
+        Self { bytes: label.into_bytes(), start, parent: Some(parent) }
     }
 
     /// Where this backup starts.
@@ -113,14 +105,12 @@ impl Label {
 
     /// Whether the backup was taken from a standby.
     pub fn from_standby(&self) -> bool {
-        self.value("BACKUP FROM: ")
-            .is_some_and(|source| source == "standby")
+        self.value("BACKUP FROM: ").is_some_and(|source| source == "standby")
     }
 
     /// Whether the label came from [`Label::of_stopped_cluster`].
     pub fn is_of_stopped_cluster(&self) -> bool {
-        self.value(METHOD)
-            .is_some_and(|method| method == METHOD_STOPPED)
+        self.value(METHOD).is_some_and(|method| method == METHOD_STOPPED)
     }
 
     /// The contents of the file.
@@ -133,9 +123,7 @@ impl Label {
     /// From 17 the server looks for these lines right after `START TIMELINE`.
     /// Older ones would ignore them there, but refuse a label that opens with them.
     pub fn into_incremental(self, parent: Start, major: Major) -> Self {
-        let Self {
-            mut bytes, start, ..
-        } = self.into_full();
+        let Self { mut bytes, start, .. } = self.into_full();
         let mut offset = 0;
         if major.has_summaries() {
             for line in lines(&bytes) {
@@ -149,11 +137,7 @@ impl Label {
             }
         }
         bytes.splice(offset..offset, parent_lines(parent).into_bytes());
-        Self {
-            bytes,
-            start,
-            parent: Some(parent),
-        }
+        Self { bytes, start, parent: Some(parent) }
     }
 
     /// Removes the two lines that name the parent, wherever they stand.
@@ -162,16 +146,8 @@ impl Label {
             line.starts_with(PARENT_LSN.as_bytes()) || line.starts_with(PARENT_TIMELINE.as_bytes())
         };
         let lines = self.bytes.split_inclusive(|&byte| byte == b'\n');
-        let bytes = lines
-            .filter(|line| !names_parent(line))
-            .flatten()
-            .copied()
-            .collect();
-        Self {
-            bytes,
-            start: self.start,
-            parent: None,
-        }
+        let bytes = lines.filter(|line| !names_parent(line)).flatten().copied().collect();
+        Self { bytes, start: self.start, parent: None }
     }
 
     fn value(&self, prefix: &str) -> Option<String> {
@@ -182,11 +158,7 @@ impl Label {
 
 /// Checks that `text` can be a backup's label: the server writes it unescaped.
 pub fn check_text(text: &str) -> Result<()> {
-    require!(
-        !text.contains(NOT_IN_TEXT),
-        "label {} holds a line break or NUL",
-        quoted(text)
-    );
+    require!(!text.contains(NOT_IN_TEXT), "label {} holds a line break or NUL", quoted(text));
     require!(
         text.len() <= TEXT_BYTES_MAX,
         "the label has {} bytes, above the limit of {TEXT_BYTES_MAX}",
@@ -208,18 +180,14 @@ fn read_start(label: &[u8], lsn_prefix: &str, timeline_prefix: &str) -> Result<O
     let first_word = |prefix| {
         let mut found = values(label, prefix);
         let value = found.next();
-        require!(
-            found.next().is_none(),
-            "the backup label has more than one {prefix:?} line"
-        );
+        require!(found.next().is_none(), "the backup label has more than one {prefix:?} line");
         Ok(value.map(|value| words(value).next().unwrap_or_default()))
     };
     match (first_word(lsn_prefix)?, first_word(timeline_prefix)?) {
         (None, None) => Ok(None),
-        (Some(lsn), Some(timeline)) => Ok(Some(Start {
-            lsn: Lsn::from_text(lsn)?,
-            timeline: Timeline::from_text(timeline)?,
-        })),
+        (Some(lsn), Some(timeline)) => {
+            Ok(Some(Start { lsn: Lsn::from_text(lsn)?, timeline: Timeline::from_text(timeline)? }))
+        }
         (None, Some(_)) => Err(invalid!("the backup label has no {lsn_prefix:?} line")),
         (Some(_), None) => Err(invalid!("the backup label has no {timeline_prefix:?} line")),
     }
@@ -240,14 +208,8 @@ mod tests {
     LABEL: any text\n\
     START TIMELINE: 2\n";
     const PARENT_LINES: &str = "INCREMENTAL FROM LSN: 0/A00028\nINCREMENTAL FROM TLI: 1\n";
-    const START: Start = Start {
-        lsn: Lsn(0xC0_0028),
-        timeline: Timeline(2),
-    };
-    const PARENT: Start = Start {
-        lsn: Lsn(0xA0_0028),
-        timeline: Timeline(1),
-    };
+    const START: Start = Start { lsn: Lsn(0xC0_0028), timeline: Timeline(2) };
+    const PARENT: Start = Start { lsn: Lsn(0xA0_0028), timeline: Timeline(1) };
 
     #[test]
     fn a_servers_label_is_read() {
@@ -278,21 +240,12 @@ mod tests {
     fn each_mistake_is_named() {
         for (text, words) in [
             (String::new(), "no \"START WAL LOCATION"),
-            (
-                FULL.replace("START TIMELINE: 2\n", ""),
-                "no \"START TIMELINE",
-            ),
+            (FULL.replace("START TIMELINE: 2\n", ""), "no \"START TIMELINE"),
             (FULL.replace("TIMELINE: 2", "TIMELINE: 0"), "not a timeline"),
             (FULL.replace("0/C00028 ", "0/C00028"), "not an LSN"),
-            (
-                format!("{FULL}INCREMENTAL FROM TLI: 1\n"),
-                "no \"INCREMENTAL FROM LSN",
-            ),
+            (format!("{FULL}INCREMENTAL FROM TLI: 1\n"), "no \"INCREMENTAL FROM LSN"),
             (format!("{FULL}START TIMELINE: 3\n"), "more than one"),
-            (
-                FULL.to_owned() + &"\n".repeat(FILE_BYTES_MAX),
-                "above the limit",
-            ),
+            (FULL.to_owned() + &"\n".repeat(FILE_BYTES_MAX), "above the limit"),
         ] {
             assert_refused(Label::parse(text.as_bytes()), words);
         }

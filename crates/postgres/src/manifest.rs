@@ -99,9 +99,7 @@ impl Manifest {
 
     /// Looks a file up by its path.
     pub fn find(&self, path: &Path) -> Option<&File> {
-        let index = self
-            .files
-            .binary_search_by(|file| file.path.as_path().cmp(path));
+        let index = self.files.binary_search_by(|file| file.path.as_path().cmp(path));
         Some(&self.files[index.ok()?])
     }
 }

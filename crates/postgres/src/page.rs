@@ -53,9 +53,7 @@ pub fn invalid_pages(pages: &[u8], first: BlockNumber) -> Vec<usize> {
     let (pages, _partial) = pages.as_chunks::<BLOCK_BYTES>();
     let (groups, rest) = pages.as_chunks::<PAGES_AT_ONCE>();
     let grouped = groups.iter().flat_map(hash_pages);
-    let single = rest
-        .iter()
-        .flat_map(|page| hash_pages(std::array::from_ref(page)));
+    let single = rest.iter().flat_map(|page| hash_pages(std::array::from_ref(page)));
     let mut invalid = Vec::new();
     for (index, (page, hash)) in pages.iter().zip(grouped.chain(single)).enumerate() {
         let block = BlockNumber(first.0.wrapping_add(index as u32));

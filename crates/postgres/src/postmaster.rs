@@ -26,16 +26,12 @@ impl PidFile {
     pub fn parse(text: &[u8]) -> Result<Self> {
         let line = |number: usize| lines(text).nth(number - 1).filter(|line| !line.is_empty());
         let first = line(1).unwrap_or_default();
-        let pid = str::from_utf8(first)
-            .ok()
-            .and_then(|pid| pid.trim().parse().ok());
+        let pid = str::from_utf8(first).ok().and_then(|pid| pid.trim().parse().ok());
         // kill(2) takes 0 for a whole process group, and i32::MIN cannot be negated.
         let pid = pid.filter(|pid| !matches!(pid, 0 | &i32::MIN));
         Ok(Self {
             pid: pid.ok_or_else(|| invalid!("{} is not a process id", quoted(first)))?,
-            port: line(4)
-                .and_then(|port| decimal(port.trim_ascii()))
-                .filter(|&port| port != 0),
+            port: line(4).and_then(|port| decimal(port.trim_ascii())).filter(|&port| port != 0),
             socket_directory: line(5).map(|directory| as_path(directory).into()),
             listen_address: line(6).and_then(|address| String::from_utf8(address.into()).ok()),
         })
@@ -66,8 +62,7 @@ pub fn config_file(postmaster_opts: &[u8]) -> Option<PathBuf> {
     }
     let [file, directory] =
         [file, directory].map(|path| path.filter(|path| !path.is_empty()).map(as_path));
-    file.map(PathBuf::from)
-        .or_else(|| Some(directory?.join("postgresql.conf")))
+    file.map(PathBuf::from).or_else(|| Some(directory?.join("postgresql.conf")))
 }
 
 /// Splits `program "one" "two"`. The server escapes nothing, so only a quote
@@ -111,12 +106,8 @@ mod tests {
 
     #[test]
     fn only_the_process_id_is_needed() {
-        let expected = PidFile {
-            pid: -9,
-            port: None,
-            socket_directory: None,
-            listen_address: None,
-        };
+        let expected =
+            PidFile { pid: -9, port: None, socket_directory: None, listen_address: None };
         assert_eq!(PidFile::parse(b"-9\n/data\n1\n\n\n"), Ok(expected));
         for text in ["", "0\n", "x\n", "-2147483648\n"] {
             assert_refused(PidFile::parse(text.as_bytes()), "not a process id");
@@ -128,21 +119,14 @@ mod tests {
         for (arguments, expected) in [
             ("", None),
             (r#" "-c" "hba_file=/h" "-D""#, None),
-            (
-                r#" "-D" "/my "data" "-p" "1""#,
-                Some(r#"/my "data/postgresql.conf"#),
-            ),
+            (r#" "-D" "/my "data" "-p" "1""#, Some(r#"/my "data/postgresql.conf"#)),
             (r#" "-D/d""#, Some("/d/postgresql.conf")),
             (r#" "-c" "config_file=/a=b" "-D" "/d""#, Some("/a=b")),
             (r#" "-cConfig_File=/a""#, Some("/a")),
             (r#" "--config_file=/a" "--config-file=/b""#, Some("/b")),
         ] {
             let text = format!("/opt/my pg/postgres{arguments}\n");
-            assert_eq!(
-                config_file(text.as_bytes()),
-                expected.map(PathBuf::from),
-                "{text}"
-            );
+            assert_eq!(config_file(text.as_bytes()), expected.map(PathBuf::from), "{text}");
         }
     }
 

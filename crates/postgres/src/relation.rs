@@ -25,12 +25,7 @@ pub enum Fork {
 
 impl Fork {
     pub(crate) fn from_number(number: u32) -> Option<Self> {
-        let forks = [
-            Self::Main,
-            Self::FreeSpaceMap,
-            Self::VisibilityMap,
-            Self::Init,
-        ];
+        let forks = [Self::Main, Self::FreeSpaceMap, Self::VisibilityMap, Self::Init];
         forks.into_iter().find(|&fork| fork as u32 == number)
     }
 }
@@ -62,15 +57,7 @@ impl RelationFile {
     pub fn parse(path: &Path) -> Option<Self> {
         let (number, fork, segment) = parse_name(path.file_name()?.as_bytes())?;
         let (tablespace, database) = parse_directory(path.parent()?)?;
-        Some(Self {
-            relation: RelationFork {
-                tablespace,
-                database,
-                number,
-                fork,
-            },
-            segment,
-        })
+        Some(Self { relation: RelationFork { tablespace, database, number, fork }, segment })
     }
 
     /// The position in the fork of this file's first block, unless that overflows.
@@ -126,20 +113,10 @@ mod tests {
             ("global/1262", [1664, 0, 1262], Fork::Main, 0),
             ("base/5/77_fsm", [1663, 5, 77], Fork::FreeSpaceMap, 0),
             ("base/5/77_init", [1663, 5, 77], Fork::Init, 0),
-            (
-                "pg_tblspc/9/PG_18_202506291/5/77_vm.12",
-                [9, 5, 77],
-                Fork::VisibilityMap,
-                12,
-            ),
+            ("pg_tblspc/9/PG_18_202506291/5/77_vm.12", [9, 5, 77], Fork::VisibilityMap, 12),
         ] {
             let [tablespace, database, number] = ids.map(Oid);
-            let relation = RelationFork {
-                tablespace,
-                database,
-                number,
-                fork,
-            };
+            let relation = RelationFork { tablespace, database, number, fork };
             assert_eq!(
                 RelationFile::parse(Path::new(path)),
                 Some(RelationFile { relation, segment })
@@ -159,11 +136,7 @@ mod tests {
 
     #[test]
     fn a_segment_beyond_the_last_block_has_no_first_block() {
-        let first = |path| {
-            RelationFile::parse(Path::new(path))
-                .unwrap()
-                .first_block(131_072)
-        };
+        let first = |path| RelationFile::parse(Path::new(path)).unwrap().first_block(131_072);
         assert_eq!(first("base/5/77.2"), Some(BlockNumber(262_144)));
         assert_eq!(first("base/5/77.32768"), None);
     }

@@ -44,16 +44,8 @@ impl Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            timeline,
-            start,
-            end,
-        } = self;
-        write!(
-            formatter,
-            "{:08X}{:016X}{:016X}{SUFFIX}",
-            timeline.0, start.0, end.0
-        )
+        let Self { timeline, start, end } = self;
+        write!(formatter, "{:08X}{:016X}{:016X}{SUFFIX}", timeline.0, start.0, end.0)
     }
 }
 
@@ -71,20 +63,13 @@ pub fn select(available: &[Name], needed: &[WalRange]) -> Result<Vec<Name>, WalR
         let mut covered = range.start;
         for name in available.iter().filter(overlaps) {
             if name.start > covered {
-                return Err(WalRange {
-                    start: covered,
-                    end: name.start,
-                    ..*range
-                });
+                return Err(WalRange { start: covered, end: name.start, ..*range });
             }
             covered = covered.max(name.end);
             selected.push(*name);
         }
         if covered < range.end {
-            return Err(WalRange {
-                start: covered,
-                ..*range
-            });
+            return Err(WalRange { start: covered, ..*range });
         }
     }
     selected.sort_unstable();

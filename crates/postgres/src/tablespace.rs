@@ -46,11 +46,7 @@ pub fn parse_map(text: &[u8]) -> Result<Vec<Tablespace>> {
             _ => line.push(byte),
         }
     }
-    require!(
-        line.is_empty(),
-        "line {} does not end in a newline",
-        quoted(&line)
-    );
+    require!(line.is_empty(), "line {} does not end in a newline", quoted(&line));
     Ok(tablespaces)
 }
 
@@ -58,10 +54,7 @@ fn parse_map_line(line: &[u8]) -> Result<Tablespace> {
     split_once(line, b' ')
         .filter(|(_, location)| location.starts_with(b"/") && !location.contains(&0))
         .and_then(|(oid, location)| {
-            Some(Tablespace {
-                oid: Oid(name_number(oid)?),
-                location: as_path(location).into(),
-            })
+            Some(Tablespace { oid: Oid(name_number(oid)?), location: as_path(location).into() })
         })
         .ok_or_else(|| invalid!("line {} is not an OID and an absolute path", quoted(line)))
 }
@@ -132,14 +125,9 @@ impl Mapping {
                 _ => side.push(byte),
             }
         }
-        let old = old
-            .filter(|old| !old.is_empty() && !side.is_empty())
-            .ok_or_else(|| {
-                invalid!(
-                    "tablespace mapping {} is not of the form OLDDIR=NEWDIR",
-                    quoted(argument)
-                )
-            })?;
+        let old = old.filter(|old| !old.is_empty() && !side.is_empty()).ok_or_else(|| {
+            invalid!("tablespace mapping {} is not of the form OLDDIR=NEWDIR", quoted(argument))
+        })?;
         for path in [&old, &side] {
             require!(
                 path.starts_with(b"/"),
@@ -147,10 +135,7 @@ impl Mapping {
                 quoted(path)
             );
         }
-        Ok(Self {
-            old: normalize(as_path(&old)),
-            new: normalize(as_path(&side)),
-        })
+        Ok(Self { old: normalize(as_path(&old)), new: normalize(as_path(&side)) })
     }
 }
 
@@ -180,11 +165,8 @@ mod tests {
 
     #[test]
     fn a_map_escapes_backslashes_and_line_breaks() {
-        let tablespaces =
-            [(16384, &b"/srv/a b"[..]), (7, b"/x\\y\nz\r\xff")].map(|(oid, path)| Tablespace {
-                oid: Oid(oid),
-                location: as_path(path).into(),
-            });
+        let tablespaces = [(16384, &b"/srv/a b"[..]), (7, b"/x\\y\nz\r\xff")]
+            .map(|(oid, path)| Tablespace { oid: Oid(oid), location: as_path(path).into() });
         assert_eq!(parse_map(MAP).unwrap(), tablespaces);
         assert_eq!(render_map(&tablespaces), MAP);
         assert_eq!(parse_map(b"16384 /srv/a b\r\n").unwrap(), tablespaces[..1]);
@@ -196,10 +178,7 @@ mod tests {
         assert_refused(parse_map(b"1 /a\n\\"), "does not end in a newline");
         assert_refused(parse_map(b"1 /a\n1 /b\n"), "listed twice");
         for line in ["1 a\n", "../1 /a\n", "1\n", "1 /a\0\n"] {
-            assert_refused(
-                parse_map(line.as_bytes()),
-                "not an OID and an absolute path",
-            );
+            assert_refused(parse_map(line.as_bytes()), "not an OID and an absolute path");
         }
     }
 
@@ -207,10 +186,7 @@ mod tests {
     fn paths_split_after_the_link() {
         let (link, rest) = (link_path(Oid(9)), version_directory(Major(17), 202_406_281));
         assert_eq!(split_path(&link), Some((Oid(9), Path::new(""))));
-        assert_eq!(
-            split_path(&link.join(rest)),
-            Some((Oid(9), Path::new("PG_17_202406281")))
-        );
+        assert_eq!(split_path(&link.join(rest)), Some((Oid(9), Path::new("PG_17_202406281"))));
         for other in ["pg_tblspc", "pg_tblspc/09", "pg_tblspc/x/1", "base/9"] {
             assert_eq!(split_path(Path::new(other)), None, "{other}");
         }
@@ -222,10 +198,7 @@ mod tests {
         let Mapping { old, new } = parse(r"/a\=b//./c/=/../x/../y\z").unwrap();
         assert_eq!([old.as_os_str(), new.as_os_str()], ["/a=b/c", r"/y\z"]);
         assert_refused(parse("/a=/b=/c"), "more than one");
-        assert_refused(
-            parse("/a=b"),
-            "\"b\" in a tablespace mapping is not an absolute path",
-        );
+        assert_refused(parse("/a=b"), "\"b\" in a tablespace mapping is not an absolute path");
         for text in ["/a", "/a=", "=/b", r"/a\=/b"] {
             assert_refused(parse(text), "OLDDIR=NEWDIR");
         }

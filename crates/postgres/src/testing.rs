@@ -36,11 +36,7 @@ pub(crate) fn damaged(valid: impl Into<Vec<u8>>) -> impl Strategy<Value = Vec<u8
 }
 
 pub(crate) fn range(timeline: u32, start: u64, end: u64) -> WalRange {
-    WalRange {
-        timeline: Timeline(timeline),
-        start: Lsn(start),
-        end: Lsn(end),
-    }
+    WalRange { timeline: Timeline(timeline), start: Lsn(start), end: Lsn(end) }
 }
 
 #[track_caller]

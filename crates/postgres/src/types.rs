@@ -124,14 +124,10 @@ impl Major {
     pub fn parse(pg_version_file: &[u8]) -> Result<Self> {
         let text = pg_version_file.trim_ascii();
         let number = match split_once(text, b'.') {
-            Some((first, second)) => decimal::<u32>(second)
-                .and(decimal(first))
-                .filter(|&n| n < 10),
+            Some((first, second)) => decimal::<u32>(second).and(decimal(first)).filter(|&n| n < 10),
             None => decimal(text),
         };
-        number
-            .map(Self)
-            .ok_or_else(|| invalid!("{} is not a major version", quoted(text)))
+        number.map(Self).ok_or_else(|| invalid!("{} is not a major version", quoted(text)))
     }
 
     /// Whether this crate knows the version's formats.
@@ -156,17 +152,7 @@ mod tests {
     fn an_lsn_is_read_with_or_without_padding() {
         assert_eq!(Lsn(0x1_00A0_0028).to_string(), "1/A00028");
         assert_eq!("00000001/00a00028".parse(), Ok(Lsn(0x1_00A0_0028)));
-        for text in [
-            "",
-            "1",
-            "/",
-            "1/",
-            "+1/0",
-            "1/2/3",
-            "100000000/0",
-            " 1/0",
-            "G/0",
-        ] {
+        for text in ["", "1", "/", "1/", "+1/0", "1/2/3", "100000000/0", " 1/0", "G/0"] {
             assert_refused(text.parse::<Lsn>(), "is not an LSN");
         }
     }
@@ -182,12 +168,7 @@ mod tests {
 
     #[test]
     fn only_numbers_that_fit_a_double_are_json_numbers() {
-        let value = (
-            Lsn(0x28),
-            SystemIdentifier(u64::MAX),
-            Timeline(2),
-            Major(17),
-        );
+        let value = (Lsn(0x28), SystemIdentifier(u64::MAX), Timeline(2), Major(17));
         let json = r#"["0/28","18446744073709551615",2,17]"#;
         assert_eq!(serde_json::to_string(&value).unwrap(), json);
         assert_eq!(value, serde_json::from_str(json).unwrap());
@@ -198,11 +179,7 @@ mod tests {
         assert_eq!(Major::parse(b"18\n"), Ok(Major(18)));
         assert_eq!(Major::parse(b"9.6\n"), Ok(Major(9)));
         assert_refused(Major::parse(b"17.2\n"), "not a major version");
-        assert!(
-            (0..30)
-                .filter(|&number| Major(number).is_supported())
-                .eq(15..=18)
-        );
+        assert!((0..30).filter(|&number| Major(number).is_supported()).eq(15..=18));
         assert!(Major(17).has_summaries() && !Major(16).has_summaries());
     }
 

@@ -61,11 +61,7 @@ impl SegmentSize {
 
     /// The segments that hold any byte from `start` up to, but without, `end`.
     pub fn segments(self, start: Lsn, end: Lsn) -> impl Iterator<Item = SegmentNumber> {
-        let past_last = if start < end {
-            end.0.div_ceil(self.bytes())
-        } else {
-            0
-        };
+        let past_last = if start < end { end.0.div_ceil(self.bytes()) } else { 0 };
         (self.segment_of(start).0..past_last).map(SegmentNumber)
     }
 
@@ -98,12 +94,7 @@ impl Segment {
     /// Its name in `pg_wal`.
     pub fn file_name(&self, size: SegmentSize) -> String {
         let (number, group) = (self.number.0, size.segments_per_name_group());
-        format!(
-            "{:08X}{:08X}{:08X}",
-            self.timeline.0,
-            number / group,
-            number % group
-        )
+        format!("{:08X}{:08X}{:08X}", self.timeline.0, number / group, number % group)
     }
 }
 
@@ -123,34 +114,16 @@ pub fn check_header(
         bytes.len()
     );
     let magic = u16_at(bytes, 0);
-    require!(
-        MAGICS.contains(&magic),
-        "WAL magic {magic:04X} is not that of PostgreSQL 15 to 18"
-    );
-    require!(
-        u16_at(bytes, 2) & LONG_HEADER_FLAG != 0,
-        "the first WAL page lacks a segment header"
-    );
+    require!(MAGICS.contains(&magic), "WAL magic {magic:04X} is not that of PostgreSQL 15 to 18");
+    require!(u16_at(bytes, 2) & LONG_HEADER_FLAG != 0, "the first WAL page lacks a segment header");
     let (found, wanted) = (SystemIdentifier(u64_at(bytes, 24)), system_identifier);
-    require!(
-        found == wanted,
-        "the WAL segment has system identifier {found}, not {wanted}"
-    );
+    require!(found == wanted, "the WAL segment has system identifier {found}, not {wanted}");
     let found = u32_at(bytes, 32);
-    require!(
-        found == size.0,
-        "the WAL segment records a size of {found} bytes, not {size}"
-    );
+    require!(found == size.0, "the WAL segment records a size of {found} bytes, not {size}");
     let found = u64::from(u32_at(bytes, 36));
-    require!(
-        found == PAGE_BYTES,
-        "the WAL segment has pages of {found} bytes, not {PAGE_BYTES}"
-    );
+    require!(found == PAGE_BYTES, "the WAL segment has pages of {found} bytes, not {PAGE_BYTES}");
     let (found, wanted) = (Lsn(u64_at(bytes, 8)), size.start_of(number));
-    require!(
-        found == wanted,
-        "the WAL segment starts at {found}, not {wanted}"
-    );
+    require!(found == wanted, "the WAL segment starts at {found}, not {wanted}");
     Ok(())
 }
 
@@ -159,11 +132,7 @@ pub fn check_header(
 /// `total_length` is the `u32` that the record opens with.
 pub fn record_end(start: Lsn, total_length: u32, size: SegmentSize) -> Result<Lsn> {
     let header_bytes = |page: u64| {
-        if page.is_multiple_of(size.bytes()) {
-            HEADER_BYTES as u64
-        } else {
-            SHORT_HEADER_BYTES
-        }
+        if page.is_multiple_of(size.bytes()) { HEADER_BYTES as u64 } else { SHORT_HEADER_BYTES }
     };
     let mut offset = start.0 % PAGE_BYTES;
     let mut page = start.0 - offset;
@@ -184,9 +153,7 @@ pub fn record_end(start: Lsn, total_length: u32, size: SegmentSize) -> Result<Ls
         page = page.checked_add(PAGE_BYTES).ok_or_else(overflow)?;
         offset = header_bytes(page);
     }
-    page.checked_add(offset + remaining)
-        .map(Lsn)
-        .ok_or_else(overflow)
+    page.checked_add(offset + remaining).map(Lsn).ok_or_else(overflow)
 }
 
 #[cfg(test)]
@@ -209,25 +176,15 @@ mod tests {
 
     #[test]
     fn only_initdbs_sizes_are_allowed() {
-        assert!(
-            (0..32)
-                .filter(|shift| SegmentSize::new(1 << shift).is_ok())
-                .eq(20..=30)
-        );
+        assert!((0..32).filter(|shift| SegmentSize::new(1 << shift).is_ok()).eq(20..=30));
         assert_refused(SegmentSize::new(3 << 20), "not a power of two");
     }
 
     #[test]
     fn names_depend_on_the_segment_size() {
-        let segment = Segment {
-            timeline: Timeline(10),
-            number: SegmentNumber(0x1234),
-        };
+        let segment = Segment { timeline: Timeline(10), number: SegmentNumber(0x1234) };
         assert_eq!(segment.file_name(SIZE), "0000000A0000001200000034");
-        assert_eq!(
-            segment.file_name(SegmentSize(1 << 20)),
-            "0000000A0000000100000234"
-        );
+        assert_eq!(segment.file_name(SegmentSize(1 << 20)), "0000000A0000000100000234");
         for name in [
             "0000000A0000000100000234",
             "0000000a0000001200000034",

@@ -40,10 +40,7 @@ fn backup_label(backup: &Path) -> Label {
 fn base_backup(cluster: &Cluster, options: &[&str]) -> Scratch {
     let backup = Scratch::new();
     let mut command = cluster.client("pg_basebackup");
-    run(command
-        .args(["--no-sync", "--checkpoint=fast", "-D"])
-        .arg(backup.path())
-        .args(options));
+    run(command.args(["--no-sync", "--checkpoint=fast", "-D"]).arg(backup.path()).args(options));
     backup
 }
 
@@ -56,18 +53,12 @@ fn a_real_manifest_is_rendered_again_byte_for_byte() {
     let algorithms = ["SHA224", "SHA384", "NONE", "CRC32C"].into_iter().cycle();
     for (postgres, algorithm) in Postgres::all().iter().rev().zip(algorithms) {
         let cluster = Cluster::new(postgres);
-        for name in [
-            &b"bad\xff"[..],
-            "\"\\\n\t\u{8}\u{c}\u{1f}\u{7f}é😀".as_bytes(),
-        ] {
+        for name in [&b"bad\xff"[..], "\"\\\n\t\u{8}\u{c}\u{1f}\u{7f}é😀".as_bytes()] {
             fs::write(cluster.data_dir().join(OsStr::from_bytes(name)), name).unwrap();
             give_to_server_user(cluster.data_dir().join(OsStr::from_bytes(name)));
         }
         let backup = base_backup(&cluster, &["--manifest-checksums", algorithm]);
-        let (text, manifest) = (
-            read(backup.path(), "backup_manifest"),
-            manifest(backup.path()),
-        );
+        let (text, manifest) = (read(backup.path(), "backup_manifest"), manifest(backup.path()));
 
         // Parsing sorts the files, so the server's order has to come from the text.
         let json: serde_json::Value = serde_json::from_slice(&text).unwrap();
@@ -84,62 +75,28 @@ fn a_real_manifest_is_rendered_again_byte_for_byte() {
             writer.file(file).unwrap();
         }
         let rendered = writer.finish(&manifest.wal_ranges).unwrap();
-        assert!(
-            rendered == (text, manifest.checksum),
-            "PostgreSQL {}",
-            postgres.major()
-        );
+        assert!(rendered == (text, manifest.checksum), "PostgreSQL {}", postgres.major());
     }
 }
 
 fn assert_agrees_with_pg_controldata(cluster: &Cluster) {
     let control = control_file(cluster.data_dir());
-    let report = run(cluster
-        .postgres()
-        .command("pg_controldata")
-        .arg(cluster.data_dir()));
+    let report = run(cluster.postgres().command("pg_controldata").arg(cluster.data_dir()));
     let lines = report.lines().filter_map(|line| line.split_once(':'));
     let report: BTreeMap<_, _> = lines.map(|(key, value)| (key, value.trim())).collect();
     for (key, value) in [
-        (
-            "Database system identifier",
-            control.system_identifier.to_string(),
-        ),
-        (
-            "Catalog version number",
-            control.catalog_version.to_string(),
-        ),
+        ("Database system identifier", control.system_identifier.to_string()),
+        ("Catalog version number", control.catalog_version.to_string()),
         ("Database cluster state", control.state.to_string()),
         ("Latest checkpoint location", control.checkpoint.to_string()),
-        (
-            "Latest checkpoint's REDO location",
-            control.redo.to_string(),
-        ),
-        (
-            "Latest checkpoint's TimeLineID",
-            control.timeline.to_string(),
-        ),
-        (
-            "Minimum recovery ending location",
-            control.min_recovery_point.to_string(),
-        ),
-        (
-            "Min recovery ending loc's timeline",
-            control.min_recovery_timeline.to_string(),
-        ),
+        ("Latest checkpoint's REDO location", control.redo.to_string()),
+        ("Latest checkpoint's TimeLineID", control.timeline.to_string()),
+        ("Minimum recovery ending location", control.min_recovery_point.to_string()),
+        ("Min recovery ending loc's timeline", control.min_recovery_timeline.to_string()),
         ("Database block size", control.block_bytes.to_string()),
-        (
-            "Blocks per segment of large relation",
-            control.segment_blocks.to_string(),
-        ),
-        (
-            "Bytes per WAL segment",
-            control.wal_segment_size.to_string(),
-        ),
-        (
-            "Data page checksum version",
-            u8::from(control.data_checksums).to_string(),
-        ),
+        ("Blocks per segment of large relation", control.segment_blocks.to_string()),
+        ("Bytes per WAL segment", control.wal_segment_size.to_string()),
+        ("Data page checksum version", u8::from(control.data_checksums).to_string()),
     ] {
         assert_eq!(report[key], value, "{key}");
     }
@@ -149,9 +106,7 @@ fn assert_agrees_with_pg_controldata(cluster: &Cluster) {
 #[test]
 fn control_files_agree_with_pg_controldata() {
     for postgres in Postgres::all() {
-        let primary = Cluster::builder(&postgres)
-            .checksums(postgres.major() % 2 == 0)
-            .start();
+        let primary = Cluster::builder(&postgres).checksums(postgres.major() % 2 == 0).start();
         let standby = primary.standby();
         standby.stop();
         assert_agrees_with_pg_controldata(&standby);
@@ -183,19 +138,10 @@ fn real_pages_are_valid_only_in_their_place() {
         let mut table = read(cluster.data_dir(), path);
         assert_eq!(page::invalid_pages(&table, BlockNumber(0)), [0; 0]);
         // Bulk loading can leave zero pages at the end, which are valid anywhere.
-        let used = table
-            .chunks(BLOCK_BYTES)
-            .filter(|page| *page != [0; BLOCK_BYTES])
-            .count();
-        assert_eq!(
-            page::invalid_pages(&table, BlockNumber(1)),
-            Vec::from_iter(0..used)
-        );
+        let used = table.chunks(BLOCK_BYTES).filter(|page| *page != [0; BLOCK_BYTES]).count();
+        assert_eq!(page::invalid_pages(&table, BlockNumber(1)), Vec::from_iter(0..used));
         let lsn = page::lsn(table.first_chunk().unwrap());
-        assert!(
-            lsn.0 > 0 && lsn <= control_file(cluster.data_dir()).checkpoint,
-            "{lsn}"
-        );
+        assert!(lsn.0 > 0 && lsn <= control_file(cluster.data_dir()).checkpoint, "{lsn}");
 
         let page = &mut table.as_chunks_mut().0[5];
         assert!(page::is_valid(page, BlockNumber(5)));
@@ -211,24 +157,16 @@ fn pg_waldump_finds_the_shutdown_record_ending_where_we_say() {
         cluster.stop();
         let control = control_file(cluster.data_dir());
         let (start, size) = (control.checkpoint, control.wal_segment_size);
-        let segment = Segment {
-            timeline: control.timeline,
-            number: size.segment_of(start),
-        };
+        let segment = Segment { timeline: control.timeline, number: size.segment_of(start) };
         let directory = cluster.data_dir().join("pg_wal");
         let bytes = read(&directory, segment.file_name(size));
         wal::check_header(&bytes, segment.number, size, control.system_identifier).unwrap();
 
-        let length = bytes[(start.0 % size.bytes()) as usize..]
-            .first_chunk()
-            .unwrap();
+        let length = bytes[(start.0 % size.bytes()) as usize..].first_chunk().unwrap();
         let end = wal::record_end(start, u32::from_le_bytes(*length), size).unwrap();
         let finds_record = |end: Lsn| {
             let mut command = postgres.command("pg_waldump");
-            command
-                .arg("-p")
-                .arg(&directory)
-                .args([format!("-s{start}"), format!("-e{end}")]);
+            command.arg("-p").arg(&directory).args([format!("-s{start}"), format!("-e{end}")]);
             String::from_utf8_lossy(&command.output().unwrap().stdout)
                 .contains("CHECKPOINT_SHUTDOWN")
         };
@@ -240,10 +178,7 @@ fn files_to_copy(root: &Path, directory: &Path, files: &mut BTreeSet<PathBuf>) {
     let entries = fs::read_dir(root.join(directory)).unwrap();
     let names: Vec<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
     let rules = Directory::new(directory, names.iter().map(AsRef::as_ref), false);
-    for name in names
-        .iter()
-        .filter(|name| rules.treatment(name) == Treatment::Copy)
-    {
+    for name in names.iter().filter(|name| rules.treatment(name) == Treatment::Copy) {
         let path = directory.join(name);
         if root.join(&path).is_dir() {
             files_to_copy(root, &path, files);
@@ -256,17 +191,11 @@ fn files_to_copy(root: &Path, directory: &Path, files: &mut BTreeSet<PathBuf>) {
 #[test]
 fn we_leave_out_what_the_server_leaves_out() {
     for postgres in Postgres::all() {
-        let cluster = Cluster::builder(&postgres)
-            .setting("autovacuum", "off")
-            .start();
+        let cluster = Cluster::builder(&postgres).setting("autovacuum", "off").start();
         cluster.sql("CREATE UNLOGGED TABLE u AS SELECT 1 AS n; VACUUM u");
-        for path in [
-            "base/5/t3_9",
-            "base/5/t3_9_vm.1",
-            "base/pgsql_tmp1",
-            "global/backup_label",
-            "t3_9",
-        ] {
+        for path in
+            ["base/5/t3_9", "base/5/t3_9_vm.1", "base/pgsql_tmp1", "global/backup_label", "t3_9"]
+        {
             fs::write(cluster.data_dir().join(path), "").unwrap();
             give_to_server_user(cluster.data_dir().join(path));
         }
@@ -296,11 +225,8 @@ fn summaries_agree_with_the_servers_reading() {
         let mut expected = BTreeMap::<_, (BTreeSet<_>, BTreeSet<_>)>::new();
         for entry in fs::read_dir(cluster.data_dir().join("pg_wal/summaries")).unwrap() {
             let entry = entry.unwrap();
-            let Some(summary::Name {
-                timeline,
-                start,
-                end,
-            }) = summary::Name::parse(&entry.file_name())
+            let Some(summary::Name { timeline, start, end }) =
+                summary::Name::parse(&entry.file_name())
             else {
                 continue;
             };
@@ -312,19 +238,10 @@ fn summaries_agree_with_the_servers_reading() {
             for row in rows.lines() {
                 let row: Vec<u32> = row.split('|').map(|field| field.parse().unwrap()).collect();
                 let [tablespace, database, number] = [row[0], row[1], row[2]].map(Oid);
-                let fork = [
-                    Fork::Main,
-                    Fork::FreeSpaceMap,
-                    Fork::VisibilityMap,
-                    Fork::Init,
-                ][row[3] as usize];
+                let fork = [Fork::Main, Fork::FreeSpaceMap, Fork::VisibilityMap, Fork::Init]
+                    [row[3] as usize];
                 let (blocks, limits) = expected
-                    .entry(RelationFork {
-                        tablespace,
-                        database,
-                        number,
-                        fork,
-                    })
+                    .entry(RelationFork { tablespace, database, number, fork })
                     .or_default();
                 if row[5] == 1 { limits } else { blocks }.insert(BlockNumber(row[4]));
             }
@@ -332,10 +249,7 @@ fn summaries_agree_with_the_servers_reading() {
         let table = RelationFile::parse(&table_path(&cluster)).unwrap().relation;
         assert!(expected[&table].0.len() >= 4500);
         for (relation, (blocks, limits)) in expected {
-            assert_eq!(
-                changes.blocks(relation, 0..u64::MAX),
-                Vec::from_iter(blocks)
-            );
+            assert_eq!(changes.blocks(relation, 0..u64::MAX), Vec::from_iter(blocks));
             assert_eq!(changes.limit_block(relation), limits.first().copied());
         }
         let copied = cluster.sql("SELECT oid FROM pg_database WHERE datname = 'copied'");
@@ -352,10 +266,7 @@ fn real_incremental_files_and_labels_are_rendered_again() {
         cluster.sql(TABLE);
         let full = base_backup(&cluster, &[]);
         cluster.sql("DELETE FROM t WHERE ctid IN ('(3,1)', '(7,1)')");
-        let backup = base_backup(
-            &cluster,
-            &["-i", full.join("backup_manifest").to_str().unwrap()],
-        );
+        let backup = base_backup(&cluster, &["-i", full.join("backup_manifest").to_str().unwrap()]);
 
         let mut headers = BTreeMap::new();
         for file in manifest(backup.path()).files {
@@ -374,15 +285,9 @@ fn real_incremental_files_and_labels_are_rendered_again() {
             read(full.path(), &path).len()
         );
 
-        let (label, parent) = (
-            backup_label(backup.path()),
-            backup_label(full.path()).start(),
-        );
+        let (label, parent) = (backup_label(backup.path()), backup_label(full.path()).start());
         assert_eq!(
-            label
-                .clone()
-                .into_full()
-                .into_incremental(parent, Major(postgres.major())),
+            label.clone().into_full().into_incremental(parent, Major(postgres.major())),
             label
         );
     }
@@ -393,10 +298,8 @@ fn servers_refuse_incremental_labels_until_the_parent_is_removed() {
     for postgres in Postgres::all() {
         let cluster = Cluster::new(&postgres);
         let backup = base_backup(&cluster, &[]);
-        let (full, size) = (
-            backup_label(backup.path()),
-            control_file(backup.path()).wal_segment_size,
-        );
+        let (full, size) =
+            (backup_label(backup.path()), control_file(backup.path()).wal_segment_size);
         let start = full.start();
         let start_with = |label: &Label| {
             fs::write(backup.join(label::PATH), label.as_bytes()).unwrap();
@@ -406,11 +309,8 @@ fn servers_refuse_incremental_labels_until_the_parent_is_removed() {
         let major = Major(postgres.major());
         let incremental = full.into_incremental(start, major);
         let unreadable = "invalid data in file \"backup_label\"";
-        let reason = if major.has_summaries() {
-            "this is an incremental backup"
-        } else {
-            unreadable
-        };
+        let reason =
+            if major.has_summaries() { "this is an incremental backup" } else { unreadable };
         let log = start_with(&incremental).unwrap_err();
         assert!(log.contains(reason), "{log}");
         let log = start_with(&Label::of_stopped_cluster(start, start, size, "cold")).unwrap_err();

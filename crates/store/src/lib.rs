@@ -1,1 +1,36 @@
-//! pbackup's stored formats: containers, destinations, the catalog and chains.
+//! pbackup's stored formats.
+//!
+//! Every backup is logically a tree of [`Entry`] values with a `backup_manifest`. A [`Format`] is
+//! only a container for that tree.
+//!
+//! - Writing: [`Outputs`] are checked and claimed, and a [`sink::Sink`] takes the tree in pieces.
+//!   Its commit makes the data durable, then the catalog and the manifest, then the [`Record`].
+//! - Reading: an [`Opener`] turns a directory in any format, ours or pg_basebackup's, into a
+//!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
+
+mod backup;
+mod catalog;
+mod digest;
+mod entry;
+mod error;
+mod hashes;
+mod layout;
+mod member;
+mod outputs;
+mod path;
+mod record;
+pub mod sink;
+
+pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
+pub use catalog::{Cataloged, FrameNumber, StoredPiece};
+pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
+pub use error::{Error, Result};
+pub use hashes::{BlockHash, HashPacker, HashRange};
+pub use layout::{Format, SAVED_CONFIG};
+pub use outputs::Outputs;
+pub use record::{BackupId, ClusterFacts, Destination, Origin, Record, SourceKind};
+
+/// The most bytes of a file that are read, checksummed and compressed as a unit.
+pub const PIECE_BYTES: usize = 4 << 20;
+// Pages are checked and hashed piece by piece, so none may straddle two.
+const _: () = assert!(PIECE_BYTES.is_multiple_of(postgres::BLOCK_BYTES));

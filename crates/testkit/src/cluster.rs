@@ -74,13 +74,7 @@ impl Cluster {
         } else {
             NEXT_SOCKET_PORT.fetch_add(1, Ordering::Relaxed)
         };
-        Self {
-            postgres: postgres.clone(),
-            data_dir,
-            port,
-            tcp,
-            scratch,
-        }
+        Self { postgres: postgres.clone(), data_dir, port, tcp, scratch }
     }
 
     /// Starts a streaming standby of this server, with its own copies of the tablespaces.
@@ -168,9 +162,7 @@ impl Cluster {
     pub fn reload(&self) {
         let before = self.sql("SELECT extract(epoch FROM pg_conf_load_time())");
         self.control(&["reload"]);
-        self.wait_for(&format!(
-            "SELECT extract(epoch FROM pg_conf_load_time()) <> {before}"
-        ));
+        self.wait_for(&format!("SELECT extract(epoch FROM pg_conf_load_time()) <> {before}"));
     }
 
     /// Shuts down cleanly.
@@ -229,11 +221,7 @@ impl Cluster {
         let recovered = || self.try_sql("SELECT pg_is_in_recovery()").as_deref() != Ok("t");
         let accepts = || try_run(&mut self.client("pg_isready")).is_ok();
         let settled = wait_until(|| !self.is_running() || (recovered() && accepts()));
-        if settled && self.is_running() {
-            Ok(())
-        } else {
-            Err(self.log())
-        }
+        if settled && self.is_running() { Ok(()) } else { Err(self.log()) }
     }
 
     /// A careless copy of a data directory holds the `postmaster.pid` of its source, which must

@@ -85,9 +85,7 @@ impl Postgres {
 
 fn candidate_bindirs() -> Vec<PathBuf> {
     if let Some(list) = env::var_os("PBACKUP_TEST_PG_BINDIRS") {
-        return env::split_paths(&list)
-            .filter(|dir| !dir.as_os_str().is_empty())
-            .collect();
+        return env::split_paths(&list).filter(|dir| !dir.as_os_str().is_empty()).collect();
     }
     let prefix = env::var_os("PBACKUP_TEST_PG_PREFIX")
         .filter(|prefix| !prefix.is_empty())

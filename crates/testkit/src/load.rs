@@ -49,10 +49,7 @@ impl Cluster {
             .stderr(Stdio::null())
             .spawn()
             .expect("could not start pgbench");
-        let mut load = Load {
-            pgbench,
-            count_sessions,
-        };
+        let mut load = Load { pgbench, count_sessions };
         let began = wait_until(|| !load.is_running() || self.sql(history) != before);
         assert!(began && load.is_running(), "no load:\n{}", self.log());
         load

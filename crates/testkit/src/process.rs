@@ -69,9 +69,7 @@ pub fn run(command: &mut Command) -> String {
 }
 
 pub(crate) fn try_run(command: &mut Command) -> Result<String, String> {
-    let output = command
-        .output()
-        .map_err(|error| format!("could not start: {error}"))?;
+    let output = command.output().map_err(|error| format!("could not start: {error}"))?;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {
         return Ok(stdout);

@@ -68,9 +68,7 @@ impl Cluster {
             .and_then(|()| script.rewind())
             .expect("could not write a script for psql");
         let mut psql = self.client("psql");
-        psql.args(["-AtXqw", "--set=ON_ERROR_STOP=1"])
-            .env("PGDATABASE", database)
-            .stdin(script);
+        psql.args(["-AtXqw", "--set=ON_ERROR_STOP=1"]).env("PGDATABASE", database).stdin(script);
         try_run(&mut psql).map(|rows| rows.trim().to_owned())
     }
 }

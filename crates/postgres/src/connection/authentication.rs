@@ -30,9 +30,7 @@ pub(super) async fn authenticate(
     check_policy(settings, method)?;
     let password = || {
         let user = settings.user().to_owned();
-        settings
-            .password_for(server)
-            .ok_or(Failure::NoPassword { user })
+        settings.password_for(server).ok_or(Failure::NoPassword { user })
     };
     match request {
         Message::AuthenticationOk => return Ok(()),
@@ -109,10 +107,9 @@ fn choose_scram(
     certificate_hash: Option<Vec<u8>>,
 ) -> Result<(&'static str, ChannelBinding), Failure> {
     match certificate_hash.filter(|_| policy != Binding::Disable) {
-        Some(hash) if offers(body, SCRAM_SHA_256_PLUS)? => Ok((
-            SCRAM_SHA_256_PLUS,
-            ChannelBinding::tls_server_end_point(hash),
-        )),
+        Some(hash) if offers(body, SCRAM_SHA_256_PLUS)? => {
+            Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)))
+        }
         _ if policy == Binding::Require => Err(Failure::Authentication(
             "channel_binding=require cannot be met; it needs TLS, and a server certificate \
              signed with RSA or ECDSA"
@@ -134,9 +131,7 @@ async fn run_scram(
 ) -> Result<(), Failure> {
     let failed = |cause: io::Error| {
         let cause = one_line(&cause.to_string());
-        Failure::Authentication(format!(
-            "could not accept the server's side of SCRAM: {cause}"
-        ))
+        Failure::Authentication(format!("could not accept the server's side of SCRAM: {cause}"))
     };
     wire.queue(|out| frontend::sasl_initial_response(mechanism, scram.message(), out))?;
     let Message::AuthenticationSaslContinue(challenge) = receive_during_startup(wire).await? else {

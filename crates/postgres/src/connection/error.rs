@@ -48,11 +48,7 @@ pub(super) enum Failure {
     #[error("could not set up TLS: {0}")]
     Tls(String),
     #[error("could not use {path:?} as {keyword}: {problem}")]
-    TlsFile {
-        keyword: &'static str,
-        path: PathBuf,
-        problem: String,
-    },
+    TlsFile { keyword: &'static str, path: PathBuf, problem: String },
     #[error("the server wants a password for user {user:?}; put it in ~/.pgpass or PGPASSWORD")]
     NoPassword { user: String },
     #[error("{0}")]

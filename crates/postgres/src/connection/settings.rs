@@ -58,10 +58,7 @@ pub struct SettingsError(#[from] Problem);
 #[derive(Debug, thiserror::Error)]
 enum Problem {
     #[error("invalid connection string: setting {position} {problem}")]
-    String {
-        position: usize,
-        problem: &'static str,
-    },
+    String { position: usize, problem: &'static str },
     #[error("invalid connection URI: {0}")]
     Uri(&'static str),
     #[error("unknown connection setting {0:?}; check its spelling, which is in lower case")]
@@ -75,11 +72,7 @@ enum Problem {
     #[error("could not read service file {path:?}: {}", describe(.cause))]
     ServiceFile { path: PathBuf, cause: io::Error },
     #[error("line {line} of service file {path:?} {problem}")]
-    ServiceLine {
-        path: PathBuf,
-        line: usize,
-        problem: &'static str,
-    },
+    ServiceLine { path: PathBuf, line: usize, problem: &'static str },
     #[error("no service file defines {0:?}; add it to ~/.pg_service.conf, or set PGSERVICEFILE")]
     NoService(String),
     #[error("this process's user has no name; give the database user with -U or PGUSER")]
@@ -134,9 +127,7 @@ impl Settings {
         let values = Values::gather(options, &environment, &home)?;
 
         let user = values.get("user").map(str::to_owned);
-        let user = user
-            .or_else(|| Some(account()?.name))
-            .ok_or(Problem::NoUser)?;
+        let user = user.or_else(|| Some(account()?.name)).ok_or(Problem::NoUser)?;
         let dbname = values.get("dbname").or(defaults.dbname.as_deref());
         let mut warnings = Vec::new();
         let mut settings = Self {
@@ -159,9 +150,7 @@ impl Settings {
             return Err(Problem::Conflict(conflict).into());
         }
         if settings.password.is_none() {
-            let path = values
-                .get("passfile")
-                .map_or(home.join(".pgpass"), PathBuf::from);
+            let path = values.get("passfile").map_or(home.join(".pgpass"), PathBuf::from);
             passfile::apply(&path, &mut settings, defaults);
         }
         Ok(settings)
@@ -202,11 +191,7 @@ fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
         ("application_name", name.unwrap_or("pbackup").to_owned()),
         ("client_encoding", encoding.unwrap_or("UTF8").to_owned()),
     ];
-    parameters.extend(
-        values
-            .get("options")
-            .map(|text| ("options", text.to_owned())),
-    );
+    parameters.extend(values.get("options").map(|text| ("options", text.to_owned())));
     parameters
 }
 

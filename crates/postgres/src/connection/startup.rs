@@ -187,10 +187,7 @@ async fn start_session(
     loop {
         match receive_during_startup(&mut wire).await? {
             Message::BackendKeyData(body) => {
-                key = Some(SessionKey {
-                    process_id: body.process_id(),
-                    secret: body.secret_key(),
-                });
+                key = Some(SessionKey { process_id: body.process_id(), secret: body.secret_key() });
             }
             Message::ReadyForQuery(_) => break,
             _ => return Err(Failure::unexpected("at the start of the session")),
@@ -206,11 +203,7 @@ async fn start_session(
     };
     Ok(Connection {
         wire,
-        canceller: Canceller {
-            route: Arc::clone(route),
-            encryption,
-            key,
-        },
+        canceller: Canceller { route: Arc::clone(route), encryption, key },
         server_version,
         state: State::Idle,
     })

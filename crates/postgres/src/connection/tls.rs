@@ -35,11 +35,7 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn plain(stream: Stream) -> Self {
-        Self {
-            stream,
-            is_encrypted: false,
-            binding: None,
-        }
+        Self { stream, is_encrypted: false, binding: None }
     }
 }
 
@@ -65,11 +61,7 @@ pub(super) async fn negotiate(
     let name = ServerName::try_from(host.to_owned()).unwrap_or_else(|_| address.into());
     let connector = TlsConnector::from(Arc::new(configure(settings, host)?));
     let stream = connector.connect(name, stream).await.map_err(explain)?;
-    let certificate = stream
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first);
+    let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
     Ok(Channel {
         binding: certificate.and_then(|certificate| end_point_hash(certificate)),
         is_encrypted: true,
@@ -106,14 +98,12 @@ fn configure(settings: &TlsSettings, host: &str) -> Result<ClientConfig, Failure
 
 /// rustls would print the verifier's reasons in their `Debug` form.
 fn explain(error: io::Error) -> Failure {
-    Failure::Tls(
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(CertificateError::Other(reason))) => {
-                one_line(&reason.to_string())
-            }
-            _ => describe(&error),
-        },
-    )
+    Failure::Tls(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(reason))) => {
+            one_line(&reason.to_string())
+        }
+        _ => describe(&error),
+    })
 }
 
 /// `tls-server-end-point` of RFC 5929: the certificate under the hash of its own signature,

@@ -57,9 +57,7 @@ impl<'a> Lexer<'a> {
         self.window.drain(..done);
         self.hashed_bytes += done as u64;
         self.cursor -= done;
-        let read = (&mut self.input)
-            .take(READ_BYTES as u64)
-            .read_to_end(&mut self.window);
+        let read = (&mut self.input).take(READ_BYTES as u64).read_to_end(&mut self.window);
         let count = read.map_err(|error| invalid!("cannot read the manifest: {error}"))?;
         self.input_ended = count < READ_BYTES;
         Ok(())
@@ -72,14 +70,8 @@ impl<'a> Lexer<'a> {
         while self.cursor < limit && is_space(self.window[self.cursor]) {
             self.cursor += 1;
         }
-        require!(
-            self.cursor < self.window.len(),
-            "the manifest ends too early"
-        );
-        require!(
-            self.cursor < limit,
-            "over {TOKEN_BYTES_MAX} bytes of white space"
-        );
+        require!(self.cursor < self.window.len(), "the manifest ends too early");
+        require!(self.cursor < limit, "over {TOKEN_BYTES_MAX} bytes of white space");
         Ok(limit)
     }
 
@@ -138,22 +130,14 @@ impl<'a> Lexer<'a> {
         }
         let room = &self.window[start..limit];
         let length = room.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        require!(
-            length > 0,
-            "expected a string or a number, found {}",
-            quoted(&room[..1])
-        );
+        require!(length > 0, "expected a string or a number, found {}", quoted(&room[..1]));
         self.cursor += length;
         Ok(String::from_utf8_lossy(&room[..length]))
     }
 
     fn string(&mut self, limit: usize) -> Result<Cow<'_, str>> {
         let room = &self.window[self.cursor..limit];
-        require!(
-            room[0] == b'"',
-            "expected a string, found {}",
-            quoted(&room[..1])
-        );
+        require!(room[0] == b'"', "expected a string, found {}", quoted(&room[..1]));
         let mut end = 1;
         let mut is_literal = true;
         loop {
@@ -188,16 +172,10 @@ impl<'a> Lexer<'a> {
         );
         let text = self.window.strip_suffix(b"\n");
         let text = text.ok_or_else(|| invalid!("the last line does not end in a newline"))?;
-        let last_line = text
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |at| at + 1);
+        let last_line = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         // Anything else on that line would escape the checksum.
         require!(
-            last_line > 0
-                && text[last_line..]
-                    .trim_ascii()
-                    .starts_with(b"\"Manifest-Checksum\""),
+            last_line > 0 && text[last_line..].trim_ascii().starts_with(b"\"Manifest-Checksum\""),
             "the last line does not start with \"Manifest-Checksum\""
         );
         self.hasher.update(&text[..last_line]);

@@ -24,21 +24,10 @@ const OBJECT: [u8; 2] = *b"{}";
 const ARRAY: [u8; 2] = *b"[]";
 
 const VERSION_KEY: &str = "PostgreSQL-Backup-Manifest-Version";
-const TOP_KEYS: &[&str] = &[
-    VERSION_KEY,
-    "System-Identifier",
-    "Files",
-    "WAL-Ranges",
-    "Manifest-Checksum",
-];
-const FILE_KEYS: &[&str] = &[
-    "Path",
-    "Size",
-    "Last-Modified",
-    "Checksum-Algorithm",
-    "Checksum",
-    "Encoded-Path",
-];
+const TOP_KEYS: &[&str] =
+    &[VERSION_KEY, "System-Identifier", "Files", "WAL-Ranges", "Manifest-Checksum"];
+const FILE_KEYS: &[&str] =
+    &["Path", "Size", "Last-Modified", "Checksum-Algorithm", "Checksum", "Encoded-Path"];
 const WAL_RANGE_KEYS: &[&str] = &["Timeline", "Start-LSN", "End-LSN"];
 
 #[derive(Default)]
@@ -91,10 +80,7 @@ impl TopLevel {
             self.version.is_some() || key == VERSION_KEY,
             "the first key is {key:?}, not {VERSION_KEY:?}"
         );
-        require!(
-            self.checksum.is_none(),
-            "key {key:?} follows \"Manifest-Checksum\""
-        );
+        require!(self.checksum.is_none(), "key {key:?} follows \"Manifest-Checksum\"");
         match key {
             VERSION_KEY => {
                 let text = lexer.scalar()?;
@@ -104,11 +90,9 @@ impl TopLevel {
             }
             "System-Identifier" => set(&mut self.system_identifier, key, lexer.scalar()?.parse()?),
             "Files" => set(&mut self.files, key, array(lexer, key, FILES_MAX, file)?),
-            "WAL-Ranges" => set(
-                &mut self.wal_ranges,
-                key,
-                array(lexer, key, WAL_RANGES_MAX, wal_range)?,
-            ),
+            "WAL-Ranges" => {
+                set(&mut self.wal_ranges, key, array(lexer, key, WAL_RANGES_MAX, wal_range)?)
+            }
             _ => set(&mut self.checksum, key, lexer.scalar()?.parse()?),
         }
     }
@@ -122,10 +106,7 @@ fn array<T>(
 ) -> Result<Vec<T>> {
     let mut elements = Vec::new();
     lexer.list(ARRAY, |lexer| {
-        require!(
-            elements.len() < length_max,
-            "{key:?} has over {length_max} entries"
-        );
+        require!(elements.len() < length_max, "{key:?} has over {length_max} entries");
         elements.push(element(lexer)?);
         Ok(())
     })?;
@@ -141,16 +122,8 @@ fn file(lexer: &mut Lexer) -> Result<File> {
         let malformed = || invalid!("{} is not a valid {key:?}", quoted(&*text));
         match key {
             "Path" => set(&mut plain, key, text.into_owned().into_bytes()),
-            "Encoded-Path" => set(
-                &mut encoded,
-                key,
-                hex::decode(&*text).map_err(|_| malformed())?,
-            ),
-            "Size" => set(
-                &mut size,
-                key,
-                decimal(text.as_bytes()).ok_or_else(malformed)?,
-            ),
+            "Encoded-Path" => set(&mut encoded, key, hex::decode(&*text).map_err(|_| malformed())?),
+            "Size" => set(&mut size, key, decimal(text.as_bytes()).ok_or_else(malformed)?),
             "Last-Modified" => set(&mut modified, key, epoch_seconds(&text)),
             "Checksum-Algorithm" => set(&mut algorithm, key, text.parse()?),
             _ => set(&mut checksum, key, text.into_owned()),
@@ -160,9 +133,7 @@ fn file(lexer: &mut Lexer) -> Result<File> {
     let path = match (plain, encoded) {
         (Some(path), None) | (None, Some(path)) => path,
         _ => {
-            return Err(invalid!(
-                "a file needs exactly one of \"Path\" and \"Encoded-Path\""
-            ));
+            return Err(invalid!("a file needs exactly one of \"Path\" and \"Encoded-Path\""));
         }
     };
     check_path(&path)?;

@@ -23,10 +23,7 @@ const BODY: &str = r#"{ "PostgreSQL-Backup-Manifest-Version": 2,
 "#;
 
 fn sealed(body: impl AsRef<[u8]>) -> Vec<u8> {
-    let last_line = format!(
-        "\"Manifest-Checksum\": \"{}\"}}\n",
-        Digest::of(body.as_ref())
-    );
+    let last_line = format!("\"Manifest-Checksum\": \"{}\"}}\n", Digest::of(body.as_ref()));
     [body.as_ref(), last_line.as_bytes()].concat()
 }
 
@@ -46,12 +43,7 @@ fn render(
 }
 
 fn file(path: impl AsRef<[u8]>) -> File {
-    File {
-        path: OsStr::from_bytes(path.as_ref()).into(),
-        size: 0,
-        modified: None,
-        checksum: None,
-    }
+    File { path: OsStr::from_bytes(path.as_ref()).into(), size: 0, modified: None, checksum: None }
 }
 
 #[test]
@@ -61,31 +53,16 @@ fn the_servers_text_is_read_and_written_exactly() {
     let expected = Manifest {
         system_identifier: Some(SystemIdentifier(7_723_065_147_605_574_527)),
         files: vec![
-            File {
-                size: 3,
-                modified,
-                checksum,
-                ..file("PG_VERSION")
-            },
-            File {
-                modified,
-                ..file(b"bad\xff")
-            },
+            File { size: 3, modified, checksum, ..file("PG_VERSION") },
+            File { modified, ..file(b"bad\xff") },
         ],
         wal_ranges: vec![range(1, 0xA0_0028, 0xA0_0120)],
         checksum: Digest::of(BODY.as_bytes()),
     };
     assert_eq!(Manifest::parse(&sealed(BODY)[..]).unwrap(), expected);
-    let rendered = render(
-        expected.system_identifier,
-        &expected.files,
-        &expected.wal_ranges,
-    );
+    let rendered = render(expected.system_identifier, &expected.files, &expected.wal_ranges);
     assert_eq!(rendered, (sealed(BODY), expected.checksum));
-    assert_eq!(
-        expected.find(Path::new("PG_VERSION")),
-        Some(&expected.files[0])
-    );
+    assert_eq!(expected.find(Path::new("PG_VERSION")), Some(&expected.files[0]));
     assert_eq!(expected.find(Path::new("bad")), None);
 }
 
@@ -98,98 +75,41 @@ fn other_spellings_mean_the_same() {
         ("7723065147605574527", "\"7723065147605574527\""),
         ("0/A00028", "00000000/00A00028"),
         ("PG_VERSION", r"PG\u005fVERSION"),
-        (
-            "\"Size\": 0",
-            "\"Size\"\r\n\t:0, \"Checksum-Algorithm\": \"NONE\"",
-        ),
+        ("\"Size\": 0", "\"Size\"\r\n\t:0, \"Checksum-Algorithm\": \"NONE\""),
     ] {
         let edited = parse_edited(old, new).unwrap();
-        assert_eq!(
-            Manifest {
-                checksum: plain.checksum,
-                ..edited
-            },
-            plain,
-            "{new}"
-        );
+        assert_eq!(Manifest { checksum: plain.checksum, ..edited }, plain, "{new}");
     }
-    assert_eq!(
-        parse_edited("2026-12-25", "Christmas").unwrap().files[0].modified,
-        None
-    );
+    assert_eq!(parse_edited("2026-12-25", "Christmas").unwrap().files[0].modified, None);
 }
 
 #[test]
 fn each_mistake_is_named() {
     for (old, new, words) in [
         (": 2,", ": 3,", "version \"3\" is not 1 or 2"),
-        (
-            "{ \"Post",
-            "{ \"Files\": [], \"Post",
-            "the first key is \"Files\"",
-        ),
-        (
-            "\"System-Identifier\": 7723065147605574527,",
-            "",
-            "\"System-Identifier\" is missing",
-        ),
-        (
-            "\"Files\"",
-            "\"Extra\"",
-            "unexpected key \"Extra\" (at byte",
-        ),
+        ("{ \"Post", "{ \"Files\": [], \"Post", "the first key is \"Files\""),
+        ("\"System-Identifier\": 7723065147605574527,", "", "\"System-Identifier\" is missing"),
+        ("\"Files\"", "\"Extra\"", "unexpected key \"Extra\" (at byte"),
         ("\"Size\"", "\"Mode\"", "unexpected key \"Mode\""),
         ("\"Timeline\"", "\"Size\"", "unexpected key \"Size\""),
         ("\"Timeline\": 1,", "", "\"Timeline\" is missing"),
         ("\"Size\": 3,", "", "\"Size\" is missing"),
-        (
-            "\"Size\": 3,",
-            "\"Size\": 3, \"Size\": 4,",
-            "\"Size\" appears twice",
-        ),
-        (
-            "\"Size\": 3",
-            "\"Size\": -3",
-            "expected a string or a number",
-        ),
-        (
-            "\"Size\": 3",
-            "\"Size\": 18446744073709551616",
-            "not a valid \"Size\"",
-        ),
+        ("\"Size\": 3,", "\"Size\": 3, \"Size\": 4,", "\"Size\" appears twice"),
+        ("\"Size\": 3", "\"Size\": -3", "expected a string or a number"),
+        ("\"Size\": 3", "\"Size\": 18446744073709551616", "not a valid \"Size\""),
         ("\"Path\": \"PG_VERSION\",", "", "exactly one of"),
-        (
-            "\"Size\": 0",
-            "\"Size\": 0, \"Path\": \"x\"",
-            "exactly one of",
-        ),
-        (
-            "\"Checksum-Algorithm\": \"CRC32C\",",
-            "",
-            "\"Checksum-Algorithm\" is missing",
-        ),
-        (
-            ", \"Checksum\": \"994e7be2\"",
-            "",
-            "\"Checksum\" is missing",
-        ),
+        ("\"Size\": 0", "\"Size\": 0, \"Path\": \"x\"", "exactly one of"),
+        ("\"Checksum-Algorithm\": \"CRC32C\",", "", "\"Checksum-Algorithm\" is missing"),
+        (", \"Checksum\": \"994e7be2\"", "", "\"Checksum\" is missing"),
         ("CRC32C", "SHA256", "not the 64 hex digits of SHA256"),
-        (
-            "626164ff",
-            "50475f56455253494f4e",
-            "\"PG_VERSION\" is listed twice",
-        ),
+        ("626164ff", "50475f56455253494f4e", "\"PG_VERSION\" is listed twice"),
         ("626164ff", "6100", "NUL"),
         ("PG_VERSION", "/etc/passwd", "is absolute"),
         ("PG_VERSION", "base/../../x", "has a part that is"),
         ("PG_VERSION", "base//1", "has a part that is"),
         ("PG_VERSION", "", "has a part that is"),
         ("PG_VERSION", "a\nb", "not a valid JSON string"),
-        (
-            "PG_VERSION",
-            &"x".repeat(4097),
-            "4097 bytes, above the limit of 4096",
-        ),
+        ("PG_VERSION", &"x".repeat(4097), "4097 bytes, above the limit of 4096"),
     ] {
         assert_refused(parse_edited(old, new), words);
     }
@@ -212,23 +132,14 @@ fn nothing_can_hide_from_the_checksum_on_the_last_line() {
     let covered = "{ \"PostgreSQL-Backup-Manifest-Version\": 1,\n";
     let digest = Digest::of(covered.as_bytes());
     let text = format!("{covered}\"Files\": [], \"Manifest-Checksum\": \"{digest}\"}}\n");
-    assert_refused(
-        Manifest::parse(text.as_bytes()),
-        "the last line does not start with",
-    );
+    assert_refused(Manifest::parse(text.as_bytes()), "the last line does not start with");
 }
 
 #[test]
 fn endless_input_is_refused() {
     assert_refused(Manifest::parse(io::repeat(b' ')), "white space");
-    assert_refused(
-        Manifest::parse(b"{\"".chain(io::repeat(b'a'))),
-        "a string is over",
-    );
-    assert_refused(
-        Manifest::parse(sealed(BODY).chain(io::repeat(b'\n'))),
-        "is followed by",
-    );
+    assert_refused(Manifest::parse(b"{\"".chain(io::repeat(b'a'))), "a string is over");
+    assert_refused(Manifest::parse(sealed(BODY).chain(io::repeat(b'\n'))), "is followed by");
 }
 
 #[test]
@@ -239,22 +150,14 @@ fn a_read_error_keeps_its_message() {
             Err(io::Error::other("the disk is gone"))
         }
     }
-    assert_refused(
-        Manifest::parse(BODY.as_bytes().chain(Failing)),
-        "the disk is gone",
-    );
+    assert_refused(Manifest::parse(BODY.as_bytes().chain(Failing)), "the disk is gone");
 }
 
 #[test]
 fn the_longest_paths_cross_many_windows() {
     let path = |index| format!("{index:03}{}", "\u{1}".repeat(PATH_BYTES_MAX - 3));
     let files: Vec<_> = (0..50).map(path).map(file).collect();
-    assert_eq!(
-        Manifest::parse(&render(None, &files, &[]).0[..])
-            .unwrap()
-            .files,
-        files
-    );
+    assert_eq!(Manifest::parse(&render(None, &files, &[]).0[..]).unwrap().files, files);
 }
 
 #[test]
@@ -264,47 +167,29 @@ fn the_checksum_holds_wherever_a_read_ends() {
     let short = sealed(BODY.replace("\"Files\": [\n", &start)).len();
     for length in (256 << 10) - 2..(256 << 10) + 100 {
         let padded = start.clone() + &" ".repeat(length - short);
-        assert_eq!(
-            parse_edited("\"Files\": [\n", &padded).unwrap().files.len(),
-            14
-        );
+        assert_eq!(parse_edited("\"Files\": [\n", &padded).unwrap().files.len(), 14);
     }
 }
 
 #[test]
 fn the_writer_refuses_a_path_that_could_not_be_read_back() {
-    let error = Writer::new(Vec::new(), None)
-        .unwrap()
-        .file(&file("../x"))
-        .unwrap_err();
+    let error = Writer::new(Vec::new(), None).unwrap().file(&file("../x")).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
 }
 
 fn any_files() -> impl Strategy<Value = Vec<File>> {
     // The short names share prefixes, and hold bytes on both sides of '/'.
-    let name = prop_oneof![
-        "[a.!é-]{1,2}".prop_map(String::into_bytes),
-        vec(byte(), 1..9)
-    ];
+    let name = prop_oneof!["[a.!é-]{1,2}".prop_map(String::into_bytes), vec(byte(), 1..9)];
     let path = vec(name, 1..4).prop_map(|names| names.join(&b'/'));
     let algorithm =
         proptest::sample::select(&[Algorithm::None, Algorithm::Crc32c, Algorithm::Sha512]);
-    let details = (
-        any::<u64>(),
-        option::of(-60_000_000_000..250_000_000_000_i64),
-        algorithm,
-    );
+    let details = (any::<u64>(), option::of(-60_000_000_000..250_000_000_000_i64), algorithm);
     btree_map(path, details, 0..50).prop_map(|mut files| {
         files.retain(|path, _| check_path(path).is_ok());
         let build = |(path, (size, modified, algorithm)): (Vec<u8>, _)| {
             let mut hasher = Hasher::new(algorithm);
             hasher.update(&path);
-            File {
-                size,
-                modified,
-                checksum: hasher.finish(),
-                ..file(path)
-            }
+            File { size, modified, checksum: hasher.finish(), ..file(path) }
         };
         files.into_iter().map(build).collect()
     })

@@ -29,20 +29,12 @@ impl<W: Write> Writer<W> {
     pub fn new(out: W, system_identifier: Option<SystemIdentifier>) -> io::Result<Self> {
         let mut pending = Vec::new();
         let version = if system_identifier.is_some() { 2 } else { 1 };
-        writeln!(
-            pending,
-            "{{ \"PostgreSQL-Backup-Manifest-Version\": {version},"
-        )?;
+        writeln!(pending, "{{ \"PostgreSQL-Backup-Manifest-Version\": {version},")?;
         if let Some(identifier) = system_identifier {
             writeln!(pending, "\"System-Identifier\": {identifier},")?;
         }
         write!(pending, "\"Files\": [")?;
-        Ok(Self {
-            out,
-            pending,
-            hasher: Sha256::new(),
-            has_files: false,
-        })
+        Ok(Self { out, pending, hasher: Sha256::new(), has_files: false })
     }
 
     /// Lists a file. Any order will do, but no path may come twice.
@@ -52,8 +44,7 @@ impl<W: Write> Writer<W> {
     pub fn file(&mut self, file: &File) -> io::Result<()> {
         let path = file.path.as_os_str().as_bytes();
         check_path(path).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        self.pending
-            .extend_from_slice(if self.has_files { b",\n" } else { b"\n" });
+        self.pending.extend_from_slice(if self.has_files { b",\n" } else { b"\n" });
         self.has_files = true;
         render_file(&mut self.pending, file)?;
         if self.pending.len() >= PENDING_BYTES_MAX {
@@ -65,15 +56,7 @@ impl<W: Write> Writer<W> {
     /// Ends and flushes the manifest, and returns the output and the `Manifest-Checksum`.
     pub fn finish(mut self, wal_ranges: &[WalRange]) -> io::Result<(W, Digest)> {
         write!(self.pending, "\n],\n\"WAL-Ranges\": [\n")?;
-        for (
-            index,
-            WalRange {
-                timeline,
-                start,
-                end,
-            },
-        ) in wal_ranges.iter().enumerate()
-        {
+        for (index, WalRange { timeline, start, end }) in wal_ranges.iter().enumerate() {
             let separator = if index == 0 { "" } else { ",\n" };
             write!(
                 self.pending,
@@ -84,8 +67,7 @@ impl<W: Write> Writer<W> {
         self.write_pending()?;
 
         let digest = Digest(self.hasher.finalize().into());
-        self.out
-            .write_all(format!("\"Manifest-Checksum\": \"{digest}\"}}\n").as_bytes())?;
+        self.out.write_all(format!("\"Manifest-Checksum\": \"{digest}\"}}\n").as_bytes())?;
         self.out.flush()?;
         Ok((self.out, digest))
     }
@@ -109,24 +91,14 @@ fn render_file(text: &mut Vec<u8>, file: &File) -> io::Result<()> {
     }
     write!(text, r#", "Size": {}"#, file.size)?;
 
-    let timestamp = file
-        .modified
-        .and_then(|seconds| Timestamp::from_second(seconds).ok());
+    let timestamp = file.modified.and_then(|seconds| Timestamp::from_second(seconds).ok());
     let time = timestamp.map(|timestamp| Offset::UTC.to_datetime(timestamp));
     if let Some(time) = time.filter(|time| time.year() >= 0) {
-        write!(
-            text,
-            r#", "Last-Modified": "{} {} GMT""#,
-            time.date(),
-            time.time()
-        )?;
+        write!(text, r#", "Last-Modified": "{} {} GMT""#, time.date(), time.time())?;
     }
     if let Some(checksum) = &file.checksum {
         let algorithm = checksum.algorithm();
-        write!(
-            text,
-            r#", "Checksum-Algorithm": "{algorithm}", "Checksum": "{checksum}""#
-        )?;
+        write!(text, r#", "Checksum-Algorithm": "{algorithm}", "Checksum": "{checksum}""#)?;
     }
     write!(text, " }}")
 }

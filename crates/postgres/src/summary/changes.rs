@@ -33,8 +33,7 @@ impl Changes {
         for entry in entries {
             let relation = entry.relation;
             if relation.number == Oid(0) && relation.fork == Fork::Main {
-                self.replaced_databases
-                    .insert((relation.tablespace, relation.database));
+                self.replaced_databases.insert((relation.tablespace, relation.database));
             }
             if let Some(limit) = entry.limit_block {
                 let lowest = self.limit_blocks.entry(relation).or_insert(limit);
@@ -53,10 +52,7 @@ impl Changes {
             if *piece != [0; PIECE_BYTES] {
                 let key = (relation, chunk.first_block + index * PIECE_BLOCKS);
                 let merged = self.pieces.entry(key).or_insert([0; PIECE_BYTES]);
-                merged
-                    .iter_mut()
-                    .zip(piece)
-                    .for_each(|(merged, bits)| *merged |= bits);
+                merged.iter_mut().zip(piece).for_each(|(merged, bits)| *merged |= bits);
             }
         }
     }

@@ -54,10 +54,7 @@ pub fn crc(file: &[u8]) -> Result<u32> {
         file.len()
     );
     let magic = u32_at(file, 0);
-    require!(
-        magic == MAGIC,
-        "the WAL summary has magic {magic:#010x}, not {MAGIC:#010x}"
-    );
+    require!(magic == MAGIC, "the WAL summary has magic {magic:#010x}, not {MAGIC:#010x}");
     let covered = file.len() - 4;
     let (stored, computed) = (u32_at(file, covered), crc32c::crc32c(&file[..covered]));
     require!(
@@ -75,11 +72,7 @@ pub(super) fn parse(file: &[u8]) -> Result<(Vec<Entry<'_>>, u32)> {
     loop {
         let header = take(&mut rest, ENTRY_HEADER_BYTES)?;
         if header == [0; ENTRY_HEADER_BYTES] {
-            require!(
-                rest.is_empty(),
-                "the WAL summary has {} bytes after its end",
-                rest.len()
-            );
+            require!(rest.is_empty(), "the WAL summary has {} bytes after its end", rest.len());
             return Ok((entries, crc));
         }
         entries.push(parse_entry(header, &mut rest)?);
@@ -109,18 +102,11 @@ fn parse_entry<'a>(header: &[u8], rest: &mut &'a [u8]) -> Result<Entry<'a>> {
             "the WAL summary has a chunk of {bytes} bytes, above the limit of {BITMAP_BYTES}"
         );
         if bytes > 0 {
-            chunks.push(Chunk {
-                first_block: index * CHUNK_BLOCKS,
-                data: take(rest, bytes)?,
-            });
+            chunks.push(Chunk { first_block: index * CHUNK_BLOCKS, data: take(rest, bytes)? });
         }
     }
     let limit_block = (limit_block != NO_LIMIT).then_some(BlockNumber(limit_block));
-    Ok(Entry {
-        relation,
-        limit_block,
-        chunks,
-    })
+    Ok(Entry { relation, limit_block, chunks })
 }
 
 fn take<'a>(rest: &mut &'a [u8], bytes: usize) -> Result<&'a [u8]> {

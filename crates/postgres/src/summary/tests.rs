@@ -10,12 +10,7 @@ use crate::testing::{assert_refused, damaged, range};
 use crate::{BlockNumber, Oid};
 
 fn relation(number: u32) -> RelationFork {
-    RelationFork {
-        tablespace: Oid(1663),
-        database: Oid(5),
-        number: Oid(number),
-        fork: Fork::Main,
-    }
+    RelationFork { tablespace: Oid(1663), database: Oid(5), number: Oid(number), fork: Fork::Main }
 }
 
 /// A summary of one relation, without its CRC.
@@ -31,24 +26,10 @@ fn body(number: u32, limit: Option<u32>, blocks: impl IntoIterator<Item = u32>) 
             chunk[usize::from(offset / 16)] |= 1 << (offset % 16);
         }
     }
-    let header = [
-        0x652B_137B,
-        1663,
-        5,
-        number,
-        0,
-        limit.unwrap_or(u32::MAX),
-        chunks.len() as u32,
-    ];
-    let words = chunks
-        .iter()
-        .map(|chunk| chunk.len() as u16)
-        .chain(chunks.concat());
+    let header = [0x652B_137B, 1663, 5, number, 0, limit.unwrap_or(u32::MAX), chunks.len() as u32];
+    let words = chunks.iter().map(|chunk| chunk.len() as u16).chain(chunks.concat());
     let header = header.into_iter().flat_map(u32::to_le_bytes);
-    header
-        .chain(words.flat_map(u16::to_le_bytes))
-        .chain([0; 24])
-        .collect()
+    header.chain(words.flat_map(u16::to_le_bytes)).chain([0; 24]).collect()
 }
 
 fn sealed(mut body: Vec<u8>) -> Vec<u8> {
@@ -66,37 +47,21 @@ fn changes(bodies: impl IntoIterator<Item = Vec<u8>>) -> Changes {
 }
 
 fn name(timeline: u32, start: u64, end: u64) -> Name {
-    Name {
-        timeline: Timeline(timeline),
-        start: Lsn(start),
-        end: Lsn(end),
-    }
+    Name { timeline: Timeline(timeline), start: Lsn(start), end: Lsn(end) }
 }
 
 #[test]
 fn a_name_is_a_timeline_and_two_lsns() {
     let text = "000000020000000100A000280000000100C00028.summary";
-    assert_eq!(
-        Name::parse(text.as_ref()),
-        Some(name(2, 0x1_00A0_0028, 0x1_00C0_0028))
-    );
+    assert_eq!(Name::parse(text.as_ref()), Some(name(2, 0x1_00A0_0028, 0x1_00C0_0028)));
     assert_eq!(Name::parse("temp.summary".as_ref()), None);
 }
 
 #[test]
 fn selection_takes_what_overlaps_or_names_the_first_gap() {
-    let all = [
-        name(1, 0, 10),
-        name(1, 10, 30),
-        name(1, 12, 15),
-        name(1, 40, 50),
-        name(2, 25, 60),
-    ];
+    let all = [name(1, 0, 10), name(1, 10, 30), name(1, 12, 15), name(1, 40, 50), name(2, 25, 60)];
     let select = |needed: &[WalRange]| select(&[all[4], all[3], all[2], all[1], all[0]], needed);
-    assert_eq!(
-        select(&[range(2, 25, 60), range(1, 10, 25)]),
-        Ok(vec![all[1], all[2], all[4]])
-    );
+    assert_eq!(select(&[range(2, 25, 60), range(1, 10, 25)]), Ok(vec![all[1], all[2], all[4]]));
     assert_eq!(select(&[range(1, 35, 35)]), Ok(vec![]));
     assert_eq!(select(&[range(1, 5, 60)]), Err(range(1, 30, 40)));
     assert_eq!(select(&[range(1, 45, 60)]), Err(range(1, 50, 60)));
@@ -108,13 +73,7 @@ fn selection_takes_what_overlaps_or_names_the_first_gap() {
 fn bitmaps_and_lists_are_read_up_to_the_last_block() {
     let blocks: Vec<_> = (65_000..90_000).step_by(3).chain([u32::MAX]).collect();
     let changes = changes([body(7, None, blocks.clone())]);
-    assert!(
-        changes
-            .blocks(relation(7), 0..u64::MAX)
-            .iter()
-            .map(|block| block.0)
-            .eq(blocks)
-    );
+    assert!(changes.blocks(relation(7), 0..u64::MAX).iter().map(|block| block.0).eq(blocks));
     assert_eq!(changes.blocks(relation(7), 1 << 32..1 << 33), []);
     assert_eq!(changes.blocks(relation(6), 0..u64::MAX), []);
 }
@@ -144,10 +103,7 @@ fn each_mistake_is_named() {
     }
     assert_refused(add(&good[..31]), "needs at least 32");
     assert_refused(add(&[&good[..], &[0; 4]].concat()), "CRC");
-    assert_refused(
-        add(&sealed([&good[..], &[0]].concat())),
-        "1 bytes after its end",
-    );
+    assert_refused(add(&sealed([&good[..], &[0]].concat())), "1 bytes after its end");
 }
 
 proptest! {

@@ -33,10 +33,7 @@ impl History {
             };
             let ancestor = Timeline::from_text(first)?;
             if let Some(&(previous, _)) = switches.last() {
-                require!(
-                    previous < ancestor,
-                    "timeline {ancestor} is listed after {previous}"
-                );
+                require!(previous < ancestor, "timeline {ancestor} is listed after {previous}");
             }
             require!(
                 ancestor < timeline,
@@ -56,18 +53,10 @@ impl History {
         let mut end = Lsn(u64::MAX);
         for &(ancestor, switch) in switches.iter().rev() {
             let start = switch.min(end);
-            spans.push(WalRange {
-                timeline,
-                start,
-                end,
-            });
+            spans.push(WalRange { timeline, start, end });
             (timeline, end) = (ancestor, start);
         }
-        spans.push(WalRange {
-            timeline,
-            start: Lsn(0),
-            end,
-        });
+        spans.push(WalRange { timeline, start: Lsn(0), end });
         Self { spans }
     }
 
@@ -88,10 +77,7 @@ impl History {
         };
         let clipped = self.spans.iter().map(clip);
         if start == end {
-            clipped
-                .filter(|range| range.start == range.end)
-                .take(1)
-                .collect()
+            clipped.filter(|range| range.start == range.end).take(1).collect()
         } else {
             clipped.filter(|range| range.start < range.end).collect()
         }
@@ -110,10 +96,7 @@ impl History {
 
 /// Whether `name` is that of a timeline history file.
 pub fn is_history_file(name: &OsStr) -> bool {
-    name.as_bytes()
-        .strip_suffix(SUFFIX.as_bytes())
-        .and_then(hex_groups::<1>)
-        .is_some()
+    name.as_bytes().strip_suffix(SUFFIX.as_bytes()).and_then(hex_groups::<1>).is_some()
 }
 
 #[cfg(test)]
@@ -131,11 +114,7 @@ mod tests {
         let ranges = |start, end| history.ranges(Lsn(start), Lsn(end));
         assert_eq!(
             ranges(8, 0x208),
-            [
-                range(4, 0x200, 0x208),
-                range(3, 0x100, 0x200),
-                range(1, 8, 0x100)
-            ]
+            [range(4, 0x200, 0x208), range(3, 0x100, 0x200), range(1, 8, 0x100)]
         );
         assert_eq!(ranges(0x100, 0x200), [range(3, 0x100, 0x200)]);
         assert_eq!(ranges(0x100, 0x100), [range(3, 0x100, 0x100)]);
@@ -147,12 +126,9 @@ mod tests {
     fn wal_from_an_abandoned_branch_is_not_contained() {
         let history = History::parse(Timeline(4), TEXT).unwrap();
         assert!(history.contains(&range(1, 8, 0x100)));
-        for other in [
-            range(1, 8, 0x101),
-            range(2, 0x100, 0x108),
-            range(4, 0x1FF, 0x208),
-            range(1, 9, 8),
-        ] {
+        for other in
+            [range(1, 8, 0x101), range(2, 0x100, 0x108), range(4, 0x1FF, 0x208), range(1, 9, 8)]
+        {
             assert!(!history.contains(&other), "{other:?}");
         }
     }
@@ -168,14 +144,8 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        assert_refused(
-            History::parse(Timeline(3), TEXT),
-            "3 cannot be an ancestor of 3",
-        );
-        assert_refused(
-            History::parse(Timeline(3), b"2 0/1\n1 0/2\n"),
-            "1 is listed after 2",
-        );
+        assert_refused(History::parse(Timeline(3), TEXT), "3 cannot be an ancestor of 3");
+        assert_refused(History::parse(Timeline(3), b"2 0/1\n1 0/2\n"), "1 is listed after 2");
         assert_refused(History::parse(Timeline(3), b"2\n"), "not an LSN");
     }
 

@@ -28,10 +28,7 @@ async fn every_password_method_tells_missing_from_wrong_from_right() {
 
             settings.set_password("SECRET".into());
             let wrong = Connection::connect(&settings).await.unwrap_err();
-            assert_eq!(
-                (wrong.sqlstate(), wrong.needs_password()),
-                (Some("28P01"), false)
-            );
+            assert_eq!((wrong.sqlstate(), wrong.needs_password()), (Some("28P01"), false));
             assert_eq!(
                 wrong.to_string(),
                 format!(
@@ -58,20 +55,11 @@ async fn the_client_can_rule_methods_out() {
         ("user=md5 require_auth=!password", Ok("md5")),
         ("require_auth=!password", Ok("postgres")),
         ("require_auth=none", Ok("postgres")),
-        (
-            "user=clear require_auth=!password",
-            Err("require_auth rules out"),
-        ),
-        (
-            "user=md5 require_auth=scram-sha-256",
-            Err("require_auth rules out"),
-        ),
+        ("user=clear require_auth=!password", Err("require_auth rules out")),
+        ("user=md5 require_auth=scram-sha-256", Err("require_auth rules out")),
         ("require_auth=scram-sha-256", Err("require_auth rules out")),
         ("require_auth=!none", Err("require_auth rules out")),
-        (
-            "channel_binding=require",
-            Err("channel_binding=require rules out"),
-        ),
+        ("channel_binding=require", Err("channel_binding=require rules out")),
         ("user=scram channel_binding=require", Err("it needs TLS")),
         ("requirepeer=somebody-else", Err("but requirepeer is")),
     ] {

@@ -28,9 +28,7 @@ impl Certificates {
 
     pub fn openssl(&self, arguments: &str) {
         let mut openssl = Command::new("openssl");
-        openssl
-            .args(arguments.split_whitespace())
-            .current_dir(&self.0);
+        openssl.args(arguments.split_whitespace()).current_dir(&self.0);
         run(as_server_user(&mut openssl));
     }
 
@@ -47,11 +45,7 @@ impl Certificates {
             "req -new -nodes {EC} -subj /CN={common_name} -keyout {name}.key -out csr"
         ));
         write_private(&self.0.join("extensions"), extensions);
-        let extra = if extensions.is_empty() {
-            ""
-        } else {
-            "-extfile extensions"
-        };
+        let extra = if extensions.is_empty() { "" } else { "-extfile extensions" };
         self.openssl(&format!(
             "x509 -req -in csr -CA {issuer}.crt -CAkey {issuer}.key -CAcreateserial {extra} -out {name}.crt"
         ));

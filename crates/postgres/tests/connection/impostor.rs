@@ -16,9 +16,7 @@ async fn play(script: &[u8], extra_settings: &str) -> (String, String) {
     let listener = UnixListener::bind(scratch.join(".s.PGSQL.1")).unwrap();
     let host = scratch.path().display();
     let options = Options {
-        dbname: Some(format!(
-            "host={host} port=1 user=u password=SECRET {extra_settings}"
-        )),
+        dbname: Some(format!("host={host} port=1 user=u password=SECRET {extra_settings}")),
         ..Options::default()
     };
     let settings = Settings::resolve_with(&options, &Defaults::default(), |_| None).unwrap();
@@ -52,10 +50,7 @@ async fn a_forbidden_method_never_sees_the_password() {
 #[tokio::test]
 async fn a_method_that_we_lack_is_named() {
     let (error, _) = play(&request(7, b""), "").await;
-    assert!(
-        error.contains("gss authentication, which is not supported"),
-        "{error}"
-    );
+    assert!(error.contains("gss authentication, which is not supported"), "{error}");
 }
 
 #[tokio::test]

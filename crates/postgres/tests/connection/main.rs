@@ -22,14 +22,8 @@ fn resolve(
     dbname: &str,
     variables: Variables,
 ) -> Result<Settings, SettingsError> {
-    let options = Options {
-        dbname: Some(dbname.into()),
-        ..Options::default()
-    };
-    let (host, port) = (
-        cluster.socket_dir().to_str().unwrap(),
-        cluster.port().to_string(),
-    );
+    let options = Options { dbname: Some(dbname.into()), ..Options::default() };
+    let (host, port) = (cluster.socket_dir().to_str().unwrap(), cluster.port().to_string());
     let fixed = [
         ("PGHOST", host),
         ("PGPORT", &port),
@@ -45,16 +39,11 @@ fn resolve(
 }
 
 async fn connect(cluster: &Cluster, dbname: &str) -> Connection {
-    Connection::connect(&resolve(cluster, dbname, &[]).unwrap())
-        .await
-        .unwrap()
+    Connection::connect(&resolve(cluster, dbname, &[]).unwrap()).await.unwrap()
 }
 
 async fn value(connection: &mut Connection, query: &str) -> String {
-    connection.query(query).await.unwrap()[0]
-        .text(0)
-        .unwrap()
-        .to_owned()
+    connection.query(query).await.unwrap()[0].text(0).unwrap().to_owned()
 }
 
 /// Connects and runs `query`, both with our client and with `psql`, which must agree.
@@ -72,23 +61,12 @@ async fn ask_both(
     }
     .await;
     let mut psql = cluster.client("psql");
-    psql.env("PGSYSCONFDIR", "/nonexistent")
-        .envs(variables.iter().copied());
-    let output = psql
-        .args(["-AtXw", "-d", dbname, "-c", query])
-        .output()
-        .unwrap();
+    psql.env("PGSYSCONFDIR", "/nonexistent").envs(variables.iter().copied());
+    let output = psql.args(["-AtXw", "-d", dbname, "-c", query]).output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);
-    let theirs = output
-        .status
-        .success()
-        .then(|| stdout.trim_end_matches('\n'));
+    let theirs = output.status.success().then(|| stdout.trim_end_matches('\n'));
     let stderr = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(
-        ours.as_deref().ok(),
-        theirs,
-        "{dbname}\nours: {ours:?}\npsql: {stderr}"
-    );
+    assert_eq!(ours.as_deref().ok(), theirs, "{dbname}\nours: {ours:?}\npsql: {stderr}");
     ours
 }
 

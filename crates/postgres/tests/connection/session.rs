@@ -22,23 +22,14 @@ async fn queries_yield_rows_errors_and_warnings() {
     };
     let cluster = Cluster::new(&postgres);
     let mut connection = connect(&cluster, "").await;
-    assert_eq!(
-        value(&mut connection, "SHOW application_name").await,
-        "pbackup"
-    );
+    assert_eq!(value(&mut connection, "SHOW application_name").await, "pbackup");
 
     let query = "SELECT 0; SELECT n, NULL, repeat('é', 500000) FROM generate_series(1, 2) n";
     let rows = connection.query(query).await.unwrap();
     assert_eq!((rows.len(), rows[1].parse::<u8>(0).unwrap()), (2, 2));
     assert_eq!((rows[0].bytes(1), rows[0].bytes(3)), (None, None));
     assert_eq!(rows[0].text(2).unwrap(), "é".repeat(500_000));
-    assert!(
-        rows[0]
-            .text(1)
-            .unwrap_err()
-            .to_string()
-            .ends_with("is NULL")
-    );
+    assert!(rows[0].text(1).unwrap_err().to_string().ends_with("is NULL"));
     assert!(rows[0].parse::<bool>(0).is_err());
     for rowless in ["", "SELECT 1; SET work_mem = 4096"] {
         assert!(connection.query(rowless).await.unwrap().is_empty());
@@ -46,10 +37,7 @@ async fn queries_yield_rows_errors_and_warnings() {
 
     let raise = "DO $$BEGIN RAISE E'a\\nb' USING HINT = 'Try again.'; END$$";
     let error = connection.query(raise).await.unwrap_err();
-    assert_eq!(
-        (error.sqlstate(), &*error.to_string()),
-        (Some("P0001"), "a b; try again")
-    );
+    assert_eq!((error.sqlstate(), &*error.to_string()), (Some("P0001"), "a b; try again"));
     assert!(connection.query("SELECT '\0'").await.is_err());
 
     let text = r#"it's "a" \ b"#;
@@ -61,10 +49,7 @@ async fn queries_yield_rows_errors_and_warnings() {
         "DO $$BEGIN FOR n IN 1..150 LOOP RAISE NOTICE 'x'; RAISE WARNING '%', n; END LOOP; END$$";
     connection.query(noise).await.unwrap();
     let notices = connection.take_notices();
-    assert_eq!(
-        notices[99..],
-        ["100", "50 more warnings are in the server's log"]
-    );
+    assert_eq!(notices[99..], ["100", "50 more warnings are in the server's log"]);
     assert!(connection.take_notices().is_empty());
 }
 
@@ -81,11 +66,7 @@ async fn a_cancelled_query_leaves_the_session_usable() {
             value(&mut connection, "SELECT 'next'").await
         });
         assert_eq!(task.await.unwrap(), "next");
-        assert!(
-            cluster
-                .log()
-                .contains("canceling statement due to user request")
-        );
+        assert!(cluster.log().contains("canceling statement due to user request"));
     }
 }
 
@@ -121,10 +102,7 @@ async fn a_server_that_goes_away_is_an_error_with_its_reason() {
     let mut idle = connect(&cluster, "").await;
     let pid = value(&mut idle, "SELECT pg_backend_pid()").await;
     cluster.sql(&format!("SELECT pg_terminate_backend({pid}, 300000)"));
-    assert_eq!(
-        idle.query("SELECT 1").await.unwrap_err().sqlstate(),
-        Some("57P01")
-    );
+    assert_eq!(idle.query("SELECT 1").await.unwrap_err().sqlstate(), Some("57P01"));
     let again = idle.query("SELECT 1").await.unwrap_err();
     assert!(again.to_string().contains("lost earlier"), "{again}");
 
@@ -132,18 +110,12 @@ async fn a_server_that_goes_away_is_an_error_with_its_reason() {
     abandon_a_query(&cluster, &mut busy).await;
     cluster.crash();
     let lost = busy.query("SELECT 1").await.unwrap_err();
-    assert!(
-        lost.to_string().starts_with("lost the connection"),
-        "{lost}"
-    );
+    assert!(lost.to_string().starts_with("lost the connection"), "{lost}");
     busy.close().await;
 
     let settings = resolve(&cluster, "", &[]).unwrap();
     assert_eq!(
-        Connection::connect(&settings)
-            .await
-            .unwrap_err()
-            .to_string(),
+        Connection::connect(&settings).await.unwrap_err().to_string(),
         format!(
             "could not connect to {settings}: no such file or directory; \
              check that the server is running and listens there"

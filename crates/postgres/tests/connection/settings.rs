@@ -16,10 +16,7 @@ async fn connection_strings_and_uris_read_as_in_psql() {
     let socket = cluster.socket_dir().to_str().unwrap().replace('/', "%2F");
     for (dbname, expected) in [
         (" application_name = a\tuser=postgres\r\n", Ok("a")),
-        (
-            r"application_name='a \'b\' \\'user=postgres",
-            Ok(r"a 'b' \"),
-        ),
+        (r"application_name='a \'b\' \\'user=postgres", Ok(r"a 'b' \")),
         (r"application_name=a\ b'c", Ok("a b'c")),
         ("application_name=a application_name=b", Ok("b")),
         ("application_name=a b", Err("setting 2 has no")),
@@ -27,20 +24,11 @@ async fn connection_strings_and_uris_read_as_in_psql() {
         ("sslmode=Disable", Err("expected one of")),
         ("host=127.0.0.1 sslmode=require", Err("does not offer TLS")),
         ("sslmode=verify-full", Ok("env")),
-        (
-            "host=127.0.0.1 keepalives_idle=9 keepalives_count=3 tcp_user_timeout=90000",
-            Ok("env"),
-        ),
+        ("host=127.0.0.1 keepalives_idle=9 keepalives_count=3 tcp_user_timeout=90000", Ok("env")),
         ("absent", Err("database \"absent\" does not exist")),
         ("postgresql://", Ok("env")),
-        (
-            &format!("postgres://postgres@127.0.0.1:{port}/postgres"),
-            Ok("env"),
-        ),
-        (
-            &format!("postgresql://{socket}?application_name=a+%26b"),
-            Ok("a+&b"),
-        ),
+        (&format!("postgres://postgres@127.0.0.1:{port}/postgres"), Ok("env")),
+        (&format!("postgresql://{socket}?application_name=a+%26b"), Ok("a+&b")),
         ("postgresql:///?application_name=a=b", Err("needs one")),
         ("postgresql:///?application_name=%zz", Err("hexadecimal")),
         ("postgresql://127.0.0.1?ssl=true", Err("does not offer TLS")),
@@ -59,20 +47,10 @@ async fn service_files_read_as_in_psql() {
     };
     let (cluster, home) = (Cluster::new(&postgres), Scratch::new());
     let directory = home.path().to_str().unwrap();
-    let variables = [
-        ("HOME", directory),
-        ("PGSYSCONFDIR", directory),
-        ("PGAPPNAME", "env"),
-    ];
-    write_private(
-        &home.join("pg_service.conf"),
-        "[s]\napplication_name=system",
-    );
+    let variables = [("HOME", directory), ("PGSYSCONFDIR", directory), ("PGAPPNAME", "env")];
+    write_private(&home.join("pg_service.conf"), "[s]\napplication_name=system");
     let cases: &[(&[u8], _)] = &[
-        (
-            b"# caf\xe9\r\n\r\n  [s] x\r\n\tapplication_name=a b \r\n",
-            Ok("a b"),
-        ),
+        (b"# caf\xe9\r\n\r\n  [s] x\r\n\tapplication_name=a b \r\n", Ok("a b")),
         (b"[s]\napplication_name= 'a' # b", Ok(" 'a' # b")),
         (b"[s]\napplication_name=a\napplication_name=b", Ok("a")),
         (b"[r]\nnonsense\n[s]\n[s]\napplication_name=b", Ok("env")),
@@ -87,11 +65,7 @@ async fn service_files_read_as_in_psql() {
         let outcome = ask_both(&cluster, "service=s", &variables, NAME).await;
         assert_outcome(outcome, *expected, &String::from_utf8_lossy(contents));
     }
-    let absent = [
-        ("PGSERVICEFILE", "/nonexistent"),
-        ("PGSERVICE", "s"),
-        variables[1],
-    ];
+    let absent = [("PGSERVICEFILE", "/nonexistent"), ("PGSERVICE", "s"), variables[1]];
     let outcome = ask_both(&cluster, "postgres", &absent, NAME).await;
     assert_outcome(outcome, Err("could not read service file"), "no file");
 }
@@ -104,18 +78,11 @@ async fn password_files_read_as_in_psql() {
     let (cluster, home) = (Cluster::new(&postgres), Scratch::new());
     cluster.sql(r"CREATE USER u PASSWORD 'a:b\'");
     set_rules(&cluster, "local all u scram-sha-256");
-    let exact = format!(
-        r"{}:{}:postgres:u:a\:b\\",
-        cluster.socket_dir().display(),
-        cluster.port()
-    );
+    let exact = format!(r"{}:{}:postgres:u:a\:b\\", cluster.socket_dir().display(), cluster.port());
     let (missing, wrong) = (Err("wants a password"), Err("authentication failed"));
     for (contents, expected) in [
         (exact.as_str(), Ok("u")),
-        (
-            "#*:*:*:*:x\r\n\r\nshort:line\r\n*:*:*:u:a\\:b\\\\\r\n",
-            Ok("u"),
-        ),
+        ("#*:*:*:*:x\r\n\r\nshort:line\r\n*:*:*:u:a\\:b\\\\\r\n", Ok("u")),
         (r"*:*:*:\u:a\:b\", Ok("u")),
         (r"*:*:*:*:a\:b\\:comment", Ok("u")),
         (r"*:*:*:*:a\:b\\ ", wrong),
@@ -143,10 +110,7 @@ async fn a_list_of_hosts_is_searched_for_the_right_kind_of_server() {
     let standby = primary.standby();
     let [first, second] = [&primary, &standby].map(|cluster| cluster.socket_dir().display());
     let (nothing, ports) = (empty.path().display(), [primary.port(), standby.port()]);
-    let both = &format!(
-        "host={nothing},{first},{second} port=1,{},{}",
-        ports[0], ports[1]
-    );
+    let both = &format!("host={nothing},{first},{second} port=1,{},{}", ports[0], ports[1]);
     for (hosts, target, expected) in [
         (both.as_str(), "any", Ok("f")),
         (both, "read-write", Ok("f")),

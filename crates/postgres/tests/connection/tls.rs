@@ -31,11 +31,7 @@ async fn check(
     let settings = settings.replace('~', &files.path(""));
     let dbname = format!("hostaddr=127.0.0.1 host=db.test {settings}");
     let query = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
-    assert_outcome(
-        ask_both(cluster, &dbname, &[], query).await,
-        expected,
-        &dbname,
-    );
+    assert_outcome(ask_both(cluster, &dbname, &[], query).await, expected, &dbname);
 }
 
 #[tokio::test]
@@ -53,30 +49,15 @@ async fn a_self_signed_certificate_works_in_every_mode() {
             ("sslmode=allow", PLAIN),
             ("", ENCRYPTED),
             ("sslmode=require sslsni=0", ENCRYPTED),
-            (
-                "sslmode=require ssl_max_protocol_version=TLSv1.2",
-                ENCRYPTED,
-            ),
-            (
-                "sslmode=verify-ca sslrootcert=~server.crt host=other.test",
-                ENCRYPTED,
-            ),
-            (
-                "sslmode=verify-full sslrootcert=~server.crt host=DB.test",
-                ENCRYPTED,
-            ),
-            (
-                "sslmode=verify-full sslrootcert=~server.crt host=other.test",
-                WRONG_NAME,
-            ),
+            ("sslmode=require ssl_max_protocol_version=TLSv1.2", ENCRYPTED),
+            ("sslmode=verify-ca sslrootcert=~server.crt host=other.test", ENCRYPTED),
+            ("sslmode=verify-full sslrootcert=~server.crt host=DB.test", ENCRYPTED),
+            ("sslmode=verify-full sslrootcert=~server.crt host=other.test", WRONG_NAME),
             ("sslmode=verify-full sslrootcert=~other.crt", UNTRUSTED),
             ("sslmode=require sslrootcert=~other.crt", UNTRUSTED),
             ("sslmode=prefer sslrootcert=~other.crt", PLAIN),
             ("sslmode=verify-ca", Err("it does not exist")),
-            (
-                "sslmode=require sslrootcert=~server.key",
-                Err("not a PEM file"),
-            ),
+            ("sslmode=require sslrootcert=~server.key", Err("not a PEM file")),
             ("sslmode=verify-full sslrootcert=system", UNTRUSTED),
         ] {
             check(&cluster, &files, settings, expected).await;
@@ -92,13 +73,7 @@ async fn allow_and_prefer_yield_to_the_rules_of_the_server() {
     files.serve("root", &cluster);
     set_rules(&cluster, "hostnossl all all 127.0.0.1/32 trust");
     check(&cluster, &files, "sslmode=prefer", PLAIN).await;
-    check(
-        &cluster,
-        &files,
-        "sslmode=require",
-        Err("no pg_hba.conf entry"),
-    )
-    .await;
+    check(&cluster, &files, "sslmode=require", Err("no pg_hba.conf entry")).await;
     set_rules(&cluster, "hostssl all all 127.0.0.1/32 trust");
     check(&cluster, &files, "sslmode=allow", ENCRYPTED).await;
 
@@ -130,12 +105,8 @@ async fn only_authorities_can_extend_a_chain() {
         ("bare", refused),
         ("fenced", refused),
     ] {
-        for extensions in [
-            "",
-            AUTHORITY,
-            "basicConstraints=CA:FALSE",
-            "subjectAltName=DNS:db.test",
-        ] {
+        for extensions in ["", AUTHORITY, "basicConstraints=CA:FALSE", "subjectAltName=DNS:db.test"]
+        {
             files.issue("server", "db.test", issuer, extensions);
             files.serve("server", &cluster);
             let settings =
@@ -155,13 +126,7 @@ async fn a_trusted_certificate_that_is_no_authority_vouches_only_for_itself() {
     files.issue("server", "db.test", "pinned", "subjectAltName=DNS:db.test");
     for (name, expected) in [("pinned", ENCRYPTED), ("server", UNTRUSTED)] {
         files.serve(name, &cluster);
-        check(
-            &cluster,
-            &files,
-            "sslmode=verify-ca sslrootcert=~pinned.crt",
-            expected,
-        )
-        .await;
+        check(&cluster, &files, "sslmode=verify-ca sslrootcert=~pinned.crt", expected).await;
     }
 }
 
@@ -179,12 +144,7 @@ async fn alternative_names_displace_the_common_name() {
         ("IP:::1", "0:0::1", ENCRYPTED),
         ("IP:127.0.0.2", "127.0.0.1", WRONG_NAME),
     ] {
-        files.issue(
-            "server",
-            "db.test",
-            "root",
-            &format!("subjectAltName={names}"),
-        );
+        files.issue("server", "db.test", "root", &format!("subjectAltName={names}"));
         files.serve("server", &cluster);
         let settings = format!("sslmode=verify-full sslrootcert=~root.crt host={host}");
         check(&cluster, &files, &settings, expected).await;
@@ -200,21 +160,10 @@ async fn revoked_and_expired_certificates_are_refused() {
     let with_list = &format!("{verify} sslcrl=~list");
     files.self_signed("twin", "root", EC);
     for extensions in ["", "subjectAltName=DNS:db.test"] {
-        files.issue(
-            "server",
-            &format!("db{}", extensions.len()),
-            "root",
-            extensions,
-        );
+        files.issue("server", &format!("db{}", extensions.len()), "root", extensions);
         files.serve("server", &cluster);
         files.as_authority("twin", "-gencrl -out list");
-        check(
-            &cluster,
-            &files,
-            with_list,
-            Err("no current revocation list"),
-        )
-        .await;
+        check(&cluster, &files, with_list, Err("no current revocation list")).await;
         files.as_authority("root", "-gencrl -out list");
         check(&cluster, &files, with_list, ENCRYPTED).await;
         files.as_authority("root", "-revoke server.crt");
@@ -242,10 +191,7 @@ async fn a_client_certificate_needs_its_own_private_key() {
     for (settings, expected) in [
         (complete, ENCRYPTED),
         ("sslcert=~client.crt sslkey=~client.der", ENCRYPTED),
-        (
-            "sslcert=~client.crt sslkey=~root.key",
-            Err("does not belong"),
-        ),
+        ("sslcert=~client.crt sslkey=~root.key", Err("does not belong")),
         ("sslcert=~client.crt", Err("as sslkey: no such file")),
         ("", Err("requires a valid client certificate")),
     ] {

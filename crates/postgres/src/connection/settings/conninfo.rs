@@ -29,9 +29,7 @@ fn parse_pairs(text: &str) -> Result<Pairs, Problem> {
         let name_end = rest.find(|c| c == '=' || is_space(c));
         let (name, tail) = rest.split_at(name_end.unwrap_or(rest.len()));
         let Some(tail) = tail.trim_start_matches(is_space).strip_prefix('=') else {
-            return Err(malformed(
-                "has no \"=\"; put values with spaces in single quotes",
-            ));
+            return Err(malformed("has no \"=\"; put values with spaces in single quotes"));
         };
         let (value, tail) = take_value(tail.trim_start_matches(is_space))
             .ok_or_else(|| malformed("lacks its closing quote"))?;
@@ -103,9 +101,7 @@ fn parse_uri(text: &str) -> Result<Pairs, Problem> {
         } else if !push(&mut pairs, &name, value) {
             return Err(unknown(&pairs, &name)
                 .filter(|_| !query.contains('@'))
-                .unwrap_or(Problem::Uri(
-                    "unknown parameter; write \"&\" as %26 in values",
-                )));
+                .unwrap_or(Problem::Uri("unknown parameter; write \"&\" as %26 in values")));
         }
     }
     Ok(pairs)
@@ -124,9 +120,7 @@ fn split_servers(servers: &str) -> Result<(String, String), Problem> {
                     "" => Some((host, "")),
                     _ => Some((host, tail.strip_prefix(':')?)),
                 })
-                .ok_or(Problem::Uri(
-                    "write an IPv6 host as [address] or [address]:port",
-                ))?,
+                .ok_or(Problem::Uri("write an IPv6 host as [address] or [address]:port"))?,
         };
         hosts.push(host);
         ports.push(port);
@@ -137,9 +131,7 @@ fn split_servers(servers: &str) -> Result<(String, String), Problem> {
 fn decode(text: &str) -> Result<String, Problem> {
     let is_escape = |after: &str| matches!(after.as_bytes(), [a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
     if !text.split('%').skip(1).all(is_escape) {
-        return Err(Problem::Uri(
-            "\"%\" needs two hexadecimal digits; write it as %25",
-        ));
+        return Err(Problem::Uri("\"%\" needs two hexadecimal digits; write it as %25"));
     }
     match percent_decode_str(text).decode_utf8() {
         Ok(decoded) if !decoded.contains('\0') => Ok(decoded.into_owned()),
@@ -152,11 +144,7 @@ fn push(pairs: &mut Pairs, name: &str, value: String) -> bool {
     match keywords::find(name) {
         Some(keyword) => pairs.push((keyword, value)),
         None if name == "requiressl" => {
-            let mode = if value.starts_with('1') {
-                "require"
-            } else {
-                "prefer"
-            };
+            let mode = if value.starts_with('1') { "require" } else { "prefer" };
             pairs.push(("sslmode", mode.into()));
         }
         None => return false,
@@ -166,9 +154,7 @@ fn push(pairs: &mut Pairs, name: &str, value: String) -> bool {
 
 /// An error that names the keyword, unless that could be a piece of a password.
 fn unknown(before: &Pairs, name: &str) -> Option<Problem> {
-    let follows_password = before
-        .last()
-        .is_some_and(|pair| pair.0.ends_with("password"));
+    let follows_password = before.last().is_some_and(|pair| pair.0.ends_with("password"));
     let is_word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     (is_word && !follows_password).then(|| Problem::Unknown(name.to_owned()))
 }

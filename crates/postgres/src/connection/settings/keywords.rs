@@ -31,21 +31,9 @@ const KEYWORDS: &[(&str, &str, Support)] = &[
     ("keepalives_idle", "", Any),
     ("keepalives_interval", "", Any),
     ("krbsrvname", "PGKRBSRVNAME", Any),
-    (
-        "load_balance_hosts",
-        "PGLOADBALANCEHOSTS",
-        Only(&["disable"]),
-    ),
-    (
-        "max_protocol_version",
-        "PGMAXPROTOCOLVERSION",
-        Only(&["3.0", "3.2", "latest"]),
-    ),
-    (
-        "min_protocol_version",
-        "PGMINPROTOCOLVERSION",
-        Only(&["3.0"]),
-    ),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS", Only(&["disable"])),
+    ("max_protocol_version", "PGMAXPROTOCOLVERSION", Only(&["3.0", "3.2", "latest"])),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION", Only(&["3.0"])),
     ("oauth_client_id", "", Only(&[])),
     ("oauth_client_secret", "", Only(&[])),
     ("oauth_issuer", "", Only(&[])),
@@ -154,9 +142,7 @@ impl Values {
 
     pub(super) fn integer(&self, keyword: &str) -> Result<Option<i32>, Problem> {
         let parsed = self.get(keyword).map(|text| text.trim_ascii().parse());
-        parsed
-            .transpose()
-            .map_err(|_| self.invalid(keyword, "a whole number"))
+        parsed.transpose().map_err(|_| self.invalid(keyword, "a whole number"))
     }
 
     /// For settings where zero or less means "no limit" or "the system's choice".
@@ -166,10 +152,7 @@ impl Values {
     }
 
     pub(super) fn invalid(&self, keyword: &str, expected: &str) -> Problem {
-        Problem::Invalid {
-            setting: self.label(keyword),
-            expected: expected.to_owned(),
-        }
+        Problem::Invalid { setting: self.label(keyword), expected: expected.to_owned() }
     }
 
     fn label(&self, keyword: &str) -> String {
@@ -231,11 +214,7 @@ impl Values {
 
 /// The command line, weakest first.
 fn explicit(options: &Options) -> Result<Pairs, Problem> {
-    let flags = [
-        ("host", &options.host),
-        ("port", &options.port),
-        ("user", &options.user),
-    ];
+    let flags = [("host", &options.host), ("port", &options.port), ("user", &options.user)];
     let mut pairs: Pairs = flags
         .into_iter()
         .filter_map(|(keyword, text)| Some((keyword, text.clone()?)))

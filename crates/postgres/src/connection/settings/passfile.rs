@@ -10,9 +10,7 @@ use crate::connection::error::describe;
 /// Gives each server its password, if the file has one.
 pub(super) fn apply(path: &Path, settings: &mut Settings, defaults: &Defaults) {
     let contents = read(path).unwrap_or_else(|problem| {
-        settings
-            .warnings
-            .push(format!("ignoring password file {path:?}: {problem}"));
+        settings.warnings.push(format!("ignoring password file {path:?}: {problem}"));
         Vec::new()
     });
     for server in &mut settings.servers {
@@ -49,19 +47,17 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 /// Spaces and letter case count.
 pub(super) fn find(contents: &[u8], wanted: [&[&str]; 4]) -> Option<Vec<u8>> {
     let lines = contents.split(|byte| *byte == b'\n');
-    lines
-        .filter(|line| !line.starts_with(b"#"))
-        .find_map(|mut line| {
-            while let Some(shorter) = line.strip_suffix(b"\r") {
-                line = shorter;
-            }
-            for choices in wanted {
-                let (field, rest) = take_field(line);
-                let is_wanted = choices.iter().any(|choice| choice.as_bytes() == field);
-                line = rest.filter(|_| is_wanted || line.starts_with(b"*:"))?;
-            }
-            Some(take_field(line).0)
-        })
+    lines.filter(|line| !line.starts_with(b"#")).find_map(|mut line| {
+        while let Some(shorter) = line.strip_suffix(b"\r") {
+            line = shorter;
+        }
+        for choices in wanted {
+            let (field, rest) = take_field(line);
+            let is_wanted = choices.iter().any(|choice| choice.as_bytes() == field);
+            line = rest.filter(|_| is_wanted || line.starts_with(b"*:"))?;
+        }
+        Some(take_field(line).0)
+    })
 }
 
 /// Returns the unescaped field, and what follows its colon if it has one.

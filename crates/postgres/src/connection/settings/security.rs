@@ -62,10 +62,7 @@ impl TlsSettings {
             (_, Some("system")) => {
                 return Err(values.invalid("sslmode", "verify-full, given sslrootcert=system"));
             }
-            _ => (
-                mode.unwrap_or(SslMode::Prefer),
-                Roots::File(file("sslrootcert", "root.crt")),
-            ),
+            _ => (mode.unwrap_or(SslMode::Prefer), Roots::File(file("sslrootcert", "root.crt"))),
         };
         // libpq goes on without these in silence, and so with fewer checks than were asked for.
         let roots_are_optional = mode < SslMode::VerifyCa;
@@ -85,9 +82,7 @@ impl TlsSettings {
             revocation_list: file("sslcrl", "root.crl"),
             certificate: sends_certificate.then(|| file("sslcert", "postgresql.crt")),
             key: file("sslkey", "postgresql.key"),
-            send_name: values
-                .get("sslsni")
-                .is_none_or(|text| text.starts_with('1')),
+            send_name: values.get("sslsni").is_none_or(|text| text.starts_with('1')),
             minor_versions: minor_versions(values)?,
         })
     }
@@ -120,14 +115,9 @@ pub(crate) enum Binding {
 
 impl Binding {
     pub(super) fn new(values: &Values) -> Result<Self, Problem> {
-        let choices = [
-            ("disable", Self::Disable),
-            ("prefer", Self::Prefer),
-            ("require", Self::Require),
-        ];
-        Ok(values
-            .choice("channel_binding", &choices)?
-            .unwrap_or(Self::Prefer))
+        let choices =
+            [("disable", Self::Disable), ("prefer", Self::Prefer), ("require", Self::Require)];
+        Ok(values.choice("channel_binding", &choices)?.unwrap_or(Self::Prefer))
     }
 }
 
@@ -144,15 +134,8 @@ pub(crate) enum Method {
 }
 
 impl Method {
-    const ALL: [Self; 7] = [
-        Self::None,
-        Self::Password,
-        Self::Md5,
-        Self::Scram,
-        Self::Gss,
-        Self::Sspi,
-        Self::Oauth,
-    ];
+    const ALL: [Self; 7] =
+        [Self::None, Self::Password, Self::Md5, Self::Scram, Self::Gss, Self::Sspi, Self::Oauth];
 
     /// The spelling in `require_auth`.
     pub(crate) fn name(self) -> &'static str {
@@ -175,15 +158,8 @@ impl Method {
         let forbids = list.starts_with('!');
         let mut listed = Vec::new();
         for item in list.split(',') {
-            let name = if forbids {
-                item.strip_prefix('!')
-            } else {
-                Some(item)
-            };
-            match Self::ALL
-                .into_iter()
-                .find(|method| Some(method.name()) == name)
-            {
+            let name = if forbids { item.strip_prefix('!') } else { Some(item) };
+            match Self::ALL.into_iter().find(|method| Some(method.name()) == name) {
                 Some(method) if !listed.contains(&method) => listed.push(method),
                 _ => {
                     let names = Self::ALL.map(Self::name).join(", ");
@@ -193,8 +169,6 @@ impl Method {
             }
         }
         let all = Self::ALL.into_iter();
-        Ok(all
-            .filter(|method| listed.contains(method) != forbids)
-            .collect())
+        Ok(all.filter(|method| listed.contains(method) != forbids).collect())
     }
 }

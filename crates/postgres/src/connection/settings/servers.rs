@@ -48,11 +48,7 @@ impl fmt::Display for Server {
 /// libpq has this compiled in: the first by distributions, the second by PostgreSQL itself.
 pub(super) fn system_socket_directory() -> &'static str {
     let packaged = "/var/run/postgresql";
-    if Path::new(packaged).is_dir() {
-        packaged
-    } else {
-        "/tmp"
-    }
+    if Path::new(packaged).is_dir() { packaged } else { "/tmp" }
 }
 
 /// Pairs up the lists in `host`, `hostaddr` and `port`. An empty item means the default.
@@ -76,25 +72,17 @@ pub(super) fn list(values: &Values, defaults: &Defaults) -> Result<Vec<Server>, 
             .map(|list| list.get(index).filter(|text| !text.is_empty()));
         let hostaddr = address.map(|text| text.parse::<IpAddr>()).transpose();
         let hostaddr = hostaddr.map_err(|_| values.invalid("hostaddr", "a numeric address"))?;
-        let port = port
-            .map(|text| text.trim_ascii().parse::<NonZeroU16>())
-            .transpose();
+        let port = port.map(|text| text.trim_ascii().parse::<NonZeroU16>()).transpose();
         let port = port.map_err(|_| values.invalid("port", "a number from 1 to 65535"))?;
         let host = match (host, hostaddr) {
             (Some(host), _) => host,
             (None, Some(_)) => "",
-            (None, None) => defaults
-                .host
-                .as_deref()
-                .unwrap_or_else(|| system_socket_directory()),
+            (None, None) => defaults.host.as_deref().unwrap_or_else(|| system_socket_directory()),
         };
         Ok(Server {
             host: host.to_owned(),
             hostaddr,
-            port: port
-                .map(u16::from)
-                .or(defaults.port)
-                .unwrap_or(DEFAULT_PORT),
+            port: port.map(u16::from).or(defaults.port).unwrap_or(DEFAULT_PORT),
             password: None,
         })
     };
@@ -122,9 +110,7 @@ impl Target {
             ("standby", Self::Standby),
             ("prefer-standby", Self::PreferStandby),
         ];
-        Ok(values
-            .choice("target_session_attrs", &choices)?
-            .unwrap_or(Self::Any))
+        Ok(values.choice("target_session_attrs", &choices)?.unwrap_or(Self::Any))
     }
 }
 
@@ -156,9 +142,7 @@ impl SocketSettings {
         }
         Ok(Self {
             keepalive: (values.integer("keepalives")? != Some(0)).then_some(keepalive),
-            user_timeout: values
-                .positive("tcp_user_timeout")?
-                .map(Duration::from_millis),
+            user_timeout: values.positive("tcp_user_timeout")?.map(Duration::from_millis),
             required_peer: values.get("requirepeer").map(str::to_owned),
         })
     }

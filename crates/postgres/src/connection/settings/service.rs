@@ -40,9 +40,7 @@ pub(super) fn load(
 /// Only the first section called `name` is read, so mistakes elsewhere do no harm.
 pub(super) fn parse(path: &Path, contents: &[u8], name: &str) -> Result<Option<Pairs>, Problem> {
     let header = format!("[{name}]");
-    let lines = contents
-        .split(|byte| *byte == b'\n')
-        .map(<[u8]>::trim_ascii);
+    let lines = contents.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
     let mut lines = lines.zip(1..);
     if !lines.any(|(text, _)| text.starts_with(header.as_bytes())) {
         return Ok(None);

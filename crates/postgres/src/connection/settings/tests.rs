@@ -9,23 +9,13 @@ use proptest::prelude::*;
 use super::*;
 
 fn dbname(text: &str) -> Options {
-    Options {
-        dbname: Some(text.into()),
-        ..Options::default()
-    }
+    Options { dbname: Some(text.into()), ..Options::default() }
 }
 
 fn resolve(options: &Options, variables: &[(&str, &str)]) -> Result<Settings, SettingsError> {
-    let defaults = Defaults {
-        host: Some("/default".into()),
-        port: Some(1),
-        dbname: Some("postgres".into()),
-    };
-    let fixed = [
-        ("HOME", "/nonexistent"),
-        ("PGSYSCONFDIR", "/nonexistent"),
-        ("PGUSER", "me"),
-    ];
+    let defaults =
+        Defaults { host: Some("/default".into()), port: Some(1), dbname: Some("postgres".into()) };
+    let fixed = [("HOME", "/nonexistent"), ("PGSYSCONFDIR", "/nonexistent"), ("PGUSER", "me")];
     Settings::resolve_with(options, &defaults, |name| {
         let found = variables.iter().chain(&fixed).find(|pair| pair.0 == name);
         found.map(|pair| pair.1.into())
@@ -73,26 +63,17 @@ fn servers_are_named_as_they_will_be_tried() {
 fn a_bad_setting_is_refused_by_name() {
     for (text, expected) in [
         ("Host=a", "unknown connection setting \"Host\""),
-        (
-            "postgres://u:p@h?sslmod=x",
-            "unknown connection setting \"sslmod\"",
-        ),
+        ("postgres://u:p@h?sslmod=x", "unknown connection setting \"sslmod\""),
         ("sslmode=REQUIRE", "sslmode: expected one of disable, allow"),
         ("sslmode=''", "sslmode: expected one of"),
-        (
-            "sslmode=require sslrootcert=system",
-            "sslmode: expected verify-full",
-        ),
+        ("sslmode=require sslrootcert=system", "sslmode: expected verify-full"),
         ("sslmode=verify-full hostaddr=::1", "no name to verify"),
         ("gssencmode=require", "gssencmode is not supported"),
         ("sslcrldir=/x", "sslcrldir is not supported"),
         ("port=65536", "port: expected a number"),
         ("host=a,b,c port=1,2", "one for each host"),
         ("host=a,b hostaddr=::1", "one address for each host"),
-        (
-            "connect_timeout=1s",
-            "connect_timeout: expected a whole number",
-        ),
+        ("connect_timeout=1s", "connect_timeout: expected a whole number"),
         ("keepalives_count=128", "at most 127"),
         ("require_auth=md5,!none", "require_auth: expected"),
         ("ssl_max_protocol_version=TLSv1.1", "at least TLSv1.2"),
@@ -153,11 +134,7 @@ fn the_password_file_serves_each_server_if_it_is_private() {
         resolve(&dbname("host=,/other,::1"), &variables).unwrap()
     };
     let private = resolve_with_mode(0o600);
-    let found: Vec<_> = private
-        .servers
-        .iter()
-        .map(|s| private.password_for(s))
-        .collect();
+    let found: Vec<_> = private.servers.iter().map(|s| private.password_for(s)).collect();
     assert_eq!(found, [Some(&b"local"[..]), None, Some(b"six")]);
     assert!(private.warnings().is_empty());
 

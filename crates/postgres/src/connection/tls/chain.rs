@@ -67,11 +67,8 @@ impl Trust {
             let validity = parsed.validity();
             is_within(now, validity.not_before, Some(validity.not_after)).then_some(parsed)
         };
-        let (roots, mut links): (Vec<_>, Vec<_>) = self
-            .certificates
-            .iter()
-            .filter_map(current)
-            .partition(is_self_issued);
+        let (roots, mut links): (Vec<_>, Vec<_>) =
+            self.certificates.iter().filter_map(current).partition(is_self_issued);
         let offered = offered.iter().take(OFFERED_MAX).filter_map(current);
         links.extend(offered.filter(|link| !is_self_issued(link)));
 
@@ -115,10 +112,7 @@ impl Trust {
             {
                 continue;
             }
-            if list
-                .iter_revoked_certificates()
-                .any(|entry| *entry.serial() == subject.serial)
-            {
+            if list.iter_revoked_certificates().any(|entry| *entry.serial() == subject.serial) {
                 return Err(Refusal::Revoked(subject.subject().to_string()));
             }
             outcome = Ok(());
@@ -144,12 +138,7 @@ fn ask_webpki<'a>(
     let (anchors, anchored): (Vec<_>, Vec<_>) = roots
         .iter()
         .filter_map(|root| {
-            Some((
-                webpki::anchor_from_trusted_cert(&der(root))
-                    .ok()?
-                    .to_owned(),
-                root,
-            ))
+            Some((webpki::anchor_from_trusted_cert(&der(root)).ok()?.to_owned(), root))
         })
         .unzip();
     let (leaf_der, link_ders) = (der(&leaf), links.iter().map(der).collect::<Vec<_>>());
@@ -164,9 +153,7 @@ fn ask_webpki<'a>(
         let link = links.iter().find(|link| der(link) == used.der());
         chain.push(link.ok_or(Refusal::Untrusted)?.clone());
     }
-    let root = anchors
-        .iter()
-        .position(|anchor| ptr::eq(anchor, path.anchor()));
+    let root = anchors.iter().position(|anchor| ptr::eq(anchor, path.anchor()));
     chain.push(anchored[root.ok_or(Refusal::Untrusted)?].clone());
     Ok(chain)
 }
@@ -180,10 +167,7 @@ fn follow_issuers<'a>(
     let mut chain = vec![leaf];
     for links_below in 0..CHAIN_LENGTH_MAX {
         let subject = &chain[links_below];
-        let (body, signature) = (
-            subject.tbs_certificate.as_ref(),
-            &subject.signature_value.data,
-        );
+        let (body, signature) = (subject.tbs_certificate.as_ref(), &subject.signature_value.data);
         let issued = |issuer: &&X509Certificate<'a>| {
             issuer.subject().as_raw() == subject.issuer().as_raw()
                 && may_issue(issuer, links_below)
@@ -203,31 +187,24 @@ fn follow_issuers<'a>(
 }
 
 fn may_issue(issuer: &X509Certificate<'_>, links_below: usize) -> bool {
-    issuer
-        .iter_extensions()
-        .all(|extension| match extension.parsed_extension() {
-            ParsedExtension::BasicConstraints(basic) => {
-                basic.ca
-                    && basic
-                        .path_len_constraint
-                        .is_none_or(|max| links_below <= max as usize)
-            }
-            ParsedExtension::KeyUsage(usage) => usage.key_cert_sign(),
-            _ => true,
-        })
+    issuer.iter_extensions().all(|extension| match extension.parsed_extension() {
+        ParsedExtension::BasicConstraints(basic) => {
+            basic.ca && basic.path_len_constraint.is_none_or(|max| links_below <= max as usize)
+        }
+        ParsedExtension::KeyUsage(usage) => usage.key_cert_sign(),
+        _ => true,
+    })
 }
 
 fn is_unrestricted(certificate: &X509Certificate<'_>) -> bool {
-    certificate
-        .iter_extensions()
-        .all(|extension| match extension.parsed_extension() {
-            ParsedExtension::BasicConstraints(_)
-            | ParsedExtension::KeyUsage(_)
-            | ParsedExtension::SubjectAlternativeName(_) => true,
-            ParsedExtension::ExtendedKeyUsage(usage) => usage.server_auth,
-            ParsedExtension::NameConstraints(_) | ParsedExtension::ParseError { .. } => false,
-            _ => !extension.critical,
-        })
+    certificate.iter_extensions().all(|extension| match extension.parsed_extension() {
+        ParsedExtension::BasicConstraints(_)
+        | ParsedExtension::KeyUsage(_)
+        | ParsedExtension::SubjectAlternativeName(_) => true,
+        ParsedExtension::ExtendedKeyUsage(usage) => usage.server_auth,
+        ParsedExtension::NameConstraints(_) | ParsedExtension::ParseError { .. } => false,
+        _ => !extension.critical,
+    })
 }
 
 fn is_self_issued(certificate: &X509Certificate<'_>) -> bool {

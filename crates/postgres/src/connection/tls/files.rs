@@ -94,9 +94,5 @@ fn read_pem<T: PemObject>(keyword: &'static str, path: &Path) -> Result<Option<V
 }
 
 fn unusable(keyword: &'static str, path: &Path, problem: &str) -> Failure {
-    Failure::TlsFile {
-        keyword,
-        path: path.to_owned(),
-        problem: problem.to_owned(),
-    }
+    Failure::TlsFile { keyword, path: path.to_owned(), problem: problem.to_owned() }
 }

@@ -10,18 +10,12 @@ use super::chain::Refusal;
 pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), Refusal> {
     let (leaf, issuers) = chain.split_first().ok_or(Refusal::Malformed)?;
     let address = host.parse::<IpAddr>().ok();
-    let alternatives = leaf
-        .subject_alternative_name()
-        .map_err(|_| Refusal::Malformed)?;
+    let alternatives = leaf.subject_alternative_name().map_err(|_| Refusal::Malformed)?;
     // An authority's limits on names have been applied to the alternative names alone.
-    let mut common_name_counts = issuers
-        .iter()
-        .all(|issuer| matches!(issuer.name_constraints(), Ok(None)));
+    let mut common_name_counts =
+        issuers.iter().all(|issuer| matches!(issuer.name_constraints(), Ok(None)));
     let mut names = Vec::new();
-    for name in alternatives
-        .iter()
-        .flat_map(|found| &found.value.general_names)
-    {
+    for name in alternatives.iter().flat_map(|found| &found.value.general_names) {
         match *name {
             GeneralName::DNSName(name) => {
                 common_name_counts &= address.is_some();
@@ -36,11 +30,7 @@ pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), Ref
     }
     if common_name_counts {
         let common_name = leaf.subject().iter_common_name().next();
-        names.extend(
-            common_name
-                .and_then(|name| name.as_str().ok())
-                .map(str::to_owned),
-        );
+        names.extend(common_name.and_then(|name| name.as_str().ok()).map(str::to_owned));
     }
     // One address has many spellings.
     let host = address.map_or_else(|| host.to_owned(), |address| address.to_string());
@@ -52,8 +42,7 @@ pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), Ref
 
 fn address_from(octets: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from))
-        .ok()
+    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
 }
 
 /// A leading `*.` stands for exactly one label.

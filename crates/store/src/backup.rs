@@ -1,0 +1,275 @@
+//! Reading a backup in any format as its logical tree.
+
+mod cache;
+mod cluster;
+mod file;
+mod framed;
+mod ledger;
+mod listing;
+mod overview;
+mod plain;
+mod striped;
+mod tar;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use blockio::{Crc, Disk, File, Stop};
+use parking_lot::Mutex;
+use postgres::checksum::Checksum;
+use postgres::manifest::Digest;
+
+use self::cache::FrameCache;
+pub use self::cluster::Cluster;
+pub use self::file::StoredFile;
+use self::framed::Volumes;
+pub use self::overview::Overview;
+use crate::{Area, Entry, Error, Format, HashRange, Origin, Record, Result, StoredPiece};
+
+/// What a backup is opened for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// To check every stored byte. A compressed archive without an index is checked as it streams.
+    Check,
+    /// To read its small files and the headers of its incremental files.
+    Plan,
+    /// To read any range. A compressed archive without an index is unpacked below `temp_dir`.
+    Read {
+        /// The scratch files have no name, so none is ever left behind.
+        temp_dir: PathBuf,
+    },
+}
+
+/// Opens backups. Those from one opener share its cache of decoded frames.
+#[derive(Clone)]
+pub struct Opener {
+    disk: Disk,
+    stop: Stop,
+    search: Vec<PathBuf>,
+    access: Access,
+    cache: Arc<FrameCache>,
+}
+
+/// One entry of a backup, and where its bytes are.
+pub struct Item {
+    /// What it is.
+    pub entry: Entry,
+    /// From the manifest.
+    checksum: Option<Checksum>,
+    /// From our catalog.
+    crc: Option<Crc>,
+    pub(crate) hashes: Option<HashRange>,
+    place: Place,
+}
+
+enum Place {
+    /// In the file of that name.
+    Tree,
+    /// In frames.
+    Pieces(Vec<StoredPiece>),
+    /// In an uncompressed archive, or a scratch file.
+    Range { file: Arc<File>, offset: u64 },
+    /// They streamed past; this is what was kept.
+    Streamed(Box<Streamed>),
+    /// Nowhere, for this reason.
+    Lost(String),
+}
+
+struct Streamed {
+    head: Vec<u8>,
+    crc: Crc,
+    checksum: Option<Checksum>,
+}
+
+impl Item {
+    fn new(entry: Entry, place: Place) -> Self {
+        Self { entry, checksum: None, crc: None, hashes: None, place }
+    }
+
+    /// Whether its bytes were checked when the backup was opened, and cannot be read again.
+    pub fn was_streamed(&self) -> bool {
+        matches!(self.place, Place::Streamed(_))
+    }
+
+    fn expected_crc(&self) -> Option<Crc> {
+        match self.checksum {
+            Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),
+            _ => self.crc,
+        }
+    }
+}
+
+/// Something wrong with a backup that may still leave every file readable.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Defect(pub String);
+
+#[derive(Default)]
+struct Defects(Mutex<BTreeSet<Defect>>);
+
+impl Defects {
+    fn add(&self, what: impl ToString) {
+        self.0.lock().insert(Defect(what.to_string()));
+    }
+}
+
+/// What a format's module finds in a directory.
+#[derive(Default)]
+struct Container {
+    items: Vec<Item>,
+    volumes: Option<Volumes>,
+    /// Directories that are read, beside the destinations.
+    linked_directories: Vec<PathBuf>,
+}
+
+/// A complete backup, open for reading.
+pub struct Backup {
+    opener: Opener,
+    overview: Overview,
+    /// In the order of [`Entry::key`].
+    items: Vec<Item>,
+    volumes: Option<Volumes>,
+    linked_directories: Vec<PathBuf>,
+    /// Set last, since reading it needs the rest.
+    identity: Option<(Origin, Option<Cluster>)>,
+    unverified_bytes: AtomicU64,
+}
+
+impl Opener {
+    /// `search` names more places to look for the parts of a backup.
+    pub fn new(disk: &Disk, stop: &Stop, search: &[PathBuf], access: Access) -> Self {
+        Self {
+            disk: disk.clone(),
+            stop: stop.clone(),
+            search: search.to_vec(),
+            access,
+            cache: Arc::default(),
+        }
+    }
+
+    /// Reads only what says what the backup at `path` is. Fails unless it is complete.
+    pub fn overview(&self, path: &Path) -> Result<Overview> {
+        Overview::read(self, path)
+    }
+
+    /// Opens the backup that `path` is a destination of.
+    pub fn open(&self, path: &Path) -> Result<Backup> {
+        let mut overview = self.overview(path)?;
+        let mut container = match overview.format {
+            Format::Striped => striped::open(self, &overview)?,
+            Format::Plain => plain::open(self, &mut overview)?,
+            Format::Tar => tar::open(self, &mut overview)?,
+        };
+        if let Some(manifest) = &mut overview.manifest {
+            manifest.files = Vec::new();
+        }
+        container.items.sort_by(|a, b| a.entry.key().cmp(&b.entry.key()));
+        let is_cluster =
+            overview.record.as_ref().is_none_or(|record| record.origin.cluster.is_some());
+        listing::check_shape(&container.items, is_cluster)
+            .map_err(|detail| Error::damaged(path, detail))?;
+        let mut backup = Backup {
+            opener: self.clone(),
+            overview,
+            items: container.items,
+            volumes: container.volumes,
+            linked_directories: container.linked_directories,
+            identity: None,
+            unverified_bytes: AtomicU64::new(0),
+        };
+        backup.identity = Some(cluster::identify(&backup)?);
+        cluster::require_wal(&mut backup);
+        backup.unverified_bytes = AtomicU64::new(0);
+        Ok(backup)
+    }
+}
+
+impl Backup {
+    /// The directory by which it was opened.
+    pub fn path(&self) -> &Path {
+        &self.overview.path
+    }
+
+    /// Its container.
+    pub fn format(&self) -> Format {
+        self.overview.format
+    }
+
+    /// Our record; absent if PostgreSQL's tools wrote the backup.
+    pub fn record(&self) -> Option<&Record> {
+        self.overview.record.as_ref()
+    }
+
+    /// Names the state of the source that it holds.
+    pub fn state_id(&self) -> Digest {
+        self.overview.state_id()
+    }
+
+    /// What it was taken from.
+    pub fn origin(&self) -> &Origin {
+        &self.identity.as_ref().expect("set when opened").0
+    }
+
+    /// Its cluster's key files; absent for an ordinary directory.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.identity.as_ref().and_then(|identity| identity.1.as_ref())
+    }
+
+    /// Both trees, each directory before what it holds.
+    pub fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    /// The item at `path`.
+    pub fn find(&self, area: Area, path: &Path) -> Option<&Item> {
+        listing::find(&self.items, area, path)
+    }
+
+    /// Every directory that reading it touches.
+    pub fn directories(&self) -> Vec<PathBuf> {
+        self.overview.located.iter().flatten().chain(&self.linked_directories).cloned().collect()
+    }
+
+    /// Fails if `item` is known to be unreadable without reading it.
+    pub fn require(&self, item: &Item) -> Result<()> {
+        let loss = match (&item.place, &self.volumes) {
+            (Place::Lost(reason), _) => Some(reason.clone()),
+            (Place::Pieces(pieces), Some(volumes)) => {
+                pieces.iter().find_map(|piece| volumes.loss(piece.frame))
+            }
+            _ => None,
+        };
+        loss.map_or(Ok(()), |detail| Err(self.unreadable(item, detail)))
+    }
+
+    /// Opens a file of this backup.
+    pub fn open_file<'a>(&'a self, item: &'a Item) -> Result<StoredFile<'a>> {
+        self.require(item)?;
+        StoredFile::open(self, item)
+    }
+
+    /// Checks the stored bytes that reading files has not touched: spare copies and tar headers.
+    /// What is wrong with them shows in [`Backup::defects`].
+    pub fn audit(&self, jobs: usize) -> Result<()> {
+        self.volumes.as_ref().map_or(Ok(()), |volumes| volumes.audit(&self.overview.defects, jobs))
+    }
+
+    /// What has been found wrong so far, apart from files that failed to read.
+    pub fn defects(&self) -> Vec<Defect> {
+        self.overview.defects()
+    }
+
+    /// How many bytes were read for which the backup has no checksum.
+    pub fn unverified_bytes(&self) -> u64 {
+        self.unverified_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn unreadable(&self, item: &Item, detail: impl ToString) -> Error {
+        Error::Unreadable {
+            backup: self.path().to_owned(),
+            file: item.entry.path.clone(),
+            detail: detail.to_string(),
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! What the key files of a backed-up cluster say, and whether its WAL is all there.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use blockio::Mode;
+use postgres::control::{self, ControlFile};
+use postgres::label::{self, Label, Start};
+use postgres::manifest::{Digest, Manifest};
+use postgres::wal::{self, Segment};
+use postgres::{BLOCK_BYTES, FormatError, Major};
+
+use super::{Backup, Item, Place, listing};
+use crate::{Area, ClusterFacts, Entry, Error, Kind, Origin, Permissions, Result, SourceKind};
+
+const KEY_FILE_BYTES_MAX: usize = 1 << 20;
+/// A manifest can claim any range of WAL; this many missing segments make the point.
+const MISSING_SEGMENTS_MAX: usize = 1000;
+
+/// The key files of a backed-up cluster.
+pub struct Cluster {
+    /// From `PG_VERSION`.
+    pub major: Major,
+    /// `global/pg_control`.
+    pub control: ControlFile,
+    /// Absent in the full backup of a stopped cluster.
+    pub label: Option<Label>,
+}
+
+impl Cluster {
+    /// Where recovery begins.
+    pub fn start(&self) -> Start {
+        let of_control = Start { lsn: self.control.redo, timeline: self.control.timeline };
+        self.label.as_ref().map_or(of_control, Label::start)
+    }
+}
+
+pub fn identify(backup: &Backup) -> Result<(Origin, Option<Cluster>)> {
+    let recorded = backup.record().map(|record| record.origin.clone());
+    if let Some(origin) = recorded.clone().filter(|origin| origin.cluster.is_none()) {
+        return Ok((origin, None));
+    }
+    let missing = |name| Error::damaged(backup.path(), format!("it has no {name}"));
+    let major =
+        key_file(backup, "PG_VERSION", Major::parse)?.ok_or_else(|| missing("PG_VERSION"))?;
+    if !major.is_supported() {
+        return Err(Error::Unsupported {
+            path: backup.path().to_owned(),
+            what: format!("PostgreSQL {major}"),
+        });
+    }
+    let parse_control =
+        |bytes: &[u8]| ControlFile::parse(bytes).map(|control| (control, Digest::of(bytes)));
+    let (control, control_sha256) =
+        key_file(backup, control::PATH, parse_control)?.ok_or_else(|| missing(control::PATH))?;
+    if control.block_bytes as usize != BLOCK_BYTES {
+        return Err(Error::Unsupported {
+            path: backup.path().to_owned(),
+            what: format!("blocks of {} bytes", control.block_bytes),
+        });
+    }
+    let cluster = Cluster { major, control, label: key_file(backup, label::PATH, Label::parse)? };
+
+    let manifest = backup.overview.manifest.as_ref();
+    let origin = match (recorded, manifest) {
+        (Some(origin), _) => origin,
+        (None, manifest) => {
+            stock_origin(backup, manifest.expect("it commits"), &cluster, control_sha256)?
+        }
+    };
+    let listed_identifier = manifest.and_then(|manifest| manifest.system_identifier);
+    if origin.cluster.as_ref().is_some_and(|facts| facts.control_sha256 != control_sha256)
+        || listed_identifier.is_some_and(|listed| listed != cluster.control.system_identifier)
+        || !cluster.control.matches(major)
+    {
+        return Err(Error::damaged(
+            backup.path(),
+            format!("its {} is that of another backup", control::PATH),
+        ));
+    }
+    Ok((origin, Some(cluster)))
+}
+
+fn key_file<T>(
+    backup: &Backup,
+    name: &str,
+    parse: impl Fn(&[u8]) -> std::result::Result<T, FormatError>,
+) -> Result<Option<T>> {
+    let read = |item| {
+        parse(&backup.read_small(item, KEY_FILE_BYTES_MAX)?)
+            .map_err(|error| backup.unreadable(item, error))
+    };
+    backup.find(Area::Data, name.as_ref()).map(read).transpose()
+}
+
+/// What we would have recorded, for a backup without our record.
+fn stock_origin(
+    backup: &Backup,
+    manifest: &Manifest,
+    cluster: &Cluster,
+    control_sha256: Digest,
+) -> Result<Origin> {
+    let start = cluster.start();
+    let facts = ClusterFacts {
+        system_identifier: cluster.control.system_identifier,
+        major: cluster.major,
+        timeline: start.timeline,
+        start_lsn: start.lsn,
+        end_lsn: manifest.wal_ranges.iter().map(|range| range.end).max().unwrap_or(start.lsn),
+        wal_ranges: manifest.wal_ranges.clone(),
+        wal_included: backup.items.iter().any(|item| segment_of(item, cluster).is_some()),
+        damaged_pages: 0,
+        control_sha256,
+    };
+    Ok(Origin {
+        kind: match &cluster.label {
+            Some(label) if label.from_standby() => SourceKind::Standby,
+            Some(label) if !label.is_of_stopped_cluster() => SourceKind::Primary,
+            _ => SourceKind::Stopped,
+        },
+        path: PathBuf::new(),
+        label: cluster.label.as_ref().map(Label::text).unwrap_or_default(),
+        started: None,
+        finished: None,
+        permissions: Permissions::of_cluster(Mode(
+            backup.opener.disk.metadata(backup.path())?.mode(),
+        )),
+        cluster: Some(facts),
+        alarms: Vec::new(),
+    })
+}
+
+fn segment_of(item: &Item, cluster: &Cluster) -> Option<Segment> {
+    let in_wal =
+        item.entry.area == Area::Data && item.entry.path.parent() == Some(Path::new("pg_wal"));
+    Segment::parse(
+        item.entry.path.file_name().filter(|_| in_wal)?,
+        cluster.control.wal_segment_size,
+    )
+}
+
+/// Marks the segments that recovery needs, and that are missing or are not what their name says.
+/// pg_basebackup gives WAL no checksum, so this is all that can be checked of its WAL.
+pub fn require_wal(backup: &mut Backup) {
+    let (Some(cluster), Some(facts)) = (backup.cluster(), &backup.origin().cluster) else { return };
+    let size = cluster.control.wal_segment_size;
+    let path_of =
+        |timeline, number| Path::new("pg_wal").join(Segment { timeline, number }.file_name(size));
+    let mut losses = Vec::new();
+    for range in facts.wal_ranges.iter().filter(|_| facts.wal_included) {
+        for number in size.segments(range.start, range.end) {
+            // The segment of a switch is whole only on the later timeline.
+            let later =
+                facts.wal_ranges.iter().filter(|later| size.segment_of(later.start) <= number);
+            let timeline = later.map(|later| later.timeline).max().unwrap_or(range.timeline);
+            let path = path_of(timeline, number);
+            let problem = match backup.find(Area::Data, &path) {
+                None => Some("it is missing".to_owned()),
+                Some(item) if item.crc.is_some() => None,
+                Some(item) if item.entry.size() != size.bytes() => {
+                    Some(format!("it has {} bytes instead of {}", item.entry.size(), size.bytes()))
+                }
+                Some(item) => {
+                    let mut header = [0; wal::HEADER_BYTES];
+                    let read = backup
+                        .open_file(item)
+                        .and_then(|file| file.read(0, &mut header))
+                        .map_err(|error| error.to_string());
+                    let check = |()| {
+                        wal::check_header(&header, number, size, facts.system_identifier)
+                            .map_err(|error| error.to_string())
+                    };
+                    read.and_then(check).err()
+                }
+            };
+            losses.extend(problem.map(|problem| (path, problem)));
+            if losses.len() >= MISSING_SEGMENTS_MAX {
+                break;
+            }
+        }
+    }
+    losses.sort();
+    losses.dedup_by(|a, b| a.0 == b.0);
+    if !losses.is_empty() {
+        backup.items.retain(|item| {
+            item.entry.area == Area::Meta
+                || losses.binary_search_by(|loss| loss.0.cmp(&item.entry.path)).is_err()
+        });
+        let lost = |(path, problem)| {
+            Item::new(
+                Entry::new(path, Kind::file(size.bytes()), listing::NO_ATTRIBUTES),
+                Place::Lost(problem),
+            )
+        };
+        listing::merge(&mut backup.items, losses.into_iter().map(lost).collect());
+    }
+}

@@ -1,0 +1,206 @@
+//! One file of a backup, open for reading.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use blockio::File;
+use postgres::checksum::Checksum;
+
+use super::ledger::{Ledger, Mismatch};
+use super::{Access, Backup, Item, Place};
+use crate::layout::META_DIRECTORY;
+use crate::{Area, Error, Result, StoredPiece};
+
+/// Reads any ranges of a file, from any threads. What was read counts as checked only after
+/// [`StoredFile::finish`], because some formats have one checksum for the whole file.
+pub struct StoredFile<'a> {
+    backup: &'a Backup,
+    item: &'a Item,
+    bytes: Bytes<'a>,
+    ledger: Ledger,
+}
+
+enum Bytes<'a> {
+    Range {
+        file: Arc<File>,
+        start: u64,
+    },
+    /// With the offset at which each piece ends.
+    Pieces(&'a [StoredPiece], Vec<u64>),
+    Head(&'a [u8]),
+}
+
+impl<'a> StoredFile<'a> {
+    pub(super) fn open(backup: &'a Backup, item: &'a Item) -> Result<Self> {
+        let mut crc = item.expected_crc();
+        // A CRC is as good against damage, and far cheaper. Only a full check owes the manifest more.
+        let wants_sha = crc.is_none() || backup.opener.access == Access::Check;
+        let mut sha = item
+            .checksum
+            .clone()
+            .filter(|checksum| wants_sha && matches!(checksum, Checksum::Sha(..)));
+        let bytes = match &item.place {
+            Place::Tree => Bytes::Range { file: Arc::new(open_in_tree(backup, item)?), start: 0 },
+            Place::Range { file, offset } => {
+                Bytes::Range { file: Arc::clone(file), start: *offset }
+            }
+            Place::Pieces(pieces) => {
+                crc = None;
+                let ends = pieces.iter().scan(0, |end, piece| {
+                    *end += u64::from(piece.bytes);
+                    Some(*end)
+                });
+                Bytes::Pieces(pieces, ends.collect())
+            }
+            Place::Streamed(streamed) => {
+                (crc, sha) = (None, None);
+                Bytes::Head(&streamed.head)
+            }
+            Place::Lost(reason) => return Err(backup.unreadable(item, reason)),
+        };
+        Ok(Self { backup, item, bytes, ledger: Ledger::new(item.entry.size(), crc, sha) })
+    }
+
+    /// Fills `out` from `offset`.
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.read_unchecked(offset, out)?;
+        self.ledger.note(offset, out);
+        if !self.has_checksum() && !self.item.was_streamed() {
+            self.backup.unverified_bytes.fetch_add(out.len() as u64, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Says that `range` will soon be read.
+    pub fn read_ahead(&self, range: Range<u64>) {
+        match (&self.bytes, &self.backup.volumes) {
+            (Bytes::Range { file, start }, _) => {
+                file.read_ahead(start + range.start..start + range.end)
+            }
+            (Bytes::Pieces(pieces, ends), Some(volumes)) => {
+                // A piece that began before the range has been asked for already.
+                let starting = overlapping(pieces, ends, range.clone())
+                    .filter(|(start, _)| *start >= range.start);
+                starting.for_each(|(_, piece)| volumes.read_ahead(piece));
+            }
+            _ => {}
+        }
+    }
+
+    /// Confirms all that was read, which may mean reading the rest.
+    pub fn finish(&self) -> Result<()> {
+        let mismatch = match &self.item.place {
+            Place::Streamed(streamed) => {
+                if !self.has_checksum() {
+                    self.backup
+                        .unverified_bytes
+                        .fetch_add(self.item.entry.size(), Ordering::Relaxed);
+                }
+                let by_catalog = self
+                    .item
+                    .crc
+                    .map(|crc| (Checksum::Crc32c(streamed.crc.0), Checksum::Crc32c(crc.0)));
+                let pairs = streamed
+                    .checksum
+                    .clone()
+                    .zip(self.item.checksum.clone())
+                    .into_iter()
+                    .chain(by_catalog);
+                pairs
+                    .filter(|(found, expected)| found != expected)
+                    .map(|(found, expected)| Mismatch { found, expected })
+                    .next()
+            }
+            _ => self.ledger.settle(|offset, out| self.read_unchecked(offset, out))?,
+        };
+        let Some(Mismatch { found, expected }) = mismatch else { return Ok(()) };
+        let algorithm = expected.algorithm();
+        Err(self.backup.unreadable(
+            self.item,
+            format!("it is damaged: its {algorithm} is {found} instead of {expected}"),
+        ))
+    }
+
+    fn has_checksum(&self) -> bool {
+        self.item.crc.is_some() || self.item.checksum.is_some()
+    }
+
+    fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.backup.opener.stop.check()?;
+        let range = offset..offset.saturating_add(out.len() as u64);
+        let fail = |detail: &dyn ToString| self.backup.unreadable(self.item, detail.to_string());
+        if range.end > self.item.entry.size() {
+            return Err(fail(&format!(
+                "it has {} bytes, and {} are needed",
+                self.item.entry.size(),
+                range.end
+            )));
+        }
+        match &self.bytes {
+            Bytes::Range { file, start } => {
+                file.read_exact(out, start + offset).map_err(|error| fail(&error))
+            }
+            Bytes::Head(head) => {
+                let kept = head.get(range.start as usize..range.end as usize);
+                kept.map(|kept| out.copy_from_slice(kept))
+                    .ok_or_else(|| fail(&"its start is malformed"))
+            }
+            Bytes::Pieces(pieces, ends) => {
+                let volumes = self.backup.volumes.as_ref().expect("pieces lie in volumes");
+                overlapping(pieces, ends, range.clone()).try_for_each(|(start, piece)| {
+                    let (from, to) =
+                        (start.max(range.start), range.end.min(start + u64::from(piece.bytes)));
+                    let part = &mut out[(from - offset) as usize..(to - offset) as usize];
+                    volumes
+                        .read(piece, (from - start) as usize, part, &self.backup.overview.defects)
+                        .map_err(|error| fail(&error))
+                })
+            }
+        }
+    }
+}
+
+impl Backup {
+    /// Reads and checks a whole file that must be small.
+    pub fn read_small(&self, item: &Item, bytes_max: usize) -> Result<Vec<u8>> {
+        let size = item.entry.size();
+        if size > bytes_max as u64 || item.entry.file().is_none() {
+            return Err(
+                self.unreadable(item, format!("it is not a file of at most {bytes_max} bytes"))
+            );
+        }
+        let (file, mut bytes) = (self.open_file(item)?, vec![0; size as usize]);
+        file.read(0, &mut bytes)?;
+        file.finish().map(|()| bytes)
+    }
+}
+
+fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
+    let folder = if item.entry.area == Area::Meta { META_DIRECTORY } else { "" };
+    let open = || {
+        let file = backup.opener.disk.open(&backup.path().join(folder).join(&item.entry.path))?;
+        match file.metadata()?.len() {
+            size if size == item.entry.size() => Ok(file),
+            size => Err(Error::damaged(
+                file.path(),
+                format!("it has {size} bytes instead of {}", item.entry.size()),
+            )),
+        }
+    };
+    open().map_err(|error: Error| backup.unreadable(item, error))
+}
+
+/// The pieces that overlap `range`, each with the offset at which it starts.
+fn overlapping<'a>(
+    pieces: &'a [StoredPiece],
+    ends: &'a [u64],
+    range: Range<u64>,
+) -> impl Iterator<Item = (u64, &'a StoredPiece)> {
+    let first = ends.partition_point(|end| *end <= range.start);
+    let starts = pieces[first..]
+        .iter()
+        .zip(&ends[first..])
+        .map(|(piece, end)| (end - u64::from(piece.bytes), piece));
+    starts.take_while(move |(start, _)| *start < range.end)
+}

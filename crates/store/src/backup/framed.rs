@@ -1,0 +1,284 @@
+//! Reading pieces out of the frames of volumes, from whichever copy is whole.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use blockio::{Buffer, Crc, if_exists, in_parallel};
+use compress::{Codec, Decoder};
+
+use super::cache::Decoded;
+use super::{Access, Defects, Opener, Overview};
+use crate::catalog::{Frame, Volume};
+use crate::{Error, FrameNumber, Result, StoredPiece};
+
+/// A frame with no more than this beside a piece holds no other content worth keeping.
+const OVERHEAD_BYTES_MAX: u32 = 16 << 10;
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Scratch {
+    decoder: Decoder,
+    stored: Buffer,
+    decoded: Buffer,
+}
+
+struct FoundVolume {
+    path: PathBuf,
+    /// Its length on disk, or why it has none.
+    size: std::result::Result<u64, String>,
+}
+
+/// One copy of a frame.
+struct Copy {
+    frame: Frame,
+    volume: u32,
+    offset: u64,
+    is_checked: AtomicBool,
+}
+
+/// The volumes of one backup. Each read opens its volume anew, so a long chain needs few descriptors.
+pub struct Volumes {
+    opener: Opener,
+    cache_id: u64,
+    codec: Codec,
+    volumes: Vec<FoundVolume>,
+    /// Sorted by frame number.
+    copies: Vec<Copy>,
+}
+
+impl Volumes {
+    /// `place` says where a volume should be, unless its destination is missing.
+    pub fn new(
+        opener: &Opener,
+        codec: Codec,
+        listed: &[Volume],
+        overview: &Overview,
+        place: impl Fn(&Volume) -> Result<Option<PathBuf>>,
+    ) -> Result<Self> {
+        let (mut volumes, mut copies) = (Vec::new(), Vec::new());
+        for volume in listed {
+            let path = place(volume)?;
+            let size = match &path {
+                None => {
+                    let destination = overview
+                        .record
+                        .as_ref()
+                        .and_then(|record| record.destinations.get(volume.destination));
+                    let recorded =
+                        destination.map(|destination| destination.path.clone()).unwrap_or_default();
+                    Err(format!("it needs the destination {recorded:?}, which was not found"))
+                }
+                Some(path) => measure(opener, path, volume.bytes())
+                    .inspect_err(|reason| overview.defects.add(reason)),
+            };
+            let path = path.unwrap_or_default();
+            if let Some(size) = size.as_ref().ok().filter(|size| **size != volume.bytes()) {
+                overview.defects.add(Error::damaged(
+                    &path,
+                    format!("it has {size} bytes instead of {}", volume.bytes()),
+                ));
+            }
+            let mut offset = 0;
+            for frame in &volume.frames {
+                copies.push(Copy {
+                    frame: *frame,
+                    volume: volumes.len() as u32,
+                    offset,
+                    is_checked: false.into(),
+                });
+                offset += u64::from(frame.bytes);
+            }
+            volumes.push(FoundVolume { path, size });
+        }
+        copies.sort_by_key(|copy| copy.frame.number);
+        Ok(Self { opener: opener.clone(), cache_id: fastrand::u64(..), codec, volumes, copies })
+    }
+
+    fn copies_of(&self, number: FrameNumber) -> &[Copy] {
+        let rest =
+            &self.copies[self.copies.partition_point(|copy| copy.frame.number < Some(number))..];
+        &rest[..rest.partition_point(|copy| copy.frame.number == Some(number))]
+    }
+
+    /// Whether the piece lies inside a frame whose copies agree.
+    pub fn covers(&self, piece: &StoredPiece) -> bool {
+        let copies = self.copies_of(piece.frame);
+        copies.first().is_some_and(|first| {
+            u64::from(piece.at) + u64::from(piece.bytes) <= first.frame.decoded_bytes.into()
+                && copies.iter().all(|copy| copy.frame == first.frame)
+        })
+    }
+
+    /// Why no copy of a frame is on disk, if none is.
+    pub fn loss(&self, number: FrameNumber) -> Option<String> {
+        let reasons: Option<Vec<_>> =
+            self.copies_of(number).iter().map(|copy| self.absence(copy)).collect();
+        reasons.map(|reasons| reasons.join("; "))
+    }
+
+    fn absence(&self, copy: &Copy) -> Option<String> {
+        let volume = &self.volumes[copy.volume as usize];
+        match &volume.size {
+            Ok(size) if copy.offset + u64::from(copy.frame.bytes) <= *size => None,
+            Ok(_) => Some(format!("{:?} is cut short", volume.path)),
+            Err(reason) => Some(reason.clone()),
+        }
+    }
+
+    /// Fills `out` from `offset` in the piece, after checking the whole piece.
+    pub fn read(
+        &self,
+        piece: &StoredPiece,
+        offset: usize,
+        out: &mut [u8],
+        defects: &Defects,
+    ) -> Result<()> {
+        let decoded_bytes = self.copies_of(piece.frame)[0].frame.decoded_bytes;
+        if out.len() == piece.bytes as usize && decoded_bytes - piece.bytes <= OVERHEAD_BYTES_MAX {
+            return self
+                .from_any_copy(piece.frame, defects, |copy| self.read_whole(copy, piece, out));
+        }
+        let slot = self.opener.cache.slot((self.cache_id, piece.frame), decoded_bytes as usize);
+        let mut slot = slot.lock();
+        let decoded = match &mut *slot {
+            Some(decoded) => decoded,
+            empty => {
+                let mut bytes = vec![0; decoded_bytes as usize];
+                self.from_any_copy(piece.frame, defects, |copy| {
+                    SCRATCH.with_borrow_mut(|scratch| {
+                        self.decode(copy, &mut scratch.decoder, &mut scratch.stored, &mut bytes)
+                    })
+                })?;
+                empty.insert(Decoded { bytes, checked_piece: None })
+            }
+        };
+        let payload = &decoded.bytes[span(piece)];
+        if decoded.checked_piece != Some(piece.at) {
+            self.check(&self.copies_of(piece.frame)[0], payload, piece.crc)?;
+            decoded.checked_piece = Some(piece.at);
+        }
+        out.copy_from_slice(&payload[offset..offset + out.len()]);
+        Ok(())
+    }
+
+    /// Asks the kernel for the frame of a piece that will soon be read.
+    pub fn read_ahead(&self, piece: &StoredPiece) {
+        if let Some(copy) =
+            self.copies_of(piece.frame).iter().find(|copy| self.absence(copy).is_none())
+            && let Ok(file) = self.opener.disk.open(&self.volumes[copy.volume as usize].path)
+        {
+            file.read_ahead(copy.offset..copy.offset + u64::from(copy.frame.bytes));
+        }
+    }
+
+    pub fn audit(&self, defects: &Defects, jobs: usize) -> Result<()> {
+        let is_due =
+            |copy: &&Copy| !copy.is_checked.load(Ordering::Relaxed) && self.absence(copy).is_none();
+        let due: Vec<_> = self.copies.iter().filter(is_due).collect();
+        let checked = in_parallel(&due, jobs, |copy| {
+            self.opener.stop.check()?;
+            let result = SCRATCH.with_borrow_mut(|scratch| {
+                self.read_stored(copy, scratch.stored.reset_to(copy.frame.bytes as usize))
+            });
+            result.unwrap_or_else(|error| defects.add(error));
+            Ok(())
+        });
+        checked.map(drop)
+    }
+
+    fn from_any_copy(
+        &self,
+        number: FrameNumber,
+        defects: &Defects,
+        mut read: impl FnMut(&Copy) -> Result<()>,
+    ) -> Result<()> {
+        let mut failure: Option<Error> = None;
+        for copy in self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none()) {
+            failure.take().inspect(|error| defects.add(error));
+            match read(copy) {
+                Ok(()) => return Ok(()),
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(failure.expect("a file is opened only if each frame has a copy"))
+    }
+
+    fn read_whole(&self, copy: &Copy, piece: &StoredPiece, out: &mut [u8]) -> Result<()> {
+        if self.codec == Codec::None && self.opener.access != Access::Check {
+            let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
+            file.read_exact(out, copy.offset + u64::from(piece.at))?;
+        } else {
+            SCRATCH.with_borrow_mut(|Scratch { decoder, stored, decoded }| {
+                let decoded = decoded.reset_to(copy.frame.decoded_bytes as usize);
+                self.decode(copy, decoder, stored, decoded)
+                    .map(|()| out.copy_from_slice(&decoded[span(piece)]))
+            })?;
+        }
+        self.check(copy, out, piece.crc)
+    }
+
+    fn decode(
+        &self,
+        copy: &Copy,
+        decoder: &mut Decoder,
+        stored: &mut Buffer,
+        out: &mut [u8],
+    ) -> Result<()> {
+        if self.codec == Codec::None && out.len() == copy.frame.bytes as usize {
+            return self.read_stored(copy, out);
+        }
+        self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
+        decoder
+            .decode(self.codec, stored, out)
+            .map_err(|error| self.damaged(copy, &error.to_string()))
+    }
+
+    fn read_stored(&self, copy: &Copy, out: &mut [u8]) -> Result<()> {
+        self.opener
+            .disk
+            .open(&self.volumes[copy.volume as usize].path)?
+            .read_exact(out, copy.offset)?;
+        self.check(copy, out, copy.frame.crc)?;
+        copy.is_checked.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn check(&self, copy: &Copy, bytes: &[u8], expected: Crc) -> Result<()> {
+        let found = Crc::of(bytes);
+        if found != expected {
+            return Err(
+                self.damaged(copy, &format!("its checksum is {found} instead of {expected}"))
+            );
+        }
+        Ok(())
+    }
+
+    fn damaged(&self, copy: &Copy, detail: &str) -> Error {
+        Error::damaged(
+            &self.volumes[copy.volume as usize].path,
+            format!("the frame at offset {}: {detail}", copy.offset),
+        )
+    }
+}
+
+fn span(piece: &StoredPiece) -> Range<usize> {
+    piece.at as usize..piece.at as usize + piece.bytes as usize
+}
+
+/// A failing disk is a reason like any other, since another copy may be whole.
+fn measure(
+    opener: &Opener,
+    path: &std::path::Path,
+    expected: u64,
+) -> std::result::Result<u64, String> {
+    match if_exists(opener.disk.metadata(path)) {
+        Ok(Some(metadata)) => Ok(metadata.len()),
+        Ok(None) => Err(format!("{path:?} ({expected} bytes) is missing")),
+        Err(error) => Err(error.to_string()),
+    }
+}

@@ -1,0 +1,155 @@
+//! What a directory holds: which format, whether it is complete, and where its other parts are.
+
+use std::ffi::OsString;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+
+use blockio::{Disk, if_exists};
+use postgres::manifest::{Digest, Manifest};
+
+use super::{Defect, Defects, Opener, striped};
+use crate::catalog::{self, Catalog};
+use crate::digest::Digesting;
+use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, META_DIRECTORY, RECORD, is_volume_name};
+use crate::{Error, Format, Record, Result, record};
+
+const READ_BYTES: usize = 256 << 10;
+
+/// A complete backup, as far as its commit record tells.
+pub struct Overview {
+    /// The directory that was given.
+    pub path: PathBuf,
+    /// Its container.
+    pub format: Format,
+    /// Our record; absent if PostgreSQL's tools wrote the backup.
+    pub record: Option<Record>,
+    /// The commit record of a plain or tar backup.
+    pub manifest: Option<Manifest>,
+    /// Where each destination is now, if it was found.
+    pub located: Vec<Option<PathBuf>>,
+    pub(super) defects: Defects,
+}
+
+impl Overview {
+    pub(super) fn read(opener: &Opener, path: &Path) -> Result<Self> {
+        let disk = &opener.disk;
+        if !disk.metadata(path)?.is_dir() {
+            return Err(Error::NotABackup(path.to_owned()));
+        }
+        let format = detect(&disk.list(path)?).ok_or_else(|| Error::NotABackup(path.to_owned()))?;
+        let (located, defects) = (vec![Some(path.to_owned())], Defects::default());
+        let mut overview =
+            Self { path: path.to_owned(), format, record: None, manifest: None, located, defects };
+        if format == Format::Striped {
+            striped::locate(opener, &mut overview)?;
+        } else {
+            overview.read_unstriped(disk)?;
+        }
+        Ok(overview)
+    }
+
+    /// Names the state of the source that the backup holds.
+    pub fn state_id(&self) -> Digest {
+        let of_manifest = || self.manifest.as_ref().map(|manifest| manifest.checksum);
+        self.record
+            .as_ref()
+            .map(|record| record.state_id)
+            .or_else(of_manifest)
+            .expect("one of the two commits")
+    }
+
+    /// What has been found wrong so far.
+    pub fn defects(&self) -> Vec<Defect> {
+        self.defects.0.lock().iter().cloned().collect()
+    }
+
+    fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
+        let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
+        if if_exists(disk.metadata(&manifest_path))?.is_none() {
+            return Err(Error::Incomplete { path: self.path.clone(), commit_record: MANIFEST });
+        }
+        let (manifest, sha256) = read_manifest(disk, &manifest_path)?;
+        if if_exists(disk.metadata(&meta))?.is_some() {
+            match record::read_sealed::<Record>(disk, &meta.join(RECORD)) {
+                Ok(record) if record.manifest_checksum == manifest.checksum => {
+                    if record.manifest_sha256 != sha256 {
+                        self.defects
+                            .add(Error::damaged(&manifest_path, "its last line was changed"));
+                    }
+                    self.record = Some(record);
+                }
+                // pg_combinebackup carries its last input's folder along. That is whole, and stale.
+                Ok(stale) => {
+                    drop(read_catalog(disk, &meta, &stale).map_err(|error| self.defects.add(error)))
+                }
+                Err(error @ Error::TooNew { .. }) => return Err(error),
+                Err(error) => self.lose_metadata(error)?,
+            }
+        }
+        self.manifest = Some(manifest);
+        Ok(())
+    }
+
+    /// The catalog of a plain or tar backup, if it has one that is whole.
+    pub(super) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<Catalog>> {
+        let Some(record) = &self.record else { return Ok(None) };
+        match read_catalog(disk, &self.path.join(META_DIRECTORY), record) {
+            Ok(catalog) => Ok(Some(catalog)),
+            Err(error) => self.lose_metadata(error).map(|()| None),
+        }
+    }
+
+    /// The manifest is enough to restore from, so damage to our own files is only a defect.
+    fn lose_metadata(&self, error: Error) -> Result<()> {
+        match error {
+            Error::Io(cause) if !cause.is_not_found() => return Err(cause.into()),
+            error => self.defects.add(error),
+        }
+        Ok(())
+    }
+}
+
+fn detect(names: &[OsString]) -> Option<Format> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    if has("PG_VERSION") || has("global") {
+        Some(Format::Plain)
+    } else if has(BEGIN)
+        || has(RECORD)
+        || has(CATALOG)
+        || names.iter().any(|name| is_volume_name(name))
+    {
+        Some(Format::Striped)
+    } else if names.iter().any(|name| Archive::parse(name).is_some())
+        || has(MANIFEST)
+        || has("pg_wal")
+    {
+        Some(Format::Tar)
+    } else {
+        None
+    }
+}
+
+/// Also returns the SHA-256 of the whole file.
+pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
+    let file = disk.open(path)?;
+    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, file.cursor()));
+    let manifest = Manifest::parse(&mut input).map_err(|error| Error::damaged(path, error))?;
+    Ok((manifest, input.finish_reading().map_err(|error| Error::in_stream(path, error))?))
+}
+
+/// Fails unless the file at `path` is the one that the record vouches for.
+pub fn require_digest(disk: &Disk, path: &Path, expected: Digest) -> Result<()> {
+    let file = disk.open(path)?;
+    let input = Digesting::new(BufReader::with_capacity(READ_BYTES, file.cursor()));
+    if input.finish_reading().map_err(|error| Error::in_stream(path, error))? != expected {
+        return Err(Error::damaged(path, format!("it does not match its checksum in {RECORD}")));
+    }
+    Ok(())
+}
+
+pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<Catalog> {
+    let path = directory.join(CATALOG);
+    require_digest(disk, &path, record.catalog_sha256)?;
+    let file = disk.open(&path)?;
+    catalog::read(file.cursor()).map_err(|error| Error::in_stream(&path, error))
+}

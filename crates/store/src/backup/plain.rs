@@ -1,0 +1,71 @@
+//! Listing a plain backup.
+
+use std::path::Path;
+
+use blockio::{Disk, if_exists};
+use postgres::tablespace;
+
+use super::{Container, Item, Opener, Overview, Place, listing};
+use crate::layout::{LOST_AND_FOUND, MANIFEST, META_DIRECTORY};
+use crate::{Entry, Kind, Result};
+
+pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
+    let mut container = Container::default();
+    walk(&opener.disk, overview, Path::new(""), &mut container)?;
+    if let Some(catalog) = overview.unstriped_catalog(&opener.disk)? {
+        listing::apply_catalog(&mut container.items, catalog.entries, overview);
+    }
+    listing::apply_manifest(
+        &mut container.items,
+        overview.manifest.as_ref().expect("it commits"),
+        overview,
+    );
+    Ok(container)
+}
+
+/// Adds the items below `directory` in sorted order.
+fn walk(
+    disk: &Disk,
+    overview: &Overview,
+    directory: &Path,
+    container: &mut Container,
+) -> Result<()> {
+    for name in disk.list(&overview.path.join(directory))? {
+        let path = directory.join(name);
+        if [MANIFEST, META_DIRECTORY, LOST_AND_FOUND].iter().any(|ours| path == Path::new(ours)) {
+            continue;
+        }
+        let real = overview.path.join(&path);
+        let mut metadata = disk.symlink_metadata(&real)?;
+        let is_tablespace =
+            tablespace::split_path(&path).is_some_and(|(_, rest)| rest == Path::new(""));
+        let mut kind = Kind::Directory;
+        if metadata.is_symlink() && (is_tablespace || path == Path::new("pg_wal")) {
+            let target = overview.path.join(directory).join(disk.read_link(&real)?);
+            if is_tablespace {
+                kind = Kind::Tablespace(tablespace::normalize(
+                    &std::path::absolute(&target).unwrap_or_default(),
+                ));
+            }
+            match if_exists(disk.metadata(&real))? {
+                Some(behind) => metadata = behind,
+                None => overview
+                    .defects
+                    .add(format!("{real:?} links to {target:?}, which does not exist")),
+            }
+            container.linked_directories.push(target);
+        } else if metadata.is_file() {
+            kind = Kind::file(metadata.len());
+        } else if !metadata.is_dir() {
+            overview
+                .defects
+                .add(format!("{real:?} is a link or a special file, and is passed over"));
+            continue;
+        }
+        container.items.push(Item::new(Entry::new(&path, kind, (&metadata).into()), Place::Tree));
+        if metadata.is_dir() {
+            walk(disk, overview, &path, container)?;
+        }
+    }
+    Ok(())
+}

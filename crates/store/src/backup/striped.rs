@@ -1,0 +1,217 @@
+//! Finding the destinations of a striped backup, and reading its catalog.
+
+use std::path::{Path, PathBuf};
+
+use blockio::{Disk, if_exists};
+
+use super::framed::Volumes;
+use super::overview::{read_catalog, read_manifest, require_digest};
+use super::{Access, Container, Opener, Overview, listing};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD};
+use crate::record::{Begin, read_sealed};
+use crate::{BackupId, Error, Record, Result};
+
+/// What the two small files of a destination say.
+struct Markers {
+    begin: Result<Begin>,
+    record: Result<Record>,
+}
+
+impl Markers {
+    fn read(disk: &Disk, directory: &Path) -> Self {
+        Self {
+            begin: read_sealed(disk, &directory.join(BEGIN)),
+            record: read_sealed(disk, &directory.join(RECORD)),
+        }
+    }
+
+    /// The backup, and where its destinations were.
+    fn identity(&self) -> Option<(BackupId, Vec<PathBuf>)> {
+        match (&self.begin, &self.record) {
+            (Ok(begin), _) => Some((
+                begin.id.clone(),
+                begin.destinations.iter().map(|place| place.0.clone()).collect(),
+            )),
+            (_, Ok(record)) => Some((
+                record.id.clone(),
+                record.destinations.iter().map(|place| place.path.clone()).collect(),
+            )),
+            _ => None,
+        }
+    }
+
+    /// Which destination this is. The first volume of each has its number, for when `begin` is lost.
+    fn index(&self, disk: &Disk, directory: &Path, count: usize) -> Option<usize> {
+        let has_first_volume = |index: &usize| {
+            let name = self
+                .record
+                .as_ref()
+                .map(|record| crate::layout::volume_name(index + 1, record.codec));
+            name.is_ok_and(|name| disk.metadata(&directory.join(name)).is_ok())
+        };
+        self.begin
+            .as_ref()
+            .map(|begin| begin.destination)
+            .ok()
+            .or_else(|| (0..count).find(has_first_volume))
+    }
+}
+
+/// Fills in the record and the destinations of `overview`.
+pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
+    let (disk, path) = (&opener.disk, overview.path.clone());
+    let given = Markers::read(disk, &path);
+    let Some((id, recorded)) = given.identity() else {
+        return Err(unusable(
+            &path,
+            given.record.err().into_iter().chain(given.begin.err()).collect(),
+            Vec::new(),
+        ));
+    };
+    let mut found: Vec<Option<(PathBuf, Markers)>> = recorded.iter().map(|_| None).collect();
+    // The given directory comes first, so that a copy is never checked by reading its original.
+    let hints = [path.clone()].into_iter().chain(recorded.iter().cloned());
+    for directory in hints.chain(opener.neighbourhood(&path)) {
+        let markers = Markers::read(disk, &directory);
+        let is_ours = markers.identity().is_some_and(|(other, _)| other == id);
+        if let Some(slot) = markers
+            .index(disk, &directory, found.len())
+            .filter(|_| is_ours)
+            .and_then(|at| found.get_mut(at))
+        {
+            slot.get_or_insert((directory, markers));
+        }
+        if found.iter().all(Option::is_some) {
+            break;
+        }
+    }
+    overview.located =
+        found.iter().map(|slot| slot.as_ref().map(|(directory, _)| directory.clone())).collect();
+    let missing =
+        recorded.into_iter().zip(&found).filter(|(_, slot)| slot.is_none()).map(|(path, _)| path);
+    let missing: Vec<_> = missing.collect();
+
+    let mut problems = Vec::new();
+    for (directory, markers) in found.into_iter().flatten() {
+        problems.extend(markers.begin.err());
+        match markers.record {
+            Ok(record)
+                if record.id == id
+                    && overview.record.as_ref().is_none_or(|first| *first == record) =>
+            {
+                overview.record = Some(record);
+            }
+            Ok(_) => problems
+                .push(Error::damaged(&directory.join(RECORD), "it belongs to another backup")),
+            Err(error) => problems.push(error),
+        }
+    }
+    if overview
+        .record
+        .as_ref()
+        .is_none_or(|record| record.destinations.len() != overview.located.len())
+    {
+        return Err(unusable(&path, problems, missing));
+    }
+    problems.into_iter().for_each(|problem| overview.defects.add(problem));
+    for path in missing {
+        overview.defects.add(format!(
+            "the destination {path:?} was not found; mount it, or name its place with --search"
+        ));
+    }
+    Ok(())
+}
+
+/// The reason why no record was found. A backup is incomplete only if it has none anywhere.
+fn unusable(path: &Path, problems: Vec<Error>, missing: Vec<PathBuf>) -> Error {
+    let is_absence = |problem: &Error| matches!(problem, Error::Io(cause) if cause.is_not_found());
+    // A crash can leave a torn `begin`, which does not make the backup more than incomplete.
+    let is_torn_begin =
+        |problem: &Error| matches!(problem, Error::Damaged { path, .. } if path.ends_with(BEGIN));
+    match problems.into_iter().find(|problem| !is_absence(problem) && !is_torn_begin(problem)) {
+        Some(problem) => problem,
+        None if missing.is_empty() => {
+            Error::Incomplete { path: path.to_owned(), commit_record: RECORD }
+        }
+        None => Error::StateUnknown { path: path.to_owned(), missing },
+    }
+}
+
+impl Opener {
+    /// Where a moved backup may be: beside `path`, and up to two levels below each `--search`.
+    pub(crate) fn neighbourhood(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let children = |directory: PathBuf| {
+            let names = self.disk.list(&directory).unwrap_or_default();
+            let paths = names.into_iter().map(move |name| directory.join(name));
+            paths.filter(|path| self.disk.metadata(path).is_ok_and(|metadata| metadata.is_dir()))
+        };
+        let parent =
+            self.disk.canonicalize(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
+        let searched = move || self.search.iter().cloned();
+        searched()
+            .chain(searched().flat_map(children))
+            .chain(parent.into_iter().flat_map(children))
+            .chain(searched().flat_map(children).flat_map(children))
+    }
+}
+
+pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
+    let (disk, record) =
+        (&opener.disk, overview.record.as_ref().expect("a striped backup has one"));
+    let mut directories: Vec<_> = overview.located.iter().flatten().collect();
+    directories.sort_by_key(|directory| **directory != overview.path);
+
+    let catalog =
+        first_whole(overview, &directories, |directory| read_catalog(disk, directory, record))?;
+    let volumes = Volumes::new(opener, record.codec, &catalog.volumes, overview, |volume| {
+        // Destinations that were copied into one directory have lost their identity, not their volumes.
+        let own = overview.located.get(volume.destination).and_then(Option::as_ref);
+        for directory in own.map_or(directories.clone(), |own| vec![own]) {
+            if own.is_some() || if_exists(disk.metadata(&directory.join(&volume.name)))?.is_some() {
+                return Ok(Some(directory.join(&volume.name)));
+            }
+        }
+        Ok(None)
+    })?;
+    let mut items = listing::from_frames(catalog.entries, &volumes)
+        .map_err(|detail| Error::damaged(&overview.path, detail))?;
+
+    // Restoring needs only the catalog. The manifest is there for PostgreSQL's tools.
+    if opener.access == Access::Check {
+        for directory in &directories {
+            for (name, digest) in
+                [(CATALOG, record.catalog_sha256), (MANIFEST, record.manifest_sha256)]
+            {
+                require_digest(disk, &directory.join(name), digest)
+                    .unwrap_or_else(|error| overview.defects.add(error));
+            }
+        }
+        let mut manifests = directories
+            .iter()
+            .filter_map(|directory| read_manifest(disk, &directory.join(MANIFEST)).ok());
+        if let Some((manifest, _)) = manifests.find(|(_, sha256)| *sha256 == record.manifest_sha256)
+        {
+            listing::apply_manifest(&mut items, &manifest, overview);
+        }
+    }
+    Ok(Container { items, volumes: Some(volumes), linked_directories: Vec::new() })
+}
+
+/// Reads a file of which every destination has a copy.
+fn first_whole<T>(
+    overview: &Overview,
+    directories: &[&PathBuf],
+    read: impl Fn(&Path) -> Result<T>,
+) -> Result<T> {
+    let mut first_error = None;
+    for directory in directories {
+        match read(directory) {
+            Ok(value) => return Ok(value),
+            Err(error) => {
+                overview.defects.add(&error);
+                first_error.get_or_insert(error);
+            }
+        }
+    }
+    Err(first_error.expect("the record came from one of them"))
+}

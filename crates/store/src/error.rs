@@ -1,0 +1,85 @@
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of writing or reading a backup.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a backup could not be written or read.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] blockio::Error),
+    #[error(transparent)]
+    Stopped(#[from] blockio::Stopped),
+    #[error("could not compress: {0}")]
+    Compress(String),
+
+    #[error("the output {0:?} is not empty; give a new or empty directory, one for each backup")]
+    OutputNotEmpty(PathBuf),
+    #[error("the output {0:?} is not a directory; give a new or empty directory")]
+    OutputNotDirectory(PathBuf),
+    #[error(
+        "the output {output:?} lies inside {input:?}, which is being read; write somewhere else"
+    )]
+    OutputInsideInput { output: PathBuf, input: PathBuf },
+    #[error(
+        "the outputs {0:?} and {1:?} are the same directory, or one holds the other; give each its own"
+    )]
+    OutputsOverlap(PathBuf, PathBuf),
+    #[error("another pbackup is writing to {0:?}; give a different directory")]
+    OutputInUse(PathBuf),
+    #[error(
+        "{path:?} does not fit the tar format, whose names and link targets end at 99 bytes; use -F striped or -F plain"
+    )]
+    TooLongForTar { path: PathBuf },
+    #[error("{0:?} is a symbolic link, which only a striped backup can hold")]
+    LinkInCluster(PathBuf),
+    #[error(
+        "no room is left for the backup: {full:?} filled up; free some space, or add a destination with -o"
+    )]
+    DestinationsFull { full: Vec<PathBuf> },
+
+    #[error(
+        "{0:?} holds no backup; give a directory that `pbackup take -o` or pg_basebackup wrote"
+    )]
+    NotABackup(PathBuf),
+    #[error(
+        "the backup in {path:?} is incomplete: it has no {commit_record}, so it is still being written or was cut off; use another backup"
+    )]
+    Incomplete { path: PathBuf, commit_record: &'static str },
+    #[error(
+        "cannot tell whether the backup in {path:?} is complete: it has no pbackup.json here, and its destinations {missing:?} were not found; mount them, or name their place with --search"
+    )]
+    StateUnknown { path: PathBuf, missing: Vec<PathBuf> },
+    #[error("{path:?} needs a newer pbackup: {what}")]
+    TooNew { path: PathBuf, what: String },
+    #[error(
+        "{path:?} is a backup of a cluster with {what}; pbackup reads PostgreSQL 15 to 18 with blocks of 8192 bytes"
+    )]
+    Unsupported { path: PathBuf, what: String },
+    #[error("{path:?} is damaged: {detail}")]
+    Damaged { path: PathBuf, detail: String },
+    #[error("{file:?} in the backup {backup:?} cannot be restored: {detail}")]
+    Unreadable { backup: PathBuf, file: PathBuf, detail: String },
+    #[error(
+        "{archive:?} is compressed and has no index, so it must be unpacked first: that needs {needed} bytes, and {directory:?} has {free}; name a larger place with --temp-dir"
+    )]
+    NoScratchSpace { archive: PathBuf, directory: PathBuf, needed: u64, free: u64 },
+}
+
+impl Error {
+    pub(crate) fn damaged(path: &Path, detail: impl Display) -> Self {
+        Self::Damaged { path: path.to_owned(), detail: detail.to_string() }
+    }
+
+    /// For an error from a stream over the file at `path`: a failed call, or else bad content.
+    pub(crate) fn in_stream(path: &Path, error: io::Error) -> Self {
+        error.downcast().map_or_else(|error| Self::damaged(path, error), Self::Io)
+    }
+
+    pub(crate) fn compress(error: impl Display) -> Self {
+        Self::Compress(error.to_string())
+    }
+}

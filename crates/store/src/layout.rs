@@ -1,0 +1,84 @@
+//! The formats, and the names of the files in them.
+
+use std::ffi::OsStr;
+use std::fmt;
+
+use compress::Codec;
+use postgres::Oid;
+
+pub const BEGIN: &str = "pbackup.begin";
+pub const RECORD: &str = "pbackup.json";
+pub const CATALOG: &str = "catalog.jsonl.zst";
+pub const MANIFEST: &str = "backup_manifest";
+/// Space kept for the catalog while a destination fills.
+pub const RESERVE: &str = "pbackup.reserve";
+/// Where plain and tar backups keep our files: PostgreSQL's tools carry it along unchecked.
+pub const META_DIRECTORY: &str = "pg_wal/pbackup";
+pub const LOST_AND_FOUND: &str = "lost+found";
+/// The folder of the meta tree that holds configuration from outside the data directory.
+pub const SAVED_CONFIG: &str = "saved-config";
+
+/// A container for the logical tree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// Volumes over any number of destinations.
+    Striped,
+    /// The tree itself, which PostgreSQL can start on.
+    Plain,
+    /// The archives of `pg_basebackup -Ft`.
+    Tar,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Striped => "striped",
+            Self::Plain => "plain",
+            Self::Tar => "tar",
+        })
+    }
+}
+
+/// Volumes are numbered over all destinations, so their names never clash.
+pub fn volume_name(number: usize, codec: Codec) -> String {
+    format!("volume-{number:04}.tar{}", codec.suffix())
+}
+
+pub fn is_volume_name(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"volume-0")
+}
+
+/// One archive of the tar format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Archive {
+    Base,
+    Wal,
+    Tablespace(Oid),
+}
+
+impl Archive {
+    pub fn file_name(self, codec: Codec) -> String {
+        match self {
+            Self::Base => format!("base.tar{}", codec.suffix()),
+            Self::Wal => format!("pg_wal.tar{}", codec.suffix()),
+            Self::Tablespace(oid) => format!("{oid}.tar{}", codec.suffix()),
+        }
+    }
+
+    pub fn parse(name: &OsStr) -> Option<(Self, Codec)> {
+        let (stem, extension) = name.to_str()?.split_once('.')?;
+        let codec = match extension {
+            "tgz" => Codec::Gzip,
+            _ => Codec::ALL
+                .into_iter()
+                .find(|codec| extension.strip_prefix("tar") == Some(codec.suffix()))?,
+        };
+        let archive = match stem {
+            "base" => Self::Base,
+            "pg_wal" => Self::Wal,
+            oid => Self::Tablespace(Oid(oid.parse().ok()?)),
+        };
+        Some((archive, codec))
+    }
+}

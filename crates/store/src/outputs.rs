@@ -1,0 +1,166 @@
+//! Output directories: refused before anything is written, and cleaned up unless committed.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use blockio::{Disk, File, Mode, SyncQueue, if_exists};
+
+use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, RECORD};
+use crate::{Error, Result};
+
+/// Directories that are new or empty, distinct, and outside every input. Nothing is written yet.
+pub struct Outputs {
+    disk: Disk,
+    paths: Vec<PathBuf>,
+}
+
+impl Outputs {
+    /// Checks `outputs` against each other and against `inputs`, the directories that are read.
+    pub fn check(disk: &Disk, outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<Self> {
+        let mut input_ids = Vec::new();
+        for input in inputs {
+            input_ids.extend(identity(disk, input)?.map(|id| (id, input)));
+        }
+        let mut paths: Vec<PathBuf> = Vec::new();
+        for output in outputs {
+            let path = resolve(disk, output)?;
+            if let Some(at) =
+                paths.iter().position(|other| path.starts_with(other) || other.starts_with(&path))
+            {
+                return Err(Error::OutputsOverlap(outputs[at].clone(), output.clone()));
+            }
+            // Identities see through bind mounts, which paths do not.
+            for ancestor in path.ancestors() {
+                let id = identity(disk, ancestor)?;
+                if let Some((_, input)) =
+                    input_ids.iter().find(|(input_id, _)| Some(*input_id) == id)
+                {
+                    return Err(Error::OutputInsideInput {
+                        output: output.clone(),
+                        input: input.to_path_buf(),
+                    });
+                }
+            }
+            match if_exists(disk.metadata(&path))? {
+                Some(metadata) if !metadata.is_dir() => {
+                    return Err(Error::OutputNotDirectory(output.clone()));
+                }
+                Some(_) => require_empty(disk, &path)?,
+                None => {}
+            }
+            paths.push(path);
+        }
+        Ok(Self { disk: disk.clone(), paths })
+    }
+
+    /// The outputs in their order, absolute and without links.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// Creates and locks the directories, and asks `sync` to make them durable.
+    pub(crate) fn claim(&self, mode: Mode, sync: &SyncQueue) -> Result<Claim> {
+        let mut claim = Claim { disk: self.disk.clone(), created: Vec::new(), held: Vec::new() };
+        for path in &self.paths {
+            claim.create(path, mode, sync)?;
+            let lock = self
+                .disk
+                .try_lock_directory(path)?
+                .ok_or_else(|| Error::OutputInUse(path.clone()))?;
+            // Only now, under the lock, is all that appears in it ours to delete.
+            require_empty(&self.disk, path)?;
+            claim.held.push(lock);
+            match self.disk.set_mode(path, mode) {
+                // A mount point may be another user's. What we put in it is private all the same.
+                Err(error) if error.is_permission_denied() => {}
+                result => result?,
+            }
+            sync.directory(path)?;
+        }
+        Ok(claim)
+    }
+}
+
+/// Output directories in use. Dropping it removes all that was written, unless it is kept.
+pub(crate) struct Claim {
+    disk: Disk,
+    /// Directories that we made, parents first.
+    created: Vec<PathBuf>,
+    held: Vec<File>,
+}
+
+impl Claim {
+    fn create(&mut self, path: &Path, mode: Mode, sync: &SyncQueue) -> Result<()> {
+        let Some(parent) = path.parent() else { return Ok(()) };
+        if if_exists(self.disk.metadata(path))?.is_none() {
+            self.create(parent, mode, sync)?;
+            match self.disk.make_directory(path, mode) {
+                // Backups that start together may share a new parent.
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
+                result => result.map(|()| self.created.push(path.to_owned()))?,
+            }
+            sync.directory(parent)?;
+        }
+        Ok(())
+    }
+
+    pub fn keep(mut self) {
+        self.held.clear();
+        self.created.clear();
+    }
+}
+
+impl Drop for Claim {
+    /// Goes on after errors, and starts with what makes a directory look complete or start.
+    fn drop(&mut self) {
+        for name in [RECORD, MANIFEST, postgres::control::PATH] {
+            for directory in &self.held {
+                let path = directory.path().join(name);
+                // In a restored tree, `global` may be a link that leads anywhere.
+                let parent =
+                    path.parent().and_then(|parent| self.disk.symlink_metadata(parent).ok());
+                if parent.is_some_and(|parent| parent.is_dir()) {
+                    let _ = self.disk.remove_file(&path);
+                }
+            }
+        }
+        for directory in &self.held {
+            let mut names = self.disk.list(directory.path()).unwrap_or_default();
+            names.sort_by_key(|name| name == BEGIN);
+            for name in names.iter().filter(|name| *name != LOST_AND_FOUND) {
+                let _ = self.disk.remove_tree(&directory.path().join(name));
+            }
+        }
+        for path in self.created.iter().rev() {
+            let _ = self.disk.remove_directory(path);
+        }
+    }
+}
+
+fn require_empty(disk: &Disk, path: &Path) -> Result<()> {
+    if disk.list(path)?.iter().any(|name| name != LOST_AND_FOUND) {
+        return Err(Error::OutputNotEmpty(path.to_owned()));
+    }
+    Ok(())
+}
+
+fn identity(disk: &Disk, path: &Path) -> Result<Option<(u64, u64)>> {
+    Ok(if_exists(disk.metadata(path))?.map(|metadata| (metadata.dev(), metadata.ino())))
+}
+
+/// The absolute path without links that `path` will have once it is created.
+fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
+    let mut resolved =
+        if path.is_absolute() { PathBuf::new() } else { disk.canonicalize(".".as_ref())? };
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(resolved.pop()),
+            name => {
+                resolved.push(name);
+                resolved = if_exists(disk.canonicalize(&resolved))?.unwrap_or(resolved);
+            }
+        }
+    }
+    Ok(resolved)
+}

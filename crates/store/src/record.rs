@@ -1,0 +1,247 @@
+//! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
+//!
+//! Both are JSON whose last line holds the SHA-256 of all lines before it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use blockio::Disk;
+use compress::Codec;
+use jiff::Timestamp;
+use postgres::manifest::{Digest, WalRange};
+use postgres::{Lsn, Major, SystemIdentifier, Timeline};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Format, Permissions, Result};
+
+/// The version of everything that pbackup stores.
+pub const FORMAT_VERSION: u32 = 1;
+const BYTES_MAX: usize = 16 << 20;
+
+/// Names one backup: the time at which its writing began, and a random part.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct BackupId(String);
+
+impl BackupId {
+    pub(crate) fn generate() -> Self {
+        Self(format!(
+            "{}-{:012x}",
+            Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
+            fastrand::u64(..1 << 48)
+        ))
+    }
+}
+
+impl TryFrom<String> for BackupId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        (plain && (1..=64).contains(&text.len())).then_some(Self(text)).ok_or("not a backup id")
+    }
+}
+
+impl fmt::Display for BackupId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The commit record of a striped backup, and our metadata in the other formats.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub(crate) format_version: u32,
+    /// This backup.
+    pub id: BackupId,
+    /// The state of the source that it holds: the Manifest-Checksum of the backup as first taken.
+    pub state_id: Digest,
+    /// The container.
+    pub format: Format,
+    /// The codec of its volumes or archives.
+    pub codec: Codec,
+    /// The codec with its settings, for people.
+    pub compression: String,
+    /// On how many destinations each piece lies.
+    pub copies: usize,
+    /// What was backed up, and when.
+    pub origin: Origin,
+    /// The number of files in the data tree.
+    pub files: u64,
+    /// Their size before compression.
+    pub bytes: u64,
+    /// Where it was written.
+    pub destinations: Vec<Destination>,
+    pub(crate) manifest_checksum: Digest,
+    pub(crate) manifest_sha256: Digest,
+    pub(crate) catalog_sha256: Digest,
+}
+
+/// What a backup was taken from. Combining keeps the newest input's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// What kind of source it was.
+    pub kind: SourceKind,
+    /// Its directory; empty if unknown.
+    #[serde(with = "crate::path")]
+    pub path: PathBuf,
+    /// The user's label.
+    pub label: String,
+    /// When reading began; unknown for a backup by pg_basebackup.
+    pub started: Option<Timestamp>,
+    /// When the last byte had been read.
+    pub finished: Option<Timestamp>,
+    /// Who may read the backup and what is restored from it.
+    pub permissions: Permissions,
+    /// Absent for an ordinary directory.
+    pub cluster: Option<ClusterFacts>,
+    /// What a person should know before relying on it: damaged pages, files that changed.
+    pub alarms: Vec<String>,
+}
+
+/// What `take` read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceKind {
+    /// A running primary.
+    Primary,
+    /// A running standby.
+    Standby,
+    /// A cluster that was shut down cleanly.
+    Stopped,
+    /// Plain files.
+    Directory,
+}
+
+/// The identity and position of a cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterFacts {
+    /// Shared by a cluster, its standbys and its restores.
+    pub system_identifier: SystemIdentifier,
+    /// PostgreSQL's major version.
+    pub major: Major,
+    /// The timeline of `start_lsn`.
+    pub timeline: Timeline,
+    /// Where recovery begins.
+    pub start_lsn: Lsn,
+    /// Where it becomes consistent.
+    pub end_lsn: Lsn,
+    /// The WAL between the two, by timeline, as in the manifest.
+    pub wal_ranges: Vec<WalRange>,
+    /// Whether that WAL is in the backup.
+    pub wal_included: bool,
+    /// Source pages that failed their checksum.
+    pub damaged_pages: u64,
+    /// `pg_control` holds its own CRC, which makes the CRC of the whole file a constant.
+    pub control_sha256: Digest,
+}
+
+/// One output directory, and how it performed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Destination {
+    /// Where it was when written; only a hint for finding it.
+    #[serde(with = "crate::path")]
+    pub path: PathBuf,
+    /// The bytes of its volumes, archives or files.
+    pub bytes: u64,
+    /// How fast its device wrote while it had something to write; zero if unknown.
+    pub bytes_per_second: u64,
+    /// It filled up, and the others took the rest.
+    pub filled_up: bool,
+}
+
+/// Written first, so that even a cut-off backup names all its destinations.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Begin {
+    pub format_version: u32,
+    pub id: BackupId,
+    /// Which of `destinations` this directory is.
+    pub destination: usize,
+    pub destinations: Vec<Place>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Place(#[serde(with = "crate::path")] pub PathBuf);
+
+pub(crate) fn seal(value: &impl Serialize) -> Vec<u8> {
+    let text = serde_json::to_string_pretty(value).expect("our types always serialize");
+    let body = format!("{},\n", text.strip_suffix("\n}").expect("a struct is an object"));
+    [body.as_bytes(), last_line(body.as_bytes()).as_bytes()].concat()
+}
+
+fn last_line(body: &[u8]) -> String {
+    format!("  \"checksum\": \"{}\"}}\n", Digest::of(body))
+}
+
+pub(crate) fn read_sealed<T: DeserializeOwned>(disk: &Disk, path: &Path) -> Result<T> {
+    unseal(&disk.read(path, BYTES_MAX)?, path)
+}
+
+fn unseal<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format_version: u32,
+        codec: Option<String>,
+    }
+    let (body, seal) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
+    if seal != last_line(body).as_bytes() {
+        return Err(Error::damaged(path, "its checksum does not match"));
+    }
+    let too_new = |what| Err(Error::TooNew { path: path.to_owned(), what });
+    match serde_json::from_slice(bytes).map_err(|error| Error::damaged(path, error))? {
+        Versioned { format_version, .. } if format_version != FORMAT_VERSION => too_new(format!(
+            "it has format version {format_version}, and this one reads {FORMAT_VERSION}"
+        )),
+        Versioned { codec: Some(name), .. }
+            if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
+        {
+            too_new(format!("this one lacks the codec {name:?}"))
+        }
+        _ => serde_json::from_slice(bytes).map_err(|error| Error::damaged(path, error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn begin() -> Begin {
+        let destinations = vec![Place("/mnt/a".into())];
+        Begin {
+            format_version: FORMAT_VERSION,
+            id: BackupId::generate(),
+            destination: 0,
+            destinations,
+        }
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_is_noticed() {
+        let (begin, path) = (begin(), Path::new("begin"));
+        let sealed = seal(&begin);
+        assert_eq!(unseal::<Begin>(&sealed, path).unwrap(), begin);
+        for at in 0..sealed.len() {
+            assert!(unseal::<Begin>(&sealed[..at], path).is_err());
+            for bit in 0..8 {
+                let mut damaged = sealed.clone();
+                damaged[at] ^= 1 << bit;
+                assert!(unseal::<Begin>(&damaged, path).is_err());
+            }
+        }
+    }
+
+    #[test]
+    fn a_newer_version_or_codec_is_refused_by_name() {
+        for (value, name) in [
+            (json!({"format_version": 2}), "format version 2"),
+            (json!({"format_version": 1, "codec": "brotli"}), "codec \"brotli\""),
+        ] {
+            let message =
+                unseal::<Record>(&seal(&value), Path::new("record")).unwrap_err().to_string();
+            assert!(message.contains("newer pbackup") && message.contains(name), "{message}");
+        }
+    }
+}

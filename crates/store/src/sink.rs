@@ -1,0 +1,197 @@
+//! Writing a tree into a container.
+//!
+//! The calls come in this order:
+//! 1. [`Sink::admit`] for each planned entry, then [`Sink::expect`] once.
+//! 2. [`Sink::announce`] for each entry, a directory before what it holds. Then its pieces, in
+//!    batches, through the [`Packer`] of any worker.
+//! 3. [`Sink::commit`]. A sink that is dropped instead removes all that it wrote.
+
+mod balancer;
+mod frame;
+mod meter;
+mod plain;
+mod seal;
+mod striped;
+mod tar;
+mod threads;
+mod tree;
+mod volume;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use blockio::{Buffer, Crc, Disk, Durability, Stop};
+use compress::Spec;
+use postgres::Oid;
+use postgres::checksum::Checksum;
+use postgres::manifest::Digest;
+
+use crate::{
+    Cataloged, Destination, Entry, Format, FrameNumber, Origin, Outputs, Permissions, Record,
+    Result, SourceKind,
+};
+
+/// A range of a file, or a whole entry without content.
+#[derive(Clone)]
+pub struct Piece {
+    /// What it is a piece of.
+    pub entry: Arc<Entry>,
+    /// Where it starts in the file.
+    pub offset: u64,
+    /// Its length; at most [`PIECE_BYTES`](crate::PIECE_BYTES).
+    pub bytes: usize,
+}
+
+impl Piece {
+    /// Whether it is all of its entry.
+    pub fn is_whole(&self) -> bool {
+        self.bytes as u64 == self.entry.size()
+    }
+
+    fn is_last(&self) -> bool {
+        self.offset + self.bytes as u64 == self.entry.size()
+    }
+}
+
+/// Pieces of different lanes never share a batch, and one thread feeds a lane at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lane(Option<crate::layout::Archive>);
+
+/// The size of what is about to be written.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outlook {
+    /// The number of entries.
+    pub entries: u64,
+    /// The sum of their sizes.
+    pub bytes: u64,
+    /// The sum of the lengths of their paths.
+    pub path_bytes: u64,
+}
+
+/// A container that is being written.
+pub trait Sink: Sync {
+    /// Refuses an entry that this format cannot hold.
+    fn admit(&self, _entry: &Entry) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says how much is coming. It is an estimate.
+    fn expect(&self, _outlook: Outlook) -> Result<()> {
+        Ok(())
+    }
+
+    /// Readies the place of an entry, and says which lane its pieces take.
+    fn announce(&self, _entry: &Entry) -> Result<Lane> {
+        Ok(Lane::default())
+    }
+
+    /// One for each worker.
+    fn packer(&self) -> Result<Box<dyn Packer + '_>>;
+
+    /// After `Ok`, the output is complete and as durable as was asked.
+    fn commit(self: Box<Self>, contents: Contents) -> Result<Written>;
+}
+
+/// Takes one worker's pieces.
+pub trait Packer {
+    /// Gives the place for the bytes of `piece`. They are dropped unless `keep` follows.
+    fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]>;
+
+    /// Keeps the reserved piece. If pieces lie in frames, returns its offset in this batch's.
+    fn keep(&mut self, piece: &Piece, crc: Crc) -> Result<Option<u32>>;
+
+    /// Ends a batch. Batches are numbered from zero in the order in which they were fed.
+    fn finish_batch(&mut self, _number: FrameNumber, _lane: Lane) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An entry that went through a sink.
+pub struct Stored {
+    /// What the catalog says of it.
+    pub cataloged: Cataloged,
+    /// What the manifest says of it.
+    pub checksum: Option<Checksum>,
+}
+
+/// All that a commit has to write down.
+pub struct Contents {
+    /// In the order of [`Entry::key`].
+    pub entries: Vec<Stored>,
+    /// Where the tree came from.
+    pub origin: Origin,
+    /// The state that the tree holds, if an earlier backup named it.
+    pub state_id: Option<Digest>,
+}
+
+/// What a commit left.
+pub struct Written {
+    /// Absent if the output is a bare tree, not a backup.
+    pub record: Option<Record>,
+    /// Each output directory.
+    pub destinations: Vec<Destination>,
+}
+
+/// How to write.
+pub struct Settings {
+    /// The way to the files.
+    pub disk: Disk,
+    /// Ends the writers' waits, and takes their failures.
+    pub stop: Stop,
+    /// The container.
+    pub format: Format,
+    /// The codec; none for plain.
+    pub compression: Spec,
+    /// What the tree is of. An ordinary directory in the plain format is the bare tree.
+    pub source: SourceKind,
+    /// Who may read the output.
+    pub permissions: Permissions,
+    /// How it is made durable.
+    pub durability: Durability,
+    /// The number of workers that will feed it.
+    pub jobs: usize,
+    /// Writers for each device, if the user chose.
+    pub writers: Option<usize>,
+    /// On how many destinations each piece of a striped backup lies.
+    pub copies: usize,
+    /// Whether a plain cluster gets a manifest, and with it our metadata.
+    pub manifest: bool,
+    /// The tablespaces of a plain cluster. Their directories are the last of the outputs.
+    pub tablespaces: Vec<Oid>,
+}
+
+/// Claims `outputs`, and starts to write there.
+pub fn create(outputs: &Outputs, settings: Settings) -> Result<Box<dyn Sink>> {
+    Ok(match settings.format {
+        Format::Striped => Box::new(striped::Striped::create(outputs, settings)?),
+        Format::Plain => Box::new(plain::Plain::create(outputs, settings)?),
+        Format::Tar => Box::new(tar::Tar::create(outputs, settings)?),
+    })
+}
+
+/// The sink that writes nothing, for reading a tree only to check it.
+pub struct Discard;
+
+impl Sink for Discard {
+    fn packer(&self) -> Result<Box<dyn Packer + '_>> {
+        Ok(Box::new(Buffer::with_capacity(crate::PIECE_BYTES)))
+    }
+
+    fn commit(self: Box<Self>, _: Contents) -> Result<Written> {
+        Ok(Written { record: None, destinations: Vec::new() })
+    }
+}
+
+impl Packer for Buffer {
+    fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]> {
+        Ok(self.reset_to(piece.bytes))
+    }
+
+    fn keep(&mut self, _: &Piece, _: Crc) -> Result<Option<u32>> {
+        Ok(None)
+    }
+}
+
+fn destination(path: PathBuf, bytes: u64, meter: &meter::Meter) -> Destination {
+    Destination { path, bytes, bytes_per_second: meter.overall_speed() as u64, filled_up: false }
+}

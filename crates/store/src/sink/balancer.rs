@@ -1,0 +1,196 @@
+//! Which destination takes which frame.
+//!
+//! Nothing is assigned. A device's writer pulls a frame when its last write has reached the
+//! device, so each device gets as much as it absorbs. This module only decides; it does no I/O and
+//! reads no clock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::meter::Meter;
+
+/// What the balancer needs to know of a frame.
+pub trait Load {
+    /// Its length as stored.
+    fn bytes(&self) -> usize;
+    /// Its length before compression.
+    fn source_bytes(&self) -> usize;
+}
+
+/// An index into the devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceId(pub usize);
+
+pub struct Share {
+    pub device: DeviceId,
+    /// Written or being written.
+    pub bytes: u64,
+    pub full: bool,
+}
+
+struct Job<T> {
+    frame: Arc<T>,
+    /// The destinations that have it or are writing it.
+    holders: Vec<usize>,
+    written: usize,
+}
+
+/// One copy of a frame, for a writer to put on `destination`.
+pub struct Task<T> {
+    pub frame: Arc<T>,
+    pub destination: usize,
+}
+
+/// Too few destinations have room for a frame.
+#[derive(Debug)]
+pub struct NoRoom;
+
+pub struct Balancer<T> {
+    shares: Vec<Share>,
+    meters: Vec<Meter>,
+    copies: usize,
+    /// A job stays until all its copies are written, so that a full disk can hand one back.
+    jobs: VecDeque<Job<T>>,
+    expected_source_bytes: u64,
+    seen_source_bytes: u64,
+    seen_bytes: u64,
+}
+
+impl<T: Load> Balancer<T> {
+    /// `devices` gives the device of each destination; their numbers have no gaps.
+    pub fn new(devices: &[DeviceId], copies: usize) -> Self {
+        let device_count = devices.iter().map(|device| device.0 + 1).max().unwrap_or(0);
+        Self {
+            shares: devices.iter().map(|&device| Share { device, bytes: 0, full: false }).collect(),
+            meters: (0..device_count).map(|_| Meter::default()).collect(),
+            copies,
+            jobs: VecDeque::new(),
+            expected_source_bytes: 0,
+            seen_source_bytes: 0,
+            seen_bytes: 0,
+        }
+    }
+
+    pub fn expect(&mut self, source_bytes: u64) {
+        self.expected_source_bytes = source_bytes;
+    }
+
+    pub fn push(&mut self, frame: T) -> Result<(), NoRoom> {
+        self.seen_source_bytes += frame.source_bytes() as u64;
+        self.seen_bytes += frame.bytes() as u64;
+        self.jobs.push_back(Job { frame: Arc::new(frame), holders: Vec::new(), written: 0 });
+        self.check_room()
+    }
+
+    /// The number of frames that still need a writer.
+    pub fn waiting(&self) -> usize {
+        self.jobs.iter().filter(|job| job.holders.len() < self.copies).count()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub fn shares(&self) -> &[Share] {
+        &self.shares
+    }
+
+    pub fn meter(&self, device: DeviceId) -> &Meter {
+        &self.meters[device.0]
+    }
+
+    /// The oldest frame that `device` should write now.
+    pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Task<T>> {
+        let (index, destination) = self.jobs.iter().enumerate().find_map(|(index, job)| {
+            let on_device = self.candidates(job).filter(|&at| self.shares[at].device == device);
+            let destination = on_device.min_by_key(|&at| self.shares[at].bytes)?;
+            self.is_in_time(device, job, now).then_some((index, destination))
+        })?;
+        let job = &mut self.jobs[index];
+        job.holders.push(destination);
+        self.shares[destination].bytes += job.frame.bytes() as u64;
+        self.meters[device.0].begin(job.frame.bytes(), now);
+        Some(Task { frame: Arc::clone(&job.frame), destination })
+    }
+
+    pub fn written(&mut self, task: Task<T>, now: Instant) {
+        let index = self.end(&task, now);
+        self.jobs[index].written += 1;
+        if self.jobs[index].written == self.copies {
+            self.jobs.remove(index);
+        }
+    }
+
+    /// Retires the task's destination, and hands the frame to the others.
+    pub fn did_not_fit(&mut self, task: Task<T>, now: Instant) -> Result<(), NoRoom> {
+        let index = self.end(&task, now);
+        self.jobs[index].holders.retain(|&holder| holder != task.destination);
+        self.shares[task.destination].bytes -= task.frame.bytes() as u64;
+        self.retire(task.destination)
+    }
+
+    pub fn retire(&mut self, destination: usize) -> Result<(), NoRoom> {
+        self.shares[destination].full = true;
+        self.check_room()
+    }
+
+    fn end(&mut self, task: &Task<T>, now: Instant) -> usize {
+        self.meters[self.shares[task.destination].device.0].end(task.frame.bytes(), now);
+        let index = self.jobs.iter().position(|job| Arc::ptr_eq(&job.frame, &task.frame));
+        index.expect("a job stays while it is being written")
+    }
+
+    fn check_room(&self) -> Result<(), NoRoom> {
+        let stuck =
+            |job: &Job<T>| job.holders.len() < self.copies && self.candidates(job).next().is_none();
+        if self.jobs.iter().any(stuck) { Err(NoRoom) } else { Ok(()) }
+    }
+
+    /// The destinations that may take the next copy: on a device without one, if there is any.
+    fn candidates(&self, job: &Job<T>) -> impl Iterator<Item = usize> {
+        let is_open = move |at: &usize| {
+            job.holders.len() < self.copies && !self.shares[*at].full && !job.holders.contains(at)
+        };
+        let is_apart = move |at: usize| {
+            job.holders.iter().all(|&held| self.shares[held].device != self.shares[at].device)
+        };
+        let open = (0..self.shares.len()).filter(is_open);
+        let any_apart = open.clone().any(is_apart);
+        open.filter(move |&at| !any_apart || is_apart(at))
+    }
+
+    /// Near the end, a slow device must leave a frame to those that will have it written sooner.
+    /// The device that would be first always passes, so every frame is taken.
+    fn is_in_time(&self, device: DeviceId, job: &Job<T>, now: Instant) -> bool {
+        let meter = self.meter(device);
+        let Some(speed) = meter.recent_speed() else {
+            return meter.writes_in_flight() == 0;
+        };
+        let bytes = job.frame.bytes() as f64;
+        let (mut soonest, mut rival_speed, mut rival_backlog) = (f64::INFINITY, 0.0, 0.0);
+        for (index, rival) in self.meters.iter().enumerate().filter(|(index, _)| *index != device.0)
+        {
+            let may_take = self.candidates(job).any(|at| self.shares[at].device.0 == index);
+            if let Some(speed) = rival.recent_speed().filter(|_| may_take) {
+                soonest = soonest.min((rival.backlog_bytes(now) + bytes) / speed);
+                rival_speed += speed;
+                rival_backlog += rival.backlog_bytes(now);
+            }
+        }
+        let rivals_end = (self.remaining_bytes() + rival_backlog) / rival_speed;
+        rival_speed == 0.0 || (meter.backlog_bytes(now) + bytes) / speed <= rivals_end.max(soonest)
+    }
+
+    /// All that no writer has taken yet, supposing that the rest compresses as the start did.
+    fn remaining_bytes(&self) -> f64 {
+        let unseen = self.expected_source_bytes.saturating_sub(self.seen_source_bytes) as f64;
+        let ratio = self.seen_bytes as f64 / self.seen_source_bytes.max(1) as f64;
+        let queued: usize =
+            self.jobs.iter().map(|job| job.frame.bytes() * (self.copies - job.holders.len())).sum();
+        unseen * ratio * self.copies as f64 + queued as f64
+    }
+}
+
+#[cfg(test)]
+mod tests;

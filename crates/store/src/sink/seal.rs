@@ -1,0 +1,99 @@
+//! The files that describe a finished tree: the catalog, the manifest and the record.
+
+use std::io::{self, BufWriter, Write};
+
+use blockio::File;
+use postgres::manifest::{self, Digest};
+
+use super::{Contents, Settings};
+use crate::catalog::{self, Volume};
+use crate::digest::Digesting;
+use crate::record::FORMAT_VERSION;
+use crate::{Area, BackupId, Destination, Error, Record, Result};
+
+const WRITE_BYTES: usize = 1 << 20;
+
+/// What binds a record to the catalog and the manifest beside it.
+#[derive(Clone, Copy)]
+pub struct Digests {
+    manifest_checksum: Digest,
+    manifest_sha256: Digest,
+    catalog_sha256: Digest,
+}
+
+impl Contents {
+    /// Fills the two files. The same contents always give the same bytes.
+    pub(super) fn describe(
+        &self,
+        volumes: &[Volume],
+        catalog: &File,
+        manifest: &File,
+    ) -> Result<Digests> {
+        let entries = self.entries.iter().map(|stored| &stored.cataloged);
+        let ((), catalog_sha256) = fill(catalog, |out| catalog::write(out, volumes, entries))?;
+        let (manifest_checksum, manifest_sha256) = fill(manifest, |out| self.write_manifest(out))?;
+        Ok(Digests { manifest_checksum, manifest_sha256, catalog_sha256 })
+    }
+
+    fn write_manifest(&self, out: impl Write) -> io::Result<Digest> {
+        let cluster = self.origin.cluster.as_ref();
+        // The tools of 15 and 16 read only version 1, which has no system identifier.
+        let identifier = cluster
+            .filter(|facts| facts.major.has_summaries())
+            .map(|facts| facts.system_identifier);
+        let mut writer = manifest::Writer::new(out, identifier)?;
+        for stored in &self.entries {
+            let entry = &stored.cataloged.entry;
+            // As with pg_basebackup, WAL is not listed. The catalog has its checksums.
+            if entry.area == Area::Data
+                && entry.file().is_some()
+                && !(cluster.is_some() && entry.is_in_wal())
+            {
+                writer.file(&manifest::File {
+                    path: entry.path.clone(),
+                    size: entry.size(),
+                    modified: Some(entry.attributes.modified),
+                    checksum: stored.checksum.clone(),
+                })?;
+            }
+        }
+        Ok(writer.finish(cluster.map_or(&[], |facts| &facts.wal_ranges))?.1)
+    }
+
+    pub(super) fn record(
+        &self,
+        id: BackupId,
+        settings: &Settings,
+        digests: Digests,
+        destinations: Vec<Destination>,
+    ) -> Record {
+        let entries = self.entries.iter().map(|stored| &stored.cataloged.entry);
+        let files =
+            entries.filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
+        Record {
+            format_version: FORMAT_VERSION,
+            id,
+            state_id: self.state_id.unwrap_or(digests.manifest_checksum),
+            format: settings.format,
+            codec: settings.compression.codec(),
+            compression: settings.compression.to_string(),
+            copies: settings.copies,
+            origin: self.origin.clone(),
+            files: files.clone().count() as u64,
+            bytes: files.map(|file| file.size).sum(),
+            destinations,
+            manifest_checksum: digests.manifest_checksum,
+            manifest_sha256: digests.manifest_sha256,
+            catalog_sha256: digests.catalog_sha256,
+        }
+    }
+}
+
+fn fill<T>(file: &File, body: impl FnOnce(&mut dyn Write) -> io::Result<T>) -> Result<(T, Digest)> {
+    let mut digesting = Digesting::new(file.cursor());
+    let mut out = BufWriter::with_capacity(WRITE_BYTES, &mut digesting);
+    let result = body(&mut out).and_then(|value| out.flush().map(|()| value));
+    // Dropping the writer would try a failed write again.
+    drop(out.into_parts());
+    Ok((result.map_err(|error| Error::in_stream(file.path(), error))?, digesting.finish()))
+}

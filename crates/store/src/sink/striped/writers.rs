@@ -1,0 +1,222 @@
+//! The threads that pull frames from the balancer and append them to volumes.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use blockio::{Disk, Mode, Stop, SyncQueue, in_parallel};
+use compress::Codec;
+use parking_lot::{Condvar, Mutex};
+
+use crate::catalog::Volume;
+use crate::layout::volume_name;
+use crate::sink::balancer::{Balancer, DeviceId, Load, Task};
+use crate::sink::frame::{self, Sealed};
+use crate::sink::threads::Threads;
+use crate::sink::volume::VolumeWriter;
+use crate::sink::{Settings, destination};
+use crate::{Destination, Error, Result};
+
+/// While one write is finishing, the next is already queued at the device.
+const WRITERS_PER_DEVICE: usize = 2;
+
+impl Load for Sealed {
+    fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn source_bytes(&self) -> usize {
+        self.frame.decoded_bytes as usize
+    }
+}
+
+struct State {
+    balancer: Balancer<Sealed>,
+    /// For each destination, the volumes that no thread is writing to.
+    idle_volumes: Vec<Vec<VolumeWriter>>,
+    /// No more frames will come.
+    closed: bool,
+    abandoned: bool,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    stop: Stop,
+    disk: Disk,
+    paths: Vec<PathBuf>,
+    mode: Mode,
+    codec: Codec,
+    volume_count: AtomicUsize,
+    waiting_max: usize,
+}
+
+pub struct Writers {
+    shared: Arc<Shared>,
+    threads: Threads,
+}
+
+/// Every frame is written, and the volumes are still open.
+pub struct Drained(Arc<Shared>);
+
+impl Writers {
+    pub fn start(paths: &[PathBuf], settings: &Settings) -> Result<Self> {
+        let (mut device_numbers, mut devices) = (Vec::new(), Vec::new());
+        for path in paths {
+            let number = settings.disk.metadata(path)?.dev();
+            if !device_numbers.contains(&number) {
+                device_numbers.push(number);
+            }
+            devices.extend(device_numbers.iter().position(|known| *known == number).map(DeviceId));
+        }
+        let balancer = Balancer::new(&devices, settings.copies);
+        let idle_volumes = paths.iter().map(|_| Vec::new()).collect();
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { balancer, idle_volumes, closed: false, abandoned: false }),
+            changed: Condvar::new(),
+            stop: settings.stop.clone(),
+            disk: settings.disk.clone(),
+            paths: paths.to_vec(),
+            mode: settings.permissions.file(),
+            codec: settings.compression.codec(),
+            volume_count: AtomicUsize::new(0),
+            waiting_max: settings.copies + 1,
+        });
+        // Each destination has a volume even if it never takes a frame, so the recipe's glob holds.
+        for destination in 0..paths.len() {
+            let volume = shared.create_volume(destination)?;
+            shared.state.lock().idle_volumes[destination].push(volume);
+        }
+        let mut threads = Threads::new(&settings.stop);
+        for device in (0..device_numbers.len()).map(DeviceId) {
+            for _ in 0..settings.writers.unwrap_or(WRITERS_PER_DEVICE) {
+                let shared = Arc::clone(&shared);
+                threads.spawn(move || shared.write_frames(device));
+            }
+        }
+        Ok(Self { shared, threads })
+    }
+
+    pub fn expect(&self, source_bytes: u64) {
+        self.shared.state.lock().balancer.expect(source_bytes);
+    }
+
+    pub fn retire(&self, destination: usize) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.balancer.retire(destination).map_err(|_| self.shared.no_room(&state))
+    }
+
+    /// Waits until the queue has room.
+    pub fn push(&self, frame: Sealed) -> Result<()> {
+        let shared = &self.shared;
+        let mut state = shared.state.lock();
+        while state.balancer.waiting() >= shared.waiting_max {
+            shared.stop.wait(&shared.changed, &mut state)?;
+        }
+        state.balancer.push(frame).map_err(|_| shared.no_room(&state))?;
+        shared.changed.notify_all();
+        Ok(())
+    }
+
+    pub fn drain(mut self) -> Result<Drained> {
+        let mut state = self.shared.state.lock();
+        state.closed = true;
+        state.balancer.expect(0);
+        drop(state);
+        self.shared.changed.notify_all();
+        self.threads.join()?;
+        Ok(Drained(Arc::clone(&self.shared)))
+    }
+}
+
+impl Drop for Writers {
+    fn drop(&mut self) {
+        self.shared.state.lock().abandoned = true;
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Drained {
+    /// Ends every volume, and hands it to `sync`.
+    pub fn close(
+        self,
+        settings: &Settings,
+        sync: &SyncQueue,
+    ) -> Result<(Vec<Volume>, Vec<Destination>)> {
+        let mut state = self.0.state.lock();
+        let end = frame::end_of_archive(settings.compression)?;
+        let open: Vec<_> = state.idle_volumes.drain(..).map(Mutex::new).collect();
+        let volumes = in_parallel(&open, open.len(), |volumes| {
+            let close = |mut volume: VolumeWriter| {
+                volume.append(&end)?;
+                volume.finish(sync)
+            };
+            volumes.lock().drain(..).map(close).collect::<Result<Vec<_>>>()
+        })?;
+        let shares = state.balancer.shares().iter().zip(&self.0.paths).zip(&volumes);
+        let destinations = shares.map(|((share, path), volumes)| {
+            let bytes = volumes.iter().map(Volume::bytes).sum();
+            Destination {
+                filled_up: share.full,
+                ..destination(path.clone(), bytes, state.balancer.meter(share.device))
+            }
+        });
+        let destinations = destinations.collect();
+        let mut volumes: Vec<_> = volumes.into_iter().flatten().collect();
+        volumes.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok((volumes, destinations))
+    }
+}
+
+impl Shared {
+    fn write_frames(&self, device: DeviceId) -> Result<()> {
+        let mut state = self.state.lock();
+        while !(state.abandoned || state.closed && state.balancer.is_drained()) {
+            self.stop.check()?;
+            let Some(task) = state.balancer.take(device, Instant::now()) else {
+                self.stop.wait(&self.changed, &mut state)?;
+                continue;
+            };
+            self.changed.notify_all();
+            let mut volume = state.idle_volumes[task.destination].pop();
+            let result =
+                parking_lot::MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
+            state.idle_volumes[task.destination].extend(volume);
+            match result {
+                Ok(()) => state.balancer.written(task, Instant::now()),
+                Err(error) if error.is_out_of_space() => {
+                    state
+                        .balancer
+                        .did_not_fit(task, Instant::now())
+                        .map_err(|_| self.no_room(&state))?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+            self.changed.notify_all();
+        }
+        Ok(())
+    }
+
+    fn write(&self, task: &Task<Sealed>, volume: &mut Option<VolumeWriter>) -> blockio::Result<()> {
+        match volume {
+            Some(volume) => volume,
+            None => volume.insert(self.create_volume(task.destination)?),
+        }
+        .append(&task.frame)
+    }
+
+    fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
+        let name = volume_name(self.volume_count.fetch_add(1, Ordering::Relaxed) + 1, self.codec);
+        let file = self.disk.create(&self.paths[destination].join(&name), self.mode)?;
+        VolumeWriter::new(file, name, destination, self.codec)
+    }
+
+    fn no_room(&self, state: &State) -> Error {
+        let shares = state.balancer.shares().iter().zip(&self.paths);
+        Error::DestinationsFull {
+            full: shares.filter(|(share, _)| share.full).map(|(_, path)| path.clone()).collect(),
+        }
+    }
+}

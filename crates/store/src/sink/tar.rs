@@ -1,0 +1,164 @@
+//! The tar format: the archives of `pg_basebackup -Ft`, compressed in parallel and written in order.
+
+mod archives;
+
+use std::path::{Path, PathBuf};
+
+use blockio::{BufferPool, Crc, SyncQueue};
+use compress::{Codec, Spec};
+use parking_lot::Mutex;
+use postgres::{Oid, tablespace};
+
+use self::archives::Archives;
+use super::frame::{self, FrameBuilder};
+use super::tree::{Tree, TreePacker};
+use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain};
+use crate::catalog::Volume;
+use crate::layout::{Archive, META_DIRECTORY};
+use crate::member::{Member, MemberKind};
+use crate::outputs::Claim;
+use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
+
+pub struct Tar {
+    // Dropped in this order: nothing may still write when the claim cleans up.
+    archives: Archives,
+    /// Our own files lie beside the archives.
+    meta: Tree,
+    claim: Claim,
+    root: PathBuf,
+    /// The tablespaces that have an archive. One that lies in `pg_tblspc` itself has none.
+    tablespaces: Mutex<Vec<Oid>>,
+    pool: BufferPool,
+    settings: Settings,
+}
+
+impl Tar {
+    pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
+        let sync = SyncQueue::new(&settings.disk, settings.durability);
+        let claim = outputs.claim(settings.permissions.directory(), &sync)?;
+        let root = outputs.paths()[0].clone();
+        let meta = Tree::new(&root, &settings, sync);
+        meta.ensure_directory(&root.join(META_DIRECTORY))?;
+        let archives = Archives::start(&root, &settings);
+        Ok(Self {
+            archives,
+            meta,
+            claim,
+            root,
+            tablespaces: Mutex::default(),
+            pool: frame::pool(),
+            settings,
+        })
+    }
+
+    /// The archive of an entry of the data tree, and its name there.
+    fn place(&self, entry: &Entry) -> (Archive, Vec<u8>) {
+        let in_tablespace = tablespace::split_path(&entry.path)
+            .filter(|(oid, rest)| *rest != Path::new("") && self.tablespaces.lock().contains(oid));
+        let (archive, name) = match (in_tablespace, entry.path.strip_prefix("pg_wal")) {
+            (Some((oid, rest)), _) => (Archive::Tablespace(oid), rest),
+            (_, Ok(rest)) if entry.file().is_some() => (Archive::Wal, rest),
+            _ => (Archive::Base, entry.path.as_path()),
+        };
+        let slash = if entry.file().is_some() { "" } else { "/" };
+        (archive, [path::bytes(name), slash.as_bytes()].concat())
+    }
+
+    fn member<'a>(&self, entry: &'a Entry, name: &'a [u8]) -> Result<Option<Member<'a>>> {
+        let (name, kind) = match &entry.kind {
+            Kind::Directory => (name, MemberKind::Directory),
+            // A server reads `tablespace_map` only beside a label, which a stopped cluster lacks.
+            Kind::Tablespace(location) if self.settings.source == SourceKind::Stopped => {
+                (name.strip_suffix(b"/").unwrap_or(name), MemberKind::Symlink(location))
+            }
+            Kind::Tablespace(_) => return Ok(None),
+            Kind::Symlink(_) => return Err(Error::LinkInCluster(entry.path.clone())),
+            Kind::File(info) => (name, MemberKind::File { size: info.size }),
+        };
+        let member = Member { name, kind, attributes: entry.attributes };
+        if !member.fits_ustar() {
+            return Err(Error::TooLongForTar { path: entry.path.clone() });
+        }
+        Ok(Some(member))
+    }
+}
+
+impl Sink for Tar {
+    fn admit(&self, entry: &Entry) -> Result<()> {
+        if let (Kind::Tablespace(_), Some((oid, _))) =
+            (&entry.kind, tablespace::split_path(&entry.path))
+        {
+            self.tablespaces.lock().push(oid);
+        }
+        match entry.area {
+            Area::Data => self.member(entry, &self.place(entry).1).map(drop),
+            Area::Meta => Ok(()),
+        }
+    }
+
+    fn announce(&self, entry: &Entry) -> Result<Lane> {
+        Ok(Lane((entry.area == Area::Data).then(|| self.place(entry).0)))
+    }
+
+    fn packer(&self) -> Result<Box<dyn Packer + '_>> {
+        let is_indexed = !self.settings.compression.wants_single_frame();
+        let spec = if is_indexed { self.settings.compression } else { Spec::new(Codec::None) };
+        let builder = FrameBuilder::new(&self.pool, spec)?;
+        Ok(Box::new(TarPacker { sink: self, builder, meta: self.meta.packer(), is_indexed }))
+    }
+
+    fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
+        let Self { claim, meta, archives, root, settings, .. } = *self;
+        let (volumes, meter) = archives.close(meta.sync())?;
+        let sync = meta.flush()?.sync;
+        let destinations =
+            vec![destination(root.clone(), volumes.iter().map(Volume::bytes).sum(), &meter)];
+        let described =
+            plain::describe(&root, &contents, &volumes, destinations.clone(), &settings, &sync)?;
+        sync.finish()?;
+        settings.stop.check()?;
+        let record = described.publish(&settings)?;
+        claim.keep();
+        Ok(Written { record: Some(record), destinations })
+    }
+}
+
+struct TarPacker<'a> {
+    sink: &'a Tar,
+    builder: FrameBuilder,
+    meta: TreePacker<'a>,
+    /// Whether each batch is a frame of its own, which the catalog can point into.
+    is_indexed: bool,
+}
+
+impl Packer for TarPacker<'_> {
+    fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]> {
+        if piece.entry.area == Area::Meta {
+            return self.meta.reserve(piece);
+        }
+        let members = self.builder.members();
+        if piece.offset == 0
+            && let Some(member) =
+                self.sink.member(&piece.entry, &self.sink.place(&piece.entry).1)?
+        {
+            member.write_header(members);
+        }
+        Ok(self.builder.reserve_payload(piece.bytes))
+    }
+
+    fn keep(&mut self, piece: &Piece, crc: Crc) -> Result<Option<u32>> {
+        if piece.entry.area == Area::Meta {
+            return self.meta.keep(piece, crc);
+        }
+        // The builder pads every piece, so only the last of a member may need it.
+        debug_assert!(
+            piece.is_last() || piece.bytes.is_multiple_of(crate::member::TAR_BLOCK_BYTES)
+        );
+        let at = self.builder.keep(crc);
+        Ok(self.is_indexed.then_some(at))
+    }
+
+    fn finish_batch(&mut self, number: FrameNumber, lane: Lane) -> Result<()> {
+        self.sink.archives.push(number, lane.0.zip(self.builder.seal(Some(number))?))
+    }
+}

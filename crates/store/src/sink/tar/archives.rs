@@ -1,0 +1,175 @@
+//! Putting frames back in order, and appending each to its archive.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use blockio::{Disk, Mode, Stop, SyncQueue};
+use compress::stream::SingleFrame;
+use compress::{Codec, Spec};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::catalog::Volume;
+use crate::layout::Archive;
+use crate::sink::Settings;
+use crate::sink::frame::{self, Sealed};
+use crate::sink::meter::Meter;
+use crate::sink::threads::Threads;
+use crate::sink::volume::VolumeWriter;
+use crate::{Error, FrameNumber, Result};
+
+/// A batch that put nothing into an archive still takes its turn.
+type Turn = Option<(Archive, Sealed)>;
+
+#[derive(Default)]
+struct Queue {
+    next: u32,
+    early: BTreeMap<FrameNumber, Turn>,
+    closed: bool,
+}
+
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    stop: Stop,
+    /// How far ahead of the next frame a worker may deliver.
+    window: u32,
+}
+
+pub struct Archives {
+    shared: Arc<Shared>,
+    thread: Threads<Writer>,
+}
+
+impl Archives {
+    pub fn start(root: &Path, settings: &Settings) -> Self {
+        let (stop, window) = (settings.stop.clone(), settings.jobs as u32 + 2);
+        let shared =
+            Arc::new(Shared { queue: Mutex::default(), changed: Condvar::new(), stop, window });
+        let writer = Writer {
+            disk: settings.disk.clone(),
+            root: root.to_owned(),
+            mode: settings.permissions.file(),
+            spec: settings.compression,
+            jobs: settings.jobs,
+            open: BTreeMap::new(),
+            meter: Meter::default(),
+        };
+        let mut thread = Threads::new(&settings.stop);
+        let source = Arc::clone(&shared);
+        thread.spawn(move || source.write_in_order(writer));
+        Self { shared, thread }
+    }
+
+    pub fn push(&self, number: FrameNumber, turn: Turn) -> Result<()> {
+        let shared = &self.shared;
+        let mut queue = shared.queue.lock();
+        while number.0 >= queue.next + shared.window {
+            shared.stop.wait(&shared.changed, &mut queue)?;
+        }
+        queue.early.insert(number, turn);
+        shared.changed.notify_all();
+        Ok(())
+    }
+
+    /// Ends every archive, and hands it to `sync`.
+    pub fn close(mut self, sync: &SyncQueue) -> Result<(Vec<Volume>, Meter)> {
+        self.shared.close();
+        let mut writer = self.thread.join()?.pop().expect("one thread was started");
+        let spec =
+            if writer.spec.wants_single_frame() { Spec::new(Codec::None) } else { writer.spec };
+        let end = frame::end_of_archive(spec)?;
+        let mut volumes = Vec::new();
+        while let Some((_, mut archive)) = writer.open.pop_first() {
+            archive.append(&end, &mut writer.meter)?;
+            if let Some(stream) = archive.single_frame {
+                archive.volume.append_opaque(&stream.finish().map_err(Error::compress)?)?;
+            }
+            volumes.push(archive.volume.finish(sync)?);
+        }
+        Ok((volumes, writer.meter))
+    }
+}
+
+impl Drop for Archives {
+    fn drop(&mut self) {
+        self.shared.close();
+    }
+}
+
+impl Shared {
+    fn close(&self) {
+        self.queue.lock().closed = true;
+        self.changed.notify_all();
+    }
+
+    fn write_in_order(&self, mut writer: Writer) -> Result<Writer> {
+        let mut queue = self.queue.lock();
+        loop {
+            let next = FrameNumber(queue.next);
+            match queue.early.remove(&next) {
+                Some(turn) => {
+                    queue.next += 1;
+                    self.changed.notify_all();
+                    MutexGuard::unlocked(&mut queue, || {
+                        turn.map_or(Ok(()), |(archive, frame)| writer.append(archive, &frame))
+                    })?;
+                }
+                None if queue.closed => return Ok(writer),
+                None => self.stop.wait(&self.changed, &mut queue)?,
+            }
+        }
+    }
+}
+
+struct Writer {
+    disk: Disk,
+    root: PathBuf,
+    mode: Mode,
+    spec: Spec,
+    jobs: usize,
+    open: BTreeMap<Archive, OpenArchive>,
+    meter: Meter,
+}
+
+struct OpenArchive {
+    volume: VolumeWriter,
+    /// If present, frames arrive uncompressed and go through it.
+    single_frame: Option<SingleFrame>,
+}
+
+impl Writer {
+    fn append(&mut self, archive: Archive, frame: &Sealed) -> Result<()> {
+        let open = match self.open.entry(archive) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(vacant) => {
+                let name = archive.file_name(self.spec.codec());
+                let file = self.disk.create(&self.root.join(&name), self.mode)?;
+                let single_frame =
+                    self.spec.wants_single_frame().then(|| SingleFrame::new(self.spec, self.jobs));
+                vacant.insert(OpenArchive {
+                    volume: VolumeWriter::new(file, name, 0, self.spec.codec())?,
+                    single_frame: single_frame.transpose().map_err(Error::compress)?,
+                })
+            }
+        };
+        open.append(frame, &mut self.meter)
+    }
+}
+
+impl OpenArchive {
+    fn append(&mut self, frame: &Sealed, meter: &mut Meter) -> Result<()> {
+        let ready = self.single_frame.as_mut().map(|stream| stream.push(&frame.bytes));
+        let ready = ready.transpose().map_err(Error::compress)?;
+        let bytes = ready.as_ref().map_or(frame.bytes.len(), Vec::len);
+        meter.begin(bytes, Instant::now());
+        match ready {
+            Some(ready) => self.volume.append_opaque(&ready)?,
+            None => self.volume.append(frame)?,
+        }
+        meter.end(bytes, Instant::now());
+        Ok(())
+    }
+}

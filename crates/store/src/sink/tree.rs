@@ -1,0 +1,290 @@
+//! Writing entries as real files below a directory.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use blockio::{
+    ALIGNMENT, Buffer, BufferPool, Crc, DirectFile, Disk, Durability, File, Mode, Stopped,
+    SyncQueue,
+};
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::Mutex;
+
+use super::meter::Meter;
+use super::threads::Threads;
+use super::{Packer, Piece, Settings};
+use crate::layout::{LOST_AND_FOUND, META_DIRECTORY};
+use crate::{Area, Attributes, Entry, PIECE_BYTES, Permissions, Result, SourceKind};
+
+/// Below this, a file costs less through the page cache than by a write that waits for the device.
+const DIRECT_BYTES_MIN: u64 = 256 << 10;
+const WRITERS: usize = 4;
+
+struct Shared {
+    disk: Disk,
+    permissions: Permissions,
+    /// Whether files get the mode, time and owner of their entries.
+    keeps_attributes: bool,
+    durability: Durability,
+    sync: SyncQueue,
+    meter: Mutex<Meter>,
+}
+
+/// A large file. Whoever drops the last reference has written its last piece, and closes it.
+struct OpenFile {
+    entry: Arc<Entry>,
+    file: DirectFile,
+}
+
+struct Write {
+    file: Arc<OpenFile>,
+    offset: u64,
+    bytes: Buffer,
+}
+
+pub struct Tree {
+    // Dropping the sender ends the threads.
+    sender: Sender<Write>,
+    threads: Threads,
+    shared: Arc<Shared>,
+    root: PathBuf,
+    /// Where `global/pg_control` waits, so that no server starts on a half-written tree.
+    held_control: PathBuf,
+    directories: Mutex<HashSet<PathBuf>>,
+    /// With the number of bytes for which no piece has come yet.
+    open_files: Mutex<HashMap<PathBuf, (Arc<OpenFile>, u64)>>,
+    pool: BufferPool,
+}
+
+/// A tree whose files are written and handed to the sync queue.
+pub struct Flushed {
+    pub sync: SyncQueue,
+    pub meter: Meter,
+    pub held_control: PathBuf,
+}
+
+impl Tree {
+    pub fn new(root: &Path, settings: &Settings, sync: SyncQueue) -> Self {
+        let shared = Arc::new(Shared {
+            disk: settings.disk.clone(),
+            permissions: settings.permissions,
+            keeps_attributes: settings.source == SourceKind::Directory,
+            durability: settings.durability,
+            sync,
+            meter: Mutex::default(),
+        });
+        let (sender, receiver) = crossbeam_channel::bounded(1);
+        let mut threads = Threads::new(&settings.stop);
+        for _ in 0..settings.writers.unwrap_or(WRITERS) {
+            let (shared, receiver): (_, Receiver<Write>) = (Arc::clone(&shared), receiver.clone());
+            threads.spawn(move || receiver.into_iter().try_for_each(|write| shared.write(write)));
+        }
+        Self {
+            sender,
+            threads,
+            shared,
+            root: root.to_owned(),
+            held_control: root.join(format!(
+                "{}.{:08x}.partial",
+                postgres::control::PATH,
+                fastrand::u32(..)
+            )),
+            directories: Mutex::new(HashSet::from([root.to_owned()])),
+            open_files: Mutex::default(),
+            pool: BufferPool::new(PIECE_BYTES),
+        }
+    }
+
+    pub fn sync(&self) -> &SyncQueue {
+        &self.shared.sync
+    }
+
+    pub fn path_of(&self, entry: &Entry) -> PathBuf {
+        match entry.area {
+            Area::Meta => self.root.join(META_DIRECTORY).join(&entry.path),
+            Area::Data
+                if entry.file().is_some() && entry.path == Path::new(postgres::control::PATH) =>
+            {
+                self.held_control.clone()
+            }
+            Area::Data => self.root.join(&entry.path),
+        }
+    }
+
+    /// Makes the directory at `path`, which lies below the root, and those above it.
+    pub fn ensure_directory(&self, path: &Path) -> Result<()> {
+        self.ensure_locked(path, &mut self.directories.lock())
+    }
+
+    fn ensure_locked(&self, path: &Path, made: &mut HashSet<PathBuf>) -> Result<()> {
+        if let Some(parent) = path.parent().filter(|_| !made.contains(path)) {
+            self.ensure_locked(parent, made)?;
+            match self.shared.disk.make_directory(path, self.shared.permissions.directory()) {
+                Err(error)
+                    if error.kind() == std::io::ErrorKind::AlreadyExists
+                        && path == self.root.join(LOST_AND_FOUND) => {}
+                result => result.and_then(|()| self.sync().directory(path))?,
+            }
+            made.insert(path.to_owned());
+        }
+        Ok(())
+    }
+
+    /// Links `path` to a directory that was claimed with the root. The tree goes on below it.
+    pub fn link_directory(&self, path: &Path, target: &Path) -> Result<()> {
+        self.shared.disk.symlink(target, path)?;
+        self.directories.lock().insert(path.to_owned());
+        Ok(())
+    }
+
+    pub fn packer(&self) -> TreePacker<'_> {
+        TreePacker { tree: self, buffer: None }
+    }
+
+    /// Waits for the writers.
+    pub fn flush(self) -> Result<Flushed> {
+        let Self { mut threads, sender, shared, held_control, .. } = self;
+        drop(sender);
+        threads.join()?;
+        let Shared { sync, meter, .. } = Arc::into_inner(shared).expect("the threads have ended");
+        Ok(Flushed { sync, meter: meter.into_inner(), held_control })
+    }
+
+    fn create(&self, entry: &Entry) -> Result<File> {
+        let path = self.path_of(entry);
+        if let (Area::Meta, Some(parent)) = (entry.area, path.parent()) {
+            self.ensure_directory(parent)?;
+        }
+        Ok(self.shared.disk.create(&path, self.shared.permissions.file())?)
+    }
+
+    /// The file of a large piece, created for the first that comes.
+    fn open_for(&self, piece: &Piece) -> Result<Arc<OpenFile>> {
+        let (entry, path) = (&piece.entry, self.path_of(&piece.entry));
+        let mut open_files = self.open_files.lock();
+        let (file, left) = match open_files.remove(&path) {
+            Some(open) => open,
+            None => {
+                // Writes that extend a file take turns; writes within its size run in parallel.
+                let file = self.create(entry)?;
+                if is_sparse(entry) || !file.try_allocate(entry.size())? {
+                    file.set_len(entry.size())?;
+                }
+                (
+                    Arc::new(OpenFile { entry: Arc::clone(entry), file: DirectFile::new(file)? }),
+                    entry.size(),
+                )
+            }
+        };
+        if left > piece.bytes as u64 {
+            open_files.insert(path, (Arc::clone(&file), left - piece.bytes as u64));
+        }
+        Ok(file)
+    }
+}
+
+impl Shared {
+    fn write(&self, Write { file, offset, mut bytes }: Write) -> Result<()> {
+        bytes.pad_to(ALIGNMENT);
+        self.meter.lock().begin(bytes.len(), Instant::now());
+        for run in runs_to_write(&file.entry, &bytes) {
+            file.file.write_aligned(&bytes[run.clone()], offset + run.start as u64)?;
+        }
+        self.meter.lock().end(bytes.len(), Instant::now());
+        let Some(OpenFile { entry, file }) = Arc::into_inner(file) else { return Ok(()) };
+        if !entry.size().is_multiple_of(ALIGNMENT as u64) {
+            file.file().set_len(entry.size())?;
+        }
+        self.close(&entry, file.into_file())
+    }
+
+    fn close(&self, entry: &Entry, file: File) -> Result<()> {
+        if self.keeps_attributes {
+            apply_owner_and_time(&self.disk, file.path(), entry.attributes)?;
+            file.set_mode(entry.attributes.mode)?;
+            // The queue may have to open the file again.
+            if entry.attributes.mode.0 & 0o400 == 0 && self.durability == Durability::Fsync {
+                return Ok(file.sync()?);
+            }
+        }
+        Ok(self.sync.file(file)?)
+    }
+}
+
+/// Sets the owner where we may, as root does, and the time. A mode must be set afterwards, since a
+/// new owner clears the set-id bits.
+pub fn apply_owner_and_time(disk: &Disk, path: &Path, attributes: Attributes) -> Result<()> {
+    disk.try_set_owner(path, attributes.user, attributes.group)?;
+    Ok(disk.set_modified(path, attributes.modified, attributes.nanoseconds)?)
+}
+
+/// Gives a finished directory its attributes, durably. It may then be closed to us.
+pub fn close_directory(
+    disk: &Disk,
+    path: &Path,
+    attributes: Attributes,
+    durability: Durability,
+) -> Result<()> {
+    let directory = disk.open(path)?;
+    apply_owner_and_time(disk, path, attributes)?;
+    match directory.set_mode(Mode(attributes.mode.0)) {
+        // A mount point, or its lost+found, may be another user's.
+        Err(error) if error.is_permission_denied() => {}
+        result => result?,
+    }
+    if durability != Durability::None {
+        directory.sync_as_directory()?;
+    }
+    Ok(())
+}
+
+fn is_sparse(entry: &Entry) -> bool {
+    entry.file().is_some_and(|info| info.sparse)
+}
+
+/// All of `bytes`, or for a sparse file the runs of blocks that are not zero.
+fn runs_to_write(entry: &Entry, bytes: &[u8]) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for (index, block) in bytes.chunks(ALIGNMENT).enumerate() {
+        let range = index * ALIGNMENT..index * ALIGNMENT + block.len();
+        match runs.last_mut() {
+            _ if is_sparse(entry) && *block == [0; ALIGNMENT][..block.len()] => {}
+            Some(run) if run.end == range.start => run.end = range.end,
+            _ => runs.push(range),
+        }
+    }
+    runs
+}
+
+pub struct TreePacker<'a> {
+    tree: &'a Tree,
+    buffer: Option<Buffer>,
+}
+
+impl Packer for TreePacker<'_> {
+    fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]> {
+        Ok(self.buffer.get_or_insert_with(|| self.tree.pool.take()).reset_to(piece.bytes))
+    }
+
+    fn keep(&mut self, piece: &Piece, _: Crc) -> Result<Option<u32>> {
+        let (tree, entry) = (self.tree, &piece.entry);
+        if entry.size() >= DIRECT_BYTES_MIN {
+            let bytes = self.buffer.take().expect("the piece was reserved");
+            let write = Write { file: tree.open_for(piece)?, offset: piece.offset, bytes };
+            tree.sender.send(write).map_err(|_| Stopped)?;
+        } else if let (Some(_), Some(bytes)) = (entry.file(), &self.buffer) {
+            let file = tree.create(entry)?;
+            for run in runs_to_write(entry, bytes) {
+                file.write_all(&bytes[run.clone()], run.start as u64)?;
+            }
+            if is_sparse(entry) {
+                file.set_len(entry.size())?;
+            }
+            tree.shared.close(entry, file)?;
+        }
+        Ok(None)
+    }
+}
