@@ -285,6 +285,15 @@ impl Disk {
         Ok(granted.then_some(directory))
     }
 
+    /// Whether `path` lies on a filesystem whose server can copy without sending us the bytes.
+    pub fn is_remote(&self, path: &Path) -> Result<bool> {
+        // NFS, CIFS, SMB2 and Ceph.
+        const REMOTE: [u32; 4] = [0x6969, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400];
+        let call = Call { operation: Operation::Stat, path, from: None, bytes: 0 };
+        let found = self.perform(call, || nix::sys::statfs::statfs(path))?;
+        Ok(REMOTE.contains(&(found.filesystem_type().0 as u32)))
+    }
+
     /// The bytes that this user can still write on the filesystem of `path`.
     pub fn free_bytes(&self, path: &Path) -> Result<u64> {
         let stats = self.on_path(Operation::Stat, path, || nix::sys::statvfs::statvfs(path))?;

@@ -15,6 +15,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::checksum::Checksum;
 use crate::error::{FormatError, Result, invalid, quoted, require};
+use crate::label::Start;
 use crate::types::serde_as_string;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
@@ -95,6 +96,12 @@ impl Manifest {
     /// The input needs no buffering.
     pub fn parse(mut input: impl io::Read) -> Result<Self> {
         parser::parse(&mut input)
+    }
+
+    /// Where recovery begins, unless the manifest names no WAL.
+    pub fn start(&self) -> Option<Start> {
+        let first = self.wal_ranges.iter().min_by_key(|range| (range.start, range.timeline))?;
+        Some(Start { lsn: first.start, timeline: first.timeline })
     }
 
     /// Looks a file up by its path.

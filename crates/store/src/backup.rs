@@ -12,6 +12,7 @@ mod striped;
 mod tar;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,14 +20,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use blockio::{Crc, Disk, File, Stop};
 use parking_lot::Mutex;
 use postgres::checksum::Checksum;
-use postgres::manifest::Digest;
+use postgres::manifest::{Digest, Manifest};
 
-use self::cache::FrameCache;
+use self::cache::{Decoded, FrameCache};
 pub use self::cluster::Cluster;
 pub use self::file::StoredFile;
+pub(crate) use self::file::Window;
 use self::framed::Volumes;
 pub use self::overview::Overview;
-use crate::{Area, Entry, Error, Format, HashRange, Origin, Record, Result, StoredPiece};
+use crate::hashes::{PACK_BYTES_MAX, pack_path};
+use crate::{
+    Area, BlockHash, Entry, Error, Format, FrameNumber, HashRange, Origin, Record, Result,
+    StoredPiece,
+};
 
 /// What a backup is opened for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,11 +51,11 @@ pub enum Access {
 /// Opens backups. Those from one opener share its cache of decoded frames.
 #[derive(Clone)]
 pub struct Opener {
-    disk: Disk,
+    pub(crate) disk: Disk,
     stop: Stop,
     search: Vec<PathBuf>,
     access: Access,
-    cache: Arc<FrameCache>,
+    pub(crate) cache: Arc<FrameCache>,
 }
 
 /// One entry of a backup, and where its bytes are.
@@ -93,7 +99,7 @@ impl Item {
         matches!(self.place, Place::Streamed(_))
     }
 
-    fn expected_crc(&self) -> Option<Crc> {
+    pub(crate) fn expected_crc(&self) -> Option<Crc> {
         match self.checksum {
             Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),
             _ => self.crc,
@@ -125,8 +131,8 @@ struct Container {
 
 /// A complete backup, open for reading.
 pub struct Backup {
-    opener: Opener,
-    overview: Overview,
+    pub(crate) opener: Opener,
+    pub(crate) overview: Overview,
     /// In the order of [`Entry::key`].
     items: Vec<Item>,
     volumes: Option<Volumes>,
@@ -134,6 +140,8 @@ pub struct Backup {
     /// Set last, since reading it needs the rest.
     identity: Option<(Origin, Option<Cluster>)>,
     unverified_bytes: AtomicU64,
+    /// Names its hash packs in the opener's cache.
+    pack_cache_id: u64,
 }
 
 impl Opener {
@@ -151,6 +159,11 @@ impl Opener {
     /// Reads only what says what the backup at `path` is. Fails unless it is complete.
     pub fn overview(&self, path: &Path) -> Result<Overview> {
         Overview::read(self, path)
+    }
+
+    /// Reads a `backup_manifest` by itself.
+    pub fn manifest(&self, path: &Path) -> Result<Manifest> {
+        Ok(overview::read_manifest(&self.disk, path)?.0)
     }
 
     /// Opens the backup that `path` is a destination of.
@@ -177,6 +190,7 @@ impl Opener {
             linked_directories: container.linked_directories,
             identity: None,
             unverified_bytes: AtomicU64::new(0),
+            pack_cache_id: fastrand::u64(..),
         };
         backup.identity = Some(cluster::identify(&backup)?);
         cluster::require_wal(&mut backup);
@@ -204,6 +218,36 @@ impl Backup {
     /// Names the state of the source that it holds.
     pub fn state_id(&self) -> Digest {
         self.overview.state_id()
+    }
+
+    /// Whether it holds only what changed since another backup.
+    pub fn is_incremental(&self) -> bool {
+        self.origin().parent.is_some() || self.cluster().and_then(Cluster::parent_start).is_some()
+    }
+
+    /// Whether it has hashes of its blocks.
+    pub fn has_hashes(&self) -> bool {
+        self.items.iter().any(|item| item.hashes.is_some())
+    }
+
+    /// The hashes of `blocks` among those that `item` stores, if the backup has any for it.
+    pub(crate) fn hashes(&self, item: &Item, blocks: Range<u64>) -> Result<Option<Vec<BlockHash>>> {
+        let Some(HashRange { pack, first }) = item.hashes else { return Ok(None) };
+        let missing = || self.unreadable(item, "the hashes of its blocks are missing");
+        let stored = self.find(Area::Meta, &pack_path(pack)).ok_or_else(missing)?;
+        let size = stored.entry.size().min(PACK_BYTES_MAX as u64) as usize;
+        let slot = self.opener.cache.slot((self.pack_cache_id, FrameNumber(pack)), size);
+        let mut slot = slot.lock();
+        let pack = match &mut *slot {
+            Some(pack) => pack,
+            empty => {
+                let bytes = self.read_small(stored, PACK_BYTES_MAX)?;
+                empty.insert(Decoded { bytes, checked_piece: None })
+            }
+        };
+        let hashes = pack.bytes.as_chunks().0.get(first as usize..);
+        let hashes = hashes.and_then(|all| all.get(blocks.start as usize..blocks.end as usize));
+        Ok(Some(hashes.ok_or_else(missing)?.iter().copied().map(BlockHash).collect()))
     }
 
     /// What it was taken from.

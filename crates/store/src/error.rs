@@ -13,6 +13,8 @@ pub enum Error {
     Io(#[from] blockio::Error),
     #[error(transparent)]
     Stopped(#[from] blockio::Stopped),
+    #[error(transparent)]
+    Chain(#[from] crate::ChainError),
     #[error("could not compress: {0}")]
     Compress(String),
 

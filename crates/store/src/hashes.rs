@@ -15,6 +15,9 @@ pub struct BlockHash(pub(crate) [u8; Self::BYTES]);
 impl BlockHash {
     pub(crate) const BYTES: usize = 16;
 
+    /// A larger file has no stored hashes, and is compared by reading the parent's blocks.
+    pub const FILE_BYTES_MAX: u64 = 512 << 30;
+
     /// Hashes each block of `bytes`. A short last block counts as filled up with zeros.
     pub fn of_blocks(bytes: &[u8]) -> Vec<Self> {
         let (blocks, tail) = bytes.as_chunks();
@@ -40,6 +43,9 @@ pub struct HashRange {
     /// The index of the file's first hash in it.
     pub(crate) first: u64,
 }
+
+/// The hashes of one file lie in one pack, so this is reached by a file of 512 GiB.
+pub(crate) const PACK_BYTES_MAX: usize = (1 << 30) + PIECE_BYTES;
 
 pub(crate) fn pack_path(pack: u32) -> PathBuf {
     format!("hashes-{pack:06}").into()

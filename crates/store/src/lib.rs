@@ -7,9 +7,12 @@
 //!   Its commit makes the data durable, then the catalog and the manifest, then the [`Record`].
 //! - Reading: an [`Opener`] turns a directory in any format, ours or pg_basebackup's, into a
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
+//! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]
+//!   entries. It knows blocks and nothing of containers.
 
 mod backup;
 mod catalog;
+mod chain;
 mod digest;
 mod entry;
 mod error;
@@ -23,12 +26,16 @@ pub mod sink;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
 pub use catalog::{Cataloged, FrameNumber, StoredPiece};
+pub use chain::{Chain, ChainError, ChainFile, Extent, Restorable};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
 pub use error::{Error, Result};
 pub use hashes::{BlockHash, HashPacker, HashRange};
 pub use layout::{Format, SAVED_CONFIG};
 pub use outputs::Outputs;
-pub use record::{BackupId, ClusterFacts, Destination, Origin, Record, SourceKind};
+pub use record::{
+    BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Record, SourceKind,
+    SummaryProof,
+};
 
 /// The most bytes of a file that are read, checksummed and compressed as a unit.
 pub const PIECE_BYTES: usize = 4 << 20;

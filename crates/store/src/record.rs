@@ -5,7 +5,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use blockio::Disk;
+use blockio::{Crc, Disk};
 use compress::Codec;
 use jiff::Timestamp;
 use postgres::manifest::{Digest, WalRange};
@@ -96,8 +96,42 @@ pub struct Origin {
     pub permissions: Permissions,
     /// Absent for an ordinary directory.
     pub cluster: Option<ClusterFacts>,
+    /// Present in an incremental backup of ours.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
     /// What a person should know before relying on it: damaged pages, files that changed.
     pub alarms: Vec<String>,
+}
+
+/// The backup that an incremental one builds on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parent {
+    /// Any backup that holds this state will do.
+    pub state_id: Digest,
+    /// Where it was; only a hint for finding it.
+    #[serde(with = "crate::path")]
+    pub path: PathBuf,
+    /// How the changed blocks were found.
+    pub changes: ChangeMethod,
+}
+
+/// A way to find the blocks that changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ChangeMethod {
+    /// The server's WAL summaries.
+    Summaries,
+    /// Reading every block, and comparing its hash with the parent's.
+    Hashes,
+}
+
+/// The WAL summary that ends where a backup starts. A server that has it shares the backup's history.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SummaryProof {
+    /// Its name in `pg_wal/summaries`.
+    pub name: String,
+    /// The checksum that it ends with.
+    pub crc: Crc,
 }
 
 /// What `take` read.
@@ -135,6 +169,9 @@ pub struct ClusterFacts {
     pub damaged_pages: u64,
     /// `pg_control` holds its own CRC, which makes the CRC of the whole file a constant.
     pub control_sha256: Digest,
+    /// Present if the server was summarizing its WAL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<SummaryProof>,
 }
 
 /// One output directory, and how it performed.

@@ -11,24 +11,28 @@ mod frame;
 mod meter;
 mod plain;
 mod seal;
+mod share;
 mod striped;
 mod tar;
 mod threads;
 mod tree;
 mod volume;
 
-use std::path::PathBuf;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use blockio::copy::Attempt;
 use blockio::{Buffer, Crc, Disk, Durability, Stop};
 use compress::Spec;
 use postgres::Oid;
 use postgres::checksum::Checksum;
 use postgres::manifest::Digest;
 
+pub use self::share::Traffic;
 use crate::{
-    Cataloged, Destination, Entry, Format, FrameNumber, Origin, Outputs, Permissions, Record,
-    Result, SourceKind,
+    Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs, Permissions,
+    Record, Result, SourceKind,
 };
 
 /// A range of a file, or a whole entry without content.
@@ -46,6 +50,11 @@ impl Piece {
     /// Whether it is all of its entry.
     pub fn is_whole(&self) -> bool {
         self.bytes as u64 == self.entry.size()
+    }
+
+    /// The bytes of its file that it stands for.
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes as u64
     }
 
     fn is_last(&self) -> bool {
@@ -85,6 +94,21 @@ pub trait Sink: Sync {
         Ok(Lane::default())
     }
 
+    /// Tries whether blocks of `source` can be shared with the place of `entry`. Leaves nothing.
+    fn probe_clone(&self, _entry: &Entry, _source: &Extent<'_>) -> Result<Attempt> {
+        Ok(Attempt::Unsupported("only a plain output can share blocks"))
+    }
+
+    /// Tries whether the place of `entry` can have a hard link to `original`. Leaves nothing.
+    fn probe_link(&self, _entry: &Entry, _original: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes an announced file a hard link, if the format can. No piece of it may then be kept.
+    fn link(&self, _entry: &Entry, _original: &Path) -> Result<bool> {
+        Ok(false)
+    }
+
     /// One for each worker.
     fn packer(&self) -> Result<Box<dyn Packer + '_>>;
 
@@ -96,6 +120,16 @@ pub trait Sink: Sync {
 pub trait Packer {
     /// Gives the place for the bytes of `piece`. They are dropped unless `keep` follows.
     fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]>;
+
+    /// Lets the filesystem fill a part of `piece`, if it can. `keep` then writes only the rest.
+    fn share(&mut self, _piece: &Piece, _extent: Extent<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The parts of `piece` that `share` has not filled.
+    fn unshared(&mut self, piece: &Piece) -> Vec<Range<u64>> {
+        vec![piece.range()]
+    }
 
     /// Keeps the reserved piece. If pieces lie in frames, returns its offset in this batch's.
     fn keep(&mut self, piece: &Piece, crc: Crc) -> Result<Option<u32>>;
@@ -130,6 +164,8 @@ pub struct Written {
     pub record: Option<Record>,
     /// Each output directory.
     pub destinations: Vec<Destination>,
+    /// The bytes that did not have to be written.
+    pub traffic: Traffic,
 }
 
 /// How to write.
@@ -158,6 +194,9 @@ pub struct Settings {
     pub manifest: bool,
     /// The tablespaces of a plain cluster. Their directories are the last of the outputs.
     pub tablespaces: Vec<Oid>,
+    /// Whether a range that cannot be shared goes through `copy_file_range`. Where we have read
+    /// the bytes and the filesystem is local, writing them is faster.
+    pub copies_in_kernel: bool,
 }
 
 /// Claims `outputs`, and starts to write there.
@@ -178,7 +217,7 @@ impl Sink for Discard {
     }
 
     fn commit(self: Box<Self>, _: Contents) -> Result<Written> {
-        Ok(Written { record: None, destinations: Vec::new() })
+        Ok(Written { record: None, destinations: Vec::new(), traffic: Traffic::default() })
     }
 }
 

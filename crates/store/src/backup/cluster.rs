@@ -28,6 +28,11 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Where the parent starts, if this is an incremental backup.
+    pub fn parent_start(&self) -> Option<Start> {
+        self.label.as_ref()?.incremental_from()
+    }
+
     /// Where recovery begins.
     pub fn start(&self) -> Start {
         let of_control = Start { lsn: self.control.redo, timeline: self.control.timeline };
@@ -111,6 +116,7 @@ fn stock_origin(
         wal_included: backup.items.iter().any(|item| segment_of(item, cluster).is_some()),
         damaged_pages: 0,
         control_sha256,
+        summary: None,
     };
     Ok(Origin {
         kind: match &cluster.label {
@@ -126,6 +132,7 @@ fn stock_origin(
             backup.opener.disk.metadata(backup.path())?.mode(),
         )),
         cluster: Some(facts),
+        parent: None,
         alarms: Vec::new(),
     })
 }

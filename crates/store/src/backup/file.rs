@@ -1,6 +1,7 @@
 //! One file of a backup, open for reading.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -21,7 +22,20 @@ pub struct StoredFile<'a> {
     ledger: Ledger,
 }
 
+/// A stretch of a stored file that lies as it is in a file on disk.
+pub struct Window {
+    pub file: Arc<File>,
+    /// The stretch.
+    pub stored: Range<u64>,
+    /// Where it starts in `file`.
+    pub at: u64,
+    /// Whether it ends `file`.
+    pub ends_file: bool,
+}
+
 enum Bytes<'a> {
+    /// Opened for each read, so that a long chain needs few descriptors.
+    Tree,
     Range {
         file: Arc<File>,
         start: u64,
@@ -41,7 +55,7 @@ impl<'a> StoredFile<'a> {
             .clone()
             .filter(|checksum| wants_sha && matches!(checksum, Checksum::Sha(..)));
         let bytes = match &item.place {
-            Place::Tree => Bytes::Range { file: Arc::new(open_in_tree(backup, item)?), start: 0 },
+            Place::Tree => Bytes::Tree,
             Place::Range { file, offset } => {
                 Bytes::Range { file: Arc::clone(file), start: *offset }
             }
@@ -75,6 +89,11 @@ impl<'a> StoredFile<'a> {
     /// Says that `range` will soon be read.
     pub fn read_ahead(&self, range: Range<u64>) {
         match (&self.bytes, &self.backup.volumes) {
+            (Bytes::Tree, _) => {
+                if let Ok(file) = open_in_tree(self.backup, self.item) {
+                    file.read_ahead(range);
+                }
+            }
             (Bytes::Range { file, start }, _) => {
                 file.read_ahead(start + range.start..start + range.end)
             }
@@ -88,8 +107,44 @@ impl<'a> StoredFile<'a> {
         }
     }
 
+    /// The longest stretch around `offset` that a filesystem could share, if there is one.
+    pub(crate) fn window(&self, offset: u64) -> Result<Option<Window>> {
+        let stored = 0..self.item.entry.size();
+        Ok(match (&self.bytes, &self.backup.volumes) {
+            (Bytes::Tree, _) => {
+                let file = Arc::new(open_in_tree(self.backup, self.item)?);
+                Some(Window { file, stored, at: 0, ends_file: true })
+            }
+            (Bytes::Range { file, start }, _) => {
+                Some(Window { file: Arc::clone(file), stored, at: *start, ends_file: false })
+            }
+            (Bytes::Pieces(pieces, ends), Some(volumes)) => {
+                let Some((start, piece)) = overlapping(pieces, ends, offset..offset + 1).next()
+                else {
+                    return Ok(None);
+                };
+                volumes.locate(piece)?.map(|(file, at)| Window {
+                    file: Arc::new(file),
+                    stored: start..start + u64::from(piece.bytes),
+                    at,
+                    ends_file: false,
+                })
+            }
+            _ => None,
+        })
+    }
+
+    /// Its path, if it is a file of its own.
+    pub(crate) fn own_path(&self) -> Option<PathBuf> {
+        matches!(self.bytes, Bytes::Tree).then(|| path_in_tree(self.backup, self.item))
+    }
+
     /// Confirms all that was read, which may mean reading the rest.
     pub fn finish(&self) -> Result<()> {
+        // No read has shown that an empty file is there.
+        if matches!(self.bytes, Bytes::Tree) && self.item.entry.size() == 0 {
+            open_in_tree(self.backup, self.item)?;
+        }
         let mismatch = match &self.item.place {
             Place::Streamed(streamed) => {
                 if !self.has_checksum() {
@@ -126,7 +181,7 @@ impl<'a> StoredFile<'a> {
         self.item.crc.is_some() || self.item.checksum.is_some()
     }
 
-    fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.backup.opener.stop.check()?;
         let range = offset..offset.saturating_add(out.len() as u64);
         let fail = |detail: &dyn ToString| self.backup.unreadable(self.item, detail.to_string());
@@ -138,6 +193,9 @@ impl<'a> StoredFile<'a> {
             )));
         }
         match &self.bytes {
+            Bytes::Tree => open_in_tree(self.backup, self.item)?
+                .read_exact(out, offset)
+                .map_err(|error| fail(&error)),
             Bytes::Range { file, start } => {
                 file.read_exact(out, start + offset).map_err(|error| fail(&error))
             }
@@ -176,10 +234,14 @@ impl Backup {
     }
 }
 
-fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
+fn path_in_tree(backup: &Backup, item: &Item) -> PathBuf {
     let folder = if item.entry.area == Area::Meta { META_DIRECTORY } else { "" };
+    backup.path().join(folder).join(&item.entry.path)
+}
+
+fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
     let open = || {
-        let file = backup.opener.disk.open(&backup.path().join(folder).join(&item.entry.path))?;
+        let file = backup.opener.disk.open(&path_in_tree(backup, item))?;
         match file.metadata()?.len() {
             size if size == item.entry.size() => Ok(file),
             size => Err(Error::damaged(

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use blockio::{Buffer, Crc, if_exists, in_parallel};
+use blockio::{Buffer, Crc, File, if_exists, in_parallel};
 use compress::{Codec, Decoder};
 
 use super::cache::Decoded;
@@ -39,6 +39,8 @@ struct Copy {
     volume: u32,
     offset: u64,
     is_checked: AtomicBool,
+    /// A read of it failed, so it must not be shared.
+    is_suspect: AtomicBool,
 }
 
 /// The volumes of one backup. Each read opens its volume anew, so a long chain needs few descriptors.
@@ -90,6 +92,7 @@ impl Volumes {
                     volume: volumes.len() as u32,
                     offset,
                     is_checked: false.into(),
+                    is_suspect: false.into(),
                 });
                 offset += u64::from(frame.bytes);
             }
@@ -141,7 +144,7 @@ impl Volumes {
         let decoded_bytes = self.copies_of(piece.frame)[0].frame.decoded_bytes;
         if out.len() == piece.bytes as usize && decoded_bytes - piece.bytes <= OVERHEAD_BYTES_MAX {
             return self
-                .from_any_copy(piece.frame, defects, |copy| self.read_whole(copy, piece, out));
+                .try_each_copy(piece.frame, defects, |copy| self.read_whole(copy, piece, out));
         }
         let slot = self.opener.cache.slot((self.cache_id, piece.frame), decoded_bytes as usize);
         let mut slot = slot.lock();
@@ -149,7 +152,7 @@ impl Volumes {
             Some(decoded) => decoded,
             empty => {
                 let mut bytes = vec![0; decoded_bytes as usize];
-                self.from_any_copy(piece.frame, defects, |copy| {
+                self.try_each_copy(piece.frame, defects, |copy| {
                     SCRATCH.with_borrow_mut(|scratch| {
                         self.decode(copy, &mut scratch.decoder, &mut scratch.stored, &mut bytes)
                     })
@@ -176,6 +179,20 @@ impl Volumes {
         }
     }
 
+    /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
+    pub fn locate(&self, piece: &StoredPiece) -> Result<Option<(File, u64)>> {
+        let is_usable = |copy: &&Copy| {
+            self.codec == Codec::None
+                && self.absence(copy).is_none()
+                && !copy.is_suspect.load(Ordering::Relaxed)
+        };
+        let Some(copy) = self.copies_of(piece.frame).iter().find(is_usable) else {
+            return Ok(None);
+        };
+        let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
+        Ok(Some((file, copy.offset + u64::from(piece.at))))
+    }
+
     pub fn audit(&self, defects: &Defects, jobs: usize) -> Result<()> {
         let is_due =
             |copy: &&Copy| !copy.is_checked.load(Ordering::Relaxed) && self.absence(copy).is_none();
@@ -191,7 +208,7 @@ impl Volumes {
         checked.map(drop)
     }
 
-    fn from_any_copy(
+    fn try_each_copy(
         &self,
         number: FrameNumber,
         defects: &Defects,
@@ -202,7 +219,10 @@ impl Volumes {
             failure.take().inspect(|error| defects.add(error));
             match read(copy) {
                 Ok(()) => return Ok(()),
-                Err(error) => failure = Some(error),
+                Err(error) => {
+                    copy.is_suspect.store(true, Ordering::Relaxed);
+                    failure = Some(error);
+                }
             }
         }
         Err(failure.expect("a file is opened only if each frame has a copy"))

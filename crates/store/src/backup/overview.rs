@@ -5,6 +5,8 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
+use postgres::SystemIdentifier;
+use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
 
 use super::{Defect, Defects, Opener, striped};
@@ -27,6 +29,8 @@ pub struct Overview {
     pub manifest: Option<Manifest>,
     /// Where each destination is now, if it was found.
     pub located: Vec<Option<PathBuf>>,
+    /// The record of the last input, in a backup that pg_combinebackup made.
+    carried: Option<Record>,
     pub(super) defects: Defects,
 }
 
@@ -38,8 +42,15 @@ impl Overview {
         }
         let format = detect(&disk.list(path)?).ok_or_else(|| Error::NotABackup(path.to_owned()))?;
         let (located, defects) = (vec![Some(path.to_owned())], Defects::default());
-        let mut overview =
-            Self { path: path.to_owned(), format, record: None, manifest: None, located, defects };
+        let mut overview = Self {
+            path: path.to_owned(),
+            format,
+            record: None,
+            manifest: None,
+            located,
+            carried: None,
+            defects,
+        };
         if format == Format::Striped {
             striped::locate(opener, &mut overview)?;
         } else {
@@ -56,6 +67,33 @@ impl Overview {
             .map(|record| record.state_id)
             .or_else(of_manifest)
             .expect("one of the two commits")
+    }
+
+    /// Whether an incremental backup that names `state_id` as its parent applies to this one.
+    pub fn holds(&self, state_id: Digest) -> bool {
+        // A child that saw only the manifest names that.
+        let own = self.record.iter().flat_map(|record| [record.state_id, record.manifest_checksum]);
+        let ranges = self.manifest.as_ref().map(|manifest| &manifest.wal_ranges);
+        let carried = self.carried.iter().filter(|carried| {
+            carried.origin.cluster.as_ref().map(|facts| &facts.wal_ranges) == ranges
+        });
+        own.chain(self.manifest.iter().map(|manifest| manifest.checksum))
+            .chain(carried.map(|carried| carried.state_id))
+            .any(|held| held == state_id)
+    }
+
+    /// The cluster, if the backup names it, and where recovery begins.
+    pub fn position(&self) -> Option<(Option<SystemIdentifier>, Start)> {
+        match (&self.record, &self.manifest) {
+            (Some(record), _) => record.origin.cluster.as_ref().map(|facts| {
+                let start = Start { lsn: facts.start_lsn, timeline: facts.timeline };
+                (Some(facts.system_identifier), start)
+            }),
+            (None, manifest) => {
+                let manifest = manifest.as_ref()?;
+                Some((manifest.system_identifier, manifest.start()?))
+            }
+        }
     }
 
     /// What has been found wrong so far.
@@ -79,9 +117,10 @@ impl Overview {
                     self.record = Some(record);
                 }
                 // pg_combinebackup carries its last input's folder along. That is whole, and stale.
-                Ok(stale) => {
-                    drop(read_catalog(disk, &meta, &stale).map_err(|error| self.defects.add(error)))
-                }
+                Ok(stale) => match read_catalog(disk, &meta, &stale) {
+                    Ok(_) => self.carried = Some(stale),
+                    Err(error) => self.defects.add(error),
+                },
                 Err(error @ Error::TooNew { .. }) => return Err(error),
                 Err(error) => self.lose_metadata(error)?,
             }

@@ -142,8 +142,10 @@ impl<T: Load> Balancer<T> {
     }
 
     fn check_room(&self) -> Result<(), NoRoom> {
-        let stuck =
-            |job: &Job<T>| job.holders.len() < self.copies && self.candidates(job).next().is_none();
+        let stuck = |job: &Job<T>| {
+            let may_hold = |at: &usize| !self.shares[*at].full || job.holders.contains(at);
+            (0..self.shares.len()).filter(may_hold).count() < self.copies
+        };
         if self.jobs.iter().any(stuck) { Err(NoRoom) } else { Ok(()) }
     }
 

@@ -3,16 +3,18 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use blockio::copy::Attempt;
 use blockio::{Durability, StagedFile, SyncQueue};
 use postgres::{Oid, tablespace};
 
 use super::tree::{self, Flushed, Tree};
-use super::{Contents, Lane, Packer, Settings, Sink, Written, destination};
+use super::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
 use crate::catalog::Volume;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
 use crate::outputs::Claim;
 use crate::{
-    Area, BackupId, Destination, Entry, Error, Kind, Outputs, Record, Result, SourceKind, record,
+    Area, BackupId, Destination, Entry, Error, Extent, Kind, Outputs, Record, Result, SourceKind,
+    record,
 };
 
 pub struct Plain {
@@ -38,6 +40,12 @@ impl Plain {
             tablespaces,
             settings,
         })
+    }
+
+    /// The claimed directory that `entry` goes into.
+    fn output_of(&self, entry: &Entry) -> &Path {
+        let oid = tablespace::split_path(&entry.path).map(|(oid, _)| oid);
+        oid.and_then(|oid| self.tablespaces.get(&oid)).unwrap_or(&self.root)
     }
 }
 
@@ -68,6 +76,18 @@ impl Sink for Plain {
         Ok(Lane::default())
     }
 
+    fn probe_clone(&self, entry: &Entry, source: &Extent<'_>) -> Result<Attempt> {
+        share::probe_clone(&self.settings.disk, self.output_of(entry), source)
+    }
+
+    fn probe_link(&self, entry: &Entry, original: &Path) -> Result<()> {
+        share::probe_link(&self.settings.disk, self.output_of(entry), original)
+    }
+
+    fn link(&self, entry: &Entry, original: &Path) -> Result<bool> {
+        self.tree.link_file(entry, original).map(|()| true)
+    }
+
     fn packer(&self) -> Result<Box<dyn Packer + '_>> {
         Ok(Box::new(self.tree.packer()))
     }
@@ -79,7 +99,7 @@ impl Sink for Plain {
         if is_backup {
             tree.ensure_directory(&root.join(META_DIRECTORY))?;
         }
-        let Flushed { sync, meter, held_control } = tree.flush()?;
+        let Flushed { sync, meter, held_control, traffic } = tree.flush()?;
         let entries = || contents.entries.iter().map(|stored| &stored.cataloged.entry);
         let destinations =
             vec![destination(root.clone(), entries().map(Entry::size).sum(), &meter)];
@@ -119,7 +139,7 @@ impl Sink for Plain {
         }
         let record = described.map(|described| described.publish(&settings)).transpose()?;
         claim.keep();
-        Ok(Written { record, destinations })
+        Ok(Written { record, destinations, traffic })
     }
 }
 

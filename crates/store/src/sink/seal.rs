@@ -60,6 +60,16 @@ impl Contents {
         Ok(writer.finish(cluster.map_or(&[], |facts| &facts.wal_ranges))?.1)
     }
 
+    /// No LSN tells two states of an ordinary directory apart, and the manifest of an incremental
+    /// says nothing of unchanged content. So its id covers the catalog and the parent too.
+    fn first_state_id(&self, digests: Digests) -> Digest {
+        if self.origin.cluster.is_some() {
+            return digests.manifest_checksum;
+        }
+        let parent = self.origin.parent.as_ref().map_or([0; 32], |parent| parent.state_id.0);
+        Digest::of([digests.manifest_checksum.0, digests.catalog_sha256.0, parent].as_flattened())
+    }
+
     pub(super) fn record(
         &self,
         id: BackupId,
@@ -73,7 +83,7 @@ impl Contents {
         Record {
             format_version: FORMAT_VERSION,
             id,
-            state_id: self.state_id.unwrap_or(digests.manifest_checksum),
+            state_id: self.state_id.unwrap_or_else(|| self.first_state_id(digests)),
             format: settings.format,
             codec: settings.compression.codec(),
             compression: settings.compression.to_string(),

@@ -9,7 +9,7 @@ use postgres::BLOCK_BYTES;
 
 use self::writers::Writers;
 use super::frame::{self, FrameBuilder};
-use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written};
+use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Traffic, Written};
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, RESERVE};
 use crate::member::{Member, MemberKind};
 use crate::outputs::Claim;
@@ -113,7 +113,7 @@ impl Sink for Striped {
             staged.publish(settings.durability)
         })?;
         claim.keep();
-        Ok(Written { record: Some(record), destinations })
+        Ok(Written { record: Some(record), destinations, traffic: Traffic::default() })
     }
 }
 

@@ -12,7 +12,7 @@ use postgres::{Oid, tablespace};
 use self::archives::Archives;
 use super::frame::{self, FrameBuilder};
 use super::tree::{Tree, TreePacker};
-use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain};
+use super::{Contents, Lane, Packer, Piece, Settings, Sink, Traffic, Written, destination, plain};
 use crate::catalog::Volume;
 use crate::layout::{Archive, META_DIRECTORY};
 use crate::member::{Member, MemberKind};
@@ -119,7 +119,7 @@ impl Sink for Tar {
         settings.stop.check()?;
         let record = described.publish(&settings)?;
         claim.keep();
-        Ok(Written { record: Some(record), destinations })
+        Ok(Written { record: Some(record), destinations, traffic: Traffic::default() })
     }
 }
 

@@ -14,10 +14,11 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::meter::Meter;
+use super::share::{self, Sharer, Traffic};
 use super::threads::Threads;
 use super::{Packer, Piece, Settings};
 use crate::layout::{LOST_AND_FOUND, META_DIRECTORY};
-use crate::{Area, Attributes, Entry, PIECE_BYTES, Permissions, Result, SourceKind};
+use crate::{Area, Attributes, Entry, Extent, PIECE_BYTES, Permissions, Result, SourceKind};
 
 /// Below this, a file costs less through the page cache than by a write that waits for the device.
 const DIRECT_BYTES_MIN: u64 = 256 << 10;
@@ -31,6 +32,7 @@ struct Shared {
     durability: Durability,
     sync: SyncQueue,
     meter: Mutex<Meter>,
+    sharer: Sharer,
 }
 
 /// A large file. Whoever drops the last reference has written its last piece, and closes it.
@@ -43,6 +45,8 @@ struct Write {
     file: Arc<OpenFile>,
     offset: u64,
     bytes: Buffer,
+    /// The parts of the file to write. Each starts aligned.
+    parts: Vec<Range<u64>>,
 }
 
 pub struct Tree {
@@ -64,6 +68,7 @@ pub struct Flushed {
     pub sync: SyncQueue,
     pub meter: Meter,
     pub held_control: PathBuf,
+    pub traffic: Traffic,
 }
 
 impl Tree {
@@ -75,6 +80,7 @@ impl Tree {
             durability: settings.durability,
             sync,
             meter: Mutex::default(),
+            sharer: Sharer::new(settings.copies_in_kernel),
         });
         let (sender, receiver) = crossbeam_channel::bounded(1);
         let mut threads = Threads::new(&settings.stop);
@@ -140,8 +146,15 @@ impl Tree {
         Ok(())
     }
 
+    pub fn link_file(&self, entry: &Entry, original: &Path) -> Result<()> {
+        let path = self.path_of(entry);
+        self.shared.sharer.link(&self.shared.disk, original, &path, entry.size())?;
+        // Whoever wrote the input may not have synced it.
+        Ok(self.sync().file(self.shared.disk.open(&path)?)?)
+    }
+
     pub fn packer(&self) -> TreePacker<'_> {
-        TreePacker { tree: self, buffer: None }
+        TreePacker { tree: self, buffer: None, target: None, filled: Vec::new() }
     }
 
     /// Waits for the writers.
@@ -149,8 +162,9 @@ impl Tree {
         let Self { mut threads, sender, shared, held_control, .. } = self;
         drop(sender);
         threads.join()?;
-        let Shared { sync, meter, .. } = Arc::into_inner(shared).expect("the threads have ended");
-        Ok(Flushed { sync, meter: meter.into_inner(), held_control })
+        let Shared { sync, meter, sharer, .. } =
+            Arc::into_inner(shared).expect("the threads have ended");
+        Ok(Flushed { sync, meter: meter.into_inner(), held_control, traffic: sharer.traffic() })
     }
 
     fn create(&self, entry: &Entry) -> Result<File> {
@@ -162,7 +176,7 @@ impl Tree {
     }
 
     /// The file of a large piece, created for the first that comes.
-    fn open_for(&self, piece: &Piece) -> Result<Arc<OpenFile>> {
+    fn open_for(&self, piece: &Piece, will_share: bool) -> Result<Arc<OpenFile>> {
         let (entry, path) = (&piece.entry, self.path_of(&piece.entry));
         let mut open_files = self.open_files.lock();
         let (file, left) = match open_files.remove(&path) {
@@ -170,7 +184,7 @@ impl Tree {
             None => {
                 // Writes that extend a file take turns; writes within its size run in parallel.
                 let file = self.create(entry)?;
-                if is_sparse(entry) || !file.try_allocate(entry.size())? {
+                if will_share || is_sparse(entry) || !file.try_allocate(entry.size())? {
                     file.set_len(entry.size())?;
                 }
                 (
@@ -187,13 +201,17 @@ impl Tree {
 }
 
 impl Shared {
-    fn write(&self, Write { file, offset, mut bytes }: Write) -> Result<()> {
+    fn write(&self, Write { file, offset, mut bytes, parts }: Write) -> Result<()> {
         bytes.pad_to(ALIGNMENT);
-        self.meter.lock().begin(bytes.len(), Instant::now());
-        for run in runs_to_write(&file.entry, &bytes) {
-            file.file.write_aligned(&bytes[run.clone()], offset + run.start as u64)?;
+        for part in parts {
+            let end = ((part.end - offset) as usize).next_multiple_of(ALIGNMENT);
+            let bytes = &bytes[(part.start - offset) as usize..end];
+            self.meter.lock().begin(bytes.len(), Instant::now());
+            for run in runs_to_write(&file.entry, bytes) {
+                file.file.write_aligned(&bytes[run.clone()], part.start + run.start as u64)?;
+            }
+            self.meter.lock().end(bytes.len(), Instant::now());
         }
-        self.meter.lock().end(bytes.len(), Instant::now());
         let Some(OpenFile { entry, file }) = Arc::into_inner(file) else { return Ok(()) };
         if !entry.size().is_multiple_of(ALIGNMENT as u64) {
             file.file().set_len(entry.size())?;
@@ -262,6 +280,9 @@ fn runs_to_write(entry: &Entry, bytes: &[u8]) -> Vec<Range<usize>> {
 pub struct TreePacker<'a> {
     tree: &'a Tree,
     buffer: Option<Buffer>,
+    /// The file of the current piece, if sharing has opened it, and the parts that are filled.
+    target: Option<Arc<OpenFile>>,
+    filled: Vec<Range<u64>>,
 }
 
 impl Packer for TreePacker<'_> {
@@ -269,12 +290,38 @@ impl Packer for TreePacker<'_> {
         Ok(self.buffer.get_or_insert_with(|| self.tree.pool.take()).reset_to(piece.bytes))
     }
 
+    fn share(&mut self, piece: &Piece, extent: Extent<'_>) -> Result<()> {
+        let (tree, entry) = (self.tree, &piece.entry);
+        // Sharing stored zeros would fill the holes.
+        let part = share::aligned_part(extent, entry.size()).filter(|_| !is_sparse(entry));
+        let Some(span) = part else { return Ok(()) };
+        let target = match &mut self.target {
+            Some(target) => target,
+            empty => empty.insert(tree.open_for(piece, true)?),
+        };
+        if tree.shared.sharer.fill(span, target.file.file())? {
+            self.filled.push(span.target_offset..span.target_offset + span.bytes);
+        }
+        Ok(())
+    }
+
+    fn unshared(&mut self, piece: &Piece) -> Vec<Range<u64>> {
+        share::gaps(piece.range(), &mut self.filled)
+    }
+
     fn keep(&mut self, piece: &Piece, _: Crc) -> Result<Option<u32>> {
         let (tree, entry) = (self.tree, &piece.entry);
-        if entry.size() >= DIRECT_BYTES_MIN {
+        if entry.size() >= DIRECT_BYTES_MIN || self.target.is_some() {
+            let parts = self.unshared(piece);
+            self.filled.clear();
             let bytes = self.buffer.take().expect("the piece was reserved");
-            let write = Write { file: tree.open_for(piece)?, offset: piece.offset, bytes };
-            tree.sender.send(write).map_err(|_| Stopped)?;
+            let file = self.target.take().map_or_else(|| tree.open_for(piece, false), Ok)?;
+            let write = Write { file, offset: piece.offset, bytes, parts };
+            if write.parts.is_empty() {
+                tree.shared.write(write)?;
+            } else {
+                tree.sender.send(write).map_err(|_| Stopped)?;
+            }
         } else if let (Some(_), Some(bytes)) = (entry.file(), &self.buffer) {
             let file = tree.create(entry)?;
             for run in runs_to_write(entry, bytes) {

@@ -72,6 +72,7 @@ fn simulate(
             }
         }
         clock += 0.001;
+        assert!(clock < 1000.0, "the balancer is stuck");
     }
     Ok((clock, held))
 }

@@ -1,0 +1,174 @@
+//! The command line.
+
+mod combine;
+mod refusal;
+mod take;
+mod values;
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use blockio::Durability;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use compress::Spec;
+use postgres::checksum::Algorithm;
+use postgres::tablespace::Mapping;
+use store::Format;
+
+pub use self::combine::{Combine, CopyMethod};
+pub use self::refusal::{Refusal, Usage};
+pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
+
+const EXAMPLES: &str = "\
+Examples:
+  pbackup take $PGDATA -o /mnt/a/mon -o /mnt/b/mon
+  pbackup verify /mnt/a/mon
+  pbackup combine /mnt/a/mon -o restored
+
+Exit status: 0 done; 1 failed; 2 wrong usage; 3 done, with a warning that needs a person.";
+
+/// Fast, parallel physical backups for PostgreSQL.
+#[derive(Parser)]
+#[command(name = "pbackup", version, propagate_version = true, after_help = EXAMPLES)]
+#[command(disable_help_flag = true, args_override_self = true, max_term_width = 100)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub reporting: Reporting,
+    /// Show this help
+    // As in PostgreSQL's tools, -h is the host.
+    #[arg(short = '?', long, global = true, action = ArgAction::Help, display_order = 1000)]
+    help: (),
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Back up a running server, a stopped cluster or an ordinary directory
+    Take(Box<Take>),
+    /// Read every byte of backups and their ancestors, and check it
+    Verify(Verify),
+    /// Rebuild a directory that PostgreSQL starts on from a backup or a chain of them
+    Combine(Combine),
+    /// Show what a backup is, where its bytes lie and how each mount performed
+    Info(Info),
+}
+
+#[derive(Args, Clone, Copy, Default)]
+#[command(next_help_heading = "Reporting")]
+pub struct Reporting {
+    /// Print the result as one JSON object, on failure too
+    #[arg(long, global = true, display_order = 900)]
+    pub json: bool,
+    /// Print only warnings and errors
+    #[arg(short, long, global = true, display_order = 901)]
+    pub quiet: bool,
+    /// Say what is being done
+    #[arg(short, long, global = true, display_order = 902)]
+    pub verbose: bool,
+    /// Report progress even without a terminal, a line at a time
+    #[arg(short = 'P', long, global = true, display_order = 903)]
+    pub progress: bool,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// Any one destination of each backup
+    #[arg(required = true, value_name = "BACKUP")]
+    pub backups: Vec<PathBuf>,
+    #[command(flatten)]
+    pub jobs: Jobs,
+    #[command(flatten)]
+    pub search: Search,
+}
+
+#[derive(Args)]
+pub struct Info {
+    /// Any one destination of the backup
+    pub backup: PathBuf,
+    #[command(flatten)]
+    pub search: Search,
+}
+
+#[derive(Args)]
+pub struct Jobs {
+    /// Threads that read, check and compress [default: all cores]
+    #[arg(short, long, value_name = "N", value_parser = values::count::<1024>)]
+    jobs: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Search {
+    /// Also look here for destinations and parents that have moved (repeats)
+    #[arg(long = "search", value_name = "DIR")]
+    pub directories: Vec<PathBuf>,
+}
+
+/// How `take` and `combine` write.
+#[derive(Args)]
+pub struct Writing {
+    /// The directory to write, new or empty; a striped backup takes one on each mount
+    #[arg(short = 'o', long = "output", required = true, value_name = "DIR")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    pub outputs: Vec<PathBuf>,
+    /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
+    #[arg(short = 'F', long, value_parser = values::format)]
+    pub format: Option<Format>,
+    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,workers=N,long [default: zstd:3 for
+    /// striped, otherwise none]
+    #[arg(short = 'Z', long, value_name = "SPEC", overrides_with = "gzip")]
+    pub compress: Option<Spec>,
+    /// The same as -Z gzip
+    #[arg(short = 'z', long)]
+    pub gzip: bool,
+    /// Put the tablespace that is at OLD into NEW (repeats)
+    #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
+    pub mappings: Vec<Mapping>,
+    /// Put each piece of a striped backup on N destinations
+    #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
+    pub copies: usize,
+    /// Writers for each device
+    #[arg(long, value_name = "N", value_parser = values::count::<64>)]
+    pub writers: Option<usize>,
+    /// NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512
+    #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C")]
+    pub manifest_checksums: Algorithm,
+    /// Do not wait until the output is safe on disk
+    #[arg(short = 'N', long)]
+    no_sync: bool,
+    /// How to make the output safe on disk
+    #[arg(long, value_name = "METHOD", default_value = "fsync", ignore_case = true)]
+    sync_method: SyncMethod,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SyncMethod {
+    Fsync,
+    Syncfs,
+}
+
+impl Arguments {
+    pub fn read(words: &[OsString]) -> Result<Self, Refusal> {
+        Self::try_parse_from(words).map_err(Refusal)
+    }
+}
+
+impl Jobs {
+    pub fn count(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.jobs.unwrap_or_else(cores)
+    }
+}
+
+impl Writing {
+    pub fn durability(&self) -> Durability {
+        match self.sync_method {
+            _ if self.no_sync => Durability::None,
+            SyncMethod::Fsync => Durability::Fsync,
+            SyncMethod::Syncfs => Durability::Syncfs,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The arguments of `combine`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Jobs, Search, Writing};
+
+const EXAMPLES: &str = "\
+Examples:
+  pbackup combine /mnt/a/mon -o restored
+  pbackup combine --copy-file-range /mnt/a/mon /mnt/a/tue -o restored
+  pbackup combine /mnt/a/tue -F striped -o /mnt/a/full -o /mnt/b/full";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Combine {
+    /// The chain, oldest first; or only its newest backup
+    #[arg(required = true, value_name = "BACKUP")]
+    pub backups: Vec<PathBuf>,
+    #[command(flatten)]
+    pub writing: Writing,
+    /// Make an independent copy (the default)
+    #[arg(long, overrides_with_all = ["copy_file_range", "clone", "link"])]
+    copy: bool,
+    /// Share blocks with the inputs where the filesystem can, and copy the rest
+    #[arg(long, overrides_with_all = ["clone", "link"])]
+    copy_file_range: bool,
+    /// The same, but fail if the filesystem cannot share blocks
+    #[arg(long, overrides_with = "link")]
+    clone: bool,
+    /// Hard-link unchanged files; starting the output then damages the inputs
+    #[arg(short = 'k', long)]
+    link: bool,
+    /// Do not read what is shared or linked; derive its checksum from the stored one
+    #[arg(long)]
+    pub trust_inputs: bool,
+    /// Where a compressed tar by pg_basebackup is unpacked [default: TMPDIR]
+    #[arg(long, value_name = "DIR")]
+    pub temp_dir: Option<PathBuf>,
+    /// Check the chain and plan every file, but write nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// Say where each file comes from
+    #[arg(short, long)]
+    pub debug: bool,
+    /// Write no backup_manifest; the output can then only be started
+    #[arg(long)]
+    pub no_manifest: bool,
+    #[command(flatten)]
+    pub jobs: Jobs,
+    #[command(flatten)]
+    pub search: Search,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CopyMethod {
+    Copy,
+    CopyFileRange,
+    Clone,
+    Link,
+}
+
+impl Combine {
+    /// The last one given.
+    pub fn method(&self) -> CopyMethod {
+        match self {
+            Self { copy_file_range: true, .. } => CopyMethod::CopyFileRange,
+            Self { clone: true, .. } => CopyMethod::Clone,
+            Self { link: true, .. } => CopyMethod::Link,
+            _ => CopyMethod::Copy,
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! `pbackup combine`: from a chain into a full backup, or the bare tree of an ordinary directory.
+
+mod content;
+mod method;
+mod tree;
+
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+use store::sink::{Contents, Written};
+use store::{Access, Backup, Chain, Format, Opener, Origin};
+
+use self::content::Copying;
+use self::method::Method;
+use self::tree::Planned;
+use crate::args::{Combine, CopyMethod, Usage};
+use crate::context::Context;
+use crate::output::{self, Output, Tree};
+use crate::pipeline::{self, Setup};
+use crate::ui::{Report, units};
+
+pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
+    let began = Instant::now();
+    let output = Output::new(&combine.writing, Format::Plain, context)?;
+    check_flags(combine, output.format)?;
+    let temp_dir = combine.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
+    let access = if combine.dry_run { Access::Plan } else { Access::Read { temp_dir } };
+    let opener = Opener::new(&context.disk, &context.stop, &combine.search.directories, access);
+    let chain = Chain::open(&opener, &combine.backups)?;
+    let origin = Origin { parent: None, alarms: alarms(&chain), ..chain.newest().origin().clone() };
+    if origin.cluster.is_none() && output.format == Format::Tar {
+        bail!(Usage(
+            "an ordinary directory cannot be stored as tar; use -F plain or -F striped".into()
+        ));
+    }
+    let planned = Planned::new(&chain, &output, combine)?;
+    let inputs: Vec<_> = chain.members().iter().flat_map(Backup::directories).collect();
+    let tree = Tree {
+        source: origin.kind,
+        permissions: origin.permissions,
+        tablespaces: &output::tablespaces(chain.newest().items().iter().map(|item| &item.entry)),
+        inputs: &inputs,
+        jobs: combine.jobs.count(),
+        manifest: !combine.no_manifest,
+        copies_in_kernel: method::copies_in_kernel(combine, &chain, context)?,
+    };
+    if combine.dry_run {
+        output.check(&tree, context)?;
+        let copying = Copying::new(Method::copy(), false, combine, context);
+        planned.files().try_for_each(|file| copying.open(file).map(drop))?;
+        copying.warn(&chain, &origin);
+        return Ok(report(&chain, &planned, None, combine, began));
+    }
+
+    let sink = output.create(&tree, context)?;
+    let method = Method::probe(combine, &planned, &*sink, &tree, context)?;
+    let stores_hashes =
+        output.format != Format::Plain && chain.members().iter().any(Backup::has_hashes);
+    let copying = Copying::new(method, stores_hashes, combine, context);
+    let written = context.console.track(|progress| {
+        let algorithm = combine.writing.manifest_checksums;
+        let setup =
+            Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
+        let (entries, ()) = pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
+        context.console.step("making the output durable");
+        let state_id = Some(chain.newest().state_id());
+        anyhow::Ok(sink.commit(Contents { entries, origin: origin.clone(), state_id })?)
+    })?;
+    output::warn_of_full_destinations(&written.destinations, context);
+    copying.warn(&chain, &origin);
+    Ok(report(&chain, &planned, Some((&written, &copying.method)), combine, began))
+}
+
+fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {
+    let problem = match combine.method() {
+        _ if format == Format::Plain => return Ok(()),
+        _ if combine.no_manifest => {
+            "--no-manifest needs -F plain: the other formats cannot be read without it"
+        }
+        CopyMethod::Clone | CopyMethod::Link => "--clone and --link need -F plain",
+        CopyMethod::Copy | CopyMethod::CopyFileRange => return Ok(()),
+    };
+    Err(Usage(problem.into()))
+}
+
+/// What was wrong with the source of any member may be in the result.
+fn alarms(chain: &Chain) -> Vec<String> {
+    let mut alarms: Vec<_> =
+        chain.members().iter().flat_map(|member| member.origin().alarms.clone()).collect();
+    alarms.sort();
+    alarms.dedup();
+    alarms.truncate(1000);
+    alarms
+}
+
+/// `outcome` is absent after a dry run.
+fn report(
+    chain: &Chain,
+    planned: &Planned<'_>,
+    outcome: Option<(&Written, &Method)>,
+    combine: &Combine,
+    began: Instant,
+) -> Report {
+    let (files, bytes) = planned.size();
+    let backups = units::count(chain.members().len() as u64, "backup");
+    let verb = if outcome.is_some() { "Combined" } else { "Would combine" };
+    let text = format!("{verb} {backups} into {}.\n", units::path(&combine.writing.outputs[0]));
+    let mut report = Report { text, ..Report::default() };
+    for (index, member) in chain.members().iter().enumerate() {
+        report.row(
+            if index == 0 { "from" } else { "" },
+            format!("{} ({})", units::path(member.path()), member.format()),
+        );
+    }
+    report.origin(&Origin { parent: None, ..chain.newest().origin().clone() });
+    match outcome.and_then(|(written, _)| written.record.as_ref()) {
+        Some(record) => report.storage(record),
+        None => report
+            .row("size", format!("{} in {}", units::bytes(bytes), units::count(files, "file"))),
+    }
+    report.extend(json!({
+        "inputs": chain.members().iter().map(|member| member.path().to_string_lossy()).collect::<Vec<_>>(),
+        "dry_run": combine.dry_run,
+        "files": files,
+        "bytes": bytes,
+        "unverified_bytes": chain.members().iter().map(Backup::unverified_bytes).sum::<u64>(),
+    }));
+    if let Some((written, method)) = outcome {
+        method.describe(combine, written.traffic, bytes, &mut report);
+        report.time(bytes, began.elapsed().as_secs_f64());
+    }
+    report
+}

@@ -1,0 +1,145 @@
+//! The files of a chain, as the pipeline reads them.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use blockio::Crc;
+use postgres::relation::RelationFile;
+use store::{Area, Chain, ChainFile, Entry, Extent, Origin, Restorable};
+
+use super::method::Method;
+use crate::args::Combine;
+use crate::context::Context;
+use crate::pipeline::{Content, Job};
+use crate::ui::units;
+
+/// How all files are copied.
+pub struct Copying<'a> {
+    pub method: Method,
+    stores_hashes: bool,
+    combine: &'a Combine,
+    context: &'a Context,
+}
+
+pub struct Combined<'a> {
+    file: ChainFile<'a>,
+    shares: bool,
+    original: Option<PathBuf>,
+    is_trusted: bool,
+}
+
+impl<'a> Copying<'a> {
+    pub fn new(
+        method: Method,
+        stores_hashes: bool,
+        combine: &'a Combine,
+        context: &'a Context,
+    ) -> Self {
+        Self { method, stores_hashes, combine, context }
+    }
+
+    pub fn job(&'a self, restorable: &'a Restorable<'a>) -> Job<'a> {
+        let entry = restorable.entry.clone();
+        if entry.file().is_none() {
+            return Job::bare(entry);
+        }
+        let is_of_cluster = restorable.sources().all(|backup| backup.cluster().is_some());
+        let wants_hashes =
+            self.stores_hashes && (!is_of_cluster || RelationFile::parse(&entry.path).is_some());
+        let job = Job::file(entry, || self.open(restorable).map(Some));
+        if wants_hashes { job.with_hashes(0) } else { job }
+    }
+
+    pub fn open<'c>(&self, restorable: &Restorable<'c>) -> Result<Combined<'c>> {
+        self.context.stop.check()?;
+        let (file, path, console) =
+            (restorable.open()?, &restorable.entry.path, &self.context.console);
+        if file.differs_from_stock() {
+            console.warn(format!(
+                "{path:?} was cut short and grew again within the chain; pg_combinebackup would bring its deleted blocks back, and this output differs from that"
+            ));
+        }
+        if self.combine.debug {
+            let parts =
+                restorable.sources().zip(file.bytes_by_source()).filter(|(_, bytes)| *bytes > 0);
+            let parts: String = parts
+                .map(|(backup, bytes)| format!(", {bytes} from {:?}", backup.path()))
+                .collect();
+            console.line(&format!("debug: {path:?}: {} bytes{parts}", restorable.entry.size()));
+        }
+        let original =
+            file.identical_file().filter(|_| self.method.links && may_be_linked(&restorable.entry));
+        let is_trusted = self.method.trusts
+            && (self.method.shares || original.is_some())
+            && file.can_derive_crc();
+        Ok(Combined { file, shares: self.method.shares, original, is_trusted })
+    }
+
+    /// Says what the user should know about the inputs, now that they have been read.
+    pub fn warn(&self, chain: &Chain, origin: &Origin) {
+        let console = &self.context.console;
+        for member in chain.members() {
+            member.defects().into_iter().for_each(|defect| console.warn(defect.0));
+            if member.unverified_bytes() > 0 && !self.combine.dry_run {
+                let bytes = units::bytes(member.unverified_bytes());
+                console.notice(format!(
+                    "{bytes} of {:?} have no checksum, and are unverified",
+                    member.path()
+                ));
+            }
+        }
+        for alarm in &origin.alarms {
+            console.alarm(format!("when the backup was taken: {alarm}"));
+        }
+        if let Some(facts) = origin.cluster.as_ref().filter(|facts| !facts.wal_included) {
+            let (start, end) = (facts.start_lsn, facts.end_lsn);
+            console.warn(format!(
+                "the backup holds no WAL; to start, it needs {start} to {end} from your archive"
+            ));
+        }
+    }
+}
+
+/// A server rewrites `pg_control` and the WAL as soon as it starts, and the metadata is the output's own.
+pub fn may_be_linked(entry: &Entry) -> bool {
+    entry.area == Area::Data
+        && !entry.is_in_wal()
+        && entry.path != Path::new(postgres::control::PATH)
+}
+
+impl Content for Combined<'_> {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        Ok(self.file.read(offset, out)?)
+    }
+
+    fn read_ahead(&self, range: Range<u64>) {
+        self.file.read_ahead(range);
+    }
+
+    fn extents(
+        &self,
+        range: Range<u64>,
+        each: &mut dyn FnMut(Extent<'_>) -> store::Result<()>,
+    ) -> Result<()> {
+        if self.shares {
+            self.file.extents(range, each)?;
+        }
+        Ok(())
+    }
+
+    fn linkable(&self) -> Option<PathBuf> {
+        self.original.clone()
+    }
+
+    fn is_trusted(&self) -> bool {
+        self.is_trusted
+    }
+
+    fn finish(&self) -> Result<Option<Crc>> {
+        if self.is_trusted {
+            return Ok(Some(self.file.derive_crc()?));
+        }
+        Ok(self.file.finish().map(|()| None)?)
+    }
+}

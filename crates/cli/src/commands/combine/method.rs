@@ -1,0 +1,205 @@
+//! What the copy method that was asked for comes to, on these inputs and this filesystem.
+
+use std::collections::HashSet;
+
+use anyhow::{Context as _, Result, bail};
+use blockio::copy::Attempt;
+use postgres::checksum::Algorithm;
+use postgres::{BLOCK_BYTES, tablespace};
+use serde_json::json;
+use store::sink::{Sink, Traffic};
+use store::{Backup, Chain, Format, Restorable};
+
+use super::content::may_be_linked;
+use super::tree::Planned;
+use crate::args::{Combine, CopyMethod};
+use crate::context::Context;
+use crate::output::Tree;
+use crate::ui::{Report, units};
+
+const NOTHING_TO_SHARE: &str = "the inputs are compressed, or their files do not start on a block";
+
+pub struct Method {
+    /// Whether the sink is offered the inputs' extents.
+    pub shares: bool,
+    pub links: bool,
+    /// Whether what is shared or linked stays unread.
+    pub trusts: bool,
+    /// Why a probe failed.
+    obstacle: Option<&'static str>,
+}
+
+/// `copy_file_range` beats our own writes only if it saves reading the bytes, or sending them back.
+pub fn copies_in_kernel(combine: &Combine, chain: &Chain, context: &Context) -> Result<bool> {
+    Ok(combine.method() == CopyMethod::CopyFileRange
+        && (combine.trust_inputs || context.disk.is_remote(chain.members()[0].path())?))
+}
+
+impl Method {
+    pub fn copy() -> Self {
+        Self { shares: false, links: false, trusts: false, obstacle: None }
+    }
+
+    /// Tries the method once for each input and each output directory, before any work.
+    pub fn probe(
+        combine: &Combine,
+        planned: &Planned<'_>,
+        sink: &dyn Sink,
+        tree: &Tree<'_>,
+        context: &Context,
+    ) -> Result<Self> {
+        let mut method = Self::copy();
+        match combine.method() {
+            CopyMethod::Copy => {}
+            CopyMethod::Link => {
+                probe_links(planned, sink)?;
+                method.links = true;
+                context.console.warn(
+                    "with --link the output shares files with its inputs; starting a server on it, or changing it, damages them",
+                );
+            }
+            asked @ (CopyMethod::CopyFileRange | CopyMethod::Clone) => {
+                let attempts = probe_clones(planned, sink)?;
+                let failure = attempts.iter().find_map(|(attempt, backup)| match attempt {
+                    Attempt::Unsupported(why) => Some((*why, backup.path())),
+                    Attempt::Done => None,
+                });
+                let advice = "--copy-file-range shares what it can, and copies the rest";
+                match failure {
+                    _ if asked != CopyMethod::Clone => {}
+                    Some((why, path)) => {
+                        bail!("--clone cannot share blocks with {path:?}: {why}; {advice}")
+                    }
+                    None if attempts.is_empty() => {
+                        bail!("--clone has nothing to share: {NOTHING_TO_SHARE}; {advice}")
+                    }
+                    None => {}
+                }
+                method.obstacle = failure.map(|(why, _)| why);
+                method.shares = attempts.iter().any(|(attempt, _)| *attempt == Attempt::Done)
+                    || tree.copies_in_kernel
+                        && combine.writing.format.is_none_or(|format| format == Format::Plain);
+            }
+        }
+        let is_derivable =
+            matches!(combine.writing.manifest_checksums, Algorithm::Crc32c | Algorithm::None);
+        method.trusts = combine.trust_inputs && is_derivable && (method.shares || method.links);
+        if combine.trust_inputs && !method.trusts {
+            let why = if is_derivable {
+                "nothing is shared or linked"
+            } else {
+                "a SHA checksum cannot be derived"
+            };
+            context.console.notice(format!(
+                "--trust-inputs has no effect, because {why}: all is read and verified"
+            ));
+        }
+        Ok(method)
+    }
+
+    /// Says which way the bytes went.
+    pub fn describe(&self, combine: &Combine, traffic: Traffic, bytes: u64, report: &mut Report) {
+        let Traffic { shared_bytes, kernel_bytes, linked_bytes } = traffic;
+        let written_bytes = bytes.saturating_sub(shared_bytes + kernel_bytes + linked_bytes);
+        let why_not_shared = match combine.method() {
+            CopyMethod::Copy => None,
+            _ if shared_bytes + linked_bytes > 0 => None,
+            CopyMethod::Link => Some("no file is whole and unchanged in a plain input"),
+            _ => Some(self.obstacle.unwrap_or(NOTHING_TO_SHARE)),
+        };
+        if combine.method() != CopyMethod::Copy {
+            let ways = [
+                (shared_bytes, "shared"),
+                (linked_bytes, "linked"),
+                (kernel_bytes, "copied in the kernel"),
+            ];
+            let ways = ways
+                .into_iter()
+                .filter(|(bytes, _)| *bytes > 0)
+                .chain([(written_bytes, "written")]);
+            let ways: Vec<_> =
+                ways.map(|(bytes, way)| format!("{} {way}", units::bytes(bytes))).collect();
+            report.row("copy", ways.join(", "));
+        }
+        if let Some(why) = why_not_shared {
+            report.row("", format!("nothing was shared, because {why}"));
+        }
+        if self.trusts {
+            report.row(
+                "trusted",
+                "unchanged blocks were not read; `pbackup verify` on the output checks them",
+            );
+        }
+        report.extend(json!({"copy": {
+            "method": combine.method(),
+            "shared_bytes": shared_bytes,
+            "linked_bytes": linked_bytes,
+            "kernel_copied_bytes": kernel_bytes,
+            "written_bytes": written_bytes,
+            "why_not_shared": why_not_shared,
+            "trusted_inputs": self.trusts,
+        }}));
+    }
+}
+
+/// For each tablespace and each backup that files are based on, the first of `files` that `probe`
+/// has an answer for.
+fn sample<'f, 'c: 'f, T>(
+    files: impl Iterator<Item = &'f Restorable<'c>>,
+    mut probe: impl FnMut(&Restorable<'c>) -> Result<Option<T>>,
+) -> Result<Vec<(T, &'c Backup)>> {
+    /// A backup with no answer for this many files is taken to have none.
+    const TRIES_MAX: usize = 64;
+    let (mut answered, mut tries, mut answers) = (HashSet::new(), Vec::new(), Vec::new());
+    for file in files {
+        let base = file.sources().last().expect("a file has a source");
+        let key = (tablespace::split_path(&file.entry.path).map(|(oid, _)| oid), base.path());
+        if !answered.contains(&key) {
+            tries.push(key);
+            let answer = probe(file)?;
+            if answer.is_some() || tries.iter().filter(|tried| **tried == key).count() == TRIES_MAX
+            {
+                answered.insert(key);
+            }
+            answers.extend(answer.map(|answer| (answer, base)));
+        }
+    }
+    Ok(answers)
+}
+
+fn probe_clones<'c>(planned: &Planned<'c>, sink: &dyn Sink) -> Result<Vec<(Attempt, &'c Backup)>> {
+    sample(planned.files().filter(|file| file.entry.size() >= BLOCK_BYTES as u64), |file| {
+        let mut attempt = None;
+        file.open()?.extents(0..BLOCK_BYTES as u64, &mut |extent| {
+            if attempt.is_none()
+                && extent.span.source_offset.is_multiple_of(blockio::ALIGNMENT as u64)
+            {
+                attempt = Some(sink.probe_clone(&file.entry, &extent)?);
+            }
+            Ok(())
+        })?;
+        Ok(attempt)
+    })
+}
+
+fn probe_links(planned: &Planned<'_>, sink: &dyn Sink) -> Result<()> {
+    if let Some(other) = planned
+        .files()
+        .flat_map(Restorable::sources)
+        .find(|backup| backup.format() != Format::Plain)
+    {
+        bail!(
+            "--link needs plain inputs, and {:?} is {}; use --copy-file-range or --copy",
+            other.path(),
+            other.format()
+        );
+    }
+    let probed = sample(planned.files().filter(|file| may_be_linked(&file.entry)), |file| {
+        let Some(original) = file.open()?.identical_file() else { return Ok(None) };
+        let probed = sink.probe_link(&file.entry, &original);
+        probed
+            .map(Some)
+            .with_context(|| format!("--link needs {original:?} and the output on one filesystem"))
+    });
+    probed.map(drop)
+}

@@ -1,0 +1,102 @@
+//! What the output will hold: the chain's tree, with the label and the map of a full backup.
+
+use std::path::Path;
+
+use anyhow::Result;
+use postgres::{control, label, tablespace};
+use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
+
+use super::content::Copying;
+use crate::args::Combine;
+use crate::output::{self, Output};
+use crate::pipeline::{Job, Pipeline};
+
+pub struct Planned<'a> {
+    /// In the order of writing.
+    entries: Vec<Restorable<'a>>,
+    /// Files that we make up, which go first.
+    made: Vec<(Entry, Vec<u8>)>,
+}
+
+impl<'a> Planned<'a> {
+    /// Fails, naming them all, if files are known to be lost.
+    pub fn new(chain: &'a Chain, output: &Output<'_>, combine: &Combine) -> Result<Self> {
+        let (newest, mut entries, mut problems) = (chain.newest(), Vec::new(), Vec::new());
+        let is_cluster = newest.cluster().is_some();
+        let is_remade = |path: &Path| {
+            is_cluster && [label::PATH, tablespace::MAP_PATH].iter().any(|name| path == *name)
+        };
+        for item in newest.items() {
+            let is_wanted = match item.entry.area {
+                Area::Data => !is_remade(&item.entry.path),
+                Area::Meta => item.entry.path.starts_with(SAVED_CONFIG) && !combine.no_manifest,
+            };
+            match is_wanted.then(|| chain.restorable(item)) {
+                Some(Ok(restorable)) => entries.push(restorable),
+                Some(Err(problem)) => problems.push(problem),
+                None => {}
+            }
+        }
+        if !problems.is_empty() {
+            return Err(all_of(problems, chain));
+        }
+        entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
+        // Whoever unpacks a tar backup and is cut off gets nothing that starts.
+        entries.sort_by_key(|restorable| {
+            is_cluster && restorable.entry.path == Path::new(control::PATH)
+        });
+
+        let mut made = Vec::new();
+        let label = newest.cluster().and_then(|cluster| cluster.label.clone());
+        // A stopped cluster's label is there only to keep its incremental from starting.
+        if let Some(label) = label.filter(|label| !label.is_of_stopped_cluster()) {
+            let like = &newest.find(Area::Data, label::PATH.as_ref()).expect("it was read").entry;
+            made.push((like.clone(), label.into_full().as_bytes().to_vec()));
+            if output.format == Format::Tar {
+                let spaces =
+                    output::tablespaces(entries.iter().map(|restorable| &restorable.entry));
+                made.push((
+                    Entry { path: tablespace::MAP_PATH.into(), ..like.clone() },
+                    tablespace::render_map(&spaces),
+                ));
+            }
+        }
+        Ok(Self { entries, made })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Restorable<'a>> {
+        self.entries.iter().filter(|restorable| restorable.entry.file().is_some())
+    }
+
+    /// The number of files in the data tree, and of their bytes.
+    pub fn size(&self) -> (u64, u64) {
+        let stored = self.files().map(|file| &file.entry).filter(|entry| entry.area == Area::Data);
+        let sizes =
+            stored.map(Entry::size).chain(self.made.iter().map(|(_, bytes)| bytes.len() as u64));
+        sizes.fold((0, 0), |(files, bytes), size| (files + 1, bytes.saturating_add(size)))
+    }
+
+    pub fn feed<'j>(&'j self, copying: &'j Copying<'j>, pipeline: &Pipeline<'_, 'j>) -> Result<()> {
+        pipeline.plan(self.entries.iter().map(|restorable| &restorable.entry), self.size().1)?;
+        let mut feeder = pipeline.feeder();
+        for (entry, bytes) in &self.made {
+            feeder.feed(Job::bytes(entry.clone(), bytes.clone()))?;
+        }
+        self.entries.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))?;
+        feeder.settle()
+    }
+}
+
+fn all_of(mut problems: Vec<store::Error>, chain: &Chain) -> anyhow::Error {
+    let defects: Vec<_> = chain.members().iter().flat_map(|member| member.defects()).collect();
+    if problems.len() == 1 && defects.is_empty() {
+        return problems.remove(0).into();
+    }
+    let lines =
+        defects.into_iter().map(|defect| defect.0).chain(problems.iter().map(ToString::to_string));
+    let lines: String = lines.map(|line| format!("\n  {line}")).collect();
+    anyhow::anyhow!(
+        "{} cannot be restored:{lines}",
+        crate::ui::units::count(problems.len() as u64, "file")
+    )
+}

@@ -1,0 +1,89 @@
+//! `pbackup info`: what a backup is.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use store::{Access, Area, Backup, Opener, Overview, Record};
+
+use crate::args::Info;
+use crate::context::Context;
+use crate::ui::{Report, units};
+
+pub fn run(info: &Info, context: &Context) -> Result<Report> {
+    let opener = Opener::new(&context.disk, &context.stop, &info.search.directories, Access::Plan);
+    let overview = opener.overview(&info.backup)?;
+    let mut report = Report { is_answer: true, ..Report::default() };
+    // Our record says it all, even when volumes are lost. Without one, the backup has to be opened.
+    match &overview.record {
+        Some(record) => describe_ours(record, &overview, &mut report, context),
+        None => describe_stock(&opener.open(&info.backup)?, &mut report),
+    }
+    for defect in overview.defects() {
+        context.console.alarm(defect.0);
+    }
+    Ok(report)
+}
+
+fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, context: &Context) {
+    let origin = &record.origin;
+    let kind = if origin.parent.is_some() { "Incremental" } else { "Full" };
+    report.text = format!("{kind} backup {}\n", record.id);
+    report.row("label", format!("{:?}", origin.label));
+    if let Some((started, finished)) = origin.started.zip(origin.finished) {
+        let seconds = finished.duration_since(started).as_secs_f64().max(0.0);
+        report.row("taken", format!("{}, in {}", time(started), units::duration(seconds)));
+    }
+    report.origin(origin);
+    report.storage(record);
+    for (index, (place, found)) in record.destinations.iter().zip(&overview.located).enumerate() {
+        let found =
+            found.as_ref().map(|found| context.disk.canonicalize(found).unwrap_or(found.clone()));
+        match &found {
+            Some(found) if *found == place.path => {}
+            Some(found) => report.row(
+                "moved",
+                format!("{} is now {}", units::path(&place.path), units::path(found)),
+            ),
+            None => report.row("missing", units::path(&place.path)),
+        }
+        report.json["destinations"][index]["found_at"] =
+            found.map_or(Value::Null, |found| found.to_string_lossy().into());
+    }
+    for alarm in &origin.alarms {
+        context.console.alarm(format!("when it was taken: {alarm}"));
+    }
+}
+
+fn describe_stock(backup: &Backup, report: &mut Report) {
+    let (origin, cluster) = (backup.origin(), backup.cluster());
+    let kind = if backup.is_incremental() { "Incremental" } else { "Full" };
+    report.text = format!("{kind} backup by PostgreSQL's own tools\n");
+    report.row("label", format!("{:?}", origin.label));
+    if let Some(time) = cluster.and_then(|cluster| cluster.label.as_ref()?.start_time()) {
+        report.row("taken", time);
+    }
+    report.origin(origin);
+    if let Some(start) = cluster.and_then(store::Cluster::parent_start) {
+        report.row("parent", format!("the backup that starts at {start}"));
+    }
+    let entries =
+        backup.items().iter().map(|item| &item.entry).filter(|entry| entry.area == Area::Data);
+    let sizes: Vec<_> = entries.filter_map(|entry| Some(entry.file()?.size)).collect();
+    let (files, bytes) = (sizes.len() as u64, sizes.iter().sum());
+    report.row(
+        "size",
+        format!("{} in {}, {}", units::bytes(bytes), units::count(files, "file"), backup.format()),
+    );
+    report.extend(json!({
+        "id": null,
+        "state_id": backup.state_id(),
+        "incremental": backup.is_incremental(),
+        "format": backup.format(),
+        "files": files,
+        "bytes": bytes,
+    }));
+}
+
+fn time(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
+}

@@ -1,0 +1,23 @@
+//! What every part of a command shares.
+
+use std::io;
+
+use blockio::{Disk, Stop};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::ui::Console;
+
+pub struct Context {
+    pub disk: Disk,
+    pub stop: Stop,
+    pub console: Console,
+    /// For sockets, signals and timers. Files and compression have plain threads.
+    pub runtime: Runtime,
+}
+
+impl Context {
+    pub fn new(disk: Disk, console: Console) -> io::Result<Self> {
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        Ok(Self { disk, stop: Stop::default(), console, runtime })
+    }
+}

@@ -1,0 +1,5 @@
+//! The `pbackup` program.
+
+fn main() -> std::process::ExitCode {
+    pbackup::main()
+}

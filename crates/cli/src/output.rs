@@ -1,0 +1,167 @@
+//! From the flags that say how to write, to a sink.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use compress::{Codec, Spec};
+use postgres::tablespace::{self, Tablespace};
+use store::sink::{self, Sink};
+use store::{Destination, Entry, Format, Kind, Outputs, Permissions, SourceKind};
+
+use crate::args::{Usage, Writing};
+use crate::context::Context;
+
+/// Flags that go together.
+pub struct Output<'a> {
+    writing: &'a Writing,
+    pub format: Format,
+    compression: Spec,
+}
+
+/// What is about to be written.
+pub struct Tree<'a> {
+    pub source: SourceKind,
+    pub permissions: Permissions,
+    pub tablespaces: &'a [Tablespace],
+    /// The directories that are read, which no output may lie in.
+    pub inputs: &'a [PathBuf],
+    pub jobs: usize,
+    pub manifest: bool,
+    pub copies_in_kernel: bool,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(writing: &'a Writing, default: Format, context: &Context) -> Result<Self> {
+        let format = writing.format.unwrap_or(default);
+        let usual = if format == Format::Striped { Codec::Zstd } else { Codec::None };
+        let compression =
+            writing.compress.unwrap_or(Spec::new(if writing.gzip { Codec::Gzip } else { usual }));
+        let (outputs, copies) = (writing.outputs.len(), writing.copies);
+        let problem = match format {
+            Format::Plain if compression.codec() != Codec::None => {
+                Some("the plain format cannot be compressed; add -F striped or -F tar".to_owned())
+            }
+            Format::Plain | Format::Tar if outputs > 1 || copies > 1 => Some(format!(
+                "the {format} format is one directory; only -F striped takes several -o, or --copies"
+            )),
+            _ if copies > outputs => Some(format!(
+                "--copies {copies} needs {copies} destinations, and -o names {outputs}"
+            )),
+            _ => None,
+        };
+        if let Some(problem) = problem {
+            bail!(Usage(problem));
+        }
+        if compression.wants_single_frame() && format != Format::Tar {
+            context
+                .console
+                .notice("workers and long apply only to -F tar; here -j sets the threads");
+        }
+        if compression.has_idle_level() {
+            context.console.notice("lz4 has one level here, so the level has no effect");
+        }
+        Ok(Self { writing, format, compression })
+    }
+
+    /// Where `-T` puts the tablespace that is at `location`.
+    pub fn mapped(&self, location: &Path) -> Option<&'a Path> {
+        let mapping = self.writing.mappings.iter().find(|mapping| mapping.old == location);
+        mapping.map(|mapping| mapping.new.as_path())
+    }
+
+    /// Gives a tablespace the location that `-T` names. Other entries stay as they are.
+    pub fn relocate(&self, entry: &mut Entry) {
+        if let Kind::Tablespace(location) = &mut entry.kind
+            && let Some(new) = self.mapped(location)
+        {
+            *location = new.to_owned();
+        }
+    }
+
+    /// Refuses outputs that cannot be used. Writes nothing.
+    pub fn check(&self, tree: &Tree<'_>, context: &Context) -> Result<Outputs> {
+        let mut paths = self.writing.outputs.clone();
+        if self.format == Format::Plain {
+            let unmapped =
+                tree.tablespaces.iter().filter(|space| self.mapped(&space.location).is_none());
+            let advice: Vec<_> =
+                unmapped.map(|space| format!("-T {:?}=NEW", space.location)).collect();
+            if !advice.is_empty() {
+                bail!(
+                    "the output must not point at the source's tablespaces, so each needs a new directory; add {}",
+                    advice.join(" ")
+                );
+            }
+            let locations =
+                tree.tablespaces.iter().filter_map(|space| self.mapped(&space.location));
+            paths.extend(locations.map(Path::to_owned));
+        }
+        for mapping in &self.writing.mappings {
+            if tree.tablespaces.iter().all(|space| space.location != mapping.old) {
+                context
+                    .console
+                    .warn(format!("-T names {:?}, but no tablespace is there", mapping.old));
+            }
+        }
+        Ok(Outputs::check(&context.disk, &paths, tree.inputs)?)
+    }
+
+    pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
+        let outputs = self.check(tree, context)?;
+        let settings = sink::Settings {
+            disk: context.disk.clone(),
+            stop: context.stop.clone(),
+            format: self.format,
+            compression: self.compression,
+            source: tree.source,
+            permissions: tree.permissions,
+            durability: self.writing.durability(),
+            jobs: tree.jobs,
+            writers: self.writing.writers,
+            copies: self.writing.copies,
+            manifest: tree.manifest,
+            tablespaces: tree.tablespaces.iter().map(|space| space.oid).collect(),
+            copies_in_kernel: tree.copies_in_kernel,
+        };
+        let sink = sink::create(&outputs, settings)?;
+        if self.writing.copies > 1 {
+            warn_of_shared_devices(outputs.paths(), context)?;
+        }
+        Ok(sink)
+    }
+}
+
+fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {
+    let mut devices = Vec::new();
+    for path in paths {
+        let device = context.disk.metadata(path)?.dev();
+        if let Some(first) = devices.iter().position(|known| *known == device) {
+            context.console.warn(format!(
+                "{:?} and {path:?} are on one device, so they would be lost together",
+                paths[first]
+            ));
+        }
+        devices.push(device);
+    }
+    Ok(())
+}
+
+pub fn warn_of_full_destinations(destinations: &[Destination], context: &Context) {
+    for Destination { path, .. } in destinations.iter().filter(|place| place.filled_up) {
+        context
+            .console
+            .warn(format!("{path:?} filled up, and the other destinations took the rest"));
+    }
+}
+
+/// The tablespaces among `entries`.
+pub fn tablespaces<'e>(entries: impl Iterator<Item = &'e Entry>) -> Vec<Tablespace> {
+    let of = |entry: &Entry| match (&entry.kind, tablespace::split_path(&entry.path)) {
+        (Kind::Tablespace(location), Some((oid, _))) => {
+            Some(Tablespace { oid, location: location.clone() })
+        }
+        _ => None,
+    };
+    entries.filter_map(of).collect()
+}

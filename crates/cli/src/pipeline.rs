@@ -1,0 +1,183 @@
+//! The one path of all bytes: feeders cut files into pieces, and workers read, checksum and pack them.
+//!
+//! Memory is bounded by the workers and the sink: a queued piece is only a description.
+
+mod feeder;
+mod transfer;
+mod worker;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use blockio::{Crc, Stop};
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+use postgres::checksum::Algorithm;
+use store::sink::{Outlook, Sink, Stored};
+use store::{Entry, Extent, FrameNumber, HashPacker};
+
+pub use self::feeder::Feeder;
+use self::worker::Batch;
+use crate::ui::Progress;
+
+/// Batches that wait for each worker. Their reading ahead has begun.
+const QUEUED_PER_WORKER: usize = 2;
+
+/// The bytes of one file. Any worker may read any range.
+pub trait Content: Send + Sync {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    fn read_ahead(&self, _range: Range<u64>) {}
+
+    /// Gives `each` the parts of `range` that a sink may share instead of writing them.
+    fn extents(
+        &self,
+        _range: Range<u64>,
+        _each: &mut dyn FnMut(Extent<'_>) -> store::Result<()>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// A file that the output may be a hard link to.
+    fn linkable(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// Whether what is shared or linked stays unread. `finish` then gives the checksum.
+    fn is_trusted(&self) -> bool {
+        false
+    }
+
+    /// Confirms what was read, after the last piece.
+    fn finish(&self) -> Result<Option<Crc>> {
+        Ok(None)
+    }
+}
+
+impl Content for Vec<u8> {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&self[offset as usize..][..out.len()]);
+        Ok(())
+    }
+}
+
+/// Gives nothing if the file has vanished, which leaves it out.
+type Open<'a> = Box<dyn FnOnce() -> Result<Option<Box<dyn Content + 'a>>> + Send + 'a>;
+
+/// One entry to store.
+pub struct Job<'a> {
+    entry: Entry,
+    open: Open<'a>,
+    /// The number of leading blocks that get no hash, if the others do.
+    hashed_from: Option<usize>,
+}
+
+impl<'a> Job<'a> {
+    /// `open` runs when the file's turn has come.
+    pub fn file<C: Content + 'a>(
+        entry: Entry,
+        open: impl FnOnce() -> Result<Option<C>> + Send + 'a,
+    ) -> Self {
+        let open = Box::new(|| Ok(open()?.map(|content| Box::new(content) as Box<dyn Content>)));
+        Self { entry, open, hashed_from: None }
+    }
+
+    /// A file whose content is in memory; `entry` gets its size.
+    pub fn bytes(entry: Entry, bytes: Vec<u8>) -> Self {
+        let entry = Entry { kind: store::Kind::file(bytes.len() as u64), ..entry };
+        Self::file(entry, || Ok(Some(bytes)))
+    }
+
+    /// A directory or a link.
+    pub fn bare(entry: Entry) -> Self {
+        Self::file(entry, || Ok(Some(Vec::new())))
+    }
+
+    pub fn size(&self) -> u64 {
+        self.entry.size()
+    }
+
+    /// Also stores the hash of each block after the first `header_bytes`.
+    pub fn with_hashes(self, header_bytes: u64) -> Self {
+        let is_worth_it =
+            (header_bytes + 1..=store::BlockHash::FILE_BYTES_MAX).contains(&self.entry.size());
+        let hashed_from = is_worth_it.then_some(header_bytes as usize / postgres::BLOCK_BYTES);
+        Self { hashed_from, ..self }
+    }
+}
+
+/// How to run a pipeline.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub sink: &'a dyn Sink,
+    pub stop: &'a Stop,
+    pub progress: &'a Progress,
+    pub jobs: usize,
+    /// For the manifest.
+    pub algorithm: Algorithm,
+}
+
+/// What the workers add to.
+struct Shared<'a> {
+    setup: Setup<'a>,
+    stored: Mutex<Vec<Stored>>,
+    hashes: Mutex<HashPacker>,
+}
+
+/// A running pipeline. Its jobs may borrow for `'a`.
+pub struct Pipeline<'p, 'a> {
+    shared: &'p Shared<'p>,
+    /// Batches are numbered in the order in which they enter the queue.
+    queue: Mutex<(Sender<(FrameNumber, Batch<'a>)>, u32)>,
+}
+
+/// Stores all that `produce` feeds. Returns the entries in the order of [`Entry::key`].
+pub fn run<'a, T>(
+    setup: Setup<'_>,
+    produce: impl FnOnce(&Pipeline<'_, 'a>) -> Result<T>,
+) -> Result<(Vec<Stored>, T)> {
+    let shared = Shared { setup, stored: Mutex::default(), hashes: Mutex::default() };
+    let (sender, receiver) = crossbeam_channel::bounded(setup.jobs * QUEUED_PER_WORKER);
+    let produced = std::thread::scope(|scope| {
+        for _ in 0..setup.jobs {
+            let (shared, receiver) = (&shared, receiver.clone());
+            scope.spawn(move || setup.stop.guard(|| worker::work(shared, &receiver)));
+        }
+        drop(receiver);
+        let pipeline = Pipeline { shared: &shared, queue: Mutex::new((sender, 0)) };
+        setup.stop.guard(|| {
+            let produced = produce(&pipeline)?;
+            pipeline.feeder().store_remaining_hashes()?;
+            anyhow::Ok(produced)
+        })
+    })?;
+    setup.stop.check()?;
+    let mut stored = shared.stored.into_inner();
+    stored.sort_unstable_by(|a, b| a.cataloged.entry.key().cmp(&b.cataloged.entry.key()));
+    Ok((stored, produced))
+}
+
+impl<'p, 'a> Pipeline<'p, 'a> {
+    /// Has the sink refuse what it cannot hold before any byte moves, and says how much is coming.
+    pub fn plan<'e>(&self, entries: impl Iterator<Item = &'e Entry>, bytes: u64) -> Result<()> {
+        let Setup { sink, progress, .. } = self.shared.setup;
+        let mut outlook = Outlook { bytes, ..Outlook::default() };
+        for entry in entries {
+            sink.admit(entry)?;
+            outlook.entries += 1;
+            outlook.path_bytes += entry.path.as_os_str().len() as u64;
+        }
+        progress.expect(bytes);
+        Ok(sink.expect(outlook)?)
+    }
+
+    /// One for each thread that feeds.
+    pub fn feeder(&self) -> Feeder<'_, 'p, 'a> {
+        Feeder::new(self)
+    }
+
+    pub fn progress(&self) -> &Progress {
+        self.shared.setup.progress
+    }
+}

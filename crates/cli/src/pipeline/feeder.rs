@@ -1,0 +1,122 @@
+//! Cutting jobs into batches.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use blockio::{Mode, Stopped};
+use crossbeam_channel::{Receiver, Sender};
+use parking_lot::MutexGuard;
+use store::sink::Lane;
+use store::{Area, Attributes, Entry, FrameNumber, Kind, PIECE_BYTES};
+
+use super::transfer::Transfer;
+use super::worker::{Batch, Work};
+use super::{Job, Pipeline};
+
+/// Small files share a frame, so that they compress well and the queue is not the cost.
+const BATCH_BYTES_MAX: u64 = PIECE_BYTES as u64 / 2;
+const BATCH_FILES_MAX: usize = 256;
+/// What a file may add to a frame beside its content and its name: tar headers and alignment.
+const FILE_OVERHEAD_BYTES: u64 = 2 << 10;
+/// Combining keeps a decoded piece of each incremental of the chain, so those are smaller.
+const INCREMENTAL_PIECE_BYTES: usize = PIECE_BYTES / 4;
+
+/// Feeds jobs in order. Call [`Feeder::settle`] after the last.
+pub struct Feeder<'f, 'p, 'a> {
+    pipeline: &'f Pipeline<'p, 'a>,
+    small: Vec<Job<'a>>,
+    small_bytes: u64,
+    small_lane: Lane,
+    /// Each batch holds a sender, so the channel closes when all are done with.
+    receipts: (Sender<()>, Receiver<()>),
+}
+
+impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
+    pub(super) fn new(pipeline: &'f Pipeline<'p, 'a>) -> Self {
+        let receipts = crossbeam_channel::bounded(0);
+        Self { pipeline, small: Vec::new(), small_bytes: 0, small_lane: Lane::default(), receipts }
+    }
+
+    /// A directory must be fed before what it holds.
+    pub fn feed(&mut self, job: Job<'a>) -> Result<()> {
+        self.cut(job)?;
+        let full = self.pipeline.shared.hashes.lock().take_full();
+        full.map_or(Ok(()), |pack| self.cut(hash_pack(pack)))
+    }
+
+    /// Waits until all that was fed has been read and confirmed.
+    pub fn settle(&mut self) -> Result<()> {
+        self.flush()?;
+        let (sender, receiver) =
+            std::mem::replace(&mut self.receipts, crossbeam_channel::bounded(0));
+        drop(sender);
+        let stop = self.pipeline.shared.setup.stop;
+        let pause = std::time::Duration::from_millis(50);
+        while receiver.recv_timeout(pause).is_err_and(|error| error.is_timeout()) {
+            stop.check()?;
+        }
+        Ok(stop.check()?)
+    }
+
+    pub(super) fn store_remaining_hashes(mut self) -> Result<()> {
+        let rest = self.pipeline.shared.hashes.lock().take_rest();
+        rest.map_or(Ok(()), |pack| self.cut(hash_pack(pack)))?;
+        self.flush()
+    }
+
+    fn cut(&mut self, job: Job<'a>) -> Result<()> {
+        let setup = self.pipeline.shared.setup;
+        setup.stop.check()?;
+        let (lane, size) = (setup.sink.announce(&job.entry)?, job.entry.size());
+        let is_incremental = job.entry.file().is_some_and(|info| info.restored_size.is_some());
+        let piece_bytes = if is_incremental { INCREMENTAL_PIECE_BYTES } else { PIECE_BYTES };
+        let is_small = size <= INCREMENTAL_PIECE_BYTES as u64;
+        let weight = size + FILE_OVERHEAD_BYTES + job.entry.path.as_os_str().len() as u64;
+        if !is_small
+            || lane != self.small_lane
+            || self.small_bytes + weight > BATCH_BYTES_MAX
+            || self.small.len() == BATCH_FILES_MAX
+        {
+            self.flush()?;
+        }
+        if is_small {
+            (self.small_lane, self.small_bytes) = (lane, self.small_bytes + weight);
+            self.small.push(job);
+            return Ok(());
+        }
+        let Some(transfer) = Transfer::open(job, piece_bytes, &setup)?.map(Arc::new) else {
+            return Ok(());
+        };
+        for index in 0..transfer.piece_count() {
+            transfer.read_ahead(index);
+            self.send(lane, Work::Piece(Arc::clone(&transfer), index))?;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.small_bytes = 0;
+        match std::mem::take(&mut self.small) {
+            jobs if jobs.is_empty() => Ok(()),
+            jobs => self.send(self.small_lane, Work::Small(jobs)),
+        }
+    }
+
+    fn send(&self, lane: Lane, work: Work<'a>) -> Result<()> {
+        let batch = Batch { lane, work, _receipt: self.receipts.0.clone() };
+        let mut queue = self.pipeline.queue.lock();
+        queue.0.send((FrameNumber(queue.1), batch)).map_err(|_| Stopped)?;
+        queue.1 += 1;
+        // WAL must not wait behind a whole table.
+        MutexGuard::unlock_fair(queue);
+        Ok(())
+    }
+}
+
+fn hash_pack<'a>((path, bytes): (PathBuf, Vec<u8>)) -> Job<'a> {
+    let modified = jiff::Timestamp::now().as_second();
+    let (user, group) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+    let attributes = Attributes { mode: Mode(0o600), user, group, modified, nanoseconds: 0 };
+    Job::bytes(Entry { area: Area::Meta, path, kind: Kind::file(0), attributes }, bytes)
+}

@@ -1,0 +1,50 @@
+//! The loop of one worker.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender};
+use store::sink::Lane;
+use store::{FrameNumber, PIECE_BYTES};
+
+use super::transfer::Transfer;
+use super::{Job, Shared};
+
+/// What becomes one frame.
+pub struct Batch<'a> {
+    pub lane: Lane,
+    pub work: Work<'a>,
+    pub _receipt: Sender<()>,
+}
+
+pub enum Work<'a> {
+    /// The worker opens these one at a time, so that waiting batches hold no descriptors.
+    Small(Vec<Job<'a>>),
+    /// One piece of a large file, by its index.
+    Piece(Arc<Transfer<'a>>, usize),
+}
+
+pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -> Result<()> {
+    let setup = &shared.setup;
+    let mut packer = setup.sink.packer()?;
+    for (number, Batch { lane, work, _receipt }) in batches {
+        // The receipt may go only when a failure is known to all.
+        setup.stop.guard(|| {
+            setup.stop.check()?;
+            match work {
+                Work::Piece(transfer, index) => {
+                    transfer.move_piece(index, number, &mut *packer, shared)?
+                }
+                Work::Small(jobs) => {
+                    for job in jobs {
+                        if let Some(transfer) = Transfer::open(job, PIECE_BYTES, setup)? {
+                            transfer.move_piece(0, number, &mut *packer, shared)?;
+                        }
+                    }
+                }
+            }
+            anyhow::Ok(packer.finish_batch(number, lane)?)
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Turning signals into an orderly stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::sys::signal::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::context::Context;
+
+/// The first signal makes the command clean up and fail. A second one ends it at once.
+pub fn watch(context: &Context) {
+    let _entered = context.runtime.enter();
+    let was_asked = Arc::new(AtomicBool::new(false));
+    let hangup = (!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP);
+    for kind in [Signal::SIGINT, Signal::SIGTERM].into_iter().chain(hangup) {
+        let Ok(mut arrivals) = signal(SignalKind::from_raw(kind as i32)) else { continue };
+        let (stop, was_asked) = (context.stop.clone(), Arc::clone(&was_asked));
+        context.runtime.spawn(async move {
+            while arrivals.recv().await.is_some() {
+                // A closing terminal sends SIGHUP more than once.
+                if was_asked.swap(true, Ordering::SeqCst) && kind != Signal::SIGHUP {
+                    std::process::exit(1);
+                }
+                stop.raise(format!("interrupted by {kind}; nothing was kept"));
+            }
+        });
+    }
+}
+
+/// A handler would undo `nohup`.
+fn is_ignored(signal: Signal) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_none_or(|mask| mask >> (signal as u32 - 1) & 1 == 1)
+}

@@ -1,0 +1,156 @@
+//! What `take` reads.
+
+mod cluster;
+mod config;
+mod directory;
+mod incremental;
+mod online;
+mod pages;
+mod reader;
+mod stopped;
+mod wal;
+mod walk;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use blockio::{Mode, if_exists};
+use postgres::postmaster;
+use postgres::tablespace::Tablespace;
+use store::{ClusterFacts, Permissions, SourceKind};
+
+pub use self::incremental::{Choice, Parent};
+pub use self::reader::Reader;
+use self::{cluster::Cluster, online::Server};
+use crate::args::Take;
+use crate::context::Context;
+use crate::pipeline::Pipeline;
+
+/// A directory that can be backed up as it is.
+pub struct Source {
+    /// Absolute, and without links.
+    pub root: PathBuf,
+    /// Absent for an ordinary directory.
+    cluster: Option<Cluster>,
+    is_running: bool,
+}
+
+/// A source that is ready to be read: for a running cluster, with its server's session.
+pub struct Ready<'a> {
+    source: &'a Source,
+    server: Option<Server<'a>>,
+}
+
+/// What only reading the source could tell.
+pub struct Outcome {
+    pub cluster: Option<ClusterFacts>,
+    /// Absent for a full backup.
+    pub choice: Option<Choice>,
+}
+
+impl Source {
+    pub fn recognize(take: &Take, context: &Context) -> Result<Self> {
+        let (disk, given) = (&context.disk, &take.directory);
+        let root = disk.canonicalize(given)?;
+        if !disk.metadata(&root)?.is_dir() {
+            bail!("the source {given:?} is not a directory");
+        }
+        let names = disk.list(&root)?;
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        if !take.as_directory {
+            if has("PG_VERSION") {
+                let is_running = has(postmaster::PID_PATH);
+                let cluster = Cluster::read(&root, context)?;
+                if !is_running {
+                    stopped::require_clean(&root, &cluster, context)?;
+                }
+                return Ok(Self { root, cluster: Some(cluster), is_running });
+            }
+            if names.iter().all(|name| name == "lost+found") {
+                bail!(
+                    "the source {given:?} is empty, as a disk that is not mounted would be; mount it, or give --as-directory"
+                );
+            }
+            if has("postgresql.conf") {
+                bail!(
+                    "{given:?} holds a server's configuration, not its data; back up {}, or give --as-directory",
+                    data_directory_of(&root, context)
+                );
+            }
+            if if_exists(disk.metadata(&root.join(postgres::control::PATH)))?.is_some() {
+                bail!(
+                    "{given:?} is a data directory without PG_VERSION; repair it, or give --as-directory"
+                );
+            }
+        }
+        Ok(Self { root, cluster: None, is_running: false })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.cluster.is_some()
+    }
+
+    pub fn permissions(&self, context: &Context) -> Result<Permissions> {
+        let mode = Mode(context.disk.metadata(&self.root)?.mode());
+        Ok(if self.is_cluster() { Permissions::of_cluster(mode) } else { Permissions::Owner })
+    }
+
+    pub fn tablespaces(&self, context: &Context) -> Result<Vec<Tablespace>> {
+        self.cluster
+            .as_ref()
+            .map_or(Ok(Vec::new()), |_| walk::tablespaces(&self.root, &context.disk))
+    }
+
+    /// Every directory that reading it touches.
+    pub fn directories(&self, tablespaces: &[Tablespace]) -> Vec<PathBuf> {
+        let of_cluster = self.cluster.iter().flat_map(|cluster| {
+            let inside =
+                tablespaces.iter().map(|space| space.location.join(cluster.version_directory()));
+            inside.chain([self.root.join("pg_wal")])
+        });
+        [self.root.clone()].into_iter().chain(of_cluster).collect()
+    }
+
+    /// Reaches the server, if there is one, and proves that it is this directory's.
+    pub fn prepare<'a>(&'a self, take: &Take, context: &'a Context) -> Result<Ready<'a>> {
+        let running = self.cluster.as_ref().filter(|_| self.is_running);
+        let server = running.map(|cluster| Server::connect(&self.root, cluster, take, context));
+        Ok(Ready { source: self, server: server.transpose()? })
+    }
+}
+
+impl Ready<'_> {
+    pub fn kind(&self) -> SourceKind {
+        match (&self.source.cluster, &self.server) {
+            (None, _) => SourceKind::Directory,
+            (_, None) => SourceKind::Stopped,
+            (_, Some(server)) if server.is_standby => SourceKind::Standby,
+            _ => SourceKind::Primary,
+        }
+    }
+
+    /// Feeds the whole backup, and ends the session.
+    pub fn read<'a>(
+        self,
+        reader: &'a Reader<'a>,
+        parent: Option<&Parent>,
+        pipeline: &Pipeline<'_, 'a>,
+    ) -> Result<Outcome> {
+        match (&self.source.cluster, &self.server) {
+            (None, _) => directory::read(reader, parent, pipeline),
+            (Some(cluster), None) => stopped::read(cluster, reader, parent, pipeline),
+            (Some(cluster), Some(server)) => {
+                online::read(server, cluster, reader, parent, pipeline)
+            }
+        }
+    }
+}
+
+fn data_directory_of(root: &Path, context: &Context) -> String {
+    let text = context.disk.read(&root.join("postgresql.conf"), config::FILE_BYTES_MAX);
+    let setting = text.ok().and_then(|text| postgres::config::setting(&text, "data_directory"));
+    setting.map_or("the directory that SHOW data_directory names".into(), |path| {
+        format!("its data_directory, {path:?}")
+    })
+}

@@ -1,0 +1,77 @@
+//! The files that say what a data directory is.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use postgres::control::{self, ControlFile};
+use postgres::wal::History;
+use postgres::{BLOCK_BYTES, Major, Timeline, tablespace};
+
+use crate::context::Context;
+
+const FILE_BYTES_MAX: usize = 1 << 20;
+const CONTROL_READS_MAX: usize = 20;
+
+pub struct Cluster {
+    pub major: Major,
+    /// As it was when the directory was first looked at.
+    pub control: ControlFile,
+}
+
+impl Cluster {
+    pub fn read(root: &Path, context: &Context) -> Result<Self> {
+        let way_out = "--as-directory copies it as plain files";
+        let version = context.disk.read(&root.join("PG_VERSION"), FILE_BYTES_MAX)?;
+        let major = Major::parse(&version)
+            .with_context(|| format!("{root:?} is no data directory ({way_out})"))?;
+        if !major.is_supported() {
+            bail!(
+                "{root:?} is a cluster of PostgreSQL {major}, and pbackup reads 15 to 18; {way_out}"
+            );
+        }
+        let (control, _) = read_control(root, context)
+            .with_context(|| format!("{root:?} is no whole data directory ({way_out})"))?;
+        if !control.matches(major) {
+            bail!(
+                "in {root:?}, {} is not of the version that PG_VERSION names; {way_out}",
+                control::PATH
+            );
+        }
+        if control.block_bytes as usize != BLOCK_BYTES {
+            bail!(
+                "{root:?} has blocks of {} bytes, and pbackup reads {BLOCK_BYTES}; {way_out}",
+                control.block_bytes
+            );
+        }
+        Ok(Self { major, control })
+    }
+
+    /// The cluster's folder in each tablespace.
+    pub fn version_directory(&self) -> String {
+        tablespace::version_directory(self.major, self.control.catalog_version)
+    }
+}
+
+/// The control file and its bytes. A server rewrites it in place, so a read can be torn.
+pub fn read_control(root: &Path, context: &Context) -> Result<(ControlFile, Vec<u8>)> {
+    let (path, mut reads) = (root.join(control::PATH), 0);
+    loop {
+        let bytes = context.disk.read(&path, FILE_BYTES_MAX)?;
+        reads += 1;
+        match ControlFile::parse(&bytes) {
+            Ok(control) => return Ok((control, bytes)),
+            Err(_) if reads < CONTROL_READS_MAX => context.stop.sleep(Duration::from_millis(10))?,
+            Err(error) => bail!("{path:?} is damaged: {error}"),
+        }
+    }
+}
+
+pub fn read_history(root: &Path, timeline: Timeline, context: &Context) -> Result<History> {
+    if timeline == Timeline(1) {
+        return Ok(History::initial());
+    }
+    let path = root.join("pg_wal").join(History::file_name(timeline));
+    let text = context.disk.read(&path, FILE_BYTES_MAX)?;
+    History::parse(timeline, &text).with_context(|| format!("{path:?} is damaged"))
+}

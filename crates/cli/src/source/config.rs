@@ -1,0 +1,90 @@
+//! Saving the configuration that lies outside the data directory, as it does on Debian.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use blockio::if_exists;
+use postgres::config::{self, Include};
+use postgres::{postmaster, tablespace};
+use store::{Area, SAVED_CONFIG};
+
+use super::Reader;
+use crate::pipeline::Feeder;
+
+pub const FILE_BYTES_MAX: usize = 16 << 20;
+const FILES_MAX: usize = 1000;
+
+/// `named` are the files that the server reported, if it did.
+pub fn save<'a>(
+    reader: &Reader<'a>,
+    named: &[PathBuf],
+    feeder: &mut Feeder<'_, '_, 'a>,
+) -> Result<()> {
+    let (disk, console) = (&reader.context.disk, &reader.context.console);
+    let mut waiting = if named.is_empty() { guess(reader)? } else { named.to_vec() };
+    let mut seen = BTreeSet::new();
+    while let Some(path) = waiting.pop().map(|path| tablespace::normalize(&path)) {
+        if seen.len() == FILES_MAX || !seen.insert(path.clone()) {
+            continue;
+        }
+        // A link in the data directory is left out, so what it leads to is saved here.
+        let is_inside = disk.canonicalize(&path).is_ok_and(|real| real.starts_with(reader.root));
+        let text = match disk.read(&path, FILE_BYTES_MAX) {
+            Ok(text) => text,
+            Err(_) if is_inside => continue,
+            Err(error) => {
+                console.warn(format!("a configuration file is not in the backup: {error}"));
+                continue;
+            }
+        };
+        let beside = path.parent().unwrap_or(&path);
+        for include in config::includes(&text) {
+            waiting.extend(match include {
+                Include::File(name) => vec![beside.join(name)],
+                Include::IfExists(name) => Vec::from_iter(
+                    Some(beside.join(name)).filter(|path| disk.metadata(path).is_ok()),
+                ),
+                Include::Directory(name) => included_files(reader, &beside.join(name)),
+            });
+        }
+        if !is_inside {
+            console.step(format!("saving {path:?}"));
+            let stored = Path::new(SAVED_CONFIG).join(path.strip_prefix("/").unwrap_or(&path));
+            feeder.feed(reader.job(Area::Meta, stored, text))?;
+        }
+    }
+    Ok(())
+}
+
+/// Finds the three files as the server would, from the command line that it was last started with.
+fn guess(reader: &Reader<'_>) -> Result<Vec<PathBuf>> {
+    let disk = &reader.context.disk;
+    let options = if_exists(disk.read(&reader.root.join("postmaster.opts"), FILE_BYTES_MAX))?;
+    let given = options.and_then(|options| postmaster::config_file(&options));
+    let main =
+        given.filter(|path| path.is_absolute()).unwrap_or(reader.root.join("postgresql.conf"));
+    let text = disk.read(&main, FILE_BYTES_MAX).unwrap_or_default();
+    let others =
+        [("hba_file", "pg_hba.conf"), ("ident_file", "pg_ident.conf")].map(|(name, usual)| {
+            let set = config::setting(&text, name).map(PathBuf::from);
+            set.filter(|path| path.is_absolute()).unwrap_or(main.with_file_name(usual))
+        });
+    Ok([main].into_iter().chain(others).collect())
+}
+
+fn included_files(reader: &Reader<'_>, directory: &Path) -> Vec<PathBuf> {
+    let names = reader.context.disk.list(directory).unwrap_or_else(|error| {
+        reader
+            .context
+            .console
+            .warn(format!("a configuration folder is not in the backup: {error}"));
+        Vec::new()
+    });
+    let is_included = |name: &[u8]| name.ends_with(b".conf") && !name.starts_with(b".");
+    names
+        .iter()
+        .filter(|name| is_included(name.as_encoded_bytes()))
+        .map(|name| directory.join(name))
+        .collect()
+}

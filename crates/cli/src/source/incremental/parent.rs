@@ -1,0 +1,191 @@
+//! The backup that an incremental one builds on.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail};
+use postgres::incremental::stored_path;
+use postgres::label::Start;
+use postgres::manifest::{Digest, Manifest, WalRange};
+use store::{Access, Area, Backup, Chain, Error, Opener, SummaryProof};
+
+use crate::args::Take;
+use crate::context::Context;
+use crate::source::{Reader, Source};
+
+pub struct Parent {
+    /// Absolute.
+    pub path: PathBuf,
+    known: Known,
+}
+
+enum Known {
+    Backup(Box<Backup>),
+    Manifest(Manifest),
+}
+
+/// What the parent has of a file.
+pub enum Length {
+    Absent,
+    Bytes(u64),
+    /// A lone manifest lists only the size of the incremental file.
+    Unknown,
+}
+
+impl Parent {
+    /// Fails unless `given` is a complete backup of `source`.
+    pub fn open(given: &Path, source: &Source, take: &Take, context: &Context) -> Result<Self> {
+        let opener =
+            Opener::new(&context.disk, &context.stop, &take.search.directories, Access::Plan);
+        let path = context.disk.canonicalize(given)?;
+        let parent = if context.disk.metadata(&path)?.is_dir() {
+            Self { known: Known::Backup(Box::new(opener.open(&path)?)), path }
+        } else {
+            Self::of_manifest(path, &opener)?
+        };
+        let ours = source
+            .cluster
+            .as_ref()
+            .map(|cluster| (cluster.control.system_identifier, cluster.major));
+        let is_of_source = match &parent.known {
+            Known::Backup(backup) => {
+                ours == backup
+                    .cluster()
+                    .map(|cluster| (cluster.control.system_identifier, cluster.major))
+            }
+            // Only summaries could use it, and the versions that have those name their cluster.
+            Known::Manifest(manifest)
+                if manifest.system_identifier.is_none() || manifest.start().is_none() =>
+            {
+                bail!(
+                    "{given:?} is a manifest by itself, which is a parent only from PostgreSQL 17 on; give the backup's directory"
+                )
+            }
+            Known::Manifest(manifest) => ours.map(|ours| ours.0) == manifest.system_identifier,
+        };
+        if !is_of_source {
+            bail!(
+                "{given:?} is a backup of another cluster or directory than {:?}; take a full backup",
+                source.root
+            );
+        }
+        if let Known::Backup(backup) = &parent.known {
+            let mut files = backup
+                .items()
+                .iter()
+                .filter(|item| item.entry.area == Area::Data && !item.entry.is_in_wal());
+            files
+                .try_for_each(|item| backup.require(item))
+                .context("the parent cannot be restored, so nothing can build on it")?;
+            backup.defects().into_iter().for_each(|defect| context.console.warn(defect.0));
+        }
+        Ok(parent)
+    }
+
+    /// A manifest that lies in its backup stands for that backup, which says more.
+    fn of_manifest(path: PathBuf, opener: &Opener) -> Result<Self> {
+        let manifest = opener.manifest(&path)?;
+        let directory = path.parent().unwrap_or(&path);
+        match opener.overview(directory) {
+            Ok(found) if found.holds(manifest.checksum) => match opener.open(directory) {
+                Ok(backup) => {
+                    return Ok(Self {
+                        path: directory.to_owned(),
+                        known: Known::Backup(Box::new(backup)),
+                    });
+                }
+                // It was copied into a directory of its own.
+                Err(Error::Damaged { .. }) if found.record.is_none() => {}
+                Err(error) => return Err(error.into()),
+            },
+            Err(error @ (Error::Incomplete { .. } | Error::StateUnknown { .. }))
+                if path.ends_with("backup_manifest") =>
+            {
+                return Err(error.into());
+            }
+            _ => {}
+        }
+        Ok(Self { path, known: Known::Manifest(manifest) })
+    }
+
+    pub fn state_id(&self) -> Digest {
+        match &self.known {
+            Known::Backup(backup) => backup.state_id(),
+            Known::Manifest(manifest) => manifest.checksum,
+        }
+    }
+
+    /// The directories that no output may lie in.
+    pub fn directories(&self) -> Vec<PathBuf> {
+        self.backup().map(Backup::directories).unwrap_or_default()
+    }
+
+    /// Absent for an ordinary directory.
+    pub fn start(&self) -> Option<Start> {
+        match &self.known {
+            Known::Backup(backup) => backup.cluster().map(store::Cluster::start),
+            Known::Manifest(manifest) => manifest.start(),
+        }
+    }
+
+    fn backup(&self) -> Option<&Backup> {
+        match &self.known {
+            Known::Backup(backup) => Some(backup),
+            Known::Manifest(_) => None,
+        }
+    }
+
+    pub(super) fn wal_ranges(&self) -> &[WalRange] {
+        match &self.known {
+            Known::Backup(backup) => {
+                backup.origin().cluster.as_ref().map_or(&[], |facts| &facts.wal_ranges)
+            }
+            Known::Manifest(manifest) => &manifest.wal_ranges,
+        }
+    }
+
+    pub(super) fn summary_proof(&self) -> Option<&SummaryProof> {
+        self.backup()?.origin().cluster.as_ref()?.summary.as_ref()
+    }
+
+    /// Unknown for a lone manifest.
+    pub(super) fn has_data_checksums(&self) -> Option<bool> {
+        Some(self.backup()?.cluster()?.control.data_checksums)
+    }
+
+    pub(super) fn length_of(&self, path: &Path) -> Result<Length> {
+        Ok(match &self.known {
+            Known::Backup(backup) => {
+                backup.restored_size(path)?.map_or(Length::Absent, Length::Bytes)
+            }
+            Known::Manifest(manifest) => match manifest.find(path) {
+                Some(file) => Length::Bytes(file.size),
+                None => {
+                    manifest.find(&stored_path(path)).map_or(Length::Absent, |_| Length::Unknown)
+                }
+            },
+        })
+    }
+
+    /// The parent with its ancestors, to compare blocks with. `why` says why that is needed.
+    pub(super) fn chain(&self, reader: &Reader<'_>, why: &str) -> Result<Chain> {
+        let (take, context) = (reader.take, reader.context);
+        if self.backup().is_none() {
+            bail!(
+                "{:?} is a manifest by itself, which allows only WAL summaries, and those cannot be used: {why}; give the backup's directory",
+                self.path
+            );
+        }
+        let temp_dir = take.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
+        let opener = Opener::new(
+            &context.disk,
+            &context.stop,
+            &take.search.directories,
+            Access::Read { temp_dir },
+        );
+        let chain = Chain::ending_in(opener.open(&self.path)?, &[])?;
+        if chain.newest().state_id() != self.state_id() {
+            bail!("the parent {:?} was replaced while the backup began; take it again", self.path);
+        }
+        Ok(chain)
+    }
+}

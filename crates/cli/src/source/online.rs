@@ -1,0 +1,125 @@
+//! Backing up a running server by reading its files between `pg_backup_start` and `pg_backup_stop`.
+
+mod follower;
+mod server;
+mod session;
+
+use anyhow::{Result, bail};
+use postgres::label::{self, Label};
+use postgres::manifest::{Digest, WalRange};
+use postgres::{Lsn, control, tablespace};
+use store::{Area, ClusterFacts, Format};
+
+pub use self::server::Server;
+use super::cluster::{Cluster, read_control, read_history};
+use super::incremental::{self, Parent, Selection};
+use super::wal::Wal;
+use super::walk::{self, Listed};
+use super::{Outcome, Reader, config};
+use crate::args::WalMethod;
+use crate::output;
+use crate::pipeline::{Feeder, Pipeline};
+
+pub fn read<'a>(
+    server: &Server<'_>,
+    cluster: &Cluster,
+    reader: &'a Reader<'a>,
+    parent: Option<&Parent>,
+    pipeline: &Pipeline<'_, 'a>,
+) -> Result<Outcome> {
+    let (take, context) = (reader.take, reader.context);
+    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster));
+    let planned = walk::tablespaces(reader.root, &context.disk)?;
+    let start = server.start_backup(take)?;
+    wal.feed_directories(&mut feeder)?;
+
+    let (selection, listing) = follower::beside(server, &mut wal, start, reader, pipeline, || {
+        let selection = Selection::with_server(reader, parent, server, start)?;
+        // Only now: a file that appears later is made by the WAL that we keep.
+        let listing = reader.keep(walk::cluster(reader, cluster, false)?);
+        let listed = output::tablespaces(listing.iter().map(|listed| &listed.entry));
+        if let Some(new) =
+            listed.iter().find(|space| reader.format == Format::Plain && !planned.contains(space))
+        {
+            bail!(
+                "the tablespace at {:?} was created as the backup began; take it again, with a -T for it",
+                new.location
+            );
+        }
+        selection.feed(reader, listing, pipeline, &mut feeder)?;
+        config::save(reader, &server.config_files, &mut feeder)?;
+        feeder.settle()?;
+        Ok((selection, listing))
+    })?;
+
+    // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
+    let (_, control_bytes) = read_control(reader.root, context)?;
+    let (end, label) = server.stop_backup(take.wal_method == WalMethod::None)?;
+    let wal_ranges = wal_ranges(&label, end, reader)?;
+    if take.wal_method != WalMethod::None {
+        wal.feed_rest(&wal_ranges, &mut feeder)?;
+    }
+    let facts = ClusterFacts {
+        system_identifier: cluster.control.system_identifier,
+        major: cluster.major,
+        timeline: label.start().timeline,
+        start_lsn: start,
+        end_lsn: end,
+        wal_ranges,
+        wal_included: take.wal_method != WalMethod::None,
+        damaged_pages: reader.report_damage(Some(start..=end)),
+        control_sha256: Digest::of(&control_bytes),
+        summary: incremental::summary_proof(reader, server, label.start())?,
+    };
+    let label = match parent.and_then(Parent::start) {
+        Some(parent) => label.into_incremental(parent, cluster.major),
+        None => label,
+    };
+    feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
+    feed_tablespace_map(listing, reader, &mut feeder)?;
+    feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
+    feeder.settle()?;
+    Ok(Outcome { cluster: Some(facts), choice: selection.choice() })
+}
+
+/// A standby may have followed its primary onto a new timeline meanwhile.
+fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRange>> {
+    let (start, (control, _)) = (label.start(), read_control(reader.root, reader.context)?);
+    let newest = control.min_recovery_timeline.max(control.timeline);
+    if newest == start.timeline {
+        return Ok(vec![WalRange { timeline: start.timeline, start: start.lsn, end }]);
+    }
+    let ranges = read_history(reader.root, newest, reader.context)?.ranges(start.lsn, end);
+    if ranges.last().is_none_or(|first| first.timeline != start.timeline) {
+        bail!(
+            "the server's timeline {newest} does not come from {start}, where the backup began; take it again"
+        );
+    }
+    Ok(ranges)
+}
+
+/// Only a tar backup has the map: elsewhere it would point a restored server at the live tablespaces.
+fn feed_tablespace_map<'a>(
+    listing: &[Listed],
+    reader: &Reader<'a>,
+    feeder: &mut Feeder<'_, '_, 'a>,
+) -> Result<()> {
+    let listed = output::tablespaces(listing.iter().map(|listed| &listed.entry));
+    for new in walk::tablespaces(reader.root, &reader.context.disk)?
+        .iter()
+        .filter(|space| !listed.contains(space))
+    {
+        reader.alarm(format!(
+            "the tablespace at {:?} was created during the backup, and recovery will use that very directory; restore only on another machine, or take the backup again",
+            new.location
+        ));
+    }
+    if reader.format == Format::Tar {
+        feeder.feed(reader.job(
+            Area::Data,
+            tablespace::MAP_PATH,
+            tablespace::render_map(&listed),
+        ))?;
+    }
+    Ok(())
+}

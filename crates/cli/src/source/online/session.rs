@@ -1,0 +1,104 @@
+//! A connection for plain threads, which gives up when the command stops.
+
+use std::io::{BufRead, BufReader, Write};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use blockio::Stopped;
+use nix::sys::termios::{self, LocalFlags, SetArg};
+use parking_lot::Mutex;
+use postgres::connection::{Connection, Row, Settings};
+
+use crate::args::Connect;
+use crate::context::Context;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Dropping it ends the session, and with it the backup and the slot.
+pub struct Session<'a> {
+    context: &'a Context,
+    connection: Mutex<Option<Connection>>,
+}
+
+impl<'a> Session<'a> {
+    pub fn open(mut settings: Settings, flags: &Connect, context: &'a Context) -> Result<Self> {
+        settings.warnings().iter().for_each(|warning| context.console.warn(warning));
+        if flags.password {
+            let password = ask_password(settings.user(), context)?;
+            settings.set_password(
+                password.context("-W needs a terminal; use PGPASSWORD or ~/.pgpass")?,
+            );
+        }
+        let mut result = wait(context, Connection::connect(&settings))?;
+        if result.as_ref().is_err_and(|error| error.needs_password())
+            && !flags.no_password
+            && let Some(password) = ask_password(settings.user(), context)?
+        {
+            settings.set_password(password);
+            result = wait(context, Connection::connect(&settings))?;
+        }
+        Ok(Self { context, connection: Mutex::new(Some(result?)) })
+    }
+
+    pub fn major(&self) -> u32 {
+        self.connection.lock().as_ref().expect("it is open").server_version()
+    }
+
+    /// Any failure here drops the session's temporary slot.
+    pub fn rows(&self, statements: &str) -> Result<Vec<Row>> {
+        let mut connection = self.connection.lock();
+        let connection = connection.as_mut().expect("it is open");
+        let rows = wait(self.context, connection.query(statements))?;
+        for notice in connection.take_notices() {
+            self.context.console.warn(format!("the server says: {notice}"));
+        }
+        Ok(rows?)
+    }
+
+    pub fn row(&self, statements: &str) -> Result<Row> {
+        self.rows(statements)?.pop().context("the server sent no row")
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.get_mut().take() {
+            self.context.runtime.block_on(connection.close());
+        }
+    }
+}
+
+fn wait<T>(context: &Context, work: impl Future<Output = T>) -> Result<T, Stopped> {
+    context.runtime.block_on(async {
+        let mut work = std::pin::pin!(work);
+        loop {
+            context.stop.check()?;
+            if let Ok(result) = tokio::time::timeout(POLL_INTERVAL, &mut work).await {
+                return Ok(result);
+            }
+        }
+    })
+}
+
+/// Gives nothing without a terminal.
+fn ask_password(user: &str, context: &Context) -> Result<Option<String>> {
+    let Ok(mut terminal) = std::fs::File::options().read(true).write(true).open("/dev/tty") else {
+        return Ok(None);
+    };
+    let usual = termios::tcgetattr(&terminal)?;
+    let mut silent = usual.clone();
+    silent.local_flags.remove(LocalFlags::ECHO);
+    termios::tcsetattr(&terminal, SetArg::TCSAFLUSH, &silent)?;
+    let (sender, typed) = tokio::sync::oneshot::channel();
+    let mut input = BufReader::new(terminal.try_clone()?);
+    write!(terminal, "Password for user {user}: ")?;
+    // On a thread of its own, so that Ctrl-C ends the wait and the echo comes back.
+    std::thread::spawn(move || {
+        let mut line = String::new();
+        sender.send(input.read_line(&mut line).map(|_| line))
+    });
+    let line = wait(context, typed);
+    termios::tcsetattr(&terminal, SetArg::TCSAFLUSH, &usual)?;
+    writeln!(terminal)?;
+    Ok(Some(line???.trim_end_matches(['\r', '\n']).to_owned()))
+}

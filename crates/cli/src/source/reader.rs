@@ -1,0 +1,177 @@
+//! Reading the files of a source, which may grow, shrink or vanish meanwhile.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::{Result, bail};
+use blockio::{Crc, File, RateLimit, if_exists};
+use parking_lot::Mutex;
+use postgres::BlockNumber;
+use postgres::relation::RelationFile;
+use store::{Area, Attributes, Entry, Format, Kind, Permissions, SourceKind};
+
+use super::Source;
+use super::pages::PageCheck;
+use super::walk::Listed;
+use crate::args::Take;
+use crate::context::Context;
+use crate::pipeline::{Content, Job};
+
+/// A record stays small however much went wrong.
+const ALARMS_MAX: usize = 100;
+
+/// What the jobs of one `take` share.
+pub struct Reader<'a> {
+    pub(super) root: &'a Path,
+    pub(super) take: &'a Take,
+    pub(super) context: &'a Context,
+    pub(super) format: Format,
+    pub(super) kind: SourceKind,
+    /// Absent for an ordinary directory.
+    pub(super) segment_blocks: Option<u32>,
+    pub(super) pages: Option<PageCheck>,
+    permissions: Permissions,
+    /// Those of the source's top directory.
+    attributes: Attributes,
+    limit: Option<RateLimit>,
+    alarms: Mutex<Vec<String>>,
+    listing: OnceLock<Vec<Listed>>,
+}
+
+/// A file of the source, cut or filled up with zeros to the size that it was listed with.
+/// In a running cluster, replay repairs either.
+pub struct SourceFile<'a> {
+    reader: &'a Reader<'a>,
+    listed: &'a Listed,
+    file: File,
+    /// Present if its pages are checked.
+    first_block: Option<BlockNumber>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        source: &'a Source,
+        kind: SourceKind,
+        format: Format,
+        take: &'a Take,
+        context: &'a Context,
+    ) -> Result<Self> {
+        let control = source.cluster.as_ref().map(|cluster| &cluster.control);
+        let checks_pages =
+            control.is_some_and(|control| control.data_checksums) && !take.no_verify_checksums;
+        Ok(Self {
+            root: &source.root,
+            take,
+            context,
+            format,
+            kind,
+            segment_blocks: control.map(|control| control.segment_blocks),
+            pages: checks_pages.then(|| PageCheck::new(source.is_running)),
+            permissions: source.permissions(context)?,
+            attributes: (&context.disk.metadata(&source.root)?).into(),
+            limit: take.max_rate.map(RateLimit::new),
+            alarms: Mutex::default(),
+            listing: OnceLock::new(),
+        })
+    }
+
+    /// Holds the one listing of the source for as long as jobs may refer to it.
+    pub(super) fn keep(&self, listing: Vec<Listed>) -> &[Listed] {
+        self.listing.get_or_init(|| listing)
+    }
+
+    /// Warns, and keeps the warning with the backup.
+    pub(super) fn alarm(&self, text: String) {
+        let mut alarms = self.alarms.lock();
+        match alarms.len() {
+            _ if alarms.contains(&text) => {}
+            ..ALARMS_MAX => alarms.push(text.clone()),
+            ALARMS_MAX => alarms.push("there were more warnings than the backup keeps".into()),
+            _ => {}
+        }
+        self.context.console.alarm(text);
+    }
+
+    pub fn alarms(&self) -> Vec<String> {
+        self.alarms.lock().clone()
+    }
+
+    /// An entry that we make up, owned as the source is.
+    pub(super) fn entry(&self, path: impl Into<PathBuf>, kind: Kind) -> Entry {
+        let mode = if kind == Kind::Directory {
+            self.permissions.directory()
+        } else {
+            self.permissions.file()
+        };
+        let modified = jiff::Timestamp::now().as_second();
+        Entry::new(path, kind, Attributes { mode, modified, nanoseconds: 0, ..self.attributes })
+    }
+
+    /// A file that we make up, or have read already.
+    pub(super) fn job(&self, area: Area, path: impl Into<PathBuf>, bytes: Vec<u8>) -> Job<'a> {
+        Job::bytes(Entry { area, ..self.entry(path, Kind::file(0)) }, bytes)
+    }
+
+    /// Gives nothing if the file has vanished.
+    pub(super) fn open(&'a self, listed: &'a Listed) -> Result<Option<SourceFile<'a>>> {
+        let Some(file) = if_exists(self.context.disk.open(&self.root.join(&listed.entry.path)))?
+        else {
+            return self.confirm(listed).map(|()| None);
+        };
+        let first_block =
+            self.pages.as_ref().zip(self.segment_blocks).and_then(|(_, blocks)| {
+                RelationFile::parse(&listed.entry.path)?.first_block(blocks)
+            });
+        Ok(Some(SourceFile { reader: self, listed, file, first_block }))
+    }
+
+    /// Without WAL to repair it, a file must be as it was listed once it has been read.
+    pub(super) fn confirm(&self, listed: &Listed) -> Result<()> {
+        if matches!(self.kind, SourceKind::Primary | SourceKind::Standby) {
+            return Ok(());
+        }
+        let path = self.root.join(&listed.entry.path);
+        let what = match if_exists(self.context.disk.symlink_metadata(&path))? {
+            Some(now) if listed.is_still(&now) => return Ok(()),
+            Some(_) => "changed while it was read, so its copy may mix old and new",
+            None => "vanished during the backup",
+        };
+        if self.kind == SourceKind::Stopped {
+            bail!("{path:?} {what}; keep the cluster stopped, or start it before the backup");
+        }
+        self.alarm(format!("{path:?} {what}"));
+        Ok(())
+    }
+}
+
+impl Content for SourceFile<'_> {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let Reader { limit, context, pages, .. } = self.reader;
+        if let Some(limit) = limit {
+            limit.admit(out.len(), &context.stop)?;
+        }
+        let wanted = self.listed.entry.size().saturating_sub(offset).min(out.len() as u64) as usize;
+        let read = self.file.read_up_to(&mut out[..wanted], offset)?;
+        out[read..].fill(0);
+        match (pages, self.first_block) {
+            (Some(pages), Some(first)) => pages.check(
+                &self.file,
+                &self.listed.entry.path,
+                first,
+                offset,
+                &mut out[..read],
+                &context.stop,
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn read_ahead(&self, range: Range<u64>) {
+        self.file.read_ahead(range);
+    }
+
+    fn finish(&self) -> Result<Option<Crc>> {
+        self.reader.confirm(self.listed).map(|()| None)
+    }
+}

@@ -1,0 +1,149 @@
+//! What `take`, `combine` and `info` say about a backup, in words and in JSON.
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+use store::{ChangeMethod, Destination, Format, Origin, Record, SourceKind};
+
+use super::{Report, units};
+
+impl Report {
+    /// Adds a line with a heading in the margin.
+    pub fn row(&mut self, heading: &str, text: impl AsRef<str>) {
+        let _ = writeln!(self.text, "  {heading:<9} {}", text.as_ref());
+    }
+
+    /// What was backed up.
+    pub fn origin(&mut self, origin: &Origin) {
+        let cluster = origin.cluster.as_ref();
+        let major = cluster.map(|facts| facts.major.to_string()).unwrap_or_default();
+        let kind = match origin.kind {
+            SourceKind::Primary => format!("PostgreSQL {major}, running primary"),
+            SourceKind::Standby => format!("PostgreSQL {major}, running standby"),
+            SourceKind::Stopped => format!("PostgreSQL {major}, stopped"),
+            SourceKind::Directory => "ordinary directory".into(),
+        };
+        match units::path(&origin.path).as_str() {
+            "" => self.row("source", kind),
+            path => self.row("source", format!("{path} ({kind})")),
+        }
+        if let Some(facts) = cluster {
+            let included = if facts.wal_included { "included" } else { "not included" };
+            let (start, end, timeline) = (facts.start_lsn, facts.end_lsn, facts.timeline);
+            self.row("WAL", format!("{start} to {end} from timeline {timeline}, {included}"));
+        }
+        if let Some(parent) = &origin.parent {
+            let method = match parent.changes {
+                ChangeMethod::Summaries => "WAL summaries",
+                ChangeMethod::Hashes => "block hashes",
+            };
+            self.row(
+                "parent",
+                format!("{} (changes found by {method})", units::path(&parent.path)),
+            );
+        }
+        self.extend(json!({
+            "source": {"kind": origin.kind, "path": origin.path.to_string_lossy()},
+            "label": origin.label,
+            "started": origin.started,
+            "finished": origin.finished,
+            "incremental": origin.parent.is_some(),
+            "parent": origin.parent.as_ref().map(|parent| json!({
+                "state_id": parent.state_id,
+                "path": parent.path.to_string_lossy(),
+                "changes": parent.changes,
+            })),
+            "cluster": cluster.map(|facts| json!({
+                "system_identifier": facts.system_identifier,
+                "major_version": facts.major,
+                "timeline": facts.timeline,
+                "start_lsn": facts.start_lsn,
+                "end_lsn": facts.end_lsn,
+                "wal_included": facts.wal_included,
+                "damaged_pages": facts.damaged_pages,
+            })),
+        }));
+    }
+
+    /// How a backup of ours is stored.
+    pub fn storage(&mut self, record: &Record) {
+        // Spare copies are not a failure to compress.
+        let stored: u64 =
+            record.destinations.iter().fold(0, |sum, place| sum.saturating_add(place.bytes));
+        let ratio = record.bytes as f64 * record.copies as f64 / stored.max(1) as f64;
+        let read =
+            format!("{} in {}", units::bytes(record.bytes), units::count(record.files, "file"));
+        match record.format {
+            Format::Plain => self.row("size", format!("{read}, plain")),
+            format => self.row(
+                "size",
+                format!(
+                    "{read}, stored in {} ({format}, {}, ratio {ratio:.2})",
+                    units::bytes(stored),
+                    record.compression
+                ),
+            ),
+        }
+        let may_be_lost = record.copies.saturating_sub(1);
+        if record.destinations.len() > 1 {
+            let count = record.destinations.len();
+            self.row(
+                "copies",
+                match may_be_lost {
+                    0 => format!("1, so all {count} destinations are needed"),
+                    _ => format!(
+                        "{}, so any {may_be_lost} of the {count} destinations may be lost",
+                        record.copies
+                    ),
+                },
+            );
+        }
+        let destinations = self.destinations(&record.destinations, stored);
+        self.extend(json!({
+            "id": record.id,
+            "state_id": record.state_id,
+            "format": record.format,
+            "compression": record.compression,
+            "copies": record.copies,
+            "destinations_that_may_be_lost": may_be_lost,
+            "files": record.files,
+            "bytes": record.bytes,
+            "stored_bytes": stored,
+            "ratio": ratio,
+            "destinations": destinations,
+        }));
+    }
+
+    fn destinations(&mut self, destinations: &[Destination], stored: u64) -> Vec<Value> {
+        let paths: Vec<_> = destinations.iter().map(|place| units::path(&place.path)).collect();
+        let width = paths.iter().map(|path| path.chars().count()).max().unwrap_or(0).min(200);
+        let rows = destinations.iter().zip(paths).enumerate().map(|(index, (place, path))| {
+            let share = place.bytes as f64 / stored.max(1) as f64;
+            let mut row = format!(
+                "{path:<width$}  {:>9}  {:3.0} %",
+                units::bytes(place.bytes),
+                share * 100.0
+            );
+            if place.bytes_per_second > 0 {
+                let _ = write!(row, "  {:>11}", units::speed(place.bytes_per_second as f64));
+            }
+            row.push_str(if place.filled_up { "  (filled up)" } else { "" });
+            self.row(if index == 0 { "stored" } else { "" }, row);
+            json!({
+                "path": place.path.to_string_lossy(),
+                "bytes": place.bytes,
+                "share": share,
+                "bytes_per_second": place.bytes_per_second,
+                "filled_up": place.filled_up,
+            })
+        });
+        rows.collect()
+    }
+
+    /// How long `bytes` took.
+    pub fn time(&mut self, bytes: u64, seconds: f64) {
+        let speed = bytes as f64 / seconds.max(0.001);
+        self.row("time", format!("{}, {}", units::duration(seconds), units::speed(speed)));
+        self.extend(json!({"seconds": seconds, "bytes_per_second": speed as u64}));
+    }
+}

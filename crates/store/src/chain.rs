@@ -1,0 +1,167 @@
+//! A full backup and the incremental ones on top of it, read as one tree.
+
+mod ancestors;
+mod file;
+mod links;
+mod plan;
+
+use std::path::{Path, PathBuf};
+
+use postgres::{BLOCK_BYTES, incremental};
+
+pub use self::file::{ChainFile, Extent};
+pub use self::links::ChainError;
+use crate::{Area, Backup, Entry, FileInfo, Item, Kind, Opener, Result};
+
+/// Ten a day for a quarter of a year.
+const MEMBERS_MAX: usize = 1000;
+
+/// Backups of which each builds on the one before it, and the first is full.
+pub struct Chain {
+    members: Vec<Backup>,
+}
+
+/// One entry of the tree that a chain stands for.
+pub struct Restorable<'a> {
+    /// With the name and the size of the whole file.
+    pub entry: Entry,
+    /// Newest first. For a file, all but the last are incremental.
+    versions: Vec<Version<'a>>,
+}
+
+/// What one backup stores of a file.
+#[derive(Clone, Copy)]
+struct Version<'a> {
+    backup: &'a Backup,
+    item: &'a Item,
+    is_incremental: bool,
+}
+
+impl Chain {
+    /// Opens `paths`, oldest first. The ancestors of a lone incremental backup are looked for.
+    pub fn open(opener: &Opener, paths: &[PathBuf]) -> Result<Self> {
+        if let [newest] = paths {
+            return Self::ending_in(opener.open(newest)?, &[]);
+        }
+        if paths.len() > MEMBERS_MAX {
+            return Err(ChainError::TooLong(MEMBERS_MAX).into());
+        }
+        Self::of(paths.iter().map(|path| opener.open(path)).collect::<Result<_>>()?)
+    }
+
+    /// `newest` with its ancestors, which may be among `hints`.
+    pub fn ending_in(newest: Backup, hints: &[PathBuf]) -> Result<Self> {
+        let mut members = vec![newest];
+        while let Some(child) = members.last().filter(|child| child.is_incremental()) {
+            if members.len() == MEMBERS_MAX {
+                return Err(ChainError::TooLong(MEMBERS_MAX).into());
+            }
+            members.push(ancestors::find_parent(child, &members, hints)?);
+        }
+        members.reverse();
+        Self::of(members)
+    }
+
+    fn of(members: Vec<Backup>) -> Result<Self> {
+        links::check(&members)?;
+        Ok(Self { members })
+    }
+
+    /// Oldest first.
+    pub fn members(&self) -> &[Backup] {
+        &self.members
+    }
+
+    /// The backup whose state the chain holds.
+    pub fn newest(&self) -> &Backup {
+        self.members.last().expect("a chain has a member")
+    }
+
+    /// What an item of the newest backup stands for. Fails if a file that it needs is known to be lost.
+    pub fn restorable<'a>(&'a self, item: &'a Item) -> Result<Restorable<'a>> {
+        let original = self.newest().original_path(item);
+        let version = Version { backup: self.newest(), item, is_incremental: original.is_some() };
+        self.trace(original.unwrap_or_else(|| item.entry.path.clone()), version)
+    }
+
+    /// The file at `path` in the data tree, if there is one.
+    pub fn find(&self, path: &Path) -> Result<Option<Restorable<'_>>> {
+        let version = self.newest().version_of(path);
+        version.map(|version| self.trace(path.to_owned(), version)).transpose()
+    }
+
+    fn trace<'a>(&'a self, path: PathBuf, newest: Version<'a>) -> Result<Restorable<'a>> {
+        let mut entry = Entry { path, ..newest.item.entry.clone() };
+        let mut versions = vec![newest];
+        let mut older = self.members.iter().rev().skip(1);
+        while let Some(child) = versions.last().filter(|version| version.is_incremental) {
+            let parent = older.next().ok_or_else(|| {
+                child.backup.unreadable(child.item, "it is incremental, in a full backup")
+            })?;
+            versions.push(parent.version_of(&entry.path).ok_or_else(|| {
+                ChainError::MissingFile {
+                    file: entry.path.clone(),
+                    child: child.backup.path().to_owned(),
+                    parent: parent.path().to_owned(),
+                }
+            })?);
+        }
+        versions.iter().try_for_each(|version| version.backup.require(version.item))?;
+        if let Kind::File(info) = &mut entry.kind {
+            *info = FileInfo { size: newest.restored_size()?, restored_size: None, ..*info };
+        }
+        Ok(Restorable { entry, versions })
+    }
+}
+
+impl<'a> Restorable<'a> {
+    /// Plans the origin of every block of a file.
+    pub fn open(&self) -> Result<ChainFile<'a>> {
+        ChainFile::open(&self.versions, self.entry.size())
+    }
+
+    /// The backups that the file is made from, newest first.
+    pub fn sources(&self) -> impl Iterator<Item = &'a Backup> {
+        self.versions.iter().map(|version| version.backup)
+    }
+}
+
+impl Version<'_> {
+    fn restored_size(&self) -> Result<u64> {
+        match self.item.entry.file().and_then(|info| info.restored_size) {
+            _ if !self.is_incremental => Ok(self.item.entry.size()),
+            Some(size) => Ok(size),
+            None => {
+                let header = file::read_header(self, &self.backup.open_file(self.item)?)?;
+                Ok(u64::from(header.length_blocks()) * BLOCK_BYTES as u64)
+            }
+        }
+    }
+}
+
+impl Backup {
+    /// The length that the file at `path` has once it is restored, if this backup has the file.
+    pub fn restored_size(&self, path: &Path) -> Result<Option<u64>> {
+        self.version_of(path).map(|version| version.restored_size()).transpose()
+    }
+
+    /// The path of the file that `item` holds the changed blocks of, if that is all it holds.
+    fn original_path(&self, item: &Item) -> Option<PathBuf> {
+        let info = item.entry.file().filter(|_| item.entry.area == Area::Data)?;
+        // An ordinary directory has no reserved names.
+        match self.cluster() {
+            Some(_) => incremental::original_path(&item.entry.path),
+            None => info.restored_size.map(|_| item.entry.path.clone()),
+        }
+    }
+
+    fn version_of(&self, path: &Path) -> Option<Version<'_>> {
+        let file_at =
+            |path: &Path| self.find(Area::Data, path).filter(|item| item.entry.file().is_some());
+        let item = file_at(path).or_else(|| {
+            let item = file_at(&incremental::stored_path(path))?;
+            (self.original_path(item)? == path).then_some(item)
+        })?;
+        Some(Version { backup: self, item, is_incremental: self.original_path(item).is_some() })
+    }
+}
