@@ -23,12 +23,12 @@ pub struct Crc(pub u32);
 impl Crc {
     /// The checksum of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
-        Self(crc32c::crc32c(bytes))
+        Self(crc_fast::crc32_iscsi(bytes))
     }
 
     /// The checksum of these bytes followed by `next_bytes` others, whose checksum is `next`.
     ///
-    /// The crate's own function rebuilds its matrices on every call, which costs more than
+    /// The crates' own functions rebuild their matrices on every call, which costs more than
     /// checksumming a block.
     #[must_use]
     pub fn followed_by(self, next: Self, next_bytes: u64) -> Self {
@@ -136,6 +136,11 @@ mod tests {
             }
             overlay.toggle(20..70, Crc::of(&patch));
             prop_assert_eq!(overlay.finish(), Crc::of(&new));
+        }
+
+        #[test]
+        fn two_crates_agree_at_any_length_and_alignment(bytes in vec(any::<u8>(), 64..9000), skipped in 0..64usize) {
+            prop_assert_eq!(Crc::of(&bytes[skipped..]), Crc(crc32c::crc32c(&bytes[skipped..])));
         }
 
         #[test]

@@ -2,27 +2,32 @@
 //!
 //! Memory is bounded by the workers and the sink: a queued piece is only a description.
 
+mod countdown;
 mod feeder;
 mod transfer;
 mod worker;
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
-use blockio::{Crc, Stop};
+use blockio::{Crc, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
 use store::sink::{Outlook, Sink, Stored};
 use store::{Entry, Extent, FrameNumber, HashPacker};
 
+use self::countdown::Countdown;
 pub use self::feeder::Feeder;
 use self::worker::Batch;
 use crate::ui::Progress;
 
 /// Batches that wait for each worker. Their reading ahead has begun.
 const QUEUED_PER_WORKER: usize = 2;
+/// More streams than this would make a spinning disk seek more than it reads.
+const FEEDERS_MAX: usize = 4;
 
 /// The bytes of one file. Any worker may read any range.
 pub trait Content: Send + Sync {
@@ -123,6 +128,7 @@ struct Shared<'a> {
     setup: Setup<'a>,
     stored: Mutex<Vec<Stored>>,
     hashes: Mutex<HashPacker>,
+    unfinished: Arc<Countdown>,
 }
 
 /// A running pipeline. Its jobs may borrow for `'a`.
@@ -137,7 +143,12 @@ pub fn run<'a, T>(
     setup: Setup<'_>,
     produce: impl FnOnce(&Pipeline<'_, 'a>) -> Result<T>,
 ) -> Result<(Vec<Stored>, T)> {
-    let shared = Shared { setup, stored: Mutex::default(), hashes: Mutex::default() };
+    let shared = Shared {
+        setup,
+        stored: Mutex::default(),
+        hashes: Mutex::default(),
+        unfinished: Arc::default(),
+    };
     let (sender, receiver) = crossbeam_channel::bounded(setup.jobs * QUEUED_PER_WORKER);
     let produced = std::thread::scope(|scope| {
         for _ in 0..setup.jobs {
@@ -148,6 +159,7 @@ pub fn run<'a, T>(
         let pipeline = Pipeline { shared: &shared, queue: Mutex::new((sender, 0)) };
         setup.stop.guard(|| {
             let produced = produce(&pipeline)?;
+            pipeline.wait_until_idle()?;
             pipeline.feeder().store_remaining_hashes()?;
             anyhow::Ok(produced)
         })
@@ -172,9 +184,28 @@ impl<'p, 'a> Pipeline<'p, 'a> {
         Ok(sink.expect(outlook)?)
     }
 
+    /// After this, every file has added its hashes.
+    fn wait_until_idle(&self) -> Result<()> {
+        Ok(self.shared.unfinished.wait(self.shared.setup.stop)?)
+    }
+
     /// One for each thread that feeds.
     pub fn feeder(&self) -> Feeder<'_, 'p, 'a> {
         Feeder::new(self)
+    }
+
+    /// Has a few feeders work through `groups`, so that their pieces alternate in the queue.
+    pub fn feed_side_by_side<G: Sync>(
+        &self,
+        groups: &[G],
+        feed: impl Fn(&G, &mut Feeder<'_, 'p, 'a>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let Setup { stop, jobs, .. } = self.shared.setup;
+        let fed = in_parallel(groups, jobs.min(FEEDERS_MAX), |group| {
+            let mut feeder = self.feeder();
+            stop.guard(|| feed(group, &mut feeder).and_then(|()| feeder.flush()))
+        });
+        Ok(fed.map(drop)?)
     }
 
     pub fn progress(&self) -> &Progress {

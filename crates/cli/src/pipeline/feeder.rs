@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use blockio::{Mode, Stopped};
-use crossbeam_channel::{Receiver, Sender};
 use parking_lot::MutexGuard;
 use store::sink::Lane;
 use store::{Area, Attributes, Entry, FrameNumber, Kind, PIECE_BYTES};
 
+use super::countdown::Countdown;
 use super::transfer::Transfer;
 use super::worker::{Batch, Work};
 use super::{Job, Pipeline};
@@ -28,14 +28,19 @@ pub struct Feeder<'f, 'p, 'a> {
     small: Vec<Job<'a>>,
     small_bytes: u64,
     small_lane: Lane,
-    /// Each batch holds a sender, so the channel closes when all are done with.
-    receipts: (Sender<()>, Receiver<()>),
+    unfinished: Arc<Countdown>,
 }
 
 impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     pub(super) fn new(pipeline: &'f Pipeline<'p, 'a>) -> Self {
-        let receipts = crossbeam_channel::bounded(0);
-        Self { pipeline, small: Vec::new(), small_bytes: 0, small_lane: Lane::default(), receipts }
+        let unfinished = Arc::default();
+        Self {
+            pipeline,
+            small: Vec::new(),
+            small_bytes: 0,
+            small_lane: Lane::default(),
+            unfinished,
+        }
     }
 
     /// A directory must be fed before what it holds.
@@ -48,15 +53,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     /// Waits until all that was fed has been read and confirmed.
     pub fn settle(&mut self) -> Result<()> {
         self.flush()?;
-        let (sender, receiver) =
-            std::mem::replace(&mut self.receipts, crossbeam_channel::bounded(0));
-        drop(sender);
-        let stop = self.pipeline.shared.setup.stop;
-        let pause = std::time::Duration::from_millis(50);
-        while receiver.recv_timeout(pause).is_err_and(|error| error.is_timeout()) {
-            stop.check()?;
-        }
-        Ok(stop.check()?)
+        Ok(self.unfinished.wait(self.pipeline.shared.setup.stop)?)
     }
 
     pub(super) fn store_remaining_hashes(mut self) -> Result<()> {
@@ -95,7 +92,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<()> {
+    pub(super) fn flush(&mut self) -> Result<()> {
         self.small_bytes = 0;
         match std::mem::take(&mut self.small) {
             jobs if jobs.is_empty() => Ok(()),
@@ -104,7 +101,11 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     }
 
     fn send(&self, lane: Lane, work: Work<'a>) -> Result<()> {
-        let batch = Batch { lane, work, _receipt: self.receipts.0.clone() };
+        let batch = Batch {
+            lane,
+            work,
+            tickets: [&self.unfinished, &self.pipeline.shared.unfinished].map(Countdown::ticket),
+        };
         let mut queue = self.pipeline.queue.lock();
         queue.0.send((FrameNumber(queue.1), batch)).map_err(|_| Stopped)?;
         queue.1 += 1;

@@ -17,9 +17,14 @@ pub struct Transfer<'a> {
     piece_bytes: usize,
     hashed_from: Option<usize>,
     is_linked: bool,
-    /// SHA cannot be joined, so pieces take turns: the state, and the index of the next piece.
-    sha: Option<(Mutex<(Option<Hasher>, usize)>, Condvar)>,
+    sha: Option<(Mutex<Sha>, Condvar)>,
     moved: Mutex<Vec<Moved>>,
+}
+
+/// SHA cannot be joined, so the pieces take turns.
+struct Sha {
+    hasher: Hasher,
+    next_piece: usize,
 }
 
 /// What was learned of one piece.
@@ -45,8 +50,12 @@ impl<'a> Transfer<'a> {
             None => false,
         };
         let wants_sha = !matches!(setup.algorithm, Algorithm::None | Algorithm::Crc32c);
-        let sha = wants_sha
-            .then(|| (Mutex::new((Some(Hasher::new(setup.algorithm)), 0)), Condvar::new()));
+        let sha = wants_sha.then(|| {
+            (
+                Mutex::new(Sha { hasher: Hasher::new(setup.algorithm), next_piece: 0 }),
+                Condvar::new(),
+            )
+        });
         let (entry, moved) = (Arc::new(entry), Mutex::default());
         Ok(Some(Self { entry, content, piece_bytes, hashed_from, is_linked, sha, moved }))
     }
@@ -120,11 +129,11 @@ impl<'a> Transfer<'a> {
         let Some((state, changed)) = &self.sha else { return Ok(()) };
         let mut state = state.lock();
         // Pieces leave the queue in order, so the one before is with a worker.
-        while state.1 != index {
+        while state.next_piece != index {
             stop.wait(changed, &mut state)?;
         }
-        state.0.as_mut().expect("the file is not finished").update(bytes);
-        state.1 += 1;
+        state.hasher.update(bytes);
+        state.next_piece += 1;
         changed.notify_all();
         Ok(())
     }
@@ -136,7 +145,9 @@ impl<'a> Transfer<'a> {
             .fold(Crc::default(), |crc, piece| crc.followed_by(piece.crc, piece.bytes.into()));
         let crc = self.content.finish()?.unwrap_or(joined);
         let checksum = match &self.sha {
-            Some((state, _)) => state.lock().0.take().and_then(Hasher::finish),
+            Some((state, _)) => {
+                std::mem::replace(&mut state.lock().hasher, Hasher::new(Algorithm::None)).finish()
+            }
             None => {
                 (shared.setup.algorithm == Algorithm::Crc32c).then_some(Checksum::Crc32c(crc.0))
             }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Receiver;
 use store::sink::Lane;
 use store::{FrameNumber, PIECE_BYTES};
 
+use super::countdown::Ticket;
 use super::transfer::Transfer;
 use super::{Job, Shared};
 
@@ -14,7 +15,8 @@ use super::{Job, Shared};
 pub struct Batch<'a> {
     pub lane: Lane,
     pub work: Work<'a>,
-    pub _receipt: Sender<()>,
+    /// Its feeder's and the pipeline's.
+    pub tickets: [Ticket; 2],
 }
 
 pub enum Work<'a> {
@@ -27,8 +29,7 @@ pub enum Work<'a> {
 pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -> Result<()> {
     let setup = &shared.setup;
     let mut packer = setup.sink.packer()?;
-    for (number, Batch { lane, work, _receipt }) in batches {
-        // The receipt may go only when a failure is known to all.
+    for (number, Batch { lane, work, tickets }) in batches {
         setup.stop.guard(|| {
             setup.stop.check()?;
             match work {
@@ -45,6 +46,8 @@ pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -
             }
             anyhow::Ok(packer.finish_batch(number, lane)?)
         })?;
+        // Not before a failure is known to all.
+        drop(tickets);
     }
     Ok(())
 }

@@ -23,8 +23,15 @@ type Page = [u8; BLOCK_BYTES];
 
 pub struct PageCheck {
     is_live: bool,
-    /// By file, the blocks that kept failing with their LSNs; and how many there are.
-    suspects: Mutex<(BTreeMap<PathBuf, BTreeMap<u64, Lsn>>, usize)>,
+    suspects: Mutex<Suspects>,
+}
+
+/// The pages that kept failing.
+#[derive(Default)]
+struct Suspects {
+    /// For each file, its blocks with their LSNs.
+    files: BTreeMap<PathBuf, BTreeMap<u64, Lsn>>,
+    count: usize,
 }
 
 impl PageCheck {
@@ -67,7 +74,7 @@ impl PageCheck {
             }
         }
         for (index, _) in failing.into_iter().filter(|(_, is_stable)| *is_stable) {
-            let (files, count) = &mut *self.suspects.lock();
+            let Suspects { files, count } = &mut *self.suspects.lock();
             if *count < SUSPECTS_MAX {
                 files
                     .entry(path.to_owned())
@@ -86,7 +93,7 @@ impl Reader<'_> {
     pub(super) fn report_damage(&self, replayed: Option<RangeInclusive<Lsn>>) -> u64 {
         let Some(check) = &self.pages else { return 0 };
         let mut total = 0;
-        for (path, blocks) in std::mem::take(&mut check.suspects.lock().0) {
+        for (path, blocks) in std::mem::take(&mut check.suspects.lock().files) {
             let is_lost = |lsn: &Lsn| !replayed.as_ref().is_some_and(|range| range.contains(lsn));
             let blocks: Vec<_> = blocks.into_iter().filter(|(_, lsn)| is_lost(lsn)).collect();
             if blocks.is_empty() {

@@ -8,12 +8,17 @@ use postgres::checksum::{Checksum, Hasher};
 
 use crate::{PIECE_BYTES, Result};
 
+/// A range that was read, and its checksum.
+type Noted = (Range<u64>, Crc);
+/// A hash, and the offset that it has reached.
+type Hashed = (Hasher, u64);
+
 /// What has been read of one file.
 pub struct Ledger {
     size: u64,
-    crc: Option<(Crc, Mutex<Vec<(Range<u64>, Crc)>>)>,
+    crc: Option<(Crc, Mutex<Vec<Noted>>)>,
     /// SHA cannot be joined, so it follows the reads for as long as they come in order.
-    sha: Option<(Checksum, Mutex<Option<(Hasher, u64)>>)>,
+    sha: Option<(Checksum, Mutex<Option<Hashed>>)>,
 }
 
 /// The file does not have its checksum.

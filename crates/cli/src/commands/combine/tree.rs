@@ -1,5 +1,6 @@
 //! What the output will hold: the chain's tree, with the label and the map of a full backup.
 
+use std::cmp::Reverse;
 use std::path::Path;
 
 use anyhow::Result;
@@ -11,11 +12,14 @@ use crate::args::Combine;
 use crate::output::{self, Output};
 use crate::pipeline::{Job, Pipeline};
 
+const LARGE_BYTES: u64 = 16 << 20;
+
 pub struct Planned<'a> {
     /// In the order of writing.
     entries: Vec<Restorable<'a>>,
     /// Files that we make up, which go first.
     made: Vec<(Entry, Vec<u8>)>,
+    order_is_free: bool,
 }
 
 impl<'a> Planned<'a> {
@@ -61,7 +65,7 @@ impl<'a> Planned<'a> {
                 ));
             }
         }
-        Ok(Self { entries, made })
+        Ok(Self { entries, made, order_is_free: output.format == Format::Plain })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Restorable<'a>> {
@@ -82,8 +86,22 @@ impl<'a> Planned<'a> {
         for (entry, bytes) in &self.made {
             feeder.feed(Job::bytes(entry.clone(), bytes.clone()))?;
         }
-        self.entries.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))?;
-        feeder.settle()
+        // A filesystem lets only one thread at a time change a file's extents. So where the order is
+        // free, the pieces of several large files take turns.
+        let is_large = |restorable: &&Restorable<'_>| {
+            self.order_is_free && restorable.entry.size() >= LARGE_BYTES
+        };
+        let (mut large, rest): (Vec<_>, Vec<_>) = self.entries.iter().partition(is_large);
+        let (bare, small): (Vec<_>, Vec<_>) = rest
+            .into_iter()
+            .partition(|restorable| self.order_is_free && restorable.entry.file().is_none());
+        bare.into_iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))?;
+        feeder.settle()?;
+        large.sort_by_key(|restorable| Reverse(restorable.entry.size()));
+        let groups: Vec<_> = [&small[..]].into_iter().chain(large.chunks(1)).collect();
+        pipeline.feed_side_by_side(&groups, |group, feeder| {
+            group.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))
+        })
     }
 }
 

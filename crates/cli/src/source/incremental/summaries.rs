@@ -67,7 +67,10 @@ impl<'p> Summaries<'p> {
         let selected = match summary::select(&list(reader)?, &history.ranges(from.lsn, start)) {
             Ok(selected) => selected,
             Err(gap) => {
-                return Ok(Err(format!("the WAL from {} to {} has no summary", gap.start, gap.end)));
+                return Ok(Err(format!(
+                    "the WAL from {} to {} has no summary",
+                    gap.start, gap.end
+                )));
             }
         };
         // A cluster that was restored and went on with its old timeline has the LSNs, but not the past.
