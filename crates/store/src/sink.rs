@@ -122,6 +122,7 @@ pub trait Packer {
     fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]>;
 
     /// Lets the filesystem fill a part of `piece`, if it can. `keep` then writes only the rest.
+    /// A later extent overrides an earlier one.
     fn share(&mut self, _piece: &Piece, _extent: Extent<'_>) -> Result<()> {
         Ok(())
     }

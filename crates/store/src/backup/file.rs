@@ -107,30 +107,36 @@ impl<'a> StoredFile<'a> {
         }
     }
 
-    /// The longest stretch around `offset` that a filesystem could share, if there is one.
-    pub(crate) fn window(&self, offset: u64) -> Result<Option<Window>> {
+    /// Whether every byte of it has a [`Window`].
+    pub(crate) fn lies_uncompressed(&self) -> bool {
+        match (&self.bytes, &self.backup.volumes) {
+            (Bytes::Tree | Bytes::Range { .. }, _) => true,
+            (Bytes::Pieces(..), Some(volumes)) => !volumes.are_compressed(),
+            _ => false,
+        }
+    }
+
+    /// The longest stretch around `offset`, in a file that lies uncompressed.
+    pub(crate) fn window(&self, offset: u64) -> Result<Window> {
         let stored = 0..self.item.entry.size();
         Ok(match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree, _) => {
                 let file = Arc::new(open_in_tree(self.backup, self.item)?);
-                Some(Window { file, stored, at: 0, ends_file: true })
+                Window { file, stored, at: 0, ends_file: true }
             }
             (Bytes::Range { file, start }, _) => {
-                Some(Window { file: Arc::clone(file), stored, at: *start, ends_file: false })
+                Window { file: Arc::clone(file), stored, at: *start, ends_file: false }
             }
             (Bytes::Pieces(pieces, ends), Some(volumes)) => {
-                let Some((start, piece)) = overlapping(pieces, ends, offset..offset + 1).next()
-                else {
-                    return Ok(None);
-                };
-                volumes.locate(piece)?.map(|(file, at)| Window {
-                    file: Arc::new(file),
-                    stored: start..start + u64::from(piece.bytes),
-                    at,
-                    ends_file: false,
-                })
+                let mut around = overlapping(pieces, ends, offset..offset + 1);
+                let (start, piece) = around.next().expect("the pieces make up the file");
+                let located = volumes.locate(piece)?;
+                let (file, at) = located
+                    .ok_or_else(|| self.backup.unreadable(self.item, "no copy of it is whole"))?;
+                let stored = start..start + u64::from(piece.bytes);
+                Window { file: Arc::new(file), stored, at, ends_file: false }
             }
-            _ => None,
+            _ => unreachable!("it does not lie uncompressed"),
         })
     }
 

@@ -179,13 +179,14 @@ impl Volumes {
         }
     }
 
+    pub fn are_compressed(&self) -> bool {
+        self.codec != Codec::None
+    }
+
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
     pub fn locate(&self, piece: &StoredPiece) -> Result<Option<(File, u64)>> {
-        let is_usable = |copy: &&Copy| {
-            self.codec == Codec::None
-                && self.absence(copy).is_none()
-                && !copy.is_suspect.load(Ordering::Relaxed)
-        };
+        let is_usable =
+            |copy: &&Copy| self.absence(copy).is_none() && !copy.is_suspect.load(Ordering::Relaxed);
         let Some(copy) = self.copies_of(piece.frame).iter().find(is_usable) else {
             return Ok(None);
         };

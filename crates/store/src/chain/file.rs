@@ -171,34 +171,24 @@ impl<'a> ChainFile<'a> {
         used.into_iter().try_for_each(|layer| layer.file.finish())
     }
 
-    /// Gives `each` the parts of `range` that lie uncompressed in a file.
+    /// Gives `each` the parts of `range` that lie uncompressed in a file. A later extent overrides
+    /// an earlier one: sharing the base in one go, and the changes over it, halves the calls.
     pub fn extents(
         &self,
         range: Range<u64>,
         each: &mut dyn FnMut(Extent<'_>) -> Result<()>,
     ) -> Result<()> {
-        for (layer, moves) in self.layers.iter().zip(self.moves(range)) {
-            let mut window: Option<Window> = None;
-            'layer: for (mut target, mut stored) in moves {
-                while !target.is_empty() {
-                    if window.as_ref().is_none_or(|window| !window.stored.contains(&stored)) {
-                        window = layer.file.window(stored)?;
-                    }
-                    let Some(window) = &window else { break 'layer };
-                    let bytes = (target.end - target.start).min(window.stored.end - stored);
-                    let span = Span {
-                        source: &window.file,
-                        source_offset: window.at + stored - window.stored.start,
-                        target_offset: target.start,
-                        bytes,
-                    };
-                    let ends_source = window.ends_file && stored + bytes == window.stored.end;
-                    each(Extent { span, ends_source })?;
-                    (target.start, stored) = (target.start + bytes, stored + bytes);
-                }
-            }
+        let mut moves = self.moves(range.clone());
+        let is_plain = |layer: &Layer<'_>| layer.file.lies_uncompressed();
+        if self.layers.iter().all(is_plain)
+            && self.plan.within(range).all(|run| run.source.is_some())
+            && let Some(of_base) = moves.last_mut()
+            && let Some(span) = stored_span(of_base)
+        {
+            *of_base = vec![(span.clone(), span.start)];
         }
-        Ok(())
+        let mut oldest_first = self.layers.iter().zip(moves).rev();
+        oldest_first.try_for_each(|(layer, moves)| layer.extents(moves, each))
     }
 
     /// A file in a plain backup that has exactly this content, if there is one.
@@ -257,6 +247,32 @@ impl<'a> ChainFile<'a> {
             hashes.extend(stored);
         }
         Ok(hashes)
+    }
+}
+
+impl Layer<'_> {
+    fn extents(&self, moves: Moves, each: &mut dyn FnMut(Extent<'_>) -> Result<()>) -> Result<()> {
+        let mut last: Option<Window> = None;
+        for (mut target, mut stored) in moves.into_iter().filter(|_| self.file.lies_uncompressed())
+        {
+            while !target.is_empty() {
+                let window = match last.take().filter(|window| window.stored.contains(&stored)) {
+                    Some(window) => window,
+                    None => self.file.window(stored)?,
+                };
+                let bytes = (target.end - target.start).min(window.stored.end - stored);
+                let span = Span {
+                    source: &window.file,
+                    source_offset: window.at + stored - window.stored.start,
+                    target_offset: target.start,
+                    bytes,
+                };
+                let ends_source = window.ends_file && stored + bytes == window.stored.end;
+                each(Extent { span, ends_source })?;
+                (target.start, stored, last) = (target.start + bytes, stored + bytes, Some(window));
+            }
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use blockio::copy::{self, Attempt, Span};
 use blockio::{ALIGNMENT, Disk, File, Mode};
 use parking_lot::Mutex;
+use rangemap::RangeMap;
 
 use crate::{Extent, Result};
 
@@ -22,6 +23,31 @@ pub struct Traffic {
     pub linked_bytes: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Shared,
+    Kernel,
+}
+
+/// The parts of a piece that the filesystem has given their final content.
+#[derive(Default)]
+pub struct Filled(RangeMap<u64, Way>);
+
+impl Filled {
+    /// Notes that what `span` covers has to be other than it is so far.
+    pub fn forget(&mut self, span: Span<'_>) {
+        self.0.remove(span.target_offset..span.target_offset + span.bytes);
+    }
+
+    pub fn add(&mut self, span: Span<'_>, way: Way) {
+        self.0.insert(span.target_offset..span.target_offset + span.bytes, way);
+    }
+
+    pub fn gaps(&self, whole: Range<u64>) -> Vec<Range<u64>> {
+        self.0.gaps(&whole).collect()
+    }
+}
+
 pub struct Sharer {
     copies_in_kernel: bool,
     traffic: Mutex<Traffic>,
@@ -36,20 +62,27 @@ impl Sharer {
         *self.traffic.lock()
     }
 
-    /// Says whether `span` is now in `target`.
-    pub fn fill(&self, span: Span<'_>, target: &File) -> Result<bool> {
+    /// Says which way `span` went into `target`, if it did.
+    pub fn fill(&self, span: Span<'_>, target: &File) -> Result<Option<Way>> {
         if copy::try_clone(span, target)? == Attempt::Done {
-            self.traffic.lock().shared_bytes += span.bytes;
-            return Ok(true);
+            return Ok(Some(Way::Shared));
         }
         // The target is open for direct I/O, which takes no ragged end.
         let is_copied = self.copies_in_kernel
             && span.bytes.is_multiple_of(UNIT_BYTES)
             && copy::try_copy_range(span, target)? == Attempt::Done;
-        if is_copied {
-            self.traffic.lock().kernel_bytes += span.bytes;
+        Ok(is_copied.then_some(Way::Kernel))
+    }
+
+    /// Counts a finished piece.
+    pub fn count(&self, filled: Filled) {
+        let mut traffic = self.traffic.lock();
+        for (range, way) in filled.0.iter() {
+            match way {
+                Way::Shared => traffic.shared_bytes += range.end - range.start,
+                Way::Kernel => traffic.kernel_bytes += range.end - range.start,
+            }
         }
-        Ok(is_copied)
     }
 
     pub fn link(&self, disk: &Disk, original: &Path, path: &Path, bytes: u64) -> Result<()> {
@@ -66,14 +99,6 @@ pub fn aligned_part(extent: Extent<'_>, target_bytes: u64) -> Option<Span<'_>> {
     let bytes = if ends_both { span.bytes } else { span.bytes / UNIT_BYTES * UNIT_BYTES };
     let is_aligned = (span.source_offset | span.target_offset).is_multiple_of(UNIT_BYTES);
     (is_aligned && bytes > 0 && target_bytes >= UNIT_BYTES).then_some(Span { bytes, ..span })
-}
-
-/// The parts of `whole` outside `filled`, whose ranges do not overlap.
-pub fn gaps(whole: Range<u64>, filled: &mut [Range<u64>]) -> Vec<Range<u64>> {
-    filled.sort_unstable_by_key(|range| range.start);
-    let starts = [whole.start].into_iter().chain(filled.iter().map(|range| range.end));
-    let ends = filled.iter().map(|range| range.start).chain([whole.end]);
-    starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
 }
 
 pub fn probe_clone(disk: &Disk, directory: &Path, source: &Extent<'_>) -> Result<Attempt> {

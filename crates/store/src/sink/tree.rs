@@ -14,7 +14,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::meter::Meter;
-use super::share::{self, Sharer, Traffic};
+use super::share::{self, Filled, Sharer, Traffic};
 use super::threads::Threads;
 use super::{Packer, Piece, Settings};
 use crate::layout::{LOST_AND_FOUND, META_DIRECTORY};
@@ -154,7 +154,7 @@ impl Tree {
     }
 
     pub fn packer(&self) -> TreePacker<'_> {
-        TreePacker { tree: self, buffer: None, target: None, filled: Vec::new() }
+        TreePacker { tree: self, buffer: None, target: None, filled: Filled::default() }
     }
 
     /// Waits for the writers.
@@ -282,7 +282,7 @@ pub struct TreePacker<'a> {
     buffer: Option<Buffer>,
     /// The file of the current piece, if sharing has opened it, and the parts that are filled.
     target: Option<Arc<OpenFile>>,
-    filled: Vec<Range<u64>>,
+    filled: Filled,
 }
 
 impl Packer for TreePacker<'_> {
@@ -292,6 +292,7 @@ impl Packer for TreePacker<'_> {
 
     fn share(&mut self, piece: &Piece, extent: Extent<'_>) -> Result<()> {
         let (tree, entry) = (self.tree, &piece.entry);
+        self.filled.forget(extent.span);
         // Sharing stored zeros would fill the holes.
         let part = share::aligned_part(extent, entry.size()).filter(|_| !is_sparse(entry));
         let Some(span) = part else { return Ok(()) };
@@ -299,21 +300,21 @@ impl Packer for TreePacker<'_> {
             Some(target) => target,
             empty => empty.insert(tree.open_for(piece, true)?),
         };
-        if tree.shared.sharer.fill(span, target.file.file())? {
-            self.filled.push(span.target_offset..span.target_offset + span.bytes);
+        if let Some(way) = tree.shared.sharer.fill(span, target.file.file())? {
+            self.filled.add(span, way);
         }
         Ok(())
     }
 
     fn unshared(&mut self, piece: &Piece) -> Vec<Range<u64>> {
-        share::gaps(piece.range(), &mut self.filled)
+        self.filled.gaps(piece.range())
     }
 
     fn keep(&mut self, piece: &Piece, _: Crc) -> Result<Option<u32>> {
         let (tree, entry) = (self.tree, &piece.entry);
         if entry.size() >= DIRECT_BYTES_MIN || self.target.is_some() {
             let parts = self.unshared(piece);
-            self.filled.clear();
+            tree.shared.sharer.count(std::mem::take(&mut self.filled));
             let bytes = self.buffer.take().expect("the piece was reserved");
             let file = self.target.take().map_or_else(|| tree.open_for(piece, false), Ok)?;
             let write = Write { file, offset: piece.offset, bytes, parts };

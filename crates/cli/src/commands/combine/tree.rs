@@ -98,7 +98,7 @@ impl<'a> Planned<'a> {
         bare.into_iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))?;
         feeder.settle()?;
         large.sort_by_key(|restorable| Reverse(restorable.entry.size()));
-        let groups: Vec<_> = [&small[..]].into_iter().chain(large.chunks(1)).collect();
+        let groups: Vec<_> = large.chunks(1).chain([&small[..]]).collect();
         pipeline.feed_side_by_side(&groups, |group, feeder| {
             group.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))
         })
