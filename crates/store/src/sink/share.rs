@@ -36,7 +36,9 @@ pub struct Filled(RangeMap<u64, Way>);
 impl Filled {
     /// Notes that what `span` covers has to be other than it is so far.
     pub fn forget(&mut self, span: Span<'_>) {
-        self.0.remove(span.target_offset..span.target_offset + span.bytes);
+        // Gaps are written with direct I/O, so they stay aligned.
+        let end = (span.target_offset + span.bytes).next_multiple_of(UNIT_BYTES);
+        self.0.remove(span.target_offset / UNIT_BYTES * UNIT_BYTES..end);
     }
 
     pub fn add(&mut self, span: Span<'_>, way: Way) {

@@ -1,0 +1,32 @@
+//! What the tests share.
+
+mod files;
+mod lab;
+mod mount;
+
+pub use files::{Tree, flip, largest_file, noise, sample_tree};
+pub use lab::{Lab, Run, once};
+pub use mount::Mount;
+use testkit::Cluster;
+
+/// Enough rows for a table of several pieces, with an index and a visibility map.
+pub fn fill(cluster: &Cluster) {
+    cluster.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, pad text) WITH (autovacuum_enabled = off);
+         INSERT INTO t SELECT g, 0, repeat(md5(g::text), 4) FROM generate_series(1, 40000) g;
+         VACUUM (FREEZE) t; CHECKPOINT",
+    );
+}
+
+/// Changes a few scattered blocks of `fill`'s table, and adds some.
+pub fn touch(cluster: &Cluster) {
+    cluster.sql(
+        "UPDATE t SET n = n + 1 WHERE id % 1000 = (SELECT count(*) % 997 FROM t);
+         INSERT INTO t SELECT max + g, 0, 'new' FROM (SELECT max(id) FROM t) m, generate_series(1, 301) g",
+    );
+}
+
+/// The first file of a table, relative to the data directory.
+pub fn file_of(cluster: &Cluster, table: &str) -> String {
+    cluster.sql(&format!("SELECT pg_relation_filepath('{table}')"))
+}

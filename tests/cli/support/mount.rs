@@ -1,0 +1,54 @@
+//! A real filesystem on a loop device.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use testkit::{Scratch, is_root, run, skip};
+
+/// Unmounted on drop.
+pub struct Mount {
+    pub path: PathBuf,
+    _scratch: Scratch,
+}
+
+impl Mount {
+    /// Says that the test is skipped, and gives nothing, where that is not possible.
+    pub fn new(filesystem: &str, mebibytes: u64) -> Option<Self> {
+        if !is_root() {
+            skip(format!("needs root to mount {filesystem}"));
+            return None;
+        }
+        let scratch = Scratch::new();
+        let (image, path) = (scratch.join("image"), scratch.join("mount"));
+        fs::create_dir(&path).unwrap();
+        let mut mount = Command::new("mount");
+        let mut is_made = true;
+        if filesystem == "tmpfs" {
+            mount.args(["-t", "tmpfs", "-o", &format!("size={mebibytes}m"), "tmpfs"]);
+        } else {
+            File::create(&image).and_then(|file| file.set_len(mebibytes << 20)).unwrap();
+            let made = Command::new(format!("mkfs.{filesystem}")).arg("-q").arg(&image).output();
+            is_made = made.is_ok_and(|output| output.status.success());
+            mount.args(["-o", "loop"]).arg(&image);
+        }
+        if !is_made || !mount.arg(&path).output().is_ok_and(|output| output.status.success()) {
+            skip(format!("cannot make and mount {filesystem} here"));
+            return None;
+        }
+        run(Command::new("chmod").arg("1777").arg(&path));
+        Some(Self { path, _scratch: scratch })
+    }
+
+    /// After all that was written has been given its place.
+    pub fn free_bytes(&self) -> u64 {
+        run(Command::new("sync").arg("-f").arg(&self.path));
+        blockio::Disk::default().free_bytes(&self.path).unwrap()
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.path).status();
+    }
+}
