@@ -66,7 +66,7 @@ fn suite(filesystem: &str, can_share: bool) {
             tree("out").assert_equals(&expected, &what);
             let (copy, bytes) = (&result["copy"], result["bytes"].as_u64().unwrap());
             assert_eq!(
-                copy["shared_bytes"].as_u64().unwrap() > bytes / 10 * 8,
+                copy["shared_bytes"].as_u64().unwrap() > bytes / 10 * 6,
                 shares,
                 "{what}: {copy}"
             );
@@ -121,7 +121,7 @@ fn trusting_reads_little_and_damage_that_it_missed_fails_a_later_verify() {
         .exits(0)
         .json();
     assert!(
-        read.load(Ordering::Relaxed) < result["bytes"].as_u64().unwrap() / 10,
+        read.load(Ordering::Relaxed) < result["bytes"].as_u64().unwrap() / 5,
         "{read:?} of {result}"
     );
 

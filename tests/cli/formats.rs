@@ -43,6 +43,7 @@ fn the_recipe_in_the_docs_unpacks_a_striped_backup_without_pbackup() {
             .env("PATH", path)
             .current_dir(lab.path(""));
         assert!(run(&mut shell).contains("backup successfully verified"));
+        testkit::give_to_server_user(lab.path("unpacked"));
         assert_eq!(
             Cluster::start_on(&postgres, lab.path("unpacked/data")).contents(),
             source.contents()

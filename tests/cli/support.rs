@@ -4,7 +4,7 @@ mod files;
 mod lab;
 mod mount;
 
-pub use files::{Tree, flip, largest_file, noise, sample_tree};
+pub use files::{Tree, flip, noise, sample_tree};
 pub use lab::{Lab, Run, once};
 pub use mount::Mount;
 use testkit::Cluster;

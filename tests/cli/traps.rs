@@ -82,7 +82,7 @@ fn a_truncation_clears_the_end_of_the_visibility_map() {
 
 const SHRINK: &str = "DELETE FROM t WHERE id > 20000; VACUUM t";
 /// COPY extends the table by many pages at once, and logs only those that it fills.
-const REGROW: &str = "COPY t FROM PROGRAM 'seq -f \"%g,0,x\" 100000 113500' (FORMAT csv)";
+const REGROW: &str = "COPY t FROM PROGRAM 'seq -f \"%g,0,x\" 100000 116000' (FORMAT csv)";
 
 #[test]
 fn deleted_rows_stay_gone_when_a_table_shrinks_and_grows_again() {

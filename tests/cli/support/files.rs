@@ -112,11 +112,3 @@ pub fn flip(path: impl AsRef<Path>, offset: u64) {
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 4], offset).unwrap();
 }
-
-/// With its size.
-pub fn largest_file(directory: impl AsRef<Path>) -> (PathBuf, u64) {
-    let paths: Vec<_> =
-        Tree::of(&directory).files().map(|path| directory.as_ref().join(path)).collect();
-    let sized = paths.into_iter().map(|path| (path.metadata().unwrap().len(), path));
-    sized.max().map(|(size, path)| (path, size)).unwrap()
-}

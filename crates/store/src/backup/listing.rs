@@ -9,6 +9,7 @@ use postgres::tablespace;
 
 use super::framed::Volumes;
 use super::{Item, Overview, Place};
+use crate::layout::META_DIRECTORY;
 use crate::{Area, Attributes, Cataloged, Entry, Kind, path};
 
 /// `pg_basebackup -R` adds or extends these after the manifest is written.
@@ -100,7 +101,9 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
         overview.record.is_none() && WRITTEN_LATER.iter().any(|name| path == Path::new(name))
     };
     let mut more = Vec::new();
-    for listed in &manifest.files {
+    // pg_combinebackup lists the folder of ours that it carries along. That protects itself.
+    let is_ours = |path: &Path| overview.record.is_none() && path.starts_with(META_DIRECTORY);
+    for listed in manifest.files.iter().filter(|listed| !is_ours(&listed.path)) {
         match position(items, Area::Data, &listed.path).map(|at| &mut items[at]) {
             Some(item) if is_written_later(&listed.path) && item.entry.size() > listed.size => {}
             Some(item) => {
