@@ -180,3 +180,43 @@ fn a_long_chain_needs_few_descriptors() {
     Tree::exactly(lab.path("restored"))
         .assert_equals(&Tree::exactly(lab.path("source")), "the restore");
 }
+
+#[test]
+fn copies_whose_lsns_and_summaries_coincide_are_still_two_histories() {
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let (lab, one) = (Lab::new(), Cluster::builder(&postgres).setting("autovacuum", "off").start());
+    one.sql("CREATE TABLE x AS SELECT generate_series(1, 9000) n; CREATE TABLE y AS TABLE x; VACUUM FREEZE");
+    one.sql("SELECT pg_switch_wal()");
+    one.stop();
+    lab.take(&one, "-o cold");
+    one.start();
+    let two = lab.restore(&postgres, "cold");
+    let starts = [(&one, "x"), (&two, "y")].map(|(cluster, table)| {
+        cluster.sql(&format!("UPDATE {table} SET n = -1 WHERE n = 1"));
+        lab.take(cluster, &format!("-o first/{table}"));
+        lab.take(cluster, &format!("-o second/{table}"))["cluster"]["start_lsn"].clone()
+    });
+    assert_eq!(starts[0], starts[1], "the trap is not set");
+
+    assert_eq!(lab.take(&two, "-i second/x -o across")["changes"]["method"], "hashes");
+    lab.assert_restores(&two, "across");
+    lab.stock(&two, "pg_basebackup -c fast -N -i second/y/backup_manifest -D second/stock");
+    lab.run("combine second/stock -o out").fails("both start there");
+    lab.assert_restores(&two, "second/y second/stock");
+}
+
+#[test]
+fn ancestors_count_as_inputs_and_a_missing_one_needs_a_person() {
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    lab.take(&source, "-F plain -N -o 1");
+    lab.take(&source, "-i 1 -o 2");
+    lab.run(&Lab::take_line(&source, "-i 2 -o 1/inside")).fails("lies inside");
+
+    // The WAL of an ancestor is not needed.
+    let wal = fs::read_dir(lab.path("1/pg_wal")).unwrap().map(|entry| entry.unwrap().path());
+    wal.filter(|path| path.is_file()).for_each(|path| fs::remove_file(path).unwrap());
+    lab.run("verify 2").fails("can still be restored");
+    lab.remove("1");
+    lab.run(&Lab::take_line(&source, "-i 2 -o 3")).exits(3).says("an ancestor that was not found");
+}

@@ -72,9 +72,7 @@ fn random_edits_come_back_from_any_point_of_a_chain() {
         }
         lab.ok("verify 6");
         for (step, expected) in states.iter().enumerate() {
-            let method = random
-                .choice(["--copy", "--copy-file-range", "--copy-file-range --trust-inputs"])
-                .unwrap();
+            let method = random.choice(["--copy", "--copy-file-range"]).unwrap();
             lab.ok(&format!("combine {step} -N {method} -o restored-{step}"));
             Tree::exactly(lab.path(format!("restored-{step}")))
                 .assert_equals(expected, &format!("seed {seed}, step {step}"));
@@ -175,4 +173,17 @@ fn moved_destinations_are_found_beside_the_given_one_or_by_search() {
     lab.ok("combine a/mon --search far -o restored");
     Tree::exactly(lab.path("restored"))
         .assert_equals(&Tree::exactly(lab.path("source")), "the restore");
+}
+
+#[test]
+fn nothing_is_trusted_where_no_manifest_would_show_the_damage() {
+    let lab = Lab::new();
+    fs::create_dir(lab.path("source")).unwrap();
+    fs::write(lab.path("source/file"), noise(1, 2 << 20)).unwrap();
+    lab.ok("take source -Z none --writers 1 -o full");
+    crate::support::flip(lab.path("full/volume-0001.tar"), 1 << 20);
+    lab.run("combine full --copy-file-range --trust-inputs -o out")
+        .fails("is damaged")
+        .says("has no effect");
+    lab.run("combine full --link -n -o out").fails("--link needs plain inputs");
 }

@@ -298,3 +298,33 @@ fn a_backup_is_as_private_as_its_source() {
         }
     }
 }
+
+#[test]
+fn a_tablespace_that_the_wal_creates_is_restored_only_when_asked() {
+    for postgres in Postgres::all() {
+        let (lab, primary) = (Lab::new(), Cluster::new(&postgres));
+        let standby = primary.standby();
+        // The standby's last restartpoint lies before this. On one machine, it shares the directory.
+        lab.tablespace(&primary, "space");
+        standby.wait_for_replay(&primary);
+        let take = |flags| lab.run(&Lab::take_line(&standby, flags));
+        take("-F plain -o plain -T @space=@other").fails("would write into that very directory");
+        take("-o ours").exits(3).says("was created after the checkpoint");
+        lab.stock(&standby, "pg_basebackup -c fast -N -Ft -D stock");
+        lab.ok("combine stock -F striped -o converted").says("recovery creates a tablespace");
+        for name in ["ours", "stock", "converted"] {
+            lab.run(&format!("combine {name} -o out -T @space=@other")).fails("whatever -T says");
+        }
+        assert!(!lab.has("plain") && !lab.has("out") && !lab.has("other"));
+
+        standby.stop();
+        primary.stop();
+        lab.remove("space");
+        lab.ok("combine ours -o out -T @space=@space");
+        fs::remove_file(lab.path("out/standby.signal")).unwrap();
+        assert_eq!(
+            Cluster::start_on(&postgres, lab.path("out")).sql("SELECT count(*) FROM pg_tablespace"),
+            "3"
+        );
+    }
+}

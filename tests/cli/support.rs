@@ -2,10 +2,12 @@
 
 mod files;
 mod lab;
+mod miniature;
 mod mount;
 
 pub use files::{Tree, flip, noise, sample_tree};
 pub use lab::{Lab, Run, once};
+pub use miniature::{Scenario, unpack_stored};
 pub use mount::Mount;
 use testkit::Cluster;
 

@@ -13,14 +13,19 @@ struct Trap {
     steps: usize,
 }
 
+/// With checksums the server logs more, and with few buffers it extends tables by less.
+fn cluster(postgres: &Postgres) -> Cluster {
+    let builder = Cluster::builder(postgres).checksums(false);
+    builder.setting("autovacuum", "off").setting("shared_buffers", "128MB").start()
+}
+
 impl Trap {
-    /// The oldest and the newest version, without checksums: those make the server log more.
+    /// To pbackup, 16 is as 15.
     fn each(prepare: &str, test: impl Fn(&mut Self)) {
         let mut all = Postgres::all();
         all.retain(|postgres| postgres.major() != 16);
         for postgres in all {
-            let source =
-                Cluster::builder(&postgres).checksums(false).setting("autovacuum", "off").start();
+            let source = cluster(&postgres);
             fill(&source);
             source.sql(prepare);
             let lab = Lab::new();
@@ -82,12 +87,25 @@ fn a_truncation_clears_the_end_of_the_visibility_map() {
 
 const SHRINK: &str = "DELETE FROM t WHERE id > 20000; VACUUM t";
 /// COPY extends the table by many pages at once, and logs only those that it fills.
-const REGROW: &str = "COPY t FROM PROGRAM 'seq -f \"%g,0,x\" 100000 116000' (FORMAT csv)";
+/// The rows are too long for the room that is left in the old pages, so the file is not stored whole.
+const REGROW: &str =
+    "COPY t FROM PROGRAM 'seq -f %0300g 100000 101900 | sed \"s/.*/&,0,&/\"' (FORMAT csv)";
+
+/// Before 16, COPY extends a table one page at a time.
+#[track_caller]
+fn assert_has_unlogged_pages(source: &Cluster) {
+    let spare =
+        source.sql("SELECT pg_relation_size('t') / 8192 - 1 - (max(ctid)::text::point)[0] FROM t");
+    assert!(spare != "0" || source.postgres().major() < 16, "the trap is not set");
+}
 
 #[test]
 fn deleted_rows_stay_gone_when_a_table_shrinks_and_grows_again() {
     Trap::each("SELECT", |trap| {
         trap.step(&format!("{SHRINK}; {REGROW}"));
+        assert_has_unlogged_pages(&trap.source);
+        let whole = format!("auto{}/{}", trap.steps, crate::support::file_of(&trap.source, "t"));
+        assert!(!trap.lab.has(whole), "the trap is not set");
         trap.check("SELECT count(*) FROM t");
     });
 }
@@ -97,6 +115,9 @@ fn deleted_rows_stay_gone_when_the_table_grows_one_backup_later() {
     Trap::each("SELECT", |trap| {
         trap.step(SHRINK);
         trap.step(REGROW);
+        assert_has_unlogged_pages(&trap.source);
+        let whole = format!("auto{}/{}", trap.steps, crate::support::file_of(&trap.source, "t"));
+        assert!(!trap.lab.has(whole), "the trap is not set");
         trap.check("SELECT count(*) FROM t");
     });
 }
@@ -104,7 +125,7 @@ fn deleted_rows_stay_gone_when_the_table_grows_one_backup_later() {
 #[test]
 fn a_server_made_chain_with_that_defect_is_combined_rightly_with_a_warning() {
     for postgres in Postgres::since(17) {
-        let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+        let (lab, source) = (Lab::new(), cluster(&postgres));
         fill(&source);
         lab.stock(&source, "pg_basebackup -c fast -N -D 0");
         for (step, statements) in [SHRINK, REGROW].into_iter().enumerate() {
@@ -114,6 +135,7 @@ fn a_server_made_chain_with_that_defect_is_combined_rightly_with_a_warning() {
                 &format!("pg_basebackup -c fast -N -i {step}/backup_manifest -D {}", step + 1),
             );
         }
+        assert_has_unlogged_pages(&source);
         lab.assert_restores(&source, "0 1 2");
         lab.ok("combine 0 1 2 -N -o ours")
             .says("pg_combinebackup would bring its deleted blocks back");

@@ -43,6 +43,10 @@ impl DirectFile {
         Ok(())
     }
 
+    pub(crate) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Acquire)
+    }
+
     /// The file, for calls other than reading and writing.
     pub fn file(&self) -> &File {
         &self.file

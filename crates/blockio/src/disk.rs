@@ -297,6 +297,10 @@ impl Disk {
     /// The bytes that this user can still write on the filesystem of `path`.
     pub fn free_bytes(&self, path: &Path) -> Result<u64> {
         let stats = self.on_path(Operation::Stat, path, || nix::sys::statvfs::statvfs(path))?;
+        // A FUSE filesystem that does not know its size reports none at all.
+        if stats.blocks() == 0 {
+            return Ok(u64::MAX);
+        }
         Ok(stats.blocks_available().saturating_mul(stats.fragment_size()))
     }
 }

@@ -137,7 +137,11 @@ impl File {
 
     /// Syncs a directory, unless the filesystem has no such call and commits names by itself.
     pub fn sync_as_directory(&self) -> Result<()> {
-        tolerate(self.sync(), &[Errno::EINVAL, Errno::EBADF, Errno::EOPNOTSUPP]).map(drop)
+        self.try_sync_as_directory().map(drop)
+    }
+
+    pub(crate) fn try_sync_as_directory(&self) -> Result<bool> {
+        Ok(tolerate(self.sync(), &[Errno::EINVAL, Errno::EBADF, Errno::EOPNOTSUPP])?.is_some())
     }
 
     pub(crate) fn sync_filesystem(&self) -> Result<()> {

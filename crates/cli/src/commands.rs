@@ -1,6 +1,7 @@
 //! One module for each command.
 
 mod combine;
+mod damage;
 mod info;
 mod take;
 mod verify;

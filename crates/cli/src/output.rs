@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use blockio::in_parallel;
 use compress::{Codec, Spec};
 use postgres::tablespace::{self, Tablespace};
 use store::sink::{self, Sink};
@@ -108,7 +109,14 @@ impl<'a> Output<'a> {
     }
 
     pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
-        let outputs = self.check(tree, context)?;
+        let mut outputs = self.check(tree, context)?;
+        if self.format == Format::Striped && outputs.paths().len() > self.writing.copies {
+            for full in outputs.leave_out_full(self.writing.copies)? {
+                context
+                    .console
+                    .alarm(format!("{full:?} has no room, and is no part of this backup"));
+            }
+        }
         let settings = sink::Settings {
             disk: context.disk.clone(),
             stop: context.stop.clone(),
@@ -125,6 +133,16 @@ impl<'a> Output<'a> {
             copies_in_kernel: tree.copies_in_kernel,
         };
         let sink = sink::create(&outputs, settings)?;
+        // A mount that cannot take a backup says so now, and not after hours.
+        let probe = |path: &PathBuf| blockio::probe(&context.disk, path, self.writing.durability());
+        let lacking = in_parallel(outputs.paths(), outputs.paths().len(), probe)?;
+        for (path, lacking) in
+            outputs.paths().iter().zip(lacking).filter(|(_, lacking)| !lacking.is_empty())
+        {
+            context
+                .console
+                .step(format!("{path:?} has no {}; doing without", lacking.join(", no ")));
+        }
         if self.writing.copies > 1 {
             warn_of_shared_devices(outputs.paths(), context)?;
         }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use blockio::{Crc, Stop, in_parallel};
+use blockio::{Crc, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
@@ -76,6 +76,7 @@ pub struct Job<'a> {
     open: Open<'a>,
     /// The number of leading blocks that get no hash, if the others do.
     hashed_from: Option<usize>,
+    limit: Option<&'a RateLimit>,
 }
 
 impl<'a> Job<'a> {
@@ -85,7 +86,7 @@ impl<'a> Job<'a> {
         open: impl FnOnce() -> Result<Option<C>> + Send + 'a,
     ) -> Self {
         let open = Box::new(|| Ok(open()?.map(|content| Box::new(content) as Box<dyn Content>)));
-        Self { entry, open, hashed_from: None }
+        Self { entry, open, hashed_from: None, limit: None }
     }
 
     /// A file whose content is in memory; `entry` gets its size.
@@ -97,6 +98,11 @@ impl<'a> Job<'a> {
     /// A directory or a link.
     pub fn bare(entry: Entry) -> Self {
         Self::file(entry, || Ok(Some(Vec::new())))
+    }
+
+    /// Its feeder waits for `limit`. No worker does, so that other feeders are not held up.
+    pub fn paced_by(self, limit: Option<&'a RateLimit>) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn size(&self) -> u64 {

@@ -1,6 +1,7 @@
 //! The write-ahead log: segment names and headers, record lengths and timelines.
 
 mod history;
+mod tablespaces;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,6 +12,7 @@ use crate::types::display_as_number;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
 pub use history::{History, is_history_file};
+pub use tablespaces::TablespaceFinder;
 
 /// The length of the header on a segment's first page.
 pub const HEADER_BYTES: usize = 40;

@@ -168,6 +168,21 @@ impl Opener {
 
     /// Opens the backup that `path` is a destination of.
     pub fn open(&self, path: &Path) -> Result<Backup> {
+        let mut backup = self.list(path)?;
+        backup.identity = Some(cluster::identify(&backup)?);
+        cluster::require_wal(&mut backup);
+        backup.unverified_bytes = AtomicU64::new(0);
+        Ok(backup)
+    }
+
+    /// Opens a backup of ours without reading its cluster's key files, to see what is left of it.
+    pub fn open_remains(&self, path: &Path) -> Result<Option<Backup>> {
+        let mut backup = self.list(path)?;
+        backup.identity = backup.record().map(|record| (record.origin.clone(), None));
+        Ok(backup.identity.is_some().then_some(backup))
+    }
+
+    fn list(&self, path: &Path) -> Result<Backup> {
         let mut overview = self.overview(path)?;
         let mut container = match overview.format {
             Format::Striped => striped::open(self, &overview)?,
@@ -182,7 +197,7 @@ impl Opener {
             overview.record.as_ref().is_none_or(|record| record.origin.cluster.is_some());
         listing::check_shape(&container.items, is_cluster)
             .map_err(|detail| Error::damaged(path, detail))?;
-        let mut backup = Backup {
+        Ok(Backup {
             opener: self.clone(),
             overview,
             items: container.items,
@@ -191,11 +206,7 @@ impl Opener {
             identity: None,
             unverified_bytes: AtomicU64::new(0),
             pack_cache_id: fastrand::u64(..),
-        };
-        backup.identity = Some(cluster::identify(&backup)?);
-        cluster::require_wal(&mut backup);
-        backup.unverified_bytes = AtomicU64::new(0);
-        Ok(backup)
+        })
     }
 }
 

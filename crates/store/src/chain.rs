@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use postgres::{BLOCK_BYTES, incremental};
 
+pub use self::ancestors::Ancestry;
 pub use self::file::{ChainFile, Extent};
 pub use self::links::ChainError;
 use crate::{Area, Backup, Entry, FileInfo, Item, Kind, Opener, Result};
@@ -118,6 +119,11 @@ impl<'a> Restorable<'a> {
     /// Plans the origin of every block of a file.
     pub fn open(&self) -> Result<ChainFile<'a>> {
         ChainFile::open(&self.versions, self.entry.size())
+    }
+
+    /// The stored files that it is made from, newest first.
+    pub fn parts(&self) -> impl Iterator<Item = (&'a Backup, &'a Entry)> {
+        self.versions.iter().map(|version| (version.backup, &version.item.entry))
     }
 
     /// The backups that the file is made from, newest first.

@@ -42,6 +42,10 @@ pub enum Error {
         "no room is left for the backup: {full:?} filled up; free some space, or add a destination with -o"
     )]
     DestinationsFull { full: Vec<PathBuf> },
+    #[error(
+        "{path:?} lacks the {bytes} bytes that its copy of the catalog may need; free some space, or leave that destination out"
+    )]
+    NoRoomForCatalog { path: PathBuf, bytes: u64 },
 
     #[error(
         "{0:?} holds no backup; give a directory that `pbackup take -o` or pg_basebackup wrote"

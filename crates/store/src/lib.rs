@@ -26,14 +26,14 @@ pub mod sink;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
 pub use catalog::{Cataloged, FrameNumber, StoredPiece};
-pub use chain::{Chain, ChainError, ChainFile, Extent, Restorable};
+pub use chain::{Ancestry, Chain, ChainError, ChainFile, Extent, Restorable};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
 pub use error::{Error, Result};
 pub use hashes::{BlockHash, HashPacker, HashRange};
 pub use layout::{Format, SAVED_CONFIG};
 pub use outputs::Outputs;
 pub use record::{
-    BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Record, SourceKind,
+    BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Place, Record, SourceKind,
     SummaryProof,
 };
 

@@ -8,6 +8,9 @@ use blockio::{Disk, File, Mode, SyncQueue, if_exists};
 use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, RECORD};
 use crate::{Error, Result};
 
+/// With less, a destination could hold its catalog and hardly a piece.
+const FREE_BYTES_MIN: u64 = 8 << 20;
+
 /// Directories that are new or empty, distinct, and outside every input. Nothing is written yet.
 pub struct Outputs {
     disk: Disk,
@@ -56,6 +59,28 @@ impl Outputs {
     /// The outputs in their order, absolute and without links.
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
+    }
+
+    /// Leaves out the outputs that have almost no room, unless fewer than `needed` would remain.
+    /// Returns those.
+    pub fn leave_out_full(&mut self, needed: usize) -> Result<Vec<PathBuf>> {
+        let (mut roomy, mut full) = (Vec::new(), Vec::new());
+        for path in &self.paths {
+            let mut free_bytes = None;
+            for ancestor in path.ancestors() {
+                free_bytes = if_exists(self.disk.free_bytes(ancestor))?;
+                if free_bytes.is_some() {
+                    break;
+                }
+            }
+            let is_full = free_bytes.is_some_and(|bytes| bytes < FREE_BYTES_MIN);
+            if is_full { &mut full } else { &mut roomy }.push(path.clone());
+        }
+        if roomy.len() < needed {
+            return Ok(Vec::new());
+        }
+        self.paths = roomy;
+        Ok(full)
     }
 
     /// Creates and locks the directories, and asks `sync` to make them durable.

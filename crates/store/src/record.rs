@@ -132,6 +132,8 @@ pub struct SummaryProof {
     pub name: String,
     /// The checksum that it ends with.
     pub crc: Crc,
+    /// When the server wrote it. Two copies of a quiet cluster write files alike in all else.
+    pub written: Timestamp,
 }
 
 /// What `take` read.
@@ -172,6 +174,9 @@ pub struct ClusterFacts {
     /// Present if the server was summarizing its WAL.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub summary: Option<SummaryProof>,
+    /// Where the tablespaces are that its WAL creates. Recovery uses those very directories.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub created_tablespaces: Vec<Place>,
 }
 
 /// One output directory, and how it performed.
@@ -198,8 +203,9 @@ pub(crate) struct Begin {
     pub destinations: Vec<Place>,
 }
 
+/// A directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place(#[serde(with = "crate::path")] pub PathBuf);
+pub struct Place(#[serde(with = "crate::path")] pub PathBuf);
 
 pub(crate) fn seal(value: &impl Serialize) -> Vec<u8> {
     let text = serde_json::to_string_pretty(value).expect("our types always serialize");

@@ -17,6 +17,7 @@ pub struct Lab {
     root: PathBuf,
     restores: AtomicUsize,
     _scratch: Scratch,
+    _memory: Option<tempfile::TempDir>,
 }
 
 #[derive(Debug)]
@@ -30,7 +31,26 @@ pub struct Run {
 impl Lab {
     pub fn new() -> Self {
         let scratch = Scratch::new();
-        Self { root: scratch.path().to_owned(), restores: AtomicUsize::new(0), _scratch: scratch }
+        Self {
+            root: scratch.path().to_owned(),
+            restores: AtomicUsize::new(0),
+            _scratch: scratch,
+            _memory: None,
+        }
+    }
+
+    /// A lab where syncing costs nothing, if the machine has such a place.
+    pub fn in_memory() -> Self {
+        let Ok(directory) = tempfile::tempdir_in("/dev/shm") else { return Self::new() };
+        if !Disk::default().free_bytes(directory.path()).is_ok_and(|bytes| bytes > 1 << 30) {
+            return Self::new();
+        }
+        Self { root: directory.path().to_owned(), _memory: Some(directory), ..Self::new() }
+    }
+
+    /// Runs in this process. Paths must be absolute.
+    pub fn run_here(&self, line: &str) -> Run {
+        self.run_with(line, |_: Call<'_>| Ok(()))
     }
 
     /// A lab on another filesystem.

@@ -9,7 +9,7 @@ use testkit::{Scratch, is_root, run, skip};
 /// Unmounted on drop.
 pub struct Mount {
     pub path: PathBuf,
-    _scratch: Scratch,
+    scratch: Scratch,
 }
 
 impl Mount {
@@ -37,7 +37,16 @@ impl Mount {
             return None;
         }
         run(Command::new("chmod").arg("1777").arg(&path));
-        Some(Self { path, _scratch: scratch })
+        Some(Self { path, scratch })
+    }
+
+    /// Mounts the disk again, which replays its journal.
+    pub fn remount(&self) {
+        run(Command::new("umount").arg(&self.path));
+        run(Command::new("mount")
+            .args(["-o", "loop"])
+            .arg(self.scratch.join("image"))
+            .arg(&self.path));
     }
 
     /// After all that was written has been given its place.

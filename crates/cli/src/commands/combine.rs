@@ -4,16 +4,19 @@ mod content;
 mod method;
 mod tree;
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use serde_json::json;
 use store::sink::{Contents, Written};
-use store::{Access, Backup, Chain, Format, Opener, Origin};
+use store::{Access, Backup, Chain, Format, Opener, Origin, Place};
 
 use self::content::Copying;
 use self::method::Method;
 use self::tree::Planned;
+use super::damage;
 use crate::args::{Combine, CopyMethod, Usage};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
@@ -27,14 +30,31 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
     let temp_dir = combine.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
     let access = if combine.dry_run { Access::Plan } else { Access::Read { temp_dir } };
     let opener = Opener::new(&context.disk, &context.stop, &combine.search.directories, access);
-    let chain = Chain::open(&opener, &combine.backups)?;
-    let origin = Origin { parent: None, alarms: alarms(&chain), ..chain.newest().origin().clone() };
+    let chain = Chain::open(&opener, &combine.backups).map_err(|error| {
+        let Some(remains) = damage::remains(&error, &opener) else { return error.into() };
+        let find =
+            |progress: &_| damage::in_backup(&remains, combine.jobs.count(), progress, context);
+        let losses = context.console.track(find).unwrap_or_default();
+        let problems = losses.into_values().chain([error.to_string()]);
+        damage::listing(problems.collect(), &[remains])
+    })?;
+    write(&chain, &output, combine, context, began)
+}
+
+fn write(
+    chain: &Chain,
+    output: &Output<'_>,
+    combine: &Combine,
+    context: &Context,
+    began: Instant,
+) -> Result<Report> {
+    let origin = origin(chain, output)?;
     if origin.cluster.is_none() && output.format == Format::Tar {
         bail!(Usage(
             "an ordinary directory cannot be stored as tar; use -F plain or -F striped".into()
         ));
     }
-    let planned = Planned::new(&chain, &output, combine)?;
+    let planned = Planned::new(chain, output, combine)?;
     let inputs: Vec<_> = chain.members().iter().flat_map(Backup::directories).collect();
     let tree = Tree {
         source: origin.kind,
@@ -43,14 +63,16 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
         inputs: &inputs,
         jobs: combine.jobs.count(),
         manifest: !combine.no_manifest,
-        copies_in_kernel: method::copies_in_kernel(combine, &chain, context)?,
+        copies_in_kernel: method::copies_in_kernel(combine, chain, context)?,
     };
     if combine.dry_run {
         output.check(&tree, context)?;
+        method::check_inputs(combine, &planned)?;
         let copying = Copying::new(Method::copy(), false, combine, context);
         planned.files().try_for_each(|file| copying.open(file).map(drop))?;
-        copying.warn(&chain, &origin);
-        return Ok(report(&chain, &planned, None, combine, began));
+        copying.require_whole(chain)?;
+        copying.warn(chain, &origin);
+        return Ok(report(chain, &planned, None, combine, began));
     }
 
     let sink = output.create(&tree, context)?;
@@ -63,13 +85,14 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
         let setup =
             Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
         let (entries, ()) = pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
+        copying.require_whole(chain)?;
         context.console.step("making the output durable");
         let state_id = Some(chain.newest().state_id());
         anyhow::Ok(sink.commit(Contents { entries, origin: origin.clone(), state_id })?)
     })?;
     output::warn_of_full_destinations(&written.destinations, context);
-    copying.warn(&chain, &origin);
-    Ok(report(&chain, &planned, Some((&written, &copying.method)), combine, began))
+    copying.warn(chain, &origin);
+    Ok(report(chain, &planned, Some((&written, &copying.method)), combine, began))
 }
 
 fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {
@@ -84,14 +107,26 @@ fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {
     Err(Usage(problem.into()))
 }
 
-/// What was wrong with the source of any member may be in the result.
-fn alarms(chain: &Chain) -> Vec<String> {
-    let mut alarms: Vec<_> =
-        chain.members().iter().flat_map(|member| member.origin().alarms.clone()).collect();
-    alarms.sort();
-    alarms.dedup();
-    alarms.truncate(1000);
-    alarms
+/// That of the newest backup, as a full one.
+fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
+    // What was wrong with the source of any member may be in the result.
+    let alarms: BTreeSet<_> =
+        chain.members().iter().flat_map(|member| &member.origin().alarms).collect();
+    let alarms = alarms.into_iter().take(1000).cloned().collect();
+    let mut origin = Origin { parent: None, alarms, ..chain.newest().origin().clone() };
+    let created = chain.newest().created_tablespaces()?;
+    let is_unasked = |location: &&PathBuf| output.mapped(location) != Some(location);
+    if let Some(location) =
+        created.iter().find(is_unasked).filter(|_| output.format == Format::Plain)
+    {
+        bail!(
+            "the backup's WAL creates a tablespace at {location:?}, and recovery would write into that very directory, whatever -T says; where no live cluster uses it, confirm with -T {location:?}={location:?}"
+        );
+    }
+    if let Some(facts) = &mut origin.cluster {
+        facts.created_tablespaces = created.into_iter().map(Place).collect();
+    }
+    Ok(origin)
 }
 
 /// `outcome` is absent after a dry run.

@@ -37,7 +37,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
         .transpose()?;
     let tablespaces = source.tablespaces(context)?;
     let mut inputs = source.directories(&tablespaces);
-    inputs.extend(parent.iter().flat_map(Parent::directories));
+    inputs.extend(parent.iter().flat_map(|parent| parent.survey(context)));
 
     let ready = source.prepare(take, context)?;
     let (kind, permissions, jobs) = (ready.kind(), source.permissions(context)?, take.jobs.count());

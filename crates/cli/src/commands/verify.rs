@@ -1,33 +1,25 @@
 //! `pbackup verify`: from backups into nothing, through the reader that `combine` uses.
 
-use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
-use blockio::{Crc, in_parallel};
-use parking_lot::Mutex;
-use postgres::checksum::Algorithm;
+use blockio::in_parallel;
 use serde_json::{Value, json};
-use store::sink::Discard;
-use store::{Access, Area, Backup, Chain, Entry, Error, Item, Opener, Restorable, StoredFile};
+use store::{Access, Area, Backup, Chain, Opener, Restorable, SAVED_CONFIG};
 
+use super::damage::{self, Losses};
 use crate::args::Verify;
 use crate::context::Context;
-use crate::pipeline::{self, Content, Job, Setup};
 use crate::ui::{Progress, Report, units};
-
-/// What is wrong with files, by area and path. One reason for each is enough.
-#[derive(Default)]
-struct Losses(Mutex<BTreeMap<(Area, PathBuf), String>>);
 
 #[derive(Default)]
 struct Findings {
     report: Report,
     backups: Vec<Value>,
     /// Those that have been read, since chains can share ancestors.
-    seen: HashSet<PathBuf>,
+    seen: HashMap<PathBuf, Losses>,
     problems: Vec<String>,
     is_restorable: bool,
     bytes: u64,
@@ -48,7 +40,14 @@ pub fn run(verify: &Verify, context: &Context) -> Result<Report> {
                     findings.check_chain(&chain, verify.jobs.count(), progress, context)?
                 }
                 Err(error) => {
-                    findings.problems.push(error.to_string());
+                    if let Some(remains) = damage::remains(&error, &opener) {
+                        let losses =
+                            damage::in_backup(&remains, verify.jobs.count(), progress, context)?;
+                        findings.add(&remains, &losses, context);
+                    }
+                    if !findings.problems.contains(&error.to_string()) {
+                        findings.problems.push(error.to_string());
+                    }
                     findings.is_restorable = false;
                 }
             }
@@ -66,36 +65,46 @@ impl Findings {
         progress: &Progress,
         context: &Context,
     ) -> Result<()> {
+        let mut losses = HashMap::new();
         for member in chain.members() {
-            if self.seen.insert(context.disk.canonicalize(member.path())?) {
-                let losses = read_all(member, jobs, progress, context)?;
-                self.add(member, &losses, context);
+            let real = context.disk.canonicalize(member.path())?;
+            if !self.seen.contains_key(&real) {
+                let found = damage::in_backup(member, jobs, progress, context)?;
+                self.add(member, &found, context);
+                self.seen.insert(real.clone(), found);
             }
+            losses.insert(member.path(), self.seen[&real].clone());
         }
-        // Each member is whole. What is left is whether they fit together, file by file.
+        // What is left is whether the members fit together, and have all that the newest needs.
         let problems = in_parallel(chain.newest().items(), jobs, |item| {
             context.stop.check()?;
-            let plan = |file: Restorable<'_>| {
-                file.sources().nth(1).map_or(Ok(()), |_| file.open().map(drop))
+            let check = |file: Restorable<'_>| {
+                let mut parts = file.parts();
+                match parts.find_map(|(backup, part)| {
+                    losses[backup.path()].get(&(part.area, part.path.clone()))
+                }) {
+                    Some(loss) => Some(loss.clone()),
+                    None => {
+                        file.sources().nth(1).and_then(|_| Some(file.open().err()?.to_string()))
+                    }
+                }
             };
-            let problem = chain
-                .restorable(item)
-                .and_then(plan)
-                .err()
-                .filter(|_| item.entry.area == Area::Data);
-            anyhow::Ok(problem.map(|problem| problem.to_string()))
+            let problem =
+                chain.restorable(item).map_or_else(|error| Some(error.to_string()), check);
+            anyhow::Ok(problem.filter(|_| {
+                item.entry.area == Area::Data || item.entry.path.starts_with(SAVED_CONFIG)
+            }))
         })?;
         let known: HashSet<_> = self.problems.iter().cloned().collect();
-        for problem in problems.into_iter().flatten().filter(|problem| !known.contains(problem)) {
-            self.problems.push(problem);
-            self.is_restorable = false;
-        }
+        self.is_restorable &= problems.iter().all(Option::is_none);
+        self.problems
+            .extend(problems.into_iter().flatten().filter(|problem| !known.contains(problem)));
         warn_of_missing_wal(chain.newest(), context);
         Ok(())
     }
 
     fn add(&mut self, backup: &Backup, losses: &Losses, context: &Context) {
-        let (losses, defects, path) = (losses.0.lock(), backup.defects(), backup.path());
+        let (defects, path) = (backup.defects(), backup.path());
         let files = backup.items().iter().filter_map(|item| item.entry.file());
         let (count, bytes) =
             files.fold((0, 0), |(count, bytes), file| (count + 1, bytes + file.size));
@@ -127,7 +136,6 @@ impl Findings {
             "bytes": bytes,
             "unverified_bytes": backup.unverified_bytes(),
         }));
-        self.is_restorable &= affected.is_empty();
         self.bytes += bytes;
         self.problems
             .extend(defects.into_iter().map(|defect| defect.0).chain(losses.values().cloned()));
@@ -172,74 +180,4 @@ fn warn_of_missing_wal(backup: &Backup, context: &Context) {
     );
     // Only our record tells WAL that was left out from WAL that was lost.
     if backup.record().is_some() { context.console.warn(text) } else { context.console.alarm(text) }
-}
-
-fn read_all(
-    backup: &Backup,
-    jobs: usize,
-    progress: &Progress,
-    context: &Context,
-) -> Result<Losses> {
-    context.console.step(format!("reading {:?}", backup.path()));
-    let losses = Losses::default();
-    let setup =
-        Setup { sink: &Discard, stop: &context.stop, progress, jobs, algorithm: Algorithm::None };
-    pipeline::run(setup, |pipeline| {
-        let files = || backup.items().iter().filter(|item| item.entry.file().is_some());
-        let to_read = files().filter(|item| !item.was_streamed());
-        pipeline.plan([].into_iter(), to_read.map(|item| item.entry.size()).sum())?;
-        let mut feeder = pipeline.feeder();
-        for item in files() {
-            let open = || {
-                losses
-                    .note(item, backup.open_file(item))
-                    .map(|file| file.map(|file| Checked { file, item, losses: &losses }))
-            };
-            if item.was_streamed() {
-                open()?.map(|checked| checked.finish()).transpose()?;
-            } else {
-                feeder.feed(Job::file(Entry::clone(&item.entry), open))?;
-            }
-        }
-        feeder.settle()
-    })?;
-    backup.audit(jobs)?;
-    Ok(losses)
-}
-
-impl Losses {
-    /// Keeps a failure, so that one run finds them all.
-    fn note<T>(&self, item: &Item, result: store::Result<T>) -> Result<Option<T>> {
-        match result {
-            Ok(value) => Ok(Some(value)),
-            Err(Error::Stopped(stopped)) => Err(stopped.into()),
-            Err(error) => {
-                self.0
-                    .lock()
-                    .entry((item.entry.area, item.entry.path.clone()))
-                    .or_insert(error.to_string());
-                Ok(None)
-            }
-        }
-    }
-}
-
-struct Checked<'a> {
-    file: StoredFile<'a>,
-    item: &'a Item,
-    losses: &'a Losses,
-}
-
-impl Content for Checked<'_> {
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.losses.note(self.item, self.file.read(offset, out)).map(drop)
-    }
-
-    fn read_ahead(&self, range: Range<u64>) {
-        self.file.read_ahead(range);
-    }
-
-    fn finish(&self) -> Result<Option<Crc>> {
-        self.losses.note(self.item, self.file.finish()).map(|_| None)
-    }
 }

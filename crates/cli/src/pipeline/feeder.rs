@@ -77,7 +77,10 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         {
             self.flush()?;
         }
+        let limit = job.limit;
+        let admit = |bytes| limit.map_or(Ok(()), |limit| limit.admit(bytes, setup.stop));
         if is_small {
+            admit(size as usize)?;
             (self.small_lane, self.small_bytes) = (lane, self.small_bytes + weight);
             self.small.push(job);
             return Ok(());
@@ -86,6 +89,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
             return Ok(());
         };
         for index in 0..transfer.piece_count() {
+            admit(transfer.piece(index).bytes)?;
             transfer.read_ahead(index);
             self.send(lane, Work::Piece(Arc::clone(&transfer), index))?;
         }

@@ -40,7 +40,7 @@ struct Moved {
 impl<'a> Transfer<'a> {
     /// Gives nothing if the file has vanished.
     pub fn open(job: Job<'a>, piece_bytes: usize, setup: &Setup<'_>) -> Result<Option<Self>> {
-        let Job { entry, open, hashed_from } = job;
+        let Job { entry, open, hashed_from, .. } = job;
         let Some(content) = open()? else {
             setup.progress.advance(entry.size());
             return Ok(None);
@@ -65,7 +65,7 @@ impl<'a> Transfer<'a> {
         self.entry.size().div_ceil(self.piece_bytes as u64).max(1) as usize
     }
 
-    fn piece(&self, index: usize) -> Piece {
+    pub fn piece(&self, index: usize) -> Piece {
         let offset = index as u64 * self.piece_bytes as u64;
         let bytes = (self.entry.size() - offset).min(self.piece_bytes as u64) as usize;
         Piece { entry: Arc::clone(&self.entry), offset, bytes }

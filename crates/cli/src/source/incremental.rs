@@ -150,6 +150,7 @@ impl<'p> Selection<'p> {
                 Job::file(entry, || ChangedBlocks::open(reader, listed, header))
             }
         };
+        let job = job.paced_by(reader.limit.as_ref());
         if self.stores_hashes && may_be_incremental(reader, listed) {
             job.with_hashes(header_bytes)
         } else {

@@ -4,21 +4,22 @@ mod follower;
 mod server;
 mod session;
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use postgres::label::{self, Label};
 use postgres::manifest::{Digest, WalRange};
 use postgres::{Lsn, control, tablespace};
-use store::{Area, ClusterFacts, Format};
+use store::{Area, ClusterFacts, Format, Place};
 
 pub use self::server::Server;
 use super::cluster::{Cluster, read_control, read_history};
 use super::incremental::{self, Parent, Selection};
 use super::wal::Wal;
-use super::walk::{self, Listed};
-use super::{Outcome, Reader, config};
+use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
 use crate::output;
-use crate::pipeline::{Feeder, Pipeline};
+use crate::pipeline::Pipeline;
 
 pub fn read<'a>(
     server: &Server<'_>,
@@ -28,12 +29,12 @@ pub fn read<'a>(
     pipeline: &Pipeline<'_, 'a>,
 ) -> Result<Outcome> {
     let (take, context) = (reader.take, reader.context);
-    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster));
     let planned = walk::tablespaces(reader.root, &context.disk)?;
     let start = server.start_backup(take)?;
+    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start));
     wal.feed_directories(&mut feeder)?;
 
-    let (selection, listing) = follower::beside(server, &mut wal, start, reader, pipeline, || {
+    let (selection, listed) = follower::beside(server, &mut wal, start, reader, pipeline, || {
         let selection = Selection::with_server(reader, parent, server, start)?;
         // Only now: a file that appears later is made by the WAL that we keep.
         let listing = reader.keep(walk::cluster(reader, cluster, false)?);
@@ -41,24 +42,21 @@ pub fn read<'a>(
         if let Some(new) =
             listed.iter().find(|space| reader.format == Format::Plain && !planned.contains(space))
         {
-            bail!(
-                "the tablespace at {:?} was created as the backup began; take it again, with a -T for it",
-                new.location
-            );
+            report_created(&new.location, reader)?;
         }
         selection.feed(reader, listing, pipeline, &mut feeder)?;
         config::save(reader, &server.config_files, &mut feeder)?;
         feeder.settle()?;
-        Ok((selection, listing))
+        Ok((selection, listed))
     })?;
 
     // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
     let (_, control_bytes) = read_control(reader.root, context)?;
     let (end, label) = server.stop_backup(take.wal_method == WalMethod::None)?;
     let wal_ranges = wal_ranges(&label, end, reader)?;
-    if take.wal_method != WalMethod::None {
-        wal.feed_rest(&wal_ranges, &mut feeder)?;
-    }
+    wal.feed_rest(&wal_ranges, &mut feeder)?;
+    let created = wal.created_tablespaces();
+    created.iter().try_for_each(|location| report_created(location, reader))?;
     let facts = ClusterFacts {
         system_identifier: cluster.control.system_identifier,
         major: cluster.major,
@@ -70,13 +68,21 @@ pub fn read<'a>(
         damaged_pages: reader.report_damage(Some(start..=end)),
         control_sha256: Digest::of(&control_bytes),
         summary: incremental::summary_proof(reader, server, label.start())?,
+        created_tablespaces: created.into_iter().map(Place).collect(),
     };
     let label = match parent.and_then(Parent::start) {
         Some(parent) => label.into_incremental(parent, cluster.major),
         None => label,
     };
     feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
-    feed_tablespace_map(listing, reader, &mut feeder)?;
+    // Only in a tar backup: elsewhere the map would point a restored server at the live tablespaces.
+    if reader.format == Format::Tar {
+        feeder.feed(reader.job(
+            Area::Data,
+            tablespace::MAP_PATH,
+            tablespace::render_map(&listed),
+        ))?;
+    }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
     Ok(Outcome { cluster: Some(facts), choice: selection.choice() })
@@ -98,28 +104,18 @@ fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRan
     Ok(ranges)
 }
 
-/// Only a tar backup has the map: elsewhere it would point a restored server at the live tablespaces.
-fn feed_tablespace_map<'a>(
-    listing: &[Listed],
-    reader: &Reader<'a>,
-    feeder: &mut Feeder<'_, '_, 'a>,
-) -> Result<()> {
-    let listed = output::tablespaces(listing.iter().map(|listed| &listed.entry));
-    for new in walk::tablespaces(reader.root, &reader.context.disk)?
-        .iter()
-        .filter(|space| !listed.contains(space))
-    {
-        reader.alarm(format!(
-            "the tablespace at {:?} was created during the backup, and recovery will use that very directory; restore only on another machine, or take the backup again",
-            new.location
-        ));
+/// Replay links a new tablespace to its first place, so a plain backup could not be started safely.
+fn report_created(location: &Path, reader: &Reader<'_>) -> Result<()> {
+    let problem = format!(
+        "the tablespace at {location:?} was created after the checkpoint that the backup starts at, so recovery would write into that very directory"
+    );
+    let way_out = "run CHECKPOINT on the primary and take the backup again";
+    if reader.format == Format::Plain {
+        bail!("{problem}; {way_out}");
     }
-    if reader.format == Format::Tar {
-        feeder.feed(reader.job(
-            Area::Data,
-            tablespace::MAP_PATH,
-            tablespace::render_map(&listed),
-        ))?;
-    }
+    reader
+        .context
+        .console
+        .alarm(format!("{problem}; restore it only where that is free, or {way_out}"));
     Ok(())
 }

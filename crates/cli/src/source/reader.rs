@@ -34,7 +34,7 @@ pub struct Reader<'a> {
     permissions: Permissions,
     /// Those of the source's top directory.
     attributes: Attributes,
-    limit: Option<RateLimit>,
+    pub(super) limit: Option<RateLimit>,
     alarms: Mutex<Vec<String>>,
     listing: OnceLock<Vec<Listed>>,
 }
@@ -147,10 +147,7 @@ impl<'a> Reader<'a> {
 
 impl Content for SourceFile<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let Reader { limit, context, pages, .. } = self.reader;
-        if let Some(limit) = limit {
-            limit.admit(out.len(), &context.stop)?;
-        }
+        let Reader { context, pages, .. } = self.reader;
         let wanted = self.listed.entry.size().saturating_sub(offset).min(out.len() as u64) as usize;
         let read = self.file.read_up_to(&mut out[..wanted], offset)?;
         out[read..].fill(0);

@@ -59,7 +59,7 @@ pub fn read<'a>(
     };
     let selection = Selection::without_server(reader, parent, "the cluster is stopped")?;
 
-    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster));
+    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start.lsn));
     let listing = reader.keep(walk::cluster(reader, cluster, true)?);
     selection.feed(reader, listing, pipeline, &mut feeder)?;
     config::save(reader, &[], &mut feeder)?;
@@ -89,6 +89,7 @@ pub fn read<'a>(
         damaged_pages: reader.report_damage(None),
         control_sha256: Digest::of(&bytes),
         summary: None,
+        created_tablespaces: Vec::new(),
     };
     feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
     feeder.settle()?;

@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use blockio::{Crc, Disk, File, if_exists};
 use postgres::manifest::WalRange;
-use postgres::wal::{self, Segment, SegmentNumber, SegmentSize};
+use postgres::wal::{self, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
 use postgres::{Lsn, SystemIdentifier, Timeline};
 use store::{Area, Kind, SourceKind};
 
 use super::Reader;
 use super::cluster::Cluster;
+use crate::args::WalMethod;
 use crate::pipeline::{Content, Feeder, Job};
 
 const HISTORY_BYTES_MAX: usize = 1 << 20;
+const SCAN_BYTES: usize = 256 << 10;
 
 /// Knows which segments have been fed.
 pub struct Wal<'a> {
@@ -26,7 +28,12 @@ pub struct Wal<'a> {
     has_summaries: bool,
     /// No segment of an earlier timeline is needed.
     first_timeline: Timeline,
+    /// With `-X none`, segments are only looked through.
+    stores: bool,
     fed: BTreeSet<(SegmentNumber, Timeline)>,
+    finder: TablespaceFinder,
+    /// The first segment that the finder has not seen.
+    unscanned: SegmentNumber,
 }
 
 /// A server recycles a segment by renaming it and then writing over it.
@@ -38,14 +45,18 @@ struct SegmentFile<'a> {
 }
 
 impl<'a> Wal<'a> {
-    pub fn new(reader: &'a Reader<'a>, cluster: &Cluster) -> Self {
+    /// For a backup that begins at `start`.
+    pub fn new(reader: &'a Reader<'a>, cluster: &Cluster, start: Lsn) -> Self {
         Self {
             reader,
             size: cluster.control.wal_segment_size,
             system_identifier: cluster.control.system_identifier,
             has_summaries: cluster.major.has_summaries(),
             first_timeline: cluster.control.timeline,
+            stores: reader.take.wal_method != WalMethod::None || reader.kind == SourceKind::Stopped,
             fed: BTreeSet::new(),
+            finder: TablespaceFinder::new(start),
+            unscanned: cluster.control.wal_segment_size.segment_of(start),
         }
     }
 
@@ -77,7 +88,7 @@ impl<'a> Wal<'a> {
                 ));
             }
         }
-        Ok(())
+        self.scan(self.size.start_of(numbers.end))
     }
 
     /// Feeds whatever `ranges` still need, and the history files.
@@ -99,7 +110,36 @@ impl<'a> Wal<'a> {
                 }
             }
         }
-        self.feed_histories(feeder)
+        self.scan(end.unwrap_or(Lsn(0)))?;
+        if self.stores { self.feed_histories(feeder) } else { Ok(()) }
+    }
+
+    /// The locations of the tablespaces that replay will create.
+    pub fn created_tablespaces(self) -> Vec<PathBuf> {
+        self.finder.finish()
+    }
+
+    /// Looks through the fed segments up to `end`, which the slot must still keep.
+    fn scan(&mut self, end: Lsn) -> Result<()> {
+        let mut pages = Vec::new();
+        for number in self.size.segments(self.size.start_of(self.unscanned), end) {
+            let latest =
+                self.fed.range((number, Timeline(0))..=(number, Timeline(u32::MAX))).next_back();
+            let timeline = latest.map_or(self.first_timeline, |(_, timeline)| *timeline);
+            let name = Segment { timeline, number }.file_name(self.size);
+            let file = if_exists(
+                self.reader.context.disk.open(&self.reader.root.join("pg_wal").join(&name)),
+            )?;
+            let (file, start) = (file.ok_or_else(|| gone(&name))?, self.size.start_of(number));
+            let bytes = self.size.bytes().min(end.0 - start.0);
+            for offset in (0..bytes).step_by(SCAN_BYTES) {
+                pages.resize((bytes - offset).min(SCAN_BYTES as u64) as usize, 0);
+                file.read_exact(&mut pages, offset)?;
+                self.finder.read(Lsn(start.0 + offset), &pages);
+            }
+            self.unscanned = SegmentNumber(number.0 + 1);
+        }
+        Ok(())
     }
 
     fn feed_histories(&self, feeder: &mut Feeder<'_, '_, 'a>) -> Result<()> {
@@ -143,6 +183,10 @@ impl<'a> Wal<'a> {
         if wal::check_header(&header, segment.number, self.size, self.system_identifier).is_err() {
             return Ok(false);
         }
+        self.fed.insert((segment.number, segment.timeline));
+        if !self.stores {
+            return Ok(true);
+        }
         // A primary ends a backup by switching to the next segment.
         let open_end = end.filter(|end| {
             self.reader.kind != SourceKind::Primary && self.size.segment_of(*end) == segment.number
@@ -161,7 +205,7 @@ impl<'a> Wal<'a> {
         if open_end.is_none() && self.reader.kind != SourceKind::Stopped {
             feeder.feed(self.mark_as_archived(&name))?;
         }
-        Ok(self.fed.insert((segment.number, segment.timeline)))
+        Ok(true)
     }
 
     /// Archiving the file is the source's job, and a restored server must not do it again.

@@ -73,6 +73,9 @@ pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
         &walk.disk.metadata(reader.root)?,
     ));
     walk.plain_files(Path::new(""))?;
+    if walk.listed.len() == 1 && !reader.take.exclude.is_empty() {
+        reader.context.console.warn("the backup is empty; does --exclude match too much?");
+    }
     Ok(walk.listed)
 }
 
@@ -250,6 +253,9 @@ impl<'a> Walk<'a> {
             bail!(
                 "--exclude matches {path:?}, without which a restore would not work; narrow the pattern"
             );
+        }
+        if is_excluded && ["postgresql.conf", "pg_hba.conf"].iter().any(|name| path == *name) {
+            self.pass_over(path, "--exclude matches it, so a restore needs a new one to start");
         }
         Ok(is_excluded)
     }

@@ -32,6 +32,12 @@ impl Report {
             let (start, end, timeline) = (facts.start_lsn, facts.end_lsn, facts.timeline);
             self.row("WAL", format!("{start} to {end} from timeline {timeline}, {included}"));
         }
+        for created in cluster.iter().flat_map(|facts| &facts.created_tablespaces) {
+            self.row(
+                "caution",
+                format!("recovery creates a tablespace in {}", units::path(&created.0)),
+            );
+        }
         if let Some(parent) = &origin.parent {
             let method = match parent.changes {
                 ChangeMethod::Summaries => "WAL summaries",

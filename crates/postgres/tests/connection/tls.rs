@@ -121,12 +121,14 @@ async fn a_trusted_certificate_that_is_no_authority_vouches_only_for_itself() {
     let Some((cluster, files)) = set_up() else {
         return;
     };
-    let key = format!("{EC} -addext basicConstraints=CA:FALSE -config /dev/null");
-    files.self_signed("pinned", "other.test", &key);
-    files.issue("server", "db.test", "pinned", "subjectAltName=DNS:db.test");
-    for (name, expected) in [("pinned", ENCRYPTED), ("server", UNTRUSTED)] {
-        files.serve(name, &cluster);
-        check(&cluster, &files, "sslmode=verify-ca sslrootcert=~pinned.crt", expected).await;
+    for extension in ["basicConstraints=CA:FALSE", "subjectAltName=DNS:other.test"] {
+        let key = format!("{EC} -addext {extension} -config /dev/null");
+        files.self_signed("pinned", "other.test", &key);
+        files.issue("server", "db.test", "pinned", "subjectAltName=DNS:db.test");
+        for (name, expected) in [("pinned", ENCRYPTED), ("server", UNTRUSTED)] {
+            files.serve(name, &cluster);
+            check(&cluster, &files, "sslmode=verify-ca sslrootcert=~pinned.crt", expected).await;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the key files of a backed-up cluster say, and whether its WAL is all there.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -7,11 +8,13 @@ use blockio::Mode;
 use postgres::control::{self, ControlFile};
 use postgres::label::{self, Label, Start};
 use postgres::manifest::{Digest, Manifest};
-use postgres::wal::{self, Segment};
-use postgres::{BLOCK_BYTES, FormatError, Major};
+use postgres::wal::{self, Segment, TablespaceFinder};
+use postgres::{BLOCK_BYTES, FormatError, Lsn, Major};
 
 use super::{Backup, Item, Place, listing};
-use crate::{Area, ClusterFacts, Entry, Error, Kind, Origin, Permissions, Result, SourceKind};
+use crate::{
+    Area, ClusterFacts, Entry, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
+};
 
 const KEY_FILE_BYTES_MAX: usize = 1 << 20;
 /// A manifest can claim any range of WAL; this many missing segments make the point.
@@ -117,6 +120,7 @@ fn stock_origin(
         damaged_pages: 0,
         control_sha256,
         summary: None,
+        created_tablespaces: Vec::new(),
     };
     Ok(Origin {
         kind: match &cluster.label {
@@ -146,6 +150,36 @@ fn segment_of(item: &Item, cluster: &Cluster) -> Option<Segment> {
     )
 }
 
+impl Backup {
+    /// Where the tablespaces are that its WAL creates. Without our record, that WAL is read.
+    pub fn created_tablespaces(&self) -> Result<Vec<PathBuf>> {
+        let (Some(cluster), Some(facts)) = (self.cluster(), &self.origin().cluster) else {
+            return Ok(Vec::new());
+        };
+        if self.record().is_some() {
+            return Ok(facts.created_tablespaces.iter().map(|place| place.0.clone()).collect());
+        }
+        // Of a segment's files the last has the latest timeline, and so all that is replayed.
+        let readable =
+            self.items.iter().filter(|item| !item.was_streamed() && self.require(item).is_ok());
+        let segments: BTreeMap<_, _> =
+            readable.filter_map(|item| Some((segment_of(item, cluster)?.number, item))).collect();
+        let (mut finder, mut pages) = (TablespaceFinder::new(facts.start_lsn), Vec::new());
+        for (number, item) in segments {
+            let (file, start) =
+                (self.open_file(item)?, cluster.control.wal_segment_size.start_of(number));
+            // Beyond the end of the backup too, since recovery goes on as far as it can.
+            let bytes = item.entry.size();
+            for offset in (0..bytes).step_by(PIECE_BYTES) {
+                pages.resize((bytes - offset).min(PIECE_BYTES as u64) as usize, 0);
+                file.read_unchecked(offset, &mut pages)?;
+                finder.read(Lsn(start.0.wrapping_add(offset)), &pages);
+            }
+        }
+        Ok(finder.finish())
+    }
+}
+
 /// Marks the segments that recovery needs, and that are missing or are not what their name says.
 /// pg_basebackup gives WAL no checksum, so this is all that can be checked of its WAL.
 pub fn require_wal(backup: &mut Backup) {
@@ -163,7 +197,7 @@ pub fn require_wal(backup: &mut Backup) {
             let path = path_of(timeline, number);
             let problem = match backup.find(Area::Data, &path) {
                 None => Some("it is missing".to_owned()),
-                Some(item) if item.crc.is_some() => None,
+                Some(item) if item.crc.is_some() || matches!(item.place, Place::Lost(_)) => None,
                 Some(item) if item.entry.size() != size.bytes() => {
                     Some(format!("it has {} bytes instead of {}", item.entry.size(), size.bytes()))
                 }

@@ -1,48 +1,109 @@
 //! Finding the parent of an incremental backup.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::ChainError;
 use super::links::{builds_on, is_same};
-use crate::{Backup, Error, Result};
+use super::{ChainError, MEMBERS_MAX};
+use crate::{Backup, Error, Opener, Overview, Result};
 
 /// Opens a backup that `child` builds on, and that is none of `descendants`.
 pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) -> Result<Backup> {
     let opener = &child.opener;
-    let recorded = child.origin().parent.as_ref().map(|parent| parent.path.clone());
+    let fits = |found: &Overview| {
+        builds_on(child, found) && !descendants.iter().any(|known| is_same(&known.overview, found))
+    };
+    let recorded = child.origin().parent.as_ref().map(|parent| parent.path.as_path());
+    let mut found: Vec<_> =
+        hints.iter().filter_map(|path| opener.overview(path).ok()).filter(fits).collect();
+    if found.is_empty() {
+        // A state id is proof. An LSN is not, so then every candidate has to be seen.
+        let wanted = if recorded.is_some() { 1 } else { usize::MAX };
+        found = candidates(opener, child.path(), recorded).filter(fits).take(wanted).collect();
+    }
+    let Some(parent) = found.first() else {
+        return Err(not_found(child, descendants, recorded).into());
+    };
+    if let Some(other) =
+        found.iter().find(|other| recorded.is_none() && other.state_id() != parent.state_id())
+    {
+        let (child, one, other) =
+            (child.path().to_owned(), parent.path.clone(), other.path.clone());
+        return Err(ChainError::AmbiguousParent { child, one, other }.into());
+    }
+    opener.open(&parent.path)
+}
+
+/// The complete backups in the places where the parent of `child` may be, the likeliest first.
+fn candidates<'a>(
+    opener: &'a Opener,
+    child: &'a Path,
+    recorded: Option<&Path>,
+) -> impl Iterator<Item = Overview> + use<'a> {
     // A chain that was copied as a whole is read from the copy, not from where it came from.
-    let beside = recorded.as_ref().and_then(|recorded| {
-        let here = opener.disk.canonicalize(child.path()).ok()?;
+    let beside = recorded.and_then(|recorded| {
+        let here = opener.disk.canonicalize(child).ok()?;
         Some(here.parent()?.join(recorded.file_name()?))
     });
-    let candidates = hints.iter().cloned().chain(beside).chain(recorded.clone());
-    let mut first_failure = None;
-    for path in candidates.chain(opener.neighbourhood(child.path())) {
-        let is_parent = match opener.overview(&path) {
-            Ok(found) => {
-                builds_on(child, &found)
-                    && !descendants.iter().any(|known| is_same(&known.overview, &found))
-            }
-            Err(Error::Io(cause)) if cause.is_not_found() => false,
-            Err(error) => {
-                if Some(&path) == recorded.as_ref() {
-                    first_failure.get_or_insert(error);
-                }
-                false
-            }
-        };
-        if is_parent {
-            return opener.open(&path);
-        }
-    }
+    let places =
+        beside.into_iter().chain(recorded.map(Path::to_owned)).chain(opener.neighbourhood(child));
+    places.filter_map(|path| opener.overview(&path).ok())
+}
+
+/// Says all that is known to be missing.
+fn not_found(child: &Backup, descendants: &[Backup], recorded: Option<&Path>) -> ChainError {
     let start = child.cluster().and_then(|cluster| cluster.parent_start());
     let wanted = match (recorded, start) {
         (Some(path), _) => format!("last seen at {path:?}"),
         (None, Some(start)) => format!("which starts at {start}"),
         (None, None) => "unknown".into(),
     };
+    let failure = recorded.and_then(|path| child.opener.overview(path).err());
+    let failure =
+        failure.filter(|error| !matches!(error, Error::Io(cause) if cause.is_not_found()));
     let defects = descendants.iter().flat_map(Backup::defects).map(|defect| defect.0);
-    let others = first_failure.map(|error| error.to_string()).into_iter().chain(defects);
+    let others = failure.map(|error| error.to_string()).into_iter().chain(defects);
     let also = others.map(|problem| format!("\n  also: {problem}")).collect();
-    Err(ChainError::ParentNotFound { child: child.path().to_owned(), wanted, also }.into())
+    ChainError::ParentNotFound { child: child.path().to_owned(), wanted, also }
+}
+
+/// What the commit records alone tell of a backup's ancestors.
+#[derive(Default)]
+pub struct Ancestry {
+    /// The destinations of those that were found.
+    pub directories: Vec<PathBuf>,
+    /// Where the first one that was not found used to be.
+    pub missing: Option<PathBuf>,
+}
+
+impl Backup {
+    /// Follows our records back. A backup by pg_basebackup names no parent, and ends the search.
+    pub fn ancestry(&self) -> Ancestry {
+        let (mut ancestry, mut found) = (Ancestry::default(), Vec::<Overview>::new());
+        while found.len() < MEMBERS_MAX {
+            let child = found.last().unwrap_or(&self.overview);
+            let Some(named) =
+                child.record.as_ref().and_then(|record| record.origin.parent.as_ref())
+            else {
+                break;
+            };
+            let parent =
+                candidates(&self.opener, &child.path, Some(&named.path)).find(|candidate| {
+                    candidate.holds(named.state_id)
+                        && !found
+                            .iter()
+                            .chain([&self.overview])
+                            .any(|known| is_same(known, candidate))
+                });
+            let Some(mut parent) = parent else {
+                ancestry.missing = Some(named.path.clone());
+                break;
+            };
+            ancestry.directories.extend(parent.located.iter().flatten().cloned());
+            if let Some(manifest) = &mut parent.manifest {
+                manifest.files = Vec::new();
+            }
+            found.push(parent);
+        }
+        ancestry
+    }
 }

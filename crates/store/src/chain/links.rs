@@ -38,6 +38,10 @@ pub enum ChainError {
         "{child:?} is incremental, and its parent ({wanted}) was not found; name its place with --search, or list the whole chain{also}"
     )]
     ParentNotFound { child: PathBuf, wanted: String, also: String },
+    #[error(
+        "{child:?} names its parent only by LSN, and {one:?} and {other:?} both start there; list the whole chain, oldest first"
+    )]
+    AmbiguousParent { child: PathBuf, one: PathBuf, other: PathBuf },
     #[error("{child:?} holds only changes to {file:?}, and its parent {parent:?} lacks that file")]
     MissingFile { file: PathBuf, child: PathBuf, parent: PathBuf },
     #[error("the chain has more than {0} backups; combine its older part first")]

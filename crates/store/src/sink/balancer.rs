@@ -127,11 +127,7 @@ impl<T: Load> Balancer<T> {
         let index = self.end(&task, now);
         self.jobs[index].holders.retain(|&holder| holder != task.destination);
         self.shares[task.destination].bytes -= task.frame.bytes() as u64;
-        self.retire(task.destination)
-    }
-
-    pub fn retire(&mut self, destination: usize) -> Result<(), NoRoom> {
-        self.shares[destination].full = true;
+        self.shares[task.destination].full = true;
         self.check_room()
     }
 

@@ -14,7 +14,9 @@ use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, RESERVE};
 use crate::member::{Member, MemberKind};
 use crate::outputs::Claim;
 use crate::record::{self, Begin, FORMAT_VERSION, Place};
-use crate::{Area, Attributes, BackupId, FrameNumber, Kind, Outputs, PIECE_BYTES, Result, path};
+use crate::{
+    Area, Attributes, BackupId, Error, FrameNumber, Kind, Outputs, PIECE_BYTES, Result, path,
+};
 
 pub struct Striped {
     // Dropped in this order: nothing may still write when the claim cleans up.
@@ -71,9 +73,12 @@ impl Sink for Striped {
         // A manifest line with SHA-512 has 260 bytes beside its path; the catalog is compressed.
         let frames = outlook.bytes / PIECE_BYTES as u64 * self.settings.copies as u64;
         let bytes = (1 << 20) + outlook.entries * 340 + outlook.path_bytes * 3 + frames * 64;
-        for (destination, path) in self.paths.iter().enumerate() {
+        for path in &self.paths {
             match self.reserve(path, bytes) {
-                Err(error) if error.is_out_of_space() => self.writers.retire(destination)?,
+                // Better now than at the commit.
+                Err(error) if error.is_out_of_space() => {
+                    return Err(Error::NoRoomForCatalog { path: path.clone(), bytes });
+                }
                 result => result?,
             }
         }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anyhow::Result;
 use blockio::Crc;
@@ -10,6 +11,7 @@ use store::{Area, Chain, ChainFile, Entry, Extent, Origin, Restorable};
 
 use super::method::Method;
 use crate::args::Combine;
+use crate::commands::damage::{self, Ledger};
 use crate::context::Context;
 use crate::pipeline::{Content, Job};
 use crate::ui::units;
@@ -20,11 +22,14 @@ pub struct Copying<'a> {
     stores_hashes: bool,
     combine: &'a Combine,
     context: &'a Context,
+    ledger: Ledger,
+    first_damage: Once,
 }
 
 pub struct Combined<'a> {
+    copying: &'a Copying<'a>,
+    entry: &'a Entry,
     file: ChainFile<'a>,
-    shares: bool,
     original: Option<PathBuf>,
     is_trusted: bool,
 }
@@ -36,7 +41,14 @@ impl<'a> Copying<'a> {
         combine: &'a Combine,
         context: &'a Context,
     ) -> Self {
-        Self { method, stores_hashes, combine, context }
+        Self {
+            method,
+            stores_hashes,
+            combine,
+            context,
+            ledger: Ledger::default(),
+            first_damage: Once::new(),
+        }
     }
 
     pub fn job(&'a self, restorable: &'a Restorable<'a>) -> Job<'a> {
@@ -47,14 +59,39 @@ impl<'a> Copying<'a> {
         let is_of_cluster = restorable.sources().all(|backup| backup.cluster().is_some());
         let wants_hashes =
             self.stores_hashes && (!is_of_cluster || RelationFile::parse(&entry.path).is_some());
-        let job = Job::file(entry, || self.open(restorable).map(Some));
+        let job = Job::file(entry, || self.open(restorable));
         if wants_hashes { job.with_hashes(0) } else { job }
     }
 
-    pub fn open<'c>(&self, restorable: &Restorable<'c>) -> Result<Combined<'c>> {
+    /// Damage dooms the output, but the work goes on, to find all of it.
+    fn note<T>(&self, entry: &Entry, result: store::Result<T>) -> Result<Option<T>> {
+        let value = self.ledger.note(entry, result)?;
+        if value.is_none() {
+            self.first_damage.call_once(|| {
+                let path = &entry.path;
+                self.context
+                    .console
+                    .notice(format!("{path:?} is damaged; reading on to list all files that are"));
+            });
+        }
+        Ok(value)
+    }
+
+    /// Fails if any file was found damaged. The output must not be committed before this.
+    pub fn require_whole(&self, chain: &Chain) -> Result<()> {
+        let losses = self.ledger.take();
+        if losses.is_empty() {
+            return Ok(());
+        }
+        Err(damage::listing(losses.into_values().collect(), chain.members()))
+    }
+
+    /// Gives nothing if the file is damaged.
+    pub fn open(&'a self, restorable: &'a Restorable<'a>) -> Result<Option<Combined<'a>>> {
         self.context.stop.check()?;
-        let (file, path, console) =
-            (restorable.open()?, &restorable.entry.path, &self.context.console);
+        let (entry, path, console) =
+            (&restorable.entry, &restorable.entry.path, &self.context.console);
+        let Some(file) = self.note(entry, restorable.open())? else { return Ok(None) };
         if file.differs_from_stock() {
             console.warn(format!(
                 "{path:?} was cut short and grew again within the chain; pg_combinebackup would bring its deleted blocks back, and this output differs from that"
@@ -73,7 +110,7 @@ impl<'a> Copying<'a> {
         let is_trusted = self.method.trusts
             && (self.method.shares || original.is_some())
             && file.can_derive_crc();
-        Ok(Combined { file, shares: self.method.shares, original, is_trusted })
+        Ok(Some(Combined { copying: self, entry, file, original, is_trusted }))
     }
 
     /// Says what the user should know about the inputs, now that they have been read.
@@ -83,10 +120,10 @@ impl<'a> Copying<'a> {
             member.defects().into_iter().for_each(|defect| console.warn(defect.0));
             if member.unverified_bytes() > 0 && !self.combine.dry_run {
                 let bytes = units::bytes(member.unverified_bytes());
-                console.notice(format!(
-                    "{bytes} of {:?} have no checksum, and are unverified",
-                    member.path()
-                ));
+                let text =
+                    format!("{bytes} of {:?} have no checksum, and are unverified", member.path());
+                // In a backup with defects, the checksums may be what was lost.
+                if member.defects().is_empty() { console.notice(text) } else { console.alarm(text) }
             }
         }
         for alarm in &origin.alarms {
@@ -110,7 +147,7 @@ pub fn may_be_linked(entry: &Entry) -> bool {
 
 impl Content for Combined<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        Ok(self.file.read(offset, out)?)
+        self.copying.note(self.entry, self.file.read(offset, out)).map(drop)
     }
 
     fn read_ahead(&self, range: Range<u64>) {
@@ -122,8 +159,8 @@ impl Content for Combined<'_> {
         range: Range<u64>,
         each: &mut dyn FnMut(Extent<'_>) -> store::Result<()>,
     ) -> Result<()> {
-        if self.shares {
-            self.file.extents(range, each)?;
+        if self.copying.method.shares {
+            self.copying.note(self.entry, self.file.extents(range, each))?;
         }
         Ok(())
     }
@@ -138,8 +175,8 @@ impl Content for Combined<'_> {
 
     fn finish(&self) -> Result<Option<Crc>> {
         if self.is_trusted {
-            return Ok(Some(self.file.derive_crc()?));
+            return self.copying.note(self.entry, self.file.derive_crc());
         }
-        Ok(self.file.finish().map(|()| None)?)
+        self.copying.note(self.entry, self.file.finish()).map(|_| None)
     }
 }

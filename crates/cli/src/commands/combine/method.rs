@@ -4,11 +4,12 @@ use std::collections::HashSet;
 
 use anyhow::{Context as _, Result, bail};
 use blockio::copy::Attempt;
+use compress::Codec;
 use postgres::checksum::Algorithm;
 use postgres::{BLOCK_BYTES, tablespace};
 use serde_json::json;
 use store::sink::{Sink, Traffic};
-use store::{Backup, Chain, Format, Restorable};
+use store::{Backup, Chain, Format, Restorable, SourceKind};
 
 use super::content::may_be_linked;
 use super::tree::Planned;
@@ -35,6 +36,28 @@ pub fn copies_in_kernel(combine: &Combine, chain: &Chain, context: &Context) -> 
         && (combine.trust_inputs || context.disk.is_remote(chain.members()[0].path())?))
 }
 
+/// What can be refused without writing anything.
+pub fn check_inputs(combine: &Combine, planned: &Planned<'_>) -> Result<()> {
+    let mut sources = planned.files().flat_map(Restorable::sources);
+    let is_compressed =
+        |backup: &Backup| backup.record().is_some_and(|record| record.codec != Codec::None);
+    match combine.method() {
+        CopyMethod::Link => {
+            if let Some(other) = sources.find(|backup| backup.format() != Format::Plain) {
+                let (path, format) = (other.path(), other.format());
+                bail!(
+                    "--link needs plain inputs, and {path:?} is {format}; use --copy-file-range or --copy"
+                );
+            }
+        }
+        CopyMethod::Clone if sources.all(is_compressed) => {
+            bail!("--clone has nothing to share, because the inputs are compressed; use --copy");
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
 impl Method {
     pub fn copy() -> Self {
         Self { shares: false, links: false, trusts: false, obstacle: None }
@@ -48,6 +71,7 @@ impl Method {
         tree: &Tree<'_>,
         context: &Context,
     ) -> Result<Self> {
+        check_inputs(combine, planned)?;
         let mut method = Self::copy();
         match combine.method() {
             CopyMethod::Copy => {}
@@ -81,15 +105,16 @@ impl Method {
                         && combine.writing.format.is_none_or(|format| format == Format::Plain);
             }
         }
-        let is_derivable =
-            matches!(combine.writing.manifest_checksums, Algorithm::Crc32c | Algorithm::None);
-        method.trusts = combine.trust_inputs && is_derivable && (method.shares || method.links);
-        if combine.trust_inputs && !method.trusts {
-            let why = if is_derivable {
-                "nothing is shared or linked"
-            } else {
-                "a SHA checksum cannot be derived"
-            };
+        let objection = match combine.writing.manifest_checksums {
+            _ if !method.shares && !method.links => Some("nothing is shared or linked"),
+            _ if !tree.manifest || tree.source == SourceKind::Directory => {
+                Some("the output has no manifest by which to find damage later")
+            }
+            Algorithm::Crc32c | Algorithm::None => None,
+            _ => Some("a SHA checksum cannot be derived"),
+        };
+        method.trusts = combine.trust_inputs && objection.is_none();
+        if let Some(why) = objection.filter(|_| combine.trust_inputs) {
             context.console.notice(format!(
                 "--trust-inputs has no effect, because {why}: all is read and verified"
             ));
@@ -183,17 +208,6 @@ fn probe_clones<'c>(planned: &Planned<'c>, sink: &dyn Sink) -> Result<Vec<(Attem
 }
 
 fn probe_links(planned: &Planned<'_>, sink: &dyn Sink) -> Result<()> {
-    if let Some(other) = planned
-        .files()
-        .flat_map(Restorable::sources)
-        .find(|backup| backup.format() != Format::Plain)
-    {
-        bail!(
-            "--link needs plain inputs, and {:?} is {}; use --copy-file-range or --copy",
-            other.path(),
-            other.format()
-        );
-    }
     let probed = sample(planned.files().filter(|file| may_be_linked(&file.entry)), |file| {
         let Some(original) = file.open()?.identical_file() else { return Ok(None) };
         let probed = sink.probe_link(&file.entry, &original);

@@ -9,6 +9,7 @@ use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::content::Copying;
 use crate::args::Combine;
+use crate::commands::damage;
 use crate::output::{self, Output};
 use crate::pipeline::{Job, Pipeline};
 
@@ -42,7 +43,8 @@ impl<'a> Planned<'a> {
             }
         }
         if !problems.is_empty() {
-            return Err(all_of(problems, chain));
+            let problems = problems.iter().map(ToString::to_string);
+            return Err(damage::listing(problems.collect(), chain.members()));
         }
         entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
         // Whoever unpacks a tar backup and is cut off gets nothing that starts.
@@ -103,18 +105,4 @@ impl<'a> Planned<'a> {
             group.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))
         })
     }
-}
-
-fn all_of(mut problems: Vec<store::Error>, chain: &Chain) -> anyhow::Error {
-    let defects: Vec<_> = chain.members().iter().flat_map(|member| member.defects()).collect();
-    if problems.len() == 1 && defects.is_empty() {
-        return problems.remove(0).into();
-    }
-    let lines =
-        defects.into_iter().map(|defect| defect.0).chain(problems.iter().map(ToString::to_string));
-    let lines: String = lines.map(|line| format!("\n  {line}")).collect();
-    anyhow::anyhow!(
-        "{} cannot be restored:{lines}",
-        crate::ui::units::count(problems.len() as u64, "file")
-    )
 }

@@ -99,6 +99,9 @@ fn compare<'a>(
     let shared = range.start..range.end.next_multiple_of(BLOCK).min(older.bytes);
     let file = if shared.is_empty() { None } else { reader.open(listed)? };
     let Some(file) = file else { return Ok(numbers.collect()) };
+    if let Some(limit) = &reader.limit {
+        limit.admit((range.end - range.start) as usize, &reader.context.stop)?;
+    }
     let ahead = range.start + reader.take.jobs.count() as u64 * PIECE;
     file.read_ahead(ahead..ahead + PIECE);
     let mut bytes = pool.take();

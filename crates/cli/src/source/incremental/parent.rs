@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
-use store::{Access, Area, Backup, Chain, Error, Opener, SummaryProof};
+use store::{Access, Area, Backup, Chain, Error, Opener, SourceKind, SummaryProof};
 
 use crate::args::Take;
 use crate::context::Context;
@@ -114,9 +114,16 @@ impl Parent {
         }
     }
 
-    /// The directories that no output may lie in.
-    pub fn directories(&self) -> Vec<PathBuf> {
-        self.backup().map(Backup::directories).unwrap_or_default()
+    /// Looks for the parent's ancestors, and returns the directories of them all.
+    pub fn survey(&self, context: &Context) -> Vec<PathBuf> {
+        let Some(backup) = self.backup() else { return Vec::new() };
+        let ancestry = backup.ancestry();
+        if let Some(missing) = ancestry.missing {
+            context.console.alarm(format!(
+                "the new backup cannot be restored without {missing:?}, an ancestor that was not found; name its place with --search, or take a full backup"
+            ));
+        }
+        [backup.directories(), ancestry.directories].concat()
     }
 
     /// Absent for an ordinary directory.
@@ -145,6 +152,12 @@ impl Parent {
 
     pub(super) fn summary_proof(&self) -> Option<&SummaryProof> {
         self.backup()?.origin().cluster.as_ref()?.summary.as_ref()
+    }
+
+    /// Whether we took it from a running server.
+    pub(super) fn could_have_proof(&self) -> bool {
+        let origin = self.backup().map(Backup::origin);
+        origin.is_some_and(|origin| origin.started.is_some() && origin.kind != SourceKind::Stopped)
     }
 
     /// Unknown for a lone manifest.

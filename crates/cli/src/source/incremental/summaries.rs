@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use blockio::{Crc, if_exists};
+use jiff::Timestamp;
 use postgres::label::Start;
 use postgres::relation::RelationFile;
 use postgres::summary::{self, Changes, Name};
@@ -20,8 +21,8 @@ use crate::source::walk::Listed;
 
 /// As long as the server itself waits for a summarizer that makes no progress.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A backup without a proof can still be a parent, so it is not worth a long wait.
-const PATIENCE_FOR_PROOF: Duration = Duration::from_secs(2);
+/// Without a proof the next backup uses hashes, so it is not worth a long wait.
+const PATIENCE_FOR_PROOF: Duration = Duration::from_secs(10);
 const FILE_BYTES_MAX: usize = 1 << 30;
 
 pub struct Summaries<'p> {
@@ -76,6 +77,7 @@ impl<'p> Summaries<'p> {
         // A cluster that was restored and went on with its old timeline has the LSNs, but not the past.
         let shares_history = match parent.summary_proof() {
             Some(proof) => prove(reader, &proof.name)?.as_ref() == Some(proof),
+            None if parent.could_have_proof() => false,
             None => {
                 selected.iter().any(|name| (name.timeline, name.start) == (from.timeline, from.lsn))
             }
@@ -183,5 +185,8 @@ fn read(reader: &Reader<'_>, name: &str) -> Result<Option<Vec<u8>>> {
 
 fn prove(reader: &Reader<'_>, name: &str) -> Result<Option<SummaryProof>> {
     let crc = read(reader, name)?.and_then(|bytes| summary::crc(&bytes).ok());
-    Ok(crc.map(|crc| SummaryProof { name: name.to_owned(), crc: Crc(crc) }))
+    let Some(crc) = crc.map(Crc) else { return Ok(None) };
+    let metadata = if_exists(reader.context.disk.metadata(&directory(reader).join(name)))?;
+    let written = metadata.and_then(|metadata| Timestamp::try_from(metadata.modified().ok()?).ok());
+    Ok(written.map(|written| SummaryProof { name: name.to_owned(), crc, written }))
 }

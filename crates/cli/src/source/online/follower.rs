@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use postgres::Lsn;
 use postgres::wal::SegmentNumber;
 
@@ -27,10 +27,15 @@ pub fn beside<'a, T>(
     pipeline: &Pipeline<'_, 'a>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let (stop, method) = (&reader.context.stop, reader.take.wal_method);
+    let stop = &reader.context.stop;
     let (working, ended) = crossbeam_channel::bounded::<()>(0);
+    let (reported, positions) = crossbeam_channel::bounded(1);
     let result = std::thread::scope(|scope| {
-        scope.spawn(|| stop.guard(|| follow(server, wal, start, method, pipeline, &ended)));
+        // Apart from the copying, which a slow destination can hold up for long.
+        scope.spawn(move || stop.guard(|| watch(server, &reported, &ended)));
+        if reader.take.wal_method != WalMethod::Fetch {
+            scope.spawn(|| stop.guard(|| follow(server, wal, start, pipeline, &positions)));
+        }
         let _working = working;
         stop.guard(work)
     })?;
@@ -38,29 +43,32 @@ pub fn beside<'a, T>(
     Ok(result)
 }
 
+fn watch(server: &Server<'_>, reported: &Sender<Lsn>, ended: &Receiver<()>) -> Result<()> {
+    while ended.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+        // If the last one is still waiting, the next will do.
+        let _ = reported.try_send(server.wal_position()?);
+    }
+    Ok(())
+}
+
 fn follow<'a>(
     server: &Server<'_>,
     wal: &mut Wal<'a>,
     start: Lsn,
-    method: WalMethod,
     pipeline: &Pipeline<'_, 'a>,
-    ended: &Receiver<()>,
+    positions: &Receiver<Lsn>,
 ) -> Result<()> {
     let (size, mut feeder) = (wal.size(), pipeline.feeder());
-    let (mut next, mut pause) = (size.segment_of(start), POLL_INTERVAL);
-    while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-        let current = size.segment_of(server.wal_position()?);
-        let until = current.min(SegmentNumber(next.0 + SEGMENTS_PER_ROUND_MAX));
-        pause = POLL_INTERVAL;
-        if method == WalMethod::Fetch || until <= next {
-            continue;
-        }
-        if method == WalMethod::Stream {
+    let mut next = size.segment_of(start);
+    for position in positions {
+        while next < size.segment_of(position) {
+            let until =
+                size.segment_of(position).min(SegmentNumber(next.0 + SEGMENTS_PER_ROUND_MAX));
             wal.feed_finished(next..until, &mut feeder)?;
             feeder.settle()?;
+            server.release_wal(size.start_of(until))?;
+            next = until;
         }
-        server.release_wal(size.start_of(until))?;
-        (next, pause) = (until, Duration::ZERO);
     }
     Ok(())
 }

@@ -212,7 +212,7 @@ fn open_session<'a>(root: &Path, take: &Take, context: &'a Context) -> Result<Se
                 "the server of {root:?} seems to have crashed, as its process {pid} is gone (start it so that it recovers, or give --as-directory to copy plain files)"
             )
         } else {
-            format!("could not back up the running server of {root:?} (check -h, -p, -U and -d)")
+            format!("could not back up the running server of {root:?} (-h, -p, -U, -d and the PG* variables override its postmaster.pid)")
         }
     })
 }

@@ -73,6 +73,10 @@ impl Trust {
         links.extend(offered.filter(|link| !is_self_issued(link)));
 
         let chain = if roots.iter().any(|root| root.as_raw() == leaf.as_raw()) {
+            let usage = leaf.extended_key_usage().ok().flatten();
+            if usage.is_some_and(|usage| !usage.value.server_auth) {
+                return Err(Refusal::Invalid("it is not for servers".into()));
+            }
             vec![leaf]
         } else if leaf.version() == X509Version::V1 || leaf.is_ca() {
             follow_issuers(leaf, &links, &roots, algorithms)?
@@ -109,13 +113,19 @@ impl Trust {
             if list.issuer().as_raw() != issuer.subject().as_raw()
                 || !is_within(now, list.last_update(), list.next_update())
                 || !is_signed_by(issuer, body, signature, algorithms)
+                || issuer
+                    .key_usage()
+                    .is_ok_and(|usage| usage.is_some_and(|usage| !usage.value.crl_sign()))
             {
                 continue;
             }
             if list.iter_revoked_certificates().any(|entry| *entry.serial() == subject.serial) {
                 return Err(Refusal::Revoked(subject.subject().to_string()));
             }
-            outcome = Ok(());
+            // A critical extension makes the list a partial one, which clears nobody.
+            if !list.extensions().iter().any(|extension| extension.critical) {
+                outcome = Ok(());
+            }
         }
         outcome
     }
@@ -187,13 +197,18 @@ fn follow_issuers<'a>(
 }
 
 fn may_issue(issuer: &X509Certificate<'_>, links_below: usize) -> bool {
-    issuer.iter_extensions().all(|extension| match extension.parsed_extension() {
-        ParsedExtension::BasicConstraints(basic) => {
-            basic.ca && basic.path_len_constraint.is_none_or(|max| links_below <= max as usize)
-        }
-        ParsedExtension::KeyUsage(usage) => usage.key_cert_sign(),
-        _ => true,
-    })
+    // As for OpenSSL: without constraints, only a root may, if it is of version 1 or says that it signs.
+    let signs = issuer.key_usage().is_ok_and(|usage| usage.is_some());
+    let is_authority =
+        issuer.is_ca() || is_self_issued(issuer) && (issuer.version() == X509Version::V1 || signs);
+    is_authority
+        && issuer.iter_extensions().all(|extension| match extension.parsed_extension() {
+            ParsedExtension::BasicConstraints(basic) => {
+                basic.ca && basic.path_len_constraint.is_none_or(|max| links_below <= max as usize)
+            }
+            ParsedExtension::KeyUsage(usage) => usage.key_cert_sign(),
+            _ => true,
+        })
 }
 
 fn is_unrestricted(certificate: &X509Certificate<'_>) -> bool {

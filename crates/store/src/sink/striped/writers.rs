@@ -103,11 +103,6 @@ impl Writers {
         self.shared.state.lock().balancer.expect(source_bytes);
     }
 
-    pub fn retire(&self, destination: usize) -> Result<()> {
-        let mut state = self.shared.state.lock();
-        state.balancer.retire(destination).map_err(|_| self.shared.no_room(&state))
-    }
-
     /// Waits until the queue has room.
     pub fn push(&self, frame: Sealed) -> Result<()> {
         let shared = &self.shared;

@@ -1,0 +1,33 @@
+//! Trying on a directory what a backup will need of it.
+
+use std::path::Path;
+
+use crate::{ALIGNMENT, Buffer, DirectFile, Disk, Durability, Mode, Result};
+
+/// Writes, syncs and renames a small file, and removes it. Fails if one of those does.
+///
+/// Returns the features that the filesystem lacks. Writing works without any of them.
+pub fn probe(disk: &Disk, directory: &Path, durability: Durability) -> Result<Vec<&'static str>> {
+    let path = directory.join(format!("pbackup-{:08x}.probe", fastrand::u32(..)));
+    let file = disk.create(&path.with_extension("partial"), Mode(0o600))?;
+    let allocates = file.try_allocate(ALIGNMENT as u64)?;
+    let (file, mut block) = (DirectFile::new(file)?, Buffer::default());
+    block.grow(ALIGNMENT).fill(0);
+    file.write_aligned(&block, 0)?;
+    let (is_direct, file) = (file.is_direct(), file.into_file());
+    let mut syncs_directories = true;
+    if durability != Durability::None {
+        file.sync()?;
+        syncs_directories = disk.open(directory)?.try_sync_as_directory()?;
+    }
+    // CIFS renames no open file, and NFS keeps a removed one under another name.
+    drop(file);
+    disk.rename(&path.with_extension("partial"), &path)?;
+    disk.remove_file(&path)?;
+    let features = [
+        (is_direct, "direct I/O"),
+        (allocates, "fallocate"),
+        (syncs_directories, "fsync of directories"),
+    ];
+    Ok(features.into_iter().filter(|(has, _)| !has).map(|(_, name)| name).collect())
+}

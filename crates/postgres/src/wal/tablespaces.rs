@@ -1,0 +1,165 @@
+//! Finding `CREATE TABLESPACE` in the WAL.
+//!
+//! Replaying that record links the tablespace to the directory that it names, whatever link was
+//! there before. A restored server then writes into its source's tablespace.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::{
+    HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES,
+    SHORT_HEADER_BYTES,
+};
+use crate::Lsn;
+use crate::decode::{u16_at, u32_at, u64_at};
+
+const CONTINUATION_FLAG: u16 = 0x0001;
+const TABLESPACE_MANAGER: u8 = 5;
+const CREATE: u8 = 0x00;
+/// Above the size of the record: a path has at most 1024 bytes.
+const KEPT_BYTES_MAX: usize = 2048;
+
+/// Takes the WAL in order, and collects the locations of the tablespaces that it creates.
+pub struct TablespaceFinder {
+    from: Lsn,
+    /// The start of a record that goes on in the next page.
+    unfinished: Vec<u8>,
+    found: Vec<PathBuf>,
+}
+
+impl TablespaceFinder {
+    /// Records that start before `from` do not count.
+    pub fn new(from: Lsn) -> Self {
+        Self { from, unfinished: Vec::new(), found: Vec::new() }
+    }
+
+    /// Takes the next pages, which start at `start`. The last may be cut short.
+    pub fn read(&mut self, start: Lsn, pages: &[u8]) {
+        let addresses = (0..).map(|index: u64| start.0.wrapping_add(index * PAGE_BYTES));
+        for (page, address) in pages.chunks(PAGE_BYTES as usize).zip(addresses) {
+            // After a switch come zeros, or the pages of a recycled file.
+            if page.len() >= HEADER_BYTES && u64_at(page, 8) == address {
+                self.read_page(page, address);
+            }
+        }
+    }
+
+    /// In the order of their creation. A tablespace inside `pg_tblspc` has no location.
+    pub fn finish(self) -> Vec<PathBuf> {
+        self.found
+    }
+
+    /// Each page says where its first record starts, so a broken record costs only itself.
+    fn read_page(&mut self, page: &[u8], address: u64) {
+        let flags = u16_at(page, 2);
+        let mut at =
+            if flags & LONG_HEADER_FLAG == 0 { SHORT_HEADER_BYTES as usize } else { HEADER_BYTES };
+        let mut record = std::mem::take(&mut self.unfinished);
+        let mut length = if flags & CONTINUATION_FLAG == 0 { 0 } else { u32_at(page, 16) as usize };
+        let mut counts = length > 0 && !record.is_empty();
+        loop {
+            let part = &page[at..page.len().min(at.saturating_add(length))];
+            if counts {
+                record.extend(part.iter().take(KEPT_BYTES_MAX - record.len()));
+                if part.len() < length {
+                    self.unfinished = record;
+                    return;
+                }
+                self.found.extend(location(&record).filter(|path| !self.found.contains(path)));
+            }
+            at = at.saturating_add(length).next_multiple_of(RECORD_ALIGNMENT as usize);
+            if at.saturating_add(4) > page.len() || u32_at(page, at) < RECORD_HEADER_BYTES {
+                return;
+            }
+            length = u32_at(page, at) as usize;
+            counts = length <= KEPT_BYTES_MAX
+                && address.saturating_add(at as u64) >= self.from.0
+                && page.get(at + 17).is_none_or(|manager| *manager == TABLESPACE_MANAGER);
+            record.clear();
+        }
+    }
+}
+
+/// After the header come tagged fields, of which the last announces the main data: an OID and a path.
+fn location(record: &[u8]) -> Option<PathBuf> {
+    let (header, mut rest) = record.split_at_checked(RECORD_HEADER_BYTES as usize)?;
+    if header[17] != TABLESPACE_MANAGER || header[16] & 0xF0 != CREATE {
+        return None;
+    }
+    loop {
+        let tag = *rest.first()?;
+        // The replication origin, the top transaction, and a long or a short length.
+        let field_bytes =
+            [(253, 2), (252, 4), (254, 4), (255, 1)].iter().find(|(known, _)| *known == tag)?.1;
+        rest = rest.get(1 + field_bytes..)?;
+        if tag >= 254 {
+            let path = rest.get(4..)?.split(|byte| *byte == 0).next()?;
+            return (!path.is_empty()).then(|| OsStr::from_bytes(path).into());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(manager: u8, data: &[u8]) -> Vec<u8> {
+        let mut record = [&[0; 24][..], &[254], &(data.len() as u32).to_le_bytes(), data].concat();
+        let length = record.len() as u32;
+        record[..4].copy_from_slice(&length.to_le_bytes());
+        record[17] = manager;
+        record
+    }
+
+    /// Lays the records out in pages, as the server does.
+    fn pages(records: &[Vec<u8>]) -> Vec<u8> {
+        let mut wal = Vec::new();
+        for record in records {
+            for (index, byte) in record.iter().enumerate() {
+                if wal.len().is_multiple_of(8192) {
+                    let left = if index == 0 { 0 } else { record.len() - index } as u64;
+                    let (flags, address) = (u64::from(index > 0) << 16, wal.len() as u64);
+                    wal.extend([flags, address, left].map(u64::to_le_bytes).concat());
+                }
+                wal.push(*byte);
+            }
+            wal.resize(wal.len().next_multiple_of(8), 0);
+        }
+        wal
+    }
+
+    #[test]
+    fn a_record_is_found_wherever_a_page_cuts_it() {
+        for filler in (7900..8300).chain([30_000]) {
+            let create =
+                |path: &str| record(TABLESPACE_MANAGER, format!("OID.{path}\0").as_bytes());
+            let records = [
+                create("/early"),
+                record(10, &vec![5; filler]),
+                create("/srv/space"),
+                create(""),
+                record(1, &[0; 99]),
+            ];
+            let mut finder = TablespaceFinder::new(Lsn(25));
+            for (index, page) in pages(&records).chunks(8192).enumerate() {
+                finder.read(Lsn(index as u64 * 8192), page);
+            }
+            assert_eq!(finder.finish(), [PathBuf::from("/srv/space")], "after {filler} bytes");
+        }
+    }
+
+    #[test]
+    fn damaged_pages_never_invent_more_than_their_records() {
+        let whole = pages(&vec![record(TABLESPACE_MANAGER, &[b'/'; 700]); 40]);
+        for seed in 0..2000 {
+            let (mut random, mut wal) = (fastrand::Rng::with_seed(seed), whole.clone());
+            for _ in 0..20 {
+                wal[random.usize(..whole.len()) / 8 * 8 + random.usize(..4)] = random.u8(..);
+            }
+            let mut finder = TablespaceFinder::new(Lsn(0));
+            finder.read(Lsn(0), &wal[..random.usize(..=wal.len())]);
+            assert!(finder.finish().len() <= 40);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Processes that are killed, and machines that lose power.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use blockio::{Call, Operation};
+
+use crate::support::{Lab, Mount, Scenario, Tree};
+
+/// Whatever is left at `name` is either refused, or right.
+fn is_backup(scenario: &Scenario, name: &str, what: &str) -> bool {
+    let lab = &scenario.lab;
+    if lab.has(format!("{name}/global/pg_control")) {
+        scenario.assert_is_right(name, what);
+    }
+    let restores = scenario.restores(name, what);
+    assert!(restores || lab.run_here(&format!("verify @{name}")).status == 1, "{what}");
+    restores
+}
+
+#[test]
+fn a_killed_command_leaves_no_backup_or_a_whole_one() {
+    let scenario = Scenario::new();
+    let (lab, mut outcomes) = (&scenario.lab, HashSet::new());
+    for command in Scenario::COMMANDS.map(|command| command.replace("OUT", "@out")) {
+        let began = Instant::now();
+        lab.ok(&command);
+        let whole = began.elapsed();
+        lab.remove("out");
+        for step in 0..24 {
+            let mut child =
+                lab.command(&command).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+            std::thread::sleep(whole * step / 20);
+            child.kill().unwrap();
+            let has_succeeded = child.wait().unwrap().success();
+            let is_backup = is_backup(&scenario, "out/a", &command);
+            assert!(is_backup || !has_succeeded, "{command}");
+            outcomes.insert((lab.has("out/a"), is_backup));
+            lab.remove("out");
+        }
+    }
+    assert!(outcomes.contains(&(true, false)), "no kill came in the middle");
+}
+
+/// What a power cut may take: content and names that have not been synced since they changed.
+#[derive(Default)]
+struct Cache {
+    unsynced_files: HashSet<PathBuf>,
+    /// A renamed file keeps its old name, if that one was synced.
+    unsynced_names: HashMap<PathBuf, Option<PathBuf>>,
+}
+
+impl Cache {
+    fn apply(&mut self, call: &Call<'_>) {
+        let path = call.path.to_owned();
+        match call.operation {
+            Operation::Create | Operation::MakeDirectory | Operation::MakeLink => {
+                self.unsynced_names.insert(path, None);
+            }
+            Operation::Write
+            | Operation::Resize
+            | Operation::Allocate
+            | Operation::Clone
+            | Operation::CopyRange => {
+                self.unsynced_files.insert(path);
+            }
+            Operation::Rename => {
+                let from = call.from.unwrap();
+                if self.unsynced_files.remove(from) {
+                    self.unsynced_files.insert(path.clone());
+                }
+                let old = self.unsynced_names.remove(from).is_none().then(|| from.to_owned());
+                self.unsynced_names.insert(path, old);
+            }
+            Operation::Sync => {
+                self.unsynced_files.remove(&path);
+                self.unsynced_names.retain(|name, _| name.parent() != Some(&path));
+            }
+            Operation::SyncFilesystem => *self = Self::default(),
+            _ => {}
+        }
+    }
+
+    /// Copies `from` to `to` as it could be after a power cut. The names in `survivors` got to the disk early.
+    fn cut(&self, from: &Path, to: &Path, survivors: impl Fn(&Path) -> bool) {
+        let mut waiting = vec![from.to_owned()];
+        while let Some(path) = waiting.pop() {
+            let name = match self.unsynced_names.get(&path).filter(|_| !survivors(&path)) {
+                Some(None) => continue,
+                Some(Some(old)) => old,
+                None => &path,
+            };
+            let copy = to.join(name.strip_prefix(from).unwrap());
+            // Other threads may be in the middle of a call.
+            let Ok(metadata) = path.symlink_metadata() else { continue };
+            if metadata.is_dir() {
+                fs::create_dir_all(&copy).unwrap();
+                waiting.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+            } else if let Ok(target) = path.read_link() {
+                std::os::unix::fs::symlink(to.join(target.strip_prefix(from).unwrap()), &copy)
+                    .unwrap();
+            } else if self.unsynced_files.contains(&path) {
+                fs::File::create(&copy).unwrap().set_len(metadata.len()).unwrap();
+            } else {
+                let _ = fs::copy(&path, &copy);
+            }
+            if !metadata.is_symlink() {
+                let _ = fs::set_permissions(&copy, metadata.permissions());
+            }
+        }
+    }
+}
+
+fn is_commit(path: &Path) -> bool {
+    ["pbackup.json", "backup_manifest", "pg_control"].iter().any(|name| path.ends_with(name))
+}
+
+#[test]
+fn losing_unsynced_writes_at_any_step_of_the_commit_leaves_no_backup_or_a_whole_one() {
+    let scenario = Scenario::new();
+    let lab = &scenario.lab;
+    for command in Scenario::COMMANDS {
+        let state = Arc::new(Mutex::new((Cache::default(), 0)));
+        let (shared, out, cuts) = (Arc::clone(&state), lab.path("out"), lab.path("cuts"));
+        let hook = move |call: Call<'_>| {
+            // A sync counts only late, so that a commit that does not wait for it is caught.
+            if matches!(call.operation, Operation::Sync | Operation::SyncFilesystem) {
+                std::thread::sleep(Duration::from_millis(3));
+            }
+            let (cache, count) = &mut *shared.lock().unwrap();
+            let has_begun =
+                cache.unsynced_names.keys().any(|name| is_commit(name) && name.exists());
+            if has_begun && matches!(call.operation, Operation::Sync | Operation::Rename) {
+                // At worst, the commit's names alone reach the disk; or all names do, and no content.
+                for survivors in [is_commit, |_: &Path| true, |_: &Path| false] {
+                    cache.cut(&out, &cuts.join(count.to_string()), survivors);
+                    *count += 1;
+                }
+            }
+            cache.apply(&call);
+            Ok(())
+        };
+        lab.run_with(&command.replace("OUT", "@out"), hook).exits(0);
+        let (cache, count) = &*state.lock().unwrap();
+        cache.cut(&lab.path("out"), &lab.path("cuts/end"), |_| false);
+        lab.remove("out");
+
+        assert!(*count > 0, "{command}");
+        for cut in (0..*count).map(|cut| format!("cuts/{cut}")) {
+            let is_committed =
+                ["a", "b"].iter().any(|name| lab.has(format!("{cut}/{name}/pbackup.json")))
+                    || lab.has(format!("{cut}/a/backup_manifest"))
+                        && !lab.has(format!("{cut}/a/pbackup.begin"));
+            let what =
+                format!("{command}: {cut}: {:#?}", lab.has(&cut).then(|| Tree::of(lab.path(&cut))));
+            assert_eq!(is_backup(&scenario, &format!("{cut}/a"), &what), is_committed, "{what}");
+        }
+        assert!(is_backup(&scenario, "cuts/end/a", command), "{command} is not durable");
+        lab.run_here("verify @cuts/end/a").exits(0);
+        lab.remove("cuts");
+    }
+}
+
+#[test]
+fn what_exit_status_0_promised_survives_a_real_shutdown_of_xfs() {
+    let Some(mount) = Mount::new("xfs", 512) else { return };
+    let (scenario, lab) = (Scenario::new(), Lab::inside(&mount.path));
+    for (index, command) in Scenario::COMMANDS.iter().enumerate() {
+        let out = lab.path(index.to_string());
+        scenario.lab.ok(&command.replace("OUT", &out.to_string_lossy()));
+        fs::write(lab.path("unsynced"), "lost").unwrap();
+        testkit::run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(&mount.path));
+        mount.remount();
+        assert!(
+            !fs::read(lab.path("unsynced")).is_ok_and(|bytes| bytes == b"lost"),
+            "the power stayed on"
+        );
+        std::os::unix::fs::symlink(&out, scenario.lab.path(index.to_string())).unwrap();
+        scenario.lab.ok(&format!("verify {index}/a"));
+        assert!(scenario.restores(&format!("{index}/a"), command));
+    }
+}

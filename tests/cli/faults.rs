@@ -1,0 +1,126 @@
+//! Every call on a file fails in turn.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use blockio::{Call, Operation, in_parallel};
+use nix::errno::Errno;
+
+use crate::support::{Lab, Scenario, Tree, sample_tree};
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+enum Fault {
+    Once,
+    /// The clean-up fails too, so this is also what a killed process leaves.
+    FromThenOn,
+}
+
+/// Says whether the command made that many calls.
+fn fail_at(scenario: &Scenario, command: &str, nth: usize, fault: Fault) -> bool {
+    let (lab, out) = (&scenario.lab, format!("out-{nth}"));
+    let (calls, failed) = (AtomicUsize::new(0), Arc::new(Mutex::new(Vec::new())));
+    let seen = Arc::clone(&failed);
+    let hook = move |call: Call<'_>| {
+        let number = calls.fetch_add(1, Ordering::SeqCst);
+        if number == nth || number > nth && fault == Fault::FromThenOn {
+            seen.lock().unwrap().push((call.operation, call.path.to_owned()));
+            return Err(Errno::EIO.into());
+        }
+        Ok(())
+    };
+    let run = lab.run_with(&format!("{} -j 2", command.replace("OUT", &format!("@{out}"))), hook);
+    let Some((operation, path)) = failed.lock().unwrap().first().cloned() else {
+        run.exits(0);
+        lab.remove(&out);
+        return false;
+    };
+    let (what, backup) =
+        (format!("{fault:?} at {operation:?} {path:?}: {run:?}"), format!("{out}/a"));
+    if run.status == 0 {
+        // Only advice, or a search, may pass over a failure.
+        assert!(!path.starts_with(lab.path(&out)), "swallowed: {what}");
+        assert!(scenario.restores(&backup, &what), "{what}");
+        lab.run_here(&format!("verify @{backup}")).exits(0);
+    } else {
+        assert!(run.status == 1 && !run.log.contains("error: stopped"), "{what}");
+        assert!(fault == Fault::FromThenOn || !lab.has(&out), "debris: {what}");
+        // What could not be removed is no backup, unless it had been committed, and is then whole.
+        let has_record =
+            ["a", "b"].iter().any(|name| lab.has(format!("{out}/{name}/pbackup.json")));
+        let is_committed = has_record
+            || lab.has(format!("{backup}/backup_manifest"))
+                && !lab.has(format!("{backup}/pbackup.begin"));
+        if lab.has(&backup) {
+            assert_eq!(scenario.restores(&backup, &what), is_committed, "{what}");
+            assert!(
+                is_committed || lab.run_here(&format!("verify @{backup}")).status == 1,
+                "{what}"
+            );
+        }
+        if lab.has(format!("{backup}/global/pg_control")) {
+            scenario.assert_is_right(&backup, &what);
+        }
+    }
+    lab.remove(&out);
+    true
+}
+
+fn sweep(fault: Fault) {
+    let scenario = Scenario::new();
+    let inputs = Tree::exactly(scenario.lab.path("in"));
+    let numbers: Vec<_> = (0..100_000).collect();
+    for command in Scenario::COMMANDS {
+        let past_the_end =
+            |&nth: &usize| fail_at(&scenario, command, nth, fault).then_some(()).ok_or(nth);
+        let calls = in_parallel(&numbers, 8, past_the_end).unwrap_err();
+        assert!(calls > 80, "{command} made only {calls} calls");
+        println!("{calls} calls: {command}");
+    }
+    Tree::exactly(scenario.lab.path("in")).assert_equals(&inputs, "the inputs");
+}
+
+#[test]
+fn a_call_that_fails_once_leaves_nothing_or_a_right_backup() {
+    sweep(Fault::Once);
+}
+
+#[test]
+fn calls_that_keep_failing_leave_nothing_half_done_that_verifies_or_starts() {
+    sweep(Fault::FromThenOn);
+}
+
+#[test]
+fn a_mount_may_lack_direct_io_fallocate_reflinks_locks_and_directory_sync() {
+    let scenario = Scenario::new();
+    let (lab, mount) = (&scenario.lab, scenario.lab.path("out"));
+    for command in Scenario::COMMANDS {
+        let mount = mount.clone();
+        let hook = move |call: Call<'_>| match call.operation {
+            _ if !call.path.starts_with(&mount) => Ok(()),
+            Operation::SetDirect => Err(Errno::EINVAL.into()),
+            Operation::Sync if call.path.is_dir() => Err(Errno::EINVAL.into()),
+            Operation::Lock => Err(Errno::ENOLCK.into()),
+            Operation::Allocate
+            | Operation::Clone
+            | Operation::CopyRange
+            | Operation::Writeback => Err(Errno::EOPNOTSUPP.into()),
+            _ => Ok(()),
+        };
+        let run = lab.run_with(&format!("{} -v", command.replace("OUT", "@out")), hook).exits(0);
+        run.says("has no direct I/O, no fallocate, no fsync of directories");
+        assert!(scenario.restores("out/a", command));
+        lab.remove("out");
+    }
+}
+
+#[test]
+fn a_mount_that_cannot_rename_fails_before_the_source_is_read() {
+    let lab = Lab::new();
+    sample_tree(&lab.path("source"));
+    let hook = |call: Call<'_>| {
+        assert!(call.operation != Operation::Read, "{:?} was read", call.path);
+        if call.operation == Operation::Rename { Err(Errno::EOPNOTSUPP.into()) } else { Ok(()) }
+    };
+    lab.run_with("take @source -o @out", hook).fails("could not rename");
+    assert!(!lab.has("out"));
+}
