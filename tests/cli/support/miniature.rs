@@ -81,12 +81,13 @@ impl Scenario {
         let mappings: String =
             olds.map(|old| format!(" -T {}=@{out}/space", old.display())).collect();
         let run = lab.run_here(&format!("combine @{name} -N -o @{out}/data {mappings}"));
-        if run.status == 0 {
+        let is_kept = [0, 3].contains(&run.status);
+        if is_kept {
             self.assert_is_right(&format!("{out}/data"), what);
         }
-        assert_eq!(lab.has(&out), run.status == 0, "{what}: {run:?}");
+        assert_eq!(lab.has(&out), is_kept, "{what}: {run:?}");
         lab.remove(&out);
-        run.status == 0
+        is_kept
     }
 
     /// For a plain directory.

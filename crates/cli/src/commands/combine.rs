@@ -72,7 +72,7 @@ fn write(
         planned.files().try_for_each(|file| copying.open(file).map(drop))?;
         copying.require_whole(chain)?;
         copying.warn(chain, &origin);
-        return Ok(report(chain, &planned, None, combine, began));
+        return Ok(report(chain, &origin, &planned, None, combine, began));
     }
 
     let sink = output.create(&tree, context)?;
@@ -92,7 +92,7 @@ fn write(
     })?;
     output::warn_of_full_destinations(&written.destinations, context);
     copying.warn(chain, &origin);
-    Ok(report(chain, &planned, Some((&written, &copying.method)), combine, began))
+    Ok(report(chain, &origin, &planned, Some((&written, &copying.method)), combine, began))
 }
 
 fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {
@@ -132,6 +132,7 @@ fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
 /// `outcome` is absent after a dry run.
 fn report(
     chain: &Chain,
+    origin: &Origin,
     planned: &Planned<'_>,
     outcome: Option<(&Written, &Method)>,
     combine: &Combine,
@@ -148,7 +149,7 @@ fn report(
             format!("{} ({})", units::path(member.path()), member.format()),
         );
     }
-    report.origin(&Origin { parent: None, ..chain.newest().origin().clone() });
+    report.origin(origin);
     match outcome.and_then(|(written, _)| written.record.as_ref()) {
         Some(record) => report.storage(record),
         None => report

@@ -116,7 +116,11 @@ impl Overview {
                     }
                     self.record = Some(record);
                 }
-                // pg_combinebackup carries its last input's folder along. That is whole, and stale.
+                Ok(_) if manifest.find(&Path::new(META_DIRECTORY).join(RECORD)).is_none() => {
+                    let detail = format!("it and {MANIFEST} belong to different backups");
+                    self.defects.add(Error::damaged(&meta.join(RECORD), detail));
+                }
+                // pg_combinebackup carries its last input's folder along, and lists it.
                 Ok(stale) => match read_catalog(disk, &meta, &stale) {
                     Ok(_) => self.carried = Some(stale),
                     Err(error) => self.defects.add(error),
