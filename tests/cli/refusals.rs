@@ -49,6 +49,9 @@ fn bad_paths_are_refused_before_anything_is_written() {
 #[test]
 fn wrong_usage_exits_with_2_and_says_what_to_use() {
     let lab = lab();
+    for line in ["-h", "verify -h", "take --help", "combine -?"] {
+        lab.ok(line).says("Usage:");
+    }
     for (flags, message) in [
         ("", "--output"),
         ("-o out -Z brotli", "use none, zstd, lz4 or gzip"),

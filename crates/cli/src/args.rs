@@ -152,7 +152,16 @@ enum SyncMethod {
 
 impl Arguments {
     pub fn read(words: &[OsString]) -> Result<Self, Refusal> {
-        Self::try_parse_from(words).map_err(Refusal)
+        match Self::try_parse_from(words).map_err(Refusal) {
+            // Where there is no host to name, -h means what it does elsewhere.
+            Err(refusal) if refusal.unknown_flag().as_deref() == Some("-h") => {
+                let words = words
+                    .iter()
+                    .map(|word| if word == "-h" { "--help".into() } else { word.clone() });
+                Self::try_parse_from(words).map_err(Refusal)
+            }
+            result => result,
+        }
     }
 }
 

@@ -61,11 +61,14 @@ impl Refusal {
         Status::WrongUsage
     }
 
+    pub(super) fn unknown_flag(&self) -> Option<String> {
+        let flag = self.0.get(ContextKind::InvalidArg)?;
+        (self.0.kind() == ErrorKind::UnknownArgument).then(|| flag.to_string())
+    }
+
     fn stock_advice(&self, words: &[OsString]) -> Option<String> {
-        let flag = self.0.get(ContextKind::InvalidArg)?.to_string();
-        let is_take = words.iter().any(|word| word == "take");
+        let flag = self.unknown_flag().filter(|_| words.iter().any(|word| word == "take"))?;
         let (_, advice) = STOCK_FLAGS.iter().find(|(flags, _)| flags.contains(&flag.as_str()))?;
-        (is_take && self.0.kind() == ErrorKind::UnknownArgument)
-            .then(|| format!("error: pbackup has no {flag}; {advice}"))
+        Some(format!("error: pbackup has no {flag}; {advice}"))
     }
 }

@@ -7,7 +7,7 @@ use blockio::{Disk, if_exists};
 use super::framed::Volumes;
 use super::overview::{read_catalog, read_manifest, require_digest};
 use super::{Access, Container, Opener, Overview, listing};
-use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
 use crate::record::{Begin, read_sealed};
 use crate::{BackupId, Error, Record, Result};
 
@@ -18,11 +18,24 @@ struct Markers {
 }
 
 impl Markers {
+    /// If the two disagree, the other files of the directory show which of them is the stranger.
     fn read(disk: &Disk, directory: &Path) -> Self {
-        Self {
-            begin: read_sealed(disk, &directory.join(BEGIN)),
-            record: read_sealed(disk, &directory.join(RECORD)),
+        let (begin_path, record_path) = (directory.join(BEGIN), directory.join(RECORD));
+        let mut markers =
+            Self { begin: read_sealed(disk, &begin_path), record: read_sealed(disk, &record_path) };
+        if let Self { begin: Ok(begin), record: Ok(record) } = &markers {
+            let is_stranger = if begin.id == record.id {
+                !has_first_volume(disk, directory, record, begin.destination)
+                    && index_by_volume(disk, directory, record).is_some()
+            } else {
+                require_digest(disk, &directory.join(CATALOG), record.catalog_sha256).is_ok()
+            };
+            if is_stranger {
+                markers.begin =
+                    Err(Error::damaged(&begin_path, "it belongs to another destination"));
+            }
         }
+        markers
     }
 
     /// The backup, and where its destinations were.
@@ -40,21 +53,20 @@ impl Markers {
         }
     }
 
-    /// Which destination this is. The first volume of each has its number, for when `begin` is lost.
-    fn index(&self, disk: &Disk, directory: &Path, count: usize) -> Option<usize> {
-        let has_first_volume = |index: &usize| {
-            let name = self
-                .record
-                .as_ref()
-                .map(|record| crate::layout::volume_name(index + 1, record.codec));
-            name.is_ok_and(|name| disk.metadata(&directory.join(name)).is_ok())
-        };
-        self.begin
-            .as_ref()
-            .map(|begin| begin.destination)
-            .ok()
-            .or_else(|| (0..count).find(has_first_volume))
+    /// Which destination this is.
+    fn index(&self, disk: &Disk, directory: &Path) -> Option<usize> {
+        let by_begin = self.begin.as_ref().map(|begin| begin.destination).ok();
+        by_begin.or_else(|| index_by_volume(disk, directory, self.record.as_ref().ok()?))
     }
+}
+
+/// The first volume of each destination has its number.
+fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usize> {
+    (0..record.destinations.len()).find(|index| has_first_volume(disk, directory, record, *index))
+}
+
+fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
+    disk.metadata(&directory.join(volume_name(index.saturating_add(1), record.codec))).is_ok()
 }
 
 /// Fills in the record and the destinations of `overview`.
@@ -74,10 +86,8 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     for directory in hints.chain(opener.neighbourhood(&path)) {
         let markers = Markers::read(disk, &directory);
         let is_ours = markers.identity().is_some_and(|(other, _)| other == id);
-        if let Some(slot) = markers
-            .index(disk, &directory, found.len())
-            .filter(|_| is_ours)
-            .and_then(|at| found.get_mut(at))
+        if let Some(slot) =
+            markers.index(disk, &directory).filter(|_| is_ours).and_then(|at| found.get_mut(at))
         {
             slot.get_or_insert((directory, markers));
         }
