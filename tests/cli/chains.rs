@@ -217,6 +217,10 @@ fn ancestors_count_as_inputs_and_a_missing_one_needs_a_person() {
     let wal = fs::read_dir(lab.path("1/pg_wal")).unwrap().map(|entry| entry.unwrap().path());
     wal.filter(|path| path.is_file()).for_each(|path| fs::remove_file(path).unwrap());
     lab.run("verify 2").fails("can still be restored");
+    fs::remove_file(lab.path("1/base/1/1259")).unwrap();
+    lab.run(&Lab::take_line(&source, "-i 2 -o on-damage"))
+        .exits(3)
+        .says("\"base/1/1259\" in the backup");
     lab.remove("1");
-    lab.run(&Lab::take_line(&source, "-i 2 -o 3")).exits(3).says("an ancestor that was not found");
+    lab.run(&Lab::take_line(&source, "-i 2 -o 3")).exits(3).says("was not found");
 }

@@ -73,8 +73,9 @@ fn verify_notices_any_damage_to_any_file_and_combine_never_blesses_it() {
                     let run = lab.run_here(&format!("verify @{newest}"));
                     assert_eq!(run.status, 1, "{what}: {run:?}");
                     let restores = scenario.restores(&newest, what);
-                    assert!(
-                        restores || !run.log.contains("can still be restored"),
+                    assert_eq!(
+                        run.log.contains("can still be restored"),
+                        restores,
                         "{what}: {run:?}"
                     );
                     assert!(restores || !newest.contains("copies"), "{what}: {run:?}");

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use crate::support::{Lab, Mount, Scenario, Tree, flip, noise};
+use blockio::{Call, Operation};
+
+use crate::support::{Lab, Mount, Run, Scenario, Tree, flip, noise, once};
 
 fn lab_with_source(files: u64, bytes: usize) -> Lab {
     let lab = Lab::new();
@@ -15,17 +17,18 @@ fn lab_with_source(files: u64, bytes: usize) -> Lab {
     lab
 }
 
-fn assert_restores(lab: &Lab, line: &str) {
-    lab.ok(&format!("combine {line} -N -o restored"));
+fn assert_restores(lab: &Lab, line: &str) -> Run {
+    let run = lab.ok(&format!("combine {line} -N -o restored"));
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), line);
     lab.remove("restored");
+    run
 }
 
 /// Fills the mount until about that much is left.
 fn leave(mount: &Mount, bytes: u64) {
     let ballast =
         blockio::Disk::default().create(&mount.path.join("ballast"), blockio::Mode(0o600)).unwrap();
-    assert!(ballast.try_allocate(mount.free_bytes() - bytes).unwrap());
+    assert!(ballast.try_allocate(0..mount.free_bytes() - bytes).unwrap());
 }
 
 #[test]
@@ -38,14 +41,14 @@ fn a_destination_that_fills_up_retires_and_the_others_finish() {
         ("ext4", 40, "-Z none"),
         ("btrfs", 200, "-Z none"),
     ] {
-        let Some(mount) = Mount::new(filesystem, mebibytes) else { return };
+        let Some(mount) = Mount::new(filesystem, mebibytes) else { continue };
         if mount.free_bytes() > 20 << 20 {
             leave(&mount, 12 << 20);
         }
         // So that the small one gets its turn, however slow it is.
         let (small, roomy) = (mount.path.clone(), lab.path(""));
-        let hook = move |call: blockio::Call<'_>| {
-            if call.operation == blockio::Operation::Write
+        let hook = move |call: Call<'_>| {
+            if call.operation == Operation::Write
                 && call.bytes > 1 << 20
                 && call.path.starts_with(&roomy)
             {
@@ -121,8 +124,8 @@ fn with_copies_any_smaller_number_of_destinations_may_be_lost() {
             (&verified["restorable"], &verified["backups"][0]["intact"]),
             (&true.into(), &false.into())
         );
-        lab.ok(&format!("combine {given} -n -o restored")).says("warning: the destination");
-        assert_restores(&lab, &format!("{given} --copy-file-range"));
+        assert_restores(&lab, &format!("{given} --copy-file-range"))
+            .says("warning: the destination");
 
         lab.remove(&damaged.to_string());
         fs::rename(lab.path("away/whole"), lab.path(damaged.to_string())).unwrap();
@@ -198,4 +201,83 @@ fn the_affected_files_are_listed_even_when_the_control_file_is_among_them() {
     let expected = files_in(&lab.path(lost));
     lab.remove(lost);
     assert_affected(lab, left, "-T @in/space=@space", &expected);
+}
+
+#[test]
+fn a_destination_without_room_for_the_catalog_of_many_files_is_left_out() {
+    let Some(mount) = Mount::new("tmpfs", 9) else { return };
+    let lab = lab_with_source(22_000, 1);
+    lab.run(&format!("take source -N -o {}/a -o b -o c", mount.path.display()))
+        .exits(3)
+        .says("has no room");
+    assert_eq!(Tree::of(&mount.path).files().count(), 0);
+    assert_eq!(lab.json("info c")["destinations"].as_array().unwrap().len(), 2);
+    lab.ok("verify c");
+}
+
+#[test]
+fn another_program_cannot_take_the_room_that_the_commit_needs() {
+    let Some(mount) = Mount::new("ext4", 24) else { return };
+    let (lab, log) = (lab_with_source(6, 5 << 20), mount.path.join("log"));
+    // From the first read of the source on, every byte that comes free is gone before our next call.
+    let has_begun = std::sync::Mutex::new(false);
+    let hook = move |call: Call<'_>| {
+        let mut has_begun = has_begun.lock().unwrap();
+        *has_begun |= call.operation == Operation::Read && call.path.ends_with("file-02");
+        if *has_begun {
+            let mut file = fs::File::options().create(true).append(true).open(&log)?;
+            while std::io::Write::write_all(&mut file, &[1; 1024]).is_ok() {}
+        }
+        Ok(())
+    };
+    lab.run_with(&format!("take @source -Z lz4 -o {}/a -o @b", mount.path.display()), hook)
+        .exits(0);
+    lab.ok("verify b");
+    assert_restores(&lab, "b");
+}
+
+#[test]
+fn an_output_that_is_replaced_or_loses_a_file_fails_and_spares_what_took_its_place() {
+    let scenario = Scenario::new();
+    let lab = &scenario.lab;
+    let is_closing = |call: &Call<'_>| {
+        call.operation == Operation::Write && call.path.ends_with("catalog.jsonl.zst")
+    };
+    for command in Scenario::COMMANDS.map(|command| command.replace("OUT", "@out")) {
+        let output = lab.path("out/a");
+        let rotate = once(is_closing, move || {
+            fs::rename(&output, output.with_file_name("previous")).unwrap();
+            fs::create_dir(&output).unwrap();
+            fs::write(output.join("backup_manifest"), "precious").unwrap();
+        });
+        lab.run_with(&command, rotate).exits(1);
+        assert_eq!(fs::read(lab.path("out/a/backup_manifest")).unwrap(), b"precious", "{command}");
+        lab.remove("out");
+
+        let output = lab.path("out/a");
+        let delete = once(is_closing, move || {
+            let names = [
+                "volume-0001.tar",
+                "volume-0001.tar.lz4",
+                "base.tar",
+                "base.tar.zst",
+                "global/1262",
+            ];
+            assert!(names.iter().any(|name| fs::remove_file(output.join(name)).is_ok()));
+        });
+        lab.run_with(&command, delete).exits(1);
+        assert!(!lab.has("out"), "{command}");
+    }
+}
+
+#[test]
+fn a_destination_that_cannot_be_read_is_not_called_absent() {
+    let lab = lab_with_source(2, 100);
+    lab.ok("take source -o a -o b");
+    let closed = lab.path("b");
+    let hook = move |call: Call<'_>| match call.path.starts_with(&closed) {
+        true => Err(nix::errno::Errno::EIO.into()),
+        false => Ok(()),
+    };
+    lab.run_with("verify @a", hook).exits(1).says("cannot be read").says("Input/output error");
 }

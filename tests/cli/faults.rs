@@ -11,6 +11,8 @@ use crate::support::{Lab, Scenario, Tree, sample_tree};
 #[derive(Clone, Copy, PartialEq, Debug)]
 enum Fault {
     Once,
+    /// Once, with the one error that a striped backup can survive.
+    NoSpace,
     /// The clean-up fails too, so this is also what a killed process leaves.
     FromThenOn,
 }
@@ -24,7 +26,7 @@ fn fail_at(scenario: &Scenario, command: &str, nth: usize, fault: Fault) -> bool
         let number = calls.fetch_add(1, Ordering::SeqCst);
         if number == nth || number > nth && fault == Fault::FromThenOn {
             seen.lock().unwrap().push((call.operation, call.path.to_owned()));
-            return Err(Errno::EIO.into());
+            return Err(if fault == Fault::NoSpace { Errno::ENOSPC } else { Errno::EIO }.into());
         }
         Ok(())
     };
@@ -36,9 +38,13 @@ fn fail_at(scenario: &Scenario, command: &str, nth: usize, fault: Fault) -> bool
     };
     let (what, backup) =
         (format!("{fault:?} at {operation:?} {path:?}: {run:?}"), format!("{out}/a"));
-    if run.status == 0 {
+    if run.status == 0 || run.status == 3 && fault == Fault::NoSpace {
         // Only advice, or a search, may pass over a failure.
-        assert!(!path.starts_with(lab.path(&out)), "swallowed: {what}");
+        let is_reported = fault == Fault::NoSpace
+            && ["filled up", "has no room"].iter().any(|text| run.log.contains(text));
+        assert!(is_reported || !path.starts_with(lab.path(&out)), "swallowed: {what}");
+        let is_left_out = run.log.contains("/a\" has no room");
+        let backup = if is_left_out { format!("{out}/b") } else { backup };
         assert!(scenario.restores(&backup, &what), "{what}");
         lab.run_here(&format!("verify @{backup}")).exits(0);
     } else {
@@ -69,7 +75,11 @@ fn sweep(fault: Fault) {
     let scenario = Scenario::new();
     let inputs = Tree::exactly(scenario.lab.path("in"));
     let numbers: Vec<_> = (0..100_000).collect();
-    for command in Scenario::COMMANDS {
+    let has_spare = |command: &&str| command.ends_with("-o OUT/b") && !command.contains("--copies");
+    for command in Scenario::COMMANDS
+        .into_iter()
+        .filter(|command| fault != Fault::NoSpace || has_spare(command))
+    {
         let past_the_end =
             |&nth: &usize| fail_at(&scenario, command, nth, fault).then_some(()).ok_or(nth);
         let calls = in_parallel(&numbers, 8, past_the_end).unwrap_err();
@@ -82,6 +92,11 @@ fn sweep(fault: Fault) {
 #[test]
 fn a_call_that_fails_once_leaves_nothing_or_a_right_backup() {
     sweep(Fault::Once);
+}
+
+#[test]
+fn a_call_that_finds_no_space_leaves_nothing_or_a_right_backup() {
+    sweep(Fault::NoSpace);
 }
 
 #[test]

@@ -2,10 +2,13 @@
 //!
 //! `PBACKUP_TEST_SEEDS=FIRST..END` chooses the seeds.
 
+use std::sync::Arc;
+
+use blockio::{Call, Operation};
 use fastrand::Rng;
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::Lab;
+use crate::support::{Lab, once};
 
 const STEPS: usize = 4;
 const TABLES: [&str; 3] = ["a", "b", "c"];
@@ -16,7 +19,7 @@ const BY_INDEX: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off;
 
 struct History {
     random: Rng,
-    source: Cluster,
+    source: Arc<Cluster>,
     /// Each backup with the location of the tablespace that `-T` has to name.
     backups: Vec<(String, String)>,
     lab: Lab,
@@ -34,14 +37,37 @@ impl History {
         for table in TABLES {
             source.sql(&create(table));
         }
-        Self { random, source, backups: Vec::new(), lab }
+        Self { random, source: Arc::new(source), backups: Vec::new(), lab }
     }
 
     fn change(&mut self) {
+        match self.random.u8(0..20) {
+            0 => {
+                if self.random.bool() {
+                    self.source.stop()
+                } else {
+                    self.source.crash()
+                }
+                self.source.start();
+            }
+            1 => {
+                let standby = self.source.standby();
+                standby.wait_for_replay(&self.source);
+                standby.promote();
+                self.source = Arc::new(standby);
+            }
+            _ => {
+                let statements = self.statements();
+                self.source.sql(&statements);
+            }
+        }
+    }
+
+    fn statements(&mut self) -> String {
         let random = &mut self.random;
         let (t, n, cut) = (TABLES[random.usize(..3)], random.u32(2..300), random.u32(0..9000));
         let (first, rows) = (random.u32(..50_000), random.u32(1..16_000));
-        let statements = match random.u8(0..20) {
+        match random.u8(0..18) {
             0..=2 => format!("UPDATE {t} SET n = n + 1 WHERE id % {n} = 0"),
             3 | 4 => format!("DELETE FROM {t} WHERE id % {n} = 1"),
             5 | 6 => format!("DELETE FROM {t} WHERE ctid > '({},0)'; VACUUM {t}", cut / 50),
@@ -58,20 +84,8 @@ impl History {
                 ["file_copy", "wal_log"][random.usize(..2)],
                 ["space", "pg_default"][random.usize(..2)],
             ),
-            17 => "DROP DATABASE IF EXISTS other".into(),
-            18 => {
-                if random.bool() { self.source.stop() } else { self.source.crash() }
-                return self.source.start();
-            }
-            _ => {
-                let standby = self.source.standby();
-                standby.wait_for_replay(&self.source);
-                standby.promote();
-                self.source = standby;
-                return;
-            }
-        };
-        self.source.sql(&statements);
+            _ => "DROP DATABASE IF EXISTS other".into(),
+        }
     }
 
     /// Returns the backup's name, and the `-T` that restoring it needs.
@@ -82,7 +96,7 @@ impl History {
             .sql("SELECT pg_tablespace_location(oid) FROM pg_tablespace WHERE spcname = 'space'");
         let codec = ["none", "lz4", "zstd:1", "gzip:1"][random.usize(..4)];
         let mut flags = match random.u8(0..3) {
-            0 => format!("-Z {codec} -o {name}-more"),
+            0 => format!("-Z {codec} -o @{name}-more --copies {}", random.u8(1..3)),
             1 => format!("-Z {codec} -F tar"),
             _ => format!(
                 "-F plain -T {}=@{name}-space",
@@ -92,7 +106,7 @@ impl History {
         if let Some(last) = self.backups.len().checked_sub(1) {
             let parent = if random.u8(0..4) == 0 { random.usize(..=last) } else { last };
             flags += &format!(
-                " -i {} --changes {}",
+                " -i @{} --changes {}",
                 self.backups[parent].0,
                 ["auto", "auto", "hashes"][random.usize(..3)]
             );
@@ -101,7 +115,20 @@ impl History {
         if is_stopped {
             self.source.stop();
         }
-        self.lab.take(&self.source, &format!("-N -o {name} {flags}"));
+        // Meanwhile the server goes on: before the files are listed, or after.
+        let (operation, file) = [
+            (Operation::List, "base"),
+            (Operation::Open, "base/1/1259"),
+            (Operation::Open, "postgresql.conf"),
+        ][self.random.usize(..3)];
+        let meanwhile =
+            format!("{};\n\\c postgres\n{};\nCHECKPOINT", self.statements(), self.statements());
+        let (busy, is_busy) = (Arc::clone(&self.source), !is_stopped && self.random.bool());
+        let is_due = move |call: &Call<'_>| {
+            is_busy && call.operation == operation && call.path.ends_with(file)
+        };
+        let line = Lab::take_line(&self.source, &format!("-N -o @{name} {flags}"));
+        self.lab.run_with(&line, once(is_due, move || drop(busy.sql(&meanwhile)))).exits(0);
         if is_stopped {
             self.source.start();
         }

@@ -310,6 +310,7 @@ fn a_tablespace_that_the_wal_creates_is_restored_only_when_asked() {
         let take = |flags| lab.run(&Lab::take_line(&standby, flags));
         take("-F plain -o plain -T @space=@other").fails("would write into that very directory");
         take("-o ours").exits(3).says("was created after the checkpoint");
+        lab.run("verify ours").exits(3).says("creates a tablespace");
         lab.stock(&standby, "pg_basebackup -c fast -N -Ft -D stock");
         lab.ok("combine stock -F striped -o converted").says("recovery creates a tablespace");
         for name in ["ours", "stock", "converted"] {

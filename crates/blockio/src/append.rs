@@ -23,6 +23,12 @@ impl Appender {
         self.offset + self.pending.len() as u64
     }
 
+    /// Reserves space for `bytes` more, and says whether the filesystem can do that.
+    pub fn try_make_room(&self, bytes: usize) -> Result<bool> {
+        let end = (self.position() + bytes as u64).next_multiple_of(ALIGNMENT as u64);
+        self.file.file().try_allocate(self.offset..end)
+    }
+
     /// Appends all of `bytes`, or after an error none: the stream can go on from where it was.
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         if self.pending.is_empty() && !bytes.is_empty() && is_aligned(bytes) {

@@ -85,10 +85,11 @@ impl File {
         self.perform(Operation::Resize, 0, |file| file.set_len(bytes))
     }
 
-    /// Reserves space for the first `bytes`, and says whether the filesystem can do that.
-    pub fn try_allocate(&self, bytes: u64) -> Result<bool> {
+    /// Reserves space for `range`, which extends the file, and says whether the filesystem can do that.
+    pub fn try_allocate(&self, range: Range<u64>) -> Result<bool> {
+        let bytes = range.end - range.start;
         let result = self.perform(Operation::Allocate, bytes, |file| {
-            nix::fcntl::fallocate(file, FallocateFlags::empty(), 0, bytes as i64)
+            nix::fcntl::fallocate(file, FallocateFlags::empty(), range.start as i64, bytes as i64)
         });
         Ok(tolerate(result, &[Errno::EOPNOTSUPP, Errno::ENOSYS, Errno::EINVAL])?.is_some())
     }
@@ -166,6 +167,13 @@ impl File {
 pub struct Cursor<'a> {
     file: &'a File,
     offset: u64,
+}
+
+impl Cursor<'_> {
+    /// How many bytes have been read or written.
+    pub fn position(&self) -> u64 {
+        self.offset
+    }
 }
 
 impl io::Read for Cursor<'_> {

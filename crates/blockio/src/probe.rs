@@ -10,7 +10,7 @@ use crate::{ALIGNMENT, Buffer, DirectFile, Disk, Durability, Mode, Result};
 pub fn probe(disk: &Disk, directory: &Path, durability: Durability) -> Result<Vec<&'static str>> {
     let path = directory.join(format!("pbackup-{:08x}.probe", fastrand::u32(..)));
     let file = disk.create(&path.with_extension("partial"), Mode(0o600))?;
-    let allocates = file.try_allocate(ALIGNMENT as u64)?;
+    let allocates = file.try_allocate(0..ALIGNMENT as u64)?;
     let (file, mut block) = (DirectFile::new(file)?, Buffer::default());
     block.grow(ALIGNMENT).fill(0);
     file.write_aligned(&block, 0)?;

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use blockio::in_parallel;
 use compress::{Codec, Spec};
 use postgres::tablespace::{self, Tablespace};
-use store::sink::{self, Sink};
+use store::sink::{self, Sink, Written};
 use store::{Destination, Entry, Format, Kind, Outputs, Permissions, SourceKind};
 
 use crate::args::{Usage, Writing};
@@ -98,7 +98,8 @@ impl<'a> Output<'a> {
                 tree.tablespaces.iter().filter_map(|space| self.mapped(&space.location));
             paths.extend(locations.map(Path::to_owned));
         }
-        for mapping in &self.writing.mappings {
+        // One that maps a place to itself may be meant for a tablespace that the WAL creates.
+        for mapping in self.writing.mappings.iter().filter(|mapping| mapping.old != mapping.new) {
             if tree.tablespaces.iter().all(|space| space.location != mapping.old) {
                 context
                     .console
@@ -111,11 +112,7 @@ impl<'a> Output<'a> {
     pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
         let mut outputs = self.check(tree, context)?;
         if self.format == Format::Striped && outputs.paths().len() > self.writing.copies {
-            for full in outputs.leave_out_full(self.writing.copies)? {
-                context
-                    .console
-                    .alarm(format!("{full:?} has no room, and is no part of this backup"));
-            }
+            report_left_out(&outputs.leave_out_full(self.writing.copies)?, context);
         }
         let settings = sink::Settings {
             disk: context.disk.clone(),
@@ -165,8 +162,15 @@ fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {
     Ok(())
 }
 
-pub fn warn_of_full_destinations(destinations: &[Destination], context: &Context) {
-    for Destination { path, .. } in destinations.iter().filter(|place| place.filled_up) {
+fn report_left_out(paths: &[PathBuf], context: &Context) {
+    for path in paths {
+        context.console.alarm(format!("{path:?} has no room, and is no part of this backup"));
+    }
+}
+
+pub fn warn_of_full_destinations(written: &Written, context: &Context) {
+    report_left_out(&written.left_out, context);
+    for Destination { path, .. } in written.destinations.iter().filter(|place| place.filled_up) {
         context
             .console
             .warn(format!("{path:?} filled up, and the other destinations took the rest"));

@@ -30,6 +30,8 @@ pub enum Error {
         "the outputs {0:?} and {1:?} are the same directory, or one holds the other; give each its own"
     )]
     OutputsOverlap(PathBuf, PathBuf),
+    #[error("{0:?} was removed, replaced or unmounted while it was being written")]
+    OutputChanged(PathBuf),
     #[error("another pbackup is writing to {0:?}; give a different directory")]
     OutputInUse(PathBuf),
     #[error(
@@ -42,10 +44,6 @@ pub enum Error {
         "no room is left for the backup: {full:?} filled up; free some space, or add a destination with -o"
     )]
     DestinationsFull { full: Vec<PathBuf> },
-    #[error(
-        "{path:?} lacks the {bytes} bytes that its copy of the catalog may need; free some space, or leave that destination out"
-    )]
-    NoRoomForCatalog { path: PathBuf, bytes: u64 },
 
     #[error(
         "{0:?} holds no backup; give a directory that `pbackup take -o` or pg_basebackup wrote"

@@ -10,8 +10,6 @@ pub const BEGIN: &str = "pbackup.begin";
 pub const RECORD: &str = "pbackup.json";
 pub const CATALOG: &str = "catalog.jsonl.zst";
 pub const MANIFEST: &str = "backup_manifest";
-/// Space kept for the catalog while a destination fills.
-pub const RESERVE: &str = "pbackup.reserve";
 /// Where plain and tar backups keep our files: PostgreSQL's tools carry it along unchecked.
 pub const META_DIRECTORY: &str = "pg_wal/pbackup";
 pub const LOST_AND_FOUND: &str = "lost+found";

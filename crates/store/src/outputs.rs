@@ -129,17 +129,58 @@ impl Claim {
         Ok(())
     }
 
-    pub fn keep(mut self) {
+    /// Fails unless the paths still lead to our directories. A mount can go, or a name be rotated.
+    pub fn confirm(&self) -> Result<()> {
+        for directory in &self.held {
+            if !self.is_in_place(directory)? {
+                return Err(Error::OutputChanged(directory.path().to_owned()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The same, and that each of `written` is still there: a file with its size, or a directory.
+    pub fn confirm_with(
+        &self,
+        written: impl IntoIterator<Item = (PathBuf, Option<u64>)>,
+    ) -> Result<()> {
+        for (path, bytes) in written {
+            let found = if_exists(self.disk.symlink_metadata(&path))?;
+            if found.is_none_or(|found| bytes.is_some_and(|bytes| bytes != found.len())) {
+                return Err(Error::OutputChanged(path));
+            }
+        }
+        self.confirm()
+    }
+
+    fn is_in_place(&self, directory: &File) -> Result<bool> {
+        let held = directory.metadata()?;
+        Ok(identity(&self.disk, directory.path())? == Some((held.dev(), held.ino())))
+    }
+
+    /// Gives one directory up, and removes what is ours of it.
+    pub fn release(&mut self, path: &Path) {
+        let held = self.held.extract_if(.., |directory| directory.path() == path).collect();
+        drop(Self { disk: self.disk.clone(), created: Vec::new(), held });
+    }
+
+    /// Succeeds if all is still in place, now that it is published.
+    pub fn keep(mut self) -> Result<()> {
+        self.confirm()?;
         self.held.clear();
         self.created.clear();
+        Ok(())
     }
 }
 
 impl Drop for Claim {
     /// Goes on after errors, and starts with what makes a directory look complete or start.
     fn drop(&mut self) {
+        // What a path leads to now may be somebody else's.
+        let ours: Vec<_> =
+            self.held.iter().filter(|held| self.is_in_place(held).unwrap_or(false)).collect();
         for name in [RECORD, MANIFEST, postgres::control::PATH] {
-            for directory in &self.held {
+            for directory in &ours {
                 let path = directory.path().join(name);
                 // In a restored tree, `global` may be a link that leads anywhere.
                 let parent =
@@ -149,7 +190,7 @@ impl Drop for Claim {
                 }
             }
         }
-        for directory in &self.held {
+        for directory in ours {
             let mut names = self.disk.list(directory.path()).unwrap_or_default();
             names.sort_by_key(|name| name == BEGIN);
             for name in names.iter().filter(|name| *name != LOST_AND_FOUND) {

@@ -1,7 +1,7 @@
 //! Writing a tree into a container.
 //!
 //! The calls come in this order:
-//! 1. [`Sink::admit`] for each planned entry, then [`Sink::expect`] once.
+//! 1. [`Sink::admit`] for each planned entry, then [`Sink::expect`] once. Batches may wait for that.
 //! 2. [`Sink::announce`] for each entry, a directory before what it holds. Then its pieces, in
 //!    batches, through the [`Packer`] of any worker.
 //! 3. [`Sink::commit`]. A sink that is dropped instead removes all that it wrote.
@@ -160,11 +160,14 @@ pub struct Contents {
 }
 
 /// What a commit left.
+#[derive(Default)]
 pub struct Written {
     /// Absent if the output is a bare tree, not a backup.
     pub record: Option<Record>,
     /// Each output directory.
     pub destinations: Vec<Destination>,
+    /// Destinations that had no room for the catalog, and are no part of the backup.
+    pub left_out: Vec<PathBuf>,
     /// The bytes that did not have to be written.
     pub traffic: Traffic,
 }
@@ -218,7 +221,7 @@ impl Sink for Discard {
     }
 
     fn commit(self: Box<Self>, _: Contents) -> Result<Written> {
-        Ok(Written { record: None, destinations: Vec::new(), traffic: Traffic::default() })
+        Ok(Written::default())
     }
 }
 

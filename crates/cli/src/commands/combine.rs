@@ -90,7 +90,7 @@ fn write(
         let state_id = Some(chain.newest().state_id());
         anyhow::Ok(sink.commit(Contents { entries, origin: origin.clone(), state_id })?)
     })?;
-    output::warn_of_full_destinations(&written.destinations, context);
+    output::warn_of_full_destinations(&written, context);
     copying.warn(chain, &origin);
     Ok(report(chain, &origin, &planned, Some((&written, &copying.method)), combine, began))
 }

@@ -82,7 +82,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
         context.console.step("making the backup durable");
         anyhow::Ok((sink.commit(Contents { entries, origin, state_id: None })?, outcome.choice))
     })?;
-    output::warn_of_full_destinations(&written.destinations, context);
+    output::warn_of_full_destinations(&written, context);
     Ok(report(&written.record.expect("a backup has a record"), choice, began))
 }
 

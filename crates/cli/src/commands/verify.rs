@@ -99,6 +99,12 @@ impl Findings {
         self.is_restorable &= problems.iter().all(Option::is_none);
         self.problems
             .extend(problems.into_iter().flatten().filter(|problem| !known.contains(problem)));
+        for location in chain.newest().created_tablespaces().unwrap_or_default() {
+            context.console.alarm(format!(
+                "recovery of {:?} creates a tablespace in {location:?}, so restore it only where that is free",
+                chain.newest().path()
+            ));
+        }
         warn_of_missing_wal(chain.newest(), context);
         Ok(())
     }
@@ -152,7 +158,7 @@ impl Findings {
                 let outlook = if self.is_restorable {
                     "the backup can still be restored, so make a whole one with `pbackup combine` or take a new one"
                 } else {
-                    "the backup cannot be restored whole, so take a new full one"
+                    "the backup cannot be restored whole; mend that if you can, or take a new full one"
                 };
                 Some(format!("found {}; {outlook}", units::count(problems.len() as u64, "problem")))
             }

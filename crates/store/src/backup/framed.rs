@@ -73,7 +73,7 @@ impl Volumes {
                         .and_then(|record| record.destinations.get(volume.destination));
                     let recorded =
                         destination.map(|destination| destination.path.clone()).unwrap_or_default();
-                    Err(format!("it needs the destination {recorded:?}, which was not found"))
+                    Err(format!("it needs the destination {recorded:?}, which is not available"))
                 }
                 Some(path) => measure(opener, path, volume.bytes())
                     .inspect_err(|reason| overview.defects.add(reason)),

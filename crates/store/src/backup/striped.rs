@@ -1,5 +1,6 @@
 //! Finding the destinations of a striped backup, and reading its catalog.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
@@ -81,10 +82,19 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         ));
     };
     let mut found: Vec<Option<(PathBuf, Markers)>> = recorded.iter().map(|_| None).collect();
+    let mut unreadable = HashMap::new();
     // The given directory comes first, so that a copy is never checked by reading its original.
     let hints = [path.clone()].into_iter().chain(recorded.iter().cloned());
     for directory in hints.chain(opener.neighbourhood(&path)) {
         let markers = Markers::read(disk, &directory);
+        if markers.identity().is_none() && recorded.contains(&directory) {
+            let failed = [&markers.begin.as_ref().err(), &markers.record.as_ref().err()];
+            let cause = failed
+                .into_iter()
+                .flatten()
+                .find(|error| matches!(error, Error::Io(cause) if !cause.is_not_found()));
+            unreadable.extend(cause.map(|cause| (directory.clone(), cause.to_string())));
+        }
         let is_ours = markers.identity().is_some_and(|(other, _)| other == id);
         if let Some(slot) =
             markers.index(disk, &directory).filter(|_| is_ours).and_then(|at| found.get_mut(at))
@@ -125,9 +135,12 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     }
     problems.into_iter().for_each(|problem| overview.defects.add(problem));
     for path in missing {
-        overview.defects.add(format!(
-            "the destination {path:?} was not found; mount it, or name its place with --search"
-        ));
+        overview.defects.add(match unreadable.get(&path) {
+            Some(cause) => format!("the destination {path:?} cannot be read: {cause}"),
+            None => format!(
+                "the destination {path:?} was not found; mount it, or name its place with --search"
+            ),
+        });
     }
     Ok(())
 }

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use compress::Spec;
+
 use super::links::{builds_on, is_same};
 use super::{ChainError, MEMBERS_MAX};
-use crate::{Backup, Error, Opener, Overview, Result};
+use crate::{Area, Backup, Error, Format, Opener, Overview, Result};
 
 /// Opens a backup that `child` builds on, and that is none of `descendants`.
 pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) -> Result<Backup> {
@@ -66,16 +68,25 @@ fn not_found(child: &Backup, descendants: &[Backup], recorded: Option<&Path>) ->
     ChainError::ParentNotFound { child: child.path().to_owned(), wanted, also }
 }
 
-/// What the commit records alone tell of a backup's ancestors.
+/// What records and catalogs tell of a backup's ancestors.
 #[derive(Default)]
 pub struct Ancestry {
     /// The destinations of those that were found.
     pub directories: Vec<PathBuf>,
-    /// Where the first one that was not found used to be.
-    pub missing: Option<PathBuf>,
+    /// Those that are missing, or have lost files.
+    pub problems: Vec<String>,
 }
 
 impl Backup {
+    /// Fails if a file that a later backup may build on is known to be lost.
+    pub fn require_data(&self) -> Result<()> {
+        let mut items = self.items().iter();
+        items.try_for_each(|item| match item.entry.area {
+            Area::Data if !item.entry.is_in_wal() => self.require(item),
+            _ => Ok(()),
+        })
+    }
+
     /// Follows our records back. A backup by pg_basebackup names no parent, and ends the search.
     pub fn ancestry(&self) -> Ancestry {
         let (mut ancestry, mut found) = (Ancestry::default(), Vec::<Overview>::new());
@@ -95,10 +106,21 @@ impl Backup {
                             .any(|known| is_same(known, candidate))
                 });
             let Some(mut parent) = parent else {
-                ancestry.missing = Some(named.path.clone());
+                let path = &named.path;
+                ancestry.problems.push(format!(
+                    "its ancestor {path:?} was not found; name its place with --search"
+                ));
                 break;
             };
             ancestry.directories.extend(parent.located.iter().flatten().cloned());
+            // Without an index, a tar would have to be read whole.
+            let is_indexed = parent.record.as_ref().is_some_and(|record| {
+                record.compression.parse().is_ok_and(|spec: Spec| !spec.wants_single_frame())
+            });
+            if parent.format != Format::Tar || is_indexed {
+                let loss = self.opener.open(&parent.path).and_then(|opened| opened.require_data());
+                ancestry.problems.extend(loss.err().map(|loss| loss.to_string()));
+            }
             if let Some(manifest) = &mut parent.manifest {
                 manifest.files = Vec::new();
             }

@@ -113,14 +113,21 @@ impl Sink for Plain {
                 )?;
             }
         }
+        claim.confirm()?;
         let described = is_backup
             .then(|| describe(&root, &contents, &[], destinations.clone(), &settings, &sync));
         let described = described.transpose()?;
         sync.finish()?;
         settings.stop.check()?;
+        let control = Path::new(postgres::control::PATH);
+        let place = |entry: &Entry| {
+            (tree::path_of(&root, &held_control, entry), entry.file().map(|file| file.size))
+        };
+        claim.confirm_with(
+            entries().map(place).chain(described.iter().flat_map(Described::files)),
+        )?;
 
         // Everything else is durable, so from here on the tree may start.
-        let control = Path::new(postgres::control::PATH);
         if entries().any(|entry| entry.key() == (Area::Data, control) && entry.file().is_some()) {
             settings.disk.rename(&held_control, &root.join(control))?;
             if settings.durability != Durability::None {
@@ -138,8 +145,8 @@ impl Sink for Plain {
             }
         }
         let record = described.map(|described| described.publish(&settings)).transpose()?;
-        claim.keep();
-        Ok(Written { record, destinations, traffic })
+        claim.keep()?;
+        Ok(Written { record, destinations, traffic, left_out: Vec::new() })
     }
 }
 
@@ -173,6 +180,13 @@ pub fn describe(
 }
 
 impl Described {
+    /// Our own two, which must be there before it is published.
+    pub fn files(&self) -> impl Iterator<Item = (PathBuf, Option<u64>)> {
+        [CATALOG, RECORD]
+            .into_iter()
+            .map(|name| (self.manifest.file().path().with_file_name(name), None))
+    }
+
     /// Call it when all else is durable.
     pub fn publish(self, settings: &Settings) -> Result<Record> {
         self.manifest.publish(settings.durability)?;

@@ -100,10 +100,15 @@ impl Contents {
 }
 
 fn fill<T>(file: &File, body: impl FnOnce(&mut dyn Write) -> io::Result<T>) -> Result<(T, Digest)> {
-    let mut digesting = Digesting::new(file.cursor());
+    let mut cursor = file.cursor();
+    let mut digesting = Digesting::new(&mut cursor);
     let mut out = BufWriter::with_capacity(WRITE_BYTES, &mut digesting);
     let result = body(&mut out).and_then(|value| out.flush().map(|()| value));
     // Dropping the writer would try a failed write again.
     drop(out.into_parts());
-    Ok((result.map_err(|error| Error::in_stream(file.path(), error))?, digesting.finish()))
+    let (value, digest) =
+        (result.map_err(|error| Error::in_stream(file.path(), error))?, digesting.finish());
+    // The file may have been given room in advance.
+    file.set_len(cursor.position())?;
+    Ok((value, digest))
 }

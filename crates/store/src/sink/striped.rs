@@ -1,87 +1,109 @@
 //! The striped format: pax volumes over several destinations, each with the whole catalog.
 
+mod closing;
 mod writers;
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
 
-use blockio::{ALIGNMENT, BufferPool, Crc, StagedFile, SyncQueue, if_exists, in_parallel};
+use blockio::{ALIGNMENT, BufferPool, Crc, SyncQueue, in_parallel};
+use parking_lot::Mutex;
 use postgres::BLOCK_BYTES;
 
+use self::closing::ClosingFiles;
 use self::writers::Writers;
 use super::frame::{self, FrameBuilder};
-use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Traffic, Written};
-use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, RESERVE};
+use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written};
+use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::member::{Member, MemberKind};
 use crate::outputs::Claim;
 use crate::record::{self, Begin, FORMAT_VERSION, Place};
-use crate::{
-    Area, Attributes, BackupId, Error, FrameNumber, Kind, Outputs, PIECE_BYTES, Result, path,
-};
+use crate::{Area, Attributes, BackupId, Error, FrameNumber, Kind, Outputs, Result, path};
 
 pub struct Striped {
     // Dropped in this order: nothing may still write when the claim cleans up.
-    writers: Writers,
+    started: OnceLock<Started>,
     sync: SyncQueue,
-    claim: Claim,
+    claim: Mutex<Claim>,
     id: BackupId,
-    paths: Vec<PathBuf>,
+    offered: Vec<PathBuf>,
     pool: BufferPool,
     settings: Settings,
+}
+
+/// Only the size of the catalog tells which destinations have room to take part.
+struct Started {
+    writers: Writers,
+    paths: Vec<PathBuf>,
+    closing: Vec<ClosingFiles>,
+    left_out: Vec<PathBuf>,
 }
 
 impl Striped {
     pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = outputs.claim(settings.permissions.directory(), &sync)?;
-        let (id, paths) = (BackupId::generate(), outputs.paths().to_vec());
-        for (destination, path) in paths.iter().enumerate() {
-            let destinations = paths.iter().cloned().map(Place).collect();
-            let begin =
-                Begin { format_version: FORMAT_VERSION, id: id.clone(), destination, destinations };
-            let file = settings.disk.create(&path.join(BEGIN), settings.permissions.file())?;
-            file.write_all(&record::seal(&begin), 0)?;
-            sync.file(file)?;
-        }
-        let writers = Writers::start(&paths, &settings)?;
-        Ok(Self { writers, sync, claim, id, paths, pool: frame::pool(), settings })
+        let claim = Mutex::new(outputs.claim(settings.permissions.directory(), &sync)?);
+        let (id, offered, started) =
+            (BackupId::generate(), outputs.paths().to_vec(), OnceLock::new());
+        let striped = Self { started, sync, claim, id, offered, pool: frame::pool(), settings };
+        striped.begin(&striped.offered)?;
+        Ok(striped)
     }
 
-    /// Occupies `bytes` until the commit, so that a destination that fills up can still be closed.
-    fn reserve(&self, directory: &std::path::Path, bytes: u64) -> blockio::Result<()> {
-        let file = self
-            .settings
-            .disk
-            .create(&directory.join(RESERVE), self.settings.permissions.file())?;
-        if !file.try_allocate(bytes)? {
-            // Noise, since the filesystem may compress.
-            let mut noise = vec![0; 1 << 20];
-            fastrand::fill(&mut noise);
-            (0..bytes)
-                .step_by(noise.len())
-                .try_for_each(|offset| file.write_all(&noise, offset))?;
+    fn begin(&self, paths: &[PathBuf]) -> Result<()> {
+        for (destination, path) in paths.iter().enumerate() {
+            let (id, destinations) = (self.id.clone(), paths.iter().cloned().map(Place).collect());
+            let begin = Begin { format_version: FORMAT_VERSION, id, destination, destinations };
+            let file =
+                self.settings.disk.create(&path.join(BEGIN), self.settings.permissions.file())?;
+            file.write_all(&record::seal(&begin), 0)?;
         }
         Ok(())
+    }
+
+    /// WAL can be ready before the source is listed.
+    fn writers(&self) -> Result<&Writers> {
+        loop {
+            match self.started.get() {
+                Some(started) => return Ok(&started.writers),
+                None => self.settings.stop.sleep(Duration::from_millis(5))?,
+            }
+        }
     }
 }
 
 impl Sink for Striped {
     fn expect(&self, outlook: Outlook) -> Result<()> {
-        self.writers.expect(outlook.bytes);
-        if self.paths.len() <= self.settings.copies {
-            return Ok(());
-        }
-        // A manifest line with SHA-512 has 260 bytes beside its path; the catalog is compressed.
-        let frames = outlook.bytes / PIECE_BYTES as u64 * self.settings.copies as u64;
-        let bytes = (1 << 20) + outlook.entries * 340 + outlook.path_bytes * 3 + frames * 64;
-        for path in &self.paths {
-            match self.reserve(path, bytes) {
-                // Better now than at the commit.
-                Err(error) if error.is_out_of_space() => {
-                    return Err(Error::NoRoomForCatalog { path: path.clone(), bytes });
+        let (settings, disk) = (&self.settings, &self.settings.disk);
+        // Without a spare destination, a full one ends the backup anyway.
+        let has_spare = self.offered.len() > settings.copies;
+        let (mut paths, mut closing, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        self.claim.lock().confirm()?;
+        for path in &self.offered {
+            match ClosingFiles::create(path, has_spare.then_some(outlook), settings) {
+                Ok(files) => {
+                    closing.push(files);
+                    paths.push(path.clone());
                 }
-                result => result?,
+                Err(error) if error.is_out_of_space() => {
+                    self.claim.lock().release(path);
+                    left_out.push(path.clone());
+                }
+                Err(error) => return Err(error.into()),
             }
         }
+        if paths.len() < settings.copies {
+            return Err(Error::DestinationsFull { full: left_out });
+        }
+        if !left_out.is_empty() {
+            paths.iter().try_for_each(|path| disk.remove_file(&path.join(BEGIN)))?;
+            self.begin(&paths)?;
+        }
+        paths.iter().try_for_each(|path| self.sync.file(disk.open(&path.join(BEGIN))?))?;
+        let writers = Writers::start(&paths, settings)?;
+        writers.expect(outlook.bytes);
+        self.started.get_or_init(|| Started { writers, paths, closing, left_out });
         Ok(())
     }
 
@@ -91,34 +113,41 @@ impl Sink for Striped {
     }
 
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, sync, writers, id, paths, settings, .. } = *self;
-        let (disk, mode) = (&settings.disk, settings.permissions.file());
-        let drained = writers.drain()?;
-        for path in &paths {
-            if_exists(disk.remove_file(&path.join(RESERVE)))?;
-        }
-        let (volumes, destinations) = drained.close(&settings, &sync)?;
-        let digests = in_parallel(&paths, paths.len(), |path| -> Result<_> {
-            let (catalog, manifest) =
-                (disk.create(&path.join(CATALOG), mode)?, disk.create(&path.join(MANIFEST), mode)?);
-            let digests = contents.describe(&volumes, &catalog, &manifest)?;
+        let Self { claim, sync, started, id, settings, .. } = *self;
+        let claim = claim.into_inner();
+        let Started { writers, paths, closing, left_out } =
+            started.into_inner().expect("`expect` came first");
+        let (volumes, destinations) = writers.drain()?.close(&settings, &sync)?;
+        let digests = in_parallel(&closing, closing.len(), |files| {
+            contents.describe(&volumes, &files.catalog, &files.manifest)
+        })?;
+        let mut staged = Vec::new();
+        for ClosingFiles { catalog, manifest, record } in closing {
             sync.file(catalog)?;
             sync.file(manifest)?;
-            Ok(digests)
-        })?;
+            staged.push(Mutex::new(Some(record)));
+        }
         sync.finish()?;
         settings.stop.check()?;
+        let small = paths
+            .iter()
+            .flat_map(|path| [BEGIN, CATALOG, MANIFEST].map(|name| (path.join(name), None)));
+        let large = volumes
+            .iter()
+            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
+        claim.confirm_with(small.chain(large))?;
 
         // All that the record vouches for is durable everywhere, so any one record commits.
         let record = contents.record(id, &settings, digests[0], destinations.clone());
         let sealed = record::seal(&record);
-        in_parallel(&paths, paths.len(), |path| {
-            let staged = StagedFile::create(disk, &path.join(RECORD), mode)?;
+        in_parallel(&staged, staged.len(), |staged| {
+            let staged = staged.lock().take().expect("each is published once");
             staged.file().write_all(&sealed, 0)?;
+            staged.file().set_len(sealed.len() as u64)?;
             staged.publish(settings.durability)
         })?;
-        claim.keep();
-        Ok(Written { record: Some(record), destinations, traffic: Traffic::default() })
+        claim.keep()?;
+        Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
     }
 }
 
@@ -164,7 +193,7 @@ impl Packer for StripedPacker<'_> {
             self.builder.reserve_payload(0);
             self.builder.keep(Crc::default());
         }
-        self.builder.seal(Some(number))?.map_or(Ok(()), |sealed| self.sink.writers.push(sealed))
+        self.builder.seal(Some(number))?.map_or(Ok(()), |sealed| self.sink.writers()?.push(sealed))
     }
 }
 

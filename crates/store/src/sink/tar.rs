@@ -12,7 +12,7 @@ use postgres::{Oid, tablespace};
 use self::archives::Archives;
 use super::frame::{self, FrameBuilder};
 use super::tree::{Tree, TreePacker};
-use super::{Contents, Lane, Packer, Piece, Settings, Sink, Traffic, Written, destination, plain};
+use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain};
 use crate::catalog::Volume;
 use crate::layout::{Archive, META_DIRECTORY};
 use crate::member::{Member, MemberKind};
@@ -113,13 +113,23 @@ impl Sink for Tar {
         let sync = meta.flush()?.sync;
         let destinations =
             vec![destination(root.clone(), volumes.iter().map(Volume::bytes).sum(), &meter)];
+        claim.confirm()?;
         let described =
             plain::describe(&root, &contents, &volumes, destinations.clone(), &settings, &sync)?;
         sync.finish()?;
         settings.stop.check()?;
+        let ours = contents
+            .entries
+            .iter()
+            .map(|stored| &stored.cataloged.entry)
+            .filter(|entry| entry.area == Area::Meta);
+        let ours =
+            ours.map(|entry| (root.join(META_DIRECTORY).join(&entry.path), Some(entry.size())));
+        let archives = volumes.iter().map(|volume| (root.join(&volume.name), Some(volume.bytes())));
+        claim.confirm_with(archives.chain(ours).chain(described.files()))?;
         let record = described.publish(&settings)?;
-        claim.keep();
-        Ok(Written { record: Some(record), destinations, traffic: Traffic::default() })
+        claim.keep()?;
+        Ok(Written { record: Some(record), destinations, ..Written::default() })
     }
 }
 

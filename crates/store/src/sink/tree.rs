@@ -109,15 +109,7 @@ impl Tree {
     }
 
     pub fn path_of(&self, entry: &Entry) -> PathBuf {
-        match entry.area {
-            Area::Meta => self.root.join(META_DIRECTORY).join(&entry.path),
-            Area::Data
-                if entry.file().is_some() && entry.path == Path::new(postgres::control::PATH) =>
-            {
-                self.held_control.clone()
-            }
-            Area::Data => self.root.join(&entry.path),
-        }
+        path_of(&self.root, &self.held_control, entry)
     }
 
     /// Makes the directory at `path`, which lies below the root, and those above it.
@@ -184,7 +176,7 @@ impl Tree {
             None => {
                 // Writes that extend a file take turns; writes within its size run in parallel.
                 let file = self.create(entry)?;
-                if will_share || is_sparse(entry) || !file.try_allocate(entry.size())? {
+                if will_share || is_sparse(entry) || !file.try_allocate(0..entry.size())? {
                     file.set_len(entry.size())?;
                 }
                 (
@@ -229,6 +221,16 @@ impl Shared {
             }
         }
         Ok(self.sync.file(file)?)
+    }
+}
+
+/// Where `entry` lies until the commit.
+pub fn path_of(root: &Path, held_control: &Path, entry: &Entry) -> PathBuf {
+    let is_control = entry.file().is_some() && entry.path == Path::new(postgres::control::PATH);
+    match entry.area {
+        Area::Meta => root.join(META_DIRECTORY).join(&entry.path),
+        Area::Data if is_control => held_control.to_owned(),
+        Area::Data => root.join(&entry.path),
     }
 }
 

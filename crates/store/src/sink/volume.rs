@@ -28,6 +28,12 @@ impl VolumeWriter {
     }
 
     /// After an error the volume still ends at a whole frame, and can be finished.
+    /// Makes sure that the volume can be closed after `bytes` more, however full its disk then is.
+    pub fn make_room(&self, bytes: usize) -> blockio::Result<()> {
+        const CLOSING_BYTES: usize = 2048;
+        self.appender.try_make_room(bytes + CLOSING_BYTES).map(drop)
+    }
+
     pub fn append(&mut self, sealed: &Sealed) -> blockio::Result<()> {
         self.appender.append(&sealed.bytes)?;
         self.envelope.add(&sealed.tally);

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
-use store::{Access, Area, Backup, Chain, Error, Opener, SourceKind, SummaryProof};
+use store::{Access, Backup, Chain, Error, Opener, SourceKind, SummaryProof};
 
 use crate::args::Take;
 use crate::context::Context;
@@ -69,12 +69,8 @@ impl Parent {
             );
         }
         if let Known::Backup(backup) = &parent.known {
-            let mut files = backup
-                .items()
-                .iter()
-                .filter(|item| item.entry.area == Area::Data && !item.entry.is_in_wal());
-            files
-                .try_for_each(|item| backup.require(item))
+            backup
+                .require_data()
                 .context("the parent cannot be restored, so nothing can build on it")?;
             backup.defects().into_iter().for_each(|defect| context.console.warn(defect.0));
         }
@@ -118,9 +114,9 @@ impl Parent {
     pub fn survey(&self, context: &Context) -> Vec<PathBuf> {
         let Some(backup) = self.backup() else { return Vec::new() };
         let ancestry = backup.ancestry();
-        if let Some(missing) = ancestry.missing {
+        for problem in ancestry.problems {
             context.console.alarm(format!(
-                "the new backup cannot be restored without {missing:?}, an ancestor that was not found; name its place with --search, or take a full backup"
+                "the new backup may be of no use, so consider a full one: {problem}"
             ));
         }
         [backup.directories(), ancestry.directories].concat()

@@ -51,6 +51,8 @@ struct Shared {
     codec: Codec,
     volume_count: AtomicUsize,
     waiting_max: usize,
+    /// Whether the backup can go on when a destination is full.
+    has_spare: bool,
 }
 
 pub struct Writers {
@@ -83,6 +85,7 @@ impl Writers {
             codec: settings.compression.codec(),
             volume_count: AtomicUsize::new(0),
             waiting_max: settings.copies + 1,
+            has_spare: paths.len() > settings.copies,
         });
         // Each destination has a volume even if it never takes a frame, so the recipe's glob holds.
         for destination in 0..paths.len() {
@@ -195,17 +198,24 @@ impl Shared {
     }
 
     fn write(&self, task: &Task<Sealed>, volume: &mut Option<VolumeWriter>) -> blockio::Result<()> {
-        match volume {
+        let volume = match volume {
             Some(volume) => volume,
             None => volume.insert(self.create_volume(task.destination)?),
+        };
+        if self.has_spare {
+            volume.make_room(task.frame.bytes.len())?;
         }
-        .append(&task.frame)
+        volume.append(&task.frame)
     }
 
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
         let name = volume_name(self.volume_count.fetch_add(1, Ordering::Relaxed) + 1, self.codec);
-        let file = self.disk.create(&self.paths[destination].join(&name), self.mode)?;
-        VolumeWriter::new(file, name, destination, self.codec)
+        let path = self.paths[destination].join(&name);
+        let volume =
+            VolumeWriter::new(self.disk.create(&path, self.mode)?, name, destination, self.codec);
+        let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
+        // The backup may go on, and no catalog would list it.
+        ready.or_else(|error| self.disk.remove_file(&path).and(Err(error)))
     }
 
     fn no_room(&self, state: &State) -> Error {
