@@ -13,7 +13,9 @@ mod service;
 mod tests;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -23,6 +25,9 @@ use super::error::describe;
 use keywords::Values;
 pub(super) use security::{Binding, Method, Roots, SslMode, TlsSettings};
 pub(super) use servers::{Server, SocketSettings, Target};
+
+/// For a service file or a password file.
+const FILE_BYTES_MAX: u64 = 16 << 20;
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
@@ -181,6 +186,16 @@ impl Settings {
         parameters.extend(self.session.iter().map(|(name, value)| (*name, &**value)));
         parameters
     }
+}
+
+fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    if File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut contents)? as u64
+        > FILE_BYTES_MAX
+    {
+        return Err(io::Error::other(format!("it has more than {FILE_BYTES_MAX} bytes")));
+    }
+    Ok(contents)
 }
 
 fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {

@@ -19,6 +19,7 @@ async fn connection_strings_and_uris_read_as_in_psql() {
         (r"application_name='a \'b\' \\'user=postgres", Ok(r"a 'b' \")),
         (r"application_name=a\ b'c", Ok("a b'c")),
         ("application_name=a application_name=b", Ok("b")),
+        ("replication=Off connect_timeout=' +9\x0b'", Ok("env")),
         ("application_name=a b", Err("setting 2 has no")),
         ("APPLICATION_NAME=a", Err("unknown connection setting")),
         ("sslmode=Disable", Err("expected one of")),
@@ -51,6 +52,8 @@ async fn service_files_read_as_in_psql() {
     write_private(&home.join("pg_service.conf"), "[s]\napplication_name=system");
     let cases: &[(&[u8], _)] = &[
         (b"# caf\xe9\r\n\r\n  [s] x\r\n\tapplication_name=a b \r\n", Ok("a b")),
+        (b"\x0b[s]\n\x0capplication_name=a\x0b", Ok("a")),
+        (b"\xef\xbb\xbf[s]\napplication_name=a", Ok("system")),
         (b"[s]\napplication_name= 'a' # b", Ok(" 'a' # b")),
         (b"[s]\napplication_name=a\napplication_name=b", Ok("a")),
         (b"[r]\nnonsense\n[s]\n[s]\napplication_name=b", Ok("env")),

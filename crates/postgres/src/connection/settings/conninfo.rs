@@ -129,6 +129,8 @@ fn split_servers(servers: &str) -> Result<(String, String), Problem> {
 }
 
 fn decode(text: &str) -> Result<String, Problem> {
+    // As libpq does from version 18 on. A space that is meant is written %20.
+    let text = text.trim_matches(' ');
     let is_escape = |after: &str| matches!(after.as_bytes(), [a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
     if !text.split('%').skip(1).all(is_escape) {
         return Err(Problem::Uri("\"%\" needs two hexadecimal digits; write it as %25"));

@@ -141,7 +141,7 @@ impl Values {
     }
 
     pub(super) fn integer(&self, keyword: &str) -> Result<Option<i32>, Problem> {
-        let parsed = self.get(keyword).map(|text| text.trim_ascii().parse());
+        let parsed = self.get(keyword).map(|text| text.trim_matches(conninfo::is_space).parse());
         parsed.transpose().map_err(|_| self.invalid(keyword, "a whole number"))
     }
 
@@ -197,8 +197,11 @@ impl Values {
 
     fn refuse_unsupported(&self) -> Result<(), Problem> {
         for (keyword, _, support) in KEYWORDS {
+            // The server reads `replication`, and unlike libpq takes any letter case.
+            let is_same =
+                |a: &str, b| a == b || *keyword == "replication" && a.eq_ignore_ascii_case(b);
             if let (Only(harmless), Some(text)) = (support, self.get(keyword))
-                && !harmless.contains(&text)
+                && !harmless.iter().any(|value| is_same(value, text))
             {
                 let advice = match harmless {
                     [] => "remove it".to_owned(),

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Defaults, Password, Settings, servers};
+use super::{Defaults, Password, Settings, read_file, servers};
 use crate::connection::error::describe;
 
 /// Gives each server its password, if the file has one.
@@ -39,7 +39,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
         Ok(metadata) if metadata.mode() & 0o077 != 0 => {
             Err("others have access to it; run chmod 600 on it".into())
         }
-        Ok(_) => fs::read(path).map_err(|cause| describe(&cause)),
+        Ok(_) => read_file(path).map_err(|cause| describe(&cause)),
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use socket2::TcpKeepalive;
 
+use super::conninfo::is_space;
 use super::{Defaults, Password, Problem, Values};
 
 const DEFAULT_PORT: u16 = 5432;
@@ -72,7 +73,7 @@ pub(super) fn list(values: &Values, defaults: &Defaults) -> Result<Vec<Server>, 
             .map(|list| list.get(index).filter(|text| !text.is_empty()));
         let hostaddr = address.map(|text| text.parse::<IpAddr>()).transpose();
         let hostaddr = hostaddr.map_err(|_| values.invalid("hostaddr", "a numeric address"))?;
-        let port = port.map(|text| text.trim_ascii().parse::<NonZeroU16>()).transpose();
+        let port = port.map(|text| text.trim_matches(is_space).parse::<NonZeroU16>()).transpose();
         let port = port.map_err(|_| values.invalid("port", "a number from 1 to 65535"))?;
         let host = match (host, hostaddr) {
             (Some(host), _) => host,

@@ -1,11 +1,11 @@
 //! Connection service files.
 
 use std::path::{Path, PathBuf};
-use std::{fs, str};
+use std::str;
 
 use super::conninfo::is_space;
 use super::keywords::{self, Pairs};
-use super::{Environment, Problem};
+use super::{Environment, Problem, read_file};
 
 /// libpq has one of these compiled in: Debian's, that of the PGDG RPMs, or most others'.
 const SYSTEM_DIRECTORIES: [&str; 3] = ["/etc/postgresql-common", "/etc/sysconfig/pgsql", "/etc"];
@@ -26,7 +26,7 @@ pub(super) fn load(
     };
     let system = directories.iter().map(|dir| dir.join("pg_service.conf"));
     for path in own.into_iter().chain(system.filter(|path| path.exists())) {
-        let contents = match fs::read(&path) {
+        let contents = match read_file(&path) {
             Ok(contents) => contents,
             Err(cause) => return Err(Problem::ServiceFile { path, cause }),
         };
@@ -40,7 +40,7 @@ pub(super) fn load(
 /// Only the first section called `name` is read, so mistakes elsewhere do no harm.
 pub(super) fn parse(path: &Path, contents: &[u8], name: &str) -> Result<Option<Pairs>, Problem> {
     let header = format!("[{name}]");
-    let lines = contents.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
+    let lines = contents.split(|byte| *byte == b'\n').map(trim);
     let mut lines = lines.zip(1..);
     if !lines.any(|(text, _)| text.starts_with(header.as_bytes())) {
         return Ok(None);
@@ -57,6 +57,12 @@ pub(super) fn parse(path: &Path, contents: &[u8], name: &str) -> Result<Option<P
         })
         .collect::<Result<_, _>>()
         .map(Some)
+}
+
+fn trim(line: &[u8]) -> &[u8] {
+    let is_text = |byte: &u8| !is_space(char::from(*byte));
+    let line = &line[line.iter().position(is_text).unwrap_or(line.len())..];
+    &line[..line.iter().rposition(is_text).map_or(0, |last| last + 1)]
 }
 
 /// A value runs to the end of its line: quotes and `#` are part of it.

@@ -54,6 +54,8 @@ fn servers_are_named_as_they_will_be_tried() {
         ("postgres://[::1]:7,b/d", "[::1]:7, b:1"),
         ("postgresql://%2Frun:7", r#"socket "/run/.s.PGSQL.7""#),
         ("postgresql://a/d?host=b&user=x@y&", "b:1"),
+        ("postgresql:// a : 7 /d? sslmode = disable ", "a:7"),
+        ("postgresql:///d?host=%20a ", " a:1"),
     ] {
         assert_eq!(resolve(&dbname(text), &[]).unwrap().to_string(), expected);
     }
@@ -86,6 +88,12 @@ fn a_bad_setting_is_refused_by_name() {
     let error = resolve(&dbname("d"), &[("PGPORT", "x")]).unwrap_err();
     assert!(error.to_string().contains("port (from PGPORT)"), "{error}");
     resolve(&dbname("gssencmode=prefer sslcompression=0"), &[]).unwrap();
+}
+
+#[test]
+fn a_file_without_end_is_refused() {
+    let error = resolve(&dbname("service=s"), &[("PGSERVICEFILE", "/dev/zero")]).unwrap_err();
+    assert!(error.to_string().contains("more than 16777216 bytes"), "{error}");
 }
 
 #[test]
