@@ -4,6 +4,9 @@ use std::io::{self, BufRead, Read, Write};
 
 use crate::{Codec, Spec};
 
+/// A stream makes its reader keep this much: 128 MiB, which `long` and level 22 need.
+const ZSTD_WINDOW_LOG_MAX: u32 = 27;
+
 /// One zstd frame made by libzstd's own threads, so that `long` can match across pieces.
 pub struct SingleFrame(zstd::stream::write::Encoder<'static, Vec<u8>>);
 
@@ -37,7 +40,11 @@ impl SingleFrame {
 pub fn decode<'a>(codec: Codec, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match codec {
         Codec::None => Box::new(input),
-        Codec::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(input)?),
+        Codec::Zstd => {
+            let mut decoder = zstd::stream::read::Decoder::with_buffer(input)?;
+            decoder.window_log_max(ZSTD_WINDOW_LOG_MAX)?;
+            Box::new(decoder)
+        }
         Codec::Lz4 => Box::new(Lz4Frames(lz4_flex::frame::FrameDecoder::new(input))),
         Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
     })

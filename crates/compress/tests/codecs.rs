@@ -69,6 +69,17 @@ fn libzstd_workers_make_one_frame() {
     assert!(decode_stream(Codec::Zstd, &bytes) == samples().concat());
 }
 
+#[test]
+fn a_zstd_stream_may_ask_for_a_window_of_128_mib_and_no_more() {
+    let read = |window_log: u8| {
+        // Magic, no flags, the window, and a last block of one raw byte.
+        let frame = [0x28, 0xB5, 0x2F, 0xFD, 0, (window_log - 10) << 3, 9, 0, 0, b'x'];
+        std::io::read_to_string(stream::decode(Codec::Zstd, &frame[..]).unwrap())
+    };
+    assert_eq!(read(27).unwrap(), "x");
+    assert!(read(28).unwrap_err().to_string().contains("too much memory"));
+}
+
 proptest! {
     #[test]
     fn a_damaged_frame_never_panics_or_spoils_the_decoder(input in "[ab ]{1,3000}", at: usize, byte: u8) {

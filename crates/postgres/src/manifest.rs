@@ -21,7 +21,17 @@ use crate::{Lsn, SystemIdentifier, Timeline};
 
 pub use writer::Writer;
 
+/// The most WAL ranges that a backup may have. It has one for each timeline that it spans.
+pub const WAL_RANGES_MAX: usize = 1000;
 const PATH_BYTES_MAX: usize = 4096;
+/// The size leaves room for that many files with the longest checksum and paths of 400 bytes.
+const LIMITS: Limits = Limits { files: 100_000_000, bytes: 64 << 30 };
+
+#[derive(Clone, Copy, Debug)]
+struct Limits {
+    files: usize,
+    bytes: u64,
+}
 
 /// One regular file of a backup.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,7 +105,7 @@ impl Manifest {
     /// Every path in the result stays inside the directory that it is joined to.
     /// The input needs no buffering.
     pub fn parse(mut input: impl io::Read) -> Result<Self> {
-        parser::parse(&mut input)
+        parser::parse(&mut input, LIMITS)
     }
 
     /// Where recovery begins, unless the manifest names no WAL.

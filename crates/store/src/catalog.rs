@@ -4,19 +4,36 @@
 //! before it, and a `piece` line to the `entry` line before it. Neither has an offset: frames
 //! fill their volume, and pieces their file, in order and without gaps.
 
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, Read, Write};
 
 use blockio::Crc;
+use compress::Codec;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, HashRange, path};
+use crate::{Entry, HashRange, Record, path};
 
 /// Two paths of the greatest length, each byte escaped, with room to spare.
 const LINE_BYTES_MAX: u64 = 64 << 10;
-const ENTRIES_MAX: usize = 100_000_000;
-/// At 4 MiB each, 400 TiB.
-const FRAMES_MAX: usize = 100_000_000;
+/// A piece or a frame holds up to 4 MiB, so the counts allow for about 400 TiB.
+const COUNTS_MAX: Counts =
+    Counts { volumes: 1_000_000, frames: 100_000_000, entries: 100_000_000, pieces: 200_000_000 };
+/// The text may be this many times as long as the stored bytes read so far, plus the allowance.
+/// A usual catalog expands 10 to 30 times.
+const EXPANSION_MAX: u64 = 200;
+const EXPANSION_ALLOWANCE_BYTES: u64 = 8 << 20;
+/// The text is compressed in sections, each padded if need be, so that we never write a catalog
+/// that we would refuse.
+const SECTION_BYTES: usize = 4 << 20;
+const _: () = assert!(SECTION_BYTES as u64 + LINE_BYTES_MAX <= EXPANSION_ALLOWANCE_BYTES);
+/// Starts a zstd frame that decoders pass over.
+const SKIPPABLE_MAGIC: u32 = 0x184D_2A50;
+/// As for any file name in Linux.
+const NAME_BYTES_MAX: usize = 255;
 /// Four times what we write. It bounds what a reader allocates for one frame.
 pub const FRAME_BYTES_MAX: u32 = 16 << 20;
 
@@ -95,15 +112,44 @@ enum Line<'a> {
     Piece(StoredPiece),
 }
 
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    volumes: usize,
+    frames: usize,
+    entries: usize,
+    pieces: usize,
+}
+
+impl Counts {
+    fn add(&mut self, line: &Line<'_>, limits: Self) -> io::Result<()> {
+        let (count, limit, what) = match line {
+            Line::Volume(_) => (&mut self.volumes, limits.volumes, "volumes"),
+            Line::Frame(_) => (&mut self.frames, limits.frames, "frames"),
+            Line::Entry(_) => (&mut self.entries, limits.entries, "entries"),
+            Line::Piece(_) => (&mut self.pieces, limits.pieces, "pieces"),
+        };
+        *count += 1;
+        if *count > limit {
+            return Err(io::Error::other(format!("it has more than {limit} {what}")));
+        }
+        Ok(())
+    }
+}
+
 pub fn write<'a>(
-    out: impl Write,
+    mut out: impl Write,
     volumes: &[Volume],
     entries: impl Iterator<Item = &'a Cataloged>,
 ) -> io::Result<()> {
-    let mut out = BufWriter::new(zstd::Encoder::new(out, 3)?);
+    let (mut section, mut counts) = (Vec::new(), Counts::default());
     let mut put = |line: Line<'_>| {
-        serde_json::to_writer(&mut out, &line)?;
-        out.write_all(b"\n")
+        counts.add(&line, COUNTS_MAX)?;
+        if section.len() >= SECTION_BYTES {
+            write_section(&mut out, &section)?;
+            section.clear();
+        }
+        serde_json::to_writer(&mut section, &line)?;
+        section.write_all(b"\n")
     };
     for volume in volumes {
         put(Line::Volume(Cow::Borrowed(volume)))?;
@@ -113,15 +159,41 @@ pub fn write<'a>(
         put(Line::Entry(Cow::Borrowed(entry)))?;
         entry.pieces.iter().try_for_each(|piece| put(Line::Piece(*piece)))?;
     }
-    out.into_inner().map_err(io::IntoInnerError::into_error)?.finish()?.flush()
+    write_section(&mut out, &section)?;
+    out.flush()
+}
+
+fn write_section(out: &mut impl Write, text: &[u8]) -> io::Result<()> {
+    let mut stored = zstd::bulk::compress(text, 3)?;
+    let padding = text.len().div_ceil(EXPANSION_MAX as usize).saturating_sub(stored.len());
+    if padding > 0 {
+        stored.extend([SKIPPABLE_MAGIC, padding as u32].map(u32::to_le_bytes).as_flattened());
+        stored.resize(stored.len() + padding, 0);
+    }
+    out.write_all(&stored)
+}
+
+struct Counting<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Counting<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|read| self.1.set(self.1.get() + *read as u64))
+    }
 }
 
 pub fn read(input: impl Read) -> io::Result<Catalog> {
-    let mut input = BufReader::new(zstd::Decoder::new(input)?);
-    let (mut catalog, mut line, mut small_lines) = (Catalog::default(), Vec::new(), 0);
+    read_within(input, COUNTS_MAX)
+}
+
+fn read_within(input: impl Read, limits: Counts) -> io::Result<Catalog> {
+    let (stored_bytes, mut text_bytes) = (Cell::new(0), 0);
+    let stored = BufReader::with_capacity(128 << 10, Counting(input, &stored_bytes));
+    let mut input = BufReader::new(compress::stream::decode(Codec::Zstd, stored)?);
+    let (mut catalog, mut line, mut counts) = (Catalog::default(), Vec::new(), Counts::default());
     loop {
         line.clear();
         if (&mut input).take(LINE_BYTES_MAX).read_until(b'\n', &mut line)? == 0 {
+            catalog.check_frames().map_err(io::Error::other)?;
             return Ok(catalog);
         }
         if line.last() != Some(&b'\n') {
@@ -129,14 +201,16 @@ pub fn read(input: impl Read) -> io::Result<Catalog> {
                 "a line is cut short, or longer than {LINE_BYTES_MAX} bytes"
             )));
         }
-        let line = serde_json::from_slice(&line)?;
-        small_lines += usize::from(!matches!(line, Line::Entry(_)));
-        catalog.add(line).map_err(io::Error::other)?;
-        if catalog.entries.len() > ENTRIES_MAX || small_lines > 2 * FRAMES_MAX {
+        text_bytes += line.len() as u64;
+        if text_bytes > EXPANSION_ALLOWANCE_BYTES + EXPANSION_MAX * stored_bytes.get() {
             return Err(io::Error::other(format!(
-                "it has more than {ENTRIES_MAX} entries or frames"
+                "it expands to more than {EXPANSION_MAX} times its size"
             )));
         }
+        let line = serde_json::from_slice(&line)
+            .map_err(|error| io::Error::other(crate::record::describe_json_error(&error)))?;
+        counts.add(&line, limits)?;
+        catalog.add(line).map_err(io::Error::other)?;
     }
 }
 
@@ -144,7 +218,10 @@ impl Catalog {
     fn add(&mut self, line: Line<'_>) -> Result<(), String> {
         match line {
             Line::Volume(volume) => {
-                if volume.name.contains(['/', '\0']) || !path::is_inside(volume.name.as_ref()) {
+                if volume.name.len() > NAME_BYTES_MAX
+                    || volume.name.contains(['/', '\0'])
+                    || !path::is_inside(volume.name.as_ref())
+                {
                     return Err(format!("{:?} is no name for a volume", volume.name));
                 }
                 self.volumes.push(volume.into_owned());
@@ -174,82 +251,25 @@ impl Catalog {
         }
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::ffi::OsStr;
-    use std::os::unix::ffi::OsStrExt;
-
-    use blockio::Mode;
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::{Attributes, Kind};
-
-    fn sample() -> Catalog {
-        let attributes =
-            Attributes { mode: Mode(0o600), user: 1, group: 2, modified: -3, nanoseconds: 4 };
-        let entry = |path: &[u8], kind, pieces| {
-            let entry = Entry::new(OsStr::from_bytes(path), kind, attributes);
-            Cataloged { entry, crc: Some(Crc(5)), hashes: None, pieces }
-        };
-        let frame =
-            Frame { number: Some(FrameNumber(0)), bytes: 10, decoded_bytes: 20, crc: Crc(6) };
-        let piece = StoredPiece { frame: FrameNumber(0), at: 1, bytes: 7, crc: Crc(5) };
-        Catalog {
-            volumes: vec![Volume {
-                name: "volume-0001.tar".into(),
-                destination: 0,
-                frames: vec![frame],
-            }],
-            entries: vec![
-                entry(b"a", Kind::Directory, vec![]),
-                entry(b"a/line\nbreak", Kind::Symlink(OsStr::from_bytes(b"\xfe").into()), vec![]),
-                entry(b"b\xff", Kind::file(7), vec![piece]),
-            ],
+    /// Without these two rules, a short catalog could make a reader go over one frame without end.
+    fn check_frames(&self) -> Result<(), String> {
+        let frames = self.volumes.iter().flat_map(|volume| &volume.frames);
+        let mut room: Vec<_> =
+            frames.filter_map(|frame| Some((frame.number?, frame.decoded_bytes))).collect();
+        room.sort_unstable();
+        let copies_max = Record::DESTINATIONS_MAX;
+        if room.chunk_by(|a, b| a.0 == b.0).any(|copies| copies.len() > copies_max) {
+            return Err(format!("a frame has more than {copies_max} copies"));
         }
-    }
-
-    fn encoded(catalog: &Catalog) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        write(&mut bytes, &catalog.volumes, catalog.entries.iter()).unwrap();
-        bytes
-    }
-
-    fn read_text(text: &[u8]) -> io::Result<Catalog> {
-        read(&zstd::encode_all(text, 1).unwrap()[..])
-    }
-
-    #[test]
-    fn reads_what_it_wrote() {
-        assert_eq!(read(&encoded(&sample())[..]).unwrap(), sample());
-    }
-
-    #[test]
-    fn refuses_what_is_beyond_its_limits() {
-        let volume = r#"{"volume":{"name":"v","destination":0}}"#;
-        let huge_frame = r#"{"frame":{"number":0,"bytes":1,"decoded_bytes":4000000000,"crc":0}}"#;
-        for (text, complaint) in [
-            (format!("{volume}\n{huge_frame}\n"), "larger than the limit"),
-            (volume.replace("\"v\"", "\"../v\"") + "\n", "no name for a volume"),
-            (" ".repeat(1 << 20), "longer than"),
-            (format!("{{\"entry\":{{\"x\":{}\n", "[".repeat(1000)), "recursion limit"),
-        ] {
-            let message = read_text(text.as_bytes()).unwrap_err().to_string();
-            assert!(message.contains(complaint), "{message}");
+        room.dedup_by_key(|(number, _)| *number);
+        for piece in self.entries.iter().flat_map(|entry| &entry.pieces) {
+            let at = room.binary_search_by_key(&piece.frame, |(number, _)| *number);
+            let left = &mut room[at.map_err(|_| "a piece lies in a frame that is not listed")?].1;
+            *left = left
+                .checked_sub(piece.bytes)
+                .ok_or("a frame's pieces add up to more than it holds")?;
         }
-    }
-
-    proptest! {
-        #[test]
-        fn whatever_it_accepts_it_can_write_again(edits: Vec<(usize, u8)>, count in 1..4usize) {
-            let mut text = zstd::decode_all(&encoded(&sample())[..]).unwrap();
-            let length = text.len();
-            edits.iter().take(count).for_each(|(at, byte)| text[at % length] = *byte);
-            if let Ok(catalog) = read_text(&text) {
-                prop_assert_eq!(read(&encoded(&catalog)[..]).unwrap(), catalog);
-            }
-        }
+        Ok(())
     }
 }

@@ -1,34 +1,51 @@
 //! Paths in stored JSON: a string, or `{"hex": …}` for one that is not UTF-8.
 
 use std::ffi::OsString;
+use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The longest path or link target that a backup may hold, as for Linux itself.
 pub const BYTES_MAX: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-enum Stored {
-    Text(String),
-    Bytes { hex: String },
+struct Encoded {
+    hex: String,
+}
+
+/// An untagged enum would first copy whatever stands there, however large.
+struct EitherSpelling;
+
+impl<'de> Visitor<'de> for EitherSpelling {
+    type Value = Vec<u8>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a path")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Vec<u8>, E> {
+        Ok(text.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<u8>, A::Error> {
+        hex::decode(Encoded::deserialize(MapAccessDeserializer::new(map))?.hex)
+            .map_err(A::Error::custom)
+    }
 }
 
 pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     match path.to_str() {
         Some(text) => serializer.serialize_str(text),
-        None => Stored::Bytes { hex: hex::encode(bytes(path)) }.serialize(serializer),
+        None => Encoded { hex: hex::encode(bytes(path)) }.serialize(serializer),
     }
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
-    use serde::de::Error;
-    let bytes = match Stored::deserialize(deserializer)? {
-        Stored::Text(text) => text.into_bytes(),
-        Stored::Bytes { hex } => hex::decode(hex).map_err(D::Error::custom)?,
-    };
+    let bytes = deserializer.deserialize_any(EitherSpelling)?;
     if bytes.len() > BYTES_MAX || bytes.contains(&0) {
         return Err(D::Error::custom(format!("a path holds NUL or more than {BYTES_MAX} bytes")));
     }

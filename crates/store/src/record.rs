@@ -2,22 +2,29 @@
 //!
 //! Both are JSON whose last line holds the SHA-256 of all lines before it.
 
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
+use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk};
 use compress::Codec;
 use jiff::Timestamp;
-use postgres::manifest::{Digest, WalRange};
+use postgres::manifest::{Digest, WAL_RANGES_MAX, WalRange};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Error, Format, Permissions, Result};
 
 /// The version of everything that pbackup stores.
 pub const FORMAT_VERSION: u32 = 1;
 const BYTES_MAX: usize = 16 << 20;
+/// Ten times what combining keeps.
+const ALARMS_MAX: usize = 10_000;
+const MESSAGE_CHARS_MAX: usize = 200;
 
 /// Names one backup: the time at which its writing began, and a random part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,10 +79,16 @@ pub struct Record {
     /// Their size before compression.
     pub bytes: u64,
     /// Where it was written.
+    #[serde(deserialize_with = "at_most::<{ Record::DESTINATIONS_MAX }, _, _>")]
     pub destinations: Vec<Destination>,
     pub(crate) manifest_checksum: Digest,
     pub(crate) manifest_sha256: Digest,
     pub(crate) catalog_sha256: Digest,
+}
+
+impl Record {
+    /// The most destinations that a backup may have.
+    pub const DESTINATIONS_MAX: usize = 1000;
 }
 
 /// What a backup was taken from. Combining keeps the newest input's.
@@ -100,6 +113,7 @@ pub struct Origin {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
     /// What a person should know before relying on it: damaged pages, files that changed.
+    #[serde(deserialize_with = "at_most::<ALARMS_MAX, _, _>")]
     pub alarms: Vec<String>,
 }
 
@@ -162,6 +176,7 @@ pub struct ClusterFacts {
     /// Where it becomes consistent.
     pub end_lsn: Lsn,
     /// The WAL between the two, by timeline, as in the manifest.
+    #[serde(deserialize_with = "at_most::<WAL_RANGES_MAX, _, _>")]
     pub wal_ranges: Vec<WalRange>,
     /// Whether that WAL is in the backup.
     pub wal_included: bool,
@@ -195,11 +210,72 @@ pub(crate) struct Begin {
     pub id: BackupId,
     /// Which of `destinations` this directory is.
     pub destination: usize,
+    #[serde(deserialize_with = "at_most::<{ Record::DESTINATIONS_MAX }, _, _>")]
     pub destinations: Vec<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place(#[serde(with = "crate::path")] pub PathBuf);
+
+/// Reads a list, and stops at the first item too many.
+fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> std::result::Result<Vec<T>, D::Error> {
+    struct List<T>(usize, PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(
+            self,
+            mut list: A,
+        ) -> std::result::Result<Vec<T>, A::Error> {
+            let mut items = Vec::new();
+            while let Some(item) = list.next_element()? {
+                if items.len() == self.0 {
+                    let limit = format!("a list has more than {} items", self.0);
+                    return Err(serde::de::Error::custom(limit));
+                }
+                items.push(item);
+            }
+            Ok(items)
+        }
+    }
+    deserializer.deserialize_seq(List(MAX, PhantomData))
+}
+
+/// serde repeats an unknown name as it is, at any length and with its control characters.
+pub(crate) fn describe_json_error(error: &serde_json::Error) -> String {
+    let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+    error.to_string().chars().take(MESSAGE_CHARS_MAX).map(show).collect()
+}
+
+/// A file that ends in its own checksum.
+pub(crate) trait Sealed: DeserializeOwned {
+    /// How its fields disagree, if they do.
+    fn contradiction(&self) -> Option<&'static str>;
+}
+
+impl Sealed for Record {
+    fn contradiction(&self) -> Option<&'static str> {
+        if !(1..=self.destinations.len()).contains(&self.copies) {
+            return Some("its number of copies does not fit its destinations");
+        }
+        // One decides what a backup may hold, and the other how that is written.
+        ((self.origin.kind == SourceKind::Directory) != self.origin.cluster.is_none())
+            .then_some("it describes both a cluster and an ordinary directory")
+    }
+}
+
+impl Sealed for Begin {
+    fn contradiction(&self) -> Option<&'static str> {
+        (self.destination >= self.destinations.len()).then_some("it is none of its destinations")
+    }
+}
 
 pub(crate) fn seal(value: &impl Serialize) -> Vec<u8> {
     let text = serde_json::to_string_pretty(value).expect("our types always serialize");
@@ -211,11 +287,11 @@ fn last_line(body: &[u8]) -> String {
     format!("  \"checksum\": \"{}\"}}\n", Digest::of(body))
 }
 
-pub(crate) fn read_sealed<T: DeserializeOwned>(disk: &Disk, path: &Path) -> Result<T> {
+pub(crate) fn read_sealed<T: Sealed>(disk: &Disk, path: &Path) -> Result<T> {
     unseal(&disk.read(path, BYTES_MAX)?, path)
 }
 
-fn unseal<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T> {
+fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         format_version: u32,
@@ -226,59 +302,20 @@ fn unseal<T: DeserializeOwned>(bytes: &[u8], path: &Path) -> Result<T> {
         return Err(Error::damaged(path, "its checksum does not match"));
     }
     let too_new = |what| Err(Error::TooNew { path: path.to_owned(), what });
-    match serde_json::from_slice(bytes).map_err(|error| Error::damaged(path, error))? {
+    let malformed = |error| Error::damaged(path, describe_json_error(&error));
+    match serde_json::from_slice(bytes).map_err(malformed)? {
         Versioned { format_version, .. } if format_version != FORMAT_VERSION => too_new(format!(
             "it has format version {format_version}, and this one reads {FORMAT_VERSION}"
         )),
         Versioned { codec: Some(name), .. }
             if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
         {
+            let name = &name[..name.floor_char_boundary(MESSAGE_CHARS_MAX)];
             too_new(format!("this one lacks the codec {name:?}"))
         }
-        _ => serde_json::from_slice(bytes).map_err(|error| Error::damaged(path, error)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn begin() -> Begin {
-        let destinations = vec![Place("/mnt/a".into())];
-        Begin {
-            format_version: FORMAT_VERSION,
-            id: BackupId::generate(),
-            destination: 0,
-            destinations,
-        }
-    }
-
-    #[test]
-    fn every_flipped_bit_and_every_cut_is_noticed() {
-        let (begin, path) = (begin(), Path::new("begin"));
-        let sealed = seal(&begin);
-        assert_eq!(unseal::<Begin>(&sealed, path).unwrap(), begin);
-        for at in 0..sealed.len() {
-            assert!(unseal::<Begin>(&sealed[..at], path).is_err());
-            for bit in 0..8 {
-                let mut damaged = sealed.clone();
-                damaged[at] ^= 1 << bit;
-                assert!(unseal::<Begin>(&damaged, path).is_err());
-            }
-        }
-    }
-
-    #[test]
-    fn a_newer_version_or_codec_is_refused_by_name() {
-        for (value, name) in [
-            (json!({"format_version": 2}), "format version 2"),
-            (json!({"format_version": 1, "codec": "brotli"}), "codec \"brotli\""),
-        ] {
-            let message =
-                unseal::<Record>(&seal(&value), Path::new("record")).unwrap_err().to_string();
-            assert!(message.contains("newer pbackup") && message.contains(name), "{message}");
+        _ => {
+            let value: T = serde_json::from_slice(bytes).map_err(malformed)?;
+            value.contradiction().map_or(Ok(value), |what| Err(Error::damaged(path, what)))
         }
     }
 }

@@ -28,10 +28,11 @@ pub(super) struct Lexer<'a> {
     /// Has seen exactly the `hashed_bytes` that came before the window.
     hasher: Sha256,
     hashed_bytes: u64,
+    bytes_max: u64,
 }
 
 impl<'a> Lexer<'a> {
-    pub(super) fn new(input: &'a mut dyn Read) -> Self {
+    pub(super) fn new(input: &'a mut dyn Read, bytes_max: u64) -> Self {
         Self {
             input,
             input_ended: false,
@@ -39,6 +40,7 @@ impl<'a> Lexer<'a> {
             cursor: 0,
             hasher: Sha256::new(),
             hashed_bytes: 0,
+            bytes_max,
         }
     }
 
@@ -60,6 +62,11 @@ impl<'a> Lexer<'a> {
         let read = (&mut self.input).take(READ_BYTES as u64).read_to_end(&mut self.window);
         let count = read.map_err(|error| invalid!("cannot read the manifest: {error}"))?;
         self.input_ended = count < READ_BYTES;
+        require!(
+            self.hashed_bytes + self.window.len() as u64 <= self.bytes_max,
+            "the manifest is over {} bytes long",
+            self.bytes_max
+        );
         Ok(())
     }
 

@@ -10,15 +10,11 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 
 use super::lexer::Lexer;
-use super::{Digest, File, Manifest, WalRange, check_path};
+use super::{Digest, File, Limits, Manifest, WAL_RANGES_MAX, WalRange, check_path};
 use crate::checksum::{Algorithm, Checksum};
 use crate::decode::decimal;
 use crate::error::{Result, invalid, quoted, require};
 use crate::{SystemIdentifier, Timeline};
-
-const FILES_MAX: usize = 100_000_000;
-/// There is one range for each timeline that the backup spans.
-const WAL_RANGES_MAX: usize = 100_000;
 
 const OBJECT: [u8; 2] = *b"{}";
 const ARRAY: [u8; 2] = *b"[]";
@@ -39,10 +35,10 @@ struct TopLevel {
     checksum: Option<Digest>,
 }
 
-pub(super) fn parse(input: &mut dyn Read) -> Result<Manifest> {
-    let mut lexer = Lexer::new(input);
+pub(super) fn parse(input: &mut dyn Read, limits: Limits) -> Result<Manifest> {
+    let mut lexer = Lexer::new(input, limits.bytes);
     let mut top = TopLevel::default();
-    let outcome = lexer.list(OBJECT, |lexer| top.read_member(lexer));
+    let outcome = lexer.list(OBJECT, |lexer| top.read_member(lexer, limits.files));
     outcome.map_err(|error| invalid!("{error} (at byte {})", lexer.offset()))?;
 
     let checksum = needed(top.checksum, "Manifest-Checksum")?;
@@ -74,7 +70,7 @@ pub(super) fn parse(input: &mut dyn Read) -> Result<Manifest> {
 }
 
 impl TopLevel {
-    fn read_member(&mut self, lexer: &mut Lexer) -> Result<()> {
+    fn read_member(&mut self, lexer: &mut Lexer, files_max: usize) -> Result<()> {
         let key = lexer.key(TOP_KEYS)?;
         require!(
             self.version.is_some() || key == VERSION_KEY,
@@ -89,7 +85,7 @@ impl TopLevel {
                 set(&mut self.version, key, version.ok_or_else(unknown)?)
             }
             "System-Identifier" => set(&mut self.system_identifier, key, lexer.scalar()?.parse()?),
-            "Files" => set(&mut self.files, key, array(lexer, key, FILES_MAX, file)?),
+            "Files" => set(&mut self.files, key, array(lexer, key, files_max, file)?),
             "WAL-Ranges" => {
                 set(&mut self.wal_ranges, key, array(lexer, key, WAL_RANGES_MAX, wal_range)?)
             }

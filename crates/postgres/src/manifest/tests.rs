@@ -143,6 +143,20 @@ fn endless_input_is_refused() {
 }
 
 #[test]
+fn its_size_and_its_lists_are_limited() {
+    let text = sealed(BODY);
+    let (parse, bytes) = (|limits| parser::parse(&mut &text[..], limits), text.len() as u64);
+    parse(Limits { files: 2, bytes }).unwrap();
+    assert_refused(parse(Limits { files: 1, bytes }), "\"Files\" has over 1 entries");
+    assert_refused(parse(Limits { files: 2, bytes: bytes - 1 }), "bytes long");
+
+    let with_ranges =
+        |count| Manifest::parse(&render(None, &[], &vec![range(1, 2, 3); count]).0[..]);
+    assert_eq!(with_ranges(1000).unwrap().wal_ranges.len(), 1000);
+    assert_refused(with_ranges(1001), "\"WAL-Ranges\" has over 1000 entries");
+}
+
+#[test]
 fn a_read_error_keeps_its_message() {
     struct Failing;
     impl Read for Failing {

@@ -1,5 +1,9 @@
 //! Going through a tar archive that has no index.
 
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -22,12 +26,19 @@ use crate::{Attributes, Entry, Error, Kind, Result};
 const CHUNK_BYTES: usize = 1 << 20;
 /// Tools pad an archive to their blocking factor; more than this after its end is not padding.
 const TRAILING_BYTES_MAX: u64 = 64 << 20;
-const MEMBERS_MAX: usize = 100_000_000;
+/// A manifest lists neither directories nor WAL. Beside one such member for each file that it does
+/// list, this allows for 8 TB of WAL in segments of the usual size.
+const UNLISTED_MEMBERS_MAX: usize = 1_000_000;
+/// The largest WAL segment. A compressed member is unpacked beyond this only if the manifest agrees.
+const UNLISTED_BYTES_MAX: u64 = 1 << 30;
 
 pub struct Scanner<'a> {
     opener: &'a Opener,
     manifest: &'a Manifest,
     items: Vec<Item>,
+    /// Each path so far, with the directories that it implies, and whether it is a file.
+    seen: HashMap<PathBuf, bool>,
+    unlisted_left: usize,
     tablespace_map: Vec<u8>,
     /// The scratch file, and how much of it is used.
     scratch: Option<(Arc<File>, u64)>,
@@ -63,6 +74,8 @@ impl<'a> Scanner<'a> {
             opener,
             manifest,
             items: Vec::new(),
+            seen: HashMap::new(),
+            unlisted_left: UNLISTED_MEMBERS_MAX + manifest.files.len(),
             tablespace_map: Vec::new(),
             scratch: None,
             chunk: vec![0; CHUNK_BYTES],
@@ -96,19 +109,15 @@ impl<'a> Scanner<'a> {
             if block == [0; TAR_BLOCK_BYTES] {
                 break;
             }
-            let Some(entry) = parse_header(&block, archive).map_err(broken)? else { continue };
+            let entry = parse_header(&block, archive).map_err(broken)?;
+            self.admit(entry.as_ref(), codec).map_err(|detail| Error::damaged(path, detail))?;
+            let Some(entry) = entry else { continue };
             let place = if entry.file().is_some() {
                 self.take_content(&entry, &mut input, path)?
             } else {
                 Place::Tree
             };
             self.items.push(Item::new(entry, place));
-            if self.items.len() > MEMBERS_MAX {
-                return Err(Error::damaged(
-                    path,
-                    format!("it has more than {MEMBERS_MAX} members"),
-                ));
-            }
         }
         // The codec's own checksum comes last.
         if let Input::Decoded(stream) = input
@@ -117,6 +126,37 @@ impl<'a> Scanner<'a> {
         {
             return Err(Error::damaged(path, "it goes on after its end"));
         }
+        Ok(())
+    }
+
+    /// Holds the archives to what the manifest makes plausible, since a few compressed bytes can
+    /// stand for any number of members. `entry` is absent for a member that is passed over.
+    fn admit(&mut self, entry: Option<&Entry>, codec: Codec) -> std::result::Result<(), String> {
+        let mut unlisted = 1;
+        if let Some(entry) = entry {
+            let (path, is_file) = (&entry.path, entry.file().is_some());
+            let listed = self.manifest.find(path).filter(|_| is_file);
+            let size_max = listed.map_or(0, |listed| listed.size).max(UNLISTED_BYTES_MAX);
+            if codec != Codec::None && entry.size() > size_max {
+                return Err(format!(
+                    "{path:?} has {} bytes, far more than the manifest says",
+                    entry.size()
+                ));
+            }
+            if self.seen.insert(path.clone(), is_file) == Some(true) {
+                return Err(format!("it holds {path:?} twice"));
+            }
+            let parents = path.ancestors().skip(1);
+            let implied: Vec<_> =
+                parents.take_while(|path| !self.seen.contains_key(*path)).collect();
+            unlisted = implied.len() + usize::from(listed.is_none());
+            self.seen.extend(implied.into_iter().map(|path| (path.to_owned(), false)));
+        }
+        self.unlisted_left = self.unlisted_left.checked_sub(unlisted).ok_or_else(|| {
+            format!(
+                "it has more than {UNLISTED_MEMBERS_MAX} members that the manifest does not list"
+            )
+        })?;
         Ok(())
     }
 
