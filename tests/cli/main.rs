@@ -7,6 +7,7 @@ mod chains;
 mod copy_methods;
 mod directory;
 mod formats;
+mod hostile;
 mod online;
 mod refusals;
 mod reporting;
