@@ -15,7 +15,7 @@ use blockio::Crc;
 use compress::Codec;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, HashRange, Record, path};
+use crate::{Area, Entry, HashRange, Record, path};
 
 /// Two paths of the greatest length, each byte escaped, with room to spare.
 const LINE_BYTES_MAX: u64 = 64 << 10;
@@ -238,6 +238,7 @@ impl Catalog {
                 if self.entries.last().is_some_and(|last| last.entry.key() >= entry.entry.key()) {
                     return Err(format!("{:?} is listed twice or out of order", entry.entry.path));
                 }
+                self.check_place(&entry.entry)?;
                 self.entries.push(entry.into_owned());
             }
             Line::Piece(piece) => {
@@ -248,6 +249,21 @@ impl Catalog {
                 }
                 self.entries.last_mut().ok_or("a piece has no entry")?.pieces.push(piece);
             }
+        }
+        Ok(())
+    }
+
+    /// A reader would otherwise make up the directories above it, thousands for one line.
+    fn check_place(&self, entry: &Entry) -> Result<(), String> {
+        let Some(parent) = entry.path.parent() else { return Ok(()) };
+        if !path::is_inside(&entry.path) {
+            return Err(format!("the path {:?} leads outside the backup", entry.path));
+        }
+        let key = (entry.area, parent);
+        let is_listed =
+            || self.entries.binary_search_by(|other| other.entry.key().cmp(&key)).is_ok();
+        if entry.area == Area::Data && parent != "" && !is_listed() {
+            return Err(format!("the directory of {:?} is not listed", entry.path));
         }
         Ok(())
     }

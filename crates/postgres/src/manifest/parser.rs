@@ -16,6 +16,9 @@ use crate::decode::decimal;
 use crate::error::{Result, invalid, quoted, require};
 use crate::{SystemIdentifier, Timeline};
 
+/// Beside one for each file. A reader keeps them all, and one path can imply two thousand.
+const DIRECTORIES_MAX: usize = 100_000;
+
 const OBJECT: [u8; 2] = *b"{}";
 const ARRAY: [u8; 2] = *b"[]";
 
@@ -61,12 +64,26 @@ pub(super) fn parse(input: &mut dyn Read, limits: Limits) -> Result<Manifest> {
             quoted(path.as_bytes())
         );
     }
+    require!(
+        count_directories(&files) <= files.len() + DIRECTORIES_MAX,
+        "its paths imply over {DIRECTORIES_MAX} more directories than it has files"
+    );
     Ok(Manifest {
         system_identifier: top.system_identifier,
         files,
         wal_ranges: top.wal_ranges.unwrap_or_default(),
         checksum,
     })
+}
+
+fn count_directories(sorted: &[File]) -> usize {
+    let (mut count, mut previous) = (0, &[][..]);
+    for path in sorted.iter().map(|file| file.path.as_os_str().as_bytes()) {
+        let shared = path.iter().zip(previous).take_while(|(left, right)| left == right).count();
+        count += path[shared..].iter().filter(|byte| **byte == b'/').count();
+        previous = path;
+    }
+    count
 }
 
 impl TopLevel {

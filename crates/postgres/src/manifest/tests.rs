@@ -157,6 +157,16 @@ fn its_size_and_its_lists_are_limited() {
 }
 
 #[test]
+fn deep_paths_imply_a_limited_number_of_directories() {
+    let deep = "d/".repeat(2000);
+    let parse = |path: &dyn Fn(u32) -> String| {
+        Manifest::parse(&render(None, &Vec::from_iter((0..60).map(path).map(file)), &[]).0[..])
+    };
+    assert_eq!(parse(&|number| format!("{deep}{number}")).unwrap().files.len(), 60);
+    assert_refused(parse(&|number| format!("{number}/{deep}f")), "more directories than");
+}
+
+#[test]
 fn a_read_error_keeps_its_message() {
     struct Failing;
     impl Read for Failing {

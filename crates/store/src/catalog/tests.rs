@@ -69,6 +69,8 @@ fn refuses_what_is_beyond_its_limits() {
         (" ".repeat(1 << 20), "longer than"),
         (format!("{{\"entry\":{{\"x\":{}\n", "[".repeat(128)), "recursion limit"),
         (entry_line(&"x".repeat(4097)), "more than 4096 bytes"),
+        (a.clone() + &entry_line("a/b/c"), "the directory of \"a/b/c\" is not listed"),
+        (entry_line("../a"), "leads outside"),
         (a.repeat(2), "twice or out of order"),
         (b + &a, "twice or out of order"),
         ([VOLUME, &FRAME.repeat(1001)].concat(), "more than 1000 copies"),
