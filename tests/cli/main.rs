@@ -12,6 +12,7 @@ mod directory;
 mod faults;
 mod formats;
 mod histories;
+mod hostile;
 mod online;
 mod refusals;
 mod reporting;

@@ -8,7 +8,7 @@ use blockio::in_parallel;
 use compress::{Codec, Spec};
 use postgres::tablespace::{self, Tablespace};
 use store::sink::{self, Sink, Written};
-use store::{Destination, Entry, Format, Kind, Outputs, Permissions, SourceKind};
+use store::{Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::args::{Usage, Writing};
 use crate::context::Context;
@@ -46,6 +46,9 @@ impl<'a> Output<'a> {
             Format::Plain | Format::Tar if outputs > 1 || copies > 1 => Some(format!(
                 "the {format} format is one directory; only -F striped takes several -o, or --copies"
             )),
+            _ if outputs > Record::DESTINATIONS_MAX => {
+                Some(format!("a backup has at most {} destinations", Record::DESTINATIONS_MAX))
+            }
             _ if copies > outputs => Some(format!(
                 "--copies {copies} needs {copies} destinations, and -o names {outputs}"
             )),

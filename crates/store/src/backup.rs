@@ -315,6 +315,11 @@ impl Backup {
         self.overview.defects()
     }
 
+    /// Whether our record or catalog is damaged, which leaves only the manifest's checksums.
+    pub fn has_lost_metadata(&self) -> bool {
+        self.overview.has_lost_metadata
+    }
+
     /// How many bytes were read for which the backup has no checksum.
     pub fn unverified_bytes(&self) -> u64 {
         self.unverified_bytes.load(Ordering::Relaxed)

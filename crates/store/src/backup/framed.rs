@@ -143,8 +143,9 @@ impl Volumes {
     ) -> Result<()> {
         let decoded_bytes = self.copies_of(piece.frame)[0].frame.decoded_bytes;
         if out.len() == piece.bytes as usize && decoded_bytes - piece.bytes <= OVERHEAD_BYTES_MAX {
-            return self
-                .try_each_copy(piece.frame, defects, |copy| self.read_whole(copy, piece, out));
+            return self.try_each_copy(piece.frame, defects, |copy| {
+                self.read_whole(copy, piece, out, defects)
+            });
         }
         let slot = self.opener.cache.slot((self.cache_id, piece.frame), decoded_bytes as usize);
         let mut slot = slot.lock();
@@ -229,17 +230,27 @@ impl Volumes {
         Err(failure.expect("a file is opened only if each frame has a copy"))
     }
 
-    fn read_whole(&self, copy: &Copy, piece: &StoredPiece, out: &mut [u8]) -> Result<()> {
-        if self.codec == Codec::None && self.opener.access != Access::Check {
-            let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
-            file.read_exact(out, copy.offset + u64::from(piece.at))?;
-        } else {
-            SCRATCH.with_borrow_mut(|Scratch { decoder, stored, decoded }| {
+    fn read_whole(
+        &self,
+        copy: &Copy,
+        piece: &StoredPiece,
+        out: &mut [u8],
+        defects: &Defects,
+    ) -> Result<()> {
+        if self.are_compressed() || self.opener.access == Access::Check {
+            let decoded = SCRATCH.with_borrow_mut(|Scratch { decoder, stored, decoded }| {
                 let decoded = decoded.reset_to(copy.frame.decoded_bytes as usize);
                 self.decode(copy, decoder, stored, decoded)
                     .map(|()| out.copy_from_slice(&decoded[span(piece)]))
-            })?;
+            });
+            match decoded {
+                // The damage may be in a tar header, which a restore never reads.
+                Err(error) if !self.are_compressed() => defects.add(error),
+                decoded => return decoded.and_then(|()| self.check(copy, out, piece.crc)),
+            }
         }
+        let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
+        file.read_exact(out, copy.offset + u64::from(piece.at))?;
         self.check(copy, out, piece.crc)
     }
 

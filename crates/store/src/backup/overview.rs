@@ -31,6 +31,7 @@ pub struct Overview {
     pub located: Vec<Option<PathBuf>>,
     /// The record of the last input, in a backup that pg_combinebackup made.
     carried: Option<Record>,
+    pub(super) has_lost_metadata: bool,
     pub(super) defects: Defects,
 }
 
@@ -49,6 +50,7 @@ impl Overview {
             manifest: None,
             located,
             carried: None,
+            has_lost_metadata: false,
             defects,
         };
         if format == Format::Striped {
@@ -118,7 +120,7 @@ impl Overview {
                 }
                 Ok(_) if manifest.find(&Path::new(META_DIRECTORY).join(RECORD)).is_none() => {
                     let detail = format!("it and {MANIFEST} belong to different backups");
-                    self.defects.add(Error::damaged(&meta.join(RECORD), detail));
+                    self.lose_metadata(Error::damaged(&meta.join(RECORD), detail))?;
                 }
                 // pg_combinebackup carries its last input's folder along, and lists it.
                 Ok(stale) => match read_catalog(disk, &meta, &stale) {
@@ -143,11 +145,12 @@ impl Overview {
     }
 
     /// The manifest is enough to restore from, so damage to our own files is only a defect.
-    fn lose_metadata(&self, error: Error) -> Result<()> {
+    fn lose_metadata(&mut self, error: Error) -> Result<()> {
         match error {
             Error::Io(cause) if !cause.is_not_found() => return Err(cause.into()),
             error => self.defects.add(error),
         }
+        self.has_lost_metadata = true;
         Ok(())
     }
 }

@@ -122,8 +122,7 @@ impl<'a> Copying<'a> {
                 let bytes = units::bytes(member.unverified_bytes());
                 let text =
                     format!("{bytes} of {:?} have no checksum, and are unverified", member.path());
-                // In a backup with defects, the checksums may be what was lost.
-                if member.defects().is_empty() { console.notice(text) } else { console.alarm(text) }
+                if member.has_lost_metadata() { console.alarm(text) } else { console.notice(text) }
             }
         }
         for alarm in &origin.alarms {
