@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use crate::FrameNumber;
 
-/// Room for two frames of each member of a long chain.
-const BYTES_MAX: usize = 96 << 20;
+/// Room for two frames of each member of a chain of 30.
+const BYTES_MAX: usize = 64 << 20;
 const FRAMES_MAX: usize = 1024;
 
 /// A frame of one of the backups that share the cache.

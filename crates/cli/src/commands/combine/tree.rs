@@ -14,6 +14,8 @@ use crate::output::{self, Output};
 use crate::pipeline::{Job, Pipeline};
 
 const LARGE_BYTES: u64 = 16 << 20;
+/// Each file in progress keeps a decoded frame of each member, so a longer chain goes file by file.
+const SHORT_CHAIN_MAX: usize = 8;
 
 pub struct Planned<'a> {
     /// In the order of writing.
@@ -67,7 +69,9 @@ impl<'a> Planned<'a> {
                 ));
             }
         }
-        Ok(Self { entries, made, order_is_free: output.format == Format::Plain })
+        let order_is_free =
+            output.format == Format::Plain && chain.members().len() <= SHORT_CHAIN_MAX;
+        Ok(Self { entries, made, order_is_free })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Restorable<'a>> {
