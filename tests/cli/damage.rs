@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
@@ -117,7 +118,15 @@ fn verify_notices_damage_to_the_backups_of_pg_basebackup() {
     }
     for archive in ["tar/base.tar.gz", "tar/pg_wal.tar.gz"] {
         let bytes = fs::read(lab.path(archive)).unwrap();
-        flip(lab.path(archive), bytes.len() as u64 / 2);
+        // Within a run of zeros, a flipped distance can decode to the same bytes.
+        let mut test = Command::new("gzip");
+        test.arg("-t").arg(lab.path(archive));
+        for offset in bytes.len() as u64 / 2.. {
+            flip(lab.path(archive), offset);
+            if !test.output().unwrap().status.success() {
+                break;
+            }
+        }
         lab.run("verify tar").exits(1);
         fs::write(lab.path(archive), &bytes[..bytes.len() - 5]).unwrap();
         lab.run("verify tar").exits(1);
