@@ -1,8 +1,7 @@
 //! One frame in, one frame out.
 
-use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
-
-use crate::{Codec, Spec, Tally, lz4};
+use crate::codec::{Compressor, Decompressor};
+use crate::{Codec, Encoding, Filter, Spec, Tally, pages};
 
 /// A frame that could not be made or read.
 #[derive(Debug, thiserror::Error)]
@@ -26,29 +25,21 @@ pub struct Encoded {
     pub tally: Tally,
 }
 
-enum EncoderState {
-    None,
-    Zstd(zstd::bulk::Compressor<'static>),
-    Lz4,
-    Gzip(Compress),
+/// Makes frames. It keeps its tables between calls, so a thread should keep its encoder.
+pub struct Encoder {
+    codec: Codec,
+    compressor: Compressor,
+    pages: Option<pages::Encoder>,
 }
 
-/// Makes frames. It keeps its tables between calls, so a thread should keep its encoder.
-pub struct Encoder(EncoderState);
-
 impl Encoder {
-    /// An encoder for the codec and level of `spec`.
+    /// An encoder for the filter, codec and level of `spec`.
     pub fn new(spec: Spec) -> Result<Self, Error> {
-        Ok(Self(match spec.codec {
-            Codec::None => EncoderState::None,
-            Codec::Zstd => EncoderState::Zstd(
-                zstd::bulk::Compressor::new(spec.level).map_err(|e| Error::new(Codec::Zstd, e))?,
-            ),
-            Codec::Lz4 => EncoderState::Lz4,
-            Codec::Gzip => {
-                EncoderState::Gzip(Compress::new(Compression::new(spec.level as u32), false))
-            }
-        }))
+        Ok(Self {
+            codec: spec.codec,
+            compressor: Compressor::new(spec.codec, spec.level)?,
+            pages: spec.filter.map(|Filter::Pages| pages::Encoder::default()),
+        })
     }
 
     /// Room that is enough for the frame of any `input_bytes`, in any codec.
@@ -58,73 +49,35 @@ impl Encoder {
 
     /// Writes one frame at the start of `output`, which has at least [`Encoder::bound`] bytes.
     pub fn encode(&mut self, input: &[u8], output: &mut [u8]) -> Result<Encoded, Error> {
-        let mut tally = Tally::default();
-        let bytes = match &mut self.0 {
-            EncoderState::None => {
-                output[..input.len()].copy_from_slice(input);
-                input.len()
-            }
-            EncoderState::Zstd(zstd) => {
-                zstd.compress_to_buffer(input, output).map_err(|e| Error::new(Codec::Zstd, e))?
-            }
-            EncoderState::Lz4 => lz4::encode(input, output)?,
-            EncoderState::Gzip(deflate) => {
-                tally = Tally::of(input);
-                // A sync flush ends on a byte and leaves the stream open, so pieces can be joined.
-                deflate.reset();
-                deflate
-                    .compress(input, output, FlushCompress::Sync)
-                    .map_err(|e| Error::new(Codec::Gzip, e))?;
-                if deflate.total_in() != input.len() as u64
-                    || deflate.total_out() == output.len() as u64
-                {
-                    return Err(Error::new(Codec::Gzip, "the frame outgrew its bound"));
-                }
-                deflate.total_out() as usize
-            }
+        let bytes = match &mut self.pages {
+            Some(pages) => pages.encode(&mut self.compressor, input, output)?,
+            None => self.compressor.compress(input, output)?,
         };
+        let tally = if self.codec == Codec::Gzip { Tally::of(input) } else { Tally::default() };
         Ok(Encoded { bytes, tally })
     }
 }
 
-/// Reads the frames of any codec. A thread should keep its decoder.
+/// Reads the frames of any encoding. A thread should keep its decoder.
 #[derive(Default)]
 pub struct Decoder {
-    zstd: Option<zstd::bulk::Decompressor<'static>>,
-    inflate: Option<Decompress>,
+    decompressor: Decompressor,
+    pages: pages::Decoder,
 }
 
 impl Decoder {
-    /// Decodes `frame`, which must fill `output` exactly.
-    pub fn decode(&mut self, codec: Codec, frame: &[u8], output: &mut [u8]) -> Result<(), Error> {
-        let decoded = match codec {
-            Codec::None => {
-                if frame.len() == output.len() {
-                    output.copy_from_slice(frame);
-                }
-                frame.len()
-            }
-            Codec::Zstd => {
-                let zstd = self.zstd.get_or_insert_default();
-                zstd.decompress_to_buffer(frame, output).map_err(|e| Error::new(codec, e))?
-            }
-            Codec::Lz4 => lz4::decode(frame, output)?,
-            Codec::Gzip => {
-                let inflate = self.inflate.get_or_insert_with(|| Decompress::new(false));
-                inflate.reset(false);
-                inflate
-                    .decompress(frame, output, FlushDecompress::Sync)
-                    .map_err(|e| Error::new(codec, e))?;
-                if inflate.total_in() != frame.len() as u64 {
-                    return Err(Error::new(codec, "the frame holds more than expected"));
-                }
-                inflate.total_out() as usize
-            }
-        };
-        if decoded != output.len() {
-            let detail = format!("the frame holds {decoded} bytes instead of {}", output.len());
-            return Err(Error::new(codec, detail));
+    /// Decodes `frame`, which must fill `output` exactly. Damage may go unnoticed, so the caller
+    /// checks the result against the checksum of the original.
+    pub fn decode(
+        &mut self,
+        encoding: Encoding,
+        frame: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let Encoding { codec, filter } = encoding;
+        match filter {
+            Some(Filter::Pages) => self.pages.decode(&mut self.decompressor, codec, frame, output),
+            None => self.decompressor.decompress(codec, frame, output),
         }
-        Ok(())
     }
 }

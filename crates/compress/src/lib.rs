@@ -5,14 +5,20 @@
 //! and any range of it readable. Frames in a row, inside their [`Envelope`], are a stream that the
 //! stock `zstd`, `lz4` and `gzip` programs accept.
 //!
+//! With the [`Filter`] `pages`, a frame is in a format of our own, in which the items of
+//! PostgreSQL's pages are regrouped before the codec sees them.
+//!
 //! [`stream`] is for archives that are not made of our frames.
 
+mod codec;
 mod envelope;
 mod frame;
 mod lz4;
+mod pages;
 mod spec;
 pub mod stream;
+mod survey;
 
 pub use envelope::{Envelope, Tally};
 pub use frame::{Decoder, Encoded, Encoder, Error};
-pub use spec::{Codec, Spec, SpecError};
+pub use spec::{Codec, Encoding, Filter, Spec, SpecError};

@@ -63,13 +63,37 @@ impl fmt::Display for Codec {
     }
 }
 
-/// A codec with its settings: `[client-]CODEC[:LEVEL | :level=N,workers=N,long]`.
+/// A lossless rearrangement in front of the codec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Filter {
+    /// Regroups the items of heap and index pages, so that like bytes lie together.
+    Pages,
+}
+
+/// All that decoding a frame has to know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    /// What compressed it.
+    pub codec: Codec,
+    /// What came before that.
+    pub filter: Option<Filter>,
+}
+
+impl From<Codec> for Encoding {
+    fn from(codec: Codec) -> Self {
+        Self { codec, filter: None }
+    }
+}
+
+/// A codec with its settings: `[client-]CODEC[:LEVEL | :level=N,workers=N,long,pages]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub(crate) codec: Codec,
     pub(crate) level: i32,
     pub(crate) workers: u32,
     pub(crate) long: bool,
+    pub(crate) filter: Option<Filter>,
 }
 
 /// Why a text is no [`Spec`].
@@ -83,24 +107,34 @@ pub enum SpecError {
     )]
     Server,
     #[error(
-        "{codec} has no option {option:?}; zstd takes level=N, workers=N and long, lz4 and gzip take level=N"
+        "{codec} has no option {option:?}; zstd takes level=N, pages, workers=N and long; lz4 level=N and pages; gzip level=N"
     )]
     Option { codec: Codec, option: String },
     #[error("the {name} for {codec} must be a whole number from {} to {}, not {value:?}", .range.start(), .range.end())]
     Number { codec: Codec, name: &'static str, value: String, range: RangeInclusive<i32> },
-    #[error("long must be on or off, not {0:?}")]
-    Switch(String),
+    #[error("{name} must be on or off, not {value:?}")]
+    Switch { name: &'static str, value: String },
 }
 
 impl Spec {
     /// `codec` at its usual level.
     pub fn new(codec: Codec) -> Self {
-        Self { codec, level: codec.default_level(), workers: 0, long: false }
+        Self { codec, level: codec.default_level(), workers: 0, long: false, filter: None }
     }
 
     /// The format of the result.
     pub fn codec(self) -> Codec {
         self.codec
+    }
+
+    /// The codec and the filter.
+    pub fn encoding(self) -> Encoding {
+        Encoding { codec: self.codec, filter: self.filter }
+    }
+
+    /// Zero for a codec without levels.
+    pub fn level(self) -> i32 {
+        self.level
     }
 
     /// Whether the user asked for what only one long zstd frame can give.
@@ -122,17 +156,19 @@ impl Spec {
             let number = value.parse().ok().filter(|number| range.contains(number));
             number.ok_or_else(|| SpecError::Number { codec, name, value: value.into(), range })
         };
+        let switch = |name| match value.unwrap_or("on") {
+            "on" | "yes" | "1" => Ok(true),
+            "off" | "no" | "0" => Ok(false),
+            other => Err(SpecError::Switch { name, value: other.into() }),
+        };
         match (key.trim(), codec) {
             ("level", Codec::Zstd | Codec::Lz4 | Codec::Gzip) => {
                 self.level = number("level", codec.levels())?
             }
             ("workers", Codec::Zstd) => self.workers = number("number of workers", WORKERS)? as u32,
-            ("long", Codec::Zstd) => {
-                self.long = match value.unwrap_or("on") {
-                    "on" | "yes" | "1" => true,
-                    "off" | "no" | "0" => false,
-                    other => return Err(SpecError::Switch(other.into())),
-                }
+            ("long", Codec::Zstd) => self.long = switch("long")?,
+            ("pages", Codec::Zstd | Codec::Lz4) => {
+                self.filter = switch("pages")?.then_some(Filter::Pages)
             }
             _ => return Err(SpecError::Option { codec, option: option.into() }),
         }
@@ -159,10 +195,11 @@ impl FromStr for Spec {
             text.split_once(':').map_or((text, None), |(n, d)| (n.trim(), Some(d.trim())));
         let codec = Codec::ALL.into_iter().find(|codec| codec.to_string() == name);
         let mut spec = Self::new(codec.ok_or_else(|| SpecError::Codec(name.into()))?);
-        match detail {
-            None => {}
-            Some(level) if level.parse::<i64>().is_ok() => spec.set(&format!("level={level}"))?,
-            Some(options) => options.split(',').try_for_each(|option| spec.set(option))?,
+        for option in detail.iter().flat_map(|options| options.split(',')) {
+            match option.trim().parse::<i64>() {
+                Ok(level) => spec.set(&format!("level={level}"))?,
+                Err(_) => spec.set(option)?,
+            }
         }
         Ok(spec)
     }
@@ -170,13 +207,18 @@ impl FromStr for Spec {
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.codec {
-            Codec::None | Codec::Lz4 => write!(f, "{}", self.codec),
-            codec if !self.wants_single_frame() => write!(f, "{codec}:{}", self.level),
-            codec => {
-                let long = if self.long { ",long" } else { "" };
-                write!(f, "{codec}:level={},workers={}{long}", self.level, self.workers)
-            }
+        let Self { codec, level, workers, long, filter } = *self;
+        let options = [
+            (workers > 0).then(|| format!("workers={workers}")),
+            long.then(|| "long".into()),
+            filter.map(|Filter::Pages| "pages".into()),
+        ];
+        let options = options.into_iter().flatten().collect::<Vec<_>>().join(",");
+        match (codec, options.is_empty()) {
+            (Codec::None | Codec::Lz4, true) => write!(f, "{codec}"),
+            (Codec::None | Codec::Lz4, false) => write!(f, "{codec}:{options}"),
+            (_, true) => write!(f, "{codec}:{level}"),
+            (_, false) => write!(f, "{codec}:level={level},{options}"),
         }
     }
 }
@@ -196,6 +238,9 @@ mod tests {
             ("zstd:level=1, workers=4,long", "zstd:level=1,workers=4,long"),
             ("zstd:long=off", "zstd:3"),
             ("lz4:9", "lz4"),
+            ("zstd:1,pages", "zstd:level=1,pages"),
+            ("zstd:pages=off", "zstd:3"),
+            ("lz4: Pages", "lz4:pages"),
             ("gzip", "gzip:6"),
             ("4", "gzip:4"),
             ("0", "none"),
@@ -214,6 +259,7 @@ mod tests {
             ("zstd:", "no option \"\""),
             ("zstd:level", "whole number"),
             ("gzip:workers=2", "gzip has no option \"workers=2\""),
+            ("gzip:pages", "gzip has no option \"pages\""),
             ("none:1", "none has no option"),
             ("zstd:long=maybe", "on or off"),
             ("server-zstd", "leave out \"server-\""),

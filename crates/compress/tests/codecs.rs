@@ -36,7 +36,7 @@ fn frames_decode_alone_and_as_one_stream() {
         for sample in samples() {
             let frame = encode(&mut encoder, &mut envelope, &sample);
             let mut decoded = vec![1; sample.len()];
-            Decoder::default().decode(spec.codec(), &frame, &mut decoded).unwrap();
+            Decoder::default().decode(spec.encoding(), &frame, &mut decoded).unwrap();
             assert!(decoded == sample, "{spec}");
             joined.extend(frame);
         }
@@ -51,11 +51,21 @@ fn a_frame_of_another_length_or_cut_short_is_an_error() {
     for codec in Codec::ALL {
         let frame =
             encode(&mut Encoder::new(Spec::new(codec)).unwrap(), &mut Envelope::new(codec), &input);
-        let decode =
-            |frame: &[u8], length| Decoder::default().decode(codec, frame, &mut vec![0; length]);
+        let decode = |frame: &[u8], length| {
+            Decoder::default().decode(codec.into(), frame, &mut vec![0; length])
+        };
         assert!(decode(&frame, input.len() + 1).is_err(), "{codec}");
         assert!(decode(&frame, input.len() - 1).is_err(), "{codec}");
         assert!(decode(&frame[..frame.len() / 2], input.len()).is_err(), "{codec}");
+    }
+}
+
+#[test]
+fn noise_that_repeats_is_still_compressed() {
+    let input = samples()[0][..20_000].repeat(100);
+    for codec in [Codec::Zstd, Codec::Gzip] {
+        let mut encoder = Encoder::new(Spec::new(codec)).unwrap();
+        assert!(encode(&mut encoder, &mut Envelope::new(codec), &input).len() < input.len() / 20);
     }
 }
 
@@ -88,8 +98,8 @@ proptest! {
             let mut damaged = frame.clone();
             damaged[at % frame.len()] = byte;
             let (mut decoder, mut output) = (Decoder::default(), vec![0; input.len()]);
-            let _ = decoder.decode(codec, &damaged, &mut output);
-            decoder.decode(codec, &frame, &mut output).unwrap();
+            let _ = decoder.decode(codec.into(), &damaged, &mut output);
+            decoder.decode(codec.into(), &frame, &mut output).unwrap();
             prop_assert_eq!(&output, input.as_bytes());
         }
     }

@@ -4,6 +4,9 @@
 //! time. The loops here are shaped so that the compiler keeps the lanes in
 //! vector registers, and are compiled once for each instruction set.
 
+mod layout;
+
+pub use self::layout::{Bounds, HEADER_BYTES, LinePointer};
 use crate::decode::{u16_at, u32_at};
 use crate::{BLOCK_BYTES, BlockNumber, Lsn};
 

@@ -7,6 +7,7 @@
 mod backups;
 mod craft;
 mod formats;
+mod pages;
 #[cfg(test)]
 mod seeded;
 mod typed;
@@ -16,6 +17,7 @@ use std::path::Path;
 
 pub use backups::{CATALOG, RECORD, TAR};
 pub use formats::{CONTROL, INCREMENTAL, LABEL, MANIFEST, SUMMARY};
+pub use pages::PAGES;
 pub use typed::{SETTINGS, SPEC};
 
 /// One parser.

@@ -63,3 +63,8 @@ fn no_catalog_record_or_archive_upsets_opening_a_backup() {
 fn nothing_typed_upsets_the_settings_or_the_compression_spec() {
     [SETTINGS, SPEC].iter().for_each(|target| run(target, 3000));
 }
+
+#[test]
+fn the_pages_filter_gives_any_input_back_and_takes_any_frame() {
+    run(&PAGES, 3000);
+}

@@ -68,7 +68,8 @@ fn spec(text: &[u8]) -> bool {
     let again: Spec = spec.to_string().parse().unwrap();
     // The level of lz4 has no effect, and is not printed.
     assert!(
-        again == spec || again.codec() == compress::Codec::Lz4 && spec.codec() == again.codec()
+        again == spec
+            || again.codec() == compress::Codec::Lz4 && spec.encoding() == again.encoding()
     );
     Encoder::new(spec).unwrap();
     true

@@ -1,0 +1,152 @@
+//! The filter on made-up pages, whole and spoiled.
+
+use fastrand::Rng;
+use postgres::BLOCK_BYTES;
+use proptest::prelude::*;
+
+use super::*;
+use crate::Spec;
+
+/// Items in the order given, with pointers in the order of `shuffle` if there is one.
+fn page(
+    items: impl Iterator<Item = Vec<u8>>,
+    special: usize,
+    shuffle: Option<&mut Rng>,
+) -> Vec<u8> {
+    let (mut page, mut pointers) = (vec![0; BLOCK_BYTES], Vec::new());
+    let mut upper = BLOCK_BYTES - special;
+    for item in items {
+        let room = item.len().next_multiple_of(8);
+        if upper < room + 28 + 4 * pointers.len() {
+            break;
+        }
+        upper -= room;
+        page[upper..][..item.len()].copy_from_slice(&item);
+        pointers.push(upper as u32 | 1 << 15 | (item.len() as u32) << 17);
+    }
+    shuffle.into_iter().for_each(|rng| rng.shuffle(&mut pointers));
+    let header = [24 + 4 * pointers.len(), upper, BLOCK_BYTES - special, BLOCK_BYTES + 4];
+    let start = header.into_iter().flat_map(|field| (field as u16).to_le_bytes());
+    let start = start.chain([0; 4]).chain(pointers.into_iter().flat_map(u32::to_le_bytes));
+    page[12..].iter_mut().zip(start).for_each(|(place, byte)| *place = byte);
+    page
+}
+
+/// A counter, a clock, a small random number and a word.
+fn table(pages: usize, rng: &mut Rng) -> Vec<u8> {
+    let mut rows = (1u64..).map(|id| {
+        let numbers = [7, id, id * 1_000_003, rng.u64(..50)].map(u64::to_le_bytes);
+        [numbers.as_flattened(), &b"detached house"[..rng.usize(4..14)]].concat()
+    });
+    (0..pages).flat_map(|_| page(&mut rows, 0, None)).collect()
+}
+
+/// Pages of any shape, with bytes of any kind between them, and some of it overwritten.
+fn jumble(rng: &mut Rng) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for _ in 0..rng.usize(1..12) {
+        let shortest = rng.usize(..40);
+        let longest = shortest + [0, 0, 9, 700][rng.usize(..4)];
+        let items: Vec<Vec<u8>> = (0..rng.usize(..500))
+            .map(|_| (0..rng.usize(shortest..=longest)).map(|_| rng.u8(..)).collect())
+            .collect();
+        let (special, shuffles) = (8 * rng.usize(..3), rng.bool());
+        let mut page = page(items.into_iter(), special, shuffles.then_some(rng));
+        match rng.u8(..8) {
+            0 => rng.fill(&mut page[4096..]),
+            1 => page.copy_within(24..28, 28),
+            2 => page[rng.usize(12..60)] ^= 1 << rng.u8(..8),
+            3 => page[rng.usize(2100..4000)..4000].fill(9),
+            4 => bytes.extend((0..512 * rng.usize(..3)).map(|_| rng.u8(..))),
+            _ => {}
+        }
+        bytes.extend(page);
+    }
+    bytes.truncate(bytes.len() - rng.usize(..2) * rng.usize(..BLOCK_BYTES));
+    bytes
+}
+
+fn encode(spec: &str, input: &[u8]) -> Vec<u8> {
+    let spec: Spec = spec.parse().unwrap();
+    let mut frame = vec![0; crate::Encoder::bound(input.len())];
+    let bytes = crate::Encoder::new(spec).unwrap().encode(input, &mut frame).unwrap().bytes;
+    frame.truncate(bytes);
+    let mut decoded = vec![0xEE; input.len()];
+    crate::Decoder::default().decode(spec.encoding(), &frame, &mut decoded).unwrap();
+    assert!(decoded == input, "{spec}");
+    frame
+}
+
+#[test]
+fn a_table_behind_a_tar_header_shrinks_to_under_half_of_what_the_codec_leaves() {
+    let input = [vec![b'h'; 512], table(100, &mut Rng::with_seed(1))].concat();
+    for (plain, filtered) in [("zstd:1", "zstd:1,pages"), ("lz4", "lz4:pages")] {
+        let (plain, filtered) = (encode(plain, &input), encode(filtered, &input));
+        assert!(filtered.len() * 2 < plain.len(), "{} of {}", filtered.len(), plain.len());
+    }
+}
+
+#[test]
+fn what_it_cannot_improve_costs_one_byte() {
+    let mut rng = Rng::with_seed(2);
+    let words: Vec<Vec<u8>> =
+        (0..50).map(|_| (0..rng.usize(90..150)).map(|_| rng.u8(..)).collect()).collect();
+    let mut rows = std::iter::repeat_with(|| words[rng.usize(..50)].clone());
+    let repeats: Vec<_> = (0..60).flat_map(|_| page(&mut rows, 0, None)).collect();
+    for input in [repeats, vec![0; 1 << 20], b"no page".repeat(9000), Vec::new()] {
+        assert!(encode("zstd:1,pages", &input).len() <= 1 + encode("zstd:1", &input).len());
+    }
+}
+
+#[test]
+fn the_length_of_the_heads_follows_the_data() {
+    let mut compressor = Compressor::new(Codec::Zstd, 1).unwrap();
+    let (mut tuner, mut rng) = (Tuner::default(), Rng::with_seed(3));
+    let words: Vec<Vec<u8>> = (0..50).map(|_| (0..96).map(|_| rng.u8(..)).collect()).collect();
+    for counters in [2, 7, 4] {
+        let mut rows = (0u64..).map(|id| {
+            let numbers = (1..=counters).flat_map(|step| (id * step * 99_991).to_le_bytes());
+            numbers.chain(words[rng.usize(..50)].clone()).collect()
+        });
+        let input: Vec<_> = (0..200).flat_map(|_| page(&mut rows, 0, None)).collect();
+        let choice = tuner.choose(&Survey::of(&input), &mut Regrouper::default(), &mut compressor);
+        assert_eq!(choice.unwrap().unwrap().recipe.head_bytes() as u64, 8 * counters);
+    }
+}
+
+proptest! {
+    /// Without the encoder's own check, and with recipes that the tuner would not choose.
+    #[test]
+    fn any_recipe_gives_any_bytes_back(seed: u64, words in 0..20usize) {
+        let mut rng = Rng::with_seed(seed);
+        let recipe = Recipe::parse(&(0..words * 8).map(|_| rng.u8(..3)).collect::<Vec<_>>()).unwrap();
+        let mut streams = Streams::default();
+        for input in [jumble(&mut rng), jumble(&mut rng)] {
+            streams.split(&Survey::of(&input), &recipe);
+            let mut output = vec![0xEE; input.len()];
+            prop_assert_eq!(streams.join(&recipe, &mut output), Ok(()));
+            prop_assert!(output == input);
+        }
+    }
+
+    #[test]
+    fn any_mix_of_pages_and_other_bytes_decodes(seed: u64) {
+        let mut rng = Rng::with_seed(seed);
+        let input = [table(rng.usize(..20), &mut rng), jumble(&mut rng)].concat();
+        encode(["zstd:1,pages", "lz4:pages"][rng.usize(..2)], &input);
+    }
+
+    #[test]
+    fn a_damaged_frame_never_panics_or_spoils_the_decoder(at: usize, byte: u8) {
+        let input = table(3, &mut Rng::with_seed(4));
+        let (frame, encoding) = (encode("lz4:pages", &input), "lz4:pages".parse::<Spec>().unwrap().encoding());
+        prop_assert_eq!(frame[0], REGROUPED);
+        let (mut decoder, mut output) = (crate::Decoder::default(), vec![0; input.len()]);
+        let mut damaged = frame.clone();
+        damaged[at % frame.len()] = byte;
+        let _ = decoder.decode(encoding, &damaged, &mut output);
+        prop_assert!(decoder.decode(encoding, &frame[..at % frame.len()], &mut output).is_err());
+        decoder.decode(encoding, &frame, &mut output).unwrap();
+        prop_assert!(output == input);
+    }
+}
