@@ -12,6 +12,7 @@ use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
+use crate::cache::Borrowed;
 use crate::error::tolerate;
 use crate::{Error, File, Result};
 
@@ -104,12 +105,20 @@ impl<F: Fn(Call<'_>) -> io::Result<()> + Send + Sync> Hook for F {
 #[derive(Clone, Default)]
 pub struct Disk {
     hook: Option<Arc<dyn Hook>>,
+    /// Present if the page cache is to stay as it is.
+    pub(crate) borrowed: Option<Arc<Borrowed>>,
 }
 
 impl Disk {
     /// Real files, with `hook` asked before each call.
     pub fn with_hook(hook: Arc<dyn Hook>) -> Self {
-        Self { hook: Some(hook) }
+        Self { hook: Some(hook), borrowed: None }
+    }
+
+    /// The same files, read and synced so that the page cache neither gains nor loses by it.
+    #[must_use]
+    pub fn considerate(self) -> Self {
+        Self { borrowed: Some(Arc::default()), ..self }
     }
 
     pub(crate) fn perform<T, E: Into<io::Error>>(

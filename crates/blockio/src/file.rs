@@ -9,19 +9,24 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
 
+use crate::cache::Residency;
 use crate::error::tolerate;
 use crate::{Call, Disk, Error, Mode, Operation, Result, sys};
+
+/// The kernel cuts a request to read ahead down to the device's window, which is at least this.
+const READ_AHEAD_BYTES_MAX: u64 = 128 << 10;
 
 /// An open file that knows its path. All I/O is positional, so threads can share it.
 pub struct File {
     disk: Disk,
     path: PathBuf,
     inner: fs::File,
+    residency: Residency,
 }
 
 impl File {
     pub(crate) fn new(disk: &Disk, path: &Path, inner: fs::File) -> Self {
-        Self { disk: disk.clone(), path: path.to_owned(), inner }
+        Self { disk: disk.clone(), path: path.to_owned(), inner, residency: Residency::default() }
     }
 
     pub(crate) fn perform<T, E: Into<io::Error>>(
@@ -50,6 +55,8 @@ impl File {
 
     /// Fills `buffer` unless the file ends first, and returns the number of bytes read.
     pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let range = offset..offset.saturating_add(buffer.len() as u64);
+        let due = self.disk.borrowed.as_ref().map(|pages| pages.due(self, &self.residency, range));
         let mut filled = 0;
         while filled < buffer.len() {
             let (rest, at) = (&mut buffer[filled..], offset.saturating_add(filled as u64));
@@ -58,6 +65,7 @@ impl File {
                 read => filled += read,
             }
         }
+        due.into_iter().flatten().for_each(|range| self.drop_from_cache(range));
         Ok(filled)
     }
 
@@ -102,7 +110,14 @@ impl File {
 
     /// Asks the kernel to start reading `range`. It is only advice, so it cannot fail.
     pub fn read_ahead(&self, range: Range<u64>) {
-        self.advise(range, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
+        let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
+        let Some(borrowed) = &self.disk.borrowed else { return self.advise(range, advice) };
+        // Here the kernel does not go on by itself, so all of the range has to be asked for.
+        for Range { start, end } in borrowed.borrow(self, &self.residency, range) {
+            for at in (start..end).step_by(READ_AHEAD_BYTES_MAX as usize) {
+                self.advise(at..end.min(at + READ_AHEAD_BYTES_MAX), advice);
+            }
+        }
     }
 
     pub(crate) fn drop_from_cache(&self, range: Range<u64>) {
@@ -134,6 +149,15 @@ impl File {
     /// Makes the contents durable. A failure is final: the kernel may have dropped the pages.
     pub fn sync(&self) -> Result<()> {
         self.perform(Operation::Sync, 0, fs::File::sync_all)
+    }
+
+    /// Syncs a file that we wrote, and are done with.
+    pub(crate) fn sync_for_good(&self) -> Result<()> {
+        self.sync()?;
+        if self.disk.borrowed.is_some() {
+            self.drop_from_cache(0..i64::MAX as u64);
+        }
+        Ok(())
     }
 
     /// Syncs a directory, unless the filesystem has no such call and commits names by itself.

@@ -5,13 +5,16 @@
 //!
 //! - Moving bytes: [`DirectFile`] and [`Appender`] return once the device has taken the data, from
 //!   aligned [`Buffer`]s. [`copy`] lets the filesystem move or share them instead.
+//! - Sparing the machine: what a [`Disk::considerate`] reads leaves the page cache as it was.
 //! - Checking them: [`Crc`] values of ranges combine, so a file is checksummed in parallel.
 //! - Keeping them: the [`SyncQueue`] makes files durable, and a [`StagedFile`] appears atomically.
 
 mod append;
 mod buffer;
+mod cache;
 pub mod copy;
 mod crc;
+mod device;
 mod direct;
 mod disk;
 mod error;
@@ -27,6 +30,7 @@ mod sys;
 pub use append::Appender;
 pub use buffer::{ALIGNMENT, Buffer, BufferPool};
 pub use crc::{Crc, Overlay};
+pub use device::Device;
 pub use direct::DirectFile;
 pub use disk::{Call, Disk, Hook, Mode, Operation};
 pub use error::{Error, Result, if_exists};

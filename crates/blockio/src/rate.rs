@@ -1,6 +1,7 @@
 //! A limit on the bytes that all threads together move each second.
 
 use std::num::NonZeroU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -15,18 +16,26 @@ pub struct RateLimit {
     bytes_per_second: NonZeroU64,
     /// When all that was admitted so far is paid for.
     paid_at: Mutex<Option<Instant>>,
+    admitted_bytes: AtomicU64,
 }
 
 impl RateLimit {
     /// The clock starts with the first call.
     pub fn new(bytes_per_second: NonZeroU64) -> Self {
-        Self { bytes_per_second, paid_at: Mutex::default() }
+        Self { bytes_per_second, paid_at: Mutex::default(), admitted_bytes: AtomicU64::new(0) }
     }
 
     /// Waits until `bytes` more may be moved.
     pub fn admit(&self, bytes: usize, stop: &Stop) -> Result<(), Stopped> {
+        self.admitted_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
         let now = Instant::now();
         stop.sleep(self.book(bytes, now).saturating_duration_since(now))
+    }
+
+    /// The least time that all admitted bytes can have taken.
+    pub fn floor(&self) -> Duration {
+        let bytes = self.admitted_bytes.load(Ordering::Relaxed);
+        Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.get() as f64)
     }
 
     fn book(&self, bytes: usize, now: Instant) -> Instant {

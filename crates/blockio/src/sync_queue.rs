@@ -143,8 +143,8 @@ impl Drop for SyncQueue {
 
 fn serve(disk: &Disk, request: Request) -> Result<()> {
     match request {
-        Request::Open(file) => file.sync(),
-        Request::Closed(path) => disk.open(&path)?.sync(),
+        Request::Open(file) => file.sync_for_good(),
+        Request::Closed(path) => disk.open(&path)?.sync_for_good(),
         Request::Directory(path) => disk.sync_directory(&path),
     }
 }

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 
 pub enum Writeback {
     /// Start writing the whole file, and return.
@@ -53,4 +55,60 @@ pub fn clone_range(
 pub fn prefer_huge_pages(memory: &mut [u8]) {
     // SAFETY: the range is ours, and this advice changes neither its contents nor its validity.
     unsafe { libc::madvise(memory.as_mut_ptr().cast(), memory.len(), libc::MADV_HUGEPAGE) };
+}
+
+/// A file in our address space, only to ask which of its pages are cached. It is never read.
+pub struct Mapping {
+    address: usize,
+    bytes: usize,
+}
+
+impl Mapping {
+    /// Gives nothing for an empty file, or one that cannot be mapped.
+    pub fn of(file: &File) -> Option<Self> {
+        let bytes = NonZeroUsize::new(file.metadata().ok()?.len().try_into().ok()?)?;
+        // SAFETY: the kernel chooses the place, so nothing is replaced, and nothing reads from it.
+        let address =
+            unsafe { mmap(None, bytes, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, 0) };
+        Some(Self { address: address.ok()?.as_ptr().expose_provenance(), bytes: bytes.get() })
+    }
+
+    pub fn whole_pages(range: Range<u64>) -> Range<u64> {
+        let page = page_bytes();
+        range.start / page * page..range.end.div_ceil(page).saturating_mul(page)
+    }
+
+    /// To a user who neither owns the file nor may write it, the kernel says that none is absent.
+    pub fn absent(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let end = range.end.min(self.bytes as u64);
+        if range.start >= end {
+            return Vec::new();
+        }
+        let (Range { start, end }, page) = (Self::whole_pages(range.start..end), page_bytes());
+        let mut flags = vec![0u8; ((end - start) / page) as usize];
+        let address = std::ptr::with_exposed_provenance_mut(self.address + start as usize);
+        // SAFETY: the range lies in the mapping, and `flags` has a byte for each of its pages.
+        if unsafe { libc::mincore(address, (end - start) as usize, flags.as_mut_ptr()) } != 0 {
+            return Vec::new();
+        }
+        let mut at = start;
+        let runs = flags.chunk_by(|a, b| a & 1 == b & 1).filter_map(|run| {
+            let from = at;
+            at += run.len() as u64 * page;
+            (run[0] & 1 == 0).then_some(from..at)
+        });
+        runs.collect()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and no reference into it was ever made.
+        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.address), self.bytes) };
+    }
+}
+
+fn page_bytes() -> u64 {
+    // SAFETY: the call only returns a number.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }

@@ -8,6 +8,7 @@ mod values;
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use blockio::Durability;
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -54,6 +55,8 @@ pub enum Command {
     Combine(Combine),
     /// Show what a backup is, where its bytes lie and how each mount performed
     Info(Info),
+    /// Measure how fast mounts write, alone and together
+    Probe(Probe),
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -93,6 +96,22 @@ pub struct Info {
 }
 
 #[derive(Args)]
+#[command(
+    after_help = "Examples:\n  pbackup probe /mnt/a /mnt/b\n  pbackup probe /mnt/nfs --time 10s --space 4G"
+)]
+pub struct Probe {
+    /// A directory on each mount
+    #[arg(required = true, value_name = "DIR")]
+    pub directories: Vec<PathBuf>,
+    /// How long each measurement writes; there are five for each mount, and two for all
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::duration)]
+    pub time: Duration,
+    /// The most that a mount holds at once; never more than half of its free space
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = values::size)]
+    pub space: u64,
+}
+
+#[derive(Args)]
 pub struct Jobs {
     /// Threads that read, check and compress [default: all cores]
     #[arg(short, long, value_name = "N", value_parser = values::count::<1024>)]
@@ -116,8 +135,8 @@ pub struct Writing {
     /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
     #[arg(short = 'F', long, value_parser = values::format)]
     pub format: Option<Format>,
-    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,workers=N,long [default: zstd:3 for
-    /// striped, otherwise none]
+    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,pages,workers=N,long; zstd:level=1,pages
+    /// is faster and smaller, but only pbackup reads it [default: zstd:3 for striped, otherwise none]
     #[arg(short = 'Z', long, value_name = "SPEC", overrides_with = "gzip")]
     pub compress: Option<Spec>,
     /// The same as -Z gzip
@@ -130,7 +149,7 @@ pub struct Writing {
     /// Put each piece of a striped backup on N destinations
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
     pub copies: usize,
-    /// Writers for each device
+    /// Writers for each device [default: found by trial while writing]
     #[arg(long, value_name = "N", value_parser = values::count::<64>)]
     pub writers: Option<usize>,
     /// NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512
@@ -167,9 +186,12 @@ impl Arguments {
 
 impl Jobs {
     pub fn count(&self) -> usize {
-        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         self.jobs.unwrap_or_else(cores)
     }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
 impl Writing {

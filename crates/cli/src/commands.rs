@@ -3,6 +3,7 @@
 mod combine;
 mod damage;
 mod info;
+mod probe;
 mod take;
 mod verify;
 
@@ -18,5 +19,6 @@ pub fn run(command: &Command, context: &Context) -> Result<Report> {
         Command::Verify(verify) => verify::run(verify, context),
         Command::Combine(combine) => combine::run(combine, context),
         Command::Info(info) => info::run(info, context),
+        Command::Probe(probe) => probe::run(probe, context),
     }
 }

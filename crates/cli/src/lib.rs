@@ -10,6 +10,7 @@
 //! - `commands` join the three; `args` and `ui` are the edge that faces the user.
 
 mod args;
+mod bottleneck;
 mod commands;
 mod context;
 mod output;
@@ -25,7 +26,7 @@ use std::process::ExitCode;
 use blockio::Disk;
 use nix::sys::stat::{Mode, umask};
 
-use crate::args::{Arguments, Usage};
+use crate::args::{Arguments, Command, Usage};
 use crate::context::Context;
 use crate::ui::{Console, Status};
 
@@ -63,6 +64,9 @@ fn execute(words: Vec<OsString>, disk: Disk, streams: Streams<'_>) -> Status {
         Err(refusal) => return refusal.show(&words, out, &mut log),
     };
     let console = Console::new(log, arguments.reporting, is_process && io::stderr().is_terminal());
+    // A backup runs beside the database, whose page cache it must leave alone.
+    let disk =
+        if matches!(arguments.command, Command::Take(_)) { disk.considerate() } else { disk };
     let context = match Context::new(disk, console) {
         Ok(context) => context,
         Err(error) => {

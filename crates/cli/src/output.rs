@@ -1,6 +1,5 @@
 //! From the flags that say how to write, to a sink.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -11,6 +10,7 @@ use store::sink::{self, Sink, Written};
 use store::{Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::args::{Usage, Writing};
+use crate::bottleneck::{Activity, Circumstances};
 use crate::context::Context;
 
 /// Flags that go together.
@@ -43,6 +43,9 @@ impl<'a> Output<'a> {
             Format::Plain if compression.codec() != Codec::None => {
                 Some("the plain format cannot be compressed; add -F striped or -F tar".to_owned())
             }
+            Format::Tar if compression.encoding().filter.is_some() => Some(
+                "no other program could read a tar archive with pages; use -F striped".to_owned(),
+            ),
             Format::Plain | Format::Tar if outputs > 1 || copies > 1 => Some(format!(
                 "the {format} format is one directory; only -F striped takes several -o, or --copies"
             )),
@@ -66,6 +69,25 @@ impl<'a> Output<'a> {
             context.console.notice("lz4 has one level here, so the level has no effect");
         }
         Ok(Self { writing, format, compression })
+    }
+
+    /// For the advice on a command that has written `tree` to `destinations`.
+    pub fn circumstances<'w>(
+        &self,
+        tree: &Tree<'_>,
+        destinations: &'w [Destination],
+        activity: Activity,
+    ) -> Circumstances<'w> {
+        Circumstances {
+            jobs: tree.jobs,
+            format: self.format,
+            compression: self.compression,
+            algorithm: self.writing.manifest_checksums,
+            is_cluster: tree.source != SourceKind::Directory,
+            copies: self.writing.copies,
+            destinations,
+            activity,
+        }
     }
 
     /// Where `-T` puts the tablespace that is at `location`.
@@ -153,7 +175,7 @@ impl<'a> Output<'a> {
 fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {
     let mut devices = Vec::new();
     for path in paths {
-        let device = context.disk.metadata(path)?.dev();
+        let device = context.disk.device(path)?;
         if let Some(first) = devices.iter().position(|known| *known == device) {
             context.console.warn(format!(
                 "{:?} and {path:?} are on one device, so they would be lost together",

@@ -2,6 +2,7 @@
 //!
 //! Memory is bounded by the workers and the sink: a queued piece is only a description.
 
+mod clock;
 mod countdown;
 mod feeder;
 mod transfer;
@@ -19,6 +20,10 @@ use postgres::checksum::Algorithm;
 use store::sink::{Outlook, Sink, Stored};
 use store::{Entry, Extent, FrameNumber, HashPacker};
 
+use self::clock::Clock;
+#[cfg(test)]
+pub use self::clock::Spent;
+pub use self::clock::Timings;
 use self::countdown::Countdown;
 pub use self::feeder::Feeder;
 use self::worker::Batch;
@@ -135,6 +140,7 @@ struct Shared<'a> {
     stored: Mutex<Vec<Stored>>,
     hashes: Mutex<HashPacker>,
     unfinished: Arc<Countdown>,
+    clock: Clock,
 }
 
 /// A running pipeline. Its jobs may borrow for `'a`.
@@ -148,12 +154,13 @@ pub struct Pipeline<'p, 'a> {
 pub fn run<'a, T>(
     setup: Setup<'_>,
     produce: impl FnOnce(&Pipeline<'_, 'a>) -> Result<T>,
-) -> Result<(Vec<Stored>, T)> {
+) -> Result<(Vec<Stored>, T, Timings)> {
     let shared = Shared {
         setup,
         stored: Mutex::default(),
         hashes: Mutex::default(),
         unfinished: Arc::default(),
+        clock: Clock::default(),
     };
     let (sender, receiver) = crossbeam_channel::bounded(setup.jobs * QUEUED_PER_WORKER);
     let produced = std::thread::scope(|scope| {
@@ -173,7 +180,7 @@ pub fn run<'a, T>(
     setup.stop.check()?;
     let mut stored = shared.stored.into_inner();
     stored.sort_unstable_by(|a, b| a.cataloged.entry.key().cmp(&b.cataloged.entry.key()));
-    Ok((stored, produced))
+    Ok((stored, produced, shared.clock.stop()))
 }
 
 impl<'p, 'a> Pipeline<'p, 'a> {
@@ -187,6 +194,7 @@ impl<'p, 'a> Pipeline<'p, 'a> {
             outlook.path_bytes += entry.path.as_os_str().len() as u64;
         }
         progress.expect(bytes);
+        self.shared.clock.start();
         Ok(sink.expect(outlook)?)
     }
 

@@ -1,6 +1,7 @@
 //! Hashes of the blocks that a backup stores, from which a later one learns what changed.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use postgres::BLOCK_BYTES;
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,9 @@ impl BlockHash {
     }
 
     pub(crate) fn of(block: &[u8; BLOCK_BYTES]) -> Self {
-        Self(*blake3::hash(block).as_bytes().first_chunk().expect("a digest has 32 bytes"))
+        static OF_ZEROS: LazyLock<blake3::Hash> = LazyLock::new(|| blake3::hash(&[0; BLOCK_BYTES]));
+        let digest = if *block == [0; BLOCK_BYTES] { *OF_ZEROS } else { blake3::hash(block) };
+        Self(*digest.as_bytes().first_chunk().expect("a digest has 32 bytes"))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 
-use compress::Codec;
+use compress::{Codec, Encoding};
 use postgres::Oid;
 
 pub const BEGIN: &str = "pbackup.begin";
@@ -39,8 +39,12 @@ impl fmt::Display for Format {
 }
 
 /// Volumes are numbered over all destinations, so their names never clash.
-pub fn volume_name(number: usize, codec: Codec) -> String {
-    format!("volume-{number:04}.tar{}", codec.suffix())
+pub fn volume_name(number: usize, encoding: Encoding) -> String {
+    match encoding.filter {
+        None => format!("volume-{number:04}.tar{}", encoding.codec.suffix()),
+        // No other program can read it, so it does not look as if one could.
+        Some(_) => format!("volume-{number:04}.pbv"),
+    }
 }
 
 pub fn is_volume_name(name: &OsStr) -> bool {

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk};
-use compress::Codec;
+use compress::{Codec, Encoding, Filter};
 use jiff::Timestamp;
 use postgres::manifest::{Digest, WAL_RANGES_MAX, WalRange};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
@@ -68,6 +68,9 @@ pub struct Record {
     pub format: Format,
     /// The codec of its volumes or archives.
     pub codec: Codec,
+    /// What came before the codec.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) filter: Option<Filter>,
     /// The codec with its settings, for people.
     pub compression: String,
     /// On how many destinations each piece lies.
@@ -89,6 +92,10 @@ pub struct Record {
 impl Record {
     /// The most destinations that a backup may have.
     pub const DESTINATIONS_MAX: usize = 1000;
+
+    pub(crate) fn encoding(&self) -> Encoding {
+        Encoding { codec: self.codec, filter: self.filter }
+    }
 }
 
 /// What a backup was taken from. Combining keeps the newest input's.
@@ -204,6 +211,9 @@ pub struct Destination {
     pub bytes: u64,
     /// How fast its device wrote while it had something to write; zero if unknown.
     pub bytes_per_second: u64,
+    /// The number of writers that suited its device; zero if unknown.
+    #[serde(default)]
+    pub writers: usize,
     /// It filled up, and the others took the rest.
     pub filled_up: bool,
 }
@@ -271,6 +281,9 @@ impl Sealed for Record {
         if !(1..=self.destinations.len()).contains(&self.copies) {
             return Some("its number of copies does not fit its destinations");
         }
+        if self.filter.is_some() && !matches!(self.codec, Codec::Zstd | Codec::Lz4) {
+            return Some("its filter does not go with its codec");
+        }
         // One decides what a backup may hold, and the other how that is written.
         ((self.origin.kind == SourceKind::Directory) != self.origin.cluster.is_none())
             .then_some("it describes both a cluster and an ordinary directory")
@@ -302,12 +315,17 @@ fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
     struct Versioned {
         format_version: u32,
         codec: Option<String>,
+        filter: Option<String>,
     }
     let (body, seal) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
     if seal != last_line(body).as_bytes() {
         return Err(Error::damaged(path, "its checksum does not match"));
     }
     let too_new = |what| Err(Error::TooNew { path: path.to_owned(), what });
+    let lacks = |what: &str, name: &str| {
+        let name = &name[..name.floor_char_boundary(MESSAGE_CHARS_MAX)];
+        too_new(format!("this one lacks the {what} {name:?}"))
+    };
     let malformed = |error| Error::damaged(path, describe_json_error(&error));
     match serde_json::from_slice(bytes).map_err(malformed)? {
         Versioned { format_version, .. } if format_version != FORMAT_VERSION => too_new(format!(
@@ -316,9 +334,9 @@ fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
         Versioned { codec: Some(name), .. }
             if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
         {
-            let name = &name[..name.floor_char_boundary(MESSAGE_CHARS_MAX)];
-            too_new(format!("this one lacks the codec {name:?}"))
+            lacks("codec", &name)
         }
+        Versioned { filter: Some(name), .. } if name != "pages" => lacks("filter", &name),
         _ => {
             let value: T = serde_json::from_slice(bytes).map_err(malformed)?;
             value.contradiction().map_or(Ok(value), |what| Err(Error::damaged(path, what)))

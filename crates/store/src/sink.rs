@@ -8,6 +8,7 @@
 
 mod balancer;
 mod frame;
+mod governor;
 mod meter;
 mod plain;
 mod seal;
@@ -21,6 +22,7 @@ mod volume;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use blockio::copy::Attempt;
 use blockio::{Buffer, Crc, Disk, Durability, Stop};
@@ -139,6 +141,18 @@ pub trait Packer {
     fn finish_batch(&mut self, _number: FrameNumber, _lane: Lane) -> Result<()> {
         Ok(())
     }
+
+    /// How long its calls have waited for the destinations.
+    fn waited(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+/// Runs `call`, and adds the time that it takes to `total`.
+fn timed<T>(total: &mut Duration, call: impl FnOnce() -> T) -> T {
+    let (began, result) = (Instant::now(), call());
+    *total += began.elapsed();
+    result
 }
 
 /// An entry that went through a sink.
@@ -236,5 +250,6 @@ impl Packer for Buffer {
 }
 
 fn destination(path: PathBuf, bytes: u64, meter: &meter::Meter) -> Destination {
-    Destination { path, bytes, bytes_per_second: meter.overall_speed() as u64, filled_up: false }
+    let (bytes_per_second, writers) = (meter.overall_speed() as u64, meter.governor().settled());
+    Destination { path, bytes, bytes_per_second, writers, filled_up: false }
 }

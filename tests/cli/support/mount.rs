@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
 
 use testkit::{Scratch, is_root, run, skip};
 
@@ -42,7 +44,12 @@ impl Mount {
 
     /// Mounts the disk again, which replays its journal.
     pub fn remount(&self) {
-        run(Command::new("umount").arg(&self.path));
+        // A child that another test is starting may hold one of our descriptors for a moment.
+        let unmount = || Command::new("umount").arg(&self.path).output().unwrap().status.success();
+        assert!((0..100).any(|_| unmount() || {
+            sleep(Duration::from_millis(50));
+            false
+        }));
         run(Command::new("mount")
             .args(["-o", "loop"])
             .arg(self.scratch.join("image"))

@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use globset::{Glob, GlobBuilder};
 use store::Format;
 
 /// pg_basebackup's lower limit.
-const RATE_MIN: f64 = 32.0 * 1024.0;
-const RATE_MAX: f64 = (1u64 << 50) as f64;
+const RATE_MIN: u64 = 32 << 10;
+const SIZE_MIN: u64 = 1 << 20;
+const BYTES_MAX: f64 = (1u64 << 50) as f64;
 
 pub fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     let number = text.trim().parse().ok().filter(|number| (1..=MAX).contains(number));
@@ -39,18 +41,41 @@ pub fn output(text: OsString) -> Result<PathBuf, &'static str> {
 /// In bytes a second. As for pg_basebackup, a bare number counts kilobytes of 1024 bytes.
 pub fn rate(text: &str) -> Result<NonZeroU64, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let shift = match unit.strip_suffix("/s").unwrap_or(unit) {
-        "" | "k" | "kb" | "kib" => Some(10),
-        "m" | "mb" | "mib" => Some(20),
-        "g" | "gb" | "gib" => Some(30),
-        _ => None,
-    };
-    let rate = number.trim().parse::<f64>().ok().zip(shift);
-    rate.map(|(number, shift)| number * (1u64 << shift) as f64)
-        .filter(|rate| (RATE_MIN..=RATE_MAX).contains(rate))
-        .and_then(|rate| NonZeroU64::new(rate as u64))
+    bytes(text.strip_suffix("/s").unwrap_or(&text), Some(10))
+        .filter(|rate| *rate >= RATE_MIN)
+        .and_then(NonZeroU64::new)
         .ok_or("give at least 32k, as a number of kB a second or with a suffix: 500k, 80M, 1.5G")
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    bytes(&text.trim().to_ascii_lowercase(), None)
+        .filter(|size| *size >= SIZE_MIN)
+        .ok_or("give at least 1M, with a unit: 512M, 1.5G")
+}
+
+/// `bare_shift` is the power of two that a number without a unit counts.
+fn bytes(text: &str, bare_shift: Option<u32>) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let shift = match unit {
+        "" => bare_shift?,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        _ => return None,
+    };
+    let bytes = number.trim().parse::<f64>().ok()? * (1u64 << shift) as f64;
+    (0.0..=BYTES_MAX).contains(&bytes).then_some(bytes as u64)
+}
+
+/// A day has 24 hours. Months and years, which have no one length, are refused.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
+    // Elsewhere "1M" is a month, and a minute taken for one would expire every backup.
+    let is_clear = !text.trim().ends_with('M');
+    span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
+        .and_then(|duration| Duration::try_from(duration).ok())
+        .filter(|duration| is_clear && !duration.is_zero())
+        .ok_or("give a time with a unit, from milliseconds to weeks: 500ms, 2s, 90min, 36h, 7d, 2w")
 }
 
 pub fn label(text: &str) -> Result<String, postgres::FormatError> {
@@ -90,6 +115,18 @@ mod tests {
         for text in ["", "31", "0", "-5M", "M", "1e9", "nan", "inf", "5T", "80 M M", "1,5M"] {
             assert!(rate(text).is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn sizes_and_durations_need_a_unit() {
+        assert_eq!([size("1.5 GiB"), size("512m")], [Ok(3 << 29), Ok(512 << 20)]);
+        let seconds =
+            ["2s", " 90 min", "1d 12H", "2 weeks"].map(|text| duration(text).unwrap().as_secs());
+        assert_eq!(seconds, [2, 5400, 36 * 3600, 14 * 86400]);
+        for text in ["", "7", "0s", "-1d", "1 month", "1y", "3 days ago", "12k"] {
+            assert!(duration(text).is_err() && size(text).is_err(), "{text:?}");
+        }
+        assert!(duration("1M").is_err());
     }
 
     #[test]

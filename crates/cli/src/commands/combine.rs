@@ -18,6 +18,7 @@ use self::method::Method;
 use self::tree::Planned;
 use super::damage;
 use crate::args::{Combine, CopyMethod, Usage};
+use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Setup};
@@ -80,19 +81,25 @@ fn write(
     let stores_hashes =
         output.format != Format::Plain && chain.members().iter().any(Backup::has_hashes);
     let copying = Copying::new(method, stores_hashes, combine, context);
-    let written = context.console.track(|progress| {
+    let (written, timings) = context.console.track(|progress| {
         let algorithm = combine.writing.manifest_checksums;
         let setup =
             Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
-        let (entries, ()) = pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
+        let (entries, (), timings) =
+            pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
         copying.require_whole(chain)?;
         context.console.step("making the output durable");
         let state_id = Some(chain.newest().state_id());
-        anyhow::Ok(sink.commit(Contents { entries, origin: origin.clone(), state_id })?)
+        anyhow::Ok((sink.commit(Contents { entries, origin: origin.clone(), state_id })?, timings))
     })?;
     output::warn_of_full_destinations(&written, context);
     copying.warn(chain, &origin);
-    Ok(report(chain, &origin, &planned, Some((&written, &copying.method)), combine, began))
+    let outcome = Some((&written, &copying.method));
+    let mut report = report(chain, &origin, &planned, outcome, combine, began);
+    let activity = Activity::Combine { shares_blocks: combine.method() != CopyMethod::Copy };
+    let circumstances = output.circumstances(&tree, &written.destinations, activity);
+    bottleneck::describe(timings, began, circumstances, &mut report);
+    Ok(report)
 }
 
 fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {

@@ -3,12 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use blockio::RateLimit;
 use jiff::Timestamp;
 use serde_json::json;
 use store::sink::Contents;
-use store::{Format, Origin, Record};
+use store::{Format, Origin, Record, SourceKind};
 
-use crate::args::{Take, Usage};
+use crate::args::{Checkpoint, Take, Usage};
+use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Setup};
@@ -54,10 +56,10 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let sink = output.create(&tree, context)?;
     let reader = Reader::new(&source, kind, output.format, take, context)?;
 
-    let (written, choice) = context.console.track(|progress| {
+    let (written, choice, timings) = context.console.track(|progress| {
         let algorithm = take.writing.manifest_checksums;
         let setup = Setup { sink: &*sink, stop: &context.stop, progress, jobs, algorithm };
-        let (mut entries, outcome) =
+        let (mut entries, outcome, timings) =
             pipeline::run(setup, |pipeline| ready.read(&reader, parent.as_ref(), pipeline))?;
         if output.format == Format::Plain {
             entries.iter_mut().for_each(|stored| output.relocate(&mut stored.cataloged.entry));
@@ -80,10 +82,33 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             alarms: reader.alarms(),
         };
         context.console.step("making the backup durable");
-        anyhow::Ok((sink.commit(Contents { entries, origin, state_id: None })?, outcome.choice))
+        anyhow::Ok((
+            sink.commit(Contents { entries, origin, state_id: None })?,
+            outcome.choice,
+            timings,
+        ))
     })?;
     output::warn_of_full_destinations(&written, context);
-    Ok(report(&written.record.expect("a backup has a record"), choice, began))
+    let record = written.record.expect("a backup has a record");
+    let activity = activity(&record, take, &reader);
+    let mut report = report(&record, choice, began);
+    let circumstances = output.circumstances(&tree, &record.destinations, activity);
+    bottleneck::describe(timings, began, circumstances, &mut report);
+    Ok(report)
+}
+
+fn activity(record: &Record, take: &Take, reader: &Reader<'_>) -> Activity {
+    let Origin { kind, cluster, parent, .. } = &record.origin;
+    let could_summarize = *kind != SourceKind::Stopped
+        && cluster
+            .as_ref()
+            .is_some_and(|facts| facts.major.has_summaries() && facts.summary.is_none());
+    Activity::Take {
+        floor: reader.limit.as_ref().map(RateLimit::floor).unwrap_or_default(),
+        spreads_checkpoint: take.checkpoint == Checkpoint::Spread,
+        is_incremental: parent.is_some(),
+        missed_summaries: could_summarize && parent.is_some(),
+    }
 }
 
 fn report(record: &Record, choice: Option<Choice>, began: Instant) -> Report {

@@ -89,7 +89,7 @@ impl<'a> Transfer<'a> {
         let (mut crc, mut hashes) = (Crc::default(), Vec::new());
         if !self.content.is_trusted() {
             let bytes = packer.reserve(&piece)?;
-            self.content.read(piece.offset, bytes)?;
+            shared.clock.reading(|| self.content.read(piece.offset, bytes))?;
             crc = Crc::of(bytes);
             if self.hashed_from.is_some() {
                 hashes = BlockHash::of_blocks(bytes);
@@ -103,7 +103,7 @@ impl<'a> Transfer<'a> {
             let bytes = packer.reserve(&piece)?;
             for gap in gaps {
                 let within = (gap.start - piece.offset) as usize..(gap.end - piece.offset) as usize;
-                self.content.read(gap.start, &mut bytes[within])?;
+                shared.clock.reading(|| self.content.read(gap.start, &mut bytes[within]))?;
             }
         }
         let at = if self.is_linked { None } else { packer.keep(&piece, crc)? };

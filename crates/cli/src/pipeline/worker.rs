@@ -1,6 +1,7 @@
 //! The loop of one worker.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use crossbeam_channel::Receiver;
@@ -30,6 +31,7 @@ pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -
     let setup = &shared.setup;
     let mut packer = setup.sink.packer()?;
     for (number, Batch { lane, work, tickets }) in batches {
+        let began = Instant::now();
         setup.stop.guard(|| {
             setup.stop.check()?;
             match work {
@@ -38,7 +40,9 @@ pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -
                 }
                 Work::Small(jobs) => {
                     for job in jobs {
-                        if let Some(transfer) = Transfer::open(job, PIECE_BYTES, setup)? {
+                        if let Some(transfer) =
+                            shared.clock.reading(|| Transfer::open(job, PIECE_BYTES, setup))?
+                        {
                             transfer.move_piece(0, number, &mut *packer, shared)?;
                         }
                     }
@@ -48,6 +52,8 @@ pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -
         })?;
         // Not before a failure is known to all.
         drop(tickets);
+        shared.clock.spent.lock().busy += began.elapsed();
     }
+    shared.clock.spent.lock().stalled += packer.waited();
     Ok(())
 }

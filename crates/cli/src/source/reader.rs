@@ -34,7 +34,7 @@ pub struct Reader<'a> {
     permissions: Permissions,
     /// Those of the source's top directory.
     attributes: Attributes,
-    pub(super) limit: Option<RateLimit>,
+    pub limit: Option<RateLimit>,
     alarms: Mutex<Vec<String>>,
     listing: OnceLock<Vec<Listed>>,
 }

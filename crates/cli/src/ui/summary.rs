@@ -133,6 +133,9 @@ impl Report {
             if place.bytes_per_second > 0 {
                 let _ = write!(row, "  {:>11}", units::speed(place.bytes_per_second as f64));
             }
+            if place.writers > 0 {
+                let _ = write!(row, "  {}", units::count(place.writers as u64, "writer"));
+            }
             row.push_str(if place.filled_up { "  (filled up)" } else { "" });
             self.row(if index == 0 { "stored" } else { "" }, row);
             json!({
@@ -140,6 +143,7 @@ impl Report {
                 "bytes": place.bytes,
                 "share": share,
                 "bytes_per_second": place.bytes_per_second,
+                "writers": place.writers,
                 "filled_up": place.filled_up,
             })
         });

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockio::{Buffer, Crc, File, if_exists, in_parallel};
-use compress::{Codec, Decoder};
+use compress::{Codec, Decoder, Encoding};
 
 use super::cache::Decoded;
 use super::{Access, Defects, Opener, Overview};
@@ -47,7 +47,7 @@ struct Copy {
 pub struct Volumes {
     opener: Opener,
     cache_id: u64,
-    codec: Codec,
+    encoding: Encoding,
     volumes: Vec<FoundVolume>,
     /// Sorted by frame number.
     copies: Vec<Copy>,
@@ -57,7 +57,7 @@ impl Volumes {
     /// `place` says where a volume should be, unless its destination is missing.
     pub fn new(
         opener: &Opener,
-        codec: Codec,
+        encoding: Encoding,
         listed: &[Volume],
         overview: &Overview,
         place: impl Fn(&Volume) -> Result<Option<PathBuf>>,
@@ -99,7 +99,7 @@ impl Volumes {
             volumes.push(FoundVolume { path, size });
         }
         copies.sort_by_key(|copy| copy.frame.number);
-        Ok(Self { opener: opener.clone(), cache_id: fastrand::u64(..), codec, volumes, copies })
+        Ok(Self { opener: opener.clone(), cache_id: fastrand::u64(..), encoding, volumes, copies })
     }
 
     fn copies_of(&self, number: FrameNumber) -> &[Copy] {
@@ -181,7 +181,7 @@ impl Volumes {
     }
 
     pub fn are_compressed(&self) -> bool {
-        self.codec != Codec::None
+        self.encoding.codec != Codec::None
     }
 
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
@@ -261,12 +261,12 @@ impl Volumes {
         stored: &mut Buffer,
         out: &mut [u8],
     ) -> Result<()> {
-        if self.codec == Codec::None && out.len() == copy.frame.bytes as usize {
+        if !self.are_compressed() && out.len() == copy.frame.bytes as usize {
             return self.read_stored(copy, out);
         }
         self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
         decoder
-            .decode(self.codec, stored, out)
+            .decode(self.encoding, stored, out)
             .map_err(|error| self.damaged(copy, &error.to_string()))
     }
 

@@ -67,7 +67,7 @@ fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usi
 }
 
 fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
-    disk.metadata(&directory.join(volume_name(index.saturating_add(1), record.codec))).is_ok()
+    disk.metadata(&directory.join(volume_name(index.saturating_add(1), record.encoding()))).is_ok()
 }
 
 /// Fills in the record and the destinations of `overview`.
@@ -186,7 +186,7 @@ pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
 
     let catalog =
         first_whole(overview, &directories, |directory| read_catalog(disk, directory, record))?;
-    let volumes = Volumes::new(opener, record.codec, &catalog.volumes, overview, |volume| {
+    let volumes = Volumes::new(opener, record.encoding(), &catalog.volumes, overview, |volume| {
         // Destinations that were copied into one directory have lost their identity, not their volumes.
         let own = overview.located.get(volume.destination).and_then(Option::as_ref);
         for directory in own.map_or(directories.clone(), |own| vec![own]) {

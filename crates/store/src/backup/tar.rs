@@ -20,7 +20,8 @@ pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
         Some((catalog, record)) => {
             let place =
                 |volume: &crate::catalog::Volume| Ok(Some(overview.path.join(&volume.name)));
-            let volumes = Volumes::new(opener, record.codec, &catalog.volumes, overview, place)?;
+            let volumes =
+                Volumes::new(opener, record.encoding(), &catalog.volumes, overview, place)?;
             if catalog.entries.iter().any(|entry| !entry.pieces.is_empty()) {
                 let items = listing::from_frames(catalog.entries, &volumes);
                 container.items = items.map_err(|detail| Error::damaged(&overview.path, detail))?;

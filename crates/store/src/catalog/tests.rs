@@ -133,3 +133,49 @@ proptest! {
         }
     }
 }
+
+/// Of files of 1 GiB, with checksums and frame lengths that do not repeat.
+fn generate(gibibytes: u32) -> Catalog {
+    let (mut catalog, mut random) = (sample(), fastrand::Rng::with_seed(1));
+    let (like, bytes) = (catalog.entries[2].entry.clone(), crate::PIECE_BYTES as u32);
+    catalog.entries.clear();
+    catalog.volumes[0].frames.clear();
+    for file in 0..gibibytes {
+        let numbers = (file * 256..(file + 1) * 256).map(FrameNumber);
+        catalog.volumes[0].frames.extend(numbers.clone().map(|number| Frame {
+            number: Some(number),
+            bytes: random.u32(bytes / 4..bytes / 2),
+            decoded_bytes: bytes + 512,
+            crc: Crc(random.u32(..)),
+        }));
+        let pieces =
+            numbers.map(|frame| StoredPiece { frame, at: 512, bytes, crc: Crc(random.u32(..)) });
+        let entry =
+            Entry { path: format!("{file:09}").into(), kind: Kind::file(1 << 30), ..like.clone() };
+        catalog.entries.push(Cataloged {
+            entry,
+            pieces: pieces.collect(),
+            crc: Some(Crc(file)),
+            hashes: None,
+        });
+    }
+    catalog
+}
+
+#[test]
+#[ignore = "a measurement, which benches/compare runs"]
+fn a_catalog_for_10_tib_reads_back() {
+    for tebibytes in [1, 10] {
+        let (catalog, began) = (generate(tebibytes << 10), std::time::Instant::now());
+        let (stored, written) = (encoded(&catalog), began.elapsed());
+        drop(catalog);
+        let (catalog, read) = (read(&stored[..]).unwrap(), began.elapsed() - written);
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap().trim();
+        println!(
+            "catalog for {tebibytes} TiB: {} MiB, written in {written:.2?}, read in {read:.2?}, peak {peak}",
+            stored.len() >> 20
+        );
+        assert!(catalog == generate(tebibytes << 10));
+    }
+}

@@ -23,10 +23,11 @@ fn every_flipped_bit_and_every_cut_is_noticed() {
 }
 
 #[test]
-fn a_newer_version_or_codec_is_refused_by_name() {
+fn a_newer_version_codec_or_filter_is_refused_by_name() {
     for (value, name) in [
         (json!({"format_version": 2}), "format version 2"),
         (json!({"format_version": 1, "codec": "brotli"}), "codec \"brotli\""),
+        (json!({"format_version": 1, "codec": "zstd", "filter": "rows"}), "filter \"rows\""),
     ] {
         let message = unseal::<Record>(&seal(&value), Path::new("record")).unwrap_err().to_string();
         assert!(message.contains("newer pbackup") && message.contains(name), "{message}");

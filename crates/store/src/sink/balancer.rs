@@ -10,6 +10,9 @@ use std::time::Instant;
 
 use super::meter::Meter;
 
+/// While one write is finishing, the next is already queued at the device.
+const USUAL_WRITERS: usize = 2;
+
 /// What the balancer needs to know of a frame.
 pub trait Load {
     /// Its length as stored.
@@ -59,11 +62,11 @@ pub struct Balancer<T> {
 
 impl<T: Load> Balancer<T> {
     /// `devices` gives the device of each destination; their numbers have no gaps.
-    pub fn new(devices: &[DeviceId], copies: usize) -> Self {
+    pub fn new(devices: &[DeviceId], copies: usize, writers: Option<usize>) -> Self {
         let device_count = devices.iter().map(|device| device.0 + 1).max().unwrap_or(0);
         Self {
             shares: devices.iter().map(|&device| Share { device, bytes: 0, full: false }).collect(),
-            meters: (0..device_count).map(|_| Meter::default()).collect(),
+            meters: (0..device_count).map(|_| Meter::new(writers, USUAL_WRITERS)).collect(),
             copies,
             jobs: VecDeque::new(),
             expected_source_bytes: 0,
@@ -102,6 +105,10 @@ impl<T: Load> Balancer<T> {
 
     /// The oldest frame that `device` should write now.
     pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Task<T>> {
+        let meter = self.meter(device);
+        if meter.writes_in_flight() >= meter.governor().limit() {
+            return None;
+        }
         let (index, destination) = self.jobs.iter().enumerate().find_map(|(index, job)| {
             let on_device = self.candidates(job).filter(|&at| self.shares[at].device == device);
             let destination = on_device.min_by_key(|&at| self.shares[at].bytes)?;

@@ -1,12 +1,14 @@
-//! How fast a device writes while it has something to write.
+//! How fast a device writes while it has something to write, and how many writes it may have.
 
 use std::time::Instant;
+
+use super::governor::Governor;
 
 /// What is left of a finished write's weight after the next one.
 const DECAY: f64 = 0.85;
 
-#[derive(Default)]
 pub struct Meter {
+    governor: Governor,
     writes_in_flight: usize,
     bytes_in_flight: u64,
     /// When the last write ended, or the device last stopped being idle.
@@ -28,6 +30,22 @@ impl Sample {
 }
 
 impl Meter {
+    /// With `usual` writers to start with, unless the user has `chosen` a number to keep.
+    pub fn new(chosen: Option<usize>, usual: usize) -> Self {
+        Self {
+            governor: Governor::new(chosen, usual),
+            writes_in_flight: 0,
+            bytes_in_flight: 0,
+            mark: None,
+            overall: Sample::default(),
+            recent: Sample::default(),
+        }
+    }
+
+    pub fn governor(&self) -> &Governor {
+        &self.governor
+    }
+
     pub fn begin(&mut self, bytes: usize, now: Instant) {
         if self.writes_in_flight == 0 {
             self.mark = Some(now);
@@ -39,6 +57,7 @@ impl Meter {
     pub fn end(&mut self, bytes: usize, now: Instant) {
         let seconds = self.seconds_since_mark(now);
         self.mark = Some(now);
+        self.governor.note(bytes, seconds, self.writes_in_flight);
         self.writes_in_flight -= 1;
         self.bytes_in_flight -= bytes as u64;
         for (sample, kept) in [(&mut self.overall, 1.0), (&mut self.recent, DECAY)] {

@@ -86,6 +86,7 @@ impl Contents {
             state_id: self.state_id.unwrap_or_else(|| self.first_state_id(digests)),
             format: settings.format,
             codec: settings.compression.codec(),
+            filter: settings.compression.encoding().filter,
             compression: settings.compression.to_string(),
             copies: settings.copies,
             origin: self.origin.clone(),

@@ -14,7 +14,7 @@ use postgres::BLOCK_BYTES;
 use self::closing::ClosingFiles;
 use self::writers::Writers;
 use super::frame::{self, FrameBuilder};
-use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written};
+use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, timed};
 use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::member::{Member, MemberKind};
 use crate::outputs::Claim;
@@ -109,7 +109,12 @@ impl Sink for Striped {
 
     fn packer(&self) -> Result<Box<dyn Packer + '_>> {
         let builder = FrameBuilder::new(&self.pool, self.settings.compression)?;
-        Ok(Box::new(StripedPacker { sink: self, builder, last_attributes: None }))
+        Ok(Box::new(StripedPacker {
+            sink: self,
+            builder,
+            last_attributes: None,
+            waited: Duration::ZERO,
+        }))
     }
 
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
@@ -155,6 +160,7 @@ struct StripedPacker<'a> {
     sink: &'a Striped,
     builder: FrameBuilder,
     last_attributes: Option<Attributes>,
+    waited: Duration,
 }
 
 impl Packer for StripedPacker<'_> {
@@ -193,7 +199,13 @@ impl Packer for StripedPacker<'_> {
             self.builder.reserve_payload(0);
             self.builder.keep(Crc::default());
         }
-        self.builder.seal(Some(number))?.map_or(Ok(()), |sealed| self.sink.writers()?.push(sealed))
+        let Some(sealed) = self.builder.seal(Some(number))? else { return Ok(()) };
+        let writers = self.sink.writers()?;
+        timed(&mut self.waited, || writers.push(sealed))
+    }
+
+    fn waited(&self) -> Duration {
+        self.waited
     }
 }
 

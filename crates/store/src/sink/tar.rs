@@ -3,6 +3,7 @@
 mod archives;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use blockio::{BufferPool, Crc, SyncQueue};
 use compress::{Codec, Spec};
@@ -12,7 +13,7 @@ use postgres::{Oid, tablespace};
 use self::archives::Archives;
 use super::frame::{self, FrameBuilder};
 use super::tree::{Tree, TreePacker};
-use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain};
+use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain, timed};
 use crate::catalog::Volume;
 use crate::layout::{Archive, META_DIRECTORY};
 use crate::member::{Member, MemberKind};
@@ -104,7 +105,13 @@ impl Sink for Tar {
         let is_indexed = !self.settings.compression.wants_single_frame();
         let spec = if is_indexed { self.settings.compression } else { Spec::new(Codec::None) };
         let builder = FrameBuilder::new(&self.pool, spec)?;
-        Ok(Box::new(TarPacker { sink: self, builder, meta: self.meta.packer(), is_indexed }))
+        Ok(Box::new(TarPacker {
+            sink: self,
+            builder,
+            meta: self.meta.packer(),
+            is_indexed,
+            waited: Duration::ZERO,
+        }))
     }
 
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
@@ -139,6 +146,7 @@ struct TarPacker<'a> {
     meta: TreePacker<'a>,
     /// Whether each batch is a frame of its own, which the catalog can point into.
     is_indexed: bool,
+    waited: Duration,
 }
 
 impl Packer for TarPacker<'_> {
@@ -169,6 +177,12 @@ impl Packer for TarPacker<'_> {
     }
 
     fn finish_batch(&mut self, number: FrameNumber, lane: Lane) -> Result<()> {
-        self.sink.archives.push(number, lane.0.zip(self.builder.seal(Some(number))?))
+        let turn = lane.0.zip(self.builder.seal(Some(number))?);
+        timed(&mut self.waited, || self.sink.archives.push(number, turn))
+    }
+
+    fn waited(&self) -> Duration {
+        // Otherwise the wait is for libzstd's threads.
+        if self.is_indexed { self.waited } else { Duration::ZERO }
     }
 }

@@ -1,53 +1,29 @@
 //! Writing entries as real files below a directory.
 
+mod writers;
+
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use blockio::{
-    ALIGNMENT, Buffer, BufferPool, Crc, DirectFile, Disk, Durability, File, Mode, Stopped,
-    SyncQueue,
+    Buffer, BufferPool, Crc, DirectFile, Disk, Durability, File, Mode, Stopped, SyncQueue,
 };
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
+use self::writers::{OpenFile, Shared, Write, is_sparse, runs_to_write};
 use super::meter::Meter;
-use super::share::{self, Filled, Sharer, Traffic};
+use super::share::{self, Filled, Traffic};
 use super::threads::Threads;
-use super::{Packer, Piece, Settings};
+use super::{Packer, Piece, Settings, timed};
 use crate::layout::{LOST_AND_FOUND, META_DIRECTORY};
-use crate::{Area, Attributes, Entry, Extent, PIECE_BYTES, Permissions, Result, SourceKind};
+use crate::{Area, Attributes, Entry, Extent, PIECE_BYTES, Result};
 
 /// Below this, a file costs less through the page cache than by a write that waits for the device.
 const DIRECT_BYTES_MIN: u64 = 256 << 10;
-const WRITERS: usize = 4;
-
-struct Shared {
-    disk: Disk,
-    permissions: Permissions,
-    /// Whether files get the mode, time and owner of their entries.
-    keeps_attributes: bool,
-    durability: Durability,
-    sync: SyncQueue,
-    meter: Mutex<Meter>,
-    sharer: Sharer,
-}
-
-/// A large file. Whoever drops the last reference has written its last piece, and closes it.
-struct OpenFile {
-    entry: Arc<Entry>,
-    file: DirectFile,
-}
-
-struct Write {
-    file: Arc<OpenFile>,
-    offset: u64,
-    bytes: Buffer,
-    /// The parts of the file to write. Each starts aligned.
-    parts: Vec<Range<u64>>,
-}
 
 pub struct Tree {
     // Dropping the sender ends the threads.
@@ -73,21 +49,7 @@ pub struct Flushed {
 
 impl Tree {
     pub fn new(root: &Path, settings: &Settings, sync: SyncQueue) -> Self {
-        let shared = Arc::new(Shared {
-            disk: settings.disk.clone(),
-            permissions: settings.permissions,
-            keeps_attributes: settings.source == SourceKind::Directory,
-            durability: settings.durability,
-            sync,
-            meter: Mutex::default(),
-            sharer: Sharer::new(settings.copies_in_kernel),
-        });
-        let (sender, receiver) = crossbeam_channel::bounded(1);
-        let mut threads = Threads::new(&settings.stop);
-        for _ in 0..settings.writers.unwrap_or(WRITERS) {
-            let (shared, receiver): (_, Receiver<Write>) = (Arc::clone(&shared), receiver.clone());
-            threads.spawn(move || receiver.into_iter().try_for_each(|write| shared.write(write)));
-        }
+        let (sender, threads, shared) = writers::start(settings, sync);
         Self {
             sender,
             threads,
@@ -146,7 +108,13 @@ impl Tree {
     }
 
     pub fn packer(&self) -> TreePacker<'_> {
-        TreePacker { tree: self, buffer: None, target: None, filled: Filled::default() }
+        TreePacker {
+            tree: self,
+            buffer: None,
+            target: None,
+            filled: Filled::default(),
+            waited: Duration::ZERO,
+        }
     }
 
     /// Waits for the writers.
@@ -192,38 +160,6 @@ impl Tree {
     }
 }
 
-impl Shared {
-    fn write(&self, Write { file, offset, mut bytes, parts }: Write) -> Result<()> {
-        bytes.pad_to(ALIGNMENT);
-        for part in parts {
-            let end = ((part.end - offset) as usize).next_multiple_of(ALIGNMENT);
-            let bytes = &bytes[(part.start - offset) as usize..end];
-            self.meter.lock().begin(bytes.len(), Instant::now());
-            for run in runs_to_write(&file.entry, bytes) {
-                file.file.write_aligned(&bytes[run.clone()], part.start + run.start as u64)?;
-            }
-            self.meter.lock().end(bytes.len(), Instant::now());
-        }
-        let Some(OpenFile { entry, file }) = Arc::into_inner(file) else { return Ok(()) };
-        if !entry.size().is_multiple_of(ALIGNMENT as u64) {
-            file.file().set_len(entry.size())?;
-        }
-        self.close(&entry, file.into_file())
-    }
-
-    fn close(&self, entry: &Entry, file: File) -> Result<()> {
-        if self.keeps_attributes {
-            apply_owner_and_time(&self.disk, file.path(), entry.attributes)?;
-            file.set_mode(entry.attributes.mode)?;
-            // The queue may have to open the file again.
-            if entry.attributes.mode.0 & 0o400 == 0 && self.durability == Durability::Fsync {
-                return Ok(file.sync()?);
-            }
-        }
-        Ok(self.sync.file(file)?)
-    }
-}
-
 /// Where `entry` lies until the commit.
 pub fn path_of(root: &Path, held_control: &Path, entry: &Entry) -> PathBuf {
     let is_control = entry.file().is_some() && entry.path == Path::new(postgres::control::PATH);
@@ -261,30 +197,13 @@ pub fn close_directory(
     Ok(())
 }
 
-fn is_sparse(entry: &Entry) -> bool {
-    entry.file().is_some_and(|info| info.sparse)
-}
-
-/// All of `bytes`, or for a sparse file the runs of blocks that are not zero.
-fn runs_to_write(entry: &Entry, bytes: &[u8]) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    for (index, block) in bytes.chunks(ALIGNMENT).enumerate() {
-        let range = index * ALIGNMENT..index * ALIGNMENT + block.len();
-        match runs.last_mut() {
-            _ if is_sparse(entry) && *block == [0; ALIGNMENT][..block.len()] => {}
-            Some(run) if run.end == range.start => run.end = range.end,
-            _ => runs.push(range),
-        }
-    }
-    runs
-}
-
 pub struct TreePacker<'a> {
     tree: &'a Tree,
     buffer: Option<Buffer>,
     /// The file of the current piece, if sharing has opened it, and the parts that are filled.
     target: Option<Arc<OpenFile>>,
     filled: Filled,
+    waited: Duration,
 }
 
 impl Packer for TreePacker<'_> {
@@ -302,7 +221,9 @@ impl Packer for TreePacker<'_> {
             Some(target) => target,
             empty => empty.insert(tree.open_for(piece, true)?),
         };
-        if let Some(way) = tree.shared.sharer.fill(span, target.file.file())? {
+        if let Some(way) =
+            timed(&mut self.waited, || tree.shared.sharer.fill(span, target.file.file()))?
+        {
             self.filled.add(span, way);
         }
         Ok(())
@@ -313,7 +234,7 @@ impl Packer for TreePacker<'_> {
     }
 
     fn keep(&mut self, piece: &Piece, _: Crc) -> Result<Option<u32>> {
-        let (tree, entry) = (self.tree, &piece.entry);
+        let (tree, entry, began) = (self.tree, &piece.entry, Instant::now());
         if entry.size() >= DIRECT_BYTES_MIN || self.target.is_some() {
             let parts = self.unshared(piece);
             tree.shared.sharer.count(std::mem::take(&mut self.filled));
@@ -335,6 +256,11 @@ impl Packer for TreePacker<'_> {
             }
             tree.shared.close(entry, file)?;
         }
+        self.waited += began.elapsed();
         Ok(None)
+    }
+
+    fn waited(&self) -> Duration {
+        self.waited
     }
 }

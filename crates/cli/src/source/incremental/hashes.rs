@@ -13,7 +13,7 @@ use crate::source::Reader;
 use crate::source::walk::Listed;
 use crate::ui::Progress;
 
-/// The chosen blocks are read again, and should then still be in the page cache.
+/// The chosen blocks are read again soon, before the server changes many more.
 const WINDOW_BYTES: u64 = 1 << 30;
 const WINDOW_FILES_MAX: usize = 1024;
 const PIECE: u64 = PIECE_BYTES as u64;

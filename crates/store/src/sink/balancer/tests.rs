@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::*;
 
 const FRAME_BYTES: usize = 4_000_000;
-const WRITERS: usize = 2;
 
 struct Numbered(usize);
 
@@ -23,12 +22,14 @@ impl Load for Numbered {
 struct Disk {
     megabytes_per_second: f64,
     room_frames: usize,
+    /// From when on it has which other speed.
+    change: Option<(f64, f64)>,
 }
 
 fn disks(speeds: &[f64]) -> Vec<Disk> {
     speeds
         .iter()
-        .map(|&speed| Disk { megabytes_per_second: speed, room_frames: usize::MAX })
+        .map(|&speed| Disk { megabytes_per_second: speed, room_frames: usize::MAX, change: None })
         .collect()
 }
 
@@ -39,7 +40,7 @@ fn simulate(
     copies: usize,
 ) -> Result<(f64, Vec<Vec<usize>>), NoRoom> {
     let devices: Vec<_> = (0..disks.len()).map(DeviceId).collect();
-    let mut balancer = Balancer::new(&devices, copies);
+    let mut balancer = Balancer::new(&devices, copies, None);
     balancer.expect((frames * FRAME_BYTES) as u64);
     let start = Instant::now();
     let (mut clock, mut pushed) = (0.0, 0);
@@ -61,14 +62,13 @@ fn simulate(
                     balancer.did_not_fit(task, now)?;
                 }
             }
-            if writes[at].len() < WRITERS
-                && let Some(task) = balancer.take(DeviceId(at), now)
-            {
+            if let Some(task) = balancer.take(DeviceId(at), now) {
+                let speed = match disk.change {
+                    Some((since, speed)) if clock >= since => speed,
+                    _ => disk.megabytes_per_second,
+                };
                 let free_at = writes[at].back().map_or(clock, |write| write.0);
-                writes[at].push_back((
-                    free_at + FRAME_BYTES as f64 / 1e6 / disk.megabytes_per_second,
-                    task,
-                ));
+                writes[at].push_back((free_at + FRAME_BYTES as f64 / 1e6 / speed, task));
             }
         }
         clock += 0.001;
@@ -104,6 +104,15 @@ fn uneven_disks_finish_together() {
 }
 
 #[test]
+fn disks_that_swap_their_speeds_midway_get_their_new_shares() {
+    let mut disks = disks(&[10.0, 90.0]);
+    (disks[0].change, disks[1].change) = (Some((5.0, 90.0)), Some((5.0, 10.0)));
+    let (seconds, held) = simulate(&disks, 500, 1).unwrap();
+    assert!(20.0 / seconds > 0.9, "{seconds} s");
+    assert!(held[0].len() > 2 * held[1].len());
+}
+
+#[test]
 fn copies_lie_on_different_disks_and_stay_balanced() {
     let (seconds, held) = simulate(&disks(&[20.0, 40.0, 40.0, 60.0]), 200, 2).unwrap();
     assert_copies(&held, 200, 2);
@@ -124,7 +133,7 @@ fn a_full_disk_leaves_the_rest_to_the_others() {
 
 #[test]
 fn a_second_copy_avoids_the_device_of_the_first() {
-    let mut balancer = Balancer::new(&[DeviceId(0), DeviceId(0), DeviceId(1)], 2);
+    let mut balancer = Balancer::new(&[DeviceId(0), DeviceId(0), DeviceId(1)], 2, None);
     balancer.push(Numbered(0)).unwrap();
     let now = Instant::now();
     let first = balancer.take(DeviceId(0), now).unwrap();

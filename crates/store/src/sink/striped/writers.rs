@@ -1,13 +1,12 @@
 //! The threads that pull frames from the balancer and append them to volumes.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use blockio::{Disk, Mode, Stop, SyncQueue, in_parallel};
-use compress::Codec;
+use compress::Encoding;
 use parking_lot::{Condvar, Mutex};
 
 use crate::catalog::Volume;
@@ -18,9 +17,6 @@ use crate::sink::threads::Threads;
 use crate::sink::volume::VolumeWriter;
 use crate::sink::{Settings, destination};
 use crate::{Destination, Error, Result};
-
-/// While one write is finishing, the next is already queued at the device.
-const WRITERS_PER_DEVICE: usize = 2;
 
 impl Load for Sealed {
     fn bytes(&self) -> usize {
@@ -44,11 +40,13 @@ struct State {
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
+    /// Writers beyond their device's limit wait here, so that not every frame wakes them.
+    limit_changed: Condvar,
     stop: Stop,
     disk: Disk,
     paths: Vec<PathBuf>,
     mode: Mode,
-    codec: Codec,
+    encoding: Encoding,
     volume_count: AtomicUsize,
     waiting_max: usize,
     /// Whether the backup can go on when a destination is full.
@@ -65,24 +63,25 @@ pub struct Drained(Arc<Shared>);
 
 impl Writers {
     pub fn start(paths: &[PathBuf], settings: &Settings) -> Result<Self> {
-        let (mut device_numbers, mut devices) = (Vec::new(), Vec::new());
+        let (mut distinct, mut devices) = (Vec::new(), Vec::new());
         for path in paths {
-            let number = settings.disk.metadata(path)?.dev();
-            if !device_numbers.contains(&number) {
-                device_numbers.push(number);
+            let device = settings.disk.device(path)?;
+            if !distinct.contains(&device) {
+                distinct.push(device.clone());
             }
-            devices.extend(device_numbers.iter().position(|known| *known == number).map(DeviceId));
+            devices.extend(distinct.iter().position(|known| *known == device).map(DeviceId));
         }
-        let balancer = Balancer::new(&devices, settings.copies);
+        let balancer = Balancer::new(&devices, settings.copies, settings.writers);
         let idle_volumes = paths.iter().map(|_| Vec::new()).collect();
         let shared = Arc::new(Shared {
             state: Mutex::new(State { balancer, idle_volumes, closed: false, abandoned: false }),
             changed: Condvar::new(),
+            limit_changed: Condvar::new(),
             stop: settings.stop.clone(),
             disk: settings.disk.clone(),
             paths: paths.to_vec(),
             mode: settings.permissions.file(),
-            codec: settings.compression.codec(),
+            encoding: settings.compression.encoding(),
             volume_count: AtomicUsize::new(0),
             waiting_max: settings.copies + 1,
             has_spare: paths.len() > settings.copies,
@@ -93,10 +92,11 @@ impl Writers {
             shared.state.lock().idle_volumes[destination].push(volume);
         }
         let mut threads = Threads::new(&settings.stop);
-        for device in (0..device_numbers.len()).map(DeviceId) {
-            for _ in 0..settings.writers.unwrap_or(WRITERS_PER_DEVICE) {
+        for device in (0..distinct.len()).map(DeviceId) {
+            let ceiling = shared.state.lock().balancer.meter(device).governor().ceiling();
+            for rank in 0..ceiling {
                 let shared = Arc::clone(&shared);
-                threads.spawn(move || shared.write_frames(device));
+                threads.spawn(move || shared.write_frames(device, rank));
             }
         }
         Ok(Self { shared, threads })
@@ -133,6 +133,7 @@ impl Drop for Writers {
     fn drop(&mut self) {
         self.shared.state.lock().abandoned = true;
         self.shared.changed.notify_all();
+        self.shared.limit_changed.notify_all();
     }
 }
 
@@ -169,10 +170,15 @@ impl Drained {
 }
 
 impl Shared {
-    fn write_frames(&self, device: DeviceId) -> Result<()> {
+    fn write_frames(&self, device: DeviceId, rank: usize) -> Result<()> {
         let mut state = self.state.lock();
         while !(state.abandoned || state.closed && state.balancer.is_drained()) {
             self.stop.check()?;
+            let limit = |state: &State| state.balancer.meter(device).governor().limit();
+            if rank >= limit(&state) {
+                self.stop.wait(&self.limit_changed, &mut state)?;
+                continue;
+            }
             let Some(task) = state.balancer.take(device, Instant::now()) else {
                 self.stop.wait(&self.changed, &mut state)?;
                 continue;
@@ -182,6 +188,7 @@ impl Shared {
             let result =
                 parking_lot::MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
             state.idle_volumes[task.destination].extend(volume);
+            let old_limit = limit(&state);
             match result {
                 Ok(()) => state.balancer.written(task, Instant::now()),
                 Err(error) if error.is_out_of_space() => {
@@ -193,7 +200,11 @@ impl Shared {
                 Err(error) => return Err(error.into()),
             }
             self.changed.notify_all();
+            if limit(&state) != old_limit {
+                self.limit_changed.notify_all();
+            }
         }
+        self.limit_changed.notify_all();
         Ok(())
     }
 
@@ -209,10 +220,15 @@ impl Shared {
     }
 
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
-        let name = volume_name(self.volume_count.fetch_add(1, Ordering::Relaxed) + 1, self.codec);
+        let name =
+            volume_name(self.volume_count.fetch_add(1, Ordering::Relaxed) + 1, self.encoding);
         let path = self.paths[destination].join(&name);
-        let volume =
-            VolumeWriter::new(self.disk.create(&path, self.mode)?, name, destination, self.codec);
+        let volume = VolumeWriter::new(
+            self.disk.create(&path, self.mode)?,
+            name,
+            destination,
+            self.encoding.codec,
+        );
         let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
         // The backup may go on, and no catalog would list it.
         ready.or_else(|error| self.disk.remove_file(&path).and(Err(error)))

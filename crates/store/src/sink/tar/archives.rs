@@ -55,7 +55,8 @@ impl Archives {
             spec: settings.compression,
             jobs: settings.jobs,
             open: BTreeMap::new(),
-            meter: Meter::default(),
+            // An archive is one stream.
+            meter: Meter::new(Some(1), 1),
         };
         let mut thread = Threads::new(&settings.stop);
         let source = Arc::clone(&shared);
