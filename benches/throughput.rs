@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use blockio::copy::{self, Attempt, Span};
-use blockio::{Buffer, Crc, DirectFile, Disk, File, Mode};
+use blockio::{Buffer, Crc, DirectFile, Disk, Durability, File, Mode, SyncQueue};
 use compress::{Decoder, Encoder, Spec};
 use criterion::measurement::WallTime;
 use criterion::{BatchSize, BenchmarkGroup, Criterion, SamplingMode, Throughput};
@@ -19,6 +19,7 @@ use store::{BlockHash, PIECE_BYTES};
 use tempfile::TempDir;
 
 const FILE_BYTES: usize = 128 << 20;
+const ROW_BYTES: usize = 88;
 
 /// Rows of counters, codes and repeated words, which compress about as a table does.
 fn rows(bytes: usize) -> Vec<u8> {
@@ -36,9 +37,28 @@ fn rows(bytes: usize) -> Vec<u8> {
         let street = random.usize(..words.len());
         let (town, county) = (&words[street / 40], &words[street / 400]);
         write!(rows, "{} ROAD {town} DISTRICT OF {county}", words[street]).expect("it is memory");
+        rows.resize(rows.len().next_multiple_of(ROW_BYTES), 0);
     }
     rows.truncate(bytes);
     rows
+}
+
+/// The same rows as the items of pages.
+fn paged(rows: &[u8]) -> Vec<u8> {
+    let (mut rows, mut pages) = (rows.chunks_exact(ROW_BYTES), vec![0; rows.len()]);
+    let count = (BLOCK_BYTES - page::HEADER_BYTES) / (ROW_BYTES + 4);
+    for page in pages.chunks_exact_mut(BLOCK_BYTES) {
+        let offset = |index: usize| BLOCK_BYTES - (index + 1) * ROW_BYTES;
+        let bounds =
+            [page::HEADER_BYTES + 4 * count, offset(count - 1), BLOCK_BYTES, BLOCK_BYTES + 4];
+        page[12..20].copy_from_slice(bounds.map(|at| (at as u16).to_le_bytes()).as_flattened());
+        for (index, row) in (0..count).zip(&mut rows) {
+            let pointer = (offset(index) | 1 << 15 | ROW_BYTES << 17) as u32;
+            page[page::HEADER_BYTES + 4 * index..][..4].copy_from_slice(&pointer.to_le_bytes());
+            page[offset(index)..][..ROW_BYTES].copy_from_slice(row);
+        }
+    }
+    pages
 }
 
 fn group<'a>(
@@ -53,7 +73,8 @@ fn group<'a>(
 
 fn codecs(criterion: &mut Criterion) {
     let (piece, mut group) = (rows(PIECE_BYTES), group(criterion, "codec", PIECE_BYTES));
-    for name in ["lz4", "zstd:1", "zstd:3", "gzip:6"] {
+    let piece = paged(&piece);
+    for name in ["lz4", "lz4:pages", "zstd:1", "zstd:1,pages", "zstd:3", "gzip:6"] {
         let spec: Spec = name.parse().expect("it is constant");
         let (mut encoder, mut frame) =
             (Encoder::new(spec).unwrap(), vec![0; Encoder::bound(PIECE_BYTES)]);
@@ -64,7 +85,7 @@ fn codecs(criterion: &mut Criterion) {
         let (mut decoder, mut decoded) = (Decoder::default(), vec![0; PIECE_BYTES]);
         group.bench_function(format!("{name}/decompress"), |bencher| {
             bencher.iter(|| {
-                decoder.decode(spec.codec(), black_box(&frame[..bytes]), &mut decoded).unwrap()
+                decoder.decode(spec.encoding(), black_box(&frame[..bytes]), &mut decoded).unwrap()
             });
         });
     }
@@ -148,6 +169,29 @@ fn pbackup(root: &Path, line: &str) {
     );
 }
 
+/// The queue, against the simple way: each file synced before the next is written.
+fn syncing(criterion: &mut Criterion) {
+    const FILES: usize = 500;
+    let (disk, content) = (Disk::default(), rows(4 * BLOCK_BYTES));
+    let mut group = group(criterion, "sync", FILES * content.len());
+    for (name, is_queued) in [("one fsync after each file", false), ("queue", true)] {
+        let write = |directory: TempDir| {
+            let queue = SyncQueue::new(&disk, Durability::Fsync);
+            queue.directory(directory.path()).unwrap();
+            for number in 0..FILES {
+                let file =
+                    disk.create(&directory.path().join(number.to_string()), Mode(0o600)).unwrap();
+                file.write_all(&content, 0).unwrap();
+                if is_queued { queue.file(file) } else { file.sync() }.unwrap();
+            }
+            (queue.finish().unwrap(), directory)
+        };
+        group.bench_function(name, |bencher| {
+            bencher.iter_batched(|| TempDir::new().unwrap(), write, BatchSize::PerIteration)
+        });
+    }
+}
+
 fn commands(criterion: &mut Criterion) {
     let directory = TempDir::new().unwrap();
     let (root, mut table) = (directory.path(), rows(FILE_BYTES));
@@ -180,7 +224,7 @@ fn commands(criterion: &mut Criterion) {
 fn main() {
     let criterion = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(500));
     let mut criterion = criterion.measurement_time(Duration::from_secs(2)).configure_from_args();
-    for benchmark in [codecs, checksums, copy_methods, commands] {
+    for benchmark in [codecs, checksums, copy_methods, syncing, commands] {
         benchmark(&mut criterion);
     }
     criterion.final_summary();
