@@ -205,7 +205,7 @@ impl Opener {
             linked_directories: container.linked_directories,
             identity: None,
             unverified_bytes: AtomicU64::new(0),
-            pack_cache_id: fastrand::u64(..),
+            pack_cache_id: self.cache.join(),
         })
     }
 }

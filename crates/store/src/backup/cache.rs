@@ -2,13 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread::available_parallelism;
 
 use parking_lot::Mutex;
 
 use crate::FrameNumber;
 
+/// For each backup, and for each core that may be reading another frame of it.
+const BYTES_PER_USER: usize = 4 << 20;
 /// Room for two frames of each member of a chain of 30.
 const BYTES_MAX: usize = 64 << 20;
+const SPARES_MAX: usize = 4;
 const FRAMES_MAX: usize = 1024;
 
 /// A frame of one of the backups that share the cache.
@@ -23,23 +27,52 @@ pub struct Decoded {
     pub checked_piece: Option<u32>,
 }
 
-/// Least recently used first.
-#[derive(Default)]
-pub struct FrameCache(Mutex<VecDeque<(Key, usize, Slot)>>);
+pub struct FrameCache(Mutex<State>);
+
+struct State {
+    /// Least recently used first.
+    slots: VecDeque<(Key, usize, Slot)>,
+    bytes_max: usize,
+    /// The memory of evicted frames, since fresh memory costs a page fault for every page.
+    spares: Vec<Vec<u8>>,
+}
+
+impl Default for FrameCache {
+    fn default() -> Self {
+        let bytes_max = available_parallelism().map_or(1, usize::from) * BYTES_PER_USER;
+        Self(Mutex::new(State { slots: VecDeque::new(), bytes_max, spares: Vec::new() }))
+    }
+}
 
 impl FrameCache {
+    /// Makes room for one more backup, and returns its part of a [`Key`].
+    pub fn join(&self) -> u64 {
+        self.0.lock().bytes_max += BYTES_PER_USER;
+        fastrand::u64(..)
+    }
+
     pub fn slot(&self, key: Key, decoded_bytes: usize) -> Slot {
-        let mut slots = self.0.lock();
+        let State { slots, bytes_max, spares } = &mut *self.0.lock();
         let known = slots.iter().rposition(|slot| slot.0 == key).and_then(|at| slots.remove(at));
         let slot = known.map_or_else(Slot::default, |(_, _, slot)| slot);
         let mut total = slots.iter().map(|slot| slot.1).sum::<usize>() + decoded_bytes;
-        while let Some((_, bytes, _)) = slots.pop_front_if(|_| total > BYTES_MAX) {
+        while (total > BYTES_MAX.min(*bytes_max) || slots.len() == FRAMES_MAX)
+            && let Some((_, bytes, evicted)) = slots.pop_front()
+        {
             total -= bytes;
-        }
-        if slots.len() == FRAMES_MAX {
-            slots.pop_front();
+            let decoded = Arc::into_inner(evicted).and_then(Mutex::into_inner);
+            spares.extend(decoded.filter(|_| spares.len() < SPARES_MAX).map(|decoded| decoded.bytes));
         }
         slots.push_back((key, decoded_bytes, Arc::clone(&slot)));
         slot
+    }
+
+    /// Memory with stale content, to decode a frame into.
+    pub fn buffer(&self, bytes: usize) -> Vec<u8> {
+        let spare = self.0.lock().spares.pop();
+        let mut buffer = spare.filter(|spare| spare.capacity() <= 2 * bytes).unwrap_or_default();
+        buffer.reserve_exact(bytes.saturating_sub(buffer.len()));
+        buffer.resize(bytes, 0);
+        buffer
     }
 }

@@ -99,7 +99,7 @@ impl Volumes {
             volumes.push(FoundVolume { path, size });
         }
         copies.sort_by_key(|copy| copy.frame.number);
-        Ok(Self { opener: opener.clone(), cache_id: fastrand::u64(..), encoding, volumes, copies })
+        Ok(Self { opener: opener.clone(), cache_id: opener.cache.join(), encoding, volumes, copies })
     }
 
     fn copies_of(&self, number: FrameNumber) -> &[Copy] {
@@ -152,7 +152,7 @@ impl Volumes {
         let decoded = match &mut *slot {
             Some(decoded) => decoded,
             empty => {
-                let mut bytes = vec![0; decoded_bytes as usize];
+                let mut bytes = self.opener.cache.buffer(decoded_bytes as usize);
                 self.try_each_copy(piece.frame, defects, |copy| {
                     SCRATCH.with_borrow_mut(|scratch| {
                         self.decode(copy, &mut scratch.decoder, &mut scratch.stored, &mut bytes)
