@@ -4,11 +4,13 @@ mod files;
 mod lab;
 mod miniature;
 mod mount;
+mod site;
 
 pub use files::{Tree, flip, noise, sample_tree};
 pub use lab::{Lab, Run, once};
 pub use miniature::{Scenario, unpack_stored};
 pub use mount::Mount;
+pub use site::Site;
 use testkit::Cluster;
 
 /// Enough rows for a table of several pieces, with an index and a visibility map.

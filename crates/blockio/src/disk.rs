@@ -163,6 +163,14 @@ impl Disk {
         Ok(File::new(self, path, file))
     }
 
+    /// Opens a file that exists, to change it in place. A link is not followed.
+    pub fn open_to_change(&self, path: &Path) -> Result<File> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).custom_flags(OFlag::O_NOFOLLOW.bits());
+        let file = self.on_path(Operation::Open, path, || options.open(path))?;
+        Ok(File::new(self, path, file))
+    }
+
     /// Reads a whole file, or fails if it is longer than `bytes_max`.
     pub fn read(&self, path: &Path, bytes_max: usize) -> Result<Vec<u8>> {
         let file = self.open(path)?;
@@ -213,6 +221,11 @@ impl Disk {
         let mut builder = fs::DirBuilder::new();
         builder.mode(mode.0);
         self.on_path(Operation::MakeDirectory, path, || builder.create(path))
+    }
+
+    /// Creates a directory unless it exists, and says whether it did.
+    pub fn ensure_directory(&self, path: &Path, mode: Mode) -> Result<bool> {
+        Ok(tolerate(self.make_directory(path, mode), &[Errno::EEXIST])?.is_some())
     }
 
     /// Creates a symbolic link at `path`.

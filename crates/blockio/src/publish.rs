@@ -1,5 +1,6 @@
 //! Making a file appear whole or not at all.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::{Disk, Durability, File, Mode, Result};
@@ -27,6 +28,27 @@ impl StagedFile {
         Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
     }
 
+    /// Holds `bytes`, under a name that neither a rival nor an earlier crash can have taken.
+    /// After a failure nothing is left.
+    pub fn with_content(disk: &Disk, final_path: &Path, mode: Mode, bytes: &[u8]) -> Result<Self> {
+        let mut path = final_path.as_os_str().to_owned();
+        path.push(format!(".{:016x}{STAGING_SUFFIX}", fastrand::u64(..)));
+        let file = disk.create(path.as_ref(), mode)?;
+        let staged = Self { disk: disk.clone(), file, final_path: final_path.to_owned() };
+        match staged.file.write_all(bytes, 0) {
+            Ok(()) => Ok(staged),
+            Err(error) => {
+                let _ = disk.remove_file(staged.file.path());
+                Err(error)
+            }
+        }
+    }
+
+    /// Whether `name` is that of a file which was never published.
+    pub fn is_staging_name(name: &OsStr) -> bool {
+        name.as_encoded_bytes().ends_with(STAGING_SUFFIX.as_bytes())
+    }
+
     /// The file to write.
     pub fn file(&self) -> &File {
         &self.file
@@ -36,7 +58,7 @@ impl StagedFile {
     pub fn publish(self, durability: Durability) -> Result<()> {
         let durable = durability != Durability::None;
         if durable {
-            self.file.sync()?;
+            self.file.sync_for_good()?;
         }
         self.disk.rename(self.file.path(), &self.final_path)?;
         match self.final_path.parent() {

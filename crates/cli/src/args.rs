@@ -1,7 +1,9 @@
 //! The command line.
 
 mod combine;
+mod recovery;
 mod refusal;
+mod repository;
 mod take;
 mod values;
 
@@ -19,7 +21,11 @@ use postgres::tablespace::Mapping;
 use store::Format;
 
 pub use self::combine::{Combine, CopyMethod};
+pub use self::recovery::{
+    ArchiveMode, Drill, Prefetch, Recovery, Restore, Target, TargetAction, TargetTimeline,
+};
 pub use self::refusal::{Refusal, Usage};
+pub use self::repository::{Check, Expire, Init, List, Repo, WalGet, WalPush};
 pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
 
 const EXAMPLES: &str = "\
@@ -55,6 +61,24 @@ pub enum Command {
     Combine(Combine),
     /// Show what a backup is, where its bytes lie and how each mount performed
     Info(Info),
+    /// Make a repository for the backups and the WAL of one cluster
+    Init(Init),
+    /// Show a repository's backups, and the times that can be restored
+    List(List),
+    /// Check, from metadata alone, that a repository is whole and current
+    Check(Check),
+    /// Remove old backups, and the WAL that only they need
+    Expire(Expire),
+    /// Make a directory to start a server on, recovered to a chosen point
+    Restore(Box<Restore>),
+    /// Restore into scratch space, start the copy, check its data, and clean up
+    Drill(Drill),
+    /// Archive one WAL file; for archive_command
+    WalPush(WalPush),
+    /// Fetch one WAL file from the archive; for restore_command
+    WalGet(WalGet),
+    /// Beside a recovering server, read ahead the blocks that its replay will need
+    Prefetch(Prefetch),
     /// Measure how fast mounts write, alone and together
     Probe(Probe),
 }
@@ -78,9 +102,11 @@ pub struct Reporting {
 
 #[derive(Args)]
 pub struct Verify {
-    /// Any one destination of each backup
-    #[arg(required = true, value_name = "BACKUP")]
+    /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
+    #[arg(required_unless_present = "repo", value_name = "BACKUP")]
     pub backups: Vec<PathBuf>,
+    #[command(flatten)]
+    pub repo: Repo,
     #[command(flatten)]
     pub jobs: Jobs,
     #[command(flatten)]
@@ -89,8 +115,10 @@ pub struct Verify {
 
 #[derive(Args)]
 pub struct Info {
-    /// Any one destination of the backup
+    /// Any one destination of the backup, or its id in the repository
     pub backup: PathBuf,
+    #[command(flatten)]
+    pub repo: Repo,
     #[command(flatten)]
     pub search: Search,
 }
@@ -111,14 +139,14 @@ pub struct Probe {
     pub space: u64,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Jobs {
     /// Threads that read, check and compress [default: all cores]
     #[arg(short, long, value_name = "N", value_parser = values::count::<1024>)]
     jobs: Option<usize>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Search {
     /// Also look here for destinations and parents that have moved (repeats)
     #[arg(long = "search", value_name = "DIR")]
@@ -126,10 +154,10 @@ pub struct Search {
 }
 
 /// How `take` and `combine` write.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Writing {
     /// The directory to write, new or empty; a striped backup takes one on each mount
-    #[arg(short = 'o', long = "output", required = true, value_name = "DIR")]
+    #[arg(short = 'o', long = "output", value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub outputs: Vec<PathBuf>,
     /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
@@ -155,6 +183,12 @@ pub struct Writing {
     /// NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512
     #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C")]
     pub manifest_checksums: Algorithm,
+    #[command(flatten)]
+    pub syncing: Syncing,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Syncing {
     /// Do not wait until the output is safe on disk
     #[arg(short = 'N', long)]
     no_sync: bool,
@@ -184,6 +218,18 @@ impl Arguments {
     }
 }
 
+impl Command {
+    /// Whether it runs beside the database, whose page cache it must then leave alone.
+    pub fn spares_cache(&self) -> bool {
+        matches!(self, Self::Take(_) | Self::WalPush(_))
+    }
+
+    /// Whether a server runs it, which wants to see it die of the signals that it sends.
+    pub fn is_run_by_server(&self) -> bool {
+        matches!(self, Self::WalPush(_) | Self::WalGet(_))
+    }
+}
+
 impl Jobs {
     pub fn count(&self) -> usize {
         self.jobs.unwrap_or_else(cores)
@@ -194,7 +240,9 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
-impl Writing {
+impl Syncing {
+    pub const NONE: Self = Self { no_sync: true, sync_method: SyncMethod::Fsync };
+
     pub fn durability(&self) -> Durability {
         match self.sync_method {
             _ if self.no_sync => Durability::None,

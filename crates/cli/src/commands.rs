@@ -1,14 +1,24 @@
 //! One module for each command.
 
+mod check;
 mod combine;
 mod damage;
+mod drill;
+mod expire;
 mod info;
+mod init;
+mod list;
+mod prefetch;
 mod probe;
+mod restore;
 mod take;
 mod verify;
+mod wal_get;
+mod wal_push;
 
 use anyhow::Result;
 
+pub use self::wal_get::is_recovery_path;
 use crate::args::Command;
 use crate::context::Context;
 use crate::ui::Report;
@@ -19,6 +29,15 @@ pub fn run(command: &Command, context: &Context) -> Result<Report> {
         Command::Verify(verify) => verify::run(verify, context),
         Command::Combine(combine) => combine::run(combine, context),
         Command::Info(info) => info::run(info, context),
+        Command::Init(init) => init::run(init, context),
+        Command::List(list) => list::run(list, context),
+        Command::Check(check) => check::run(check, context),
+        Command::Expire(expire) => expire::run(expire, context),
+        Command::Restore(restore) => restore::run(restore, context),
+        Command::Drill(drill) => drill::run(drill, context),
+        Command::WalPush(push) => wal_push::run(push, context),
+        Command::WalGet(get) => wal_get::run(get, context),
+        Command::Prefetch(prefetch) => prefetch::run(prefetch, context),
         Command::Probe(probe) => probe::run(probe, context),
     }
 }

@@ -7,7 +7,8 @@
 //!   backups comes from the `store` crate.
 //! - `pipeline` cuts files into pieces, and has workers read, checksum and pack them.
 //! - `output` opens the sink that takes them.
-//! - `commands` join the three; `args` and `ui` are the edge that faces the user.
+//! - `repo` finds backups in a repository, and `session` talks to a server.
+//! - `commands` join these; `args` and `ui` are the edge that faces the user.
 
 mod args;
 mod bottleneck;
@@ -15,18 +16,21 @@ mod commands;
 mod context;
 mod output;
 mod pipeline;
+mod repo;
+mod session;
 mod signals;
 mod source;
 mod ui;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use blockio::Disk;
 use nix::sys::stat::{Mode, umask};
 
-use crate::args::{Arguments, Command, Usage};
+use crate::args::{Arguments, Usage};
 use crate::context::Context;
 use crate::ui::{Console, Status};
 
@@ -58,23 +62,38 @@ struct Streams<'a> {
 }
 
 fn execute(words: Vec<OsString>, disk: Disk, streams: Streams<'_>) -> Status {
+    // Even a misspelt restore_command must not look like the end of the archive.
+    let names_wal_get =
+        words.iter().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    let is_restore_command = names_wal_get.is_some_and(|word| word == "wal-get")
+        || words.iter().any(|word| commands::is_recovery_path(word.as_ref()));
+    if !is_restore_command {
+        return interpret(&words, disk, streams, Status::Failed);
+    }
+    let work = AssertUnwindSafe(|| interpret(&words, disk, streams, Status::StopsRecovery));
+    match catch_unwind(work) {
+        Ok(Status::WrongUsage) | Err(_) => Status::StopsRecovery,
+        Ok(status) => status,
+    }
+}
+
+/// `failed` is the status of an error.
+fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Status) -> Status {
     let Streams { out, mut log, is_process } = streams;
-    let arguments = match Arguments::read(&words) {
+    let arguments = match Arguments::read(words) {
         Ok(arguments) => arguments,
-        Err(refusal) => return refusal.show(&words, out, &mut log),
+        Err(refusal) => return refusal.show(words, out, &mut log),
     };
     let console = Console::new(log, arguments.reporting, is_process && io::stderr().is_terminal());
-    // A backup runs beside the database, whose page cache it must leave alone.
-    let disk =
-        if matches!(arguments.command, Command::Take(_)) { disk.considerate() } else { disk };
+    let disk = if arguments.command.spares_cache() { disk.considerate() } else { disk };
     let context = match Context::new(disk, console) {
         Ok(context) => context,
         Err(error) => {
             eprintln!("pbackup: error: could not start: {error}");
-            return Status::Failed;
+            return failed;
         }
     };
-    if is_process {
+    if is_process && !arguments.command.is_run_by_server() {
         signals::watch(&context);
     }
     let outcome = commands::run(&arguments.command, &context).map_err(|error| {
@@ -86,7 +105,7 @@ fn execute(words: Vec<OsString>, disk: Disk, streams: Streams<'_>) -> Status {
         let cause = context.stop.take_cause().expect("it was just raised");
         let causes =
             std::iter::successors(Some(&*cause as &dyn std::error::Error), |cause| cause.source());
-        (Status::Failed, causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        (failed, causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
     });
     context.console.conclude(outcome, out)
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use compress::{Codec, Spec};
+use postgres::SystemIdentifier;
 use postgres::tablespace::{self, Tablespace};
 use store::sink::{self, Sink, Written};
-use store::{Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
+use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::args::{Usage, Writing};
 use crate::bottleneck::{Activity, Circumstances};
@@ -22,6 +23,7 @@ pub struct Output<'a> {
 
 /// What is about to be written.
 pub struct Tree<'a> {
+    pub id: BackupId,
     pub source: SourceKind,
     pub permissions: Permissions,
     pub tablespaces: &'a [Tablespace],
@@ -30,6 +32,8 @@ pub struct Tree<'a> {
     pub jobs: usize,
     pub manifest: bool,
     pub copies_in_kernel: bool,
+    /// Present if the output is changed in place: the cluster that it is a copy of, if any.
+    pub delta: Option<Option<SystemIdentifier>>,
 }
 
 impl<'a> Output<'a> {
@@ -40,6 +44,7 @@ impl<'a> Output<'a> {
             writing.compress.unwrap_or(Spec::new(if writing.gzip { Codec::Gzip } else { usual }));
         let (outputs, copies) = (writing.outputs.len(), writing.copies);
         let problem = match format {
+            _ if outputs == 0 => Some("name the directory to write with -o".to_owned()),
             Format::Plain if compression.codec() != Codec::None => {
                 Some("the plain format cannot be compressed; add -F striped or -F tar".to_owned())
             }
@@ -131,7 +136,8 @@ impl<'a> Output<'a> {
                     .warn(format!("-T names {:?}, but no tablespace is there", mapping.old));
             }
         }
-        Ok(Outputs::check(&context.disk, &paths, tree.inputs)?)
+        let check = if tree.delta.is_some() { Outputs::check_apart } else { Outputs::check };
+        Ok(check(&context.disk, &paths, tree.inputs)?)
     }
 
     pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
@@ -142,11 +148,12 @@ impl<'a> Output<'a> {
         let settings = sink::Settings {
             disk: context.disk.clone(),
             stop: context.stop.clone(),
+            id: tree.id.clone(),
             format: self.format,
             compression: self.compression,
             source: tree.source,
             permissions: tree.permissions,
-            durability: self.writing.durability(),
+            durability: self.writing.syncing.durability(),
             jobs: tree.jobs,
             writers: self.writing.writers,
             copies: self.writing.copies,
@@ -154,9 +161,13 @@ impl<'a> Output<'a> {
             tablespaces: tree.tablespaces.iter().map(|space| space.oid).collect(),
             copies_in_kernel: tree.copies_in_kernel,
         };
+        if let Some(cluster) = tree.delta {
+            return Ok(Box::new(sink::Delta::open(&outputs, settings, cluster)?));
+        }
         let sink = sink::create(&outputs, settings)?;
         // A mount that cannot take a backup says so now, and not after hours.
-        let probe = |path: &PathBuf| blockio::probe(&context.disk, path, self.writing.durability());
+        let probe =
+            |path: &PathBuf| blockio::probe(&context.disk, path, self.writing.syncing.durability());
         let lacking = in_parallel(outputs.paths(), outputs.paths().len(), probe)?;
         for (path, lacking) in
             outputs.paths().iter().zip(lacking).filter(|(_, lacking)| !lacking.is_empty())

@@ -16,13 +16,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::{Mode, if_exists};
+use postgres::control::ControlFile;
 use postgres::postmaster;
 use postgres::tablespace::Tablespace;
-use store::{ClusterFacts, Permissions, SourceKind};
+use store::{ClusterFacts, Permissions, Place, SourceKind, repository};
 
+pub use self::cluster::Cluster;
 pub use self::incremental::{Choice, Parent};
+use self::online::Server;
 pub use self::reader::Reader;
-use self::{cluster::Cluster, online::Server};
 use crate::args::Take;
 use crate::context::Context;
 use crate::pipeline::Pipeline;
@@ -85,6 +87,16 @@ impl Source {
             }
         }
         Ok(Self { root, cluster: None, is_running: false })
+    }
+
+    /// What a repository knows it by.
+    pub fn identity(&self) -> repository::Source {
+        match self.cluster.as_ref().map(|cluster| &cluster.control) {
+            Some(&ControlFile { system_identifier, wal_segment_size, .. }) => {
+                repository::Source::Cluster { system_identifier, wal_segment_size }
+            }
+            None => repository::Source::Directory(Place(self.root.clone())),
+        }
     }
 
     pub fn is_cluster(&self) -> bool {

@@ -24,6 +24,8 @@ pub enum Status {
     Failed = 1,
     WrongUsage = 2,
     NeedsAPerson = 3,
+    /// Any failure of `wal-get`. A server takes a status below this for the end of its archive.
+    StopsRecovery = 126,
 }
 
 /// What a command has to say at its end.
@@ -35,6 +37,8 @@ pub struct Report {
     pub failure: Option<String>,
     /// The text is what was asked for, so `--quiet` keeps it.
     pub is_answer: bool,
+    /// The failure is an everyday answer, which a server's log should not show as an error.
+    pub is_routine: bool,
 }
 
 #[derive(Default)]
@@ -136,7 +140,7 @@ impl Console {
         };
         let written = written.and_then(|()| out.flush());
         if let Some(message) = &report.failure {
-            self.line(&format!("error: {message}"));
+            self.line(&format!("{}{message}", if report.is_routine { "" } else { "error: " }));
         }
         match written {
             // The work is done and kept, so the status may not say that it failed.
@@ -160,7 +164,7 @@ fn as_json(status: Status, warnings: &[String], report: &Report) -> String {
     let status = match status {
         Status::Done => "ok",
         Status::NeedsAPerson => "warning",
-        Status::Failed | Status::WrongUsage => "failed",
+        Status::Failed | Status::WrongUsage | Status::StopsRecovery => "failed",
     };
     object.extend(json!({
         "version": JSON_VERSION,

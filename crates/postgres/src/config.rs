@@ -38,6 +38,25 @@ pub fn includes(text: &[u8]) -> Vec<Include> {
     lines(text).filter_map(assignment).filter_map(directive).collect()
 }
 
+/// `text` with the lines commented out that set a name for which `is_unwanted` holds.
+pub fn without(text: &[u8], is_unwanted: impl Fn(&str) -> bool) -> Vec<u8> {
+    let keep = |line: &[u8]| {
+        let name = assignment(line).map(|(name, _)| String::from_utf8_lossy(name).to_lowercase());
+        [if name.is_some_and(|name| is_unwanted(&name)) { &b"# "[..] } else { b"" }, line].concat()
+    };
+    text.split_inclusive(|byte| *byte == b'\n').flat_map(keep).collect()
+}
+
+/// The line that gives `name` this value, whatever bytes it has.
+pub fn line(name: &str, value: &[u8]) -> Vec<u8> {
+    let escape = |byte: &u8| match byte {
+        b'\'' | b'\\' => vec![*byte; 2],
+        ..b' ' => format!("\\{byte:03o}").into(),
+        _ => vec![*byte],
+    };
+    [name.as_bytes(), b" = '", &value.iter().flat_map(escape).collect::<Vec<_>>(), b"'\n"].concat()
+}
+
 /// Reads `name [=] value [# comment]`.
 fn assignment(line: &[u8]) -> Option<(&[u8], OsString)> {
     let line = line.trim_ascii();
@@ -159,5 +178,14 @@ mod tests {
             text.extend(b"\ninclude last\n");
             prop_assert_eq!(includes(&text).pop(), Some(Include::File("last".into())));
         }
+    }
+
+    #[test]
+    fn a_written_line_reads_back_and_can_be_taken_out() {
+        let value = b"it's \\n a\nline # \xff";
+        let text = [line("a", value), line("B.c", b"1")].concat();
+        assert_eq!(setting(&text, "a").unwrap().into_vec(), value);
+        let rest = without(&text, |name| name == "b.c");
+        assert_eq!((setting(&rest, "a").is_some(), setting(&rest, "b.c")), (true, None));
     }
 }

@@ -88,6 +88,8 @@ pub struct ControlFile {
     pub wal_segment_size: SegmentSize,
     /// Whether pages carry checksums.
     pub data_checksums: bool,
+    /// The settings that a server which replays the cluster's WAL needs at least.
+    pub limits: [(&'static str, u32); 5],
 }
 
 impl ControlFile {
@@ -135,6 +137,14 @@ impl ControlFile {
             segment_blocks,
             wal_segment_size: SegmentSize::new(u32_at(bytes, 228))?,
             data_checksums: u32_at(bytes, 252) != 0,
+            limits: [
+                ("max_connections", 180),
+                ("max_worker_processes", 184),
+                ("max_wal_senders", 188),
+                ("max_prepared_transactions", 192),
+                ("max_locks_per_transaction", 196),
+            ]
+            .map(|(name, offset)| (name, u32_at(bytes, offset))),
         })
     }
 

@@ -5,7 +5,7 @@
 //! trusted: whatever is wrong with it comes back as a [`FormatError`].
 //!
 //! - What describes a backup: [`manifest`], [`checksum`], [`label`], [`tablespace`].
-//! - What describes a cluster: [`control`], [`postmaster`], [`config`].
+//! - What describes a cluster: [`control`], [`postmaster`], [`config`], [`roles`].
 //! - Its files: [`relation`] names them, [`exclusion`] says which to leave
 //!   out, and [`page`] checks what they hold.
 //! - Its history: [`wal`] has segments and timelines, [`summary`] says which
@@ -22,6 +22,7 @@ pub mod manifest;
 pub mod page;
 pub mod postmaster;
 pub mod relation;
+pub mod roles;
 pub mod summary;
 pub mod tablespace;
 pub mod wal;

@@ -19,6 +19,8 @@ pub struct PidFile {
     pub socket_directory: Option<PathBuf>,
     /// The first of `listen_addresses`, which may be `*`.
     pub listen_address: Option<String>,
+    /// Whether it takes connections.
+    pub is_ready: bool,
 }
 
 impl PidFile {
@@ -34,6 +36,7 @@ impl PidFile {
             port: line(4).and_then(|port| decimal(port.trim_ascii())).filter(|&port| port != 0),
             socket_directory: line(5).map(|directory| as_path(directory).into()),
             listen_address: line(6).and_then(|address| String::from_utf8(address.into()).ok()),
+            is_ready: line(8).is_some_and(|status| status.starts_with(b"ready")),
         })
     }
 }
@@ -100,14 +103,20 @@ mod tests {
             port: Some(5433),
             socket_directory: Some("/run/postgresql".into()),
             listen_address: Some("*".into()),
+            is_ready: true,
         };
         assert_eq!(PidFile::parse(PID_FILE.as_bytes()), Ok(expected));
     }
 
     #[test]
     fn only_the_process_id_is_needed() {
-        let expected =
-            PidFile { pid: -9, port: None, socket_directory: None, listen_address: None };
+        let expected = PidFile {
+            pid: -9,
+            port: None,
+            socket_directory: None,
+            listen_address: None,
+            is_ready: false,
+        };
         assert_eq!(PidFile::parse(b"-9\n/data\n1\n\n\n"), Ok(expected));
         for text in ["", "0\n", "x\n", "-2147483648\n"] {
             assert_refused(PidFile::parse(text.as_bytes()), "not a process id");

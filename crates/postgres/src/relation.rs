@@ -1,7 +1,7 @@
 //! The names of the files that hold tables and indexes.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::decode::{name_number, split_once};
 use crate::tablespace::is_version_directory;
@@ -58,6 +58,19 @@ impl RelationFile {
         let (number, fork, segment) = parse_name(path.file_name()?.as_bytes())?;
         let (tablespace, database) = parse_directory(path.parent()?)?;
         Some(Self { relation: RelationFork { tablespace, database, number, fork }, segment })
+    }
+
+    /// The inverse of [`RelationFile::parse`]. `version_directory` is the cluster's in a tablespace.
+    pub fn path(&self, version_directory: &str) -> PathBuf {
+        let RelationFork { tablespace, database, number, fork } = self.relation;
+        let directory = match tablespace {
+            GLOBAL_TABLESPACE => "global".into(),
+            DEFAULT_TABLESPACE => format!("base/{database}"),
+            _ => format!("pg_tblspc/{tablespace}/{version_directory}/{database}"),
+        };
+        let fork = ["", "_fsm", "_vm", "_init"][fork as usize];
+        let segment = if self.segment == 0 { String::new() } else { format!(".{}", self.segment) };
+        format!("{directory}/{number}{fork}{segment}").into()
     }
 
     /// The position in the fork of this file's first block, unless that overflows.

@@ -1,6 +1,9 @@
-//! The write-ahead log: segment names and headers, record lengths and timelines.
+//! The write-ahead log: the names and headers of its files, its records, and timelines.
 
 mod history;
+mod name;
+mod reader;
+mod record;
 mod tablespaces;
 
 use std::ffi::OsStr;
@@ -12,6 +15,9 @@ use crate::types::display_as_number;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
 pub use history::{History, is_history_file};
+pub use name::FileName;
+pub use reader::{Page, Pages, Reader};
+pub use record::{BlockReference, Record};
 pub use tablespaces::TablespaceFinder;
 
 /// The length of the header on a segment's first page.
@@ -20,15 +26,28 @@ pub const HEADER_BYTES: usize = 40;
 /// The length of the header on every other page.
 const SHORT_HEADER_BYTES: u64 = 24;
 const LONG_HEADER_FLAG: u16 = 0x0002;
-const PAGE_BYTES: u64 = 8192;
+const CONTINUATION_FLAG: u16 = 0x0001;
+/// The size of a WAL page.
+pub const PAGE_BYTES: u64 = 8192;
 /// The page magic of PostgreSQL 15, 16, 17 and 18.
 const MAGICS: [u16; 4] = [0xD110, 0xD113, 0xD116, 0xD118];
 const RECORD_HEADER_BYTES: u32 = 24;
 const RECORD_ALIGNMENT: u64 = 8;
 
 /// The size of a cluster's WAL segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+#[serde(try_from = "u32")]
 pub struct SegmentSize(u32);
+
+impl TryFrom<u32> for SegmentSize {
+    type Error = crate::FormatError;
+
+    fn try_from(bytes: u32) -> Result<Self> {
+        Self::new(bytes)
+    }
+}
 
 /// The position of a segment in the WAL: its first LSN divided by its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,11 +112,26 @@ impl Segment {
         })
     }
 
+    /// The one after it on its timeline.
+    #[must_use]
+    pub fn next(self) -> Self {
+        Self { number: SegmentNumber(self.number.0 + 1), ..self }
+    }
+
     /// Its name in `pg_wal`.
     pub fn file_name(&self, size: SegmentSize) -> String {
         let (number, group) = (self.number.0, size.segments_per_name_group());
         format!("{:08X}{:08X}{:08X}", self.timeline.0, number / group, number % group)
     }
+}
+
+/// The cluster and the segment size that a file which starts with `bytes` claims.
+pub fn identify(bytes: &[u8]) -> Result<(SystemIdentifier, SegmentSize)> {
+    require!(
+        bytes.len() >= HEADER_BYTES && MAGICS.contains(&u16_at(bytes, 0)),
+        "it does not start as a WAL segment of PostgreSQL 15 to 18 does"
+    );
+    Ok((SystemIdentifier(u64_at(bytes, 24)), SegmentSize::new(u32_at(bytes, 32))?))
 }
 
 /// Checks that a file which starts with `bytes` is this segment of this cluster.

@@ -15,7 +15,7 @@ pub use self::links::ChainError;
 use crate::{Area, Backup, Entry, FileInfo, Item, Kind, Opener, Result};
 
 /// Ten a day for a quarter of a year.
-const MEMBERS_MAX: usize = 1000;
+pub(crate) const MEMBERS_MAX: usize = 1000;
 
 /// Backups of which each builds on the one before it, and the first is full.
 pub struct Chain {

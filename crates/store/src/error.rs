@@ -15,6 +15,8 @@ pub enum Error {
     Stopped(#[from] blockio::Stopped),
     #[error(transparent)]
     Chain(#[from] crate::ChainError),
+    #[error(transparent)]
+    Repository(#[from] crate::repository::RepositoryError),
     #[error("could not compress: {0}")]
     Compress(String),
 
@@ -26,6 +28,10 @@ pub enum Error {
         "the output {output:?} lies inside {input:?}, which is being read; write somewhere else"
     )]
     OutputInsideInput { output: PathBuf, input: PathBuf },
+    #[error(
+        "the output {output:?} is not empty: it holds {input:?}, which is being read; write somewhere else"
+    )]
+    InputInsideOutput { output: PathBuf, input: PathBuf },
     #[error(
         "the outputs {0:?} and {1:?} are the same directory, or one holds the other; give each its own"
     )]

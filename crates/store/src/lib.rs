@@ -9,6 +9,7 @@
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
 //! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]
 //!   entries. It knows blocks and nothing of containers.
+//! - Keeping: a [`repository::Repository`] holds the backups and the archived WAL of one source.
 
 mod backup;
 mod catalog;
@@ -22,6 +23,7 @@ mod member;
 mod outputs;
 mod path;
 mod record;
+pub mod repository;
 pub mod sink;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};

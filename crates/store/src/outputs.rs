@@ -11,15 +11,27 @@ use crate::{Error, Result};
 /// With less, a destination could hold its catalog and hardly a piece.
 const FREE_BYTES_MIN: u64 = 8 << 20;
 
-/// Directories that are new or empty, distinct, and outside every input. Nothing is written yet.
+/// Directories that are distinct, and outside every input. Nothing is written yet.
 pub struct Outputs {
     disk: Disk,
     paths: Vec<PathBuf>,
 }
 
 impl Outputs {
-    /// Checks `outputs` against each other and against `inputs`, the directories that are read.
+    /// Checks that `outputs` are new or empty, and apart from each other and from `inputs`, the
+    /// directories that are read.
     pub fn check(disk: &Disk, outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<Self> {
+        let outputs = Self::check_apart(disk, outputs, inputs)?;
+        for path in &outputs.paths {
+            if if_exists(disk.metadata(path))?.is_some() {
+                require_empty(disk, path)?;
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// The same for directories that may hold files, which must then hold no input either.
+    pub fn check_apart(disk: &Disk, outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<Self> {
         let mut input_ids = Vec::new();
         for input in inputs {
             input_ids.extend(identity(disk, input)?.map(|id| (id, input)));
@@ -48,7 +60,9 @@ impl Outputs {
                 Some(metadata) if !metadata.is_dir() => {
                     return Err(Error::OutputNotDirectory(output.clone()));
                 }
-                Some(_) => require_empty(disk, &path)?,
+                Some(metadata) => {
+                    require_outside(disk, (metadata.dev(), metadata.ino()), output, inputs)?
+                }
                 None => {}
             }
             paths.push(path);
@@ -104,6 +118,18 @@ impl Outputs {
         }
         Ok(claim)
     }
+}
+
+/// Creates `path` and what is missing above it, durably.
+pub(crate) fn create_durably(disk: &Disk, path: &Path, mode: Mode) -> Result<()> {
+    if let Some(parent) = path.parent()
+        && if_exists(disk.metadata(path))?.is_none()
+    {
+        create_durably(disk, parent, mode)?;
+        disk.ensure_directory(path, mode)?;
+        disk.sync_directory(parent)?;
+    }
+    Ok(())
 }
 
 /// Output directories in use. Dropping it removes all that was written, unless it is kept.
@@ -203,7 +229,22 @@ impl Drop for Claim {
     }
 }
 
-fn require_empty(disk: &Disk, path: &Path) -> Result<()> {
+fn require_outside(disk: &Disk, id: (u64, u64), output: &Path, inputs: &[PathBuf]) -> Result<()> {
+    for input in inputs {
+        for ancestor in resolve(disk, input)?.ancestors() {
+            if identity(disk, ancestor)? == Some(id) {
+                return Err(Error::InputInsideOutput {
+                    output: output.to_owned(),
+                    input: input.clone(),
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `lost+found` aside.
+pub(crate) fn require_empty(disk: &Disk, path: &Path) -> Result<()> {
     if disk.list(path)?.iter().any(|name| name != LOST_AND_FOUND) {
         return Err(Error::OutputNotEmpty(path.to_owned()));
     }
@@ -215,7 +256,7 @@ fn identity(disk: &Disk, path: &Path) -> Result<Option<(u64, u64)>> {
 }
 
 /// The absolute path without links that `path` will have once it is created.
-fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
+pub(crate) fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
     let mut resolved =
         if path.is_absolute() { PathBuf::new() } else { disk.canonicalize(".".as_ref())? };
     for component in path.components() {

@@ -27,12 +27,30 @@ const ALARMS_MAX: usize = 10_000;
 const MESSAGE_CHARS_MAX: usize = 200;
 
 /// Names one backup: the time at which its writing began, and a random part.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct BackupId(String);
 
 impl BackupId {
-    pub(crate) fn generate() -> Self {
+    /// As text, which is fit for a file name.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Gives nothing unless `text` has the form of those that we make.
+    pub fn generated(text: &str) -> Option<Self> {
+        let fits = |(byte, form): (u8, u8)| match form {
+            b'0' => byte.is_ascii_digit(),
+            b'f' => byte.is_ascii_hexdigit(),
+            _ => byte == form,
+        };
+        let form = "00000000T000000Z-ffffffffffff";
+        (text.len() == form.len() && text.bytes().zip(form.bytes()).all(fits))
+            .then(|| Self(text.into()))
+    }
+
+    /// A new one.
+    pub fn generate() -> Self {
         Self(format!(
             "{}-{:012x}",
             Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
@@ -92,6 +110,11 @@ pub struct Record {
 impl Record {
     /// The most destinations that a backup may have.
     pub const DESTINATIONS_MAX: usize = 1000;
+
+    /// The bytes of its volumes, archives or files, on all destinations.
+    pub fn stored_bytes(&self) -> u64 {
+        self.destinations.iter().fold(0, |sum, place| sum.saturating_add(place.bytes))
+    }
 
     pub(crate) fn encoding(&self) -> Encoding {
         Encoding { codec: self.codec, filter: self.filter }
@@ -234,7 +257,7 @@ pub(crate) struct Begin {
 pub struct Place(#[serde(with = "crate::path")] pub PathBuf);
 
 /// Reads a list, and stops at the first item too many.
-fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
+pub(crate) fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> std::result::Result<Vec<T>, D::Error> {
     struct List<T>(usize, PhantomData<T>);

@@ -7,6 +7,7 @@
 //! 3. [`Sink::commit`]. A sink that is dropped instead removes all that it wrote.
 
 mod balancer;
+mod delta;
 mod frame;
 mod governor;
 mod meter;
@@ -31,10 +32,11 @@ use postgres::Oid;
 use postgres::checksum::Checksum;
 use postgres::manifest::Digest;
 
+pub use self::delta::{Delta, marked_cluster};
 pub use self::share::Traffic;
 use crate::{
-    Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs, Permissions,
-    Record, Result, SourceKind,
+    BackupId, Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs,
+    Permissions, Record, Result, SourceKind,
 };
 
 /// A range of a file, or a whole entry without content.
@@ -192,6 +194,8 @@ pub struct Settings {
     pub disk: Disk,
     /// Ends the writers' waits, and takes their failures.
     pub stop: Stop,
+    /// The name of the backup.
+    pub id: BackupId,
     /// The container.
     pub format: Format,
     /// The codec; none for plain.

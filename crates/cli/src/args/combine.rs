@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{Jobs, Search, Writing};
+use super::{Jobs, Repo, Search, Writing};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -12,7 +12,7 @@ Examples:
   pbackup combine --copy-file-range /mnt/a/mon /mnt/a/tue -o restored
   pbackup combine /mnt/a/tue -F striped -o /mnt/a/full -o /mnt/b/full";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
 pub struct Combine {
     /// The chain, oldest first; or only its newest backup
@@ -20,6 +20,8 @@ pub struct Combine {
     pub backups: Vec<PathBuf>,
     #[command(flatten)]
     pub writing: Writing,
+    #[command(flatten)]
+    pub repo: Repo,
     /// Make an independent copy (the default)
     #[arg(long, overrides_with_all = ["copy_file_range", "clone", "link"])]
     copy: bool,
@@ -63,6 +65,26 @@ pub enum CopyMethod {
 }
 
 impl Combine {
+    /// What a restore asks of it: a plain tree that is no backup.
+    pub(super) fn bare(writing: Writing, method: CopyMethod, jobs: Jobs, search: Search) -> Self {
+        Self {
+            backups: Vec::new(),
+            writing,
+            repo: Repo::default(),
+            copy: false,
+            copy_file_range: method == CopyMethod::CopyFileRange,
+            clone: method == CopyMethod::Clone,
+            link: false,
+            trust_inputs: false,
+            temp_dir: None,
+            dry_run: false,
+            debug: false,
+            no_manifest: true,
+            jobs,
+            search,
+        }
+    }
+
     /// The last one given.
     pub fn method(&self) -> CopyMethod {
         match self {

@@ -2,19 +2,22 @@
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use globset::Glob;
+use postgres::connection::Options;
 
-use super::{Jobs, Search, Writing, values};
+use super::{Jobs, Repo, Search, Writing, values};
 
 const EXAMPLES: &str = "\
 Examples:
   pbackup take $PGDATA -o /mnt/a/mon -o /mnt/b/mon
   pbackup take $PGDATA -i /mnt/a/mon -o /mnt/a/tue -o /mnt/b/tue
+  pbackup take $PGDATA --repo /mnt/a/pg -i latest --full-every 7d
   pbackup take $PGDATA -F plain -o replica";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
 pub struct Take {
     /// The data directory, or any other directory
@@ -23,10 +26,16 @@ pub struct Take {
     #[command(flatten)]
     pub writing: Writing,
     #[command(flatten)]
+    pub repo: Repo,
+    #[command(flatten)]
     pub jobs: Jobs,
-    /// Store only the blocks that changed since this backup, or its backup_manifest
+    /// Store only the blocks that changed since this backup, or its backup_manifest; in a
+    /// repository an id, latest or latest-full
     #[arg(short, long, value_name = "PARENT")]
     pub incremental: Option<PathBuf>,
+    /// Take a full backup in spite of -i when the chain's is this old, such as 7d
+    #[arg(long, value_name = "DURATION", requires = "incremental", value_parser = values::duration)]
+    pub full_every: Option<Duration>,
     /// How to find the changed blocks
     #[arg(long, value_name = "METHOD", default_value = "auto", ignore_case = true)]
     pub changes: Changes,
@@ -60,16 +69,16 @@ pub struct Take {
     pub connect: Connect,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Connection")]
 pub struct Connect {
     /// A database, a connection string or a URI [default: postgres]
     #[arg(short, long, value_name = "CONNSTR")]
     pub dbname: Option<String>,
-    /// The server's host or socket directory [default: from postmaster.pid]
+    /// The server's host or socket directory [default: from postmaster.pid, if there is a DIR]
     #[arg(short, long)]
     pub host: Option<String>,
-    /// The server's port [default: from postmaster.pid]
+    /// The server's port [default: likewise]
     #[arg(short, long)]
     pub port: Option<String>,
     /// The role to connect as
@@ -81,6 +90,13 @@ pub struct Connect {
     /// Ask for a password before connecting
     #[arg(short = 'W', long)]
     pub password: bool,
+}
+
+impl Connect {
+    pub fn options(&self) -> Options {
+        let Self { dbname, host, port, username: user, .. } = self.clone();
+        Options { dbname, host, port, user }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -6,7 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use globset::{Glob, GlobBuilder};
+use jiff::Timestamp;
+use postgres::Timeline;
 use store::Format;
+
+use super::TargetTimeline;
 
 /// pg_basebackup's lower limit.
 const RATE_MIN: u64 = 32 << 10;
@@ -16,6 +20,63 @@ const BYTES_MAX: f64 = (1u64 << 50) as f64;
 pub fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     let number = text.trim().parse().ok().filter(|number| (1..=MAX).contains(number));
     number.ok_or_else(|| format!("give a whole number from 1 to {MAX}"))
+}
+
+pub fn count_or_zero<const MAX: usize>(text: &str) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| *number <= MAX);
+    number.ok_or_else(|| format!("give a whole number from 0 to {MAX}"))
+}
+
+/// Without an offset, the server would read it in a time zone that the user may not think of.
+pub fn time(text: &str) -> Result<Timestamp, &'static str> {
+    let text = text.trim().to_ascii_uppercase();
+    let text = text
+        .strip_suffix("UTC")
+        .or(text.strip_suffix("GMT"))
+        .map_or(text.clone(), |rest| format!("{rest}Z"));
+    let text = text.replace(" +", "+").replace(" -", "-").replace(" Z", "Z");
+    let time = text.parse::<Timestamp>().ok().filter(|time| time.as_second() > 0);
+    time.ok_or("give a date, a time and its UTC offset: '2026-12-24 18:00+01', or '2026-12-24 17:00:00 UTC'")
+}
+
+pub fn timeline(text: &str) -> Result<TargetTimeline, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "current" => Ok(TargetTimeline::Current),
+        "latest" => Ok(TargetTimeline::Latest),
+        // File names pad it, and count in hexadecimal.
+        number
+            if !number.starts_with('0')
+                && let Ok(number) = number.parse() =>
+        {
+            Ok(TargetTimeline::Number(Timeline(number)))
+        }
+        _ => Err("give current, latest, or a decimal number as `pbackup list` shows it"),
+    }
+}
+
+pub fn restore_point(text: &str) -> Result<String, &'static str> {
+    (1..64).contains(&text.len()).then(|| text.into()).ok_or("a restore point has 1 to 63 bytes")
+}
+
+pub fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as port=5433")?;
+    let (name, value) = (name.trim().to_ascii_lowercase(), value.trim());
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
+    };
+    if !name.split('.').all(is_word) {
+        return Err("that is not the name of a setting");
+    }
+    if name.starts_with("recovery_target") && name != "recovery_target_inclusive" {
+        return Err("use the --target flags, so that a fitting backup is chosen");
+    }
+    // Quoted as in postgresql.conf, or not at all.
+    let quoted = value
+        .starts_with('\'')
+        .then(|| postgres::config::setting(text.as_bytes(), &name))
+        .flatten();
+    Ok((name, quoted.map_or(value.into(), |value| value.to_string_lossy().into_owned())))
 }
 
 pub fn format(text: &str) -> Result<Format, &'static str> {
@@ -127,6 +188,39 @@ mod tests {
             assert!(duration(text).is_err() && size(text).is_err(), "{text:?}");
         }
         assert!(duration("1M").is_err());
+    }
+
+    #[test]
+    fn a_time_needs_its_offset() {
+        for text in [
+            "2026-12-24 18:00+01",
+            "2026-12-24T17:00:00Z",
+            "2026-12-24 17:00:00 utc",
+            " 2026-12-24 12:00:00.0 -0500",
+        ] {
+            assert_eq!(time(text).unwrap().to_string(), "2026-12-24T17:00:00Z", "{text}");
+        }
+        for text in [
+            "2026-12-24 18:00",
+            "2026-12-24",
+            "yesterday",
+            "2026-12-24 18:00 CET",
+            "24.12.2026 18:00+01",
+        ] {
+            assert!(time(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_setting_may_be_quoted_as_in_the_configuration() {
+        for text in ["Search_Path=a, b", "search_path = 'a, b'"] {
+            assert_eq!(setting(text), Ok(("search_path".into(), "a, b".into())));
+        }
+        assert!(
+            ["port", "a b=1", "=1", "recovery_target_time=now"]
+                .iter()
+                .all(|text| setting(text).is_err())
+        );
     }
 
     #[test]

@@ -11,10 +11,11 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use serde_json::json;
 use store::sink::{Contents, Written};
-use store::{Access, Backup, Chain, Format, Opener, Origin, Place};
+use store::{Access, Backup, BackupId, Chain, Format, Origin, Place};
 
 use self::content::Copying;
 use self::method::Method;
+pub use self::tree::Edits;
 use self::tree::Planned;
 use super::damage;
 use crate::args::{Combine, CopyMethod, Usage};
@@ -22,42 +23,58 @@ use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Setup};
+use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
 pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    let output = Output::new(&combine.writing, Format::Plain, context)?;
-    check_flags(combine, output.format)?;
+    check_flags(combine, Output::new(&combine.writing, Format::Plain, context)?.format)?;
+    let inputs = Inputs::find(&combine.backups, &combine.repo, &combine.search, context)?;
+    let chain = open(&inputs, combine, context)?;
+    write(&chain, &inputs, combine, Edits::default(), context, began)
+}
+
+/// If the chain cannot be opened, the error lists all that is lost.
+pub fn open(inputs: &Inputs, combine: &Combine, context: &Context) -> Result<Chain> {
     let temp_dir = combine.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
-    let access = if combine.dry_run { Access::Plan } else { Access::Read { temp_dir } };
-    let opener = Opener::new(&context.disk, &context.stop, &combine.search.directories, access);
-    let chain = Chain::open(&opener, &combine.backups).map_err(|error| {
+    let opener = inputs
+        .opener(if combine.dry_run { Access::Plan } else { Access::Read { temp_dir } }, context);
+    Chain::open(&opener, &inputs.paths).map_err(|error| {
         let Some(remains) = damage::remains(&error, &opener) else { return error.into() };
         let find =
             |progress: &_| damage::in_backup(&remains, combine.jobs.count(), progress, context);
         let losses = context.console.track(find).unwrap_or_default();
         let problems = losses.into_values().chain([error.to_string()]);
         damage::listing(problems.collect(), &[remains])
-    })?;
-    write(&chain, &output, combine, context, began)
+    })
 }
 
-fn write(
+/// Writes the chain's tree, changed by `edits`.
+pub fn write(
     chain: &Chain,
-    output: &Output<'_>,
+    inputs: &Inputs,
     combine: &Combine,
+    edits: Edits,
     context: &Context,
     began: Instant,
 ) -> Result<Report> {
+    let output = &Output::new(&combine.writing, Format::Plain, context)?;
+    let delta = edits
+        .is_delta
+        .then(|| chain.newest().cluster().map(|cluster| cluster.control.system_identifier));
+    let brings_wal = edits.brings_wal;
     let origin = origin(chain, output)?;
     if origin.cluster.is_none() && output.format == Format::Tar {
         bail!(Usage(
             "an ordinary directory cannot be stored as tar; use -F plain or -F striped".into()
         ));
     }
-    let planned = Planned::new(chain, output, combine)?;
-    let inputs: Vec<_> = chain.members().iter().flat_map(Backup::directories).collect();
+    let planned = Planned::new(chain, output, combine, edits)?;
+    let inputs: Vec<_> =
+        chain.members().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
     let tree = Tree {
+        id: BackupId::generate(),
+        delta,
         source: origin.kind,
         permissions: origin.permissions,
         tablespaces: &output::tablespaces(chain.newest().items().iter().map(|item| &item.entry)),
@@ -72,7 +89,7 @@ fn write(
         let copying = Copying::new(Method::copy(), false, combine, context);
         planned.files().try_for_each(|file| copying.open(file).map(drop))?;
         copying.require_whole(chain)?;
-        copying.warn(chain, &origin);
+        copying.warn(chain, &origin, brings_wal);
         return Ok(report(chain, &origin, &planned, None, combine, began));
     }
 
@@ -93,10 +110,12 @@ fn write(
         anyhow::Ok((sink.commit(Contents { entries, origin: origin.clone(), state_id })?, timings))
     })?;
     output::warn_of_full_destinations(&written, context);
-    copying.warn(chain, &origin);
+    copying.warn(chain, &origin, brings_wal);
     let outcome = Some((&written, &copying.method));
     let mut report = report(chain, &origin, &planned, outcome, combine, began);
-    let activity = Activity::Combine { shares_blocks: combine.method() != CopyMethod::Copy };
+    let activity = Activity::Combine {
+        shares_blocks: combine.method() != CopyMethod::Copy || delta.is_some(),
+    };
     let circumstances = output.circumstances(&tree, &written.destinations, activity);
     bottleneck::describe(timings, began, circumstances, &mut report);
     Ok(report)

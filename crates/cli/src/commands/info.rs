@@ -1,22 +1,24 @@
 //! `pbackup info`: what a backup is.
 
 use anyhow::Result;
-use jiff::Timestamp;
 use serde_json::{Value, json};
-use store::{Access, Area, Backup, Opener, Overview, Record};
+use store::{Access, Area, Backup, Overview, Record};
 
 use crate::args::Info;
 use crate::context::Context;
+use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
 pub fn run(info: &Info, context: &Context) -> Result<Report> {
-    let opener = Opener::new(&context.disk, &context.stop, &info.search.directories, Access::Plan);
-    let overview = opener.overview(&info.backup)?;
+    let inputs =
+        Inputs::find(std::slice::from_ref(&info.backup), &info.repo, &info.search, context)?;
+    let opener = inputs.opener(Access::Plan, context);
+    let overview = opener.overview(&inputs.paths[0])?;
     let mut report = Report { is_answer: true, ..Report::default() };
     // Our record says it all, even when volumes are lost. Without one, the backup has to be opened.
     match &overview.record {
         Some(record) => describe_ours(record, &overview, &mut report, context),
-        None => describe_stock(&opener.open(&info.backup)?, &mut report),
+        None => describe_stock(&opener.open(&overview.path)?, &mut report),
     }
     for defect in overview.defects() {
         context.console.alarm(defect.0);
@@ -31,7 +33,7 @@ fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, cont
     report.row("label", format!("{:?}", origin.label));
     if let Some((started, finished)) = origin.started.zip(origin.finished) {
         let seconds = finished.duration_since(started).as_secs_f64().max(0.0);
-        report.row("taken", format!("{}, in {}", time(started), units::duration(seconds)));
+        report.row("taken", format!("{}, in {}", units::time(started), units::duration(seconds)));
     }
     report.origin(origin);
     report.storage(record);
@@ -82,8 +84,4 @@ fn describe_stock(backup: &Backup, report: &mut Report) {
         "files": files,
         "bytes": bytes,
     }));
-}
-
-fn time(time: Timestamp) -> String {
-    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }

@@ -1,5 +1,7 @@
 //! `pbackup take`: from a source into a new backup.
 
+mod placing;
+
 use std::time::Instant;
 
 use anyhow::{Result, bail};
@@ -7,7 +9,7 @@ use blockio::RateLimit;
 use jiff::Timestamp;
 use serde_json::json;
 use store::sink::Contents;
-use store::{Format, Origin, Record, SourceKind};
+use store::{BackupId, Format, Origin, Record, SourceKind};
 
 use crate::args::{Checkpoint, Take, Usage};
 use crate::bottleneck::{self, Activity};
@@ -18,9 +20,32 @@ use crate::source::{Choice, Parent, Reader, Source};
 use crate::ui::Report;
 
 pub fn run(take: &Take, context: &Context) -> Result<Report> {
-    let (began, started) = (Instant::now(), Timestamp::now());
+    let (began, id) = (Instant::now(), BackupId::generate());
+    if placing::is_for_repository(take)? {
+        let source = Source::recognize(take, context)?;
+        let (take, _locked) = placing::in_repository(take, &id, &source, context)?;
+        return write(
+            &take,
+            &Output::new(&take.writing, Format::Striped, context)?,
+            &source,
+            id,
+            began,
+            context,
+        );
+    }
     let output = Output::new(&take.writing, Format::Striped, context)?;
-    let source = Source::recognize(take, context)?;
+    write(take, &output, &Source::recognize(take, context)?, id, began, context)
+}
+
+fn write(
+    take: &Take,
+    output: &Output<'_>,
+    source: &Source,
+    id: BackupId,
+    began: Instant,
+    context: &Context,
+) -> Result<Report> {
+    let started = Timestamp::now();
     if !source.is_cluster() && output.format != Format::Striped {
         bail!(Usage(format!(
             "{:?} is read as an ordinary directory, which only the striped format holds; leave out -F",
@@ -35,7 +60,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let parent = take
         .incremental
         .as_ref()
-        .map(|path| Parent::open(path, &source, take, context))
+        .map(|path| Parent::open(path, source, take, context))
         .transpose()?;
     let tablespaces = source.tablespaces(context)?;
     let mut inputs = source.directories(&tablespaces);
@@ -45,6 +70,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let (kind, permissions, jobs) = (ready.kind(), source.permissions(context)?, take.jobs.count());
     let (tablespaces, inputs) = (&tablespaces[..], &inputs[..]);
     let tree = Tree {
+        id,
         source: kind,
         permissions,
         tablespaces,
@@ -52,9 +78,10 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
         jobs,
         manifest: true,
         copies_in_kernel: false,
+        delta: None,
     };
     let sink = output.create(&tree, context)?;
-    let reader = Reader::new(&source, kind, output.format, take, context)?;
+    let reader = Reader::new(source, kind, output.format, take, context)?;
 
     let (written, choice, timings) = context.console.track(|progress| {
         let algorithm = take.writing.manifest_checksums;

@@ -1,5 +1,7 @@
 //! `pbackup verify`: from backups into nothing, through the reader that `combine` uses.
 
+mod archive;
+
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Instant;
@@ -7,11 +9,12 @@ use std::time::Instant;
 use anyhow::Result;
 use blockio::in_parallel;
 use serde_json::{Value, json};
-use store::{Access, Area, Backup, Chain, Opener, Restorable, SAVED_CONFIG};
+use store::{Access, Area, Backup, Chain, Restorable, SAVED_CONFIG};
 
 use super::damage::{self, Losses};
 use crate::args::Verify;
 use crate::context::Context;
+use crate::repo::Inputs;
 use crate::ui::{Progress, Report, units};
 
 #[derive(Default)]
@@ -22,18 +25,22 @@ struct Findings {
     seen: HashMap<PathBuf, Losses>,
     problems: Vec<String>,
     is_restorable: bool,
+    /// Whether WAL that a backup lacks is looked for.
+    has_archive: bool,
     bytes: u64,
 }
 
 pub fn run(verify: &Verify, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    let opener =
-        Opener::new(&context.disk, &context.stop, &verify.search.directories, Access::Check);
-    let mut findings = Findings { is_restorable: true, ..Findings::default() };
+    let inputs = Inputs::find(&verify.backups, &verify.repo, &verify.search, context)?;
+    let opener = inputs.opener(Access::Check, context);
+    let has_archive = verify.backups.is_empty();
+    let mut findings = Findings { is_restorable: true, has_archive, ..Findings::default() };
     context.console.track(|progress| {
-        for path in &verify.backups {
-            let chain =
-                opener.open(path).and_then(|newest| Chain::ending_in(newest, &verify.backups));
+        for path in &inputs.paths {
+            let chain = opener.open(path).and_then(|newest| {
+                Chain::ending_in(newest, if inputs.locked.is_some() { &[] } else { &inputs.paths })
+            });
             context.stop.check()?;
             match chain {
                 Ok(chain) => {
@@ -51,6 +58,13 @@ pub fn run(verify: &Verify, context: &Context) -> Result<Report> {
                     findings.is_restorable = false;
                 }
             }
+        }
+        if let Some(locked) = inputs.locked.as_ref().filter(|_| verify.backups.is_empty()) {
+            let checked = archive::check(locked, verify.jobs.count(), context)?;
+            checked.describe(&mut findings.report);
+            findings.bytes += checked.bytes;
+            findings.is_restorable &= !checked.has_loss;
+            findings.problems.extend(checked.problems);
         }
         anyhow::Ok(())
     })?;
@@ -105,7 +119,9 @@ impl Findings {
                 chain.newest().path()
             ));
         }
-        warn_of_missing_wal(chain.newest(), context);
+        if !self.has_archive {
+            warn_of_missing_wal(chain.newest(), context);
+        }
         Ok(())
     }
 

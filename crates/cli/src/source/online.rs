@@ -2,7 +2,6 @@
 
 mod follower;
 mod server;
-mod session;
 
 use std::path::Path;
 

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use serde_json::{Value, json};
+use store::repository::{Member, Presence, Repository};
 use store::{ChangeMethod, Destination, Format, Origin, Record, SourceKind};
 
 use super::{Report, units};
@@ -74,8 +75,7 @@ impl Report {
     /// How a backup of ours is stored.
     pub fn storage(&mut self, record: &Record) {
         // Spare copies are not a failure to compress.
-        let stored: u64 =
-            record.destinations.iter().fold(0, |sum, place| sum.saturating_add(place.bytes));
+        let stored = record.stored_bytes();
         let ratio = record.bytes as f64 * record.copies as f64 / stored.max(1) as f64;
         let read =
             format!("{} in {}", units::bytes(record.bytes), units::count(record.files, "file"));
@@ -148,6 +148,21 @@ impl Report {
             })
         });
         rows.collect()
+    }
+
+    /// The directories of a repository.
+    pub fn members(&mut self, repository: &Repository) {
+        let mut members = Vec::new();
+        for (index, Member { path, presence }) in repository.members().iter().enumerate() {
+            let (state, note) = match presence {
+                Presence::Present => ("present", ""),
+                Presence::Absent(_) => ("absent", " (absent)"),
+                Presence::GivenUp => ("given-up", " (given up)"),
+            };
+            self.row(if index == 0 { "members" } else { "" }, units::path(path) + note);
+            members.push(json!({"path": path.to_string_lossy(), "state": state}));
+        }
+        self.extend(json!({"members": members}));
     }
 
     /// How long `bytes` took.

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use jiff::Timestamp;
+
 pub fn bytes(count: u64) -> String {
     const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     if count < 1024 {
@@ -21,13 +23,19 @@ pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {
         ..60 => format!("{seconds:.1} s"),
         whole @ ..3600 => format!("{} min {} s", whole / 60, whole % 60),
-        whole => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+        whole @ ..172_800 => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+        whole => format!("{} d {} h", whole / 86400, whole / 3600 % 24),
     }
 }
 
 /// `noun` must take a plain "s".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// As `--target-time` takes it.
+pub fn time(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
 }
 
 /// Without quotes, and on one line.

@@ -23,6 +23,16 @@ impl History {
         Self::from_switches(Timeline(1), &[])
     }
 
+    /// A timeline whose ancestors are unknown, as if it had always been.
+    pub fn alone(timeline: Timeline) -> Self {
+        Self::from_switches(timeline, &[])
+    }
+
+    /// The timeline that it is the history of.
+    pub fn timeline(&self) -> Timeline {
+        self.spans[0].timeline
+    }
+
     /// Reads the history file of `timeline`.
     pub fn parse(timeline: Timeline, text: &[u8]) -> Result<Self> {
         let mut switches: Vec<(Timeline, Lsn)> = Vec::new();

@@ -8,13 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use super::{
-    HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES,
-    SHORT_HEADER_BYTES,
+    CONTINUATION_FLAG, HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT,
+    RECORD_HEADER_BYTES, SHORT_HEADER_BYTES,
 };
 use crate::Lsn;
 use crate::decode::{u16_at, u32_at, u64_at};
 
-const CONTINUATION_FLAG: u16 = 0x0001;
 const TABLESPACE_MANAGER: u8 = 5;
 const CREATE: u8 = 0x00;
 /// Above the size of the record: a path has at most 1024 bytes.
@@ -43,6 +42,11 @@ impl TablespaceFinder {
                 self.read_page(page, address);
             }
         }
+    }
+
+    /// Whether it has found one, or stands in the middle of a record that may be one.
+    pub fn suspects_any(&self) -> bool {
+        !self.found.is_empty() || self.unfinished.get(17) == Some(&TABLESPACE_MANAGER)
     }
 
     /// In the order of their creation. A tablespace inside `pg_tblspc` has no location.

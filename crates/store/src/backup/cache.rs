@@ -61,7 +61,8 @@ impl FrameCache {
         {
             total -= bytes;
             let decoded = Arc::into_inner(evicted).and_then(Mutex::into_inner);
-            spares.extend(decoded.filter(|_| spares.len() < SPARES_MAX).map(|decoded| decoded.bytes));
+            spares
+                .extend(decoded.filter(|_| spares.len() < SPARES_MAX).map(|decoded| decoded.bytes));
         }
         slots.push_back((key, decoded_bytes, Arc::clone(&slot)));
         slot

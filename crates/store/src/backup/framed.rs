@@ -99,7 +99,13 @@ impl Volumes {
             volumes.push(FoundVolume { path, size });
         }
         copies.sort_by_key(|copy| copy.frame.number);
-        Ok(Self { opener: opener.clone(), cache_id: opener.cache.join(), encoding, volumes, copies })
+        Ok(Self {
+            opener: opener.clone(),
+            cache_id: opener.cache.join(),
+            encoding,
+            volumes,
+            copies,
+        })
     }
 
     fn copies_of(&self, number: FrameNumber) -> &[Copy] {

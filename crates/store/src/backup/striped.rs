@@ -84,7 +84,8 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     let mut found: Vec<Option<(PathBuf, Markers)>> = recorded.iter().map(|_| None).collect();
     let mut unreadable = HashMap::new();
     // The given directory comes first, so that a copy is never checked by reading its original.
-    let hints = [path.clone()].into_iter().chain(recorded.iter().cloned());
+    let hints =
+        [path.clone()].into_iter().chain(opener.namesakes(&path)).chain(recorded.iter().cloned());
     for directory in hints.chain(opener.neighbourhood(&path)) {
         let markers = Markers::read(disk, &directory);
         if markers.identity().is_none() && recorded.contains(&directory) {
@@ -161,6 +162,11 @@ fn unusable(path: &Path, problems: Vec<Error>, missing: Vec<PathBuf>) -> Error {
 }
 
 impl Opener {
+    /// What has the name of `path` directly below each `--search`.
+    pub(crate) fn namesakes(&self, path: &Path) -> Vec<PathBuf> {
+        self.search.iter().filter_map(|directory| Some(directory.join(path.file_name()?))).collect()
+    }
+
     /// Where a moved backup may be: beside `path`, and up to two levels below each `--search`.
     pub(crate) fn neighbourhood(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
         let children = |directory: PathBuf| {

@@ -46,8 +46,11 @@ fn candidates<'a>(
         let here = opener.disk.canonicalize(child).ok()?;
         Some(here.parent()?.join(recorded.file_name()?))
     });
-    let places =
-        beside.into_iter().chain(recorded.map(Path::to_owned)).chain(opener.neighbourhood(child));
+    let places = beside
+        .into_iter()
+        .chain(recorded.map(|recorded| opener.namesakes(recorded)).unwrap_or_default())
+        .chain(recorded.map(Path::to_owned))
+        .chain(opener.neighbourhood(child));
     places.filter_map(|path| opener.overview(&path).ok())
 }
 

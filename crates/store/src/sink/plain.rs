@@ -13,8 +13,7 @@ use crate::catalog::Volume;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
 use crate::outputs::Claim;
 use crate::{
-    Area, BackupId, Destination, Entry, Error, Extent, Kind, Outputs, Record, Result, SourceKind,
-    record,
+    Area, Destination, Entry, Error, Extent, Kind, Outputs, Record, Result, SourceKind, record,
 };
 
 pub struct Plain {
@@ -172,7 +171,7 @@ pub fn describe(
     let manifest = StagedFile::create_in(disk, &meta, &root.join(MANIFEST), mode)?;
     let digests = contents.describe(volumes, &catalog, manifest.file())?;
     sync.file(catalog)?;
-    let record = contents.record(BackupId::generate(), settings, digests, destinations);
+    let record = contents.record(settings.id.clone(), settings, digests, destinations);
     let file = disk.create(&meta.join(RECORD), mode)?;
     file.write_all(&record::seal(&record), 0)?;
     sync.file(file)?;

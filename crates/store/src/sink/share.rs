@@ -21,6 +21,8 @@ pub struct Traffic {
     pub kernel_bytes: u64,
     /// In files that are hard links.
     pub linked_bytes: u64,
+    /// That a delta restore found in place.
+    pub unchanged_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

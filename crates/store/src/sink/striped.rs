@@ -45,7 +45,7 @@ impl Striped {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
         let claim = Mutex::new(outputs.claim(settings.permissions.directory(), &sync)?);
         let (id, offered, started) =
-            (BackupId::generate(), outputs.paths().to_vec(), OnceLock::new());
+            (settings.id.clone(), outputs.paths().to_vec(), OnceLock::new());
         let striped = Self { started, sync, claim, id, offered, pool: frame::pool(), settings };
         striped.begin(&striped.offered)?;
         Ok(striped)

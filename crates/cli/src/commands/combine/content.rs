@@ -114,7 +114,7 @@ impl<'a> Copying<'a> {
     }
 
     /// Says what the user should know about the inputs, now that they have been read.
-    pub fn warn(&self, chain: &Chain, origin: &Origin) {
+    pub fn warn(&self, chain: &Chain, origin: &Origin, brings_wal: bool) {
         let console = &self.context.console;
         for member in chain.members() {
             member.defects().into_iter().for_each(|defect| console.warn(defect.0));
@@ -128,7 +128,9 @@ impl<'a> Copying<'a> {
         for alarm in &origin.alarms {
             console.alarm(format!("when the backup was taken: {alarm}"));
         }
-        if let Some(facts) = origin.cluster.as_ref().filter(|facts| !facts.wal_included) {
+        if let Some(facts) =
+            origin.cluster.as_ref().filter(|facts| !facts.wal_included && !brings_wal)
+        {
             let (start, end) = (facts.start_lsn, facts.end_lsn);
             console.warn(format!(
                 "the backup holds no WAL; to start, it needs {start} to {end} from your archive"

@@ -124,18 +124,20 @@ impl Method {
 
     /// Says which way the bytes went.
     pub fn describe(&self, combine: &Combine, traffic: Traffic, bytes: u64, report: &mut Report) {
-        let Traffic { shared_bytes, kernel_bytes, linked_bytes } = traffic;
-        let written_bytes = bytes.saturating_sub(shared_bytes + kernel_bytes + linked_bytes);
+        let Traffic { shared_bytes, kernel_bytes, linked_bytes, unchanged_bytes } = traffic;
+        let written_bytes =
+            bytes.saturating_sub(shared_bytes + kernel_bytes + linked_bytes + unchanged_bytes);
         let why_not_shared = match combine.method() {
             CopyMethod::Copy => None,
             _ if shared_bytes + linked_bytes > 0 => None,
             CopyMethod::Link => Some("no file is whole and unchanged in a plain input"),
             _ => Some(self.obstacle.unwrap_or(NOTHING_TO_SHARE)),
         };
-        if combine.method() != CopyMethod::Copy {
+        if combine.method() != CopyMethod::Copy || unchanged_bytes > 0 {
             let ways = [
                 (shared_bytes, "shared"),
                 (linked_bytes, "linked"),
+                (unchanged_bytes, "already in place"),
                 (kernel_bytes, "copied in the kernel"),
             ];
             let ways = ways
@@ -160,6 +162,7 @@ impl Method {
             "shared_bytes": shared_bytes,
             "linked_bytes": linked_bytes,
             "kernel_copied_bytes": kernel_bytes,
+            "unchanged_bytes": unchanged_bytes,
             "written_bytes": written_bytes,
             "why_not_shared": why_not_shared,
             "trusted_inputs": self.trusts,

@@ -1,7 +1,7 @@
 //! What the output will hold: the chain's tree, with the label and the map of a full backup.
 
 use std::cmp::Reverse;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use postgres::{control, label, tablespace};
@@ -17,6 +17,19 @@ const LARGE_BYTES: u64 = 16 << 20;
 /// Each file in progress keeps a decoded frame of each member, so a longer chain goes file by file.
 const SHORT_CHAIN_MAX: usize = 8;
 
+/// How a restore differs from the backup.
+#[derive(Default)]
+pub struct Edits {
+    /// Entries that are added or replaced, each directory before what it holds.
+    pub made: Vec<(Entry, Vec<u8>)>,
+    /// Paths that are left out, with all below them.
+    pub dropped: Vec<PathBuf>,
+    /// Whether the output is changed in place.
+    pub is_delta: bool,
+    /// Whether recovery will have WAL that the backup lacks.
+    pub brings_wal: bool,
+}
+
 pub struct Planned<'a> {
     /// In the order of writing.
     entries: Vec<Restorable<'a>>,
@@ -27,11 +40,19 @@ pub struct Planned<'a> {
 
 impl<'a> Planned<'a> {
     /// Fails, naming them all, if files are known to be lost.
-    pub fn new(chain: &'a Chain, output: &Output<'_>, combine: &Combine) -> Result<Self> {
+    pub fn new(
+        chain: &'a Chain,
+        output: &Output<'_>,
+        combine: &Combine,
+        edits: Edits,
+    ) -> Result<Self> {
         let (newest, mut entries, mut problems) = (chain.newest(), Vec::new(), Vec::new());
         let is_cluster = newest.cluster().is_some();
+        let Edits { mut made, dropped, .. } = edits;
         let is_remade = |path: &Path| {
             is_cluster && [label::PATH, tablespace::MAP_PATH].iter().any(|name| path == *name)
+                || dropped.iter().any(|dropped| path.starts_with(dropped))
+                || made.iter().any(|(entry, _)| entry.path == path)
         };
         for item in newest.items() {
             let is_wanted = match item.entry.area {
@@ -54,7 +75,6 @@ impl<'a> Planned<'a> {
             is_cluster && restorable.entry.path == Path::new(control::PATH)
         });
 
-        let mut made = Vec::new();
         let label = newest.cluster().and_then(|cluster| cluster.label.clone());
         // A stopped cluster's label is there only to keep its incremental from starting.
         if let Some(label) = label.filter(|label| !label.is_of_stopped_cluster()) {
@@ -81,16 +101,26 @@ impl<'a> Planned<'a> {
     /// The number of files in the data tree, and of their bytes.
     pub fn size(&self) -> (u64, u64) {
         let stored = self.files().map(|file| &file.entry).filter(|entry| entry.area == Area::Data);
-        let sizes =
-            stored.map(Entry::size).chain(self.made.iter().map(|(_, bytes)| bytes.len() as u64));
+        let sizes = stored.map(Entry::size).chain(
+            self.made
+                .iter()
+                .filter(|(entry, _)| entry.file().is_some())
+                .map(|(_, bytes)| bytes.len() as u64),
+        );
         sizes.fold((0, 0), |(files, bytes), size| (files + 1, bytes.saturating_add(size)))
     }
 
     pub fn feed<'j>(&'j self, copying: &'j Copying<'j>, pipeline: &Pipeline<'_, 'j>) -> Result<()> {
-        pipeline.plan(self.entries.iter().map(|restorable| &restorable.entry), self.size().1)?;
+        let entries = self.entries.iter().map(|restorable| &restorable.entry);
+        pipeline.plan(entries.chain(self.made.iter().map(|(entry, _)| entry)), self.size().1)?;
         let mut feeder = pipeline.feeder();
         for (entry, bytes) in &self.made {
-            feeder.feed(Job::bytes(entry.clone(), bytes.clone()))?;
+            let (is_file, entry) = (entry.file().is_some(), entry.clone());
+            feeder.feed(if is_file {
+                Job::bytes(entry, bytes.clone())
+            } else {
+                Job::bare(entry)
+            })?;
         }
         // A filesystem lets only one thread at a time change a file's extents. So where the order is
         // free, the pieces of several large files take turns.

@@ -110,6 +110,11 @@ impl Parent {
         }
     }
 
+    /// Whether metadata shows that it and its ancestors can be restored.
+    pub fn is_sound(&self) -> bool {
+        self.backup().is_none_or(|backup| backup.ancestry().problems.is_empty())
+    }
+
     /// Looks for the parent's ancestors, and returns the directories of them all.
     pub fn survey(&self, context: &Context) -> Vec<PathBuf> {
         let Some(backup) = self.backup() else { return Vec::new() };

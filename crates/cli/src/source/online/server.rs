@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
 use blockio::if_exists;
-use postgres::connection::{Defaults, Options, Settings, quote_identifier, quote_literal};
+use postgres::connection::{Defaults, Settings, quote_identifier, quote_literal};
 use postgres::label::Label;
 use postgres::postmaster::{self, PidFile};
 use postgres::{Lsn, SystemIdentifier};
 
-use super::session::Session;
 use crate::args::{Checkpoint, Take};
 use crate::context::Context;
+use crate::session::Session;
 use crate::source::cluster::Cluster;
 
 const BACKUP_FUNCTIONS: [&str; 2] = ["pg_backup_start(text, boolean)", "pg_backup_stop(boolean)"];
@@ -197,13 +197,7 @@ fn open_session<'a>(root: &Path, take: &Take, context: &'a Context) -> Result<Se
     let defaults =
         Defaults { host: socket.or(address), port: pid_file.port, dbname: Some("postgres".into()) };
     let flags = &take.connect;
-    let options = Options {
-        dbname: flags.dbname.clone(),
-        host: flags.host.clone(),
-        port: flags.port.clone(),
-        user: flags.username.clone(),
-    };
-    let settings = Settings::resolve(&options, &defaults)?;
+    let settings = Settings::resolve(&flags.options(), &defaults)?;
     context.console.step(format!("connecting to {settings} as {}", settings.user()));
     Session::open(settings, flags, context).with_context(|| {
         let pid = nix::unistd::Pid::from_raw(pid_file.pid.saturating_abs());

@@ -1,0 +1,222 @@
+//! The arguments of the commands that bring a server back.
+
+use std::path::PathBuf;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use jiff::Timestamp;
+use postgres::checksum::Algorithm;
+use postgres::tablespace::Mapping;
+use postgres::{Lsn, Timeline};
+
+use super::{Combine, CopyMethod, Jobs, Repo, Search, Syncing, Writing, values};
+
+const EXAMPLES: &str = "\
+Examples:
+  pbackup restore latest --repo /mnt/a/pg -o new
+  pbackup restore latest --repo /mnt/a/pg -o new --target-time '2026-12-24 18:00+01'
+  pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --standby --primary-conninfo 'host=db1'
+  pbackup restore /mnt/a/tue -o new";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Restore {
+    /// Any one destination of the backup; in a repository its id, the start of that, or latest
+    pub backup: PathBuf,
+    /// The directory to write; new or empty, unless --delta
+    #[arg(short, long, value_name = "DIR")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    pub output: PathBuf,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// Check and plan all, but write nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// Change an existing copy in place: write only what differs, and delete all else
+    #[arg(long, conflicts_with_all = ["copy_file_range", "clone"])]
+    pub delta: bool,
+    /// Share blocks with the backup where the filesystem can, and copy the rest
+    #[arg(long, overrides_with = "clone")]
+    pub copy_file_range: bool,
+    /// The same, but fail if the filesystem cannot share blocks
+    #[arg(long)]
+    pub clone: bool,
+    /// Put the tablespace that is at OLD into NEW (repeats)
+    #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
+    pub mappings: Vec<Mapping>,
+    /// Put the other tablespaces below this directory, each under its OID
+    #[arg(long, value_name = "DIR", conflicts_with = "original_tablespaces")]
+    pub tablespace_dir: Option<PathBuf>,
+    /// Put the other tablespaces where they were
+    #[arg(long)]
+    pub original_tablespaces: bool,
+    /// Where a compressed tar by pg_basebackup is unpacked [default: TMPDIR]
+    #[arg(long, value_name = "DIR")]
+    pub temp_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub syncing: Syncing,
+    #[command(flatten)]
+    pub jobs: Jobs,
+    #[command(flatten)]
+    pub search: Search,
+    #[command(flatten)]
+    pub recovery: Recovery,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Recovery")]
+pub struct Recovery {
+    /// Recover to this time, with its UTC offset: '2026-12-24 18:00+01'
+    #[arg(long, value_name = "TIME", group = "target", value_parser = values::time)]
+    target_time: Option<Timestamp>,
+    /// Recover to this position in the WAL
+    #[arg(long, value_name = "LSN", group = "target")]
+    target_lsn: Option<Lsn>,
+    /// Recover to this pg_create_restore_point()
+    #[arg(long, value_name = "NAME", group = "target", value_parser = values::restore_point)]
+    target_name: Option<String>,
+    /// Recover to the end of this transaction
+    #[arg(long, value_name = "XID", group = "target")]
+    target_xid: Option<u64>,
+    /// Recover only until the backup is consistent
+    #[arg(long, group = "target")]
+    pub target_immediate: bool,
+    /// The history to follow: current (the backup's), latest, or a number [default: latest]
+    #[arg(long, value_name = "TIMELINE", value_parser = values::timeline)]
+    pub target_timeline: Option<TargetTimeline>,
+    /// What the server does at the target [default: promote; with --standby, pause]
+    #[arg(long, value_name = "ACTION", requires = "target", ignore_case = true)]
+    pub target_action: Option<TargetAction>,
+    /// Make a standby, which goes on replaying
+    #[arg(long)]
+    pub standby: bool,
+    /// The server that the standby streams from
+    #[arg(long, value_name = "CONNSTR", requires = "standby")]
+    pub primary_conninfo: Option<String>,
+    /// The replication slot that it uses there
+    #[arg(short = 'S', long, requires = "standby")]
+    pub slot: Option<String>,
+    /// Whether the restored server archives as its source did [default: off; with --standby, preserve]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    pub archive_mode: Option<ArchiveMode>,
+    /// Give the restored server this setting (repeats)
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = values::setting)]
+    pub settings: Vec<(String, String)>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Target {
+    Time(Timestamp),
+    Lsn(Lsn),
+    Name(String),
+    Xid(u64),
+    Immediate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TargetTimeline {
+    Current,
+    Latest,
+    Number(Timeline),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum TargetAction {
+    Pause,
+    Promote,
+    Shutdown,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum ArchiveMode {
+    Off,
+    Preserve,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup drill latest --repo /mnt/a/pg --temp-dir /mnt/scratch
+  pbackup drill /mnt/a/tue --bindir /usr/lib/postgresql/17/bin")]
+pub struct Drill {
+    /// Any one destination of the backup; in a repository its id, the start of that, or latest
+    pub backup: PathBuf,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// Where the backup's version of `postgres` is [default: the usual places, and PATH]
+    #[arg(long, value_name = "DIR")]
+    pub bindir: Option<PathBuf>,
+    /// A place with room for the whole cluster [default: TMPDIR]
+    #[arg(long, value_name = "DIR")]
+    pub temp_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub jobs: Jobs,
+    #[command(flatten)]
+    pub search: Search,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  pg_ctl -D new start -W && pbackup prefetch new")]
+pub struct Prefetch {
+    /// The data directory of a standby, or of a server that is recovering
+    #[arg(value_name = "DATADIR")]
+    pub directory: PathBuf,
+    /// How far to read the WAL beyond the segment that is being replayed
+    #[arg(long, value_name = "SIZE", default_value = "4M", value_parser = values::size)]
+    pub distance: u64,
+}
+
+impl Recovery {
+    pub fn target(&self) -> Option<Target> {
+        (self.target_time.map(Target::Time))
+            .or(self.target_lsn.map(Target::Lsn))
+            .or(self.target_name.clone().map(Target::Name))
+            .or(self.target_xid.map(Target::Xid))
+            .or(self.target_immediate.then_some(Target::Immediate))
+    }
+
+    /// The last value that `--set` gives `name`.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().rev().find(|(given, _)| given == name).map(|(_, value)| &**value)
+    }
+}
+
+impl Restore {
+    /// The part of it that moves the bytes.
+    pub fn as_combine(&self, mappings: Vec<Mapping>) -> Combine {
+        let method = match self {
+            Self { copy_file_range: true, .. } => CopyMethod::CopyFileRange,
+            Self { clone: true, .. } => CopyMethod::Clone,
+            _ => CopyMethod::Copy,
+        };
+        let writing = Writing::plain(self.output.clone(), mappings, self.syncing);
+        let mut combine = Combine::bare(writing, method, self.jobs.clone(), self.search.clone());
+        combine.dry_run = self.dry_run;
+        combine
+    }
+}
+
+impl Drill {
+    /// The part of it that moves the bytes, into `output`.
+    pub fn as_combine(&self, output: PathBuf, mappings: Vec<Mapping>) -> Combine {
+        let writing = Writing::plain(output, mappings, Syncing::NONE);
+        Combine::bare(writing, CopyMethod::CopyFileRange, self.jobs.clone(), self.search.clone())
+    }
+}
+
+impl Writing {
+    fn plain(output: PathBuf, mappings: Vec<Mapping>, syncing: Syncing) -> Self {
+        Self {
+            outputs: vec![output],
+            format: None,
+            compress: None,
+            gzip: false,
+            mappings,
+            copies: 1,
+            writers: None,
+            manifest_checksums: Algorithm::None,
+            syncing,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The arguments of the commands that keep a repository.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgGroup, Args};
+use compress::Spec;
+use postgres::wal::FileName;
+
+use super::{Connect, Jobs, values};
+
+#[derive(Args, Clone, Default)]
+#[group(id = "repository")]
+pub struct Repo {
+    /// Any member of the repository; give each one that has moved (repeats)
+    #[arg(long, value_name = "REPO", env = "PBACKUP_REPO")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    pub repo: Vec<PathBuf>,
+    /// Accept the loss of this absent member (repeats)
+    #[arg(long, value_name = "MEMBER")]
+    pub without: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup init /mnt/a/pg /mnt/b/pg
+  pbackup init /mnt/c/pg --add-to /mnt/a/pg")]
+pub struct Init {
+    /// A new or empty directory on each mount
+    #[arg(required = true, value_name = "DIR")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    pub directories: Vec<PathBuf>,
+    /// Add them to this repository (repeats for members that have moved)
+    #[arg(long, value_name = "REPO")]
+    pub add_to: Vec<PathBuf>,
+    /// Accept the loss of this absent member, from now on (repeats)
+    #[arg(long, value_name = "MEMBER", requires = "add_to")]
+    pub without: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  pbackup list --repo /mnt/a/pg")]
+pub struct List {
+    #[command(flatten)]
+    pub repo: Repo,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup check --repo /mnt/a/pg --max-age 26h
+  pbackup check --repo /mnt/a/pg -d postgres      # also tries the server's archive_command")]
+pub struct Check {
+    #[command(flatten)]
+    pub repo: Repo,
+    /// Fail if the newest backup is older than this, such as 26h
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub max_age: Option<Duration>,
+    /// With a connection, how long to wait for the server to archive a segment
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = values::duration)]
+    pub archive_wait: Duration,
+    #[command(flatten)]
+    pub connect: Connect,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("rule").required(true).multiple(true))]
+#[command(after_help = "\
+Examples:
+  pbackup expire --repo /mnt/a/pg --keep-full 2
+  pbackup expire --repo /mnt/a/pg --keep-within 14d -n")]
+pub struct Expire {
+    /// The ids of backups to remove
+    #[arg(value_name = "BACKUP", group = "rule")]
+    pub backups: Vec<String>,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// Keep this many full backups, and all that came after the oldest of them
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::count::<100_000>)]
+    pub keep_full: Option<usize>,
+    /// Keep what restoring to any moment in this time needs, such as 14d
+    #[arg(long, value_name = "DURATION", group = "rule", value_parser = values::duration)]
+    pub keep_within: Option<Duration>,
+    /// Say what would be removed, and remove nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  archive_command = 'pbackup wal-push --repo /mnt/a/pg %p'")]
+pub struct WalPush {
+    /// The file, which is %p
+    pub path: PathBuf,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// none, zstd, lz4 or gzip, with :LEVEL
+    #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
+    pub compress: Spec,
+    /// Also archive up to this many later segments that are ready
+    #[arg(long, value_name = "N", default_value = "16", value_parser = values::count_or_zero::<1024>)]
+    pub ahead: usize,
+    #[command(flatten)]
+    pub jobs: Jobs,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  restore_command = 'pbackup wal-get --repo /mnt/a/pg %f %p'
+
+Exit status: 0 done; 1 not in the archive; 126 any failure, which stops recovery instead of ending it.")]
+pub struct WalGet {
+    /// The name of the file, which is %f
+    pub name: FileName,
+    /// Where to put it, which is %p
+    pub path: PathBuf,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// For a recovering server, keep up to this many later segments ready in its pg_wal
+    #[arg(long, value_name = "N", default_value = "8", value_parser = values::count_or_zero::<1024>)]
+    pub ahead: usize,
+    /// Be the process that fetches them, into PATH
+    #[arg(long, hide = true)]
+    pub fill_spool: bool,
+    #[command(flatten)]
+    pub jobs: Jobs,
+}

@@ -1,0 +1,172 @@
+//! `pbackup drill`: proving a backup by restoring it, starting it and reading its data.
+
+mod examination;
+mod server;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context as _, Result};
+use postgres::config;
+use postgres::wal::FileName;
+use serde_json::json;
+use store::{Backup, Cluster, SourceKind};
+use tempfile::TempDir;
+
+use self::server::{Installation, Server};
+use super::combine::{self, Edits};
+use super::restore::{self, Edited};
+use crate::args::Drill;
+use crate::context::Context;
+use crate::repo::Inputs;
+use crate::ui::{Report, units};
+
+/// Nothing of the source's configuration is used, and nothing may reach beyond the copy.
+const SETTINGS: [(&str, &str); 16] = [
+    ("listen_addresses", ""),
+    ("archive_mode", "off"),
+    ("max_logical_replication_workers", "0"),
+    ("autovacuum", "off"),
+    ("fsync", "off"),
+    ("full_page_writes", "off"),
+    ("jit", "off"),
+    ("lc_messages", "C"),
+    ("shared_buffers", "256MB"),
+    ("max_wal_size", "16GB"),
+    // What the cluster's logical slots and prepared transactions may need.
+    ("wal_level", "logical"),
+    ("max_replication_slots", "1024"),
+    ("allow_in_place_tablespaces", "on"),
+    ("restore_command", "false"),
+    ("recovery_target_timeline", "latest"),
+    ("hot_standby", "off"),
+];
+
+pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
+    let began = Instant::now();
+    let inputs =
+        Inputs::find(std::slice::from_ref(&drill.backup), &drill.repo, &drill.search, context)?;
+    let temp_dir = drill.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
+    let scratch = private_directory(&temp_dir)?;
+    let (root, disk) = (context.disk.canonicalize(scratch.path())?, &context.disk);
+    let mut combine = drill.as_combine(root.join("data"), Vec::new());
+    combine.temp_dir = Some(temp_dir);
+    let chain = combine::open(&inputs, &combine, context)?;
+    let backup = chain.newest();
+    let installation = backup
+        .cluster()
+        .map(|cluster| Installation::find(drill.bindir.as_deref(), cluster.major))
+        .transpose()?;
+    combine.writing.mappings = restore::below(&root.join("tablespaces"), backup)?;
+    if let Some(location) = backup.created_tablespaces()?.first() {
+        anyhow::bail!(
+            "recovery of this backup would write into the source's tablespace {location:?}, so it cannot be drilled; take a new one"
+        );
+    }
+    let edits = backup.cluster().map(|cluster| edits(backup, cluster)).unwrap_or_default();
+    let restored = combine::write(&chain, &inputs, &combine, edits, context, began)?;
+    let restore_seconds = began.elapsed().as_secs_f64();
+
+    let id = backup.record().map(|record| &record.id);
+    let mut report = Report::default();
+    let bytes = restored.json["bytes"].as_u64().unwrap_or(0);
+    report
+        .row("restore", format!("{} in {}", units::bytes(bytes), units::duration(restore_seconds)));
+    report.extend(
+        json!({"id": id, "bytes": bytes, "restore_seconds": restore_seconds, "problems": []}),
+    );
+    if let Some(installation) = installation {
+        fetch_wal(backup, &inputs, &root.join("data/pg_wal"), context)?;
+        // A socket's path is short, and --temp-dir may not be.
+        let socket = private_directory("/tmp".as_ref())?;
+        let recovery_began = Instant::now();
+        let server = Server::start(&installation, &root, socket.path(), backup, context)?;
+        let recovery_seconds = recovery_began.elapsed().as_secs_f64();
+        report.row(
+            "recovery",
+            format!(
+                "{}, with {}",
+                units::duration(recovery_seconds),
+                units::path(&installation.program)
+            ),
+        );
+        report.extend(json!({"recovery_seconds": recovery_seconds}));
+        examination::run(&server, drill.jobs.count(), context)?.describe(&mut report, context);
+    }
+    // Not left to the guard, which would say nothing if it failed.
+    disk.remove_tree(&root)?;
+    let what = id.map_or(units::path(backup.path()), ToString::to_string);
+    let verdict = if report.failure.is_some() { "failed" } else { "passed" };
+    report.text.insert_str(0, &format!("The drill of {what} {verdict}.\n"));
+    report.extend(json!({"seconds": began.elapsed().as_secs_f64()}));
+    Ok(report)
+}
+
+fn private_directory(parent: &Path) -> Result<TempDir> {
+    use std::os::unix::fs::PermissionsExt;
+    let mut builder = tempfile::Builder::new();
+    builder.prefix("pbackup-drill-").permissions(std::fs::Permissions::from_mode(0o700));
+    builder
+        .tempdir_in(parent)
+        .with_context(|| format!("could not make scratch space in {parent:?}"))
+}
+
+fn edits(backup: &Backup, cluster: &Cluster) -> Edits {
+    let mut edited = Edited::new(backup);
+    let fixed = SETTINGS.iter().map(|(name, value)| config::line(name, value.as_bytes()));
+    // We need a few connections of our own.
+    let limits = cluster.control.limits.iter().map(|(name, limit)| {
+        let least = if *name == "max_connections" { 100 } else { 0 };
+        config::line(name, limit.max(&least).to_string().as_bytes())
+    });
+    edited.put("postgresql.conf", fixed.chain(limits).flatten().collect());
+    edited.put("pg_hba.conf", b"local all all trust\n".into());
+    ["postgresql.auto.conf", "pg_ident.conf"].iter().for_each(|name| edited.put(name, Vec::new()));
+    if backup.origin().kind != SourceKind::Stopped {
+        edited.put("recovery.signal", Vec::new());
+    }
+    edited.edits.brings_wal = true;
+    edited.edits
+}
+
+/// The server never sees the archive, so it cannot write there, and needs no right to read it.
+fn fetch_wal(backup: &Backup, inputs: &Inputs, directory: &Path, context: &Context) -> Result<()> {
+    let (Some(cluster), Some(facts)) =
+        (backup.cluster(), backup.origin().cluster.as_ref().filter(|facts| !facts.wal_included))
+    else {
+        return Ok(());
+    };
+    let locked = inputs
+        .locked
+        .as_ref()
+        .context("the backup holds no WAL, so a drill needs its repository; give --repo")?;
+    let (archive, size) = (locked.repository.archive(), cluster.control.wal_segment_size);
+    let fetch = |name: FileName| {
+        context.stop.check()?;
+        let found = archive.get(&name, |warning| context.console.warn(warning))?;
+        let (_, content) = found
+            .with_context(|| format!("the backup holds no WAL, and the archive lacks {name}"))?;
+        let file = context
+            .disk
+            .create(&directory.join(name.as_str()), backup.origin().permissions.file())?;
+        anyhow::Ok(file.write_all(&content, 0)?)
+    };
+    for range in &facts.wal_ranges {
+        // The segment of a switch is whole only on the later timeline.
+        let is_own = |number: &_| {
+            facts.wal_ranges.iter().all(|later| {
+                later.timeline <= range.timeline || size.segment_of(later.start) > *number
+            })
+        };
+        for number in size.segments(range.start, range.end).filter(is_own) {
+            fetch(FileName::of_segment(
+                postgres::wal::Segment { timeline: range.timeline, number },
+                size,
+            ))?;
+        }
+        if range.timeline != facts.timeline {
+            fetch(FileName::of_history(range.timeline))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! Reading every copy of every archived file.
+
+use anyhow::Result;
+use blockio::in_parallel;
+use serde_json::json;
+
+use crate::commands::check;
+use crate::context::Context;
+use crate::repo::Locked;
+use crate::ui::{Report, units};
+
+#[derive(Default)]
+pub struct Checked {
+    files: u64,
+    pub bytes: u64,
+    pub problems: Vec<String>,
+    /// Whether something has no whole copy.
+    pub has_loss: bool,
+}
+
+pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked> {
+    context.console.step("reading the archived WAL");
+    let Locked { repository, inventory, .. } = locked;
+    let files: Vec<_> = repository.archive().list()?.into_iter().collect();
+    let results = in_parallel(&files, jobs, |(_, copies)| {
+        context.stop.check()?;
+        let read = copies
+            .iter()
+            .map(|copy| copy.read(&context.disk, 0).map(|content| content.len() as u64));
+        anyhow::Ok(read.collect::<Vec<_>>())
+    })?;
+    let mut checked = Checked { files: files.len() as u64, ..Checked::default() };
+    for ((name, copies), results) in files.iter().zip(results) {
+        let is_split = copies.iter().any(|copy| copy.fingerprint != copies[0].fingerprint);
+        checked
+            .problems
+            .extend(is_split.then(|| format!("the members have different files called {name}")));
+        checked.bytes += results.iter().flatten().next().unwrap_or(&0);
+        checked.has_loss |= is_split || results.iter().all(Result::is_err);
+        checked
+            .problems
+            .extend(results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())));
+    }
+    let missing = match repository.coverage(inventory) {
+        Ok(coverage) => check::problems(repository, inventory, coverage.as_ref()),
+        Err(error) => vec![error.to_string()],
+    };
+    checked.has_loss |= !missing.is_empty();
+    checked.problems.extend(missing);
+    Ok(checked)
+}
+
+impl Checked {
+    pub fn describe(&self, report: &mut Report) {
+        let (files, bytes) = (units::count(self.files, "file"), units::bytes(self.bytes));
+        report.text += &format!("Read the archived WAL ({bytes} in {files}).\n");
+        report.extend(json!({"wal": {"files": self.files, "bytes": self.bytes}}));
+    }
+}

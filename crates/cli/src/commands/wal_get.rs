@@ -1,0 +1,72 @@
+//! `pbackup wal-get`: one file for a recovering server, and the next ones in the background.
+
+mod spool;
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use blockio::{Durability, Mode, StagedFile};
+use serde_json::json;
+
+pub use self::spool::Spool;
+use crate::args::WalGet;
+use crate::context::Context;
+use crate::repo;
+use crate::ui::Report;
+
+/// Whether it is one of the two names under which a server asks for a file.
+pub fn is_recovery_path(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name == "RECOVERYXLOG" || name == "RECOVERYHISTORY")
+}
+
+pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
+    if get.fill_spool {
+        // It is only ever a saving. And a postmaster that is process 1 takes a failed orphan for a crash.
+        let _ = repo::open(&get.repo, context)
+            .and_then(|repository| spool::fill(get, &repository, context));
+        return Ok(Report::default());
+    }
+    let (repository, name) = (repo::open(&get.repo, context)?, &get.name);
+    let is_for_server = is_recovery_path(&get.path);
+    let spool = Spool::of(get.path.parent().unwrap_or(Path::new("")), &context.disk);
+    let size = repository
+        .wal_segment_size()
+        .unwrap_or(None)
+        .filter(|_| is_for_server && name.is_segment() && get.ahead > 0);
+    let was_ready = size.is_some() && spool.deliver(name, &get.path);
+    if !was_ready {
+        let found = repository.archive().get(name, |warning| context.console.warn(warning));
+        let Some((_, content)) = found.with_context(|| format!("could not fetch {name}"))? else {
+            // Recovery ends with a miss, so nothing is left behind.
+            if is_for_server {
+                spool.remove();
+            }
+            return Ok(Report {
+                failure: Some(format!("{name} is not in the archive")),
+                is_routine: true,
+                ..Report::default()
+            });
+        };
+        // The server syncs what it keeps.
+        let staged = StagedFile::with_content(
+            &context.disk,
+            &get.path,
+            file_mode(&get.path, context),
+            &content,
+        )?;
+        staged.publish(Durability::None)?;
+    }
+    if let Some(size) = size
+        && let Err(error) = spool.keep_filled(get, size, &repository)
+    {
+        context.console.warn(format!("could not fetch ahead: {error:#}"));
+    }
+    let mut report = Report::default();
+    report.extend(json!({"name": name.as_str(), "was_ready": was_ready}));
+    Ok(report)
+}
+
+/// That of the other files in the directory of `path`, in a cluster.
+fn file_mode(path: &Path, context: &Context) -> Mode {
+    spool::permissions(path.parent().unwrap_or(path), &context.disk).file()
+}

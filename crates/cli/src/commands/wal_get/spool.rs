@@ -1,0 +1,183 @@
+//! Segments that are fetched before the server asks for them.
+//!
+//! They wait in `pg_wal/pbackup-spool` as `<name>-<fingerprint>`, so that handing one over is a
+//! rename. The spool is never synced and never trusted: each file is checked once more, and
+//! without it the archive is asked.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use blockio::{Disk, Mode, in_parallel};
+use postgres::wal::{FileName, Segment, SegmentSize};
+use store::Permissions;
+use store::repository::{Fingerprint, Repository};
+
+use crate::args::WalGet;
+use crate::context::Context;
+
+const DIRECTORY: &str = "pbackup-spool";
+/// Marks a segment that the filler has promised.
+const COMING: &str = "coming";
+/// After this long, fetching it a second time is the better bet.
+const PATIENCE: Duration = Duration::from_secs(5);
+const SPOOL_BYTES_MAX: u64 = 2 << 30;
+
+pub struct Spool<'a> {
+    disk: &'a Disk,
+    path: PathBuf,
+}
+
+/// A file of the spool.
+struct Spooled {
+    name: FileName,
+    /// Its fingerprint, or [`COMING`].
+    state: String,
+    path: PathBuf,
+}
+
+pub fn permissions(directory: &Path, disk: &Disk) -> Permissions {
+    Permissions::of_cluster(Mode(disk.metadata(directory).map_or(0, |found| found.mode())))
+}
+
+/// The segments from `first` on that the spool may hold.
+fn window(first: Segment, count: usize, size: SegmentSize) -> Vec<FileName> {
+    let count = count.min((SPOOL_BYTES_MAX / size.bytes()) as usize);
+    let segments = std::iter::successors(Some(first), |segment| Some(segment.next()));
+    segments.take(count).map(|segment| FileName::of_segment(segment, size)).collect()
+}
+
+impl<'a> Spool<'a> {
+    pub fn of(wal_directory: &Path, disk: &'a Disk) -> Self {
+        Self { disk, path: wal_directory.join(DIRECTORY) }
+    }
+
+    fn files(&self) -> Vec<Spooled> {
+        let names = self.disk.list(&self.path).unwrap_or_default();
+        let parse = |file: &std::ffi::OsString| {
+            let (name, state) = file.to_str()?.split_once('-')?;
+            Some(Spooled {
+                name: name.parse().ok()?,
+                state: state.into(),
+                path: self.path.join(file),
+            })
+        };
+        names.iter().filter_map(parse).collect()
+    }
+
+    /// Where `name` is ready, for a reader that checks what it reads.
+    pub fn find(&self, name: &FileName) -> Option<PathBuf> {
+        let found =
+            self.files().into_iter().find(|file| file.name == *name && file.state != COMING);
+        found.map(|file| file.path)
+    }
+
+    fn is_being_filled(&self) -> bool {
+        matches!(self.disk.try_lock_directory(&self.path), Ok(None))
+    }
+
+    /// Moves `name` to `target`, and says whether that worked.
+    pub fn deliver(&self, name: &FileName, target: &Path) -> bool {
+        let began = Instant::now();
+        loop {
+            let Some(file) = self.files().into_iter().find(|file| file.name == *name) else {
+                return false;
+            };
+            if file.state != COMING {
+                let is_whole = self
+                    .disk
+                    .read(&file.path, 1 << 30)
+                    .is_ok_and(|content| Fingerprint::of(&content).to_string() == file.state);
+                return is_whole && self.disk.rename(&file.path, target).is_ok();
+            }
+            if began.elapsed() > PATIENCE || !self.is_being_filled() {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Drops what the server has passed, and starts a filler if half of the spool is empty.
+    pub fn keep_filled(
+        &self,
+        get: &WalGet,
+        size: SegmentSize,
+        repository: &Repository,
+    ) -> Result<()> {
+        let Some(next) = get.name.segment(size).map(Segment::next) else { return Ok(()) };
+        let (wanted, mut files) = (window(next, get.ahead, size), self.files());
+        for passed in files.extract_if(.., |file| !wanted.contains(&file.name)) {
+            let _ = self.disk.remove_file(&passed.path);
+        }
+        let first_lacking = wanted.iter().find(|name| files.iter().all(|file| file.name != **name));
+        let Some(first_lacking) = first_lacking.filter(|_| files.len() <= wanted.len() / 2) else {
+            return Ok(());
+        };
+        if self.is_being_filled() || !repository.archive().has(first_lacking)? {
+            return Ok(());
+        }
+        let directory = self.path.parent().unwrap_or(&self.path);
+        self.disk.ensure_directory(&self.path, permissions(directory, self.disk).directory())?;
+        let mut filler = Command::new(std::env::current_exe()?);
+        filler.args([
+            "wal-get",
+            "--fill-spool",
+            "--ahead",
+            &get.ahead.to_string(),
+            "-j",
+            &get.jobs.count().to_string(),
+        ]);
+        for member in repository.present() {
+            filler.arg("--repo").arg(member);
+        }
+        filler.arg(wanted[0].as_str()).arg(std::path::absolute(&self.path)?);
+        // It stays in the server's process group, so that a shutdown ends it too.
+        filler.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(())
+    }
+
+    pub fn remove(&self) {
+        // A filler may add a file between the listing and the end.
+        for _ in 0..3 {
+            if self.disk.remove_tree(&self.path).is_ok() || self.disk.metadata(&self.path).is_err()
+            {
+                return;
+            }
+        }
+    }
+}
+
+/// Fetches into the spool at `get.path` what it lacks from `get.name` on.
+pub fn fill(get: &WalGet, repository: &Repository, context: &Context) -> Result<()> {
+    let (disk, spool) = (&context.disk, Spool { disk: &context.disk, path: get.path.clone() });
+    let (Some(_lock), Some(size)) =
+        (disk.try_lock_directory(&spool.path)?, repository.wal_segment_size()?)
+    else {
+        return Ok(());
+    };
+    let (mut files, mut promised) = (spool.files(), Vec::new());
+    for abandoned in files.extract_if(.., |file| file.state == COMING) {
+        disk.remove_file(&abandoned.path)?;
+    }
+    let wanted = get.name.segment(size).map_or(Vec::new(), |first| window(first, get.ahead, size));
+    for name in wanted.into_iter().filter(|name| files.iter().all(|file| file.name != *name)) {
+        if !repository.archive().has(&name)? {
+            break;
+        }
+        let file = disk.create(
+            &spool.path.join(format!("{name}-{COMING}")),
+            permissions(&spool.path, disk).file(),
+        )?;
+        promised.push((name, file));
+    }
+    let fetched = in_parallel(&promised, get.jobs.count().min(promised.len()), |(name, file)| {
+        if let Some((fingerprint, content)) = repository.archive().get(name, drop)? {
+            file.write_all(&content, 0)?;
+            disk.rename(file.path(), &spool.path.join(format!("{name}-{fingerprint}")))?;
+        }
+        anyhow::Ok(())
+    });
+    fetched.map(drop)
+}

@@ -1,0 +1,69 @@
+//! `pbackup wal-push`: archiving a file, and with it those that wait behind it.
+//!
+//! The server runs one command at a time. Working ahead makes most of them a mere comparison,
+//! without a daemon or a spool whose state could be lost.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail};
+use blockio::in_parallel;
+use postgres::wal::FileName;
+use serde_json::json;
+
+use crate::args::{Usage, WalPush};
+use crate::context::Context;
+use crate::repo;
+use crate::ui::Report;
+
+/// A segment is held in memory, so large ones go fewer at a time.
+const IN_MEMORY_BYTES_MAX: u64 = 256 << 20;
+
+pub fn run(push: &WalPush, context: &Context) -> Result<Report> {
+    if push.compress.encoding().filter.is_some() {
+        bail!(Usage("WAL has no pages to regroup; leave out pages".into()));
+    }
+    let name: FileName = push
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .parse()
+        .map_err(|error| Usage(format!("{error}; give %p in archive_command")))?;
+    let repository = repo::open(&push.repo, context)?;
+    // Any status but 0 would make the server keep its WAL until its disk is full.
+    repository.absences().for_each(|absence| context.console.warn(absence.to_string()));
+    let (archive, jobs) = (repository.archive(), push.jobs.count());
+    let mut files = vec![(push.path.clone(), name.clone())];
+    if name.is_segment() && push.ahead > 0 && !archive.has(&name)? {
+        files.extend(ready_after(&name, &push.path, context).into_iter().take(push.ahead));
+    }
+    // One more than the cores, since one is always waiting for its sync.
+    let fit = IN_MEMORY_BYTES_MAX / context.disk.metadata(&push.path)?.len().max(1);
+    let at_once = files.len().min(jobs + 1).min(fit.max(1) as usize);
+    let pushed = in_parallel(&files, at_once, |(path, each)| {
+        match archive.push(path, each, push.compress, jobs.div_ceil(at_once)) {
+            // Its own turn will come, and say what is wrong.
+            Err(_) if *each != name => Ok(None),
+            result => result.map(Some),
+        }
+    });
+    let pushed = pushed.with_context(|| format!("could not archive {name}"))?;
+    let (own, ahead) =
+        (pushed[0].as_ref().expect("it succeeded"), pushed[1..].iter().flatten().count());
+    context.console.step(match own.stored_bytes {
+        Some(_) => format!("archived {name}, and {ahead} more ahead"),
+        None => format!("{name} is in the archive already"),
+    });
+    let mut report = Report::default();
+    report.extend(json!({"name": name.as_str(), "bytes": own.bytes, "stored_bytes": own.stored_bytes, "ahead": ahead}));
+    Ok(report)
+}
+
+/// The later segments beside `path` that the server has finished, in order.
+fn ready_after(name: &FileName, path: &Path, context: &Context) -> Vec<(PathBuf, FileName)> {
+    let statuses = context.disk.list(&path.with_file_name("archive_status")).unwrap_or_default();
+    let ready =
+        statuses.iter().filter_map(|status| status.to_str()?.strip_suffix(".ready")?.parse().ok());
+    let later = ready.filter(|other: &FileName| other.is_segment() && other > name);
+    later.map(|other| (path.with_file_name(other.as_str()), other)).collect()
+}

@@ -1,0 +1,139 @@
+//! One WAL record, as far as it says which blocks it changes.
+
+use super::RECORD_HEADER_BYTES;
+use crate::decode::u32_at;
+use crate::error::{Result, invalid, require};
+use crate::relation::{Fork, RelationFork};
+use crate::{BlockNumber, Lsn, Oid};
+
+const CRC_OFFSET: usize = 20;
+const BLOCK_ID_MAX: u8 = 32;
+const TOP_TRANSACTION_ID: u8 = 252;
+const ORIGIN_ID: u8 = 253;
+
+const FORK_MASK: u8 = 0x0F;
+const HAS_IMAGE: u8 = 0x10;
+const WILL_INITIALIZE: u8 = 0x40;
+const SAME_RELATION: u8 = 0x80;
+
+const IMAGE_HAS_HOLE: u8 = 0x01;
+const IMAGE_IS_APPLIED: u8 = 0x02;
+const IMAGE_IS_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
+
+/// A whole record whose checksum is right.
+pub struct Record<'a> {
+    /// Where it starts.
+    pub lsn: Lsn,
+    bytes: &'a [u8],
+}
+
+/// A block that a record changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockReference {
+    /// Its fork.
+    pub relation: RelationFork,
+    /// Its position there.
+    pub block: BlockNumber,
+    /// Replay puts an image from the record in its place.
+    pub has_image: bool,
+    /// Replay starts it afresh.
+    pub is_initialized: bool,
+}
+
+impl BlockReference {
+    /// Whether replay has to read the block.
+    pub fn is_read(&self) -> bool {
+        !self.has_image && !self.is_initialized
+    }
+}
+
+impl<'a> Record<'a> {
+    /// Gives nothing unless `bytes` carry their checksum.
+    pub fn new(lsn: Lsn, bytes: &'a [u8]) -> Option<Self> {
+        let (header, body) = bytes.split_at_checked(RECORD_HEADER_BYTES as usize)?;
+        let crc = crc32c::crc32c_append(crc32c::crc32c(body), &header[..CRC_OFFSET]);
+        (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes })
+    }
+
+    /// Whether the rest of its segment is unused.
+    pub(super) fn is_switch(&self) -> bool {
+        self.bytes[17] == 0 && self.bytes[16] & 0xF0 == 0x40
+    }
+
+    /// Calls `each` for its blocks, in order.
+    pub fn blocks(&self, mut each: impl FnMut(BlockReference)) -> Result<()> {
+        let mut fields = Fields(&self.bytes[RECORD_HEADER_BYTES as usize..]);
+        // The headers end where only the data that they announce is left.
+        let (mut data_bytes, mut last) = (0, None);
+        while fields.0.len() > data_bytes {
+            match fields.take::<1>()?[0] {
+                ORIGIN_ID => fields.take::<2>().map(drop)?,
+                TOP_TRANSACTION_ID => fields.take::<4>().map(drop)?,
+                // The length of the main data, which is always last.
+                254.. => break,
+                id => {
+                    require!(id <= BLOCK_ID_MAX, "the record at {} has a block {id}", self.lsn);
+                    each(*last.insert(fields.block(last, &mut data_bytes)?));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl Fields<'_> {
+    fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let (field, rest) =
+            self.0.split_first_chunk().ok_or_else(|| invalid!("a record is cut short"))?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    fn block(
+        &mut self,
+        last: Option<BlockReference>,
+        data_bytes: &mut usize,
+    ) -> Result<BlockReference> {
+        let ([flags], mut has_image) = (self.take()?, false);
+        *data_bytes += usize::from(u16::from_le_bytes(self.take()?));
+        if flags & HAS_IMAGE != 0 {
+            *data_bytes += usize::from(u16::from_le_bytes(self.take()?));
+            let [_, _, image] = self.take()?;
+            if image & IMAGE_HAS_HOLE != 0 && image & IMAGE_IS_COMPRESSED != 0 {
+                self.take::<2>()?;
+            }
+            // With wal_consistency_checking, an image may be there only to compare with.
+            has_image = image & IMAGE_IS_APPLIED != 0;
+        }
+        let fork = Fork::from_number((flags & FORK_MASK).into());
+        let fork = fork.ok_or_else(|| invalid!("a record names fork {}", flags & FORK_MASK))?;
+        let mut number = || self.take().map(u32::from_le_bytes);
+        let relation = if flags & SAME_RELATION == 0 {
+            let (tablespace, database, number) = (Oid(number()?), Oid(number()?), Oid(number()?));
+            RelationFork { tablespace, database, number, fork }
+        } else {
+            let last = last.ok_or_else(|| invalid!("a record's first block names no relation"))?;
+            RelationFork { fork, ..last.relation }
+        };
+        let (block, is_initialized) = (BlockNumber(number()?), flags & WILL_INITIALIZE != 0);
+        Ok(BlockReference { relation, block, has_image, is_initialized })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn no_record_panics_and_each_block_takes_bytes(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..99)) {
+            let (bytes, mut blocks) = ([&[0; 24][..], &body].concat(), 0);
+            let _ = Record { lsn: Lsn(0), bytes: &bytes }.blocks(|_| blocks += 1);
+            prop_assert!(blocks * 8 <= body.len());
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A folder of backups and archived WAL for one source, striped over its *members*.
+//!
+//! It has no database: listing it is the truth. Each member holds
+//!
+//! - the `marker`, without which it is absent rather than empty, and the source's identity;
+//! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
+//! - `wal/`, a whole copy of the [`Archive`];
+//! - the files that [`Repository::lock`] locks.
+//!
+//! [`Coverage`] says how far the archive takes each backup, and [`Rules`] what may go.
+
+mod archive;
+mod coverage;
+mod error;
+mod inventory;
+mod marker;
+mod retention;
+mod stored_wal;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use blockio::{Disk, Lock, Mode, Sharing, if_exists};
+
+pub use self::archive::{Archive, Pushed};
+pub use self::coverage::{Coverage, Reach};
+pub use self::error::RepositoryError;
+pub use self::inventory::{Held, Inventory, Unfinished};
+pub use self::marker::Source;
+use self::marker::{MARKER, Marker};
+pub use self::retention::{Expiry, Rules};
+pub use self::stored_wal::{Fingerprint, StoredWal};
+use crate::outputs::resolve;
+use crate::{BackupId, Permissions, Result};
+
+const BACKUPS: &str = "backups";
+const WAL: &str = "wal";
+/// Shared by all that read or write backups, and exclusive for `expire`.
+const USE_LOCK: &str = "use.lock";
+const TAKE_LOCK: &str = "take.lock";
+
+/// One directory of a repository.
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// Where it is, or where it was last.
+    pub path: PathBuf,
+    /// Whether it can be used.
+    pub presence: Presence,
+}
+
+/// Whether a [`Member`] has its marker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// It has.
+    Present,
+    /// It has not, for this reason. What it holds is unknown.
+    Absent(String),
+    /// The user has accepted its loss.
+    GivenUp,
+}
+
+/// What a command locks a repository for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// To read backups, which only `Expire` excludes.
+    Read,
+    /// To add a backup, one at a time.
+    Take,
+    /// To delete, with no other command beside it.
+    Expire,
+}
+
+/// At least one member of a repository, and what is known of the others.
+pub struct Repository {
+    disk: Disk,
+    /// That which knows the most members.
+    marker: Marker,
+    members: Vec<Member>,
+    permissions: Permissions,
+}
+
+impl Repository {
+    /// Finds the members from `given`, of which one is enough unless they have moved.
+    pub fn open(disk: &Disk, given: &[PathBuf], without: &[PathBuf]) -> Result<Self> {
+        let (marker, mut members) = marker::locate(disk, given)?;
+        for path in without {
+            let path = resolve(disk, path).unwrap_or(path.clone());
+            let member = members.iter_mut().find(|member| member.path == path);
+            let member = member.ok_or(RepositoryError::NoMember(path))?;
+            // One that has come back is used, so that it is never left with a gap.
+            if member.presence != Presence::Present {
+                member.presence = Presence::GivenUp;
+            }
+        }
+        let first = members.iter().find(|member| member.presence == Presence::Present);
+        let mode = Mode(disk.metadata(&first.expect("one had the marker").path)?.mode());
+        Ok(Self { disk: disk.clone(), marker, members, permissions: Permissions::of_cluster(mode) })
+    }
+
+    /// Whether `directory` is a member of some repository.
+    pub fn is_member(disk: &Disk, directory: &Path) -> bool {
+        disk.metadata(&directory.join(MARKER)).is_ok()
+    }
+
+    /// What its members have in common.
+    pub fn id(&self) -> &BackupId {
+        &self.marker.id
+    }
+
+    /// In the order in which they were added.
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    /// The directories of the members that are present.
+    pub fn present(&self) -> impl Iterator<Item = &Path> {
+        let present = self.members.iter().filter(|member| member.presence == Presence::Present);
+        present.map(|member| member.path.as_path())
+    }
+
+    /// An error for each member that is absent and not given up.
+    pub fn absences(&self) -> impl Iterator<Item = RepositoryError> {
+        self.members.iter().filter_map(|member| match &member.presence {
+            Presence::Absent(why) => {
+                Some(RepositoryError::Absent { member: member.path.clone(), why: why.clone() })
+            }
+            _ => None,
+        })
+    }
+
+    /// Fails if a member is absent and not given up.
+    pub fn require_all(&self) -> Result<()> {
+        self.absences().next().map_or(Ok(()), |absence| Err(absence.into()))
+    }
+
+    /// The folders in which the destinations of its backups lie.
+    pub fn backup_folders(&self) -> Vec<PathBuf> {
+        self.present().map(|member| member.join(BACKUPS)).collect()
+    }
+
+    /// Its WAL.
+    pub fn archive(&self) -> Archive<'_> {
+        Archive::new(self)
+    }
+
+    /// Locks every member that is present. Gives nothing while `expire` keeps a reader or a `take` out.
+    pub fn lock(&self, purpose: Purpose) -> Result<Option<Vec<Lock>>> {
+        let sharing = if purpose == Purpose::Expire { Sharing::Exclusive } else { Sharing::Shared };
+        let mut locks = Vec::new();
+        for member in self.present() {
+            match self.disk.try_lock(&member.join(USE_LOCK), sharing)? {
+                Some(lock) => locks.push(lock),
+                None if purpose == Purpose::Expire => {
+                    return Err(RepositoryError::InUse(member.into()).into());
+                }
+                None => return Ok(None),
+            }
+            if purpose == Purpose::Take {
+                let lock = self.disk.try_lock(&member.join(TAKE_LOCK), Sharing::Exclusive)?;
+                locks.push(lock.ok_or_else(|| RepositoryError::SecondTake(member.into()))?);
+            }
+        }
+        Ok(Some(locks))
+    }
+
+    /// The names in a folder that is made when it is first needed.
+    fn names(&self, folder: &Path) -> Result<Vec<std::ffi::OsString>> {
+        Ok(if_exists(self.disk.list(folder))?.unwrap_or_default())
+    }
+}

@@ -1,0 +1,259 @@
+//! The archived WAL. Every member has a whole copy, and the archive is the union of them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use blockio::{Durability, StagedFile, if_exists, in_parallel};
+use compress::Spec;
+use postgres::Lsn;
+use postgres::wal::{self, FileName, SegmentNumber, SegmentSize, TablespaceFinder};
+
+use super::stored_wal::{self, CONTENT_BYTES_MAX};
+use super::{Fingerprint, Repository, RepositoryError, Source, StoredWal, WAL};
+use crate::Result;
+
+/// A file under a temporary name for this long was left by a crash.
+const STALE_SECONDS: u64 = 24 * 3600;
+
+/// The WAL of a repository.
+#[derive(Clone, Copy)]
+pub struct Archive<'a> {
+    repository: &'a Repository,
+}
+
+/// What [`Archive::push`] did.
+pub struct Pushed {
+    /// The size of the file.
+    pub bytes: u64,
+    /// Its size on each member that got it now; absent if they all had it.
+    pub stored_bytes: Option<u64>,
+}
+
+impl<'a> Archive<'a> {
+    pub(super) fn new(repository: &'a Repository) -> Self {
+        Self { repository }
+    }
+
+    /// After `Ok`, the file at `path` is durable on every member that is present.
+    pub fn push(&self, path: &Path, name: &FileName, spec: Spec, threads: usize) -> Result<Pushed> {
+        let (disk, members) =
+            (&self.repository.disk, self.repository.present().collect::<Vec<_>>());
+        let content = disk.read(path, CONTENT_BYTES_MAX)?;
+        let start = name.has_pages().then(|| self.admit(path, name, &content)).transpose()?;
+        let (fingerprint, mut lacking) = (Fingerprint::of(&content), Vec::new());
+        for member in &members {
+            let copies = self.require_alike(member, name, fingerprint)?;
+            match copies.iter().find(|copy| copy.read_stored(disk).is_ok()) {
+                // Whoever renamed it may have died before syncing its folder.
+                Some(_) => self.sync_folder(member, name)?,
+                None => lacking.push((*member, copies)),
+            }
+        }
+        let mut pushed = Pushed { bytes: content.len() as u64, stored_bytes: None };
+        if lacking.is_empty() {
+            return Ok(pushed);
+        }
+        let creates_tablespace = start.is_some_and(|start| {
+            let mut finder = TablespaceFinder::new(start);
+            finder.read(start, &content);
+            finder.suspects_any()
+        });
+        let (file_name, stored) =
+            stored_wal::pack(name, &content, (fingerprint, creates_tablespace), spec, threads)?;
+        drop(content);
+        in_parallel(&lacking, lacking.len(), |(member, damaged)| {
+            let path = self.publish(member, name, &file_name, &stored)?;
+            // A rival may have published other content meanwhile. Then neither succeeds.
+            self.require_alike(member, name, fingerprint)
+                .inspect_err(|_| drop(disk.remove_file(&path)))?;
+            let mut replaced = damaged.iter().filter(|copy| copy.path != path);
+            Result::Ok(replaced.try_for_each(|copy| disk.remove_file(&copy.path))?)
+        })?;
+        pushed.stored_bytes = Some(stored.len() as u64);
+        Ok(pushed)
+    }
+
+    /// Fails unless `content` is that segment of the repository's cluster. Returns where it starts.
+    fn admit(&self, path: &Path, name: &FileName, content: &[u8]) -> Result<Lsn> {
+        let not_wal = |detail: String| RepositoryError::NotWal { path: path.to_owned(), detail };
+        let (system_identifier, size) =
+            wal::identify(content).map_err(|error| not_wal(error.to_string()))?;
+        let segment = name.segment(size).filter(|_| content.len() as u64 == size.bytes());
+        let segment = segment.ok_or_else(|| {
+            not_wal(format!("it has {} bytes, in a WAL with segments of {size}", content.len()))
+        })?;
+        wal::check_header(content, segment.number, size, system_identifier)
+            .map_err(|error| not_wal(error.to_string()))?;
+        self.repository.bind(&Source::Cluster { system_identifier, wal_segment_size: size })?;
+        Ok(size.start_of(segment.number))
+    }
+
+    fn publish(
+        &self,
+        member: &Path,
+        name: &FileName,
+        file_name: &str,
+        stored: &[u8],
+    ) -> Result<PathBuf> {
+        let Repository { disk, permissions, .. } = self.repository;
+        let folder = stored_wal::folder(&member.join(WAL), name);
+        disk.ensure_directory(&folder, permissions.directory())?;
+        let staged =
+            StagedFile::with_content(disk, &folder.join(file_name), permissions.file(), stored)?;
+        let staging_path = staged.file().path().to_owned();
+        staged.publish(Durability::Fsync).inspect_err(|_| drop(disk.remove_file(&staging_path)))?;
+        disk.sync_directory(&member.join(WAL))?;
+        Ok(folder.join(file_name))
+    }
+
+    fn sync_folder(&self, member: &Path, name: &FileName) -> Result<()> {
+        let (disk, wal) = (&self.repository.disk, member.join(WAL));
+        disk.sync_directory(&stored_wal::folder(&wal, name))?;
+        Ok(disk.sync_directory(&wal)?)
+    }
+
+    /// The copies of `name` on `member`, unless one has other content.
+    fn require_alike(
+        &self,
+        member: &Path,
+        name: &FileName,
+        fingerprint: Fingerprint,
+    ) -> Result<Vec<StoredWal>> {
+        let copies = self.copies_on(member, name)?;
+        match copies.iter().find(|copy| copy.fingerprint != fingerprint) {
+            Some(other) => {
+                Err(RepositoryError::Conflict { name: name.clone(), stored: other.path.clone() }
+                    .into())
+            }
+            None => Ok(copies),
+        }
+    }
+
+    fn copies_on(&self, member: &Path, name: &FileName) -> Result<Vec<StoredWal>> {
+        let (wal, prefix) = (member.join(WAL), format!("{name}-"));
+        let folder = stored_wal::folder(&wal, name);
+        let names = self.repository.names(&folder)?;
+        if names.is_empty() {
+            // Without this, the member has gone since its marker was read.
+            self.repository.disk.metadata(&wal)?;
+        }
+        let named =
+            names.iter().filter(|found| found.as_encoded_bytes().starts_with(prefix.as_bytes()));
+        Ok(named.filter_map(|found| StoredWal::parse(folder.join(found))).collect())
+    }
+
+    /// Whether a member that is present lists `name`.
+    pub fn has(&self, name: &FileName) -> Result<bool> {
+        let mut members = self.repository.present();
+        members.try_fold(false, |has, member| Ok(has || !self.copies_on(member, name)?.is_empty()))
+    }
+
+    /// The content of `name` from the first whole copy; `warn` hears of the others. Gives nothing
+    /// only if it is certain that no member has it.
+    pub fn get(
+        &self,
+        name: &FileName,
+        warn: impl Fn(String),
+    ) -> Result<Option<(Fingerprint, Vec<u8>)>> {
+        let (mut copies, mut failures) = (Vec::new(), Vec::new());
+        for member in self.repository.present() {
+            match self.copies_on(member, name) {
+                Ok(found) => copies.extend(found),
+                Err(error) => failures.push(error),
+            }
+        }
+        if let Some(other) = copies.iter().find(|copy| copy.fingerprint != copies[0].fingerprint) {
+            return Err(RepositoryError::Conflict {
+                name: name.clone(),
+                stored: other.path.clone(),
+            }
+            .into());
+        }
+        let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
+        for copy in copies {
+            match copy.read(&self.repository.disk, size.map_or(0, |size| size.bytes() as usize)) {
+                Ok(content) => {
+                    failures.iter().for_each(|failure| warn(failure.to_string()));
+                    return Ok(Some((copy.fingerprint, content)));
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        failures.pop().map_or_else(|| self.repository.require_all().map(|()| None), Err)
+    }
+
+    /// Every file, with its copies.
+    pub fn list(&self) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
+        let mut files: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for folder in self.folders()? {
+            for name in self.repository.names(&folder)? {
+                if let Some(stored) = StoredWal::parse(folder.join(name)) {
+                    files
+                        .entry(stored.name.clone())
+                        .or_insert_with(|| Vec::with_capacity(1))
+                        .push(stored);
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// Each member's `wal`, and the groups in it.
+    fn folders(&self) -> Result<Vec<PathBuf>> {
+        let mut folders = Vec::new();
+        for wal in self.repository.present().map(|member| member.join(WAL)) {
+            let names = self.repository.disk.list(&wal)?;
+            let is_group = |name: &[u8]| name.len() == 16 && name.iter().all(u8::is_ascii_hexdigit);
+            folders.extend(
+                names
+                    .iter()
+                    .filter(|name| is_group(name.as_encoded_bytes()))
+                    .map(|name| wal.join(name)),
+            );
+            folders.push(wal);
+        }
+        Ok(folders)
+    }
+
+    /// Removes all that lies before `first`, on any timeline and oldest first, but no history file.
+    /// Returns the number of files and of their bytes. A dry run only counts.
+    pub fn remove_before(
+        &self,
+        first: SegmentNumber,
+        size: SegmentSize,
+        is_dry: bool,
+    ) -> Result<(u64, u64)> {
+        let (disk, files, mut bytes) = (&self.repository.disk, self.list()?, 0);
+        let is_old =
+            |name: &FileName| name.segment(size).is_some_and(|segment| segment.number < first);
+        let old: Vec<_> = files.iter().filter(|(name, _)| is_old(name)).collect();
+        for copy in old.iter().flat_map(|(_, copies)| *copies) {
+            bytes += disk.metadata(&copy.path)?.len();
+            if !is_dry {
+                disk.remove_file(&copy.path)?;
+            }
+        }
+        for folder in self.folders()?.iter().filter(|_| !is_dry) {
+            self.remove_stale(folder)?;
+            // No push can be on its way into a group that lies wholly before a kept backup.
+            let group = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            let last = format!("{group}{:08X}", (1u64 << 32) / size.bytes() - 1);
+            if last.parse().is_ok_and(|last| is_old(&last)) && disk.list(folder)?.is_empty() {
+                disk.remove_directory(folder)?;
+            }
+        }
+        Ok((old.len() as u64, bytes))
+    }
+
+    fn remove_stale(&self, folder: &Path) -> Result<()> {
+        let disk = &self.repository.disk;
+        for name in disk.list(folder)?.iter().filter(|name| StagedFile::is_staging_name(name)) {
+            let age = if_exists(disk.metadata(&folder.join(name)))?
+                .and_then(|found| found.modified().ok()?.elapsed().ok());
+            if age.is_some_and(|age| age.as_secs() > STALE_SECONDS) {
+                disk.remove_file(&folder.join(name))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,220 @@
+//! The backups of a repository, as their commit records describe them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use blockio::if_exists;
+use jiff::Timestamp;
+
+use super::{Repository, RepositoryError};
+use crate::chain::MEMBERS_MAX;
+use crate::layout::{BEGIN, RECORD};
+use crate::record::read_sealed;
+use crate::{BackupId, ClusterFacts, Error, Record, Result};
+
+/// A backup with a commit record.
+#[derive(Clone, Debug)]
+pub struct Held {
+    /// What it is.
+    pub record: Record,
+    /// Its destinations that are present.
+    pub directories: Vec<PathBuf>,
+    /// The index of the backup that it builds on, which is lower than its own.
+    pub parent: Option<usize>,
+    /// Why it cannot be restored, if its own or an ancestor's metadata says so.
+    pub problem: Option<String>,
+}
+
+/// A directory without a commit record that can be read.
+#[derive(Clone, Debug)]
+pub struct Unfinished {
+    /// Its name.
+    pub id: BackupId,
+    /// Where it is.
+    pub directories: Vec<PathBuf>,
+    /// Present if it may be complete all the same: why that is unknown.
+    pub doubt: Option<String>,
+}
+
+/// What a listing found.
+#[derive(Debug, Default)]
+pub struct Inventory {
+    /// Oldest first.
+    pub backups: Vec<Held>,
+    /// Being written, cut off, half expired, or unreadable.
+    pub unfinished: Vec<Unfinished>,
+}
+
+impl Held {
+    /// Its name in the repository.
+    pub fn id(&self) -> &BackupId {
+        &self.record.id
+    }
+
+    /// One of its destinations, by which it can be opened.
+    pub fn path(&self) -> &Path {
+        &self.directories[0]
+    }
+
+    /// Absent for an ordinary directory.
+    pub fn cluster(&self) -> Option<&ClusterFacts> {
+        self.record.origin.cluster.as_ref()
+    }
+
+    /// When reading began.
+    pub fn started(&self) -> Timestamp {
+        self.record.origin.started.unwrap_or(Timestamp::UNIX_EPOCH)
+    }
+
+    /// The earliest time that it can be recovered to.
+    pub fn finished(&self) -> Timestamp {
+        self.record.origin.finished.unwrap_or(self.started())
+    }
+
+    /// Whether it needs no other.
+    pub fn is_full(&self) -> bool {
+        self.record.origin.parent.is_none()
+    }
+}
+
+impl Inventory {
+    /// Orders `backups`, links each to its parent, and finds what is wrong with their chains.
+    pub(super) fn new(mut backups: Vec<Held>, unfinished: Vec<Unfinished>) -> Self {
+        backups.sort_by(|a, b| (a.started(), a.id()).cmp(&(b.started(), b.id())));
+        // A clock that was set back must not put a child before its parent.
+        let mut waiting: HashMap<_, Vec<Held>> = HashMap::new();
+        let known: Vec<_> = backups.iter().map(|held| held.record.state_id.0).collect();
+        let (mut ordered, mut by_state) = (Vec::<Held>::new(), HashMap::new());
+        for held in backups {
+            let mut ready = vec![held];
+            while let Some(mut held) = ready.pop() {
+                let parent = held.record.origin.parent.as_ref().map(|parent| parent.state_id.0);
+                held.parent = parent.and_then(|state| by_state.get(&state).copied());
+                if let Some(state) =
+                    parent.filter(|state| held.parent.is_none() && known.contains(state))
+                {
+                    waiting.entry(state).or_default().push(held);
+                    continue;
+                }
+                ready.extend(waiting.remove(&held.record.state_id.0).into_iter().flatten().rev());
+                by_state.insert(held.record.state_id.0, ordered.len());
+                ordered.push(held);
+            }
+        }
+        ordered.extend(waiting.into_values().flatten());
+        for index in 0..ordered.len() {
+            ordered[index].problem = problem(&ordered[index], &ordered);
+        }
+        Self { backups: ordered, unfinished }
+    }
+
+    /// The backup at `index` and its ancestors, newest first.
+    pub fn chain(&self, index: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(index), |index| self.backups[*index].parent)
+    }
+
+    /// The indexes of the backups without a known problem, newest first.
+    pub fn restorable(&self) -> impl Iterator<Item = usize> {
+        (0..self.backups.len()).rev().filter(|index| self.backups[*index].problem.is_none())
+    }
+
+    /// Whether the source had damaged pages when it or an ancestor was taken.
+    pub fn has_damaged_pages(&self, index: usize) -> bool {
+        self.chain(index)
+            .any(|index| self.backups[index].cluster().is_some_and(|facts| facts.damaged_pages > 0))
+    }
+
+    /// Whether one more backup can build on it.
+    pub fn may_be_parent(&self, index: usize) -> bool {
+        self.backups[index].problem.is_none() && self.chain(index).count() < MEMBERS_MAX
+    }
+
+    /// The index of the backup that `text` names: an id, the start of one, `latest` or `latest-full`.
+    pub fn select(&self, text: &str) -> Result<usize> {
+        if let "latest" | "latest-full" = text {
+            let found =
+                self.restorable().find(|index| text == "latest" || self.backups[*index].is_full());
+            return Ok(found.ok_or(RepositoryError::NoBackup)?);
+        }
+        let starts =
+            |(_, held): &(usize, &Held)| !text.is_empty() && held.id().as_str().starts_with(text);
+        let mut found = self.backups.iter().enumerate().filter(starts);
+        match (found.next(), found.next()) {
+            (Some((index, _)), None) => Ok(index),
+            (Some((_, one)), Some((_, other))) => {
+                let (text, one, other) = (text.into(), one.id().clone(), other.id().clone());
+                Err(RepositoryError::AmbiguousBackup { text, one, other }.into())
+            }
+            (None, _) => Err(RepositoryError::UnknownBackup(text.into()).into()),
+        }
+    }
+}
+
+fn problem(held: &Held, all: &[Held]) -> Option<String> {
+    let Record { destinations, copies, .. } = &held.record;
+    let lost = destinations.len().saturating_sub(held.directories.len());
+    match held.parent.map(|parent| &all[parent]) {
+        _ if lost >= *copies => {
+            Some(format!("it lacks {lost} of its {} destinations", destinations.len()))
+        }
+        None if !held.is_full() => Some("its parent is missing".into()),
+        Some(parent) if parent.problem.is_some() => {
+            Some(format!("its parent {} cannot be restored", parent.id()))
+        }
+        _ => None,
+    }
+}
+
+impl Repository {
+    /// Reads one commit record of each backup.
+    pub fn inventory(&self) -> Result<Inventory> {
+        let mut directories: BTreeMap<BackupId, Vec<PathBuf>> = BTreeMap::new();
+        for folder in self.backup_folders() {
+            for name in self.disk.list(&folder)? {
+                // What a person has put there is never ours to judge, or to delete.
+                if let Some(id) = name.to_str().and_then(BackupId::generated) {
+                    directories.entry(id).or_default().push(folder.join(name));
+                }
+            }
+        }
+        let (mut backups, mut unfinished) = (Vec::new(), Vec::new());
+        for (id, directories) in directories {
+            let mut doubt = self.absences().next().map(|absence| absence.to_string());
+            let record = directories.iter().find_map(|directory| {
+                match read_sealed::<Record>(&self.disk, &directory.join(RECORD)) {
+                    Ok(record) if record.id == id => return Some(record),
+                    Ok(_) => doubt = Some(format!("{directory:?} holds another backup")),
+                    Err(Error::Io(cause)) if cause.is_not_found() => {}
+                    Err(error) => doubt = Some(error.to_string()),
+                }
+                None
+            });
+            match record {
+                Some(record) => {
+                    // A destination that had no room may have left an empty directory.
+                    let has =
+                        |directory: &Path, name| self.disk.metadata(&directory.join(name)).is_ok();
+                    let mut directories = directories;
+                    directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
+                    backups.push(Held { record, directories, parent: None, problem: None });
+                }
+                None => unfinished.push(Unfinished { id, directories, doubt }),
+            }
+        }
+        Ok(Inventory::new(backups, unfinished))
+    }
+
+    /// Removes a backup. Its records go first and durably, so it is never complete without its data.
+    pub fn remove_backup(&self, id: &BackupId) -> Result<()> {
+        let directories: Vec<_> =
+            self.backup_folders().iter().map(|folder| folder.join(id.as_str())).collect();
+        for directory in &directories {
+            if_exists(self.disk.remove_file(&directory.join(RECORD)))?;
+            if_exists(self.disk.sync_directory(directory))?;
+        }
+        directories
+            .iter()
+            .try_for_each(|directory| if_exists(self.disk.remove_tree(directory)).map(drop))?;
+        Ok(())
+    }
+}

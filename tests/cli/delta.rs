@@ -1,0 +1,117 @@
+//! `restore --delta`.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use blockio::{Call, Operation};
+use testkit::{Cluster, Postgres};
+
+use crate::support::{Lab, Site, Tree, file_of, fill, flip, sample_tree, touch};
+
+#[test]
+fn a_cluster_that_has_diverged_is_brought_back_with_few_writes_however_often_that_is_cut_off() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    fill(&source);
+    lab.tablespace(&source, "space");
+    source.sql("CREATE TABLE a TABLESPACE space AS SELECT * FROM t LIMIT 999");
+    lab.take(&source, "-N -o full");
+    let restore =
+        |backup| format!("restore @{backup} --delta -N -o @copy --tablespace-dir @spaces --json");
+    lab.ok(&restore("full"));
+    let copy = Cluster::start_on(&postgres, lab.path("copy"));
+    copy.sql("DELETE FROM a; CREATE TABLE extra TABLESPACE space AS SELECT 1; UPDATE t SET n = 9 WHERE id = 5");
+    lab.run(&restore("full")).fails("a server is running");
+    copy.stop();
+    touch(&source);
+    lab.take(&source, "-N -i full -o next");
+
+    let catalog = lab.path("copy").join(file_of(&source, "a"));
+    fs::hard_link(&catalog, lab.path("linked")).unwrap();
+    fs::create_dir(lab.path("outside")).unwrap();
+    fs::remove_dir_all(lab.path("copy/pg_xact")).unwrap();
+    symlink(lab.path("outside"), lab.path("copy/pg_xact")).unwrap();
+    let linked = fs::read(lab.path("linked")).unwrap();
+    for last in [2, 4, 9, 15] {
+        let changes = AtomicUsize::new(0);
+        let cut = move |call: Call<'_>| {
+            let is_change = matches!(call.operation, Operation::Write | Operation::Remove);
+            match changes.fetch_add(usize::from(is_change), Ordering::SeqCst) > last {
+                true => Err(std::io::Error::from_raw_os_error(5)),
+                false => Ok(()),
+            }
+        };
+        lab.run_with(&restore("next"), cut).exits(1);
+        assert!(Cluster::try_start_on(&postgres, lab.path("copy")).is_err(), "cut after {last}");
+    }
+    let report = lab.ok(&restore("next")).json();
+    assert!(
+        report["copy"]["written_bytes"].as_u64().unwrap() < report["bytes"].as_u64().unwrap() / 10,
+        "{report}"
+    );
+    assert!(
+        fs::read(lab.path("linked")).unwrap() == linked
+            && fs::read_dir(lab.path("outside")).unwrap().count() == 0
+    );
+    lab.ok("restore next -N -o fresh --tablespace-dir fresh-spaces");
+    Tree::of(lab.path("spaces"))
+        .assert_equals(&Tree::of(lab.path("fresh-spaces")), "the tablespace");
+    let tree = |name| Tree::of(lab.path(name)).without(&["pg_tblspc"]);
+    tree("copy").assert_equals(&tree("fresh"), "the delta restore");
+    assert_eq!(Cluster::start_on(&postgres, lab.path("copy")).contents(), source.contents());
+
+    let stranger = Cluster::builder(&postgres).initdb_arg("--no-instructions").start();
+    stranger.stop();
+    let onto =
+        |path: &str| lab.run(&format!("restore next --delta -o {path} --tablespace-dir elsewhere"));
+    onto(stranger.data_dir().to_str().unwrap()).fails("and the backup is of");
+    onto("spaces").fails("it may be anything");
+    lab.run("restore next --delta -o fresh --original-tablespaces").fails("not empty");
+}
+
+#[test]
+fn wal_that_was_never_archived_is_not_deleted() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.source.set("archive_command", "");
+    site.source.restart();
+    site.source.sql("INSERT INTO log (note) VALUES ('last'); SELECT pg_switch_wal()");
+    site.source.crash();
+    let (data, wal) = (site.source.data_dir().display(), site.source.data_dir().join("pg_wal"));
+    site.run(&format!("restore latest --delta -o {data}")).fails("was never archived");
+    for status in Tree::of(wal.join("archive_status"))
+        .files()
+        .filter_map(|name| name.to_str()?.strip_suffix(".ready"))
+    {
+        site.ok(&format!("wal-push {}", wal.join(status).display()));
+    }
+    site.ok(&format!("restore latest --delta -o {data}"));
+    site.source.start();
+    assert_eq!(Site::notes(&site.source), "last");
+}
+
+#[test]
+fn an_ordinary_directory_gets_its_files_links_modes_and_times_back() {
+    let lab = Lab::new();
+    sample_tree(&lab.path("source"));
+    lab.ok("take source -o kept/backup");
+    lab.ok("restore kept/backup -o copy");
+    let (tree, expected) = (Tree::of(lab.path("copy")), Tree::exactly(lab.path("source")));
+    for (index, file) in tree.files().map(|file| lab.path("copy").join(file)).enumerate() {
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        match index % 3 {
+            _ if file.metadata().unwrap().len() == 0 => fs::write(&file, "grown").unwrap(),
+            0 => flip(&file, 0),
+            1 => fs::remove_file(&file).and_then(|()| fs::create_dir(&file)).unwrap(),
+            _ => fs::write(&file, "short").unwrap(),
+        }
+    }
+    fs::write(lab.path("copy/stray"), "x").unwrap();
+    lab.ok("restore kept/backup --delta -o copy");
+    Tree::exactly(lab.path("copy")).assert_equals(&expected, "the delta restore");
+    lab.run("restore kept/backup --delta -o kept").fails("which is being read");
+    lab.ok("take source -o other");
+    lab.run("restore kept/backup --delta -o other").fails("holds backups");
+}

@@ -1,0 +1,127 @@
+//! `expire`: what it keeps, whom it waits for, and what is left when it is cut off.
+
+use std::fs;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use blockio::{Call, Operation};
+use testkit::Postgres;
+
+use crate::support::{Lab, Run, Site, Tree, file_of, fill, flip, once};
+
+#[test]
+fn it_keeps_whole_chains_their_wal_and_a_sound_backup_behind_a_damaged_one() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    fill(source);
+    let mut segments = Vec::new();
+    let ids = ["", "-i latest", "", "-i latest", ""].map(|flags| {
+        let id = site.take(source, flags);
+        segments.push(site.note(source, "x"));
+        id
+    });
+    site.run("expire").exits(2);
+    site.run(&format!("expire {}", ids[0])).fails("builds on it");
+    assert_eq!(site.json("expire --keep-full 1 --keep-within 1h")["kept"], 5);
+    assert_eq!(site.json("expire --keep-full 1 -n")["kept"], 1);
+    assert_eq!(site.ids(), ids);
+    assert!(site.json("expire --keep-full 2")["wal_files"].as_u64().unwrap() > 0);
+    assert_eq!(site.ids(), ids[2..]);
+    assert_eq!([1, 2].map(|index| site.stored(&segments[index]).len()), [0, 2]);
+    assert_eq!(site.restore(&ids[2]).contents(), source.contents());
+
+    flip(source.data_dir().join(file_of(source, "t")), 20_000);
+    site.run(&Lab::take_line(source, "")).exits(3);
+    site.ok("expire --keep-full 1");
+    assert_eq!((site.ids().len(), &site.ids()[0]), (2, &ids[4]));
+    site.run("verify").exits(3);
+}
+
+/// Two chains of an ordinary directory, whose file says which backup it is in.
+fn two_chains() -> Lab {
+    let lab = Lab::in_memory();
+    fs::create_dir(lab.path("source")).unwrap();
+    lab.ok("init repo/a repo/b");
+    for (index, flags) in ["", "-i latest", "-i latest", "", "-i latest"].iter().enumerate() {
+        fs::write(lab.path("source/file"), [vec![index as u8], vec![7; 99_999]].concat()).unwrap();
+        lab.ok(&format!("take source --repo repo/a {flags}"));
+    }
+    lab
+}
+
+#[test]
+fn it_is_refused_while_a_take_or_a_restore_runs_and_they_wait_for_it() {
+    let lab = two_chains();
+    for line in [
+        "take @source --repo @repo/a -i latest",
+        "restore latest --repo @repo/a -o @out",
+        "verify --repo @repo/a",
+    ] {
+        let expire = Mutex::new(lab.command("expire --repo repo/b --keep-full 1"));
+        let refuse = move || {
+            drop(
+                Run::of("expire", expire.lock().unwrap().output().unwrap())
+                    .fails("nothing was deleted"),
+            )
+        };
+        lab.run_with(line, once(|call| call.path.ends_with("catalog.jsonl.zst"), refuse)).exits(0);
+    }
+    let (mut take, (sender, child)) =
+        (lab.command("take source --repo repo/b -i latest"), std::sync::mpsc::channel());
+    take.stderr(std::process::Stdio::piped()).stdout(std::process::Stdio::null());
+    let take = Mutex::new(take);
+    let start = move || {
+        let mut child = take.lock().unwrap().spawn().unwrap();
+        let mut said = [0; 24];
+        std::io::Read::read_exact(child.stderr.as_mut().unwrap(), &mut said).unwrap();
+        assert_eq!(&said, b"pbackup: notice: waiting");
+        sender.send(child).unwrap();
+    };
+    lab.run_with(
+        "expire --repo @repo/a --keep-full 1",
+        once(|call| call.operation == Operation::Remove, start),
+    )
+    .exits(0);
+    assert!(child.recv().unwrap().wait().unwrap().success());
+    lab.ok("verify --repo repo/a");
+}
+
+#[test]
+fn cut_off_at_any_step_it_leaves_only_backups_that_restore_and_the_next_run_ends_the_job() {
+    let lab = two_chains();
+    lab.copy("repo", "saved");
+    let expire = "expire --repo @repo/a --keep-full 1";
+    lab.run_here(expire).exits(0);
+    let expected = Tree::of(lab.path("repo"));
+    for last in 0.. {
+        lab.remove("repo");
+        lab.copy("saved", "repo");
+        // From then on nothing reaches the disk, as after a kill.
+        let removals = AtomicUsize::new(0);
+        let cut = move |call: Call<'_>| match removals
+            .fetch_add(usize::from(call.operation == Operation::Remove), Ordering::SeqCst)
+            > last
+        {
+            true => Err(std::io::Error::from_raw_os_error(5)),
+            false => Ok(()),
+        };
+        let status = lab.run_with(expire, cut).status;
+        let listed = lab.run_here("list --repo @repo/a --json").exits(0).json();
+        for backup in listed["backups"].as_array().unwrap() {
+            lab.run_here(&format!(
+                "restore {} --repo @repo/a -N -o @out",
+                backup["id"].as_str().unwrap()
+            ))
+            .exits(0);
+            assert_eq!(fs::read(lab.path("out/file")).unwrap()[1..], [7; 99_999], "step {last}");
+            lab.remove("out");
+        }
+        lab.run_here(expire).exits(0);
+        Tree::of(lab.path("repo")).assert_equals(&expected, &format!("step {last}"));
+        if status == 0 {
+            assert!(last > 20);
+            break;
+        }
+    }
+}

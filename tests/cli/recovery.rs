@@ -1,0 +1,200 @@
+//! Restores from a repository, judged by the rows that the recovered server has.
+
+use std::fs;
+
+use testkit::{Cluster, Postgres};
+
+use crate::support::{Site, fill, flip, touch};
+
+fn now(server: &Cluster) -> String {
+    server.sql("SELECT to_char(clock_timestamp() AT TIME ZONE 'Asia/Kolkata', 'YYYY-MM-DD\"T\"HH24:MI:SS.US+05:30')")
+}
+
+fn timeline(server: &Cluster) -> String {
+    server.sql("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)::int")
+}
+
+#[test]
+fn each_kind_of_target_gives_the_rows_of_that_moment() {
+    for postgres in Postgres::all() {
+        let site = Site::new(&postgres);
+        let source = &site.source;
+        // What an earlier recovery leaves behind.
+        source.set("recovery_target_name", "old");
+        source.sql("ALTER SYSTEM SET recovery_min_apply_delay = '1h'");
+        site.note(source, "base");
+        let first = site.take(source, "");
+        site.note(source, "time");
+        let time = now(source);
+        site.note(source, "lsn");
+        let lsn = source.sql("SELECT pg_current_wal_insert_lsn()");
+        site.note(source, "name");
+        source.sql("SELECT pg_create_restore_point('it''s')");
+        let xid =
+            source.sql("INSERT INTO log (note) VALUES ('xid') RETURNING pg_current_xact_id()");
+        site.note(source, "second");
+        site.take(source, "-i latest -X none");
+        site.note(source, "end");
+
+        let mut cases = vec![
+            (format!("latest --target-time {time}"), "base time"),
+            ("latest".into(), "base time lsn name xid second end"),
+            (format!("latest --target-lsn {lsn}"), "base time lsn"),
+            (format!("{first} --target-name it's"), "base time lsn name"),
+            (format!("{} --target-xid {xid}", &first[..20]), "base time lsn name xid"),
+            ("latest --target-immediate".into(), "base time lsn name xid second"),
+            (format!("@a/pg/backups/{first}"), "base"),
+        ];
+        if postgres.major() != Postgres::newest().unwrap().major() {
+            cases.truncate(2);
+        }
+        for (arguments, notes) in cases {
+            let restored = site.restore(&arguments);
+            assert_eq!(Site::notes(&restored), notes, "{arguments}");
+            assert_eq!([timeline(&restored), restored.sql("SHOW archive_mode")], ["2", "off"]);
+            for leftover in ["pg_wal/pbackup", "pg_wal/pbackup-spool", "backup_manifest"] {
+                assert!(!restored.data_dir().join(leftover).exists(), "{leftover}");
+            }
+        }
+        site.run(&format!("restore {} -o x --target-time {time}", site.ids()[1]))
+            .fails("after the target");
+        site.run("restore latest -o x --target-time 2001-01-01T00:00Z")
+            .fails("no backup ended before");
+        site.run("restore latest -o x --target-time 2026-12-24T18:00").exits(2).says("UTC offset");
+        site.run("restore latest -n -o x --target-time 2999-01-01T00:00Z")
+            .exits(3)
+            .says("the archive ends at");
+        assert!(!site.lab.has("x"));
+    }
+}
+
+#[test]
+fn recovery_follows_promotions_and_never_a_backup_of_another_history() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.note(&site.source, "shared");
+    let fork = now(&site.source);
+    site.note(&site.source, "mistake");
+    let abandoned = site.take(&site.source, "");
+    site.note(&site.source, "lost");
+    site.source.stop();
+
+    let second = site.restore(&format!("latest --target-time {fork} --archive-mode preserve"));
+    site.note(&second, "second");
+    let standby = site.restore("latest --standby");
+    standby.wait_for("SELECT count(*) = 2 FROM log");
+    second.stop();
+    standby.promote();
+    site.note(&standby, "third");
+
+    assert_eq!(Site::notes(&site.restore("latest")), "shared second third");
+    assert_eq!(Site::notes(&site.restore("latest --target-timeline 1")), "shared mistake lost");
+    assert_eq!(Site::notes(&site.restore("latest --target-timeline 2")), "shared second");
+    site.ok(&format!("restore {abandoned} -n -o x")).says("recovery follows timeline 1");
+    site.run(&format!("restore {abandoned} -o x --target-timeline 3"))
+        .fails("no part of that timeline");
+    site.ok("check");
+    site.ok("list").says("on timeline 3 from");
+    // The newest backup is of no use to the live history, so time keeps the older one.
+    assert_eq!(site.json("expire --keep-within 1ms")["kept"], 2);
+}
+
+#[test]
+fn a_standby_streams_from_its_primary_and_a_backup_of_it_recovers() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    fill(&site.source);
+    site.take(&site.source, "");
+    site.source.sql("SELECT pg_create_physical_replication_slot('replica')");
+    let (host, port) = (site.source.socket_dir().display(), site.source.port());
+    let mut restore = site.command(
+        "restore latest -N -o replica --standby -S replica --set work_mem=7MB --primary-conninfo",
+    );
+    let said = testkit::run(
+        restore.arg(format!("host={host} port={port} user=postgres password=secret")).arg("--json"),
+    );
+    assert!(!said.contains("secret"));
+    let standby = site.start("replica");
+    touch(&site.source);
+    site.source.sql("CHECKPOINT");
+    standby.wait_for_replay(&site.source);
+    assert_eq!(
+        [standby.sql("SHOW work_mem"), site.source.sql("SELECT active FROM pg_replication_slots")],
+        ["7MB", "t"]
+    );
+
+    site.take(&standby, "-i latest");
+    site.note(&site.source, "after");
+    let restored = site.restore("latest");
+    assert_eq!(
+        [restored.sql("SELECT pg_is_in_recovery()"), restored.contents()],
+        ["f".into(), site.source.contents()]
+    );
+}
+
+#[test]
+fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.note(&site.source, "one");
+    let before = now(&site.source);
+    let names = ["two", "three", "four"].map(|note| site.note(&site.source, note));
+    let [a, b] = &site.stored(&names[1])[..] else { panic!("each member has a copy") };
+
+    flip(a, 20);
+    assert_eq!(Site::notes(&site.restore("latest")), "one two three four");
+    site.run("verify").exits(1).says("can still be restored");
+    flip(b, 20);
+    site.ok("restore latest -N -o damaged");
+    let log = Cluster::try_start_on(&postgres, site.lab.path("damaged")).unwrap_err();
+    assert!(log.contains("is damaged") && !log.contains("selected new timeline"), "{log}");
+
+    [a, b].iter().for_each(|copy| fs::remove_file(copy).unwrap());
+    site.run("restore latest -o x").fails(&format!("a gap at {}", names[1]));
+    site.run(&format!("restore latest -o x --target-time {}", now(&site.source))).fails("a gap at");
+    site.run("check").exits(1).says(&format!("a gap at {}", names[1]));
+    site.ok("list").says(&format!("where {} is missing", names[1]));
+    assert!(!site.lab.has("x"));
+    site.run(&format!("restore latest -N -o early --target-time {before}")).exits(0);
+    assert_eq!(Site::notes(&site.start("early")), "one");
+}
+
+#[test]
+fn a_restore_never_uses_the_sources_tablespaces_unless_asked_to() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.lab.tablespace(&site.source, "early");
+    site.source.sql("CREATE TABLE a TABLESPACE early AS SELECT 1");
+    site.take(&site.source, "");
+    site.run("restore latest -o x").fails("-T");
+    site.run("restore latest -o x --original-tablespaces").fails("not empty");
+    let restored = site.restore("latest --tablespace-dir spaces");
+    assert!(
+        restored
+            .sql("SELECT pg_tablespace_location(max(oid)) FROM pg_tablespace")
+            .contains("/spaces/")
+    );
+    assert_eq!(restored.contents(), site.source.contents());
+
+    site.lab.tablespace(&site.source, "late");
+    site.note(&site.source, "created");
+    site.run("restore latest -o x --tablespace-dir other")
+        .fails("the archived WAL creates a tablespace");
+    site.ok("restore latest -n -o x --tablespace-dir other -T @late=@late");
+    site.ok("restore latest -n -o x --tablespace-dir other --target-immediate");
+}
+
+#[test]
+fn a_stopped_cluster_keeps_its_unlogged_rows_unless_there_is_wal_to_replay() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.source.sql("CREATE UNLOGGED TABLE u AS SELECT 1");
+    site.source.stop();
+    site.take(&site.source, "");
+    assert_eq!(site.restore("latest --target-immediate").sql("TABLE u"), "1");
+    site.source.start();
+    site.note(&site.source, "later");
+    assert_eq!(Site::notes(&site.restore("latest")), "later");
+}

@@ -1,0 +1,89 @@
+//! Every command of the runbook, in its order.
+
+use std::fs;
+use std::process::Command;
+
+use testkit::{Postgres, as_server_user, run};
+
+use crate::support::Site;
+
+/// Stands in for what only root, or a second machine, could do.
+const PRELUDE: &str = r#"
+set -euo pipefail
+trap 'pg_ctl -D "$MNT/replica" stop -m immediate; pg_ctl -D "$MNT/upgraded" stop -m immediate' EXIT
+pg_ctl() { command pg_ctl "$@" -l "$MNT/log" -o "-k $PGHOST -h '' -p $(port "$@")" || [[ $* == *immediate ]]; }
+port() { [[ $2 == "$PGDATA" || $2 == *upgraded ]] && echo "$PGPORT" || echo 1; }
+"#;
+
+#[test]
+fn the_runbook_works_from_set_up_to_a_major_upgrade() {
+    let all = Postgres::all();
+    let (Some(old), Some(new)) = (all.iter().rev().nth(1).or(all.last()), all.last()) else {
+        return;
+    };
+    let site = Site::without_repository(old);
+    let page = include_str!("../../docs/runbook.md");
+    let mut script = PRELUDE.to_owned();
+    for block in page.split("```").skip(1).step_by(2) {
+        let (language, text) = block.split_once('\n').unwrap();
+        script += &match language {
+            "sh" => text.to_owned(),
+            "cron" => text
+                .lines()
+                .filter(|line| !line.starts_with('#'))
+                .map(|line| line.splitn(6, ' ').last().unwrap().to_owned() + "\n")
+                .collect(),
+            "ini" => text
+                .lines()
+                .filter_map(|line| {
+                    Some(line.strip_prefix("ExecStart=/usr/local/bin/")?.to_owned() + "\n")
+                })
+                .collect(),
+            other => panic!("the test does not run {other:?}"),
+        };
+        script += match text {
+            _ if text.contains("pbackup drill") => {
+                "psql -c \"INSERT INTO log (note) VALUES ('kept')\"; MOMENT=$(psql -Atc 'SELECT now()')
+                 psql -c \"INSERT INTO log (note) VALUES ('mistake')\"\n"
+            }
+            _ if text.contains("--target-time") => "until psql -c 'CREATE TABLE recovered ()'; do sleep 0.1; done\n",
+            _ if text.contains("--standby") => {
+                "test \"$(psql -p 1 -Atc 'SELECT string_agg(note, $$ $$) FROM log')\" = kept
+                 pg_ctl -D $MNT/replica stop; rm -r $MNT/b/pg\n"
+            }
+            _ => "",
+        };
+    }
+    script +=
+        "test \"$(psql -Atc 'SELECT string_agg(note, $$ $$) FROM log')\" = kept && echo all done";
+    let (root, data) =
+        (site.lab.path("").display().to_string(), site.source.data_dir().display().to_string());
+    let script = script
+        .replace("'2026-12-24 18:00+01'", "\"$MOMENT\"")
+        .replace(
+            "host=db1 user=replicator",
+            &format!("host={} port={}", site.source.socket_dir().display(), site.source.port()),
+        )
+        .replace("/mnt/", &root)
+        .replace("/srv/", &root)
+        .replace("/var/lib/postgresql/17/main", &data)
+        .replace("/usr/lib/postgresql/17/bin", old.bindir().to_str().unwrap())
+        .replace("/usr/lib/postgresql/18/bin", new.bindir().to_str().unwrap())
+        .replace("/usr/local/bin/pbackup", site.program().to_str().unwrap());
+    fs::write(site.lab.path("script"), script).unwrap();
+
+    let mut shell = Command::new("bash");
+    let path = format!(
+        "{}:{}:/usr/bin:/bin",
+        site.program().parent().unwrap().display(),
+        old.bindir().display()
+    );
+    shell.args(["-x", "script"]).current_dir(&root).env_clear().envs([
+        ("PATH", &*path),
+        ("MNT", &root),
+        ("PGDATA", &data),
+    ]);
+    shell.env("PGHOST", site.source.socket_dir()).env("PGPORT", site.source.port().to_string());
+    shell.envs([("PGUSER", "postgres"), ("PGDATABASE", "postgres"), ("TMPDIR", &root)]);
+    assert!(run(as_server_user(&mut shell)).contains("all done"));
+}

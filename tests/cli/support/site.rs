@@ -1,0 +1,127 @@
+//! A server that archives into a repository of two members, and pbackup as that server's user.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use testkit::{Cluster, Postgres, as_server_user, give_to_server_user, run};
+
+use super::{Lab, Run};
+
+/// The members are `a/pg` and `b/pg` in the lab, and PBACKUP_REPO names the first.
+pub struct Site {
+    // Dropped first, while its archive still exists.
+    pub source: Cluster,
+    pub lab: Lab,
+    /// The build may lie where the servers' user cannot reach, and the lab where nothing may run.
+    bin: TempDir,
+}
+
+impl Site {
+    pub fn new(postgres: &Postgres) -> Self {
+        let site = Self::without_repository(postgres);
+        site.ok("init a/pg b/pg");
+        site.archive(&site.source);
+        site
+    }
+
+    pub fn without_repository(postgres: &Postgres) -> Self {
+        let (lab, bin) = (Lab::new(), tempfile::tempdir_in("/var/tmp").unwrap());
+        run(Command::new("cp").arg(env!("CARGO_BIN_EXE_pbackup")).arg(bin.path()));
+        [bin.path(), &lab.path("")].iter().for_each(give_to_server_user);
+        let source = Cluster::builder(postgres).setting("archive_mode", "on").start();
+        source.sql("CREATE TABLE log (n serial, note text)");
+        Self { source, lab, bin }
+    }
+
+    pub fn program(&self) -> PathBuf {
+        self.bin.path().join("pbackup")
+    }
+
+    pub fn archive(&self, server: &Cluster) {
+        let [program, a, b] = [self.program(), self.lab.path("a/pg"), self.lab.path("b/pg")];
+        let (program, a, b) = (program.display(), a.display(), b.display());
+        server.set("archive_command", format!("{program} wal-push --repo {a} --repo {b} %p"));
+        server.reload();
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(self.program());
+        command.args(self.lab.words(line)).current_dir(self.lab.path("")).stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("TMPDIR", self.lab.path(""))
+            .env("PBACKUP_REPO", self.lab.path("a/pg"));
+        as_server_user(&mut command);
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Run {
+        Run::of(line, self.command(line).output().unwrap())
+    }
+
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> Run {
+        self.run(line).exits(0)
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        self.ok(&format!("{line} --json")).json()
+    }
+
+    /// Returns the backup's id.
+    #[track_caller]
+    pub fn take(&self, server: &Cluster, flags: &str) -> String {
+        self.json(&Lab::take_line(server, flags))["id"].as_str().unwrap().into()
+    }
+
+    /// Commits a row, and has the segment archived. Returns the segment's name.
+    pub fn note(&self, server: &Cluster, note: &str) -> String {
+        server.sql(&format!("INSERT INTO log (note) VALUES ('{note}')"));
+        let name = server.sql("SELECT pg_walfile_name(pg_switch_wal() - 1)");
+        let done =
+            format!("SELECT pg_stat_file('pg_wal/archive_status/{name}.ready', true) IS NULL");
+        server.wait_for(&done);
+        name
+    }
+
+    pub fn notes(server: &Cluster) -> String {
+        server.sql("SELECT string_agg(note, ' ' ORDER BY n) FROM log")
+    }
+
+    /// Restores into a new directory, and starts that.
+    #[track_caller]
+    pub fn restore(&self, arguments: &str) -> Cluster {
+        let name = format!("restored-{:08x}", fastrand::u32(..));
+        self.ok(&format!("restore {arguments} -N -o {name}"));
+        self.start(&name)
+    }
+
+    #[track_caller]
+    pub fn start(&self, name: &str) -> Cluster {
+        Cluster::start_on(self.source.postgres(), self.lab.path(name))
+    }
+
+    /// The copies of an archived segment.
+    pub fn stored(&self, name: &str) -> Vec<PathBuf> {
+        let folders =
+            ["a", "b"].map(|member| self.lab.path(format!("{member}/pg/wal/{}", &name[..16])));
+        let files = folders
+            .iter()
+            .flat_map(|folder| fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()));
+        files.filter(|path| path.to_str().unwrap().contains(&format!("{name}-"))).collect()
+    }
+
+    pub fn ids(&self) -> Vec<String> {
+        let listed = self.run("list --json").json();
+        listed["backups"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|backup| backup["id"].as_str().unwrap().into())
+            .collect()
+    }
+}
