@@ -101,13 +101,19 @@ def scale(bench: Bench) -> None:
             (directory / str(count)).write_bytes(f"row {count}\n".encode() * 100)
         count = wanted
         take = f"ulimit -n 256; pbackup take {source} -o "
-        bench.race(mebibytes(source), {f"take {count} files in 256 descriptors": f"{take}{bench.out}"})
+        commands = {f"take {count} files in 256 descriptors": f"{take}{bench.out}"}
+        bench.race(mebibytes(source), commands, prepare=lambda: warm(source))
         shell(f"{take}{backup}")
         for verb in [f"verify {backup}", f"combine {backup} -o {bench.out}"]:
             result = measure(f"ulimit -n 256; pbackup {verb}")
             print(f"{verb.split()[0]}: {result.seconds:.2f} s, {result.peak_mib:.0f} MiB", flush=True)
         shell(f"rm -rf {backup} {bench.out}")
-    shell(f"rm -rf {source}; mkdir {source}")
+    shutil.rmtree(source)
+
+
+def volume(bench: Bench) -> None:
+    source = bench.work / "holes"
+    shell(f"rm -rf {source} {bench.out}; mkdir {source}")
     for gibibytes in [10, 100]:
         shell(f"cd {source}; truncate -s 1G $(seq {gibibytes})")
         result = measure(f"pbackup take {source} -o {bench.out}")

@@ -20,6 +20,7 @@ fn a_cluster_that_has_diverged_is_brought_back_with_few_writes_however_often_tha
     let restore =
         |backup| format!("restore @{backup} --delta -N -o @copy --tablespace-dir @spaces --json");
     lab.ok(&restore("full"));
+    testkit::give_to_server_user(lab.path("spaces"));
     let copy = Cluster::start_on(&postgres, lab.path("copy"));
     copy.sql("DELETE FROM a; CREATE TABLE extra TABLESPACE space AS SELECT 1; UPDATE t SET n = 9 WHERE id = 5");
     lab.run(&restore("full")).fails("a server is running");

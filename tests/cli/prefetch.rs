@@ -21,7 +21,8 @@ fn it_asks_for_the_blocks_that_replay_will_read_a_bounded_way_ahead_and_changes_
     standby.sql("SELECT pg_wal_replay_pause()");
     source.sql("DELETE FROM imaged WHERE id % 9 = 0");
     source.set("full_page_writes", "off");
-    source.restart();
+    source.reload();
+    source.sql("CHECKPOINT");
     source.sql(
         "DELETE FROM t WHERE id % 400 = 0; SELECT pg_logical_emit_message(false, '', repeat('x', 5000000));
          DELETE FROM far",

@@ -157,7 +157,9 @@ fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
     site.run("check").exits(1).says(&format!("a gap at {}", names[1]));
     site.ok("list").says(&format!("where {} is missing", names[1]));
     assert!(!site.lab.has("x"));
-    site.run(&format!("restore latest -N -o early --target-time {before}")).exits(0);
+    site.run(&format!("restore latest -N -o early --target-time {before}"))
+        .exits(3)
+        .says("a gap at");
     assert_eq!(Site::notes(&site.start("early")), "one");
 }
 

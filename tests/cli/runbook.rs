@@ -12,6 +12,7 @@ const PRELUDE: &str = r#"
 set -euo pipefail
 trap 'pg_ctl -D "$MNT/replica" stop -m immediate; pg_ctl -D "$MNT/upgraded" stop -m immediate' EXIT
 pg_ctl() { command pg_ctl "$@" -l "$MNT/log" -o "-k $PGHOST -h '' -p $(port "$@")" || [[ $* == *immediate ]]; }
+initdb() { command initdb "$@" --wal-segsize=1; }
 port() { [[ $2 == "$PGDATA" || $2 == *upgraded ]] && echo "$PGPORT" || echo 1; }
 "#;
 

@@ -15,8 +15,13 @@ pub enum Sharing {
 }
 
 /// Held until it is dropped.
-pub struct Lock {
-    _file: File,
+pub struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing would not do while a child that is being started shares the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.raw().unlock();
+    }
 }
 
 impl Disk {
@@ -36,6 +41,6 @@ impl Disk {
                 Err(TryLockError::Error(error)) => Err(error),
             }
         })?;
-        Ok(is_granted.then_some(Lock { _file: file }))
+        Ok(is_granted.then_some(Lock(file)))
     }
 }

@@ -11,7 +11,9 @@ use crate::ui::{Report, units};
 pub fn run(init: &Init, context: &Context) -> Result<Report> {
     let repository = match &init.add_to[..] {
         [] => Repository::create(&context.disk, &init.directories)?,
-        given => Repository::open(&context.disk, given, &init.without)?.add_members(&init.directories)?,
+        given => {
+            Repository::open(&context.disk, given, &init.without)?.add_members(&init.directories)?
+        }
     };
     let mut report = Report { text: "The repository is ready.\n".into(), ..Report::default() };
     report.members(&repository);

@@ -162,7 +162,8 @@ impl Repository {
             members: Vec::new(),
             given_up: Vec::new(),
         };
-        Self { disk: disk.clone(), marker, members: Vec::new(), permissions }.add_members(directories)
+        Self { disk: disk.clone(), marker, members: Vec::new(), permissions }
+            .add_members(directories)
     }
 
     /// Adds members, and records where the others are now. Old backups and WAL stay where they are.

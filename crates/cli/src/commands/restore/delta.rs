@@ -28,8 +28,11 @@ pub fn applies(
     if names.iter().all(|name| name == "lost+found") {
         return Ok(false);
     }
-    require_stopped(output, context)?;
     let control_file = if_exists(disk.read(&output.join(control::PATH), FILE_BYTES_MAX))?;
+    // No server gets past the marker, though one that tried leaves its lock file.
+    if control_file.as_deref().and_then(store::sink::marked_cluster).is_none() {
+        require_stopped(output, context)?;
+    }
     let Some(cluster) = backup.cluster() else {
         let found = Opener::new(disk, &context.stop, &[], Access::Plan).overview(output);
         if Repository::is_member(disk, output)
