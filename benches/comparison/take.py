@@ -98,7 +98,7 @@ def pgbackrest(bench: Bench) -> None:
         for spec, chain in chains.items():
             shell(f"{cluster.take} -Z {spec} -i {chain}/full -o {chain}/next")
             commands[f"pbackup, the same from {spec}"] = f"pbackup combine {chain}/next -o {out}"
-        warm(home / "repo", *chains.values())
+        warm(home / "repo/backup", *chains.values())
         bench.race(size, commands, [out])
         cluster.sql("ALTER SYSTEM RESET ALL")
         shell(f"rm -rf {home}/repo {' '.join(map(str, chains.values()))}")
