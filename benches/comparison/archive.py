@@ -143,7 +143,7 @@ def listing(bench: Bench) -> None:
         for number in range(high * 256 + (low >> 24), high * 256 + (low >> 24) + 100_000):
             folder = member / "wal" / f"00000001{number // 256:08X}"
             folder.mkdir(exist_ok=True)
-            (folder / f"{folder.name}{number % 256:08X}-{number:032x}-00000000.zst").touch()
+            (folder / f"{folder.name}{number % 256:08X}-{number:032x}-00000000-{4 * 10**12}.zst").touch()
     for verb in ["list", "check"]:
         results = [measure(f"pbackup {verb} --repo {members[0]}") for _ in range(bench.runs)]
         seconds = statistics.median(result.seconds for result in results)

@@ -23,6 +23,11 @@ impl Appender {
         self.offset + self.pending.len() as u64
     }
 
+    /// Whether it can grow by `bytes`, as far as a limit other than space goes.
+    pub fn can_take(&self, bytes: usize) -> bool {
+        self.file.file().bytes_max().is_none_or(|limit| self.position() + bytes as u64 <= limit)
+    }
+
     /// Reserves space for `bytes` more, and says whether the filesystem can do that.
     pub fn try_make_room(&self, bytes: usize) -> Result<bool> {
         let end = (self.position() + bytes as u64).next_multiple_of(ALIGNMENT as u64);

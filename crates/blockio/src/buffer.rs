@@ -33,6 +33,17 @@ impl Memory {
     }
 }
 
+/// An empty vector whose memory, if it is large, costs few page faults.
+pub fn roomy_vec(capacity: usize) -> Vec<u8> {
+    let mut bytes = vec![0; capacity];
+    let start = bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+    if let Some(aligned) = bytes.get_mut(start..).filter(|rest| rest.len() >= HUGE_PAGE_BYTES) {
+        sys::prefer_huge_pages(aligned);
+    }
+    bytes.clear();
+    bytes
+}
+
 /// A growable run of bytes that starts on an [`ALIGNMENT`] boundary.
 #[derive(Default)]
 pub struct Buffer {

@@ -28,11 +28,12 @@ impl Residency {
     /// The whole pages of `range` that are not in the cache. None, if that cannot be known.
     fn absent(&self, file: &File, range: Range<u64>) -> RangeSet<u64> {
         let mapping = self.0.get_or_init(|| {
+            let file = file.raw().ok()?;
             // The kernel's own reading ahead would bring in pages that we have not noted.
             for advice in [POSIX_FADV_RANDOM, POSIX_FADV_NOREUSE] {
-                let _ = nix::fcntl::posix_fadvise(file.raw(), 0, 0, advice);
+                let _ = nix::fcntl::posix_fadvise(file, 0, 0, advice);
             }
-            Mapping::of(file.raw())
+            Mapping::of(file)
         });
         mapping.iter().flat_map(|mapping| mapping.absent(range.clone())).collect()
     }

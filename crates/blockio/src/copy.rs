@@ -39,7 +39,7 @@ pub fn try_clone(span: Span<'_>, target: &File) -> Result<Attempt> {
     assert!(span.bytes > 0, "the kernel takes zero for the whole file");
     attempt(target.perform(Operation::Clone, span.bytes, |target| {
         sys::clone_range(
-            span.source.raw(),
+            span.source.raw()?,
             span.source_offset,
             target,
             span.target_offset,
@@ -55,7 +55,7 @@ pub fn try_copy_range(span: Span<'_>, target: &File) -> Result<Attempt> {
     while left > 0 {
         let result = target.perform(Operation::CopyRange, left, |target| {
             nix::fcntl::copy_file_range(
-                span.source.raw(),
+                span.source.raw()?,
                 Some(&mut from),
                 target,
                 Some(&mut to),

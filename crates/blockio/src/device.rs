@@ -21,11 +21,16 @@ enum Identity {
     Block(PathBuf),
     /// The number of a filesystem whose disk is unknown.
     Filesystem(u64),
+    /// `s3:` and a bucket.
+    Bucket(PathBuf),
 }
 
 impl Disk {
     /// The device that holds `path`, which is absolute and without links.
     pub fn device(&self, path: &Path) -> Result<Device> {
+        if crate::is_object(path) {
+            return Ok(Device(Identity::Bucket(path.iter().take(2).collect())));
+        }
         let number = self.metadata(path)?.dev();
         // Btrfs gives each subvolume a number of its own, which is no disk's.
         let folder = folder_of(number).or_else(|| folder_of(mounted_device(path)?));

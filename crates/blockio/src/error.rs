@@ -35,7 +35,7 @@ impl Error {
 
     /// The user lacks the right.
     pub fn is_permission_denied(&self) -> bool {
-        self.is_any_of(&[Errno::EACCES, Errno::EPERM])
+        self.kind() == io::ErrorKind::PermissionDenied
     }
 
     /// The kind of the underlying error.

@@ -1,6 +1,6 @@
 //! The seam: calls on an open file.
 
-use std::fs::{self, Metadata, TryLockError};
+use std::fs;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
+use parking_lot::Mutex;
 
 use crate::cache::Residency;
 use crate::error::tolerate;
-use crate::{Call, Disk, Error, Mode, Operation, Result, sys};
+use crate::object::{Download, Lease, Upload};
+use crate::{Call, Disk, Error, Metadata, Mode, Operation, Result, sys};
 
 /// The kernel cuts a request to read ahead down to the device's window, which is at least this.
 const READ_AHEAD_BYTES_MAX: u64 = 128 << 10;
@@ -20,27 +22,66 @@ const READ_AHEAD_BYTES_MAX: u64 = 128 << 10;
 pub struct File {
     disk: Disk,
     path: PathBuf,
-    inner: fs::File,
+    inner: Inner,
     residency: Residency,
 }
 
+pub(crate) enum Inner {
+    Local(fs::File),
+    Download(Download),
+    Upload(Box<Mutex<Upload>>),
+    /// A prefix that we hold a lock on.
+    Leased {
+        _lease: Lease,
+    },
+}
+
 impl File {
-    pub(crate) fn new(disk: &Disk, path: &Path, inner: fs::File) -> Self {
+    pub(crate) fn new(disk: &Disk, path: &Path, file: fs::File) -> Self {
+        Self::of(disk, path, Inner::Local(file))
+    }
+
+    pub(crate) fn of(disk: &Disk, path: &Path, inner: Inner) -> Self {
         Self { disk: disk.clone(), path: path.to_owned(), inner, residency: Residency::default() }
     }
 
+    /// An object answers that it does not support the call.
     pub(crate) fn perform<T, E: Into<io::Error>>(
         &self,
         operation: Operation,
         bytes: u64,
         mut action: impl FnMut(&fs::File) -> std::result::Result<T, E>,
     ) -> Result<T> {
-        let call = Call { operation, path: &self.path, from: None, bytes };
-        self.disk.perform(call, || action(&self.inner))
+        self.call(operation, bytes, || action(self.raw()?).map_err(Into::into))
     }
 
-    pub(crate) fn raw(&self) -> &fs::File {
-        &self.inner
+    fn call<T>(
+        &self,
+        operation: Operation,
+        bytes: u64,
+        action: impl FnMut() -> io::Result<T>,
+    ) -> Result<T> {
+        self.disk.perform(Call { operation, path: &self.path, from: None, bytes }, action)
+    }
+
+    pub(crate) fn raw(&self) -> nix::Result<&fs::File> {
+        match &self.inner {
+            Inner::Local(file) => Ok(file),
+            _ => Err(Errno::EOPNOTSUPP),
+        }
+    }
+
+    /// The most that it can grow to, if that is less than any disk holds.
+    pub fn bytes_max(&self) -> Option<u64> {
+        match &self.inner {
+            Inner::Upload(upload) => Some(upload.lock().bytes_max()),
+            _ => None,
+        }
+    }
+
+    /// Ends the writing, which an object needs in order to appear. A file is not yet synced.
+    pub fn close(self) -> Result<()> {
+        if self.raw().is_ok() { Ok(()) } else { self.sync() }
     }
 
     /// The path by which it was opened.
@@ -50,11 +91,20 @@ impl File {
 
     /// Examines the open file.
     pub fn metadata(&self) -> Result<Metadata> {
-        self.perform(Operation::Stat, 0, fs::File::metadata)
+        self.call(Operation::Stat, 0, || match &self.inner {
+            Inner::Local(file) => file.metadata().map(Into::into),
+            Inner::Download(download) => Ok(Metadata::of_object(download.size()?, 0)),
+            Inner::Upload(upload) => Ok(Metadata::of_object(upload.lock().len(), 0)),
+            Inner::Leased { .. } => self.disk.objects.metadata(&self.path),
+        })
     }
 
     /// Fills `buffer` unless the file ends first, and returns the number of bytes read.
     pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        if let Inner::Download(download) = &self.inner {
+            return self
+                .call(Operation::Read, buffer.len() as u64, || download.read_at(buffer, offset));
+        }
         let range = offset..offset.saturating_add(buffer.len() as u64);
         let due = self.disk.borrowed.as_ref().map(|pages| pages.due(self, &self.residency, range));
         let mut filled = 0;
@@ -85,16 +135,26 @@ impl File {
 
     /// Writes through the page cache, unless direct I/O is on.
     pub fn write_all(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.perform(Operation::Write, bytes.len() as u64, |file| file.write_all_at(bytes, offset))
+        self.call(Operation::Write, bytes.len() as u64, || match &self.inner {
+            Inner::Upload(upload) => upload.lock().append(bytes, offset),
+            _ => self.raw()?.write_all_at(bytes, offset),
+        })
     }
 
     /// Cuts the file, or extends it with a hole.
     pub fn set_len(&self, bytes: u64) -> Result<()> {
-        self.perform(Operation::Resize, 0, |file| file.set_len(bytes))
+        self.call(Operation::Resize, 0, || match &self.inner {
+            Inner::Upload(upload) => upload.lock().truncate(bytes),
+            _ => self.raw()?.set_len(bytes),
+        })
     }
 
     /// Reserves space for `range`, which extends the file, and says whether the filesystem can do that.
     pub fn try_allocate(&self, range: Range<u64>) -> Result<bool> {
+        if let Inner::Upload(upload) = &self.inner {
+            upload.lock().expect(range.end);
+            return Ok(true);
+        }
         let bytes = range.end - range.start;
         let result = self.perform(Operation::Allocate, bytes, |file| {
             nix::fcntl::fallocate(file, FallocateFlags::empty(), range.start as i64, bytes as i64)
@@ -110,6 +170,9 @@ impl File {
 
     /// Asks the kernel to start reading `range`. It is only advice, so it cannot fail.
     pub fn read_ahead(&self, range: Range<u64>) {
+        if let Inner::Download(download) = &self.inner {
+            return download.read_ahead(range);
+        }
         let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
         let Some(borrowed) = &self.disk.borrowed else { return self.advise(range, advice) };
         // Here the kernel does not go on by itself, so all of the range has to be asked for.
@@ -126,9 +189,9 @@ impl File {
 
     fn advise(&self, range: Range<u64>, advice: PosixFadviseAdvice) {
         // A length of zero would mean the rest of the file.
-        if !range.is_empty() {
+        if let Some(file) = self.raw().ok().filter(|_| !range.is_empty()) {
             let length = (range.end - range.start) as i64;
-            let _ = nix::fcntl::posix_fadvise(&self.inner, range.start as i64, length, advice);
+            let _ = nix::fcntl::posix_fadvise(file, range.start as i64, length, advice);
         }
     }
 
@@ -148,7 +211,11 @@ impl File {
 
     /// Makes the contents durable. A failure is final: the kernel may have dropped the pages.
     pub fn sync(&self) -> Result<()> {
-        self.perform(Operation::Sync, 0, fs::File::sync_all)
+        self.call(Operation::Sync, 0, || match &self.inner {
+            Inner::Local(file) => file.sync_all(),
+            Inner::Upload(upload) => upload.lock().finish(),
+            Inner::Download(_) | Inner::Leased { .. } => Ok(()),
+        })
     }
 
     /// Syncs a file that we wrote, and are done with.
@@ -171,14 +238,6 @@ impl File {
 
     pub(crate) fn sync_filesystem(&self) -> Result<()> {
         self.perform(Operation::SyncFilesystem, 0, |file| nix::unistd::syncfs(file))
-    }
-
-    pub(crate) fn try_lock(&self) -> Result<bool> {
-        self.perform(Operation::Lock, 0, |file| match file.try_lock() {
-            Ok(()) => Ok(true),
-            Err(TryLockError::WouldBlock) => Ok(false),
-            Err(TryLockError::Error(error)) => Err(error),
-        })
     }
 
     /// Reads or writes in sequence, from the start.

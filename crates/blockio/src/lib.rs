@@ -3,6 +3,9 @@
 //! Every call on a file goes through a [`Disk`], or a [`File`] that it opened. That is the one
 //! seam where a test's [`Hook`] sees the calls and makes them fail.
 //!
+//! A path that starts with `s3://` leads to an object, which can be read anywhere, but written only
+//! once and in order. So the layers above have one way to files and objects alike.
+//!
 //! - Moving bytes: [`DirectFile`] and [`Appender`] return once the device has taken the data, from
 //!   aligned [`Buffer`]s. [`copy`] lets the filesystem move or share them instead.
 //! - Sparing the machine: what a [`Disk::considerate`] reads leaves the page cache as it was.
@@ -19,7 +22,10 @@ mod direct;
 mod disk;
 mod error;
 mod file;
+mod hook;
 mod lock;
+mod metadata;
+mod object;
 mod parallel;
 mod probe;
 mod publish;
@@ -29,14 +35,17 @@ mod sync_queue;
 mod sys;
 
 pub use append::Appender;
-pub use buffer::{ALIGNMENT, Buffer, BufferPool};
+pub use buffer::{ALIGNMENT, Buffer, BufferPool, roomy_vec};
 pub use crc::{Crc, Overlay};
 pub use device::Device;
 pub use direct::DirectFile;
-pub use disk::{Call, Disk, Hook, Mode, Operation};
+pub use disk::{Disk, Mode};
 pub use error::{Error, Result, if_exists};
 pub use file::{Cursor, File};
+pub use hook::{Call, Hook, Operation};
 pub use lock::{Lock, Sharing};
+pub use metadata::Metadata;
+pub use object::is_object;
 pub use parallel::in_parallel;
 pub use probe::probe;
 pub use publish::StagedFile;

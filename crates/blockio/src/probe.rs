@@ -8,6 +8,10 @@ use crate::{ALIGNMENT, Buffer, DirectFile, Disk, Durability, Mode, Result};
 ///
 /// Returns the features that the filesystem lacks. Writing works without any of them.
 pub fn probe(disk: &Disk, directory: &Path, durability: Durability) -> Result<Vec<&'static str>> {
+    // Taking its lease has shown that it can be written and listed.
+    if crate::is_object(directory) {
+        return Ok(Vec::new());
+    }
     let path = directory.join(format!("pbackup-{:08x}.probe", fastrand::u32(..)));
     let file = disk.create(&path.with_extension("partial"), Mode(0o600))?;
     let allocates = file.try_allocate(0..ALIGNMENT as u64)?;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use crate::{Disk, Durability, File, Mode, Result};
+use crate::{Disk, Durability, File, Mode, Result, is_object};
 
 const STAGING_SUFFIX: &str = ".partial";
 
@@ -24,7 +24,7 @@ impl StagedFile {
     pub fn create_in(disk: &Disk, directory: &Path, final_path: &Path, mode: Mode) -> Result<Self> {
         let mut name = final_path.file_name().unwrap_or_default().to_owned();
         name.push(STAGING_SUFFIX);
-        let file = disk.create(&directory.join(name), mode)?;
+        let file = create(disk, &directory.join(name), final_path, mode)?;
         Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
     }
 
@@ -33,7 +33,7 @@ impl StagedFile {
     pub fn with_content(disk: &Disk, final_path: &Path, mode: Mode, bytes: &[u8]) -> Result<Self> {
         let mut path = final_path.as_os_str().to_owned();
         path.push(format!(".{:016x}{STAGING_SUFFIX}", fastrand::u64(..)));
-        let file = disk.create(path.as_ref(), mode)?;
+        let file = create(disk, path.as_ref(), final_path, mode)?;
         let staged = Self { disk: disk.clone(), file, final_path: final_path.to_owned() };
         match staged.file.write_all(bytes, 0) {
             Ok(()) => Ok(staged),
@@ -56,6 +56,9 @@ impl StagedFile {
 
     /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.
     pub fn publish(self, durability: Durability) -> Result<()> {
+        if is_object(&self.final_path) {
+            return self.file.close();
+        }
         let durable = durability != Durability::None;
         if durable {
             self.file.sync_for_good()?;
@@ -66,4 +69,9 @@ impl StagedFile {
             _ => Ok(()),
         }
     }
+}
+
+/// An object appears whole or not at all by itself.
+fn create(disk: &Disk, staging_path: &Path, final_path: &Path, mode: Mode) -> Result<File> {
+    disk.create(if is_object(final_path) { final_path } else { staging_path }, mode)
 }

@@ -1,7 +1,6 @@
 //! Making many files durable without holding up the writers.
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -10,7 +9,7 @@ use crossbeam_channel::{Sender, TrySendError};
 use parking_lot::Mutex;
 
 use crate::sys::Writeback;
-use crate::{Disk, Error, File, Result, in_parallel};
+use crate::{Disk, Error, File, Result, in_parallel, is_object};
 
 /// Syncs that are in flight together share one journal commit.
 const THREADS: usize = 8;
@@ -78,6 +77,9 @@ impl SyncQueue {
     /// Takes a file whose writing is complete, and starts its writeback.
     /// Its directory must be requested too. An earlier sync's failure is returned here.
     pub fn file(&self, file: File) -> Result<()> {
+        if is_object(file.path()) {
+            return file.close();
+        }
         if self.durability == Durability::None {
             return Ok(());
         }
@@ -104,6 +106,7 @@ impl SyncQueue {
         let mut state = self.state.lock();
         match self.durability {
             Durability::None => {}
+            _ if is_object(path) => {}
             _ if !state.requested.insert(path.to_owned()) => {}
             Durability::Fsync => state.deferred.push(Request::Directory(path.to_owned())),
             Durability::Syncfs => {

@@ -18,14 +18,14 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use compress::Spec;
 use postgres::checksum::Algorithm;
 use postgres::tablespace::Mapping;
-use store::Format;
+use store::{Format, Recipient};
 
 pub use self::combine::{Combine, CopyMethod};
 pub use self::recovery::{
     ArchiveMode, Drill, Prefetch, Recovery, Restore, Target, TargetAction, TargetTimeline,
 };
 pub use self::refusal::{Refusal, Usage};
-pub use self::repository::{Check, Expire, Init, List, Repo, WalGet, WalPush};
+pub use self::repository::{Check, Copy, Expire, Init, List, Repo, WalGet, WalPush};
 pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
 
 const EXAMPLES: &str = "\
@@ -45,6 +45,9 @@ pub struct Arguments {
     pub command: Command,
     #[command(flatten)]
     pub reporting: Reporting,
+    /// A file of age secret keys, to read what is encrypted (repeats)
+    #[arg(long, global = true, value_name = "FILE", env = "PBACKUP_IDENTITY", display_order = 800)]
+    pub identity: Vec<PathBuf>,
     /// Show this help
     // As in PostgreSQL's tools, -h is the host.
     #[arg(short = '?', long, global = true, action = ArgAction::Help, display_order = 1000)]
@@ -69,6 +72,8 @@ pub enum Command {
     Check(Check),
     /// Remove old backups, and the WAL that only they need
     Expire(Expire),
+    /// Bring another repository up to date with backups and WAL
+    Copy(Copy),
     /// Make a directory to start a server on, recovered to a chosen point
     Restore(Box<Restore>),
     /// Restore into scratch space, start the copy, check its data, and clean up
@@ -156,7 +161,8 @@ pub struct Search {
 /// How `take` and `combine` write.
 #[derive(Args, Clone)]
 pub struct Writing {
-    /// The directory to write, new or empty; a striped backup takes one on each mount
+    /// The directory to write, new or empty; a striped backup takes one on each mount, or
+    /// s3://BUCKET/PREFIX
     #[arg(short = 'o', long = "output", value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub outputs: Vec<PathBuf>,
@@ -177,6 +183,8 @@ pub struct Writing {
     /// Put each piece of a striped backup on N destinations
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
     pub copies: usize,
+    #[command(flatten)]
+    pub encryption: Encryption,
     /// Writers for each device [default: found by trial while writing]
     #[arg(long, value_name = "N", value_parser = values::count::<64>)]
     pub writers: Option<usize>,
@@ -185,6 +193,13 @@ pub struct Writing {
     pub manifest_checksums: Algorithm,
     #[command(flatten)]
     pub syncing: Syncing,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Encryption {
+    /// Encrypt to this age public key; any one of them can decrypt (repeats)
+    #[arg(long = "encrypt-to", value_name = "AGE_PUBLIC_KEY", value_parser = values::Recipients)]
+    pub recipients: Vec<Recipient>,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -221,7 +236,7 @@ impl Arguments {
 impl Command {
     /// Whether it runs beside the database, whose page cache it must then leave alone.
     pub fn spares_cache(&self) -> bool {
-        matches!(self, Self::Take(_) | Self::WalPush(_))
+        matches!(self, Self::Take(_) | Self::WalPush(_) | Self::Copy(_))
     }
 
     /// Whether a server runs it, which wants to see it die of the signals that it sends.

@@ -44,6 +44,7 @@ pub enum Activity {
         /// The time that `--max-rate` alone asks for.
         floor: Duration,
         spreads_checkpoint: bool,
+        is_remote: bool,
         is_incremental: bool,
         /// Whether it read all to find the changes, where WAL summaries could have told them.
         missed_summaries: bool,
@@ -129,6 +130,10 @@ impl Circumstances<'_> {
             (Kind::MaxRate, _) => "raise it if the server can spare the reads".into(),
             (Kind::Source | Kind::Cpu, Take { missed_summaries: true, .. }) => {
                 "with summarize_wal = on, only the changed blocks are read".into()
+            }
+            (Kind::Source, Take { is_remote: true, .. }) => {
+                "on a slow link, try -Z server-zstd; on the server's host, give its directory"
+                    .into()
             }
             (Kind::Source, Take { is_incremental: false, .. }) => {
                 format!("try -j {} for more reads at once, or -i", self.jobs * 2)

@@ -2,6 +2,7 @@
 
 mod check;
 mod combine;
+mod copy;
 mod damage;
 mod drill;
 mod expire;
@@ -33,6 +34,7 @@ pub fn run(command: &Command, context: &Context) -> Result<Report> {
         Command::List(list) => list::run(list, context),
         Command::Check(check) => check::run(check, context),
         Command::Expire(expire) => expire::run(expire, context),
+        Command::Copy(copy) => copy::run(copy, context),
         Command::Restore(restore) => restore::run(restore, context),
         Command::Drill(drill) => drill::run(drill, context),
         Command::WalPush(push) => wal_push::run(push, context),

@@ -1,8 +1,10 @@
 //! What every part of a command shares.
 
 use std::io;
+use std::path::PathBuf;
 
 use blockio::{Disk, Stop};
+use store::{Access, Keys, Opener};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::ui::Console;
@@ -11,6 +13,7 @@ pub struct Context {
     pub disk: Disk,
     pub stop: Stop,
     pub console: Console,
+    pub keys: Keys,
     /// For sockets, signals and timers. Files and compression have plain threads.
     pub runtime: Runtime,
 }
@@ -18,6 +21,11 @@ pub struct Context {
 impl Context {
     pub fn new(disk: Disk, console: Console) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { disk, stop: Stop::default(), console, runtime })
+        Ok(Self { disk, stop: Stop::default(), console, keys: Keys::default(), runtime })
+    }
+
+    /// `search` names more places to look for the parts of a backup.
+    pub fn opener(&self, search: &[PathBuf], access: Access) -> Opener {
+        Opener::new(&self.disk, &self.stop, search, access).with_keys(&self.keys)
     }
 }

@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 use blockio::Disk;
 use nix::sys::stat::{Mode, umask};
+use store::Keys;
 
 use crate::args::{Arguments, Usage};
 use crate::context::Context;
@@ -86,7 +87,7 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
     };
     let console = Console::new(log, arguments.reporting, is_process && io::stderr().is_terminal());
     let disk = if arguments.command.spares_cache() { disk.considerate() } else { disk };
-    let context = match Context::new(disk, console) {
+    let mut context = match Context::new(disk, console) {
         Ok(context) => context,
         Err(error) => {
             eprintln!("pbackup: error: could not start: {error}");
@@ -96,7 +97,10 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
     if is_process && !arguments.command.is_run_by_server() {
         signals::watch(&context);
     }
-    let outcome = commands::run(&arguments.command, &context).map_err(|error| {
+    let loaded = Keys::load(&context.disk, &arguments.identity).map(|keys| context.keys = keys);
+    let outcome =
+        loaded.map_err(Into::into).and_then(|()| commands::run(&arguments.command, &context));
+    let outcome = outcome.map_err(|error| {
         if error.is::<Usage>() {
             return (Status::WrongUsage, error.to_string());
         }

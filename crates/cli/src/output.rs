@@ -37,16 +37,37 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(writing: &'a Writing, default: Format, context: &Context) -> Result<Self> {
+    /// For flags that [`Output::validate`] has accepted.
+    pub fn new(writing: &'a Writing, default: Format) -> Self {
         let format = writing.format.unwrap_or(default);
         let usual = if format == Format::Striped { Codec::Zstd } else { Codec::None };
-        let compression =
-            writing.compress.unwrap_or(Spec::new(if writing.gzip { Codec::Gzip } else { usual }));
+        let compression = match writing.compress {
+            // That is for the way here. It is unpacked, and stored in the same codec.
+            Some(spec) if spec.is_on_server() && format == Format::Plain => Spec::new(Codec::None),
+            Some(spec) if spec.is_on_server() => spec.on_client(),
+            spec => spec.unwrap_or(Spec::new(if writing.gzip { Codec::Gzip } else { usual })),
+        };
+        Self { writing, format, compression }
+    }
+
+    /// Refuses flags that do not go together, and says which have no effect.
+    pub fn validate(writing: &'a Writing, default: Format, context: &Context) -> Result<Self> {
+        let Self { format, compression, .. } = Self::new(writing, default);
         let (outputs, copies) = (writing.outputs.len(), writing.copies);
         let problem = match format {
             _ if outputs == 0 => Some("name the directory to write with -o".to_owned()),
             Format::Plain if compression.codec() != Codec::None => {
                 Some("the plain format cannot be compressed; add -F striped or -F tar".to_owned())
+            }
+            Format::Plain | Format::Tar
+                if writing.outputs.iter().any(|path| blockio::is_object(path)) =>
+            {
+                Some(format!(
+                    "only the striped format can lie in S3, not {format}; give a directory"
+                ))
+            }
+            Format::Plain | Format::Tar if !writing.encryption.recipients.is_empty() => {
+                Some(format!("only the striped format can be encrypted, not {format}"))
             }
             Format::Tar if compression.encoding().filter.is_some() => Some(
                 "no other program could read a tar archive with pages; use -F striped".to_owned(),
@@ -151,6 +172,7 @@ impl<'a> Output<'a> {
             id: tree.id.clone(),
             format: self.format,
             compression: self.compression,
+            recipients: self.writing.encryption.recipients.clone(),
             source: tree.source,
             permissions: tree.permissions,
             durability: self.writing.syncing.durability(),

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use blockio::{Crc, RateLimit, Stop, in_parallel};
+use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
@@ -148,6 +148,8 @@ pub struct Pipeline<'p, 'a> {
     shared: &'p Shared<'p>,
     /// Batches are numbered in the order in which they enter the queue.
     queue: Mutex<(Sender<(FrameNumber, Batch<'a>)>, u32)>,
+    /// For pieces that their feeder has to read.
+    pool: BufferPool,
 }
 
 /// Stores all that `produce` feeds. Returns the entries in the order of [`Entry::key`].
@@ -169,7 +171,11 @@ pub fn run<'a, T>(
             scope.spawn(move || setup.stop.guard(|| worker::work(shared, &receiver)));
         }
         drop(receiver);
-        let pipeline = Pipeline { shared: &shared, queue: Mutex::new((sender, 0)) };
+        let pipeline = Pipeline {
+            shared: &shared,
+            queue: Mutex::new((sender, 0)),
+            pool: BufferPool::new(store::PIECE_BYTES),
+        };
         setup.stop.guard(|| {
             let produced = produce(&pipeline)?;
             pipeline.wait_until_idle()?;

@@ -29,7 +29,7 @@ pub fn open(flags: &Repo, context: &Context) -> Result<Repository> {
     if flags.repo.is_empty() {
         bail!(Usage("name the repository with --repo, or in PBACKUP_REPO".into()));
     }
-    Ok(Repository::open(&context.disk, &flags.repo, &flags.without)?)
+    Ok(Repository::open(&context.disk, &flags.repo, &flags.without)?.with_keys(&context.keys))
 }
 
 impl Locked {
@@ -114,7 +114,7 @@ impl Inputs {
     }
 
     pub fn opener(&self, access: Access, context: &Context) -> Opener {
-        Opener::new(&context.disk, &context.stop, &self.search, access)
+        context.opener(&self.search, access)
     }
 
     /// The members of the repository, in which no output may lie.

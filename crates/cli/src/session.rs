@@ -7,17 +7,21 @@ use anyhow::{Context as _, Result};
 use blockio::Stopped;
 use nix::sys::termios::{self, LocalFlags, SetArg};
 use parking_lot::Mutex;
-use postgres::connection::{Connection, Row, Settings};
+use postgres::connection::{Connection, Event, Row, Settings};
 
 use crate::args::Connect;
 use crate::context::Context;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const WARNINGS_MAX: usize = 100;
 
 /// Dropping it ends the session, and with it the backup and the slot.
 pub struct Session<'a> {
     context: &'a Context,
     connection: Mutex<Option<Connection>>,
+    /// With the password that was typed, if one was.
+    settings: Settings,
+    warnings: Mutex<Vec<String>>,
 }
 
 impl<'a> Session<'a> {
@@ -37,7 +41,19 @@ impl<'a> Session<'a> {
             settings.set_password(password);
             result = wait(context, Connection::connect(&settings))?;
         }
-        Ok(Self { context, connection: Mutex::new(Some(result?)) })
+        Ok(Self {
+            context,
+            connection: Mutex::new(Some(result?)),
+            settings,
+            warnings: Mutex::default(),
+        })
+    }
+
+    /// A second session like this one.
+    pub fn another(&self) -> Result<Self> {
+        let (context, settings) = (self.context, self.settings.clone());
+        let connection = Mutex::new(Some(wait(context, Connection::connect(&settings))??));
+        Ok(Self { context, connection, settings, warnings: Mutex::default() })
     }
 
     pub fn major(&self) -> u32 {
@@ -46,13 +62,59 @@ impl<'a> Session<'a> {
 
     /// Any failure here drops the session's temporary slot.
     pub fn rows(&self, statements: &str) -> Result<Vec<Row>> {
+        Ok(self.with(async |connection| connection.query(statements).await)??)
+    }
+
+    fn with<T>(&self, work: impl AsyncFnOnce(&mut Connection) -> T) -> Result<T, Stopped> {
         let mut connection = self.connection.lock();
         let connection = connection.as_mut().expect("it is open");
-        let rows = wait(self.context, connection.query(statements))?;
+        let result = wait(self.context, work(connection));
         for notice in connection.take_notices() {
             self.context.console.warn(format!("the server says: {notice}"));
+            let mut warnings = self.warnings.lock();
+            warnings.truncate(WARNINGS_MAX - 1);
+            warnings.push(notice);
         }
-        Ok(rows?)
+        result
+    }
+
+    /// The first that the server has sent, and the last.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.lock().clone()
+    }
+
+    /// Starts a replication command.
+    pub fn command(&self, text: &str) -> Result<()> {
+        Ok(self.with(async |connection| connection.command(text).await)??)
+    }
+
+    pub fn event(&self) -> Result<Event> {
+        Ok(self.with(async |connection| connection.event().await)??)
+    }
+
+    /// Gives nothing if the server is silent for a moment.
+    pub fn poll_event(&self) -> Result<Option<Event>> {
+        let event = self.with(async |connection| {
+            tokio::time::timeout(POLL_INTERVAL, connection.event()).await
+        })?;
+        Ok(event.ok().transpose()?)
+    }
+
+    /// `None` ends our side of the copy.
+    pub fn send(&self, data: Option<&[u8]>) -> Result<()> {
+        Ok(self.with(async |connection| connection.send(data).await)??)
+    }
+
+    /// The rows up to the end of the answer.
+    pub fn rest(&self) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        loop {
+            match self.event()? {
+                Event::Row(row) => rows.push(row),
+                Event::Ready => return Ok(rows),
+                _ => {}
+            }
+        }
     }
 
     pub fn row(&self, statements: &str) -> Result<Row> {

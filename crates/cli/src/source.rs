@@ -7,16 +7,17 @@ mod incremental;
 mod online;
 mod pages;
 mod reader;
+mod remote;
 mod stopped;
 mod wal;
 mod walk;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::{Mode, if_exists};
 use postgres::control::ControlFile;
+use postgres::manifest::Manifest;
 use postgres::postmaster;
 use postgres::tablespace::Tablespace;
 use store::{ClusterFacts, Permissions, Place, SourceKind, repository};
@@ -25,6 +26,7 @@ pub use self::cluster::Cluster;
 pub use self::incremental::{Choice, Parent};
 use self::online::Server;
 pub use self::reader::Reader;
+pub use self::remote::Remote;
 use crate::args::Take;
 use crate::context::Context;
 use crate::pipeline::Pipeline;
@@ -49,11 +51,18 @@ pub struct Outcome {
     pub cluster: Option<ClusterFacts>,
     /// Absent for a full backup.
     pub choice: Option<Choice>,
+    /// What a person should know before relying on the backup.
+    pub alarms: Vec<String>,
+    /// What the source says that it sent.
+    pub sent: Option<Manifest>,
 }
 
 impl Source {
-    pub fn recognize(take: &Take, context: &Context) -> Result<Self> {
-        let (disk, given) = (&context.disk, &take.directory);
+    pub fn recognize(given: &Path, take: &Take, context: &Context) -> Result<Self> {
+        if blockio::is_object(given) {
+            bail!("{given:?} is no directory; `pbackup copy` reads a repository in S3");
+        }
+        let disk = &context.disk;
         let root = disk.canonicalize(given)?;
         if !disk.metadata(&root)?.is_dir() {
             bail!("the source {given:?} is not a directory");

@@ -111,6 +111,14 @@ impl Console {
         self.warnings.lock().needs_a_person = true;
     }
 
+    /// Makes `report` a failure if there are any. `place` follows their number in its message.
+    pub fn list_problems(&self, problems: Vec<String>, place: &str, report: &mut Report) {
+        problems.iter().for_each(|problem| self.line(&format!("problem: {problem}")));
+        let count = units::count(problems.len() as u64, "problem");
+        report.failure = (!problems.is_empty()).then(|| format!("found {count}{place}"));
+        report.extend(json!({"problems": problems}));
+    }
+
     /// Prints the result or the error.
     pub fn conclude(
         &self,

@@ -86,7 +86,7 @@ impl From<Codec> for Encoding {
     }
 }
 
-/// A codec with its settings: `[client-]CODEC[:LEVEL | :level=N,workers=N,long,pages]`.
+/// A codec with its settings: `[client-|server-]CODEC[:LEVEL | :level=N,workers=N,long,pages]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub(crate) codec: Codec,
@@ -94,6 +94,7 @@ pub struct Spec {
     pub(crate) workers: u32,
     pub(crate) long: bool,
     pub(crate) filter: Option<Filter>,
+    is_on_server: bool,
 }
 
 /// Why a text is no [`Spec`].
@@ -102,10 +103,6 @@ pub struct Spec {
 pub enum SpecError {
     #[error("unknown compression {0:?}; use none, zstd, lz4 or gzip, for example zstd:3")]
     Codec(String),
-    #[error(
-        "the server compresses only what it sends, and pbackup reads the files itself; leave out \"server-\""
-    )]
-    Server,
     #[error(
         "{codec} has no option {option:?}; zstd takes level=N, pages, workers=N and long; lz4 level=N and pages; gzip level=N"
     )]
@@ -119,7 +116,14 @@ pub enum SpecError {
 impl Spec {
     /// `codec` at its usual level.
     pub fn new(codec: Codec) -> Self {
-        Self { codec, level: codec.default_level(), workers: 0, long: false, filter: None }
+        Self {
+            codec,
+            level: codec.default_level(),
+            workers: 0,
+            long: false,
+            filter: None,
+            is_on_server: false,
+        }
     }
 
     /// The format of the result.
@@ -130,6 +134,24 @@ impl Spec {
     /// The codec and the filter.
     pub fn encoding(self) -> Encoding {
         Encoding { codec: self.codec, filter: self.filter }
+    }
+
+    /// Whether a remote server is to compress what it sends.
+    pub fn is_on_server(self) -> bool {
+        self.is_on_server
+    }
+
+    /// The same codec, level and filter, without what is meant for the server.
+    #[must_use]
+    pub fn on_client(self) -> Self {
+        Self { workers: 0, long: false, is_on_server: false, ..self }
+    }
+
+    /// As `COMPRESSION_DETAIL` takes it.
+    pub fn detail_for_server(self) -> String {
+        let workers =
+            if self.workers > 0 { format!(",workers={}", self.workers) } else { String::new() };
+        format!("level={}{workers}{}", self.level, if self.long { ",long" } else { "" })
     }
 
     /// Zero for a codec without levels.
@@ -181,16 +203,14 @@ impl FromStr for Spec {
 
     fn from_str(text: &str) -> Result<Self, SpecError> {
         let text = text.trim().to_ascii_lowercase();
-        if text.starts_with("server-") {
-            return Err(SpecError::Server);
-        }
         // As with pg_basebackup, a bare number is a gzip level, and zero is no compression.
         let text = match text.parse::<i32>() {
             Ok(0) => "none".into(),
             Ok(level) => format!("gzip:{level}"),
             Err(_) => text,
         };
-        let text = text.strip_prefix("client-").unwrap_or(&text);
+        let on_server = text.strip_prefix("server-");
+        let text = on_server.or(text.strip_prefix("client-")).unwrap_or(&text);
         let (name, detail) =
             text.split_once(':').map_or((text, None), |(n, d)| (n.trim(), Some(d.trim())));
         let codec = Codec::ALL.into_iter().find(|codec| codec.to_string() == name);
@@ -201,13 +221,14 @@ impl FromStr for Spec {
                 Err(_) => spec.set(option)?,
             }
         }
-        Ok(spec)
+        Ok(Self { is_on_server: on_server.is_some() && spec.codec != Codec::None, ..spec })
     }
 }
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { codec, level, workers, long, filter } = *self;
+        let Self { codec, level, workers, long, filter, is_on_server } = *self;
+        f.write_str(if is_on_server { "server-" } else { "" })?;
         let options = [
             (workers > 0).then(|| format!("workers={workers}")),
             long.then(|| "long".into()),
@@ -238,6 +259,7 @@ mod tests {
             ("zstd:level=1, workers=4,long", "zstd:level=1,workers=4,long"),
             ("zstd:long=off", "zstd:3"),
             ("lz4:9", "lz4"),
+            ("server-zstd:workers=2", "server-zstd:level=3,workers=2"),
             ("zstd:1,pages", "zstd:level=1,pages"),
             ("zstd:pages=off", "zstd:3"),
             ("lz4: Pages", "lz4:pages"),
@@ -262,7 +284,6 @@ mod tests {
             ("gzip:pages", "gzip has no option \"pages\""),
             ("none:1", "none has no option"),
             ("zstd:long=maybe", "on or off"),
-            ("server-zstd", "leave out \"server-\""),
         ] {
             let message = typed.parse::<Spec>().unwrap_err().to_string();
             assert!(message.contains(complaint), "{typed}: {message}");

@@ -2,11 +2,12 @@
 //!
 //! [`Settings`] gathers the command line, the service file, the environment and the password
 //! file. [`Connection`] runs simple queries, which yield [`Row`]s, and a [`Canceller`]
-//! interrupts them.
+//! interrupts them. The answer to a replication command comes as [`Event`]s.
 
 mod authentication;
 mod cancel;
 mod error;
+mod replication;
 mod row;
 mod settings;
 mod socket;
@@ -21,6 +22,7 @@ use postgres_protocol::message::{backend::Message, frontend};
 
 pub use cancel::Canceller;
 pub use error::Error;
+pub use replication::Event;
 pub use row::Row;
 pub use settings::{Defaults, Options, Settings, SettingsError};
 

@@ -28,9 +28,10 @@ pub use self::file::StoredFile;
 pub(crate) use self::file::Window;
 use self::framed::Volumes;
 pub use self::overview::Overview;
+pub(crate) use self::overview::{read_catalog, require_digest};
 use crate::hashes::{PACK_BYTES_MAX, pack_path};
 use crate::{
-    Area, BlockHash, Entry, Error, Format, FrameNumber, HashRange, Origin, Record, Result,
+    Area, BlockHash, Entry, Error, Format, FrameNumber, HashRange, Keys, Origin, Record, Result,
     StoredPiece,
 };
 
@@ -55,6 +56,7 @@ pub struct Opener {
     stop: Stop,
     search: Vec<PathBuf>,
     access: Access,
+    keys: Keys,
     pub(crate) cache: Arc<FrameCache>,
 }
 
@@ -152,7 +154,24 @@ impl Opener {
             stop: stop.clone(),
             search: search.to_vec(),
             access,
+            keys: Keys::default(),
             cache: Arc::default(),
+        }
+    }
+
+    /// The same, able to read what is encrypted to `keys`.
+    #[must_use]
+    pub fn with_keys(self, keys: &Keys) -> Self {
+        Self { keys: keys.clone(), ..self }
+    }
+
+    /// Opens a backup to build on. Without its key, it has its list of files and no [`Cluster`].
+    pub fn open_as_parent(&self, path: &Path) -> Result<Backup> {
+        match self.open(path) {
+            Err(error @ (Error::NoKey(_) | Error::WrongKey(_))) => {
+                self.open_remains(path)?.ok_or(error)
+            }
+            result => result,
         }
     }
 
@@ -169,6 +188,7 @@ impl Opener {
     /// Opens the backup that `path` is a destination of.
     pub fn open(&self, path: &Path) -> Result<Backup> {
         let mut backup = self.list(path)?;
+        backup.require_key()?;
         backup.identity = Some(cluster::identify(&backup)?);
         cluster::require_wal(&mut backup);
         backup.unverified_bytes = AtomicU64::new(0);
@@ -214,6 +234,12 @@ impl Backup {
     /// The directory by which it was opened.
     pub fn path(&self) -> &Path {
         &self.overview.path
+    }
+
+    /// Fails if it is encrypted, and its opener lacks the key.
+    pub fn require_key(&self) -> Result<()> {
+        let recipients = self.record().map_or(&[][..], |record| &record.recipients);
+        self.opener.keys.require_one_of(recipients, self.path())
     }
 
     /// Its container.

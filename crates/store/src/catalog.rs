@@ -57,13 +57,41 @@ pub struct Frame {
 pub struct Volume {
     pub name: String,
     pub destination: usize,
+    /// Present if the file is encrypted. The frames are then those of its content.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<Whole>,
     #[serde(skip)]
     pub frames: Vec<Frame>,
 }
 
+/// The length and the checksum of a file as it is stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Whole {
+    pub bytes: u64,
+    pub crc: Crc,
+}
+
+impl Whole {
+    /// With `bytes` more, whose checksum is `crc`.
+    pub fn followed_by(self, bytes: u64, crc: Crc) -> Self {
+        Self { bytes: self.bytes + bytes, crc: self.crc.followed_by(crc, bytes) }
+    }
+}
+
 impl Volume {
+    /// Of the file.
     pub fn bytes(&self) -> u64 {
+        self.encrypted.map_or_else(|| self.content_bytes(), |whole| whole.bytes)
+    }
+
+    pub fn content_bytes(&self) -> u64 {
         self.frames.iter().map(|frame| u64::from(frame.bytes)).sum()
+    }
+
+    /// What the file can be checked against without a key.
+    pub fn whole(&self) -> Whole {
+        let join = |whole: Whole, frame: &Frame| whole.followed_by(frame.bytes.into(), frame.crc);
+        self.encrypted.unwrap_or_else(|| self.frames.iter().fold(Whole::default(), join))
     }
 }
 

@@ -155,7 +155,7 @@ impl Backup {
     fn original_path(&self, item: &Item) -> Option<PathBuf> {
         let info = item.entry.file().filter(|_| item.entry.area == Area::Data)?;
         // An ordinary directory has no reserved names.
-        match self.cluster() {
+        match self.origin().cluster {
             Some(_) => incremental::original_path(&item.entry.path),
             None => info.restored_size.map(|_| item.entry.path.clone()),
         }

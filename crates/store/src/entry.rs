@@ -1,10 +1,8 @@
 //! The logical tree that every format holds.
 
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use blockio::Mode;
+use blockio::{Metadata, Mode};
 use serde::{Deserialize, Serialize};
 
 /// One directory, link or file.

@@ -63,6 +63,16 @@ pub enum Error {
         "cannot tell whether the backup in {path:?} is complete: it has no pbackup.json here, and its destinations {missing:?} were not found; mount them, or name their place with --search"
     )]
     StateUnknown { path: PathBuf, missing: Vec<PathBuf> },
+    #[error("{0:?} is encrypted; give the file with its secret key with --identity")]
+    NoKey(PathBuf),
+    #[error(
+        "{0:?} is encrypted to another key than --identity has; `pbackup info` shows a backup's public keys"
+    )]
+    WrongKey(PathBuf),
+    #[error(
+        "{0:?} is no file of secret keys; give one that age-keygen wrote, without a passphrase"
+    )]
+    NotKeys(PathBuf),
     #[error("{path:?} needs a newer pbackup: {what}")]
     TooNew { path: PathBuf, what: String },
     #[error(

@@ -39,11 +39,12 @@ impl fmt::Display for Format {
 }
 
 /// Volumes are numbered over all destinations, so their names never clash.
-pub fn volume_name(number: usize, encoding: Encoding) -> String {
+pub fn volume_name(number: usize, encoding: Encoding, is_encrypted: bool) -> String {
+    let last = if is_encrypted { crate::encryption::SUFFIX } else { "" };
     match encoding.filter {
-        None => format!("volume-{number:04}.tar{}", encoding.codec.suffix()),
+        None => format!("volume-{number:04}.tar{}{last}", encoding.codec.suffix()),
         // No other program can read it, so it does not look as if one could.
-        Some(_) => format!("volume-{number:04}.pbv"),
+        Some(_) => format!("volume-{number:04}.pbv{last}"),
     }
 }
 

@@ -1,9 +1,8 @@
 //! Output directories: refused before anything is written, and cleaned up unless committed.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use blockio::{Disk, File, Mode, SyncQueue, if_exists};
+use blockio::{Disk, Lock, Mode, SyncQueue, if_exists, is_object};
 
 use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, RECORD};
 use crate::{Error, Result};
@@ -45,7 +44,7 @@ impl Outputs {
                 return Err(Error::OutputsOverlap(outputs[at].clone(), output.clone()));
             }
             // Identities see through bind mounts, which paths do not.
-            for ancestor in path.ancestors() {
+            for ancestor in ancestors(&path) {
                 let id = identity(disk, ancestor)?;
                 if let Some((_, input)) =
                     input_ids.iter().find(|(input_id, _)| Some(*input_id) == id)
@@ -81,7 +80,7 @@ impl Outputs {
         let (mut roomy, mut full) = (Vec::new(), Vec::new());
         for path in &self.paths {
             let mut free_bytes = None;
-            for ancestor in path.ancestors() {
+            for ancestor in ancestors(path) {
                 free_bytes = if_exists(self.disk.free_bytes(ancestor))?;
                 if free_bytes.is_some() {
                     break;
@@ -137,7 +136,7 @@ pub(crate) struct Claim {
     disk: Disk,
     /// Directories that we made, parents first.
     created: Vec<PathBuf>,
-    held: Vec<File>,
+    held: Vec<Lock>,
 }
 
 impl Claim {
@@ -157,7 +156,7 @@ impl Claim {
 
     /// Fails unless the paths still lead to our directories. A mount can go, or a name be rotated.
     pub fn confirm(&self) -> Result<()> {
-        for directory in &self.held {
+        for directory in self.held.iter().map(Lock::file) {
             if !self.is_in_place(directory)? {
                 return Err(Error::OutputChanged(directory.path().to_owned()));
             }
@@ -179,14 +178,14 @@ impl Claim {
         self.confirm()
     }
 
-    fn is_in_place(&self, directory: &File) -> Result<bool> {
+    fn is_in_place(&self, directory: &blockio::File) -> Result<bool> {
         let held = directory.metadata()?;
         Ok(identity(&self.disk, directory.path())? == Some((held.dev(), held.ino())))
     }
 
     /// Gives one directory up, and removes what is ours of it.
     pub fn release(&mut self, path: &Path) {
-        let held = self.held.extract_if(.., |directory| directory.path() == path).collect();
+        let held = self.held.extract_if(.., |held| held.file().path() == path).collect();
         drop(Self { disk: self.disk.clone(), created: Vec::new(), held });
     }
 
@@ -203,8 +202,12 @@ impl Drop for Claim {
     /// Goes on after errors, and starts with what makes a directory look complete or start.
     fn drop(&mut self) {
         // What a path leads to now may be somebody else's.
-        let ours: Vec<_> =
-            self.held.iter().filter(|held| self.is_in_place(held).unwrap_or(false)).collect();
+        let ours: Vec<_> = self
+            .held
+            .iter()
+            .map(Lock::file)
+            .filter(|held| self.is_in_place(held).unwrap_or(false))
+            .collect();
         for name in [RECORD, MANIFEST, postgres::control::PATH] {
             for directory in &ours {
                 let path = directory.path().join(name);
@@ -231,7 +234,7 @@ impl Drop for Claim {
 
 fn require_outside(disk: &Disk, id: (u64, u64), output: &Path, inputs: &[PathBuf]) -> Result<()> {
     for input in inputs {
-        for ancestor in resolve(disk, input)?.ancestors() {
+        for ancestor in ancestors(&resolve(disk, input)?) {
             if identity(disk, ancestor)? == Some(id) {
                 return Err(Error::InputInsideOutput {
                     output: output.to_owned(),
@@ -251,12 +254,20 @@ pub(crate) fn require_empty(disk: &Disk, path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// `path` first, up to the root or the bucket.
+fn ancestors(path: &Path) -> impl Iterator<Item = &Path> {
+    path.ancestors().filter(move |ancestor| is_object(ancestor) == is_object(path))
+}
+
 fn identity(disk: &Disk, path: &Path) -> Result<Option<(u64, u64)>> {
     Ok(if_exists(disk.metadata(path))?.map(|metadata| (metadata.dev(), metadata.ino())))
 }
 
 /// The absolute path without links that `path` will have once it is created.
 pub(crate) fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
+    if is_object(path) {
+        return Ok(disk.canonicalize(path)?);
+    }
     let mut resolved =
         if path.is_absolute() { PathBuf::new() } else { disk.canonicalize(".".as_ref())? };
     for component in path.components() {

@@ -91,6 +91,9 @@ pub struct Record {
     pub(crate) filter: Option<Filter>,
     /// The codec with its settings, for people.
     pub compression: String,
+    /// The public keys that its volumes are encrypted to, if any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recipients: Vec<String>,
     /// On how many destinations each piece lies.
     pub copies: usize,
     /// What was backed up, and when.
@@ -212,6 +215,9 @@ pub struct ClusterFacts {
     pub wal_ranges: Vec<WalRange>,
     /// Whether that WAL is in the backup.
     pub wal_included: bool,
+    /// Whether pages have checksums, so that this is known without a key.
+    #[serde(default)]
+    pub data_checksums: Option<bool>,
     /// Source pages that failed their checksum.
     pub damaged_pages: u64,
     /// `pg_control` holds its own CRC, which makes the CRC of the whole file a constant.

@@ -10,6 +10,7 @@
 //! [`Coverage`] says how far the archive takes each backup, and [`Rules`] what may go.
 
 mod archive;
+mod copy;
 mod coverage;
 mod error;
 mod inventory;
@@ -17,21 +18,21 @@ mod marker;
 mod retention;
 mod stored_wal;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, Lock, Mode, Sharing, if_exists};
 
 pub use self::archive::{Archive, Pushed};
+pub use self::copy::Copier;
 pub use self::coverage::{Coverage, Reach};
 pub use self::error::RepositoryError;
 pub use self::inventory::{Held, Inventory, Unfinished};
 pub use self::marker::Source;
 use self::marker::{MARKER, Marker};
 pub use self::retention::{Expiry, Rules};
-pub use self::stored_wal::{Fingerprint, StoredWal};
+pub use self::stored_wal::{Facts, Fingerprint, Packing, StoredWal};
 use crate::outputs::resolve;
-use crate::{BackupId, Permissions, Result};
+use crate::{BackupId, Keys, Permissions, Result};
 
 const BACKUPS: &str = "backups";
 const WAL: &str = "wal";
@@ -77,6 +78,7 @@ pub struct Repository {
     marker: Marker,
     members: Vec<Member>,
     permissions: Permissions,
+    keys: Keys,
 }
 
 impl Repository {
@@ -94,7 +96,19 @@ impl Repository {
         }
         let first = members.iter().find(|member| member.presence == Presence::Present);
         let mode = Mode(disk.metadata(&first.expect("one had the marker").path)?.mode());
-        Ok(Self { disk: disk.clone(), marker, members, permissions: Permissions::of_cluster(mode) })
+        Ok(Self {
+            disk: disk.clone(),
+            marker,
+            members,
+            permissions: Permissions::of_cluster(mode),
+            keys: Keys::default(),
+        })
+    }
+
+    /// The same, able to read WAL that is encrypted to `keys`.
+    #[must_use]
+    pub fn with_keys(self, keys: &Keys) -> Self {
+        Self { keys: keys.clone(), ..self }
     }
 
     /// Whether `directory` is a member of some repository.

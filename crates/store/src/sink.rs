@@ -36,7 +36,7 @@ pub use self::delta::{Delta, marked_cluster};
 pub use self::share::Traffic;
 use crate::{
     BackupId, Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs,
-    Permissions, Record, Result, SourceKind,
+    Permissions, Recipient, Record, Result, SourceKind,
 };
 
 /// A range of a file, or a whole entry without content.
@@ -200,6 +200,8 @@ pub struct Settings {
     pub format: Format,
     /// The codec; none for plain.
     pub compression: Spec,
+    /// Whom the volumes of a striped backup are encrypted to, if anybody.
+    pub recipients: Vec<Recipient>,
     /// What the tree is of. An ordinary directory in the plain format is the bare tree.
     pub source: SourceKind,
     /// Who may read the output.

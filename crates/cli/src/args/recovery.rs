@@ -9,7 +9,7 @@ use postgres::checksum::Algorithm;
 use postgres::tablespace::Mapping;
 use postgres::{Lsn, Timeline};
 
-use super::{Combine, CopyMethod, Jobs, Repo, Search, Syncing, Writing, values};
+use super::{Combine, CopyMethod, Encryption, Jobs, Repo, Search, Syncing, Writing, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -214,6 +214,7 @@ impl Writing {
             gzip: false,
             mappings,
             copies: 1,
+            encryption: Encryption::default(),
             writers: None,
             manifest_checksums: Algorithm::None,
             syncing,

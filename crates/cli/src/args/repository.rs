@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args};
 use compress::Spec;
 use postgres::wal::FileName;
 
-use super::{Connect, Jobs, values};
+use super::{Connect, Encryption, Jobs, values};
 
 #[derive(Args, Clone, Default)]
 #[group(id = "repository")]
@@ -98,6 +98,8 @@ pub struct WalPush {
     /// none, zstd, lz4 or gzip, with :LEVEL
     #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
     pub compress: Spec,
+    #[command(flatten)]
+    pub encryption: Encryption,
     /// Also archive up to this many later segments that are ready
     #[arg(long, value_name = "N", default_value = "16", value_parser = values::count_or_zero::<1024>)]
     pub ahead: usize,
@@ -124,6 +126,29 @@ pub struct WalGet {
     /// Be the process that fetches them, into PATH
     #[arg(long, hide = true)]
     pub fill_spool: bool,
+    #[command(flatten)]
+    pub jobs: Jobs,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup init s3://offsite/pg
+  pbackup copy --repo /mnt/a/pg --to s3://offsite/pg
+  pbackup copy latest --repo s3://offsite/pg --to /mnt/new/pg")]
+pub struct Copy {
+    /// The ids of the backups to copy with their ancestors, or latest [default: all]
+    #[arg(value_name = "BACKUP")]
+    pub backups: Vec<String>,
+    #[command(flatten)]
+    pub repo: Repo,
+    /// The repository to add them to (repeats for members that have moved)
+    #[arg(long, value_name = "REPO", required = true)]
+    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    pub to: Vec<PathBuf>,
+    /// Say what would be copied, and copy nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub jobs: Jobs,
 }

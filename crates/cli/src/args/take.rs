@@ -15,14 +15,18 @@ Examples:
   pbackup take $PGDATA -o /mnt/a/mon -o /mnt/b/mon
   pbackup take $PGDATA -i /mnt/a/mon -o /mnt/a/tue -o /mnt/b/tue
   pbackup take $PGDATA --repo /mnt/a/pg -i latest --full-every 7d
+  pbackup take -h db -U replicator -o s3://backups/mon --encrypt-to age1…
   pbackup take $PGDATA -F plain -o replica";
 
 #[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
 pub struct Take {
-    /// The data directory, or any other directory
-    #[arg(value_name = "DIR")]
-    pub directory: PathBuf,
+    /// The data directory, or any other directory; without it, the server that -h or -d names
+    #[arg(value_name = "DIR", required_unless_present_any = ["dbname", "host", "port", "username"])]
+    pub directory: Option<PathBuf>,
+    /// Whether the parent was our choice, so that a full backup will do if it is of no use.
+    #[arg(skip)]
+    pub may_be_full: bool,
     #[command(flatten)]
     pub writing: Writing,
     #[command(flatten)]

@@ -1,14 +1,16 @@
 //! Reading the values of flags.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
 use globset::{Glob, GlobBuilder};
 use jiff::Timestamp;
 use postgres::Timeline;
-use store::Format;
+use store::{Format, Recipient};
 
 use super::TargetTimeline;
 
@@ -37,6 +39,29 @@ pub fn time(text: &str) -> Result<Timestamp, &'static str> {
     let text = text.replace(" +", "+").replace(" -", "-").replace(" Z", "Z");
     let time = text.parse::<Timestamp>().ok().filter(|time| time.as_second() > 0);
     time.ok_or("give a date, a time and its UTC offset: '2026-12-24 18:00+01', or '2026-12-24 17:00:00 UTC'")
+}
+
+/// Unlike clap's own errors, this one does not repeat the value, which may be a secret key.
+#[derive(Clone)]
+pub struct Recipients;
+
+impl TypedValueParser for Recipients {
+    type Value = Recipient;
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &OsStr,
+    ) -> Result<Recipient, clap::Error> {
+        let refuse = |why| {
+            clap::Error::raw(
+                ErrorKind::InvalidValue,
+                format!("invalid value for --encrypt-to: {why}\n"),
+            )
+        };
+        text.to_string_lossy().parse().map_err(refuse)
+    }
 }
 
 pub fn timeline(text: &str) -> Result<TargetTimeline, &'static str> {
@@ -92,8 +117,9 @@ pub fn output(text: OsString) -> Result<PathBuf, &'static str> {
     match text.as_encoded_bytes() {
         b"" => Err("give a directory"),
         b"-" => Err("pbackup does not write to standard output; give a directory"),
+        _ if blockio::is_object(text.as_ref()) => Ok(text.into()),
         bytes if bytes.windows(3).any(|three| three == b"://") => {
-            Err("that is a URL; give a directory")
+            Err("give a directory, or s3://BUCKET/PREFIX")
         }
         _ => Ok(text.into()),
     }

@@ -62,15 +62,11 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
     if coverage.as_ref().is_some_and(|coverage| coverage.segment_count() == 0) {
         context.console.warn("the repository has no WAL, so a backup restores only to its own end; set archive_command");
     }
-    found.iter().for_each(|problem| context.console.line(&format!("problem: {problem}")));
     if found.is_empty() {
         report.text.insert_str(0, "The repository is in order.\n");
-    } else {
-        report.failure = Some(format!("found {}", units::count(found.len() as u64, "problem")));
     }
-    report.extend(
-        json!({"problems": found, "newest": newest.map(|held| held.id()), "age_seconds": age}),
-    );
+    context.console.list_problems(found, "", &mut report);
+    report.extend(json!({"newest": newest.map(|held| held.id()), "age_seconds": age}));
     Ok(report)
 }
 

@@ -28,7 +28,7 @@ use crate::ui::{Report, units};
 
 pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    check_flags(combine, Output::new(&combine.writing, Format::Plain, context)?.format)?;
+    check_flags(combine, Output::validate(&combine.writing, Format::Plain, context)?.format)?;
     let inputs = Inputs::find(&combine.backups, &combine.repo, &combine.search, context)?;
     let chain = open(&inputs, combine, context)?;
     write(&chain, &inputs, combine, Edits::default(), context, began)
@@ -58,7 +58,7 @@ pub fn write(
     context: &Context,
     began: Instant,
 ) -> Result<Report> {
-    let output = &Output::new(&combine.writing, Format::Plain, context)?;
+    let output = &Output::new(&combine.writing, Format::Plain);
     let delta = edits
         .is_delta
         .then(|| chain.newest().cluster().map(|cluster| cluster.control.system_identifier));
@@ -123,6 +123,9 @@ pub fn write(
 
 fn check_flags(combine: &Combine, format: Format) -> Result<(), Usage> {
     let problem = match combine.method() {
+        _ if combine.writing.compress.is_some_and(|spec| spec.is_on_server()) => {
+            "no server takes part; leave out \"server-\""
+        }
         _ if format == Format::Plain => return Ok(()),
         _ if combine.no_manifest => {
             "--no-manifest needs -F plain: the other formats cannot be read without it"

@@ -93,8 +93,7 @@ fn live_histories(since: Timestamp, inventory: &Inventory, coverage: &Coverage) 
         let is_own = |held: &&Held| held.cluster().is_some_and(|facts| facts.timeline == timeline);
         let backup_times: Vec<_> =
             inventory.backups.iter().filter(is_own).map(Held::finished).collect();
-        let last_archived =
-            coverage.last_of(timeline).map(|(_, time)| time.unwrap_or(Timestamp::MAX));
+        let last_archived = coverage.last_of(timeline).map(|(_, time)| time);
         if !successor_is_old || backup_times.iter().chain(&last_archived).any(|time| *time >= since)
         {
             live.push(history.clone());

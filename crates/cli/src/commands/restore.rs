@@ -27,6 +27,9 @@ use crate::ui::{Report, units};
 
 pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     let (began, recovery) = (Instant::now(), &restore.recovery);
+    if blockio::is_object(&restore.output) {
+        bail!(Usage("a server cannot run on S3; give a directory with -o".into()));
+    }
     let (inputs, course) = choose(restore, context)?;
     let mut combine = restore.as_combine(Vec::new());
     combine.temp_dir.clone_from(&restore.temp_dir);
@@ -35,8 +38,14 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     let (mut edits, mut rows) = (Edits::default(), Report::default());
     if chain.newest().cluster().is_some() {
         combine.writing.mappings = mappings(restore, &chain, course.as_ref())?;
-        let recipe = Recipe::new(recovery, chain.newest(), course.as_ref(), repository)?;
+        let recipe =
+            Recipe::new(recovery, chain.newest(), course.as_ref(), repository, &context.keys)?;
         edits = recipe.edits(chain.newest(), context)?;
+        if repository.is_some_and(|repository| repository.present().any(blockio::is_object)) {
+            context.console.notice(
+                "the server fetches WAL from S3, so start it with the same AWS_* variables",
+            );
+        }
         recipe.describe(&mut rows);
         course.iter().for_each(|course| course.describe(&mut rows));
     } else if recovery.target().is_some() || recovery.standby || !recovery.settings.is_empty() {

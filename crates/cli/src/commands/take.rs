@@ -2,139 +2,225 @@
 
 mod placing;
 
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::RateLimit;
 use jiff::Timestamp;
+use postgres::checksum::Checksum;
+use postgres::manifest::Manifest;
+use postgres::tablespace::Tablespace;
 use serde_json::json;
-use store::sink::Contents;
-use store::{BackupId, Format, Origin, Record, SourceKind};
+use store::sink::{Contents, Sink, Stored};
+use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, repository};
 
 use crate::args::{Checkpoint, Take, Usage};
 use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
-use crate::pipeline::{self, Setup};
-use crate::source::{Choice, Parent, Reader, Source};
+use crate::pipeline::{self, Pipeline, Setup};
+use crate::repo::Locked;
+use crate::source::{Choice, Outcome, Parent, Reader, Remote, Source};
 use crate::ui::Report;
 
-pub fn run(take: &Take, context: &Context) -> Result<Report> {
-    let (began, id) = (Instant::now(), BackupId::generate());
-    if placing::is_for_repository(take)? {
-        let source = Source::recognize(take, context)?;
-        let (take, _locked) = placing::in_repository(take, &id, &source, context)?;
-        return write(
-            &take,
-            &Output::new(&take.writing, Format::Striped, context)?,
-            &source,
-            id,
-            began,
-            context,
-        );
-    }
-    let output = Output::new(&take.writing, Format::Striped, context)?;
-    write(take, &output, &Source::recognize(take, context)?, id, began, context)
+/// A command whose outputs and parent are settled.
+struct Taking<'a> {
+    take: Take,
+    id: BackupId,
+    parent: Option<Parent>,
+    /// The directories of the parent's chain.
+    inputs: Vec<PathBuf>,
+    began: Instant,
+    started: Timestamp,
+    context: &'a Context,
+    _locked: Option<Locked>,
 }
 
-fn write(
-    take: &Take,
-    output: &Output<'_>,
-    source: &Source,
-    id: BackupId,
-    began: Instant,
-    context: &Context,
-) -> Result<Report> {
-    let started = Timestamp::now();
-    if !source.is_cluster() && output.format != Format::Striped {
-        bail!(Usage(format!(
-            "{:?} is read as an ordinary directory, which only the striped format holds; leave out -F",
-            take.directory
-        )));
-    }
-    if output.format != Format::Plain && !take.writing.mappings.is_empty() {
+pub fn run(take: &Take, context: &Context) -> Result<Report> {
+    let (began, is_for_repository) = (Instant::now(), placing::is_for_repository(take)?);
+    let settle = |source: &repository::Source, root: Option<&Path>| {
+        let id = BackupId::generate();
+        let placed =
+            is_for_repository.then(|| placing::in_repository(take, &id, source, root, context));
+        let (take, locked) =
+            placed.transpose()?.map_or((take.clone(), None), |(take, locked)| (take, Some(locked)));
+        Output::validate(&take.writing, Format::Striped, context)?;
+        let parent = take
+            .incremental
+            .as_ref()
+            .map(|path| Parent::open(path, source, &take, context))
+            .transpose()?;
+        let inputs = parent.iter().flat_map(|parent| parent.survey(context)).collect();
+        anyhow::Ok(Taking {
+            take,
+            id,
+            parent,
+            inputs,
+            began,
+            started: Timestamp::now(),
+            context,
+            _locked: locked,
+        })
+    };
+    if take.writing.format != Some(Format::Plain) && !take.writing.mappings.is_empty() {
         context
             .console
             .notice("-T applies only to -F plain; give it to `pbackup combine` when you restore");
     }
-    let parent = take
-        .incremental
-        .as_ref()
-        .map(|path| Parent::open(path, source, take, context))
-        .transpose()?;
-    let tablespaces = source.tablespaces(context)?;
-    let mut inputs = source.directories(&tablespaces);
-    inputs.extend(parent.iter().flat_map(|parent| parent.survey(context)));
-
-    let ready = source.prepare(take, context)?;
-    let (kind, permissions, jobs) = (ready.kind(), source.permissions(context)?, take.jobs.count());
-    let (tablespaces, inputs) = (&tablespaces[..], &inputs[..]);
-    let tree = Tree {
-        id,
-        source: kind,
-        permissions,
-        tablespaces,
-        inputs,
-        jobs,
-        manifest: true,
-        copies_in_kernel: false,
-        delta: None,
+    let Some(directory) = &take.directory else {
+        let remote = Remote::connect(take, context)?;
+        return settle(&remote.identity(), None)?.remote(&remote);
     };
-    let sink = output.create(&tree, context)?;
-    let reader = Reader::new(source, kind, output.format, take, context)?;
-
-    let (written, choice, timings) = context.console.track(|progress| {
-        let algorithm = take.writing.manifest_checksums;
-        let setup = Setup { sink: &*sink, stop: &context.stop, progress, jobs, algorithm };
-        let (mut entries, outcome, timings) =
-            pipeline::run(setup, |pipeline| ready.read(&reader, parent.as_ref(), pipeline))?;
-        if output.format == Format::Plain {
-            entries.iter_mut().for_each(|stored| output.relocate(&mut stored.cataloged.entry));
-        }
-        let origin = Origin {
-            kind,
-            path: source.root.clone(),
-            label: take.label.clone(),
-            started: Some(started),
-            finished: Some(Timestamp::now()),
-            permissions,
-            cluster: outcome.cluster,
-            parent: parent.as_ref().zip(outcome.choice.as_ref()).map(|(parent, choice)| {
-                store::Parent {
-                    state_id: parent.state_id(),
-                    path: parent.path.clone(),
-                    changes: choice.method,
-                }
-            }),
-            alarms: reader.alarms(),
-        };
-        context.console.step("making the backup durable");
-        anyhow::Ok((
-            sink.commit(Contents { entries, origin, state_id: None })?,
-            outcome.choice,
-            timings,
-        ))
-    })?;
-    output::warn_of_full_destinations(&written, context);
-    let record = written.record.expect("a backup has a record");
-    let activity = activity(&record, take, &reader);
-    let mut report = report(&record, choice, began);
-    let circumstances = output.circumstances(&tree, &record.destinations, activity);
-    bottleneck::describe(timings, began, circumstances, &mut report);
-    Ok(report)
+    if take.writing.compress.is_some_and(|spec| spec.is_on_server()) {
+        bail!(Usage("the server compresses only what it sends, and pbackup reads DIR itself; leave out \"server-\"".into()));
+    }
+    let source = Source::recognize(directory, take, context)?;
+    if !source.is_cluster() && take.writing.format.is_some_and(|format| format != Format::Striped) {
+        bail!(Usage(format!(
+            "{directory:?} is read as an ordinary directory, which only the striped format holds; leave out -F"
+        )));
+    }
+    settle(&source.identity(), Some(&source.root))?.local(&source)
 }
 
-fn activity(record: &Record, take: &Take, reader: &Reader<'_>) -> Activity {
+impl Taking<'_> {
+    fn local(&self, source: &Source) -> Result<Report> {
+        let (take, context, output) = (&self.take, self.context, self.output());
+        let tablespaces = source.tablespaces(context)?;
+        let inputs = [source.directories(&tablespaces), self.inputs.clone()].concat();
+        let ready = source.prepare(take, context)?;
+        let tree = self.tree(ready.kind(), source.permissions(context)?, &tablespaces, &inputs);
+        let sink = output.create(&tree, context)?;
+        let reader = Reader::new(source, tree.source, output.format, take, context)?;
+        self.store(sink, &tree, &source.root, reader.limit.as_ref(), |pipeline| {
+            ready.read(&reader, self.parent.as_ref(), pipeline)
+        })
+    }
+
+    fn remote(&self, remote: &Remote<'_>) -> Result<Report> {
+        let (take, context, output) = (&self.take, self.context, self.output());
+        // Before the checkpoint, although only the server's answer names the tablespaces.
+        store::Outputs::check(&context.disk, &take.writing.outputs, &self.inputs)?;
+        let begun = remote.begin(take, self.parent.as_ref())?;
+        let tree = self.tree(remote.kind, remote.permissions, &begun.tablespaces, &self.inputs);
+        let sink = output.create(&tree, context)?;
+        self.store(sink, &tree, remote.address.as_ref(), remote.limit.as_ref(), |pipeline| {
+            remote.read(&begun, take, output.format, pipeline)
+        })
+    }
+
+    fn output(&self) -> Output<'_> {
+        Output::new(&self.take.writing, Format::Striped)
+    }
+
+    fn tree<'t>(
+        &self,
+        source: SourceKind,
+        permissions: Permissions,
+        tablespaces: &'t [Tablespace],
+        inputs: &'t [PathBuf],
+    ) -> Tree<'t> {
+        let (id, jobs) = (self.id.clone(), self.take.jobs.count());
+        Tree {
+            id,
+            source,
+            permissions,
+            tablespaces,
+            inputs,
+            jobs,
+            manifest: true,
+            copies_in_kernel: false,
+            delta: None,
+        }
+    }
+
+    /// Commits what `read` feeds from the source at `path`.
+    fn store<'j>(
+        &self,
+        sink: Box<dyn Sink>,
+        tree: &Tree<'_>,
+        path: &Path,
+        limit: Option<&RateLimit>,
+        read: impl FnOnce(&Pipeline<'_, 'j>) -> Result<Outcome>,
+    ) -> Result<Report> {
+        let (take, context, output) = (&self.take, self.context, self.output());
+        let (written, choice, timings) = context.console.track(|progress| {
+            let algorithm = take.writing.manifest_checksums;
+            let setup =
+                Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
+            let (mut entries, Outcome { cluster, choice, alarms, sent }, timings) =
+                pipeline::run(setup, read)?;
+            sent.map_or(Ok(()), |sent| require_received(&sent, &entries))?;
+            if output.format == Format::Plain {
+                entries.iter_mut().for_each(|stored| output.relocate(&mut stored.cataloged.entry));
+            }
+            let origin = Origin {
+                kind: tree.source,
+                path: path.to_owned(),
+                label: take.label.clone(),
+                started: Some(self.started),
+                finished: Some(Timestamp::now()),
+                permissions: tree.permissions,
+                cluster,
+                parent: self.parent.as_ref().zip(choice.as_ref()).map(|(parent, choice)| {
+                    store::Parent {
+                        state_id: parent.state_id(),
+                        path: parent.path.clone(),
+                        changes: choice.method,
+                    }
+                }),
+                alarms,
+            };
+            context.console.step("making the backup durable");
+            anyhow::Ok((
+                sink.commit(Contents { entries, origin, state_id: None })?,
+                choice,
+                timings,
+            ))
+        })?;
+        output::warn_of_full_destinations(&written, context);
+        let record = written.record.expect("a backup has a record");
+        let mut report = report(&record, choice, self.began);
+        let circumstances =
+            output.circumstances(tree, &record.destinations, activity(&record, take, limit));
+        bottleneck::describe(timings, self.began, circumstances, &mut report);
+        Ok(report)
+    }
+}
+
+/// The server's own checksums cover the way from its disk to our workers.
+fn require_received(sent: &Manifest, entries: &[Stored]) -> Result<()> {
+    for file in &sent.files {
+        let at = entries
+            .binary_search_by(|stored| stored.cataloged.entry.key().cmp(&(Area::Data, &file.path)));
+        let received = at.ok().map(|at| &entries[at].cataloged);
+        let found = received.map(|received| {
+            (received.entry.size(), received.crc.map(|crc| Checksum::Crc32c(crc.0)))
+        });
+        if found != Some((file.size, file.checksum.clone())) {
+            bail!(
+                "{:?} did not arrive as the server's manifest describes it; check the network, and take the backup again",
+                file.path
+            );
+        }
+    }
+    Ok(())
+}
+
+fn activity(record: &Record, take: &Take, limit: Option<&RateLimit>) -> Activity {
     let Origin { kind, cluster, parent, .. } = &record.origin;
     let could_summarize = *kind != SourceKind::Stopped
         && cluster
             .as_ref()
             .is_some_and(|facts| facts.major.has_summaries() && facts.summary.is_none());
     Activity::Take {
-        floor: reader.limit.as_ref().map(RateLimit::floor).unwrap_or_default(),
+        floor: limit.map(RateLimit::floor).unwrap_or_default(),
         spreads_checkpoint: take.checkpoint == Checkpoint::Spread,
+        is_remote: take.directory.is_none(),
         is_incremental: parent.is_some(),
-        missed_summaries: could_summarize && parent.is_some(),
+        missed_summaries: could_summarize
+            && parent.as_ref().is_some_and(|parent| parent.changes == store::ChangeMethod::Hashes),
     }
 }
 

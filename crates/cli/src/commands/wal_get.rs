@@ -57,7 +57,7 @@ pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
         staged.publish(Durability::None)?;
     }
     if let Some(size) = size
-        && let Err(error) = spool.keep_filled(get, size, &repository)
+        && let Err(error) = spool.keep_filled(get, size, &repository, &context.keys)
     {
         context.console.warn(format!("could not fetch ahead: {error:#}"));
     }

@@ -9,6 +9,7 @@ use anyhow::{Context as _, Result, bail};
 use blockio::in_parallel;
 use postgres::wal::FileName;
 use serde_json::json;
+use store::repository::Packing;
 
 use crate::args::{Usage, WalPush};
 use crate::context::Context;
@@ -19,8 +20,8 @@ use crate::ui::Report;
 const IN_MEMORY_BYTES_MAX: u64 = 256 << 20;
 
 pub fn run(push: &WalPush, context: &Context) -> Result<Report> {
-    if push.compress.encoding().filter.is_some() {
-        bail!(Usage("WAL has no pages to regroup; leave out pages".into()));
+    if push.compress.encoding().filter.is_some() || push.compress.is_on_server() {
+        bail!(Usage("for WAL, -Z takes only a codec and a level".into()));
     }
     let name: FileName = push
         .path
@@ -40,8 +41,13 @@ pub fn run(push: &WalPush, context: &Context) -> Result<Report> {
     // One more than the cores, since one is always waiting for its sync.
     let fit = IN_MEMORY_BYTES_MAX / context.disk.metadata(&push.path)?.len().max(1);
     let at_once = files.len().min(jobs + 1).min(fit.max(1) as usize);
+    let packing = Packing {
+        spec: push.compress,
+        recipients: &push.encryption.recipients,
+        threads: jobs.div_ceil(at_once),
+    };
     let pushed = in_parallel(&files, at_once, |(path, each)| {
-        match archive.push(path, each, push.compress, jobs.div_ceil(at_once)) {
+        match archive.push(path, each, packing) {
             // Its own turn will come, and say what is wrong.
             Err(_) if *each != name => Ok(None),
             result => result.map(Some),

@@ -1,18 +1,20 @@
 //! Cutting jobs into batches.
 
+use std::collections::HashMap;
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use blockio::{Mode, Stopped};
-use parking_lot::MutexGuard;
-use store::sink::Lane;
+use blockio::{Buffer, Mode, RateLimit, Stopped};
+use parking_lot::{Mutex, MutexGuard};
+use store::sink::{Lane, Piece};
 use store::{Area, Attributes, Entry, FrameNumber, Kind, PIECE_BYTES};
 
 use super::countdown::Countdown;
 use super::transfer::Transfer;
 use super::worker::{Batch, Work};
-use super::{Job, Pipeline};
+use super::{Content, Job, Pipeline};
 
 /// Small files share a frame, so that they compress well and the queue is not the cost.
 const BATCH_BYTES_MAX: u64 = PIECE_BYTES as u64 / 2;
@@ -50,6 +52,28 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         full.map_or(Ok(()), |pack| self.cut(hash_pack(pack)))
     }
 
+    /// Feeds a file that can only be read in order, from `input`. Its pieces wait in memory.
+    pub fn feed_from(
+        &mut self,
+        entry: Entry,
+        input: &mut dyn Read,
+        limit: Option<&'a RateLimit>,
+    ) -> Result<()> {
+        if entry.size() <= INCREMENTAL_PIECE_BYTES as u64 {
+            let mut bytes = vec![0; entry.size() as usize];
+            input.read_exact(&mut bytes)?;
+            return self.feed(Job::file(entry, || Ok(Some(bytes))).paced_by(limit));
+        }
+        let (inbox, pool) = (Inbox::default(), self.pipeline.pool.clone());
+        let content = inbox.clone();
+        self.cut_with(Job::file(entry, || Ok(Some(content))).paced_by(limit), &mut |piece| {
+            let mut bytes = pool.take();
+            input.read_exact(bytes.reset_to(piece.bytes))?;
+            inbox.0.lock().insert(piece.offset, bytes);
+            Ok(())
+        })
+    }
+
     /// Waits until all that was fed has been read and confirmed.
     pub fn settle(&mut self) -> Result<()> {
         self.flush()?;
@@ -63,6 +87,15 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     }
 
     fn cut(&mut self, job: Job<'a>) -> Result<()> {
+        self.cut_with(job, &mut |_| Ok(()))
+    }
+
+    /// `prepare` runs before each piece of a large file is queued.
+    fn cut_with(
+        &mut self,
+        job: Job<'a>,
+        prepare: &mut dyn FnMut(Piece) -> Result<()>,
+    ) -> Result<()> {
         let setup = self.pipeline.shared.setup;
         setup.stop.check()?;
         let (lane, size) = (setup.sink.announce(&job.entry)?, job.entry.size());
@@ -90,6 +123,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         };
         for index in 0..transfer.piece_count() {
             admit(transfer.piece(index).bytes)?;
+            prepare(transfer.piece(index))?;
             transfer.read_ahead(index);
             self.send(lane, Work::Piece(Arc::clone(&transfer), index))?;
         }
@@ -115,6 +149,18 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         queue.1 += 1;
         // WAL must not wait behind a whole table.
         MutexGuard::unlock_fair(queue);
+        Ok(())
+    }
+}
+
+/// The pieces that have arrived and wait for a worker, by their offsets.
+#[derive(Clone, Default)]
+struct Inbox(Arc<Mutex<HashMap<u64, Buffer>>>);
+
+impl Content for Inbox {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let piece = self.0.lock().remove(&offset).expect("it arrived before it was queued");
+        out.copy_from_slice(&piece);
         Ok(())
     }
 }

@@ -165,6 +165,13 @@ fn by_hashes<'p>(reader: &Reader<'_>, parent: &Parent, why: String) -> Result<Ba
             "WAL summaries cannot be used: {why}; leave out --changes summaries, or take a full backup"
         );
     }
+    if parent.is_locked() && reader.take.may_be_full {
+        let notice = format!(
+            "taking a full backup, because comparing blocks needs the parent's key, and {why}"
+        );
+        reader.context.console.notice(notice);
+        return Ok(Basis::Everything);
+    }
     reader.context.console.step(format!("comparing block hashes, because {why}"));
     Ok(Basis::Hashes(Box::new(parent.chain(reader, &why)?), why))
 }

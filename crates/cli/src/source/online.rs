@@ -17,6 +17,7 @@ use super::incremental::{self, Parent, Selection};
 use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
+use crate::context::Context;
 use crate::output;
 use crate::pipeline::Pipeline;
 
@@ -41,7 +42,7 @@ pub fn read<'a>(
         if let Some(new) =
             listed.iter().find(|space| reader.format == Format::Plain && !planned.contains(space))
         {
-            report_created(&new.location, reader)?;
+            report_created(&new.location, reader.format, reader.context)?;
         }
         selection.feed(reader, listing, pipeline, &mut feeder)?;
         config::save(reader, &server.config_files, &mut feeder)?;
@@ -55,7 +56,9 @@ pub fn read<'a>(
     let wal_ranges = wal_ranges(&label, end, reader)?;
     wal.feed_rest(&wal_ranges, &mut feeder)?;
     let created = wal.created_tablespaces();
-    created.iter().try_for_each(|location| report_created(location, reader))?;
+    created
+        .iter()
+        .try_for_each(|location| report_created(location, reader.format, reader.context))?;
     let facts = ClusterFacts {
         system_identifier: cluster.control.system_identifier,
         major: cluster.major,
@@ -64,12 +67,13 @@ pub fn read<'a>(
         end_lsn: end,
         wal_ranges,
         wal_included: take.wal_method != WalMethod::None,
+        data_checksums: Some(cluster.control.data_checksums),
         damaged_pages: reader.report_damage(Some(start..=end)),
         control_sha256: Digest::of(&control_bytes),
         summary: incremental::summary_proof(reader, server, label.start())?,
         created_tablespaces: created.into_iter().map(Place).collect(),
     };
-    let label = match parent.and_then(Parent::start) {
+    let label = match parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
         Some(parent) => label.into_incremental(parent, cluster.major),
         None => label,
     };
@@ -84,7 +88,12 @@ pub fn read<'a>(
     }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
-    Ok(Outcome { cluster: Some(facts), choice: selection.choice() })
+    Ok(Outcome {
+        cluster: Some(facts),
+        choice: selection.choice(),
+        alarms: reader.alarms(),
+        sent: None,
+    })
 }
 
 /// A standby may have followed its primary onto a new timeline meanwhile.
@@ -104,17 +113,14 @@ fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRan
 }
 
 /// Replay links a new tablespace to its first place, so a plain backup could not be started safely.
-fn report_created(location: &Path, reader: &Reader<'_>) -> Result<()> {
+pub(super) fn report_created(location: &Path, format: Format, context: &Context) -> Result<()> {
     let problem = format!(
         "the tablespace at {location:?} was created after the checkpoint that the backup starts at, so recovery would write into that very directory"
     );
     let way_out = "run CHECKPOINT on the primary and take the backup again";
-    if reader.format == Format::Plain {
+    if format == Format::Plain {
         bail!("{problem}; {way_out}");
     }
-    reader
-        .context
-        .console
-        .alarm(format!("{problem}; restore it only where that is free, or {way_out}"));
+    context.console.alarm(format!("{problem}; restore it only where that is free, or {way_out}"));
     Ok(())
 }

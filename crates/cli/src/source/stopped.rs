@@ -65,7 +65,7 @@ pub fn read<'a>(
     config::save(reader, &[], &mut feeder)?;
     wal.feed_directories(&mut feeder)?;
     wal.feed_rest(&[range], &mut feeder)?;
-    if let Some(parent) = parent.and_then(Parent::start) {
+    if let Some(parent) = parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
         let label =
             Label::of_stopped_cluster(start, parent, control.wal_segment_size, &reader.take.label);
         feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
@@ -86,6 +86,7 @@ pub fn read<'a>(
         end_lsn: range.end,
         wal_ranges: vec![range],
         wal_included: true,
+        data_checksums: Some(control.data_checksums),
         damaged_pages: reader.report_damage(None),
         control_sha256: Digest::of(&bytes),
         summary: None,
@@ -93,7 +94,12 @@ pub fn read<'a>(
     };
     feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
     feeder.settle()?;
-    Ok(Outcome { cluster: Some(facts), choice: selection.choice() })
+    Ok(Outcome {
+        cluster: Some(facts),
+        choice: selection.choice(),
+        alarms: reader.alarms(),
+        sent: None,
+    })
 }
 
 /// Where the shutdown record ends. It opens with its length.

@@ -1,12 +1,10 @@
 //! Listing what a backup holds.
 
 use std::ffi::OsStr;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use blockio::{Disk, if_exists};
+use blockio::{Disk, Metadata, if_exists};
 use globset::{GlobSet, GlobSetBuilder};
 use postgres::exclusion::{Directory, Treatment};
 use postgres::relation::RelationFile;

@@ -90,6 +90,9 @@ impl Report {
                 ),
             ),
         }
+        for (index, recipient) in record.recipients.iter().enumerate() {
+            self.row(if index == 0 { "key" } else { "" }, recipient);
+        }
         let may_be_lost = record.copies.saturating_sub(1);
         if record.destinations.len() > 1 {
             let count = record.destinations.len();
@@ -110,6 +113,7 @@ impl Report {
             "state_id": record.state_id,
             "format": record.format,
             "compression": record.compression,
+            "encrypted_to": record.recipients,
             "copies": record.copies,
             "destinations_that_may_be_lost": may_be_lost,
             "files": record.files,

@@ -166,6 +166,11 @@ impl Settings {
         self.password = Password::new(password);
     }
 
+    /// Makes it a connection for physical replication, which a slow disk of ours cannot time out.
+    pub fn set_replication(&mut self) {
+        self.session.extend([("replication", "true".into()), ("wal_sender_timeout", "0".into())]);
+    }
+
     /// The database user.
     pub fn user(&self) -> &str {
         &self.user

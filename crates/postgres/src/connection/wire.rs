@@ -15,7 +15,9 @@ use super::error::{Failure, Report};
 /// Whatever answers on the port must not cost much memory before it has authenticated us.
 const STARTUP_MESSAGE_BYTES_MAX: usize = 64 << 10;
 const MESSAGE_BYTES_MAX: usize = 256 << 20;
-const READ_BYTES: usize = 16 << 10;
+const READ_BYTES_MIN: usize = 16 << 10;
+/// A backup comes in messages of 32 KiB, too small to read one by one.
+const READ_BYTES_MAX: usize = 512 << 10;
 const WARNINGS_MAX: usize = 100;
 
 pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -69,8 +71,7 @@ impl Wire {
         })
     }
 
-    /// The next message, other than those that may come at any time.
-    pub(super) async fn receive(&mut self) -> Result<Message, Failure> {
+    pub(super) async fn send_queued(&mut self) -> Result<(), Failure> {
         if let Err(cause) = self.flush().await {
             // A server that has hung up has usually said why, and that is still there to read.
             use io::ErrorKind::{BrokenPipe, ConnectionReset};
@@ -78,8 +79,18 @@ impl Wire {
                 return Err(Failure::Lost(cause));
             }
         }
+        Ok(())
+    }
+
+    /// The next message, other than those that may come at any time.
+    pub(super) async fn receive(&mut self) -> Result<Message, Failure> {
+        self.send_queued().await?;
         loop {
             let mut frame = self.read_frame().await?;
+            // The parser lacks CopyBothResponse, which has the body of CopyOutResponse.
+            if frame[0] == b'W' {
+                frame[0] = b'H';
+            }
             match Message::parse(&mut frame).map_err(Failure::malformed)? {
                 Some(Message::NoticeResponse(body)) => self.note(&Report::new(body.fields())?),
                 Some(Message::ParameterStatus(body)) => self.update_status(&body),
@@ -127,7 +138,9 @@ impl Wire {
                     return Ok(self.incoming.split_to(frame_bytes));
                 }
             }
-            self.incoming.reserve(READ_BYTES);
+            if self.incoming.capacity() - self.incoming.len() < READ_BYTES_MIN {
+                self.incoming.reserve(READ_BYTES_MAX.min(self.message_bytes_max));
+            }
             match self.stream.read_buf(&mut self.incoming).await {
                 Ok(1..) => {}
                 Err(cause) if cause.kind() != io::ErrorKind::UnexpectedEof => {

@@ -1,7 +1,6 @@
 //! What the key files of a backed-up cluster say, and whether its WAL is all there.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use blockio::Mode;
@@ -117,6 +116,7 @@ fn stock_origin(
         end_lsn: manifest.wal_ranges.iter().map(|range| range.end).max().unwrap_or(start.lsn),
         wal_ranges: manifest.wal_ranges.clone(),
         wal_included: backup.items.iter().any(|item| segment_of(item, cluster).is_some()),
+        data_checksums: Some(cluster.control.data_checksums),
         damaged_pages: 0,
         control_sha256,
         summary: None,

@@ -111,7 +111,7 @@ impl<'a> StoredFile<'a> {
     pub(crate) fn lies_uncompressed(&self) -> bool {
         match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree | Bytes::Range { .. }, _) => true,
-            (Bytes::Pieces(..), Some(volumes)) => !volumes.are_compressed(),
+            (Bytes::Pieces(..), Some(volumes)) => volumes.are_verbatim(),
             _ => false,
         }
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockio::{Buffer, Crc, File, if_exists, in_parallel};
@@ -11,6 +12,7 @@ use compress::{Codec, Decoder, Encoding};
 use super::cache::Decoded;
 use super::{Access, Defects, Opener, Overview};
 use crate::catalog::{Frame, Volume};
+use crate::encryption::Layout;
 use crate::{Error, FrameNumber, Result, StoredPiece};
 
 /// A frame with no more than this beside a piece holds no other content worth keeping.
@@ -31,6 +33,16 @@ struct FoundVolume {
     path: PathBuf,
     /// Its length on disk, or why it has none.
     size: std::result::Result<u64, String>,
+    /// Present if it is encrypted, with its header once that has been read.
+    encrypted: Option<(Layout, OnceLock<Vec<u8>>)>,
+}
+
+impl FoundVolume {
+    /// The part of the file that holds `copy`.
+    fn range_of(&self, copy: &Copy) -> Range<u64> {
+        let range = copy.offset..copy.offset + u64::from(copy.frame.bytes);
+        self.encrypted.as_ref().map_or(range.clone(), |(layout, _)| layout.stored(range))
+    }
 }
 
 /// One copy of a frame.
@@ -96,7 +108,13 @@ impl Volumes {
                 });
                 offset += u64::from(frame.bytes);
             }
-            volumes.push(FoundVolume { path, size });
+            let encrypted = volume.encrypted.map(|whole| {
+                let layout = Layout::new(whole.bytes, offset);
+                layout
+                    .map(|layout| (layout, OnceLock::new()))
+                    .ok_or_else(|| Error::damaged(&path, "its size does not fit its frames"))
+            });
+            volumes.push(FoundVolume { encrypted: encrypted.transpose()?, path, size });
         }
         copies.sort_by_key(|copy| copy.frame.number);
         Ok(Self {
@@ -133,7 +151,7 @@ impl Volumes {
     fn absence(&self, copy: &Copy) -> Option<String> {
         let volume = &self.volumes[copy.volume as usize];
         match &volume.size {
-            Ok(size) if copy.offset + u64::from(copy.frame.bytes) <= *size => None,
+            Ok(size) if volume.range_of(copy).end <= *size => None,
             Ok(_) => Some(format!("{:?} is cut short", volume.path)),
             Err(reason) => Some(reason.clone()),
         }
@@ -182,12 +200,14 @@ impl Volumes {
             self.copies_of(piece.frame).iter().find(|copy| self.absence(copy).is_none())
             && let Ok(file) = self.opener.disk.open(&self.volumes[copy.volume as usize].path)
         {
-            file.read_ahead(copy.offset..copy.offset + u64::from(copy.frame.bytes));
+            file.read_ahead(self.volumes[copy.volume as usize].range_of(copy));
         }
     }
 
-    pub fn are_compressed(&self) -> bool {
-        self.encoding.codec != Codec::None
+    /// Whether pieces lie in the files as they are.
+    pub fn are_verbatim(&self) -> bool {
+        self.encoding.codec == Codec::None
+            && self.volumes.first().is_none_or(|volume| volume.encrypted.is_none())
     }
 
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
@@ -243,7 +263,7 @@ impl Volumes {
         out: &mut [u8],
         defects: &Defects,
     ) -> Result<()> {
-        if self.are_compressed() || self.opener.access == Access::Check {
+        if !self.are_verbatim() || self.opener.access == Access::Check {
             let decoded = SCRATCH.with_borrow_mut(|Scratch { decoder, stored, decoded }| {
                 let decoded = decoded.reset_to(copy.frame.decoded_bytes as usize);
                 self.decode(copy, decoder, stored, decoded)
@@ -251,7 +271,7 @@ impl Volumes {
             });
             match decoded {
                 // The damage may be in a tar header, which a restore never reads.
-                Err(error) if !self.are_compressed() => defects.add(error),
+                Err(error) if self.are_verbatim() => defects.add(error),
                 decoded => return decoded.and_then(|()| self.check(copy, out, piece.crc)),
             }
         }
@@ -267,7 +287,7 @@ impl Volumes {
         stored: &mut Buffer,
         out: &mut [u8],
     ) -> Result<()> {
-        if !self.are_compressed() && out.len() == copy.frame.bytes as usize {
+        if self.encoding.codec == Codec::None && out.len() == copy.frame.bytes as usize {
             return self.read_stored(copy, out);
         }
         self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
@@ -277,10 +297,27 @@ impl Volumes {
     }
 
     fn read_stored(&self, copy: &Copy, out: &mut [u8]) -> Result<()> {
-        self.opener
-            .disk
-            .open(&self.volumes[copy.volume as usize].path)?
-            .read_exact(out, copy.offset)?;
+        let volume = &self.volumes[copy.volume as usize];
+        let file = self.opener.disk.open(&volume.path)?;
+        match &volume.encrypted {
+            None => file.read_exact(out, copy.offset)?,
+            Some((layout, header)) => {
+                if header.get().is_none() {
+                    let mut bytes = vec![0; layout.header_bytes as usize];
+                    file.read_exact(&mut bytes, 0)?;
+                    header.get_or_init(|| bytes);
+                }
+                // The record has shown that the key is right.
+                self.opener.keys.read(&file, *layout, header.wait(), copy.offset, out).map_err(
+                    |error| match error {
+                        Error::WrongKey(path) => {
+                            Error::damaged(&path, "its age header was changed")
+                        }
+                        error => error,
+                    },
+                )?;
+            }
+        }
         self.check(copy, out, copy.frame.crc)?;
         copy.is_checked.store(true, Ordering::Relaxed);
         Ok(())

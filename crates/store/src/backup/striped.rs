@@ -67,7 +67,12 @@ fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usi
 }
 
 fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
-    disk.metadata(&directory.join(volume_name(index.saturating_add(1), record.encoding()))).is_ok()
+    disk.metadata(&directory.join(volume_name(
+        index.saturating_add(1),
+        record.encoding(),
+        !record.recipients.is_empty(),
+    )))
+    .is_ok()
 }
 
 /// Fills in the record and the destinations of `overview`.

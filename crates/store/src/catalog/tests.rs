@@ -20,6 +20,7 @@ fn sample() -> Catalog {
         volumes: vec![Volume {
             name: "volume-0001.tar".into(),
             destination: 0,
+            encrypted: None,
             frames: vec![frame],
         }],
         entries: vec![

@@ -121,7 +121,10 @@ impl Backup {
                 record.compression.parse().is_ok_and(|spec: Spec| !spec.wants_single_frame())
             });
             if parent.format != Format::Tar || is_indexed {
-                let loss = self.opener.open(&parent.path).and_then(|opened| opened.require_data());
+                let loss = self
+                    .opener
+                    .open_as_parent(&parent.path)
+                    .and_then(|opened| opened.require_data());
                 ancestry.problems.extend(loss.err().map(|loss| loss.to_string()));
             }
             if let Some(manifest) = &mut parent.manifest {

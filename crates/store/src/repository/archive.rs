@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use blockio::{Durability, StagedFile, if_exists, in_parallel};
-use compress::Spec;
+use blockio::{Durability, StagedFile, if_exists, in_parallel, is_object};
+use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::wal::{self, FileName, SegmentNumber, SegmentSize, TablespaceFinder};
 
-use super::stored_wal::{self, CONTENT_BYTES_MAX};
+use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
 use super::{Fingerprint, Repository, RepositoryError, Source, StoredWal, WAL};
 use crate::Result;
 
 /// A file under a temporary name for this long was left by a crash.
-const STALE_SECONDS: u64 = 24 * 3600;
+const STALE_SECONDS: i64 = 24 * 3600;
 
 /// The WAL of a repository.
 #[derive(Clone, Copy)]
@@ -35,31 +35,31 @@ impl<'a> Archive<'a> {
     }
 
     /// After `Ok`, the file at `path` is durable on every member that is present.
-    pub fn push(&self, path: &Path, name: &FileName, spec: Spec, threads: usize) -> Result<Pushed> {
-        let (disk, members) =
-            (&self.repository.disk, self.repository.present().collect::<Vec<_>>());
+    pub fn push(&self, path: &Path, name: &FileName, packing: Packing<'_>) -> Result<Pushed> {
+        let (disk, bytes) = (&self.repository.disk, self.repository.disk.metadata(path)?.len());
+        // After working ahead this is the usual case, and the server waits for it.
+        if self.has(name)?
+            && self
+                .lacking(name, Fingerprint::of_file(disk, path)?)
+                .is_ok_and(|lacking| lacking.is_empty())
+        {
+            return Ok(Pushed { bytes, stored_bytes: None });
+        }
         let content = disk.read(path, CONTENT_BYTES_MAX)?;
         let start = name.has_pages().then(|| self.admit(path, name, &content)).transpose()?;
-        let (fingerprint, mut lacking) = (Fingerprint::of(&content), Vec::new());
-        for member in &members {
-            let copies = self.require_alike(member, name, fingerprint)?;
-            match copies.iter().find(|copy| copy.read_stored(disk).is_ok()) {
-                // Whoever renamed it may have died before syncing its folder.
-                Some(_) => self.sync_folder(member, name)?,
-                None => lacking.push((*member, copies)),
-            }
-        }
-        let mut pushed = Pushed { bytes: content.len() as u64, stored_bytes: None };
-        if lacking.is_empty() {
-            return Ok(pushed);
-        }
+        let fingerprint = Fingerprint::of(&content);
+        let lacking = self.lacking(name, fingerprint)?;
         let creates_tablespace = start.is_some_and(|start| {
             let mut finder = TablespaceFinder::new(start);
             finder.read(start, &content);
             finder.suspects_any()
         });
-        let (file_name, stored) =
-            stored_wal::pack(name, &content, (fingerprint, creates_tablespace), spec, threads)?;
+        let written = disk.metadata(path)?;
+        let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
+            .unwrap_or_else(|_| Timestamp::now());
+        let facts = Facts { fingerprint, finished, creates_tablespace };
+        self.repository.admit_encryption(!packing.recipients.is_empty())?;
+        let (file_name, stored) = stored_wal::pack(name, &content, facts, packing)?;
         drop(content);
         in_parallel(&lacking, lacking.len(), |(member, damaged)| {
             let path = self.publish(member, name, &file_name, &stored)?;
@@ -69,8 +69,33 @@ impl<'a> Archive<'a> {
             let mut replaced = damaged.iter().filter(|copy| copy.path != path);
             Result::Ok(replaced.try_for_each(|copy| disk.remove_file(&copy.path))?)
         })?;
-        pushed.stored_bytes = Some(stored.len() as u64);
-        Ok(pushed)
+        Ok(Pushed { bytes, stored_bytes: Some(stored.len() as u64) })
+    }
+
+    /// The members without a whole and durable copy, each with its damaged ones.
+    fn lacking(
+        &self,
+        name: &FileName,
+        fingerprint: Fingerprint,
+    ) -> Result<Vec<(&'a Path, Vec<StoredWal>)>> {
+        let mut lacking = Vec::new();
+        for member in self.repository.present() {
+            let copies = self.require_alike(member, name, fingerprint)?;
+            match copies.iter().find(|copy| copy.read_stored(&self.repository.disk).is_ok()) {
+                // Whoever renamed it may have died before syncing its folder.
+                Some(_) => self.sync_folder(member, name)?,
+                None => lacking.push((member, copies)),
+            }
+        }
+        Ok(lacking)
+    }
+
+    /// Puts a file of another archive, as it is, on `members`.
+    pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
+        let file_name = original.path.file_name().unwrap_or_default().to_string_lossy();
+        members.iter().try_for_each(|member| {
+            self.publish(member, &original.name, &file_name, stored).map(drop)
+        })
     }
 
     /// Fails unless `content` is that segment of the repository's cluster. Returns where it starts.
@@ -120,7 +145,7 @@ impl<'a> Archive<'a> {
         fingerprint: Fingerprint,
     ) -> Result<Vec<StoredWal>> {
         let copies = self.copies_on(member, name)?;
-        match copies.iter().find(|copy| copy.fingerprint != fingerprint) {
+        match copies.iter().find(|copy| copy.facts.fingerprint != fingerprint) {
             Some(other) => {
                 Err(RepositoryError::Conflict { name: name.clone(), stored: other.path.clone() }
                     .into())
@@ -133,7 +158,7 @@ impl<'a> Archive<'a> {
         let (wal, prefix) = (member.join(WAL), format!("{name}-"));
         let folder = stored_wal::folder(&wal, name);
         let names = self.repository.names(&folder)?;
-        if names.is_empty() {
+        if names.is_empty() && !is_object(&wal) {
             // Without this, the member has gone since its marker was read.
             self.repository.disk.metadata(&wal)?;
         }
@@ -162,7 +187,9 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
-        if let Some(other) = copies.iter().find(|copy| copy.fingerprint != copies[0].fingerprint) {
+        if let Some(other) =
+            copies.iter().find(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
+        {
             return Err(RepositoryError::Conflict {
                 name: name.clone(),
                 stored: other.path.clone(),
@@ -171,10 +198,14 @@ impl<'a> Archive<'a> {
         }
         let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
         for copy in copies {
-            match copy.read(&self.repository.disk, size.map_or(0, |size| size.bytes() as usize)) {
+            match copy.read(
+                &self.repository.disk,
+                &self.repository.keys,
+                size.map_or(0, |size| size.bytes() as usize),
+            ) {
                 Ok(content) => {
                     failures.iter().for_each(|failure| warn(failure.to_string()));
-                    return Ok(Some((copy.fingerprint, content)));
+                    return Ok(Some((copy.facts.fingerprint, content)));
                 }
                 Err(error) => failures.push(error),
             }
@@ -248,9 +279,10 @@ impl<'a> Archive<'a> {
     fn remove_stale(&self, folder: &Path) -> Result<()> {
         let disk = &self.repository.disk;
         for name in disk.list(folder)?.iter().filter(|name| StagedFile::is_staging_name(name)) {
-            let age = if_exists(disk.metadata(&folder.join(name)))?
-                .and_then(|found| found.modified().ok()?.elapsed().ok());
-            if age.is_some_and(|age| age.as_secs() > STALE_SECONDS) {
+            let found = if_exists(disk.metadata(&folder.join(name)))?;
+            if found
+                .is_some_and(|found| found.mtime() < Timestamp::now().as_second() - STALE_SECONDS)
+            {
                 disk.remove_file(&folder.join(name))?;
             }
         }

@@ -18,7 +18,6 @@ pub struct Coverage {
     segments: BTreeMap<Segment, StoredWal>,
     /// Of every timeline that a history file, a segment or a backup names.
     paths: BTreeMap<Timeline, Path>,
-    disk: blockio::Disk,
 }
 
 /// One history, and the stretches without a gap that the archive has of it.
@@ -67,8 +66,7 @@ impl Repository {
         {
             histories.entry(timeline).or_insert_with(|| History::alone(timeline));
         }
-        let mut coverage =
-            Coverage { size, segments, paths: BTreeMap::new(), disk: self.disk.clone() };
+        let mut coverage = Coverage { size, segments, paths: BTreeMap::new() };
         for (timeline, history) in histories {
             let runs = coverage.runs(&history);
             coverage.paths.insert(timeline, Path { history, runs });
@@ -161,24 +159,20 @@ impl Coverage {
         })
     }
 
-    /// When the last segment of `reach` was archived. No record that recovery finds is later.
+    /// When the last segment of `reach` was finished. No record that recovery finds is later.
     pub fn end_time(&self, reach: Reach, timeline: Timeline) -> Option<Timestamp> {
         let last = SegmentNumber(reach.missing.number.0.checked_sub(1)?);
         let segment = self.segment_on(self.history(timeline)?, last);
-        self.archived_at(
-            self.segments.get(&segment).filter(|_| reach.missing.number > reach.first.number)?,
-        )
+        let stored =
+            self.segments.get(&segment).filter(|_| reach.missing.number > reach.first.number)?;
+        Some(stored.facts.finished)
     }
 
-    /// The newest segment of `timeline` itself, and when it was archived.
-    pub fn last_of(&self, timeline: Timeline) -> Option<(Segment, Option<Timestamp>)> {
+    /// The newest segment of `timeline` itself, and when it was finished.
+    pub fn last_of(&self, timeline: Timeline) -> Option<(Segment, Timestamp)> {
         let [first, last] =
             [0, u64::MAX].map(|number| Segment { timeline, number: SegmentNumber(number) });
         let (segment, stored) = self.segments.range(first..=last).next_back()?;
-        Some((*segment, self.archived_at(stored)))
-    }
-
-    fn archived_at(&self, stored: &StoredWal) -> Option<Timestamp> {
-        self.disk.metadata(&stored.path).ok()?.modified().ok()?.try_into().ok()
+        Some((*segment, stored.facts.finished))
     }
 }

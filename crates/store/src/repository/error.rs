@@ -31,12 +31,17 @@ pub enum RepositoryError {
         "another pbackup is using the repository {0:?}, so nothing was deleted; try again when it has ended"
     )]
     InUse(PathBuf),
-    #[error("another `pbackup take` is writing to the repository {0:?}; wait until it has ended")]
+    #[error(
+        "another `pbackup take` or `copy` is writing to the repository {0:?}; wait until it has ended"
+    )]
     SecondTake(PathBuf),
     #[error(
         "the repository is for {held}, and this is {offered}; give it a new repository, as after pg_upgrade"
     )]
     OtherSource { held: Source, offered: Source },
+
+    #[error("the repository is encrypted, and this would not be; give --encrypt-to")]
+    Unencrypted,
 
     #[error("{path:?} is not what its name says: {detail}")]
     NotWal { path: PathBuf, detail: String },

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use blockio::if_exists;
+use blockio::{if_exists, is_object};
 use jiff::Timestamp;
 
 use super::{Repository, RepositoryError};
@@ -198,6 +198,10 @@ impl Repository {
                     directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
                     backups.push(Held { record, directories, parent: None, problem: None });
                 }
+                // Some object stores go on listing a prefix that has been emptied.
+                None if directories.iter().all(|path| {
+                    is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
+                }) => {}
                 None => unfinished.push(Unfinished { id, directories, doubt }),
             }
         }

@@ -11,11 +11,14 @@ use serde::{Deserialize, Serialize};
 use super::{BACKUPS, Member, Presence, Repository, RepositoryError, TAKE_LOCK, USE_LOCK, WAL};
 use crate::outputs::{create_durably, resolve};
 use crate::record::{FORMAT_VERSION, Sealed, at_most, read_sealed, seal};
-use crate::{BackupId, Error, Outputs, Permissions, Place, Record, Result};
+use crate::{BackupId, Error, Keys, Outputs, Permissions, Place, Record, Result};
 
 pub const MARKER: &str = "pbackup-repository.json";
 /// Apart from the marker, since any command may be the first to write it.
 const BINDING: &str = "pbackup-source.json";
+
+/// There from the first encrypted write on.
+const ENCRYPTED: &str = "pbackup-encrypted";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Marker {
@@ -162,7 +165,7 @@ impl Repository {
             members: Vec::new(),
             given_up: Vec::new(),
         };
-        Self { disk: disk.clone(), marker, members: Vec::new(), permissions }
+        Self { disk: disk.clone(), marker, members: Vec::new(), permissions, keys: Keys::default() }
             .add_members(directories)
     }
 
@@ -185,7 +188,7 @@ impl Repository {
                 disk.make_directory(&path.join(folder), self.permissions.directory())?;
             }
             for lock in [USE_LOCK, TAKE_LOCK] {
-                self.publish(&path.join(lock), b"")?;
+                self.publish(&path.join(lock), b"\n")?;
             }
             self.members.push(Member { path: path.clone(), presence: Presence::Present });
         }
@@ -203,6 +206,7 @@ impl Repository {
             }
         }
         source.map_or(Ok(()), |source| self.bind(&source))?;
+        self.admit_encryption(self.is_encrypted()?)?;
         Ok(self)
     }
 
@@ -233,6 +237,32 @@ impl Repository {
         }
         let binding = seal(&Binding { format_version: FORMAT_VERSION, source: offered.clone() });
         unbound.iter().try_for_each(|path| self.publish(path, &binding))
+    }
+
+    /// Whether it takes only what is encrypted.
+    pub fn is_encrypted(&self) -> Result<bool> {
+        let has_mark = |member: &Path| if_exists(self.disk.metadata(&member.join(ENCRYPTED)));
+        self.present().try_fold(false, |found, member| Ok(found || has_mark(member)?.is_some()))
+    }
+
+    /// Call it before a write. One job that forgets its key must not give the data away.
+    pub fn admit_encryption(&self, is_encrypted: bool) -> Result<()> {
+        if !is_encrypted {
+            return if self.is_encrypted()? {
+                Err(RepositoryError::Unencrypted.into())
+            } else {
+                Ok(())
+            };
+        }
+        for path in self.present().map(|member| member.join(ENCRYPTED)) {
+            if if_exists(self.disk.metadata(&path))?.is_none() {
+                self.publish(
+                    &path,
+                    b"While this file is here, pbackup refuses to write what is not encrypted.\n",
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// That of its cluster, if it has one yet.

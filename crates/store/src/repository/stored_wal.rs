@@ -1,16 +1,18 @@
-//! One archived file: `<name>-<fingerprint>-<crc>[-t][.zst|.lz4|.gz]`.
+//! One archived file: `<name>-<fingerprint>-<crc>-<time>[-t][.zst|.lz4|.gz][.age]`.
 //!
 //! The content is an ordinary compressed file. All else is in the name, so that a listing tells it.
 
 use std::fmt;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use blockio::{Crc, Disk, in_parallel};
+use blockio::{Crc, Disk, in_parallel, roomy_vec};
 use compress::{Codec, Encoder, Envelope, Spec};
+use jiff::Timestamp;
 use postgres::wal::FileName;
 
-use crate::{Error, Result};
+use crate::encryption;
+use crate::{Error, Keys, Recipient, Result};
 
 /// The largest segment.
 pub const CONTENT_BYTES_MAX: usize = 1 << 30;
@@ -23,6 +25,14 @@ const TABLESPACE_MARK: &str = "-t";
 pub struct Fingerprint([u8; 16]);
 
 impl Fingerprint {
+    /// That of the file at `path`, which is never in memory as a whole.
+    pub fn of_file(disk: &Disk, path: &Path) -> Result<Self> {
+        let (file, mut hasher) = (disk.open(path)?, blake3::Hasher::new());
+        let mut reader = BufReader::with_capacity(256 << 10, file.cursor());
+        std::io::copy(&mut reader, &mut hasher).map_err(|error| Error::in_stream(path, error))?;
+        Ok(Self(*hasher.finalize().as_bytes().first_chunk().expect("a digest has 32 bytes")))
+    }
+
     /// That of `content`.
     pub fn of(content: &[u8]) -> Self {
         Self(*blake3::hash(content).as_bytes().first_chunk().expect("a digest has 32 bytes"))
@@ -42,28 +52,45 @@ pub struct StoredWal {
     pub path: PathBuf,
     /// What the server calls it.
     pub name: FileName,
-    /// Of its content.
-    pub fingerprint: Fingerprint,
-    /// Whether it may hold a `CREATE TABLESPACE`, whose replay writes outside the data directory.
-    pub creates_tablespace: bool,
+    /// What is known of its content without reading it.
+    pub facts: Facts,
+    /// Whether it is an age file.
+    pub is_encrypted: bool,
     /// Of the stored bytes.
     crc: Crc,
     codec: Codec,
 }
 
+/// What a stored file's name says of its content.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts {
+    /// Tells it from any other file.
+    pub fingerprint: Fingerprint,
+    /// When the server last wrote to it, in whole milliseconds. No record in it is later.
+    pub finished: Timestamp,
+    /// Whether it may hold a `CREATE TABLESPACE`, whose replay writes outside the data directory.
+    pub creates_tablespace: bool,
+}
+
 impl StoredWal {
     /// Gives nothing for a file that is not ours, or is still being written.
     pub(super) fn parse(path: PathBuf) -> Option<Self> {
-        let (name, rest) = path.file_name()?.to_str()?.split_once('-')?;
-        let (digits, rest) = rest.split_once('-')?;
-        let (crc, rest) = rest.split_at_checked(8)?;
-        let suffix = rest.strip_prefix(TABLESPACE_MARK).unwrap_or(rest);
+        let mut fields = path.file_name()?.to_str()?.splitn(4, '-');
+        let [name, digits, crc, rest] = [(); 4].map(|()| fields.next().unwrap_or_default());
+        let (time, rest) = rest.split_at(rest.find(['-', '.']).unwrap_or(rest.len()));
+        let suffixes = rest.strip_prefix(TABLESPACE_MARK).unwrap_or(rest);
+        let suffix = suffixes.strip_suffix(encryption::SUFFIX).unwrap_or(suffixes);
         let mut fingerprint = [0; 16];
         hex::decode_to_slice(digits, &mut fingerprint).ok()?;
+        let finished = Timestamp::from_millisecond(time.parse().ok()?).ok()?;
         Some(Self {
             name: name.parse().ok()?,
-            fingerprint: Fingerprint(fingerprint),
-            creates_tablespace: suffix != rest,
+            facts: Facts {
+                fingerprint: Fingerprint(fingerprint),
+                finished,
+                creates_tablespace: suffixes != rest,
+            },
+            is_encrypted: suffix != suffixes,
             crc: Crc(u32::from_str_radix(crc, 16).ok()?),
             codec: Codec::ALL.into_iter().find(|codec| codec.suffix() == suffix)?,
             path,
@@ -80,12 +107,15 @@ impl StoredWal {
     }
 
     /// The file as the server wrote it. `usual_bytes` only saves reallocating.
-    pub fn read(&self, disk: &Disk, usual_bytes: usize) -> Result<Vec<u8>> {
-        let (stored, mut content) = (self.read_stored(disk)?, Vec::with_capacity(usual_bytes + 1));
+    pub fn read(&self, disk: &Disk, keys: &Keys, usual_bytes: usize) -> Result<Vec<u8>> {
+        let (mut stored, mut content) = (self.read_stored(disk)?, roomy_vec(usual_bytes + 1));
+        if self.is_encrypted {
+            stored = keys.decrypt(&stored, &self.path)?;
+        }
         compress::stream::decode(self.codec, &stored[..])
             .and_then(|stream| stream.take(CONTENT_BYTES_MAX as u64).read_to_end(&mut content))
             .map_err(|error| Error::damaged(&self.path, error))?;
-        if Fingerprint::of(&content) != self.fingerprint {
+        if Fingerprint::of(&content) != self.facts.fingerprint {
             return Err(Error::damaged(
                 &self.path,
                 "its content does not match the fingerprint in its name",
@@ -95,14 +125,27 @@ impl StoredWal {
     }
 }
 
+/// How to store a file.
+#[derive(Clone, Copy)]
+pub struct Packing<'a> {
+    /// Its codec.
+    pub spec: Spec,
+    /// Whom it is encrypted to, if anybody.
+    pub recipients: &'a [Recipient],
+    /// How many threads compress it.
+    pub threads: usize,
+}
+
 /// What to store of a file, and under which name.
 pub fn pack(
     name: &FileName,
     content: &[u8],
-    (fingerprint, creates_tablespace): (Fingerprint, bool),
-    spec: Spec,
-    threads: usize,
+    facts: Facts,
+    packing: Packing<'_>,
 ) -> Result<(String, Vec<u8>)> {
+    let Packing { spec, recipients, threads } = packing;
+    // Listing and expiring need the timelines, and must work without a key.
+    let recipients = if name.history_of().is_some() { &[] } else { recipients };
     // An empty file still needs a frame.
     let pieces: Vec<_> =
         content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(content)).collect();
@@ -117,14 +160,19 @@ pub fn pack(
         share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
     });
     let mut envelope = Envelope::new(spec.codec());
-    let mut stored = envelope.header().to_vec();
+    let mut stored = roomy_vec(Encoder::bound(content.len()));
+    stored.extend(envelope.header());
     for (frame, tally) in frames.map_err(Error::compress)?.into_iter().flatten() {
         stored.extend(frame);
         envelope.add(&tally);
     }
     stored.extend(envelope.trailer());
-    let (crc, mark) = (Crc::of(&stored), if creates_tablespace { TABLESPACE_MARK } else { "" });
-    Ok((format!("{name}-{fingerprint}-{crc}{mark}{}", spec.codec().suffix()), stored))
+    let stored = encryption::encrypt(stored, recipients);
+    let (crc, time) = (Crc::of(&stored), facts.finished.as_millisecond().max(0));
+    let mark = if facts.creates_tablespace { TABLESPACE_MARK } else { "" };
+    let (codec, last) =
+        (spec.codec().suffix(), if recipients.is_empty() { "" } else { encryption::SUFFIX });
+    Ok((format!("{name}-{}-{crc}-{time}{mark}{codec}{last}", facts.fingerprint), stored))
 }
 
 /// The folder of a member's `wal` that holds `name`.

@@ -6,11 +6,10 @@
 mod prune;
 
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use blockio::{Buffer, Crc, Disk, Durability, File, StagedFile, SyncQueue, if_exists};
+use blockio::{Buffer, Crc, Disk, Durability, Lock, StagedFile, SyncQueue, if_exists};
 use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 
@@ -39,7 +38,7 @@ pub struct Delta {
     control: Mutex<Vec<u8>>,
     unchanged_bytes: AtomicU64,
     sync: SyncQueue,
-    _lock: File,
+    _lock: Lock,
 }
 
 impl Delta {
@@ -62,7 +61,7 @@ impl Delta {
         }
         let lock =
             disk.try_lock_directory(root)?.ok_or_else(|| Error::OutputInUse(root.clone()))?;
-        let (top, sync) = (lock.metadata()?, SyncQueue::new(disk, settings.durability));
+        let (top, sync) = (lock.file().metadata()?, SyncQueue::new(disk, settings.durability));
         Ok(Self {
             root: root.clone(),
             cluster,

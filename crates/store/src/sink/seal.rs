@@ -88,6 +88,7 @@ impl Contents {
             codec: settings.compression.codec(),
             filter: settings.compression.encoding().filter,
             compression: settings.compression.to_string(),
+            recipients: settings.recipients.iter().map(ToString::to_string).collect(),
             copies: settings.copies,
             origin: self.origin.clone(),
             files: files.clone().count() as u64,

@@ -58,6 +58,7 @@ impl Striped {
             let file =
                 self.settings.disk.create(&path.join(BEGIN), self.settings.permissions.file())?;
             file.write_all(&record::seal(&begin), 0)?;
+            file.close()?;
         }
         Ok(())
     }
@@ -122,7 +123,7 @@ impl Sink for Striped {
         let claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
-        let (volumes, destinations) = writers.drain()?.close(&settings, &sync)?;
+        let (volumes, destinations) = writers.drain()?.close(&sync)?;
         let digests = in_parallel(&closing, closing.len(), |files| {
             contents.describe(&volumes, &files.catalog, &files.manifest)
         })?;

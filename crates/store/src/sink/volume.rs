@@ -4,12 +4,19 @@ use blockio::{Appender, Crc, File, SyncQueue};
 use compress::{Codec, Envelope};
 
 use super::frame::Sealed;
-use crate::Result;
-use crate::catalog::{Frame, Volume};
+use crate::catalog::{Frame, Volume, Whole};
+use crate::encryption::Sealer;
+use crate::{Recipient, Result};
+
+/// What ends an archive and its stream.
+const CLOSING_BYTES: usize = 2048;
 
 pub struct VolumeWriter {
     appender: Appender,
     envelope: Envelope,
+    sealer: Option<Sealer>,
+    /// What the sealer has made of a frame that could not be written. It cannot take that back.
+    owed: Vec<u8>,
     volume: Volume,
 }
 
@@ -19,32 +26,50 @@ impl VolumeWriter {
         name: String,
         destination: usize,
         codec: Codec,
+        recipients: &[Recipient],
     ) -> blockio::Result<Self> {
-        let volume = Volume { name, destination, frames: Vec::new() };
+        let (sealer, envelope) = (Sealer::new(recipients), Envelope::new(codec));
+        let encrypted = sealer.as_ref().map(|_| Whole::default());
+        let volume = Volume { name, destination, encrypted, frames: Vec::new() };
         let mut writer =
-            Self { appender: Appender::new(file)?, envelope: Envelope::new(codec), volume };
+            Self { appender: Appender::new(file)?, envelope, sealer, owed: Vec::new(), volume };
+        writer.write(&[])?;
         writer.append_opaque(writer.envelope.header())?;
         Ok(writer)
     }
 
-    /// After an error the volume still ends at a whole frame, and can be finished.
-    /// Makes sure that the volume can be closed after `bytes` more, however full its disk then is.
-    pub fn make_room(&self, bytes: usize) -> blockio::Result<()> {
-        const CLOSING_BYTES: usize = 2048;
-        self.appender.try_make_room(bytes + CLOSING_BYTES).map(drop)
+    fn room_for(&self, bytes: usize) -> usize {
+        CLOSING_BYTES + if self.sealer.is_some() { Sealer::bound(bytes) } else { bytes }
     }
 
+    /// Makes sure that the volume can be closed after `bytes` more, however full its disk then is.
+    pub fn make_room(&self, bytes: usize) -> blockio::Result<()> {
+        self.appender.try_make_room(self.room_for(bytes)).map(drop)
+    }
+
+    /// An object has a limit on its size.
+    pub fn can_take(&self, bytes: usize) -> bool {
+        self.appender.can_take(self.room_for(bytes))
+    }
+
+    /// After an error the volume still ends at a whole frame, and can be finished. If it is
+    /// encrypted, that is this frame, for which there must then be room.
     pub fn append(&mut self, sealed: &Sealed) -> blockio::Result<()> {
-        self.appender.append(&sealed.bytes)?;
-        self.envelope.add(&sealed.tally);
-        self.volume.frames.push(sealed.frame);
-        Ok(())
+        let result = self.write(&sealed.bytes);
+        if result.is_ok() || self.sealer.is_some() {
+            self.envelope.add(&sealed.tally);
+            self.volume.frames.push(Frame {
+                number: sealed.frame.number.filter(|_| result.is_ok()),
+                ..sealed.frame
+            });
+        }
+        result
     }
 
     /// Appends bytes that do not decode by themselves. The catalog still gets their checksum.
     pub fn append_opaque(&mut self, bytes: &[u8]) -> blockio::Result<()> {
         for part in bytes.chunks(crate::PIECE_BYTES) {
-            self.appender.append(part)?;
+            self.write(part)?;
             let frame = Frame {
                 number: None,
                 bytes: part.len() as u32,
@@ -56,8 +81,28 @@ impl VolumeWriter {
         Ok(())
     }
 
+    fn write(&mut self, bytes: &[u8]) -> blockio::Result<()> {
+        let Self { appender, sealer: Some(sealer), owed, volume, .. } = self else {
+            return self.appender.append(bytes);
+        };
+        sealer.push(bytes, |ready| {
+            volume.encrypted =
+                volume.encrypted.map(|whole| whole.followed_by(ready.len() as u64, Crc::of(ready)));
+            let result =
+                appender.append(owed).map(|()| owed.clear()).and_then(|()| appender.append(ready));
+            result.inspect_err(|_| owed.extend(ready))
+        })
+    }
+
     pub fn finish(mut self, sync: &SyncQueue) -> Result<Volume> {
         self.append_opaque(&self.envelope.trailer())?;
+        if let Some(last) = self.sealer.take().map(Sealer::finish) {
+            self.volume.encrypted = self
+                .volume
+                .encrypted
+                .map(|whole| whole.followed_by(last.len() as u64, Crc::of(&last)));
+            self.appender.append(&[self.owed, last].concat())?;
+        }
         sync.file(self.appender.finish()?)?;
         Ok(self.volume)
     }

@@ -160,12 +160,9 @@ impl Findings {
                 "not installed, so no index was checked".into()
             },
         );
-        problems.iter().for_each(|problem| context.console.line(&format!("problem: {problem}")));
-        report.failure = (!problems.is_empty()).then(|| {
-            format!("found {} in the restored data", units::count(problems.len() as u64, "problem"))
-        });
+        context.console.list_problems(problems, " in the restored data", report);
         report.extend(json!({
-            "databases": databases, "tables": tables, "rows": rows, "indexes": indexes, "amcheck": has_amcheck, "problems": problems,
+            "databases": databases, "tables": tables, "rows": rows, "indexes": indexes, "amcheck": has_amcheck,
         }));
     }
 }

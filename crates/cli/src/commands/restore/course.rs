@@ -176,8 +176,8 @@ fn created_tablespaces(
     let (mut finder, mut was_marked) = (TablespaceFinder::new(facts.end_lsn), false);
     for (segment, stored) in coverage.along(history, first..=last) {
         // The record may end in the next segment.
-        if std::mem::replace(&mut was_marked, stored.creates_tablespace)
-            || stored.creates_tablespace
+        if std::mem::replace(&mut was_marked, stored.facts.creates_tablespace)
+            || stored.facts.creates_tablespace
         {
             let (_, content) = locked
                 .repository

@@ -10,7 +10,7 @@ use postgres::control::{self, ControlFile};
 use postgres::postmaster::{self, PidFile};
 use postgres::wal::FileName;
 use store::repository::Repository;
-use store::{Access, Backup, Format, Opener};
+use store::{Access, Backup, Format};
 
 use crate::context::Context;
 
@@ -34,7 +34,7 @@ pub fn applies(
         require_stopped(output, context)?;
     }
     let Some(cluster) = backup.cluster() else {
-        let found = Opener::new(disk, &context.stop, &[], Access::Plan).overview(output);
+        let found = context.opener(&[], Access::Plan).overview(output);
         if Repository::is_member(disk, output)
             || found.is_ok_and(|found| found.format != Format::Plain)
         {

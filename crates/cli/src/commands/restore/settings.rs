@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use postgres::config;
 use serde_json::json;
 use store::repository::{Presence, Repository};
-use store::{Area, Backup, Entry, Kind, SAVED_CONFIG, SourceKind};
+use store::{Area, Backup, Entry, Keys, Kind, SAVED_CONFIG, SourceKind};
 
 use super::course::Course;
 use crate::args::{ArchiveMode, Recovery, Target, TargetAction, TargetTimeline, Usage};
@@ -56,6 +56,7 @@ impl Recipe {
         backup: &Backup,
         course: Option<&Course>,
         repository: Option<&Repository>,
+        keys: &Keys,
     ) -> Result<Self> {
         let (target, standby) = (recovery.target(), recovery.standby);
         let has_wal_source = repository.is_some() || recovery.setting("restore_command").is_some();
@@ -78,7 +79,7 @@ impl Recipe {
             Self { signal, settings: Vec::new(), target, turns_archiving_off, has_wal_source };
         if recovers {
             RESETS.iter().for_each(|(name, value)| recipe.set(name, value));
-            recipe.set("restore_command", restore_command(repository, standby)?);
+            recipe.set("restore_command", restore_command(repository, keys, standby)?);
             recipe.set(
                 "recovery_target_timeline",
                 timeline(recovery, backup, course, has_wal_source),
@@ -205,7 +206,11 @@ fn timeline(
 }
 
 /// Every member is named, so that any one of them can be missed later without hiding the others.
-fn restore_command(repository: Option<&Repository>, is_standby: bool) -> Result<Vec<u8>> {
+fn restore_command(
+    repository: Option<&Repository>,
+    keys: &Keys,
+    is_standby: bool,
+) -> Result<Vec<u8>> {
     // A server ends on a new timeline only if it has an archive, be it an empty one.
     let Some(repository) = repository else {
         return Ok(if is_standby { "" } else { "false" }.into());
@@ -215,6 +220,7 @@ fn restore_command(repository: Option<&Repository>, is_standby: bool) -> Result<
         let flag = if member.presence == Presence::Present { "--repo" } else { "--without" };
         words.extend([flag.into(), quoted(&member.path)]);
     }
+    words.extend(keys.files().iter().flat_map(|file| ["--identity".into(), quoted(file)]));
     words.push(b"%f %p".into());
     Ok(words.join(&b' '))
 }

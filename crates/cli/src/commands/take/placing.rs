@@ -1,16 +1,16 @@
 //! What `--repo` means for a `take`: where the backup goes, and what it builds on.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
-use store::repository::{Inventory, Purpose};
+use store::repository::{Inventory, Purpose, Source};
 use store::{BackupId, Format};
 
 use crate::args::{Take, Usage};
 use crate::context::Context;
 use crate::repo::Locked;
-use crate::source::{Parent, Source};
+use crate::source::Parent;
 use crate::ui::units;
 
 /// A nightly job never starts on the same second, which must not make a week eight days.
@@ -40,18 +40,22 @@ pub fn in_repository(
     take: &Take,
     id: &BackupId,
     source: &Source,
+    root: Option<&Path>,
     context: &Context,
 ) -> Result<(Take, Locked)> {
     let locked = Locked::open(&take.repo, Purpose::Take, context)?;
     let (repository, mut placed) = (&locked.repository, take.clone());
     let folders = repository.backup_folders();
-    if let Some(inside) = folders.iter().find(|folder| folder.starts_with(&source.root)) {
+    if let Some(inside) =
+        folders.iter().find(|folder| root.is_some_and(|root| folder.starts_with(root)))
+    {
         bail!(
             "the repository {:?} lies inside the source; keep it on another disk",
             inside.parent().unwrap_or(inside)
         );
     }
-    repository.bind(&source.identity())?;
+    repository.bind(source)?;
+    repository.admit_encryption(!take.writing.encryption.recipients.is_empty())?;
     locked.alarm_absences(context);
     placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     if (folders.len() + 1..=repository.members().len()).contains(&take.writing.copies) {
@@ -65,6 +69,7 @@ pub fn in_repository(
         None => None,
         Some(name) => {
             let is_automatic = name == "latest" || name == "latest-full";
+            placed.may_be_full = is_automatic;
             let chosen = match locked.select(name) {
                 Ok(index) => {
                     parent(index, &locked.inventory, is_automatic, &placed, source, context)

@@ -24,14 +24,15 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
     let files: Vec<_> = repository.archive().list()?.into_iter().collect();
     let results = in_parallel(&files, jobs, |(_, copies)| {
         context.stop.check()?;
-        let read = copies
-            .iter()
-            .map(|copy| copy.read(&context.disk, 0).map(|content| content.len() as u64));
+        let read = copies.iter().map(|copy| {
+            copy.read(&context.disk, &context.keys, 0).map(|content| content.len() as u64)
+        });
         anyhow::Ok(read.collect::<Vec<_>>())
     })?;
     let mut checked = Checked { files: files.len() as u64, ..Checked::default() };
     for ((name, copies), results) in files.iter().zip(results) {
-        let is_split = copies.iter().any(|copy| copy.fingerprint != copies[0].fingerprint);
+        let is_split =
+            copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint);
         checked
             .problems
             .extend(is_split.then(|| format!("the members have different files called {name}")));

@@ -4,7 +4,6 @@
 //! rename. The spool is never synced and never trusted: each file is checked once more, and
 //! without it the archive is asked.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -12,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use blockio::{Disk, Mode, in_parallel};
 use postgres::wal::{FileName, Segment, SegmentSize};
-use store::Permissions;
 use store::repository::{Fingerprint, Repository};
+use store::{Keys, Permissions};
 
 use crate::args::WalGet;
 use crate::context::Context;
@@ -86,10 +85,8 @@ impl<'a> Spool<'a> {
                 return false;
             };
             if file.state != COMING {
-                let is_whole = self
-                    .disk
-                    .read(&file.path, 1 << 30)
-                    .is_ok_and(|content| Fingerprint::of(&content).to_string() == file.state);
+                let is_whole = Fingerprint::of_file(self.disk, &file.path)
+                    .is_ok_and(|found| found.to_string() == file.state);
                 return is_whole && self.disk.rename(&file.path, target).is_ok();
             }
             if began.elapsed() > PATIENCE || !self.is_being_filled() {
@@ -105,6 +102,7 @@ impl<'a> Spool<'a> {
         get: &WalGet,
         size: SegmentSize,
         repository: &Repository,
+        keys: &Keys,
     ) -> Result<()> {
         let Some(next) = get.name.segment(size).map(Segment::next) else { return Ok(()) };
         let (wanted, mut files) = (window(next, get.ahead, size), self.files());
@@ -131,6 +129,9 @@ impl<'a> Spool<'a> {
         ]);
         for member in repository.present() {
             filler.arg("--repo").arg(member);
+        }
+        for file in keys.files() {
+            filler.arg("--identity").arg(file);
         }
         filler.arg(wanted[0].as_str()).arg(std::path::absolute(&self.path)?);
         // It stays in the server's process group, so that a shutdown ends it too.

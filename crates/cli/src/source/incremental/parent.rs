@@ -6,11 +6,13 @@ use anyhow::{Context as _, Result, bail};
 use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
-use store::{Access, Backup, Chain, Error, Opener, SourceKind, SummaryProof};
+use store::{
+    Access, Backup, Chain, ClusterFacts, Error, Opener, SourceKind, SummaryProof, repository,
+};
 
 use crate::args::Take;
 use crate::context::Context;
-use crate::source::{Reader, Source};
+use crate::source::Reader;
 
 pub struct Parent {
     /// Absolute.
@@ -33,25 +35,25 @@ pub enum Length {
 
 impl Parent {
     /// Fails unless `given` is a complete backup of `source`.
-    pub fn open(given: &Path, source: &Source, take: &Take, context: &Context) -> Result<Self> {
-        let opener =
-            Opener::new(&context.disk, &context.stop, &take.search.directories, Access::Plan);
+    pub fn open(
+        given: &Path,
+        source: &repository::Source,
+        take: &Take,
+        context: &Context,
+    ) -> Result<Self> {
+        let opener = context.opener(&take.search.directories, Access::Plan);
         let path = context.disk.canonicalize(given)?;
         let parent = if context.disk.metadata(&path)?.is_dir() {
-            Self { known: Known::Backup(Box::new(opener.open(&path)?)), path }
+            Self { known: Known::Backup(Box::new(opener.open_as_parent(&path)?)), path }
         } else {
             Self::of_manifest(path, &opener)?
         };
-        let ours = source
-            .cluster
-            .as_ref()
-            .map(|cluster| (cluster.control.system_identifier, cluster.major));
+        let ours = match source {
+            repository::Source::Cluster { system_identifier, .. } => Some(*system_identifier),
+            repository::Source::Directory(_) => None,
+        };
         let is_of_source = match &parent.known {
-            Known::Backup(backup) => {
-                ours == backup
-                    .cluster()
-                    .map(|cluster| (cluster.control.system_identifier, cluster.major))
-            }
+            Known::Backup(_) => ours == parent.facts().map(|facts| facts.system_identifier),
             // Only summaries could use it, and the versions that have those name their cluster.
             Known::Manifest(manifest)
                 if manifest.system_identifier.is_none() || manifest.start().is_none() =>
@@ -60,12 +62,11 @@ impl Parent {
                     "{given:?} is a manifest by itself, which is a parent only from PostgreSQL 17 on; give the backup's directory"
                 )
             }
-            Known::Manifest(manifest) => ours.map(|ours| ours.0) == manifest.system_identifier,
+            Known::Manifest(manifest) => ours == manifest.system_identifier,
         };
         if !is_of_source {
             bail!(
-                "{given:?} is a backup of another cluster or directory than {:?}; take a full backup",
-                source.root
+                "{given:?} is a backup of another cluster or directory than {source}; take a full backup"
             );
         }
         if let Known::Backup(backup) = &parent.known {
@@ -82,7 +83,7 @@ impl Parent {
         let manifest = opener.manifest(&path)?;
         let directory = path.parent().unwrap_or(&path);
         match opener.overview(directory) {
-            Ok(found) if found.holds(manifest.checksum) => match opener.open(directory) {
+            Ok(found) if found.holds(manifest.checksum) => match opener.open_as_parent(directory) {
                 Ok(backup) => {
                     return Ok(Self {
                         path: directory.to_owned(),
@@ -130,9 +131,25 @@ impl Parent {
     /// Absent for an ordinary directory.
     pub fn start(&self) -> Option<Start> {
         match &self.known {
-            Known::Backup(backup) => backup.cluster().map(store::Cluster::start),
+            Known::Backup(_) => {
+                self.facts().map(|facts| Start { lsn: facts.start_lsn, timeline: facts.timeline })
+            }
             Known::Manifest(manifest) => manifest.start(),
         }
+    }
+
+    /// Its `backup_manifest`, for a server to compare with.
+    pub fn manifest_path(&self) -> PathBuf {
+        self.backup().map_or(self.path.clone(), |backup| backup.path().join("backup_manifest"))
+    }
+
+    /// Whether its blocks cannot be read, for want of its key.
+    pub(super) fn is_locked(&self) -> bool {
+        self.backup().is_some_and(|backup| backup.require_key().is_err())
+    }
+
+    fn facts(&self) -> Option<&ClusterFacts> {
+        self.backup()?.origin().cluster.as_ref()
     }
 
     fn backup(&self) -> Option<&Backup> {
@@ -163,7 +180,8 @@ impl Parent {
 
     /// Unknown for a lone manifest.
     pub(super) fn has_data_checksums(&self) -> Option<bool> {
-        Some(self.backup()?.cluster()?.control.data_checksums)
+        let of_control = self.backup()?.cluster().map(|cluster| cluster.control.data_checksums);
+        of_control.or(self.facts()?.data_checksums)
     }
 
     pub(super) fn length_of(&self, path: &Path) -> Result<Length> {
@@ -190,12 +208,7 @@ impl Parent {
             );
         }
         let temp_dir = take.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
-        let opener = Opener::new(
-            &context.disk,
-            &context.stop,
-            &take.search.directories,
-            Access::Read { temp_dir },
-        );
+        let opener = context.opener(&take.search.directories, Access::Read { temp_dir });
         let chain = Chain::ending_in(opener.open(&self.path)?, &[])?;
         if chain.newest().state_id() != self.state_id() {
             bail!("the parent {:?} was replaced while the backup began; take it again", self.path);

@@ -187,6 +187,7 @@ fn prove(reader: &Reader<'_>, name: &str) -> Result<Option<SummaryProof>> {
     let crc = read(reader, name)?.and_then(|bytes| summary::crc(&bytes).ok());
     let Some(crc) = crc.map(Crc) else { return Ok(None) };
     let metadata = if_exists(reader.context.disk.metadata(&directory(reader).join(name)))?;
-    let written = metadata.and_then(|metadata| Timestamp::try_from(metadata.modified().ok()?).ok());
+    let written = metadata
+        .and_then(|metadata| Timestamp::new(metadata.mtime(), metadata.mtime_nsec() as i32).ok());
     Ok(written.map(|written| SummaryProof { name: name.to_owned(), crc, written }))
 }

@@ -1,7 +1,6 @@
 //! Removing from a tree all that cannot become part of the backup's.
 
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use blockio::{Mode, if_exists};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use blockio::{Disk, Mode, Stop, SyncQueue, in_parallel};
+use blockio::{Disk, Durability, Mode, Stop, SyncQueue, in_parallel};
 use compress::Encoding;
 use parking_lot::{Condvar, Mutex};
 
@@ -16,7 +16,7 @@ use crate::sink::frame::{self, Sealed};
 use crate::sink::threads::Threads;
 use crate::sink::volume::VolumeWriter;
 use crate::sink::{Settings, destination};
-use crate::{Destination, Error, Result};
+use crate::{Destination, Error, Recipient, Result};
 
 impl Load for Sealed {
     fn bytes(&self) -> usize {
@@ -32,6 +32,8 @@ struct State {
     balancer: Balancer<Sealed>,
     /// For each destination, the volumes that no thread is writing to.
     idle_volumes: Vec<Vec<VolumeWriter>>,
+    /// Objects that were ended early, having reached their limit.
+    finished: Vec<Volume>,
     /// No more frames will come.
     closed: bool,
     abandoned: bool,
@@ -47,6 +49,9 @@ struct Shared {
     paths: Vec<PathBuf>,
     mode: Mode,
     encoding: Encoding,
+    recipients: Vec<Recipient>,
+    /// What ends each volume.
+    end: Sealed,
     volume_count: AtomicUsize,
     waiting_max: usize,
     /// Whether the backup can go on when a destination is full.
@@ -74,7 +79,13 @@ impl Writers {
         let balancer = Balancer::new(&devices, settings.copies, settings.writers);
         let idle_volumes = paths.iter().map(|_| Vec::new()).collect();
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { balancer, idle_volumes, closed: false, abandoned: false }),
+            state: Mutex::new(State {
+                balancer,
+                idle_volumes,
+                finished: Vec::new(),
+                closed: false,
+                abandoned: false,
+            }),
             changed: Condvar::new(),
             limit_changed: Condvar::new(),
             stop: settings.stop.clone(),
@@ -82,6 +93,8 @@ impl Writers {
             paths: paths.to_vec(),
             mode: settings.permissions.file(),
             encoding: settings.compression.encoding(),
+            recipients: settings.recipients.clone(),
+            end: frame::end_of_archive(settings.compression)?,
             volume_count: AtomicUsize::new(0),
             waiting_max: settings.copies + 1,
             has_spare: paths.len() > settings.copies,
@@ -139,31 +152,27 @@ impl Drop for Writers {
 
 impl Drained {
     /// Ends every volume, and hands it to `sync`.
-    pub fn close(
-        self,
-        settings: &Settings,
-        sync: &SyncQueue,
-    ) -> Result<(Vec<Volume>, Vec<Destination>)> {
+    pub fn close(self, sync: &SyncQueue) -> Result<(Vec<Volume>, Vec<Destination>)> {
         let mut state = self.0.state.lock();
-        let end = frame::end_of_archive(settings.compression)?;
-        let open: Vec<_> = state.idle_volumes.drain(..).map(Mutex::new).collect();
-        let volumes = in_parallel(&open, open.len(), |volumes| {
-            let close = |mut volume: VolumeWriter| {
-                volume.append(&end)?;
-                volume.finish(sync)
-            };
-            volumes.lock().drain(..).map(close).collect::<Result<Vec<_>>>()
+        let open: Vec<_> =
+            state.idle_volumes.drain(..).flatten().map(|volume| Mutex::new(Some(volume))).collect();
+        let mut volumes = in_parallel(&open, open.len(), |volume| {
+            self.0.finish(volume.lock().take().expect("each is closed once"), sync)
         })?;
-        let shares = state.balancer.shares().iter().zip(&self.0.paths).zip(&volumes);
-        let destinations = shares.map(|((share, path), volumes)| {
-            let bytes = volumes.iter().map(Volume::bytes).sum();
+        volumes.append(&mut state.finished);
+        let shares = state.balancer.shares().iter().zip(&self.0.paths).enumerate();
+        let destinations = shares.map(|(index, (share, path))| {
+            let bytes = volumes
+                .iter()
+                .filter(|volume| volume.destination == index)
+                .map(Volume::bytes)
+                .sum();
             Destination {
                 filled_up: share.full,
                 ..destination(path.clone(), bytes, state.balancer.meter(share.device))
             }
         });
         let destinations = destinations.collect();
-        let mut volumes: Vec<_> = volumes.into_iter().flatten().collect();
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
         Ok((volumes, destinations))
     }
@@ -185,6 +194,11 @@ impl Shared {
             };
             self.changed.notify_all();
             let mut volume = state.idle_volumes[task.destination].pop();
+            if let Some(full) = volume.take_if(|volume| !volume.can_take(task.frame.bytes.len())) {
+                let finish = || self.finish(full, &SyncQueue::new(&self.disk, Durability::None));
+                let finished = parking_lot::MutexGuard::unlocked(&mut state, finish)?;
+                state.finished.push(finished);
+            }
             let result =
                 parking_lot::MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
             state.idle_volumes[task.destination].extend(volume);
@@ -219,15 +233,24 @@ impl Shared {
         volume.append(&task.frame)
     }
 
+    fn finish(&self, mut volume: VolumeWriter, sync: &SyncQueue) -> Result<Volume> {
+        volume.append(&self.end)?;
+        volume.finish(sync)
+    }
+
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
-        let name =
-            volume_name(self.volume_count.fetch_add(1, Ordering::Relaxed) + 1, self.encoding);
+        let name = volume_name(
+            self.volume_count.fetch_add(1, Ordering::Relaxed) + 1,
+            self.encoding,
+            !self.recipients.is_empty(),
+        );
         let path = self.paths[destination].join(&name);
         let volume = VolumeWriter::new(
             self.disk.create(&path, self.mode)?,
             name,
             destination,
             self.encoding.codec,
+            &self.recipients,
         );
         let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
         // The backup may go on, and no catalog would list it.

@@ -151,7 +151,7 @@ impl Writer {
                 let single_frame =
                     self.spec.wants_single_frame().then(|| SingleFrame::new(self.spec, self.jobs));
                 vacant.insert(OpenArchive {
-                    volume: VolumeWriter::new(file, name, 0, self.spec.codec())?,
+                    volume: VolumeWriter::new(file, name, 0, self.spec.codec(), &[])?,
                     single_frame: single_frame.transpose().map_err(Error::compress)?,
                 })
             }

@@ -1,0 +1,163 @@
+//! The client for one bucket: its settings, its retries and its errors.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::path::Path as Key;
+use object_store::{BackoffConfig, ClientConfigKey, ListResult, ObjectStore, RetryConfig};
+use tokio::runtime::{Builder, Runtime};
+
+use super::download::Prefetched;
+
+pub const REQUESTS_AT_ONCE: usize = 16;
+/// With the pauses below, a store that keeps failing is given up after about half a minute.
+const RETRIES: usize = 10;
+const PAUSES: BackoffConfig = BackoffConfig {
+    init_backoff: Duration::from_millis(100),
+    max_backoff: Duration::from_secs(5),
+    base: 2.5,
+};
+const OPT_IN: &str = "PBACKUP_S3_INSTANCE_CREDENTIALS";
+
+/// Requests move while the threads that made them do other work.
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+    Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .expect("threads can be started")
+});
+
+pub struct Bucket {
+    pub store: Arc<AmazonS3>,
+    pub prefetched: Prefetched,
+    /// Set for good when a lease could not be renewed in time.
+    pub has_lost_lease: AtomicBool,
+}
+
+impl Bucket {
+    pub fn new(name: &str) -> io::Result<Self> {
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name);
+        let has = |builder: &AmazonS3Builder, setting| {
+            builder.get_config_value(&setting).filter(|value| !value.is_empty())
+        };
+        // Without keys, the library would ask the addresses at which clouds hand them out.
+        if has(&builder, Setting::AccessKeyId)
+            .zip(has(&builder, Setting::SecretAccessKey))
+            .is_none()
+            && std::env::var(OPT_IN).as_deref() != Ok("1")
+        {
+            return Err(io::Error::other(format!(
+                "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or {OPT_IN}=1 to use those of this instance or container"
+            )));
+        }
+        let endpoint = has(&builder, Setting::S3Endpoint).or(has(&builder, Setting::Endpoint));
+        let is_plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
+        // The library's 30 s is too short for a part that shares a slow link with others.
+        let timeout = std::env::var("AWS_TIMEOUT").unwrap_or("5min".into());
+        builder = builder.with_config(Setting::Client(ClientConfigKey::Timeout), timeout);
+        if is_plain {
+            builder = builder.with_allow_http(true);
+        }
+        let retry = RetryConfig {
+            backoff: PAUSES,
+            max_retries: RETRIES,
+            retry_timeout: Duration::from_secs(900),
+        };
+        let store =
+            builder.with_retry(retry).with_disable_bulk_delete(true).build().map_err(describe)?;
+        Ok(Self {
+            store: Arc::new(store),
+            prefetched: Prefetched::default(),
+            has_lost_lease: false.into(),
+        })
+    }
+
+    /// Waits for a request that may be made twice.
+    pub fn ask<T, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        request: impl Fn() -> F,
+    ) -> io::Result<T> {
+        RUNTIME.block_on(patiently(request))
+    }
+
+    pub fn list(&self, prefix: &Key) -> io::Result<ListResult> {
+        self.ask(|| self.store.list_with_delimiter(Some(prefix)))
+    }
+
+    /// Call it before each change that a lease may have been taken for.
+    pub fn require_leases(&self) -> io::Result<()> {
+        match self.has_lost_lease.load(Ordering::SeqCst) {
+            true => Err(io::Error::other(
+                "our lock on it could not be renewed, so another command may be using it",
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+/// The library repeats a request until its answer begins. An answer that then breaks off is ours.
+pub async fn patiently<T, F: Future<Output = object_store::Result<T>>>(
+    request: impl Fn() -> F,
+) -> io::Result<T> {
+    let mut retries = 0;
+    loop {
+        match request().await {
+            Err(error) if retries < RETRIES && is_broken_answer(&error) => retries += 1,
+            result => return result.map_err(describe),
+        }
+        tokio::time::sleep(PAUSES.init_backoff * retries as u32).await;
+    }
+}
+
+fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source())
+}
+
+/// A failure of the connection that the library's own retries did not see.
+fn is_broken_answer(error: &object_store::Error) -> bool {
+    causes(error).any(|cause| cause.is::<object_store::client::HttpError>())
+        // Its error for a request that it has repeated is a private type.
+        && !causes(error).any(|cause| cause.to_string().starts_with("Error performing"))
+}
+
+pub fn describe(error: object_store::Error) -> io::Error {
+    let mut text = error.to_string();
+    for cause in causes(&error).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    // A refusal quotes the request that was signed, with any session token.
+    let code = text
+        .split_once("<Code>")
+        .and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0.to_owned()));
+    let said = text
+        .split('<')
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("Generic S3 error: ")
+        .trim_end_matches([':', ' ', '\n']);
+    match (error, code.as_deref()) {
+        (_, Some("NoSuchBucket")) => {
+            io::Error::other("there is no such bucket; create it, or check AWS_ENDPOINT_URL")
+        }
+        (object_store::Error::NotFound { .. }, None | Some("NoSuchKey")) => Errno::ENOENT.into(),
+        (_, code) if said.contains("403 Forbidden") || said.contains("401 Unauthorized") => {
+            io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                format!(
+                    "the store refuses ({}); check the AWS_* variables and the bucket's policy",
+                    code.unwrap_or("403")
+                ),
+            )
+        }
+        (_, Some(code)) => io::Error::other(format!("{said}: {code}")),
+        (_, None) => io::Error::other(said),
+    }
+}

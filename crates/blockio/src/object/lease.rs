@@ -1,0 +1,129 @@
+//! A lock made of objects, which lapses when its holder stops renewing it.
+//!
+//! Each holder writes an object of its own, and then lists the others. Of two who do that at once
+//! at least one sees the other, so it needs no conditional write. Ages are by the store's clock.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use object_store::path::Path as Key;
+use object_store::{ObjectStoreExt, PutPayload};
+use tokio::task::JoinHandle;
+
+use super::Location;
+use super::bucket::RUNTIME;
+use crate::Sharing;
+
+const PREFIX: &str = ".pbackup-lease.";
+const RENEWAL: Duration = Duration::from_secs(30);
+/// A holder who has not renewed for this long changes nothing more.
+const HELD_FOR: Duration = Duration::from_secs(180);
+/// Others wait this long, which leaves a request that is under way time to end.
+const LAPSES_AFTER_SECONDS: i64 = 600;
+
+/// Named `.pbackup-lease.<lock>.<shared|exclusive>.<machine>.<process>.<random>`.
+pub struct Lease {
+    own: Location,
+    renewal: Option<JoinHandle<()>>,
+}
+
+pub fn is_lease(name: &str) -> bool {
+    name.starts_with(PREFIX)
+}
+
+/// The same for processes that can see each other: those of one boot and one PID namespace.
+fn machine() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
+    Some(boot.chars().chain(namespace.to_str()?.chars()).filter(char::is_ascii_hexdigit).collect())
+}
+
+impl Lease {
+    /// Takes the lock called `name` in `directory`, unless another holder is in the way.
+    pub fn take(directory: Location, name: &str, sharing: Sharing) -> io::Result<Option<Self>> {
+        let kind = if sharing == Sharing::Shared { "shared" } else { "exclusive" };
+        let (start, here) = (format!("{PREFIX}{}.", name.replace('.', "-")), machine());
+        let holder = format!(
+            "{}.{}.{:x}",
+            here.as_deref().unwrap_or("0"),
+            std::process::id(),
+            fastrand::u64(..)
+        );
+        let (bucket, key) =
+            (&directory.bucket, directory.key.clone().join(format!("{start}{kind}.{holder}")));
+        match bucket.ask(|| bucket.store.put(&key, PutPayload::from_static(b"\n"))) {
+            // A restore must work with keys that may only read.
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied
+                    && sharing == Sharing::Shared =>
+            {
+                return Ok(Some(Self { own: Location { key, ..directory }, renewal: None }));
+            }
+            result => result?,
+        };
+        let own = Location { bucket: Arc::clone(bucket), key };
+        let lease = Self { renewal: Some(RUNTIME.spawn(renew(own.clone()))), own };
+
+        let listed = bucket.list(&directory.key)?.objects;
+        let now = listed
+            .iter()
+            .find(|object| object.location == lease.own.key)
+            .map(|object| object.last_modified);
+        let now = now.ok_or_else(|| {
+            io::Error::other("the store does not list what was just written, so it cannot lock")
+        })?;
+        for other in listed.iter().filter(|object| object.location != lease.own.key) {
+            let Some(rest) = other.location.filename().and_then(|name| name.strip_prefix(&start))
+            else {
+                continue;
+            };
+            let [kind, machine, process, ..] = rest.split('.').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let is_gone = |pid| {
+                pid > 0 && nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)
+            };
+            let has_died = here.as_deref() == Some(machine) && process.parse().is_ok_and(is_gone);
+            if has_died || (now - other.last_modified).num_seconds() > LAPSES_AFTER_SECONDS {
+                let _ = bucket.ask(|| bucket.store.delete(&other.location));
+            } else if kind != "shared" || sharing == Sharing::Exclusive {
+                return Ok(None);
+            }
+        }
+        Ok(Some(lease))
+    }
+}
+
+async fn renew(Location { bucket, key }: Location) {
+    // By the wall clock, which goes on while the machine sleeps.
+    let mut renewed = SystemTime::now();
+    loop {
+        tokio::time::sleep(RENEWAL).await;
+        let (asked, put) = (SystemTime::now(), put(&bucket.store, &key));
+        let is_renewed = matches!(tokio::time::timeout(RENEWAL, put).await, Ok(true));
+        if renewed.elapsed().is_ok_and(|age| age > HELD_FOR) {
+            bucket.has_lost_lease.store(true, Ordering::SeqCst);
+        }
+        if is_renewed {
+            renewed = asked;
+        }
+    }
+}
+
+async fn put(store: &impl object_store::ObjectStore, key: &Key) -> bool {
+    store.put(key, PutPayload::from_static(b"\n")).await.is_ok()
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let (Some(renewal), Location { bucket, key }) = (self.renewal.take(), &self.own) {
+            renewal.abort();
+            let _ = RUNTIME.block_on(renewal);
+            let _ = bucket.ask(|| bucket.store.delete(key));
+        }
+    }
+}

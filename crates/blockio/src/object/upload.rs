@@ -1,0 +1,184 @@
+//! Writing an object in order, several parts at a time.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use nix::errno::Errno;
+use object_store::multipart::{MultipartStore, PartId};
+use object_store::{MultipartId, ObjectStoreExt, PutPayload};
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+
+use super::Location;
+use super::bucket::{RUNTIME, patiently};
+use crate::ALIGNMENT;
+
+const MEBIBYTE: usize = 1 << 20;
+/// Every part but the last has one size, as some stores demand.
+const PART_BYTES_MIN: usize = 8 * MEBIBYTE;
+const PARTS_MAX: u64 = 10_000;
+/// Of all uploads together. A writer waits for room, which is how the balancer learns the speed.
+const IN_FLIGHT_MEBIBYTES: usize = 96;
+static IN_FLIGHT: Semaphore = Semaphore::const_new(IN_FLIGHT_MEBIBYTES);
+
+/// Nothing shows before [`Upload::finish`]. Dropping it instead aborts it.
+pub struct Upload {
+    location: Location,
+    part_bytes: usize,
+    /// What follows the parts.
+    pending: Vec<u8>,
+    id: Option<MultipartId>,
+    sent: Vec<PartId>,
+    sending: std::collections::VecDeque<JoinHandle<io::Result<PartId>>>,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    Finished,
+    /// A part is missing, so it must never be finished.
+    Failed,
+}
+
+/// A few stores allow fewer than Amazon's.
+fn parts_max() -> u64 {
+    let set = std::env::var("PBACKUP_S3_PARTS_MAX").ok().and_then(|text| text.trim().parse().ok());
+    set.map_or(PARTS_MAX, |parts: u64| parts.clamp(2, PARTS_MAX))
+}
+
+impl Upload {
+    pub fn new(location: Location) -> Self {
+        let (pending, sent, sending) = Default::default();
+        Self {
+            location,
+            part_bytes: PART_BYTES_MIN,
+            pending,
+            id: None,
+            sent,
+            sending,
+            state: State::Open,
+        }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.parts_bytes() + self.pending.len() as u64
+    }
+
+    fn parts_bytes(&self) -> u64 {
+        (self.sent.len() + self.sending.len()) as u64 * self.part_bytes as u64
+    }
+
+    /// The most that it can grow to.
+    pub fn bytes_max(&self) -> u64 {
+        self.part_bytes as u64 * parts_max()
+    }
+
+    /// Before the first write, chooses parts that are large enough for `bytes`.
+    pub fn expect(&mut self, bytes: u64) {
+        if self.len() == 0 {
+            self.part_bytes = (bytes.div_ceil(parts_max()) as usize)
+                .next_multiple_of(MEBIBYTE)
+                .max(PART_BYTES_MIN);
+        }
+    }
+
+    pub fn append(&mut self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        if self.state != State::Open || offset != self.len() {
+            return Err(Errno::ESPIPE.into());
+        }
+        self.pending.extend_from_slice(bytes);
+        // The last block is held back, since its padding may be cut off again.
+        while self.pending.len() >= self.part_bytes + ALIGNMENT {
+            let mut rest = Vec::with_capacity(self.pending.capacity());
+            rest.extend_from_slice(&self.pending[self.part_bytes..]);
+            self.pending.truncate(self.part_bytes);
+            let part = std::mem::replace(&mut self.pending, rest);
+            self.send(part).inspect_err(|_| self.state = State::Failed)?;
+        }
+        Ok(())
+    }
+
+    pub fn truncate(&mut self, bytes: u64) -> io::Result<()> {
+        let kept = bytes.checked_sub(self.parts_bytes()).filter(|_| bytes <= self.len());
+        self.pending.truncate(kept.ok_or(Errno::ESPIPE)? as usize);
+        Ok(())
+    }
+
+    fn send(&mut self, part: Vec<u8>) -> io::Result<()> {
+        let Location { bucket, key } = self.location.clone();
+        let id = match &self.id {
+            Some(id) => id.clone(),
+            None => self.id.insert(bucket.ask(|| bucket.store.create_multipart(&key))?).clone(),
+        };
+        let index = self.sent.len() + self.sending.len();
+        if index as u64 == parts_max() {
+            return Err(Errno::EFBIG.into());
+        }
+        let weight = part.len().div_ceil(MEBIBYTE).min(IN_FLIGHT_MEBIBYTES) as u32;
+        let room = RUNTIME.block_on(IN_FLIGHT.acquire_many(weight)).expect("it is never closed");
+        let (store, part) = (Arc::clone(&bucket.store), Bytes::from(part));
+        self.sending.push_back(RUNTIME.spawn(async move {
+            let _room = room;
+            patiently(|| store.put_part(&key, &id, index, part.clone().into())).await
+        }));
+        self.collect(JoinHandle::is_finished)
+    }
+
+    fn collect(
+        &mut self,
+        is_due: impl Fn(&JoinHandle<io::Result<PartId>>) -> bool,
+    ) -> io::Result<()> {
+        while let Some(task) = self.sending.pop_front_if(|task| is_due(task)) {
+            self.sent.push(RUNTIME.block_on(task)??);
+        }
+        Ok(())
+    }
+
+    /// After `Ok`, the object is there and durable.
+    pub fn finish(&mut self) -> io::Result<()> {
+        match std::mem::replace(&mut self.state, State::Failed) {
+            State::Open => self.complete()?,
+            State::Finished => {}
+            State::Failed => {
+                return Err(io::Error::other("an earlier part of it could not be sent"));
+            }
+        }
+        (self.state, self.id) = (State::Finished, None);
+        Ok(())
+    }
+
+    fn complete(&mut self) -> io::Result<()> {
+        let (Location { bucket, key }, size) = (self.location.clone(), self.len());
+        bucket.require_leases()?;
+        let mut last = std::mem::take(&mut self.pending);
+        let Some(id) = self.id.clone() else {
+            let payload = PutPayload::from(last);
+            return bucket.ask(|| bucket.store.put(&key, payload.clone())).map(drop);
+        };
+        let beyond = last.split_off(last.len().min(self.part_bytes));
+        [last, beyond]
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .try_for_each(|part| self.send(part))?;
+        self.collect(|_| true)?;
+        let completed =
+            bucket.ask(|| bucket.store.complete_multipart(&key, &id, self.sent.clone()));
+        // If only the answer was lost, the second try finds no upload any more.
+        let is_there =
+            || bucket.ask(|| bucket.store.head(&key)).is_ok_and(|found| found.size == size);
+        completed.map(drop).or_else(|error| if is_there() { Ok(()) } else { Err(error) })
+    }
+}
+
+impl Drop for Upload {
+    /// The parts of an upload that is left open are billed, and show in no listing.
+    fn drop(&mut self) {
+        self.sending.iter().for_each(JoinHandle::abort);
+        if let (Some(id), Location { bucket, key }) = (self.id.take(), &self.location) {
+            self.sending.drain(..).for_each(|task| drop(RUNTIME.block_on(task)));
+            let _ = bucket.ask(|| bucket.store.abort_multipart(key, &id));
+        }
+    }
+}

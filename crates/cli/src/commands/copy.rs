@@ -1,0 +1,198 @@
+//! `pbackup copy`: bringing another repository up to date.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use blockio::in_parallel;
+use postgres::wal::FileName;
+use serde_json::json;
+use store::repository::{Copier, Held, Purpose, StoredWal};
+use store::{BackupId, Error};
+
+use crate::args::{Copy, Repo, Usage};
+use crate::context::Context;
+use crate::repo::Locked;
+use crate::ui::{Report, units};
+
+/// Most of the time is spent waiting for the other end.
+const FILES_PER_JOB: usize = 4;
+
+type Files = BTreeMap<FileName, Vec<StoredWal>>;
+
+#[derive(Default)]
+struct Copied<'a> {
+    backups: Vec<&'a BackupId>,
+    wal_files: u64,
+    bytes: u64,
+    problems: Vec<String>,
+}
+
+pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
+    let (began, from) = (Instant::now(), Locked::open(&copy.repo, Purpose::Read, context)?);
+    let purpose = if copy.dry_run { Purpose::Read } else { Purpose::Take };
+    let to = Locked::open(&Repo { repo: copy.to.clone(), without: Vec::new() }, purpose, context)?;
+    if from.repository.id() == to.repository.id() {
+        bail!(Usage(
+            "--repo and --to are the same repository; make another with `pbackup init`".into()
+        ));
+    }
+    [&from, &to].iter().for_each(|locked| locked.alarm_absences(context));
+    let (backups, mut copied) = plan(copy, &from, &to)?;
+    // After the backups were listed, so that none is newer than the WAL that goes with it.
+    let (wal, present) = (wanted_wal(copy, &from)?, to.repository.archive().list()?);
+    if copy.dry_run {
+        copied.backups = backups.iter().map(|held| held.id()).collect();
+        copied.bytes = backups.iter().map(|held| held.record.stored_bytes()).sum();
+        copied.wal_files = wal.keys().filter(|name| !present.contains_key(name)).count() as u64;
+        return Ok(copied.report(copy, began, context));
+    }
+    from.repository.source()?.map_or(Ok(()), |source| to.repository.bind(&source))?;
+    context.console.track(|progress| {
+        progress.expect(backups.iter().map(|held| held.record.stored_bytes()).sum());
+        let (jobs, advance) = (copy.jobs.count() * FILES_PER_JOB, &|bytes| progress.advance(bytes));
+        let copier = Copier {
+            from: &from.repository,
+            to: &to.repository,
+            stop: &context.stop,
+            jobs,
+            advance,
+        };
+        copied.wal(&copier, &wal, &present)?;
+        backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
+    })?;
+    if from.repository.is_encrypted()? && copied.problems.is_empty() {
+        to.repository.admit_encryption(true)?;
+    }
+    Ok(copied.report(copy, began, context))
+}
+
+/// The backups that the target lacks, each after its parent.
+fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>, Copied<'a>)> {
+    let (inventory, mut copied) = (&from.inventory, Copied::default());
+    let wanted: BTreeSet<_> =
+        named(copy, from)?.into_iter().flat_map(|index| inventory.chain(index)).collect();
+    let is_there = |held: &Held| to.inventory.backups.iter().any(|other| other.id() == held.id());
+    let mut backups: Vec<_> = wanted
+        .into_iter()
+        .map(|index| &inventory.backups[index])
+        .filter(|held| !is_there(held))
+        .collect();
+    for held in backups.extract_if(.., |held| held.problem.is_some()) {
+        copied
+            .problems
+            .extend(held.problem.iter().map(|why| format!("{} was not copied: {why}", held.id())));
+    }
+    // One whose record is out of sight would be taken for debris, and replaced.
+    let is_unknown = |held: &&Held| {
+        to.inventory.unfinished.iter().any(|other| other.id == *held.id() && other.doubt.is_some())
+    };
+    if backups.iter().any(is_unknown) {
+        to.repository.require_all()?;
+    }
+    Ok((backups, copied))
+}
+
+fn named(copy: &Copy, from: &Locked) -> Result<Vec<usize>> {
+    match &copy.backups[..] {
+        [] => Ok((0..from.inventory.backups.len()).collect()),
+        names => {
+            Ok(names.iter().map(|name| from.inventory.select(name)).collect::<Result<_, _>>()?)
+        }
+    }
+}
+
+/// With named backups, only from where their chains start.
+fn wanted_wal(copy: &Copy, from: &Locked) -> Result<Files> {
+    let (inventory, mut files) = (&from.inventory, from.repository.archive().list()?);
+    let chains = named(copy, from)?.into_iter().flat_map(|index| inventory.chain(index));
+    let start =
+        chains.filter_map(|index| Some(inventory.backups[index].cluster()?.start_lsn)).min();
+    if let Some((start, size)) =
+        start.zip(from.repository.wal_segment_size()?).filter(|_| !copy.backups.is_empty())
+    {
+        files.retain(|name, _| {
+            name.segment(size).is_none_or(|segment| segment.number >= size.segment_of(start))
+        });
+    }
+    Ok(files)
+}
+
+/// Damage to one thing must not keep the rest from getting off the site.
+fn unless_damaged<T>(result: store::Result<T>) -> store::Result<Result<T, String>> {
+    match result {
+        Err(error @ Error::Damaged { .. }) => Ok(Err(error.to_string())),
+        Err(Error::Io(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
+            Ok(Err(cause.to_string()))
+        }
+        result => result.map(Ok),
+    }
+}
+
+impl<'a> Copied<'a> {
+    fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files) -> Result<()> {
+        let files: Vec<_> = wal.iter().collect();
+        let copy = |(name, copies): &(&FileName, &Vec<StoredWal>)| {
+            unless_damaged(copier.wal(copies, present.get(name).map_or(&[], Vec::as_slice)))
+        };
+        for result in in_parallel(&files, copier.jobs, copy)? {
+            match result {
+                Ok(bytes) => {
+                    (self.wal_files, self.bytes) = (
+                        self.wal_files + u64::from(bytes.is_some()),
+                        self.bytes + bytes.unwrap_or(0),
+                    )
+                }
+                Err(problem) => self.problems.push(problem),
+            }
+        }
+        Ok(())
+    }
+
+    fn backup(
+        &mut self,
+        copier: &Copier<'_>,
+        held: &'a Held,
+        from: &Locked,
+        planned: &[&Held],
+    ) -> Result<()> {
+        let parent = held.parent.map(|parent| from.inventory.backups[parent].id());
+        let has_failed = |id: &BackupId| {
+            planned.iter().any(|other| other.id() == id) && !self.backups.contains(&id)
+        };
+        let result = if parent.is_some_and(has_failed) {
+            Err("its parent was not".into())
+        } else {
+            unless_damaged(copier.backup(held))?
+        };
+        match result {
+            Ok(()) => {
+                self.backups.push(held.id());
+                self.bytes += held.record.stored_bytes();
+            }
+            Err(why) => self.problems.push(format!("{} was not copied: {why}", held.id())),
+        }
+        Ok(())
+    }
+
+    fn report(self, copy: &Copy, began: Instant, context: &Context) -> Report {
+        let verb = if copy.dry_run { "Would copy" } else { "Copied" };
+        let (backups, files) = (
+            units::count(self.backups.len() as u64, "backup"),
+            units::count(self.wal_files, "WAL file"),
+        );
+        let text = format!(
+            "{verb} {backups} and {files} ({}) to {}.\n",
+            units::bytes(self.bytes),
+            units::path(&copy.to[0])
+        );
+        let mut report = Report { text, is_answer: copy.dry_run, ..Report::default() };
+        self.backups.iter().for_each(|id| report.row("backup", id.as_str()));
+        if !copy.dry_run {
+            report.time(self.bytes, began.elapsed().as_secs_f64());
+        }
+        context.console.list_problems(self.problems, "", &mut report);
+        report.extend(json!({"dry_run": copy.dry_run, "backups": self.backups, "wal_files": self.wal_files, "bytes": self.bytes}));
+        report
+    }
+}

@@ -1,0 +1,174 @@
+//! Streaming the backup's WAL, and releasing each segment once it has been fed.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyhow::{Context as _, Result, bail};
+use postgres::connection::Event;
+use postgres::label::Start;
+use postgres::wal::{self, History, Segment, TablespaceFinder};
+use postgres::{Lsn, Timeline};
+use store::{Kind, SourceKind};
+
+use super::Remote;
+use crate::pipeline::{Feeder, Job};
+use crate::session::Session;
+
+/// A `w` message starts with its kind, where its WAL starts, where the server's ends, and the time.
+const DATA_OFFSET: usize = 25;
+
+/// A second connection, with a temporary slot.
+pub fn reserve<'a>(first: &Session<'a>) -> Result<(Session<'a>, String)> {
+    let session = first
+        .another()
+        .context("the WAL needs a second connection; raise max_wal_senders, or give -X none")?;
+    let slot = format!("pbackup_{:016x}", fastrand::u64(..));
+    let create = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY PHYSICAL (RESERVE_WAL)");
+    session
+        .rows(&create)
+        .context("could not create the temporary slot that keeps the backup's WAL")?;
+    Ok((session, slot))
+}
+
+struct Receiver<'r, 'f, 'p, 'a> {
+    remote: &'r Remote<'r>,
+    session: &'r Session<'r>,
+    feeder: Feeder<'f, 'p, 'a>,
+    finder: TablespaceFinder,
+    /// The one that `bytes` are the start of.
+    segment: Segment,
+    bytes: Vec<u8>,
+}
+
+/// Returns when it has all up to `ended`, with the tablespaces that this WAL creates.
+pub fn stream(
+    remote: &Remote<'_>,
+    (session, slot): (&Session<'_>, &str),
+    start: Start,
+    ended: &OnceLock<Lsn>,
+    feeder: Feeder<'_, '_, '_>,
+) -> Result<Vec<PathBuf>> {
+    let segment =
+        Segment { timeline: start.timeline, number: remote.segment_size.segment_of(start.lsn) };
+    let mut receiver = Receiver {
+        remote,
+        session,
+        feeder,
+        finder: TablespaceFinder::new(start.lsn),
+        segment,
+        bytes: Vec::new(),
+    };
+    // A standby may follow its primary onto a new timeline. The segment of the switch starts anew there.
+    while let Some(timeline) =
+        receiver.follow(slot, ended).context("the stream of WAL broke off")?
+    {
+        if timeline <= receiver.segment.timeline {
+            bail!("the server says that timeline {timeline} follows {}", receiver.segment.timeline);
+        }
+        receiver.segment.timeline = timeline;
+        receiver.bytes.clear();
+    }
+    let start = remote.segment_size.start_of(receiver.segment.number);
+    if let Some(rest) =
+        ended.get().and_then(|end| end.0.checked_sub(start.0)).filter(|rest| *rest > 0)
+    {
+        receiver.bytes.truncate(rest as usize);
+        receiver.feed_segment()?;
+    }
+    receiver.feeder.settle()?;
+    Ok(receiver.finder.finish())
+}
+
+impl Receiver<'_, '_, '_, '_> {
+    fn position(&self) -> Lsn {
+        Lsn(self.remote.segment_size.start_of(self.segment.number).0 + self.bytes.len() as u64)
+    }
+
+    /// A primary ends a backup by switching segments, and others count on that one being whole.
+    fn has_all(&self, end: Lsn) -> bool {
+        let whole = self.remote.segment_size.start_of(self.segment.number);
+        end <= if self.remote.kind == SourceKind::Primary { whole } else { self.position() }
+    }
+
+    /// Streams one timeline. Returns the next, if this one ends too early.
+    fn follow(&mut self, slot: &str, ended: &OnceLock<Lsn>) -> Result<Option<Timeline>> {
+        let (session, timeline) = (self.session, self.segment.timeline);
+        if timeline != Timeline(1) {
+            let row = session.row(&format!("TIMELINE_HISTORY {timeline}"))?;
+            self.feed(
+                &History::file_name(timeline),
+                row.bytes(1).unwrap_or_default().into(),
+                true,
+            )?;
+        }
+        session.command(&format!(
+            "START_REPLICATION SLOT {slot} PHYSICAL {} TIMELINE {timeline}",
+            self.position()
+        ))?;
+        while !ended.get().is_some_and(|end| self.has_all(*end)) {
+            match session.poll_event()? {
+                Some(Event::Data(message)) if message.first() == Some(&b'w') => {
+                    self.receive(&message)?
+                }
+                Some(Event::CopyDone) => session.send(None)?,
+                Some(Event::Row(row)) => {
+                    return session.rest().and_then(|_| Ok(Some(Timeline(row.parse(0)?))));
+                }
+                Some(Event::Complete | Event::Ready) => {
+                    bail!("the server ended it, as it does when it shuts down")
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn receive(&mut self, message: &[u8]) -> Result<()> {
+        let (header, mut data) =
+            message.split_at_checked(DATA_OFFSET).context("a message is cut short")?;
+        let start = Lsn(u64::from_be_bytes(*header[1..].first_chunk().expect("it has that many")));
+        if start != self.position() {
+            bail!("the server sent {start} in place of {}", self.position());
+        }
+        let size = self.remote.segment_size.bytes() as usize;
+        while !data.is_empty() {
+            if self.bytes.is_empty() {
+                self.bytes = blockio::roomy_vec(size);
+            }
+            self.bytes.extend(
+                data.split_off(..data.len().min(size - self.bytes.len()))
+                    .expect("it has that many"),
+            );
+            if self.bytes.len() == size {
+                self.feed_segment()?;
+                // The slot moves with the position that is reported as flushed.
+                let position = self.position().0.to_be_bytes();
+                self.session.send(Some(&[b"r", &position[..], &position, &[0; 17]].concat()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills it up with zeros if it is not whole.
+    fn feed_segment(&mut self) -> Result<()> {
+        let (size, mut bytes) = (self.remote.segment_size, std::mem::take(&mut self.bytes));
+        let is_whole = bytes.len() as u64 == size.bytes();
+        wal::check_header(&bytes, self.segment.number, size, self.remote.system_identifier)
+            .context("the second connection may have reached another server")?;
+        self.finder.read(size.start_of(self.segment.number), &bytes);
+        bytes.resize(size.bytes() as usize, 0);
+        self.feed(&self.segment.file_name(size), bytes, is_whole)?;
+        self.segment = self.segment.next();
+        Ok(())
+    }
+
+    /// Archiving a finished file is the source's job, and a restored server must not do it again.
+    fn feed(&mut self, name: &str, bytes: Vec<u8>, is_finished: bool) -> Result<()> {
+        let job = |path: String, bytes| Job::bytes(self.remote.entry(path, Kind::file(0)), bytes);
+        self.feeder.feed(job(format!("pg_wal/{name}"), bytes))?;
+        if is_finished {
+            self.feeder.feed(job(format!("pg_wal/archive_status/{name}.done"), Vec::new()))?;
+        }
+        Ok(())
+    }
+}

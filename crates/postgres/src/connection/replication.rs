@@ -1,0 +1,72 @@
+//! Commands whose answer is more than rows: several result sets, and copies in either direction.
+
+use bytes::Bytes;
+use postgres_protocol::message::{backend::Message, frontend};
+
+use super::error::{Failure, Report};
+use super::{Connection, Error, Row, State};
+
+/// One step of an answer.
+#[derive(Debug)]
+pub enum Event {
+    /// One row of a result set.
+    Row(Row),
+    /// The end of a result set, or of a command.
+    Complete,
+    /// A copy begins.
+    CopyStart,
+    /// One message of it.
+    Data(Bytes),
+    /// The server's side of it has ended.
+    CopyDone,
+    /// The answer has ended.
+    Ready,
+}
+
+impl Connection {
+    /// Sends a command, whose answer [`Connection::event`] then gives.
+    pub async fn command(&mut self, text: &str) -> Result<(), Error> {
+        // An error leaves the end of its answer unread.
+        if self.state != State::Idle {
+            self.query("").await?;
+        }
+        self.wire.queue(|out| frontend::query(text, out))?;
+        self.state = State::Busy;
+        Ok(())
+    }
+
+    /// The future may be dropped at any point.
+    pub async fn event(&mut self) -> Result<Event, Error> {
+        loop {
+            let message = self.wire.receive().await.inspect_err(|_| self.state = State::Broken)?;
+            return Ok(match message {
+                Message::RowDescription(_) => continue,
+                Message::DataRow(body) => Event::Row(Row::new(&body)?),
+                Message::CommandComplete(_) => Event::Complete,
+                Message::CopyInResponse(_) | Message::CopyOutResponse(_) => Event::CopyStart,
+                Message::CopyData(body) => Event::Data(body.into_bytes()),
+                Message::CopyDone => Event::CopyDone,
+                Message::ErrorResponse(body) => {
+                    return Err(Failure::Server(Report::new(body.fields())?).into());
+                }
+                Message::ReadyForQuery(_) => {
+                    self.state = State::Idle;
+                    Event::Ready
+                }
+                _ => return Err(Failure::unexpected("in answer to a replication command").into()),
+            });
+        }
+    }
+
+    /// Sends one message of a copy, or with `None` ends our side of it.
+    pub async fn send(&mut self, data: Option<&[u8]>) -> Result<(), Error> {
+        self.wire.queue(|out| {
+            match data {
+                Some(data) => frontend::CopyData::new(data)?.write(out),
+                None => frontend::copy_done(out),
+            }
+            Ok(())
+        })?;
+        Ok(self.wire.send_queued().await?)
+    }
+}

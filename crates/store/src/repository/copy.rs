@@ -1,0 +1,215 @@
+//! Copying backups and WAL into another repository, as they are stored and so without a key.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use blockio::{Appender, Buffer, Crc, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
+use postgres::manifest::Digest;
+
+use super::{Held, Repository, RepositoryError, StoredWal};
+use crate::backup::read_catalog;
+use crate::catalog::{self, Catalog, Volume, Whole};
+use crate::digest::Digesting;
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD};
+use crate::record::{Begin, FORMAT_VERSION, seal};
+use crate::{Destination, Error, Outputs, PIECE_BYTES, Place, Record, Result};
+
+/// Pieces that are on their way while one is written.
+const PIECES_AHEAD: u64 = 4;
+
+/// Copies from one repository into another, which the caller has locked.
+pub struct Copier<'a> {
+    /// Is only read.
+    pub from: &'a Repository,
+    /// Is only added to.
+    pub to: &'a Repository,
+    /// Ends it early.
+    pub stop: &'a Stop,
+    /// Files at once.
+    pub jobs: usize,
+    /// Hears of each number of bytes that has been copied.
+    pub advance: &'a (dyn Fn(u64) + Sync),
+}
+
+impl Copier<'_> {
+    /// Copies one archived file, of which the source has `copies` and the target `present`, to the
+    /// members that lack it. Returns its size if there was such a member.
+    pub fn wal(&self, copies: &[StoredWal], present: &[StoredWal]) -> Result<Option<u64>> {
+        self.stop.check()?;
+        let first = &copies[0];
+        if let Some(other) = copies
+            .iter()
+            .chain(present)
+            .find(|other| other.facts.fingerprint != first.facts.fingerprint)
+        {
+            return Err(RepositoryError::Conflict {
+                name: first.name.clone(),
+                stored: other.path.clone(),
+            }
+            .into());
+        }
+        let lacks = |member: &&Path| present.iter().all(|copy| !copy.path.starts_with(member));
+        let members: Vec<_> = self.to.present().filter(lacks).collect();
+        if members.is_empty() {
+            return Ok(None);
+        }
+        let (copy, stored) =
+            first_whole(copies, |copy| Ok((copy, copy.read_stored(&self.from.disk)?)))?;
+        if !copy.is_encrypted && copy.name.history_of().is_none() {
+            self.to.admit_encryption(false)?;
+        }
+        self.to.archive().put(copy, &stored, &members)?;
+        Ok(Some(stored.len() as u64))
+    }
+
+    /// Copies a backup that the target lacks. What an earlier attempt left of it is replaced.
+    pub fn backup(&self, held: &Held) -> Result<()> {
+        let (disk, record, mode) = (&self.to.disk, &held.record, self.to.permissions.file());
+        if record.recipients.is_empty() {
+            self.to.admit_encryption(false)?;
+        }
+        self.to.remove_backup(&record.id)?;
+        // Each destination goes to one member, so that the first volume of each keeps its number.
+        let folders = self.to.backup_folders().into_iter().take(record.destinations.len());
+        let paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
+        let sync = SyncQueue::new(disk, Durability::Fsync);
+        let claim =
+            Outputs::check(disk, &paths, &[])?.claim(self.to.permissions.directory(), &sync)?;
+        for (destination, path) in paths.iter().enumerate() {
+            let destinations = paths.iter().cloned().map(Place).collect();
+            let file = disk.create(&path.join(BEGIN), mode)?;
+            file.write_all(
+                &seal(&Begin {
+                    format_version: FORMAT_VERSION,
+                    id: record.id.clone(),
+                    destination,
+                    destinations,
+                }),
+                0,
+            )?;
+            sync.file(file)?;
+        }
+
+        let mut catalog = first_whole(&held.directories, |directory| {
+            read_catalog(&self.from.disk, directory, record)
+        })?;
+        catalog.volumes.iter_mut().for_each(|volume| volume.destination %= paths.len());
+        in_parallel(&catalog.volumes, self.jobs, |volume| {
+            let target = disk.create(&paths[volume.destination].join(&volume.name), mode)?;
+            Result::Ok(sync.file(self.volume(
+                &self.open_volume(held, volume)?,
+                volume.whole(),
+                target,
+            )?)?)
+        })?;
+        let digests =
+            in_parallel(&paths, paths.len(), |path| self.describe(held, &catalog, path, &sync))?;
+        sync.finish()?;
+        self.stop.check()?;
+        let volumes = catalog
+            .volumes
+            .iter()
+            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
+        claim.confirm_with(volumes)?;
+
+        let sealed = seal(&moved(record, &paths, &catalog.volumes, digests[0]));
+        for path in &paths {
+            StagedFile::with_content(disk, &path.join(RECORD), mode, &sealed)?
+                .publish(Durability::Fsync)?;
+        }
+        claim.keep()
+    }
+
+    fn open_volume(&self, held: &Held, volume: &Volume) -> Result<File> {
+        let disk = &self.from.disk;
+        for path in held.directories.iter().map(|directory| directory.join(&volume.name)) {
+            if blockio::if_exists(disk.metadata(&path))?.is_some() {
+                return Ok(disk.open(&path)?);
+            }
+        }
+        Err(Error::damaged(held.path(), format!("its {} is missing", volume.name)))
+    }
+
+    /// Returns `target`, which is not yet synced.
+    fn volume(&self, source: &File, expected: Whole, target: File) -> Result<File> {
+        let (piece, mut buffer, mut found) =
+            (PIECE_BYTES as u64, Buffer::default(), Whole::default());
+        target.try_allocate(0..expected.bytes.max(1))?;
+        let mut target = Appender::new(target)?;
+        let ask = |offset: u64| {
+            source.read_ahead(offset.min(expected.bytes)..(offset + piece).min(expected.bytes))
+        };
+        (0..PIECES_AHEAD).for_each(|index| ask(index * piece));
+        for offset in (0..expected.bytes).step_by(PIECE_BYTES) {
+            self.stop.check()?;
+            ask(offset + PIECES_AHEAD * piece);
+            source.read_exact(
+                buffer.reset_to((expected.bytes - offset).min(piece) as usize),
+                offset,
+            )?;
+            found = found.followed_by(buffer.len() as u64, Crc::of(&buffer));
+            target.append(&buffer)?;
+            (self.advance)(buffer.len() as u64);
+        }
+        if found != expected {
+            return Err(Error::damaged(
+                source.path(),
+                "it does not match its checksums in the catalog",
+            ));
+        }
+        Ok(target.finish()?)
+    }
+
+    /// Writes the catalog and the manifest, and returns the digest of the first.
+    fn describe(
+        &self,
+        held: &Held,
+        catalog: &Catalog,
+        path: &Path,
+        sync: &SyncQueue,
+    ) -> Result<Digest> {
+        let fill = |name: &str, body: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
+            let file = self.to.disk.create(&path.join(name), self.to.permissions.file())?;
+            let mut out = Digesting::new(file.cursor());
+            body(&mut out).map_err(|error| Error::in_stream(file.path(), error))?;
+            let digest = out.finish();
+            sync.file(file)?;
+            Result::Ok(digest)
+        };
+        let disk = &self.from.disk;
+        let original = first_whole(&held.directories, |directory| {
+            crate::backup::require_digest(
+                disk,
+                &directory.join(MANIFEST),
+                held.record.manifest_sha256,
+            )?;
+            Ok(disk.open(&directory.join(MANIFEST))?)
+        })?;
+        let copy = |out: &mut dyn Write| {
+            io::copy(&mut io::BufReader::with_capacity(PIECE_BYTES, original.cursor()), out)
+                .map(drop)
+        };
+        if fill(MANIFEST, &copy)? != held.record.manifest_sha256 {
+            return Err(Error::damaged(original.path(), "it changed while it was read"));
+        }
+        fill(CATALOG, &|out| catalog::write(out, &catalog.volumes, catalog.entries.iter()))
+    }
+}
+
+/// The record of the copy, whose ids are the original's.
+fn moved(record: &Record, paths: &[PathBuf], volumes: &[Volume], catalog_sha256: Digest) -> Record {
+    let destinations = paths.iter().enumerate().map(|(index, path)| {
+        let bytes =
+            volumes.iter().filter(|volume| volume.destination == index).map(Volume::bytes).sum();
+        Destination { path: path.clone(), bytes, bytes_per_second: 0, writers: 0, filled_up: false }
+    });
+    // On fewer members, two copies of a piece may lie together.
+    let copies = if paths.len() < record.destinations.len() { 1 } else { record.copies };
+    Record { destinations: destinations.collect(), copies, catalog_sha256, ..record.clone() }
+}
+
+/// The first of `copies`, which is not empty, that `read` succeeds on.
+fn first_whole<'a, C, T>(copies: &'a [C], read: impl Fn(&'a C) -> Result<T>) -> Result<T> {
+    read(&copies[0])
+        .or_else(|error| copies[1..].iter().find_map(|copy| read(copy).ok()).ok_or(error))
+}
