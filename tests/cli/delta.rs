@@ -78,19 +78,50 @@ fn wal_that_was_never_archived_is_not_deleted() {
     site.take(&site.source, "");
     site.source.set("archive_command", "");
     site.source.restart();
-    site.source.sql("INSERT INTO log (note) VALUES ('last'); SELECT pg_switch_wal()");
+    site.source.sql("INSERT INTO log (note) VALUES ('ready'); SELECT pg_switch_wal()");
+    site.source.sql("INSERT INTO log (note) VALUES ('last')");
+    let last = site.source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
     site.source.crash();
     let (data, wal) = (site.source.data_dir().display(), site.source.data_dir().join("pg_wal"));
     site.run(&format!("restore latest --delta -o {data}")).fails("was never archived");
+    let lone = format!("restore @a/pg/backups/{} --delta -o {data}", site.ids()[0]);
+    site.run(&lone).fails("was never archived");
     for status in Tree::of(wal.join("archive_status"))
         .files()
         .filter_map(|name| name.to_str()?.strip_suffix(".ready"))
     {
         site.ok(&format!("wal-push {}", wal.join(status).display()));
     }
+    site.run(&format!("restore latest --delta -o {data}"))
+        .fails(&format!("{last}\" holds its last transactions"));
+    site.ok(&format!("wal-push {}", wal.join(last).display()));
     site.ok(&format!("restore latest --delta -o {data}"));
     site.source.start();
-    assert_eq!(Site::notes(&site.source), "last");
+    assert_eq!(Site::notes(&site.source), "ready last");
+}
+
+#[test]
+fn replay_never_takes_over_the_old_files_of_a_tablespace_that_it_creates() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (source, data) = (&site.source, site.source.data_dir().display());
+    site.take(source, "");
+    site.lab.tablespace(source, "late");
+    source.sql("CREATE TABLE a TABLESPACE late AS SELECT generate_series(1, 10)");
+    source.sql("SELECT pg_create_restore_point('good')");
+    source.sql("INSERT INTO a SELECT generate_series(11, 10000); VACUUM FREEZE a");
+    site.note(source, "after");
+    source.stop();
+
+    site.run("restore latest -o x --original-tablespaces --target-name good")
+        .fails("would take over");
+    site.run("restore latest -o x -T @late=@late").fails("would take over");
+    site.run("restore latest -n -o x -T @late=@late --target-name good").exits(3).says("only if");
+    site.run(&format!("restore latest -n --delta -o {data} --target-immediate"))
+        .exits(3)
+        .says("is left");
+    site.ok(&format!("restore latest --delta -o {data} --original-tablespaces --target-name good"));
+    assert_eq!(Cluster::start_on(&postgres, source.data_dir()).sql("SELECT count(*) FROM a"), "10");
 }
 
 #[test]
@@ -110,7 +141,14 @@ fn an_ordinary_directory_gets_its_files_links_modes_and_times_back() {
         }
     }
     fs::write(lab.path("copy/stray"), "x").unwrap();
-    lab.ok("restore kept/backup --delta -o copy");
+    lab.ok("init copy/nested/repository");
+    lab.run("restore kept/backup --delta -o copy").fails("holds backups");
+    lab.remove("copy/nested/repository");
+    fs::create_dir(lab.path("copy/nested/global")).unwrap();
+    fs::write(lab.path("copy/nested/global/pg_control"), "").unwrap();
+    lab.run("restore kept/backup --delta -o copy").fails("is a cluster");
+    lab.remove("copy/nested");
+    lab.ok("restore kept/backup --delta -o copy").says("deletes 1 file that the backup lacks");
     Tree::exactly(lab.path("copy")).assert_equals(&expected, "the delta restore");
     lab.run("restore kept/backup --delta -o kept").fails("which is being read");
     lab.ok("take source -o other");

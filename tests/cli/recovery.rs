@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Site, fill, flip, touch};
+use crate::support::{Lab, Site, fill, flip, touch};
 
 fn now(server: &Cluster) -> String {
     server.sql("SELECT to_char(clock_timestamp() AT TIME ZONE 'Asia/Kolkata', 'YYYY-MM-DD\"T\"HH24:MI:SS.US+05:30')")
@@ -76,6 +76,7 @@ fn recovery_follows_promotions_and_never_a_backup_of_another_history() {
     site.note(&site.source, "shared");
     let fork = now(&site.source);
     site.note(&site.source, "mistake");
+    let mistaken = now(&site.source);
     let abandoned = site.take(&site.source, "");
     site.note(&site.source, "lost");
     site.source.stop();
@@ -96,8 +97,122 @@ fn recovery_follows_promotions_and_never_a_backup_of_another_history() {
         .fails("no part of that timeline");
     site.ok("check");
     site.ok("list").says("on timeline 3 from");
-    // The newest backup is of no use to the live history, so time keeps the older one.
-    assert_eq!(site.json("expire --keep-within 1ms")["kept"], 2);
+    site.run(&format!("restore latest -n -o x --target-time {mistaken}"))
+        .exits(3)
+        .says("--target-timeline 1");
+    let again = site.restore(&format!("latest --target-time {mistaken} --target-timeline 1"));
+    assert_eq!(Site::notes(&again), "shared mistake");
+
+    // The newest backup is of no use to the live history.
+    let first = site.ids().remove(0);
+    assert_eq!(
+        site.json(&format!("drill latest --bindir {}", postgres.bindir().display()))["id"],
+        first.as_str()
+    );
+    for rule in ["--keep-within 1ms", "--keep-full 1"] {
+        assert_eq!(site.json(&format!("expire {rule}"))["kept"], 2);
+    }
+    site.lab.remove(&format!("a/pg/backups/{first} b/pg/backups/{first}"));
+    site.run("check").exits(1).says("no backup can be recovered along the newest timeline");
+}
+
+#[test]
+fn wal_that_is_missing_before_a_promotion_or_a_newer_backup_is_reported() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (first, standby) = (site.take(&site.source, ""), site.source.standby());
+    site.note(&site.source, "archived");
+    site.source.set("archive_command", "");
+    site.source.restart();
+    for _ in 0..2 {
+        site.source.sql("INSERT INTO log (note) VALUES ('lost'); SELECT pg_switch_wal()");
+    }
+    let newer = site.take(&site.source, "");
+    site.run(&format!("restore {first} -n -o x"))
+        .exits(3)
+        .says(&format!("short of what {newer} holds"));
+
+    standby.wait_for_replay(&site.source);
+    standby.promote();
+    site.ok(&format!("wal-push {}/pg_wal/00000002.history", standby.data_dir().display()));
+    site.run(&format!("restore {first} -o x")).fails("a gap at");
+    site.run("check").exits(1).says("a gap at");
+}
+
+#[test]
+fn the_sources_data_directory_is_dropped_from_included_files_too() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let data = site.source.data_dir();
+    let append = |path: &std::path::Path, line: &str| {
+        fs::write(path, fs::read_to_string(path).unwrap_or_default() + line + "\n").unwrap();
+        testkit::give_to_server_user(path);
+    };
+    let setting = format!("data_directory = '{}'", data.display());
+    fs::create_dir(data.join("conf.d")).unwrap();
+    append(&data.join("postgresql.conf"), "include_dir 'conf.d'");
+    append(&data.join("conf.d/a.conf"), "include '../place'");
+    append(&data.join("place"), &setting);
+    site.take(&site.source, "");
+    site.ok("restore latest -N -o copy");
+    let asked = testkit::run(
+        postgres
+            .command("postgres")
+            .arg("-D")
+            .arg(site.lab.path("copy"))
+            .args(["-C", "data_directory"]),
+    );
+    assert_eq!(asked.trim(), site.lab.path("copy").to_str().unwrap());
+
+    append(&site.lab.path("outside.conf"), &setting);
+    append(&data.join("place"), &format!("include '{}'", site.lab.path("outside.conf").display()));
+    site.take(&site.source, "");
+    site.run("restore latest -n -o x").exits(3).says("from outside the restore");
+}
+
+#[test]
+fn a_member_that_was_away_is_reported_until_it_has_the_wal_that_it_missed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "--copies 2");
+    site.note(&site.source, "before");
+    fs::rename(site.lab.path("b"), site.lab.path("away")).unwrap();
+    site.note(&site.source, "missed");
+    fs::rename(site.lab.path("away"), site.lab.path("b")).unwrap();
+    let last = site.note(&site.source, "after");
+    site.run("check").exits(1).says("b/pg\" lacks 1 WAL file");
+    site.ok("check --mend");
+    site.ok("init c/pg --add-to @a/pg");
+    site.ok("check");
+
+    let full = site
+        .command(&format!("wal-get --json {last} got"))
+        .stdout(fs::File::create("/dev/full").unwrap())
+        .output();
+    assert_eq!(full.unwrap().status.code(), Some(126));
+    site.lab.remove("a");
+    assert_eq!(
+        Site::notes(&site.restore("latest --repo @b/pg --without @a/pg")),
+        "before missed after"
+    );
+}
+
+#[test]
+fn latest_never_passes_over_a_damaged_backup_in_silence() {
+    let lab = Lab::new();
+    lab.ok("init repo");
+    fs::create_dir(lab.path("source")).unwrap();
+    let ids = ["old", "new"].map(|text| {
+        fs::write(lab.path("source/file"), text).unwrap();
+        lab.json("take source --repo repo")["id"].as_str().unwrap().to_owned()
+    });
+    fs::write(lab.path(format!("repo/backups/{}/pbackup.json", ids[1])), "x").unwrap();
+    for command in ["restore", "combine"] {
+        lab.run(&format!("{command} latest --repo repo -o {command}"))
+            .exits(3)
+            .says(&format!("{} is passed over", ids[1]));
+    }
+    lab.ok(&format!("restore {} --repo repo -o named", ids[0]));
 }
 
 #[test]

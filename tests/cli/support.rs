@@ -4,12 +4,16 @@ mod files;
 mod lab;
 mod miniature;
 mod mount;
+mod object_store;
+mod proxy;
 mod site;
 
 pub use files::{Tree, flip, noise, sample_tree};
 pub use lab::{Lab, Run, once};
 pub use miniature::{Scenario, unpack_stored};
 pub use mount::Mount;
+pub use object_store::ObjectStore;
+pub use proxy::{Fault, Proxy};
 pub use site::Site;
 use testkit::Cluster;
 

@@ -202,6 +202,13 @@ pub struct Encryption {
     pub recipients: Vec<Recipient>,
 }
 
+impl Encryption {
+    pub fn validate(&self) -> Result<(), Usage> {
+        let mixed = || Usage("--encrypt-to cannot mix post-quantum keys with others".into());
+        Recipient::go_together(&self.recipients).then_some(()).ok_or_else(mixed)
+    }
+}
+
 #[derive(Args, Clone, Copy)]
 pub struct Syncing {
     /// Do not wait until the output is safe on disk

@@ -73,7 +73,7 @@ fn execute(words: Vec<OsString>, disk: Disk, streams: Streams<'_>) -> Status {
     }
     let work = AssertUnwindSafe(|| interpret(&words, disk, streams, Status::StopsRecovery));
     match catch_unwind(work) {
-        Ok(Status::WrongUsage) | Err(_) => Status::StopsRecovery,
+        Ok(Status::WrongUsage | Status::NeedsAPerson) | Err(_) => Status::StopsRecovery,
         Ok(status) => status,
     }
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use compress::{Codec, Spec};
-use postgres::SystemIdentifier;
 use postgres::tablespace::{self, Tablespace};
-use store::sink::{self, Sink, Written};
-use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
+use store::sink::{self, Overwriting, Sink, Written};
+use store::{
+    Backup, BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind,
+};
 
 use crate::args::{Usage, Writing};
 use crate::bottleneck::{Activity, Circumstances};
@@ -33,7 +34,7 @@ pub struct Tree<'a> {
     pub manifest: bool,
     pub copies_in_kernel: bool,
     /// Present if the output is changed in place: the cluster that it is a copy of, if any.
-    pub delta: Option<Option<SystemIdentifier>>,
+    pub delta: Option<&'a Overwriting>,
 }
 
 impl<'a> Output<'a> {
@@ -53,6 +54,7 @@ impl<'a> Output<'a> {
     /// Refuses flags that do not go together, and says which have no effect.
     pub fn validate(writing: &'a Writing, default: Format, context: &Context) -> Result<Self> {
         let Self { format, compression, .. } = Self::new(writing, default);
+        writing.encryption.validate()?;
         let (outputs, copies) = (writing.outputs.len(), writing.copies);
         let problem = match format {
             _ if outputs == 0 => Some("name the directory to write with -o".to_owned()),
@@ -183,8 +185,8 @@ impl<'a> Output<'a> {
             tablespaces: tree.tablespaces.iter().map(|space| space.oid).collect(),
             copies_in_kernel: tree.copies_in_kernel,
         };
-        if let Some(cluster) = tree.delta {
-            return Ok(Box::new(sink::Delta::open(&outputs, settings, cluster)?));
+        if let Some(found) = tree.delta {
+            return Ok(Box::new(sink::Delta::open(&outputs, settings, found.clone())?));
         }
         let sink = sink::create(&outputs, settings)?;
         // A mount that cannot take a backup says so now, and not after hours.
@@ -244,4 +246,23 @@ pub fn tablespaces<'e>(entries: impl Iterator<Item = &'e Entry>) -> Vec<Tablespa
         _ => None,
     };
     entries.filter_map(of).collect()
+}
+
+/// The folder of the tablespace at `location` that a restore of `backup` would use, if it has files.
+pub fn occupied_folder(
+    location: &Path,
+    backup: &Backup,
+    context: &Context,
+) -> Result<Option<PathBuf>> {
+    let Some(cluster) = backup.cluster() else { return Ok(None) };
+    let folder = location
+        .join(tablespace::version_directory(cluster.major, cluster.control.catalog_version));
+    let names = blockio::if_exists(context.disk.list(&folder))?;
+    Ok(names.is_some_and(|names| !names.is_empty()).then_some(folder))
+}
+
+pub fn occupied(folder: &Path) -> anyhow::Error {
+    anyhow::anyhow!(
+        "replay creates a tablespace in {folder:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
+    )
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use blockio::Lock;
-use store::repository::{Inventory, Purpose, Repository};
+use store::repository::{Held, Inventory, Purpose, Repository};
 use store::{Access, Opener};
 
 use crate::args::{Repo, Search, Usage};
@@ -54,6 +54,40 @@ impl Locked {
     pub fn select(&self, name: &Path) -> Result<usize> {
         Ok(self.inventory.select(&name.to_string_lossy())?)
     }
+
+    /// For `latest`, which became the backup at `chosen`: the newer ones that it should have been.
+    pub fn alarm_passed_over(
+        &self,
+        chosen: usize,
+        is_wanted: impl Fn(&Held) -> bool,
+        context: &Context,
+    ) {
+        let Inventory { backups, unfinished } = &self.inventory;
+        let broken = backups[chosen + 1..].iter().filter(|held| is_wanted(held));
+        let unknown = unfinished.iter().filter(|other| !other.id.predates(backups[chosen].id()));
+        let newer = broken
+            .map(|held| (held.id(), &held.problem))
+            .chain(unknown.map(|other| (&other.id, &other.doubt)));
+        for (id, why) in newer {
+            why.iter().for_each(|why| {
+                context.console.alarm(format!("the newer {id} is passed over: {why}"))
+            });
+        }
+    }
+
+    /// Like `select`, for a command that is about to use the backup.
+    pub fn choose(&self, name: &Path, context: &Context) -> Result<usize> {
+        let index = self.select(name)?;
+        if is_automatic(name) {
+            self.alarm_passed_over(index, |held| name == "latest" || held.is_full(), context);
+        }
+        Ok(index)
+    }
+}
+
+/// Whether BACKUP leaves the choice to us.
+pub fn is_automatic(name: &Path) -> bool {
+    name == "latest" || name == "latest-full"
 }
 
 /// Whether BACKUP is a path, although there is a repository: PBACKUP_REPO may be set for good.
@@ -79,12 +113,28 @@ impl Inputs {
         locked.alarm_absences(context);
         let backups = &locked.inventory.backups;
         for path in inputs.paths.iter_mut().filter(|path| !is_path(path)) {
-            *path = backups[locked.select(path)?].path().to_owned();
+            *path = backups[locked.choose(path, context)?].path().to_owned();
         }
         if names.is_empty() {
             inputs.paths = backups.iter().rev().map(|held| held.path().to_owned()).collect();
         }
         Ok(inputs.within(locked))
+    }
+
+    /// Makes `latest` what it is to a restore: a backup on the newest history, if there is one.
+    pub fn prefer_current(&mut self, name: &Path) -> Result<()> {
+        let Some(Locked { repository, inventory, .. }) =
+            self.locked.as_ref().filter(|_| is_automatic(name))
+        else {
+            return Ok(());
+        };
+        let coverage = repository.coverage(inventory)?;
+        let current = inventory.restorable().map(|index| &inventory.backups[index]).find(|held| {
+            (name == "latest" || held.is_full())
+                && coverage.as_ref().is_some_and(|coverage| coverage.is_current(held))
+        });
+        current.into_iter().for_each(|held| self.paths = vec![held.path().to_owned()]);
+        Ok(())
     }
 
     /// One backup that has been chosen.

@@ -7,6 +7,7 @@ use compress::{Codec, Encoding};
 use postgres::Oid;
 
 pub const BEGIN: &str = "pbackup.begin";
+/// The commit record.
 pub const RECORD: &str = "pbackup.json";
 pub const CATALOG: &str = "catalog.jsonl.zst";
 pub const MANIFEST: &str = "backup_manifest";

@@ -49,6 +49,11 @@ impl BackupId {
             .then(|| Self(text.into()))
     }
 
+    /// Whether it was generated in an earlier second.
+    pub fn predates(&self, other: &Self) -> bool {
+        self.0.split('-').next() < other.0.split('-').next()
+    }
+
     /// A new one.
     pub fn generate() -> Self {
         Self(format!(

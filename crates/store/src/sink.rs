@@ -32,7 +32,7 @@ use postgres::Oid;
 use postgres::checksum::Checksum;
 use postgres::manifest::Digest;
 
-pub use self::delta::{Delta, marked_cluster};
+pub use self::delta::{Delta, Overwriting, marked_cluster};
 pub use self::share::Traffic;
 use crate::{
     BackupId, Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs,

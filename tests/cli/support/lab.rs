@@ -15,6 +15,8 @@ use testkit::{Cluster, Postgres, Scratch, give_to_server_user, run};
 /// Command lines are split at spaces, and `@name` is the path of `name` in the lab.
 pub struct Lab {
     root: PathBuf,
+    /// For every run of pbackup.
+    pub environment: Vec<(&'static str, String)>,
     restores: AtomicUsize,
     _scratch: Scratch,
     _memory: Option<tempfile::TempDir>,
@@ -33,6 +35,7 @@ impl Lab {
         let scratch = Scratch::new();
         Self {
             root: scratch.path().to_owned(),
+            environment: Vec::new(),
             restores: AtomicUsize::new(0),
             _scratch: scratch,
             _memory: None,
@@ -86,6 +89,7 @@ impl Lab {
         let mut command = Command::new(env!("CARGO_BIN_EXE_pbackup"));
         command.args(self.words(line)).current_dir(&self.root).stdin(Stdio::null());
         command.env_clear().env("HOME", &self.root).env("TMPDIR", &self.root);
+        command.envs(self.environment.clone());
         command
     }
 
@@ -160,6 +164,13 @@ impl Lab {
         fs::create_dir(self.path(name)).unwrap();
         give_to_server_user(self.path(name));
         cluster.sql(&format!("CREATE TABLESPACE {name} LOCATION '{}'", self.path(name).display()));
+    }
+
+    /// Makes an age key of this name in the lab, and returns its public half.
+    pub fn key(&self, name: &str) -> String {
+        run(Command::new("age-keygen").arg("-o").arg(self.path(name)));
+        give_to_server_user(self.path(name));
+        run(Command::new("age-keygen").arg("-y").arg(self.path(name))).trim().into()
     }
 
     pub fn mode(&self, name: impl AsRef<Path>) -> u32 {

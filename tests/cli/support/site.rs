@@ -54,7 +54,7 @@ impl Site {
             .env_clear()
             .env("TMPDIR", self.lab.path(""))
             .env("PBACKUP_REPO", self.lab.path("a/pg"));
-        as_server_user(&mut command);
+        as_server_user(command.envs(self.lab.environment.clone()));
         command
     }
 

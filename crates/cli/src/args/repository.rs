@@ -58,6 +58,9 @@ pub struct Check {
     /// Fail if the newest backup is older than this, such as 26h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub max_age: Option<Duration>,
+    /// First give each member the WAL that only others have
+    #[arg(long)]
+    pub mend: bool,
     /// With a connection, how long to wait for the server to archive a segment
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = values::duration)]
     pub archive_wait: Duration,

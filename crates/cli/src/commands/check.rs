@@ -1,5 +1,6 @@
 //! `pbackup check`: whether a repository is whole and current, from its metadata alone.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -19,6 +20,8 @@ use crate::ui::{Report, units};
 
 /// An archiver that is this far behind the end of a backup is not merely busy.
 const ARCHIVER_LAG_SECONDS_MAX: i64 = 600;
+/// For a file that is on its way to reach its other members.
+const PUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn run(check: &Check, context: &Context) -> Result<Report> {
     let locked = Locked::open(&check.repo, Purpose::Read, context)?;
@@ -37,7 +40,11 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
         }
         context.stop.check()?;
     }
+    if check.mend {
+        report.row("mended", units::count(repository.archive().spread(&context.stop)?, "WAL file"));
+    }
     let coverage = repository.coverage(inventory)?;
+    found.extend(holes(repository, coverage.as_ref(), context)?);
     found.extend(problems(repository, inventory, coverage.as_ref()));
     let newest = inventory.restorable().next().map(|index| &inventory.backups[index]);
     let age =
@@ -70,6 +77,31 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
     Ok(report)
 }
 
+/// The WAL that a member has missed while it was away.
+pub fn holes(
+    repository: &Repository,
+    coverage: Option<&Coverage>,
+    context: &Context,
+) -> Result<Vec<String>> {
+    let Some(thin) = coverage.map(|coverage| &coverage.thin).filter(|thin| !thin.is_empty()) else {
+        return Ok(Vec::new());
+    };
+    context.stop.sleep(PUSH_PATIENCE)?;
+    let (files, mut lacking) = (repository.archive().list()?, BTreeMap::<_, u64>::new());
+    for copies in thin.iter().filter_map(|name| files.get(name)) {
+        for member in repository.archive().members_without(copies) {
+            *lacking.entry(member).or_default() += 1;
+        }
+    }
+    let describe = |(member, count)| {
+        format!(
+            "{member:?} lacks {} that another member has; run `pbackup check --mend`",
+            units::count(count, "WAL file")
+        )
+    };
+    Ok(lacking.into_iter().map(describe).collect())
+}
+
 /// Absent members, broken chains and gaps in the WAL.
 pub fn problems(
     repository: &Repository,
@@ -96,6 +128,15 @@ pub fn problems(
 /// Each backup is followed along the newest history that it is part of.
 fn wal_problems(inventory: &Inventory, coverage: &Coverage) -> Vec<String> {
     let (mut problems, mut gaps) = (Vec::new(), Vec::new());
+    let mut restorable = inventory.restorable().map(|index| &inventory.backups[index]).peekable();
+    if let Some(newest) = restorable.peek().and(coverage.histories().next())
+        && !restorable.any(|held| coverage.reach(held, newest.timeline()).is_some())
+    {
+        problems.push(format!(
+            "no backup can be recovered along the newest timeline, {}; take one",
+            newest.timeline()
+        ));
+    }
     for (rank, held) in inventory.restorable().map(|index| &inventory.backups[index]).enumerate() {
         let found =
             coverage.histories().find_map(|history| coverage.reach(held, history.timeline()));

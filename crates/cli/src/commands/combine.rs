@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use store::sink::{Contents, Written};
+use store::sink::{Contents, Overwriting, Written};
 use store::{Access, Backup, BackupId, Chain, Format, Origin, Place};
 
 use self::content::Copying;
@@ -59,9 +59,10 @@ pub fn write(
     began: Instant,
 ) -> Result<Report> {
     let output = &Output::new(&combine.writing, Format::Plain);
-    let delta = edits
-        .is_delta
-        .then(|| chain.newest().cluster().map(|cluster| cluster.control.system_identifier));
+    let delta = edits.is_delta.then(|| Overwriting {
+        cluster: chain.newest().cluster().map(|cluster| cluster.control.system_identifier),
+        cleared: edits.cleared.clone(),
+    });
     let brings_wal = edits.brings_wal;
     let origin = origin(chain, output)?;
     if origin.cluster.is_none() && output.format == Format::Tar {
@@ -69,12 +70,21 @@ pub fn write(
             "an ordinary directory cannot be stored as tar; use -F plain or -F striped".into()
         ));
     }
+    for location in
+        chain.newest().created_tablespaces()?.iter().filter(|_| output.format == Format::Plain)
+    {
+        if let Some(folder) = output::occupied_folder(location, chain.newest(), context)?
+            && !edits.cleared.contains(&context.disk.canonicalize(&folder)?)
+        {
+            return Err(output::occupied(&folder));
+        }
+    }
     let planned = Planned::new(chain, output, combine, edits)?;
     let inputs: Vec<_> =
         chain.members().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
     let tree = Tree {
         id: BackupId::generate(),
-        delta,
+        delta: delta.as_ref(),
         source: origin.kind,
         permissions: origin.permissions,
         tablespaces: &output::tablespaces(chain.newest().items().iter().map(|item| &item.entry)),

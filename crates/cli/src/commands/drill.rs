@@ -44,8 +44,9 @@ const SETTINGS: [(&str, &str); 16] = [
 
 pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    let inputs =
+    let mut inputs =
         Inputs::find(std::slice::from_ref(&drill.backup), &drill.repo, &drill.search, context)?;
+    inputs.prefer_current(&drill.backup)?;
     let temp_dir = drill.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
     let scratch = private_directory(&temp_dir)?;
     let (root, disk) = (context.disk.canonicalize(scratch.path())?, &context.disk);

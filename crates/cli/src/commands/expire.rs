@@ -27,6 +27,7 @@ pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
         full: expire.keep_full,
         since,
         histories: histories.unwrap_or_default(),
+        newest_history: coverage.as_ref().and_then(|coverage| coverage.histories().next().cloned()),
         named: expire.backups.clone(),
     };
     let is_whole = |held: &Held| {

@@ -15,6 +15,10 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
             Repository::open(&context.disk, given, &init.without)?.add_members(&init.directories)?
         }
     };
+    if !init.add_to.is_empty() {
+        context.console.step("copying the WAL to the new members");
+        repository.archive().spread(&context.stop)?;
+    }
     let mut report = Report { text: "The repository is ready.\n".into(), ..Report::default() };
     report.members(&repository);
     if init.add_to.is_empty() {

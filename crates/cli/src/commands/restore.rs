@@ -6,22 +6,20 @@
 mod course;
 mod delta;
 mod settings;
+mod tablespaces;
 
-use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use postgres::tablespace::{self, Mapping};
 use serde_json::json;
 use store::repository::Purpose;
-use store::{Backup, Chain};
 
 use self::course::Course;
 pub use self::settings::{Edited, Recipe};
+pub use self::tablespaces::below;
 use super::combine::{self, Edits};
 use crate::args::{Recovery, Restore, Usage};
 use crate::context::Context;
-use crate::output;
 use crate::repo::{self, Inputs, Locked};
 use crate::ui::{Report, units};
 
@@ -37,7 +35,7 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     let repository = inputs.locked.as_ref().map(|locked| &locked.repository);
     let (mut edits, mut rows) = (Edits::default(), Report::default());
     if chain.newest().cluster().is_some() {
-        combine.writing.mappings = mappings(restore, &chain, course.as_ref())?;
+        combine.writing.mappings = tablespaces::mappings(restore, &chain, course.as_ref())?;
         let recipe =
             Recipe::new(recovery, chain.newest(), course.as_ref(), repository, &context.keys)?;
         edits = recipe.edits(chain.newest(), context)?;
@@ -55,6 +53,8 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     }
     edits.is_delta =
         restore.delta && delta::applies(&restore.output, chain.newest(), repository, context)?;
+    edits.cleared =
+        tablespaces::to_clear(restore, edits.is_delta, chain.newest(), course.as_ref(), context)?;
 
     let mut report = combine::write(&chain, &inputs, &combine, edits, context, began)?;
     let verb = if restore.dry_run { "Would restore" } else { "Restored" };
@@ -92,42 +92,8 @@ fn choose(restore: &Restore, context: &Context) -> Result<(Inputs, Option<Course
             let (index, course) = course::plan(name, recovery, &locked, &coverage, context)?;
             (index, Some(course))
         }
-        None => (locked.select(name)?, None),
+        None => (locked.choose(name, context)?, None),
     };
     let path = locked.inventory.backups[index].path().to_owned();
     Ok((Inputs::chosen(path, &restore.search, locked), course))
-}
-
-/// A place for every tablespace, as `-T` would give it.
-fn mappings(restore: &Restore, chain: &Chain, course: Option<&Course>) -> Result<Vec<Mapping>> {
-    let mut mappings = restore.mappings.clone();
-    let in_place = |location: PathBuf| Mapping { old: location.clone(), new: location };
-    let later = course.map_or(&[][..], |course| &course.created_tablespaces);
-    if let Some(directory) = &restore.tablespace_dir {
-        mappings.extend(below(directory, chain.newest())?);
-    } else if restore.original_tablespaces {
-        let existing = output::tablespaces(chain.newest().items().iter().map(|item| &item.entry));
-        let created =
-            chain.newest().created_tablespaces()?.into_iter().chain(later.iter().cloned());
-        mappings
-            .extend(existing.into_iter().map(|space| space.location).chain(created).map(in_place));
-    }
-    if let Some(location) =
-        later.iter().find(|location| !mappings.contains(&in_place(location.to_path_buf())))
-    {
-        bail!(
-            "the archived WAL creates a tablespace at {location:?}, and if recovery gets that far, it writes into that very directory; where no live cluster uses it, or the target lies before that, confirm with -T {location:?}={location:?}"
-        );
-    }
-    Ok(mappings)
-}
-
-/// Each tablespace of `backup` under its OID in `directory`.
-pub fn below(directory: &Path, backup: &Backup) -> Result<Vec<Mapping>> {
-    let directory = tablespace::normalize(&std::path::absolute(directory)?);
-    let spaces = output::tablespaces(backup.items().iter().map(|item| &item.entry));
-    Ok(spaces
-        .into_iter()
-        .map(|space| Mapping { old: space.location, new: directory.join(space.oid.to_string()) })
-        .collect())
 }

@@ -30,6 +30,7 @@ pub fn run(push: &WalPush, context: &Context) -> Result<Report> {
         .to_string_lossy()
         .parse()
         .map_err(|error| Usage(format!("{error}; give %p in archive_command")))?;
+    push.encryption.validate()?;
     let repository = repo::open(&push.repo, context)?;
     // Any status but 0 would make the server keep its WAL until its disk is full.
     repository.absences().for_each(|absence| context.console.warn(absence.to_string()));

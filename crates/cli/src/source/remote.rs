@@ -45,6 +45,8 @@ pub struct Remote<'a> {
     major: Major,
     system_identifier: SystemIdentifier,
     segment_size: SegmentSize,
+    /// Whether the server would take our word that WAL is flushed for that of a synchronous standby.
+    could_be_synchronous: bool,
     pub kind: SourceKind,
     pub permissions: Permissions,
     pub limit: Option<RateLimit>,
@@ -88,7 +90,10 @@ impl<'a> Remote<'a> {
         let bytes = in_unit("MB", 20)
             .or(in_unit("GB", 30))
             .with_context(|| format!("the server's WAL segments are of {size:?}"))?;
+        let standbys = show("synchronous_standby_names")?.to_lowercase();
         Ok(Self {
+            could_be_synchronous: standbys.contains('*')
+                || standbys.contains(&show("application_name")?.to_lowercase()),
             address,
             major,
             system_identifier: session.row("IDENTIFY_SYSTEM")?.parse(0)?,
@@ -250,7 +255,7 @@ impl<'a> Remote<'a> {
             });
             let received = stop
                 .guard(|| self.receive(&mut unpacker, take))
-                .inspect(|(_, end, _)| drop(ended.set(*end)));
+                .inspect(|(_, end, _)| _ = ended.set(*end));
             let created =
                 streaming.map(|thread| thread.join().unwrap_or(Err(blockio::Stopped))).transpose();
             anyhow::Ok((received?, created?.unwrap_or_default()))

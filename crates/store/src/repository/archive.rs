@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use blockio::{Durability, StagedFile, if_exists, in_parallel, is_object};
+use blockio::{Durability, StagedFile, Stop, if_exists, in_parallel, is_object};
 use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::wal::{self, FileName, SegmentNumber, SegmentSize, TablespaceFinder};
 
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
-use super::{Fingerprint, Repository, RepositoryError, Source, StoredWal, WAL};
+use super::{Copier, Fingerprint, Repository, RepositoryError, Source, StoredWal, WAL};
 use crate::Result;
 
 /// A file under a temporary name for this long was left by a crash.
@@ -96,6 +96,22 @@ impl<'a> Archive<'a> {
         members.iter().try_for_each(|member| {
             self.publish(member, &original.name, &file_name, stored).map(drop)
         })
+    }
+
+    /// The members that are present and have none of `copies`.
+    pub fn members_without(&self, copies: &[StoredWal]) -> Vec<&'a Path> {
+        let lacks = |member: &&Path| copies.iter().all(|copy| !copy.path.starts_with(member));
+        self.repository.present().filter(lacks).collect()
+    }
+
+    /// Gives each member the files that only others have. Returns their number.
+    pub fn spread(&self, stop: &Stop) -> Result<u64> {
+        let (from, mut count) = (self.repository, 0);
+        let copier = Copier { from, to: from, stop, jobs: 1, advance: &drop };
+        for copies in self.list()?.values() {
+            count += u64::from(copier.wal(copies, copies)?.is_some());
+        }
+        Ok(count)
     }
 
     /// Fails unless `content` is that segment of the repository's cluster. Returns where it starts.

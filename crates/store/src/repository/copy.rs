@@ -48,14 +48,14 @@ impl Copier<'_> {
             }
             .into());
         }
-        let lacks = |member: &&Path| present.iter().all(|copy| !copy.path.starts_with(member));
-        let members: Vec<_> = self.to.present().filter(lacks).collect();
+        let members = self.to.archive().members_without(present);
         if members.is_empty() {
             return Ok(None);
         }
         let (copy, stored) =
             first_whole(copies, |copy| Ok((copy, copy.read_stored(&self.from.disk)?)))?;
-        if !copy.is_encrypted && copy.name.history_of().is_none() {
+        let is_elsewhere = self.from.id() != self.to.id();
+        if is_elsewhere && !copy.is_encrypted && copy.name.history_of().is_none() {
             self.to.admit_encryption(false)?;
         }
         self.to.archive().put(copy, &stored, &members)?;

@@ -18,6 +18,10 @@ pub struct Coverage {
     segments: BTreeMap<Segment, StoredWal>,
     /// Of every timeline that a history file, a segment or a backup names.
     paths: BTreeMap<Timeline, Path>,
+    /// When each timeline with a history file began.
+    births: BTreeMap<Timeline, Timestamp>,
+    /// The files that some member which is present lacks.
+    pub thin: Vec<FileName>,
 }
 
 /// One history, and the stretches without a gap that the archive has of it.
@@ -33,7 +37,7 @@ pub struct Reach {
     pub first: Segment,
     /// The first that the archive lacks, where recovery ends.
     pub missing: Segment,
-    /// Whether the archive goes on after that.
+    /// Whether the archive, or the history, goes on after that.
     pub is_gap: bool,
     /// Whether the backup is consistent by then.
     pub is_consistent: bool,
@@ -44,7 +48,11 @@ impl Repository {
     pub fn coverage(&self, inventory: &Inventory) -> Result<Option<Coverage>> {
         let Some(size) = self.wal_segment_size()? else { return Ok(None) };
         let (mut segments, mut histories) = (BTreeMap::new(), BTreeMap::new());
+        let (mut births, mut thin) = (BTreeMap::new(), Vec::new());
         for (name, mut copies) in self.archive().list()? {
+            if !self.archive().members_without(&copies).is_empty() {
+                thin.push(name.clone());
+            }
             if let Some(timeline) = name.history_of() {
                 let (_, text) = self
                     .archive()
@@ -53,6 +61,7 @@ impl Repository {
                 let history = History::parse(timeline, &text)
                     .map_err(|error| Error::damaged(&copies[0].path, error))?;
                 histories.insert(timeline, history);
+                births.insert(timeline, copies[0].facts.finished);
             } else if let Some(segment) = name.segment(size).filter(|_| name.is_segment()) {
                 segments.insert(segment, copies.swap_remove(0));
             }
@@ -66,7 +75,7 @@ impl Repository {
         {
             histories.entry(timeline).or_insert_with(|| History::alone(timeline));
         }
-        let mut coverage = Coverage { size, segments, paths: BTreeMap::new() };
+        let mut coverage = Coverage { size, segments, paths: BTreeMap::new(), births, thin };
         for (timeline, history) in histories {
             let runs = coverage.runs(&history);
             coverage.paths.insert(timeline, Path { history, runs });
@@ -151,10 +160,12 @@ impl Coverage {
             .filter(|run| run.contains(&first))
             .map_or(first, |run| SegmentNumber(run.end().0 + 1));
         let missing = self.segment_on(history, missing);
+        let last_switch = history.ranges(Lsn(0), Lsn(u64::MAX)).first()?.start;
         Some(Reach {
             first: self.segment_on(history, first),
             missing,
-            is_gap: later.last().is_some_and(|run| *run.end() > missing.number),
+            is_gap: later.last().is_some_and(|run| *run.end() > missing.number)
+                || self.size.segment_of(last_switch) > missing.number,
             is_consistent: facts.wal_included || missing.number >= past_end,
         })
     }
@@ -166,6 +177,27 @@ impl Coverage {
         let stored =
             self.segments.get(&segment).filter(|_| reach.missing.number > reach.first.number)?;
         Some(stored.facts.finished)
+    }
+
+    /// Whether recovery of the backup can follow the newest history.
+    pub fn is_current(&self, held: &Held) -> bool {
+        let newest = self.histories().next();
+        newest
+            .and_then(|history| self.reach(held, history.timeline()))
+            .is_some_and(|reach| reach.is_consistent)
+    }
+
+    /// The timeline that the cluster was on at `time`, if the segment that it wrote then is one that
+    /// recovery along `followed` does not read.
+    pub fn abandoned_at(&self, time: Timestamp, followed: &History) -> Option<Timeline> {
+        let had_begun = |history: &&History| {
+            self.births.get(&history.timeline()).is_none_or(|birth| *birth <= time)
+        };
+        let live = self.histories().find(had_begun)?;
+        let segments = self.along(live, SegmentNumber(0)..=SegmentNumber(u64::MAX));
+        let (segment, _) =
+            segments.iter().find(|(_, stored)| stored.facts.finished >= time).or(segments.last())?;
+        (self.segment_on(followed, segment.number) != *segment).then_some(live.timeline())
     }
 
     /// The newest segment of `timeline` itself, and when it was finished.

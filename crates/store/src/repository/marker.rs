@@ -13,6 +13,7 @@ use crate::outputs::{create_durably, resolve};
 use crate::record::{FORMAT_VERSION, Sealed, at_most, read_sealed, seal};
 use crate::{BackupId, Error, Keys, Outputs, Permissions, Place, Record, Result};
 
+/// The file that makes a directory a member.
 pub const MARKER: &str = "pbackup-repository.json";
 /// Apart from the marker, since any command may be the first to write it.
 const BINDING: &str = "pbackup-source.json";

@@ -19,6 +19,8 @@ pub struct Rules {
     pub since: Option<Timestamp>,
     /// The histories that such a moment may lie on. Empty for an ordinary directory.
     pub histories: Vec<History>,
+    /// The history that a restore follows unless it is told otherwise.
+    pub newest_history: Option<History>,
     /// The ids of backups to remove, or the starts of them.
     pub named: Vec<String>,
 }
@@ -106,11 +108,16 @@ impl Rules {
             let bases = self.histories.iter().map(Some).chain([None]).filter_map(base);
             bases.chain(backups.iter().position(|held| held.finished() >= since)).min().unwrap_or(0)
         });
+        let current = self.newest_history.as_ref().and_then(|history| {
+            let is_on = |index: &usize| lies_on(&backups[*index], history);
+            sound().find(is_on).or_else(|| usable.iter().copied().find(is_on))
+        });
         let has_rule = self.full.is_some() || self.since.is_some();
         let reason = |index: usize| match () {
             _ if usable.first() == Some(&index) => {
                 Some("it is the newest backup that can be restored")
             }
+            _ if current == Some(index) => Some("it is the best backup for the newest timeline"),
             // Its trouble may pass, unless the user says otherwise.
             _ if !named.contains(&index) && (index + 1 == backups.len() || usable.is_empty()) => {
                 Some("it is the newest")

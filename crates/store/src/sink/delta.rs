@@ -25,12 +25,22 @@ pub fn marked_cluster(control_file: &[u8]) -> Option<SystemIdentifier> {
     str::from_utf8(control_file).ok()?.strip_prefix(MARKER_START)?.lines().next()?.parse().ok()
 }
 
+/// What a delta restore has to know of the tree that is there.
+#[derive(Clone)]
+pub struct Overwriting {
+    /// Absent for an ordinary directory.
+    pub cluster: Option<SystemIdentifier>,
+    /// Folders behind its tablespace links that are to be deleted.
+    pub cleared: Vec<PathBuf>,
+}
+
 /// The sink for `restore --delta`. Every entry has to be admitted, since all else is removed.
 pub struct Delta {
     settings: Settings,
     root: PathBuf,
     /// Absent for an ordinary directory.
     cluster: Option<SystemIdentifier>,
+    cleared: Vec<PathBuf>,
     tablespaces: HashMap<Oid, PathBuf>,
     /// Of the top directory. What is new in a cluster gets the same, whoever restores.
     owner: (u32, u32),
@@ -46,7 +56,7 @@ impl Delta {
     pub fn open(
         outputs: &Outputs,
         settings: Settings,
-        cluster: Option<SystemIdentifier>,
+        Overwriting { cluster, cleared }: Overwriting,
     ) -> Result<Self> {
         let (disk, (root, locations)) =
             (&settings.disk, outputs.paths().split_first().expect("there is one"));
@@ -65,6 +75,7 @@ impl Delta {
         Ok(Self {
             root: root.clone(),
             cluster,
+            cleared,
             tablespaces,
             owner: (top.uid(), top.gid()),
             wanted: Mutex::default(),
@@ -167,6 +178,11 @@ impl Sink for Delta {
         if let Some(cluster) = self.cluster {
             let marker = format!("{MARKER_START}{cluster}\nRun `pbackup restore --delta` again.\n");
             self.replace_control(marker.as_bytes(), Durability::Fsync)?;
+        }
+        // While their links still show a second attempt whose they are.
+        for folder in &self.cleared {
+            if_exists(self.disk().remove_tree(folder))?;
+            folder.parent().map(|location| self.disk().sync_directory(location)).transpose()?;
         }
         prune::run(self, &std::mem::take(&mut *self.wanted.lock()), Path::new(""))
     }

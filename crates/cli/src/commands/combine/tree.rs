@@ -26,6 +26,8 @@ pub struct Edits {
     pub dropped: Vec<PathBuf>,
     /// Whether the output is changed in place.
     pub is_delta: bool,
+    /// Folders behind its tablespace links that are then deleted.
+    pub cleared: Vec<PathBuf>,
     /// Whether recovery will have WAL that the backup lacks.
     pub brings_wal: bool,
 }

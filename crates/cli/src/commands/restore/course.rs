@@ -10,7 +10,7 @@ use store::repository::{Coverage, Held, Reach};
 
 use crate::args::{Recovery, Target, TargetTimeline};
 use crate::context::Context;
-use crate::repo::Locked;
+use crate::repo::{self, Locked};
 use crate::ui::{Report, units};
 
 /// What recovery will find in the archive.
@@ -37,7 +37,7 @@ pub fn plan(
     {
         bail!("the repository has no timeline {timeline}; `pbackup list` shows those that it has");
     }
-    let is_automatic = name == "latest" || name == "latest-full";
+    let is_automatic = repo::is_automatic(name);
     let follow = |held: &Held| {
         let own = held.cluster()?.wal_ranges.iter().map(|range| range.timeline).max()?;
         let timeline = match asked {
@@ -59,16 +59,15 @@ pub fn plan(
                 && follow(held).is_some_and(|(_, reach)| reach.is_consistent)
         };
         locked.select(name)?;
-        let index = inventory.restorable().find(fits).context(
-            "no backup ended before the target on that timeline's history; `pbackup list` shows what can be restored, and --target-timeline chooses another history",
-        )?;
-        for newer in
-            inventory.backups[index + 1..].iter().filter(|held| ends_before(held, target.as_ref()))
-        {
-            newer.problem.iter().for_each(|why| {
-                context.console.warn(format!("the newer {} is passed over: {why}", newer.id()))
-            });
-        }
+        let index = inventory.restorable().find(fits).with_context(|| {
+            let when = if target.is_some() { "ended before the target" } else { "lies" };
+            format!("no backup {when} on that timeline's history; `pbackup list` shows what can be restored, and --target-timeline chooses another history")
+        })?;
+        locked.alarm_passed_over(
+            index,
+            |held| (name == "latest" || held.is_full()) && ends_before(held, target.as_ref()),
+            context,
+        );
         index
     } else {
         locked.select(name)?
@@ -95,6 +94,16 @@ pub fn plan(
     judge(held, (timeline, reach), recovery, coverage, context)?;
 
     let history = coverage.history(timeline).expect("it was followed");
+    if let Some(Target::Time(time)) = target.as_ref().filter(|_| recovery.target_timeline.is_none())
+        && let Some(then) = coverage.abandoned_at(*time, history)
+    {
+        context.console.alarm(format!(
+            "at the target time the cluster was on timeline {then}, and recovery follows {timeline}, which may have branched off earlier; for the data of that time, give --target-timeline {then}"
+        ));
+    }
+    if target.is_none() && !recovery.standby {
+        alarm_if_outrun(&inventory.backups[index + 1..], (timeline, reach), coverage, context);
+    }
     let last = SegmentNumber(reach.missing.number.0.saturating_sub(1));
     let wal = (reach.first.number < reach.missing.number)
         .then(|| (coverage.name(reach.first), coverage.name(coverage.segment_on(history, last))));
@@ -110,6 +119,26 @@ pub fn plan(
         index,
         Course { timeline, wal, created_tablespaces: created.transpose()?.unwrap_or_default() },
     ))
+}
+
+/// A newer backup shows that the cluster went on after the end of the archive.
+fn alarm_if_outrun(
+    newer: &[Held],
+    (timeline, reach): (Timeline, Reach),
+    coverage: &Coverage,
+    context: &Context,
+) {
+    let end = coverage.size.start_of(reach.missing.number);
+    let outruns = |held: &&Held| {
+        coverage.reach(held, timeline).is_some()
+            && held.cluster().is_some_and(|facts| facts.start_lsn > end)
+    };
+    if let Some(held) = newer.iter().rfind(outruns).filter(|_| coverage.segment_count() > 0) {
+        context.console.alarm(format!(
+            "the archive ends at {end}, so recovery stops short of what {} holds",
+            held.id()
+        ));
+    }
 }
 
 fn ends_before(held: &Held, target: Option<&Target>) -> bool {

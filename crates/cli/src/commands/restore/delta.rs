@@ -1,18 +1,20 @@
 //! Whether a directory may be overwritten in place.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::if_exists;
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use postgres::control::{self, ControlFile};
+use postgres::control::{self, ControlFile, State};
 use postgres::postmaster::{self, PidFile};
-use postgres::wal::FileName;
-use store::repository::Repository;
-use store::{Access, Backup, Format};
+use postgres::wal::{self, FileName, History, Segment};
+use postgres::{BLOCK_BYTES, Timeline};
+use store::repository::{self, Repository};
+use store::{Access, Area, Backup, Format};
 
 use crate::context::Context;
+use crate::ui::units;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
 
@@ -40,17 +42,16 @@ pub fn applies(
         {
             bail!("{output:?} holds backups, which --delta would delete; give another directory");
         }
-        if control_file.is_some()
-            && backup.find(store::Area::Data, control::PATH.as_ref()).is_none()
-        {
+        if control_file.is_some() && backup.find(Area::Data, control::PATH.as_ref()).is_none() {
             bail!("{output:?} is a cluster, and the backup is not; --delta would delete it");
         }
-        return Ok(true);
+        return survey(output, backup, context).map(|()| true);
     };
-    let found = control_file.and_then(|bytes| {
-        store::sink::marked_cluster(&bytes)
-            .or(ControlFile::parse(&bytes).ok().map(|found| found.system_identifier))
-    });
+    let parsed = control_file.as_deref().and_then(|bytes| ControlFile::parse(bytes).ok());
+    let found = control_file
+        .as_deref()
+        .and_then(store::sink::marked_cluster)
+        .or(parsed.as_ref().map(|found| found.system_identifier));
     match (found, cluster.control.system_identifier) {
         (Some(found), wanted) if found == wanted => {}
         (Some(found), wanted) => bail!(
@@ -67,9 +68,11 @@ pub fn applies(
             output.join("global")
         );
     }
-    if let Some(repository) = repository {
-        require_archived(output, repository, context)?;
+    require_archived(output, repository, context)?;
+    if let Some((found, repository)) = parsed.zip(repository) {
+        require_last_segment(output, &found, repository, context)?;
     }
+    survey(output, backup, context)?;
     if let Ok(target) = disk.read_link(&output.join("pg_wal")) {
         context.console.warn(format!("pg_wal becomes a directory, since {target:?} may be another server's; move it afterwards if you want it there"));
     }
@@ -94,20 +97,105 @@ fn require_stopped(output: &Path, context: &Context) -> Result<()> {
 }
 
 /// The last transactions before a failure are often only here.
-fn require_archived(output: &Path, repository: &Repository, context: &Context) -> Result<()> {
+fn require_archived(
+    output: &Path,
+    repository: Option<&Repository>,
+    context: &Context,
+) -> Result<()> {
     let folder = output.join("pg_wal/archive_status");
     for status in if_exists(context.disk.list(&folder))?.unwrap_or_default() {
         let name = status
             .to_str()
             .and_then(|status| status.strip_suffix(".ready")?.parse::<FileName>().ok());
         if let Some(name) = name.filter(FileName::is_segment)
-            && !repository.archive().has(&name)?
+            && !repository.map_or(Ok(false), |repository| repository.archive().has(&name))?
         {
             bail!(
                 "{:?} was never archived, and --delta would delete it; archive it with `pbackup wal-push`, or give it up by removing the .ready files in {folder:?}",
                 output.join("pg_wal").join(name.as_str())
             );
         }
+    }
+    Ok(())
+}
+
+/// The segment that a primary was writing when it crashed has no status file.
+fn require_last_segment(
+    output: &Path,
+    found: &ControlFile,
+    repository: &Repository,
+    context: &Context,
+) -> Result<()> {
+    let (archive, size, wal) =
+        (repository.archive(), found.wal_segment_size, output.join("pg_wal"));
+    let has_crashed =
+        matches!(found.state, State::InProduction | State::InCrashRecovery | State::ShuttingDown);
+    // A trial restore is on a timeline that the repository has never heard of.
+    let history = History::file_name(found.timeline).parse::<FileName>()?;
+    if !has_crashed || found.timeline != Timeline(1) && !archive.has(&history)? {
+        return Ok(());
+    }
+    let mut segment = Segment { timeline: found.timeline, number: size.segment_of(found.redo) };
+    while let Some(file) = if_exists(context.disk.open(&wal.join(segment.file_name(size))))? {
+        let mut page = [0; BLOCK_BYTES];
+        file.read_up_to(&mut page, 0)?;
+        // What follows the end is recycled, or zeros.
+        if wal::check_header(&page, segment.number, size, found.system_identifier).is_err() {
+            break;
+        }
+        if !archive.has(&FileName::of_segment(segment, size))? {
+            bail!(
+                "the server did not stop cleanly, and {:?} holds its last transactions, which --delta would delete; to have them replayed, archive that file with `pbackup wal-push`, or else move it away",
+                file.path()
+            );
+        }
+        segment = segment.next();
+    }
+    Ok(())
+}
+
+/// Says how much will be deleted, and refuses if a cluster or a backup would be among it.
+fn survey(output: &Path, backup: &Backup, context: &Context) -> Result<()> {
+    let (disk, mut pending) = (&context.disk, vec![PathBuf::new()]);
+    let (mut count, mut example) = (0, None);
+    while let Some(directory) = pending.pop() {
+        for path in disk.list(&output.join(&directory))?.iter().map(|name| directory.join(name)) {
+            let (item, full) = (backup.find(Area::Data, &path), output.join(&path));
+            if path == Path::new("lost+found") {
+                continue;
+            }
+            if disk.symlink_metadata(&full)?.is_dir() {
+                require_replaceable(&full, &path, backup, context)?;
+                pending.push(path);
+            } else if item.is_none() {
+                count += 1;
+                example.get_or_insert(path);
+            }
+        }
+    }
+    if let Some(example) = example {
+        context.console.notice(format!(
+            "--delta deletes {} that the backup lacks, such as {example:?}",
+            units::count(count, "file")
+        ));
+    }
+    Ok(())
+}
+
+/// Of the directory `full`, which is `path` in the tree.
+fn require_replaceable(full: &Path, path: &Path, backup: &Backup, context: &Context) -> Result<()> {
+    let goes = |name: &str| {
+        backup.find(Area::Data, &path.join(name)).is_none()
+            && context.disk.symlink_metadata(&full.join(name)).is_ok()
+    };
+    if goes(control::PATH) {
+        bail!(
+            "{full:?} is a cluster that the backup lacks, and --delta would delete it; move it away"
+        );
+    }
+    // What `combine` made keeps its record after it has become a server.
+    if goes(store::RECORD) && !path.ends_with(store::META_DIRECTORY) || goes(repository::MARKER) {
+        bail!("{full:?} holds backups, which --delta would delete; move it away");
     }
     Ok(())
 }

@@ -5,10 +5,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use postgres::config;
+use postgres::config::{self, Include};
+use postgres::tablespace;
 use serde_json::json;
 use store::repository::{Presence, Repository};
-use store::{Area, Backup, Entry, Keys, Kind, SAVED_CONFIG, SourceKind};
+use store::{Area, Backup, Entry, Item, Keys, Kind, SAVED_CONFIG, SourceKind};
 
 use super::course::Course;
 use crate::args::{ArchiveMode, Recovery, Target, TargetAction, TargetTimeline, Usage};
@@ -18,6 +19,9 @@ use crate::ui::{Report, units};
 
 const MAIN: &str = "postgresql.conf";
 const AUTO: &str = "postgresql.auto.conf";
+const DATA_DIRECTORY: &str = "data_directory";
+/// Stands for the data directory while a relative path is resolved.
+const ROOT: &str = "/$PGDATA";
 const FILE_BYTES_MAX: usize = 16 << 20;
 /// What the source's own recovery may have left in any file, with the value that undoes it. The
 /// server refuses an empty target after one that is set, so these come first.
@@ -140,16 +144,12 @@ impl Recipe {
         text.extend(self.settings.iter().flat_map(|(name, value)| config::line(name, value)));
         edited.put(AUTO, text);
         self.signal.iter().for_each(|signal| edited.put(signal, Vec::new()));
-        // These are the source's own, and data_directory cannot be overridden from another file.
-        let is_sources = |name: &str| {
-            name.starts_with("recovery_target")
-                || ["data_directory", "external_pid_file"].contains(&name)
-        };
-        match edited.read(MAIN)? {
-            Some(text) => edited.put(MAIN, config::without(&text, is_sources)),
-            None => context.console.warn(format!(
+        if backup.find(Area::Data, MAIN.as_ref()).is_some() {
+            edited.detach_from_source(context)?;
+        } else {
+            context.console.warn(format!(
                 "the source keeps its {MAIN} elsewhere, so the restored server needs one, and a pg_hba.conf; the source's are in {SAVED_CONFIG}/, and still name the source's data_directory"
-            )),
+            ));
         }
         edited.add_saved_config()?;
         if self.turns_archiving_off {
@@ -247,8 +247,78 @@ impl<'a> Edited<'a> {
         Self { backup, edits: Edits { dropped, ..Edits::default() } }
     }
 
-    fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let item = self.backup.find(Area::Data, path.as_ref());
+    /// Comments out what is the source's own, in the main file and in all that it includes:
+    /// data_directory cannot be overridden from another file.
+    fn detach_from_source(&mut self, context: &Context) -> Result<()> {
+        let is_sources = |name: &str| {
+            name.starts_with("recovery_target")
+                || [DATA_DIRECTORY, "external_pid_file"].contains(&name)
+        };
+        let (mut pending, mut seen, mut outside) =
+            (vec![PathBuf::from(MAIN)], BTreeSet::from([AUTO.into()]), Vec::new());
+        while let Some(path) = pending.pop() {
+            let Some(text) = self.read(&path)?.filter(|_| seen.insert(path.clone())) else {
+                continue;
+            };
+            for include in config::includes(&text) {
+                let (Include::File(named) | Include::IfExists(named) | Include::Directory(named)) =
+                    &include;
+                let resolved = tablespace::normalize(
+                    &Path::new(ROOT).join(&path).with_file_name("").join(named),
+                );
+                match (resolved.strip_prefix(ROOT), &include) {
+                    (Ok(folder), Include::Directory(_)) => pending.extend(
+                        self.files(Area::Data).map(|item| item.entry.path.clone()).filter(|path| {
+                            path.parent() == Some(folder)
+                                && path.extension() == Some("conf".as_ref())
+                        }),
+                    ),
+                    (Ok(file), _) => pending.push(file.into()),
+                    (Err(_), _) => outside.push(named.clone()),
+                }
+            }
+            let detached = config::without(&text, is_sources);
+            if detached != text {
+                self.put(path, detached);
+            }
+        }
+        if !outside.is_empty() && self.names_data_directory(&seen)? {
+            context.console.alarm(format!(
+                "the configuration includes {outside:?} from outside the restore, and may get the source's {DATA_DIRECTORY} from there; see what `postgres -D DIR -C {DATA_DIRECTORY}` prints before you start it"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether a configuration file other than `known` does.
+    fn names_data_directory(&self, known: &BTreeSet<PathBuf>) -> Result<bool> {
+        let saved = self.files(Area::Meta).filter(|item| item.entry.path.starts_with(SAVED_CONFIG));
+        let inside = self
+            .files(Area::Data)
+            .filter(|item| item.entry.path.extension() == Some("conf".as_ref()));
+        saved.chain(inside).filter(|item| !known.contains(&item.entry.path)).try_fold(
+            false,
+            |found, item| {
+                Ok(found
+                    || config::setting(
+                        &self.backup.read_small(item, FILE_BYTES_MAX)?,
+                        DATA_DIRECTORY,
+                    )
+                    .is_some())
+            },
+        )
+    }
+
+    fn files(&self, area: Area) -> impl Iterator<Item = &'a Item> + use<'a> {
+        self.backup
+            .items()
+            .iter()
+            .filter(move |item| item.entry.area == area && item.entry.file().is_some())
+    }
+
+    fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+        let item =
+            self.backup.find(Area::Data, path.as_ref()).filter(|item| item.entry.file().is_some());
         Ok(item.map(|item| self.backup.read_small(item, FILE_BYTES_MAX)).transpose()?)
     }
 
@@ -263,13 +333,9 @@ impl<'a> Edited<'a> {
     }
 
     fn add_saved_config(&mut self) -> Result<()> {
-        let is_saved =
-            |entry: &Entry| entry.area == Area::Meta && entry.path.starts_with(SAVED_CONFIG);
         let saved: Vec<_> = self
-            .backup
-            .items()
-            .iter()
-            .filter(|item| is_saved(&item.entry) && item.entry.file().is_some())
+            .files(Area::Meta)
+            .filter(|item| item.entry.path.starts_with(SAVED_CONFIG))
             .collect();
         let folders: BTreeSet<_> =
             saved.iter().flat_map(|item| item.entry.path.ancestors().skip(1)).collect();

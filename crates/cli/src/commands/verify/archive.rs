@@ -43,7 +43,10 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
             .extend(results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())));
     }
     let missing = match repository.coverage(inventory) {
-        Ok(coverage) => check::problems(repository, inventory, coverage.as_ref()),
+        Ok(coverage) => {
+            checked.problems.extend(check::holes(repository, coverage.as_ref(), context)?);
+            check::problems(repository, inventory, coverage.as_ref())
+        }
         Err(error) => vec![error.to_string()],
     };
     checked.has_loss |= !missing.is_empty();

@@ -141,12 +141,19 @@ impl Receiver<'_, '_, '_, '_> {
             );
             if self.bytes.len() == size {
                 self.feed_segment()?;
-                // The slot moves with the position that is reported as flushed.
-                let position = self.position().0.to_be_bytes();
-                self.session.send(Some(&[b"r", &position[..], &position, &[0; 17]].concat()))?;
+                self.release()?;
             }
         }
         Ok(())
+    }
+
+    /// The slot moves with the position that is reported as flushed.
+    fn release(&self) -> Result<()> {
+        if self.remote.could_be_synchronous {
+            return Ok(());
+        }
+        let position = self.position().0.to_be_bytes();
+        self.session.send(Some(&[b"r", &position[..], &position, &[0; 17]].concat()))
     }
 
     /// Fills it up with zeros if it is not whole.

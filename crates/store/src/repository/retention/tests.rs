@@ -89,6 +89,7 @@ fn expiry_never_removes_what_a_kept_backup_or_a_promised_time_needs() {
             full,
             since: promised.first().map(|first| time(first.second)),
             histories,
+            newest_history: moments.last().map(|last| last.history.clone()),
             named: Vec::new(),
         };
         let expiry = rules.apply(&inventory, |_| true).unwrap();
@@ -118,6 +119,13 @@ fn expiry_never_removes_what_a_kept_backup_or_a_promised_time_needs() {
             .filter(|index| inventory.backups[**index].is_full())
             .take(full.unwrap_or(0));
         assert!(fulls.all(|index| left.contains(index)), "seed {seed}");
+        let is_current =
+            |index: &usize| lies_on(&inventory.backups[*index], &moments.last().unwrap().history);
+        let current: Vec<_> = inventory.restorable().filter(is_current).collect();
+        assert!(
+            current.is_empty() || current.iter().any(|index| left.contains(index)),
+            "seed {seed}"
+        );
         for moment in promised {
             let serves = |index: &&usize| {
                 let held = &inventory.backups[**index];

@@ -1,0 +1,110 @@
+//! `pbackup copy`.
+
+use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use blockio::Call;
+use testkit::Postgres;
+
+use crate::support::{Lab, Site, Tree, fill, flip, noise, touch};
+
+#[test]
+fn a_copy_keeps_ids_adds_only_what_is_new_and_recovers_alone() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    fill(&site.source);
+    site.take(&site.source, "");
+    let full = site.take(&site.source, "");
+    touch(&site.source);
+    let incremental = site.take(&site.source, "-i latest");
+    site.note(&site.source, "one");
+    site.ok("init far");
+    site.run("copy --to @b/pg").exits(2).says("the same repository");
+    assert_eq!(
+        site.json("copy latest --to far")["backups"],
+        serde_json::json!([full, incremental])
+    );
+
+    // Killed while it writes the backup that is left.
+    site.note(&site.source, "two");
+    let mut killed = site.command("copy --to far -q").spawn().unwrap();
+    while fs::read_dir(site.lab.path("far/backups")).unwrap().count() < 3 {
+        assert!(killed.try_wait().unwrap().is_none_or(|status| status.success()));
+    }
+    killed.kill().and_then(|()| killed.wait()).unwrap();
+    site.ok("copy --to far");
+    let again = site.json("copy --to far");
+    assert_eq!([&again["bytes"], &again["wal_files"]], [0, 0]);
+
+    let expected = site.source.contents();
+    site.source.stop();
+    site.lab.remove("a b");
+    site.ok("verify --repo far");
+    assert_eq!(site.restore("latest --repo @far").contents(), expected);
+}
+
+fn two_backups(lab: &Lab) -> [String; 2] {
+    lab.ok("init a b");
+    fs::create_dir(lab.path("source")).unwrap();
+    [1, 2].map(|seed| {
+        fs::write(lab.path(format!("source/{seed}")), noise(seed, 100_000)).unwrap();
+        lab.json("take source --repo a -i latest")["id"].as_str().unwrap().into()
+    })
+}
+
+#[test]
+fn a_copy_that_is_cut_off_at_any_step_shows_nothing_broken_and_can_be_rerun() {
+    let lab = Lab::in_memory();
+    two_backups(&lab);
+    let before = Tree::of(lab.path("a"));
+    for last in 0.. {
+        lab.run_here("init @far").exits(0);
+        let (calls, far) = (AtomicUsize::new(0), lab.path("far"));
+        let cut = move |call: Call<'_>| match calls
+            .fetch_add(usize::from(call.path.starts_with(&far)), Ordering::SeqCst)
+            > last
+        {
+            true => Err(std::io::Error::from_raw_os_error(5)),
+            false => Ok(()),
+        };
+        let status = lab.run_with("copy --repo @a --to @far", cut).status;
+        for backup in lab.run_here("list --repo @far --json").json()["backups"].as_array().unwrap()
+        {
+            lab.run_here(&format!(
+                "combine {} --repo @far -N -o @x",
+                backup["id"].as_str().unwrap()
+            ))
+            .exits(0);
+            lab.remove("x");
+        }
+        lab.run_here("copy --repo @a --to @far").exits(0);
+        lab.run_here("restore latest --repo @far -N -o @x").exits(0);
+        Tree::of(lab.path("x"))
+            .assert_equals(&Tree::of(lab.path("source")), &format!("cut after {last}"));
+        lab.remove("x far");
+        if status == 0 {
+            assert!(last > 30);
+            break;
+        }
+    }
+    Tree::of(lab.path("a")).assert_equals(&before, "the original");
+}
+
+#[test]
+fn a_damaged_backup_is_not_copied_and_nor_are_its_children() {
+    let lab = Lab::new();
+    let ids = two_backups(&lab);
+    let files = ["a", "b"]
+        .into_iter()
+        .flat_map(|member| fs::read_dir(lab.path(format!("{member}/backups/{}", ids[0]))).unwrap());
+    flip(
+        files
+            .map(|file| file.unwrap().path())
+            .max_by_key(|path| path.metadata().unwrap().len())
+            .unwrap(),
+        50_000,
+    );
+    lab.ok("init far");
+    lab.run("copy --repo a --to far").exits(1).says("does not match").says("its parent was not");
+    assert_eq!(fs::read_dir(lab.path("far/backups")).unwrap().count(), 0);
+}

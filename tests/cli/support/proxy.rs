@@ -1,0 +1,93 @@
+//! Trouble between pbackup and a server of the test's, on loopback.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+/// It serves until the tests end.
+pub struct Proxy {
+    pub port: u16,
+    connections: Arc<AtomicUsize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Status(u16),
+    /// No answer, until the client gives up.
+    Stall,
+    /// The request is carried out, and this share of its answer arrives.
+    Cut(f64),
+}
+
+impl Proxy {
+    fn new(serve: impl Fn(usize, TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
+        let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
+        let proxy =
+            Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
+        let connections = Arc::clone(&proxy.connections);
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (index, serve) =
+                    (connections.fetch_add(1, Ordering::SeqCst), Arc::clone(&serve));
+                thread::spawn(move || serve(index, client));
+            }
+        });
+        proxy
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::SeqCst)
+    }
+
+    /// Cuts the connection with index `victim` when the server has sent `bytes` on it.
+    pub fn cutting(port: u16, victim: usize, bytes: u64) -> Self {
+        Self::new(move |index, mut client| {
+            let server = TcpStream::connect(("127.0.0.1", port))?;
+            let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
+            thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
+            let copied = io::copy(
+                &mut server.take(if index == victim { bytes } else { u64::MAX }),
+                &mut client,
+            );
+            client.shutdown(Shutdown::Both).and(copied.map(drop))
+        })
+    }
+
+    /// `choose` gets the index and the first line of each request.
+    pub fn http(
+        port: u16,
+        choose: impl Fn(usize, &str) -> Option<Fault> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(move |index, mut client| {
+            let mut reader = BufReader::new(client.try_clone()?);
+            let head: Vec<_> = (&mut reader)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let length =
+                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            let mut body = vec![0; length.unwrap_or(0)];
+            reader.read_exact(&mut body)?;
+            let share = match choose(index, head.first().ok_or(io::ErrorKind::UnexpectedEof)?) {
+                Some(Fault::Status(status)) => {
+                    return write!(
+                        client,
+                        "HTTP/1.1 {status} Trouble\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+                    );
+                }
+                Some(Fault::Stall) => return reader.read(&mut [0]).map(drop),
+                Some(Fault::Cut(share)) => share,
+                None => 1.0,
+            };
+            let (mut server, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, Vec::new());
+            server.write_all(
+                &[head.join("\r\n").as_bytes(), b"\r\nconnection: close\r\n\r\n", &body].concat(),
+            )?;
+            server.read_to_end(&mut answer)?;
+            client.write_all(&answer[..(answer.len() as f64 * share) as usize])
+        })
+    }
+}
