@@ -150,7 +150,7 @@ fn an_ordinary_directory_gets_its_files_links_modes_and_times_back() {
     lab.remove("copy/nested");
     lab.ok("restore kept/backup --delta -o copy").says("deletes 1 file that the backup lacks");
     Tree::exactly(lab.path("copy")).assert_equals(&expected, "the delta restore");
-    lab.run("restore kept/backup --delta -o kept").fails("which is being read");
+    lab.run("restore kept/backup --delta -o kept").fails("holds backups");
     lab.ok("take source -o other");
     lab.run("restore kept/backup --delta -o other").fails("holds backups");
 }

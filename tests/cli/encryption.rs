@@ -39,7 +39,7 @@ fn a_repository_holds_no_plaintext_and_recovers_with_the_key() {
     let segment = site.note(source, SECRET);
     assert!(!holds(lab, "a", SECRET) && !holds(lab, "b", SECRET));
     site.run(&Lab::take_line(source, "")).fails("--encrypt-to");
-    ["list", "check", "info latest", "verify --identity key"]
+    ["list", "check", "info latest", "verify", "verify --identity key"]
         .into_iter()
         .for_each(|line| drop(site.ok(line)));
 
@@ -71,7 +71,7 @@ fn any_changed_byte_is_found_with_the_key_or_without() {
     lab.ok(&format!("take source -j 1 -o out --encrypt-to {} --encrypt-to {}", keys[0], keys[1]));
     lab.ok("combine out -o restored --identity spare");
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "the restore");
-    lab.ok("verify out");
+    lab.ok("verify out").says("not decrypted");
 
     let tree = Tree::of(lab.path("out"));
     let volumes = tree
@@ -119,6 +119,7 @@ fn the_recipe_in_the_docs_restores_with_stock_age() {
             .env("PATH", path)
             .current_dir(lab.path("")),
     );
+    testkit::give_to_server_user(lab.path("unpacked"));
     assert_eq!(
         Cluster::start_on(&postgres, lab.path("unpacked/data")).contents(),
         source.contents()

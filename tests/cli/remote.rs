@@ -147,11 +147,13 @@ fn a_cut_on_either_connection_fails_the_backup_and_leaves_nothing() {
             .into_iter()
             .filter(|flags| bytes < 1 << 20 || !flags.contains("server"))
         {
-            let port = Proxy::cutting(source.port(), victim, bytes).port;
+            let proxy = Proxy::cutting(source.port(), victim, bytes);
+            let port = proxy.port;
             let take = format!(
-                "take -d postgresql://postgres@127.0.0.1:{port}?sslmode=disable -w -N -o out {flags}"
+                "take -d postgresql://127.0.0.1:{port}?user=postgres&sslmode=disable -w -N -o out {flags}"
             );
-            lab.run(&take).fails("");
+            lab.run(&take).fails("connection");
+            assert!(proxy.connections() > victim);
             assert!(!lab.has("out"), "{victim} at {bytes} {flags}");
             assert_left_nothing(&source);
         }
@@ -186,13 +188,14 @@ fn scram_and_certificates_protect_both_connections() {
 
     let take = |user: &str, rest: &str| {
         format!(
-            "take -w -N -d postgresql://{user}@127.0.0.1:{}?sslmode=verify-full&sslrootcert={rest}",
+            "take -w -N -d postgresql://127.0.0.1:{}?user={user}&sslmode=verify-full&sslrootcert={rest}",
             source.port()
         )
     };
     lab.run(&take("holder", "root.crt -o out")).fails("certificate");
     lab.ok(&take("holder", "root.crt&sslcert=holder.crt&sslkey=holder.key -o by-certificate"));
-    lab.run(&take("replicator:wrong", "root.crt -o out")).fails("password authentication failed");
+    lab.run(&take("replicator&password=wrong", "root.crt -o out"))
+        .fails("password authentication failed");
     lab.environment.push(("PGPASSWORD", "secret".into()));
     lab.run(&take("replicator", "stranger.crt -o out")).fails("certificate");
     let said = lab.ok(&take("replicator", "root.crt -o by-password --json"));

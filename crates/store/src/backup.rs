@@ -10,6 +10,7 @@ mod overview;
 mod plain;
 mod striped;
 mod tar;
+mod whole;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -334,6 +335,13 @@ impl Backup {
     /// What is wrong with them shows in [`Backup::defects`].
     pub fn audit(&self, jobs: usize) -> Result<()> {
         self.volumes.as_ref().map_or(Ok(()), |volumes| volumes.audit(&self.overview.defects, jobs))
+    }
+
+    /// Like [`Backup::audit`] for all of an encrypted backup, without decrypting it.
+    pub fn audit_encrypted(&self, jobs: usize) -> Result<()> {
+        self.volumes
+            .as_ref()
+            .map_or(Ok(()), |volumes| volumes.audit_whole(&self.overview.defects, jobs))
     }
 
     /// What has been found wrong so far, apart from files that failed to read.

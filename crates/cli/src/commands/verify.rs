@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::Result;
 use blockio::in_parallel;
 use serde_json::{Value, json};
-use store::{Access, Area, Backup, Chain, Restorable, SAVED_CONFIG};
+use store::{Access, Area, Backup, Chain, Record, Restorable, SAVED_CONFIG};
 
 use super::damage::{self, Losses};
 use crate::args::Verify;
@@ -45,6 +45,10 @@ pub fn run(verify: &Verify, context: &Context) -> Result<Report> {
             match chain {
                 Ok(chain) => {
                     findings.check_chain(&chain, verify.jobs.count(), progress, context)?
+                }
+                Err(store::Error::NoKey(encrypted)) if encrypted == *path => {
+                    let backup = opener.open_as_parent(path)?;
+                    findings.check_without_key(&backup, verify.jobs.count(), context)?
                 }
                 Err(error) => {
                     if let Some(remains) = damage::remains(&error, &opener) {
@@ -122,6 +126,31 @@ impl Findings {
         if !self.has_archive {
             warn_of_missing_wal(chain.newest(), context);
         }
+        Ok(())
+    }
+
+    fn check_without_key(&mut self, backup: &Backup, jobs: usize, context: &Context) -> Result<()> {
+        backup.audit_encrypted(jobs)?;
+        let (path, defects) = (backup.path(), backup.defects());
+        let bytes = backup.record().map_or(0, Record::stored_bytes);
+        let verdict = if defects.is_empty() { "is as it was written" } else { "is damaged" };
+        self.report.text +=
+            &format!("{} {verdict} ({}, not decrypted).\n", units::path(path), units::bytes(bytes));
+        if backup.is_incremental() && !self.has_archive {
+            context.console.warn(format!(
+                "without --identity, the ancestors of {path:?} are checked only if they are named"
+            ));
+        }
+        self.backups.push(json!({
+            "path": path.to_string_lossy(),
+            "id": backup.record().map(|record| &record.id),
+            "intact": defects.is_empty(),
+            "restorable": null,
+            "decrypted": false,
+        }));
+        self.bytes += bytes;
+        self.is_restorable &= defects.is_empty();
+        self.problems.extend(defects.into_iter().map(|defect| defect.0));
         Ok(())
     }
 

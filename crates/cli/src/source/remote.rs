@@ -34,6 +34,7 @@ use crate::session::Session;
 
 /// What the server reports after the backup, if pages failed their checksums.
 const DATA_CORRUPTED: &str = "XX001";
+const NOT_ALLOWED: [&str; 2] = ["28000", "42501"];
 const MANIFEST_CHUNK_BYTES: usize = 64 << 10;
 
 /// A server that has answered.
@@ -73,8 +74,12 @@ impl<'a> Remote<'a> {
         settings.set_replication();
         let address = settings.to_string();
         context.console.step(format!("connecting to {address} as {}", settings.user()));
-        let session = Session::open(settings, &take.connect, context)
-            .context("without a data directory, pbackup needs a role with REPLICATION, and a line for replication in pg_hba.conf")?;
+        let session = Session::open(settings, &take.connect, context).map_err(|error| match sqlstate(&error) {
+            Some(code) if NOT_ALLOWED.contains(&code) => error.context(
+                "without a data directory, pbackup needs a role with REPLICATION, and a line for replication in pg_hba.conf",
+            ),
+            _ => error,
+        })?;
         let show =
             |name: &str| anyhow::Ok(session.row(&format!("SHOW {name}"))?.text(0)?.to_owned());
         let major = Major(session.major());
@@ -319,12 +324,10 @@ impl<'a> Remote<'a> {
             .context("the backup broke off")?;
         stream.finish()?;
         let end = self.position()?.lsn;
-        let is_damage = |error: &anyhow::Error| {
-            error.downcast_ref::<connection::Error>().and_then(connection::Error::sqlstate)
-                == Some(DATA_CORRUPTED)
-        };
         match self.session.rest() {
-            Err(error) if is_damage(&error) => Ok((sent, end, Some(self.damage()))),
+            Err(error) if sqlstate(&error) == Some(DATA_CORRUPTED) => {
+                Ok((sent, end, Some(self.damage())))
+            }
             result => result.map(|_| (sent, end, None)),
         }
     }
@@ -342,6 +345,10 @@ impl<'a> Remote<'a> {
         alarms.last().into_iter().for_each(|alarm| self.context.console.alarm(alarm));
         (count, alarms)
     }
+}
+
+fn sqlstate(error: &anyhow::Error) -> Option<&str> {
+    error.downcast_ref::<connection::Error>()?.sqlstate()
 }
 
 /// The number of pages, and what to say of them.

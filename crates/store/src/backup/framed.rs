@@ -11,7 +11,7 @@ use compress::{Codec, Decoder, Encoding};
 
 use super::cache::Decoded;
 use super::{Access, Defects, Opener, Overview};
-use crate::catalog::{Frame, Volume};
+use crate::catalog::{Frame, Volume, Whole};
 use crate::encryption::Layout;
 use crate::{Error, FrameNumber, Result, StoredPiece};
 
@@ -35,6 +35,7 @@ struct FoundVolume {
     size: std::result::Result<u64, String>,
     /// Present if it is encrypted, with its header once that has been read.
     encrypted: Option<(Layout, OnceLock<Vec<u8>>)>,
+    whole: Whole,
 }
 
 impl FoundVolume {
@@ -114,7 +115,12 @@ impl Volumes {
                     .map(|layout| (layout, OnceLock::new()))
                     .ok_or_else(|| Error::damaged(&path, "its size does not fit its frames"))
             });
-            volumes.push(FoundVolume { encrypted: encrypted.transpose()?, path, size });
+            volumes.push(FoundVolume {
+                whole: volume.whole(),
+                encrypted: encrypted.transpose()?,
+                path,
+                size,
+            });
         }
         copies.sort_by_key(|copy| copy.frame.number);
         Ok(Self {
@@ -230,6 +236,20 @@ impl Volumes {
             let result = SCRATCH.with_borrow_mut(|scratch| {
                 self.read_stored(copy, scratch.stored.reset_to(copy.frame.bytes as usize))
             });
+            result.unwrap_or_else(|error| defects.add(error));
+            Ok(())
+        });
+        checked.map(drop)
+    }
+
+    /// Checks each volume as one run of bytes, which needs no key.
+    pub fn audit_whole(&self, defects: &Defects, jobs: usize) -> Result<()> {
+        let (disk, stop) = (&self.opener.disk, &self.opener.stop);
+        let present: Vec<_> = self.volumes.iter().filter(|volume| volume.size.is_ok()).collect();
+        let checked = in_parallel(&present, jobs, |volume| {
+            let file = disk.open(&volume.path).map_err(Error::from);
+            let result = file.and_then(|file| volume.whole.read(&file, stop, |_| Ok(())));
+            stop.check()?;
             result.unwrap_or_else(|error| defects.add(error));
             Ok(())
         });

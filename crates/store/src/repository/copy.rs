@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use blockio::{Appender, Buffer, Crc, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
+use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
 use postgres::manifest::Digest;
 
 use super::{Held, Repository, RepositoryError, StoredWal};
@@ -13,9 +13,6 @@ use crate::digest::Digesting;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD};
 use crate::record::{Begin, FORMAT_VERSION, seal};
 use crate::{Destination, Error, Outputs, PIECE_BYTES, Place, Record, Result};
-
-/// Pieces that are on their way while one is written.
-const PIECES_AHEAD: u64 = 4;
 
 /// Copies from one repository into another, which the caller has locked.
 pub struct Copier<'a> {
@@ -132,31 +129,12 @@ impl Copier<'_> {
 
     /// Returns `target`, which is not yet synced.
     fn volume(&self, source: &File, expected: Whole, target: File) -> Result<File> {
-        let (piece, mut buffer, mut found) =
-            (PIECE_BYTES as u64, Buffer::default(), Whole::default());
         target.try_allocate(0..expected.bytes.max(1))?;
         let mut target = Appender::new(target)?;
-        let ask = |offset: u64| {
-            source.read_ahead(offset.min(expected.bytes)..(offset + piece).min(expected.bytes))
-        };
-        (0..PIECES_AHEAD).for_each(|index| ask(index * piece));
-        for offset in (0..expected.bytes).step_by(PIECE_BYTES) {
-            self.stop.check()?;
-            ask(offset + PIECES_AHEAD * piece);
-            source.read_exact(
-                buffer.reset_to((expected.bytes - offset).min(piece) as usize),
-                offset,
-            )?;
-            found = found.followed_by(buffer.len() as u64, Crc::of(&buffer));
-            target.append(&buffer)?;
-            (self.advance)(buffer.len() as u64);
-        }
-        if found != expected {
-            return Err(Error::damaged(
-                source.path(),
-                "it does not match its checksums in the catalog",
-            ));
-        }
+        expected.read(source, self.stop, |piece| {
+            (self.advance)(piece.len() as u64);
+            Ok(target.append(piece)?)
+        })?;
         Ok(target.finish()?)
     }
 

@@ -25,7 +25,12 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
     let results = in_parallel(&files, jobs, |(_, copies)| {
         context.stop.check()?;
         let read = copies.iter().map(|copy| {
-            copy.read(&context.disk, &context.keys, 0).map(|content| content.len() as u64)
+            let read = if copy.is_encrypted && context.keys.files().is_empty() {
+                copy.read_stored(&context.disk)
+            } else {
+                copy.read(&context.disk, &context.keys, 0)
+            };
+            read.map(|content| content.len() as u64)
         });
         anyhow::Ok(read.collect::<Vec<_>>())
     })?;

@@ -1,0 +1,39 @@
+//! Reading a volume from end to end as it is stored, without decoding or decrypting it.
+
+use blockio::{Buffer, Crc, File, Stop};
+
+use crate::catalog::Whole;
+use crate::{Error, PIECE_BYTES, Result};
+
+/// Pieces that are on their way while one is used.
+const PIECES_AHEAD: u64 = 4;
+
+impl Whole {
+    /// Hands over the bytes of `file`, and then fails unless they were the ones described.
+    pub(crate) fn read(
+        self,
+        file: &File,
+        stop: &Stop,
+        mut each: impl FnMut(&Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let (piece, mut buffer, mut found) =
+            (PIECE_BYTES as u64, Buffer::default(), Self::default());
+        let ask =
+            |offset: u64| file.read_ahead(offset.min(self.bytes)..(offset + piece).min(self.bytes));
+        (0..PIECES_AHEAD).for_each(|index| ask(index * piece));
+        for offset in (0..self.bytes).step_by(PIECE_BYTES) {
+            stop.check()?;
+            ask(offset + PIECES_AHEAD * piece);
+            file.read_exact(buffer.reset_to((self.bytes - offset).min(piece) as usize), offset)?;
+            found = found.followed_by(buffer.len() as u64, Crc::of(&buffer));
+            each(&buffer)?;
+        }
+        if found != self {
+            return Err(Error::damaged(
+                file.path(),
+                "it does not match its checksums in the catalog",
+            ));
+        }
+        Ok(())
+    }
+}
