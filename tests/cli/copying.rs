@@ -108,3 +108,45 @@ fn a_damaged_backup_is_not_copied_and_nor_are_its_children() {
     lab.run("copy --repo a --to far").exits(1).says("does not match").says("its parent was not");
     assert_eq!(fs::read_dir(lab.path("far/backups")).unwrap().count(), 0);
 }
+
+#[test]
+fn an_unreadable_file_stops_only_its_own_backup_and_a_loss_in_the_target_is_reported() {
+    let lab = Lab::new();
+    let ids = two_backups(&lab);
+    let whole = lab.json("take source --repo a")["id"].as_str().unwrap().to_owned();
+    lab.ok("init far");
+    let bad = ids[0].clone();
+    let unreadable = move |call: Call<'_>| match call.path.to_str().unwrap() {
+        path if path.contains(&format!("{bad}/volume-")) && !path.contains("/far/") => {
+            Err(std::io::Error::from_raw_os_error(5))
+        }
+        _ => Ok(()),
+    };
+    assert_eq!(
+        lab.run_with("copy --repo @a --to @far --json", unreadable).exits(1).json()["backups"][0],
+        whole.as_str()
+    );
+    lab.ok("copy --repo a --to far");
+    lab.ok("copy --repo far --to a");
+
+    fs::remove_file(lab.path(format!("far/backups/{whole}/volume-0001.tar.zst"))).unwrap();
+    lab.run("copy --repo a --to far").exits(1).says("has lost data");
+    lab.remove(&format!("far/backups/{whole}"));
+    lab.ok("copy --repo a --to far");
+    lab.ok("verify --repo far");
+}
+
+#[test]
+fn what_was_taken_before_encryption_began_does_not_block_later_copies() {
+    let lab = Lab::new();
+    two_backups(&lab);
+    let take = format!("take source --repo a --encrypt-to {}", lab.key("key"));
+    lab.ok("init far");
+    lab.ok(&take);
+    lab.ok("copy --repo a --to far");
+    lab.ok("expire --repo far --keep-full 1");
+    let newest = lab.json(&take)["id"].clone();
+    let copied = lab.ok("copy --repo a --to far --json").says("stay out").json();
+    assert_eq!(copied["backups"], serde_json::json!([newest]));
+    lab.ok("copy --repo far --to a");
+}

@@ -95,6 +95,10 @@ fn any_changed_byte_is_found_with_the_key_or_without() {
     lab.run(&format!("take source -o x -F plain --encrypt-to {}", keys[0]))
         .exits(2)
         .says("only the striped");
+    assert!(!lab.run(&format!("verify out --identity {secret}")).exits(1).log.contains(&secret));
+    lab.run("take source -i out -o x").fails("give --encrypt-to");
+    lab.run("combine out -F striped -o s3://bucket/x --identity key").fails("give --encrypt-to");
+    lab.ok("combine out -F striped -o clear --identity key").says("the output is not");
     lab.run("combine out -o x --identity out/pbackup.json").fails("pbackup.json");
 }
 

@@ -4,6 +4,8 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use testkit::{Cluster, Postgres};
 
 use crate::support::{Fault, Lab, ObjectStore, Proxy, Site, Tree, fill, noise, sample_tree, touch};
@@ -164,4 +166,31 @@ fn a_server_archives_to_a_bucket_and_is_recovered_from_it_or_from_a_copy() {
     site.ok("copy --to s3://bucket/second");
     site.ok("copy --repo s3://bucket/second --to home");
     assert_eq!(site.restore("latest --repo @home --identity key").contents(), source.contents());
+}
+
+#[test]
+fn a_silent_store_counts_as_an_absent_member_and_never_holds_up_a_signal() {
+    let Some(store) = ObjectStore::start() else { return };
+    let mut lab = lab_on(store.port);
+    lab.ok("init disk s3://bucket/repo");
+    lab.ok("take source --repo disk --copies 2 --exclude large");
+    lab.environment = ObjectStore::environment(Proxy::http(0, |_, _| Some(Fault::Stall)).port);
+    lab.run("combine latest --repo disk -N -o restored").exits(3).says("does not answer");
+    Tree::of(lab.path("restored"))
+        .assert_equals(&Tree::of(lab.path("source")).without(&["large"]), "the restore");
+
+    let (stalled, has_stalled) = std::sync::mpsc::channel();
+    let proxy = Proxy::http(store.port, move |_, line| {
+        line.contains("partNumber").then(|| stalled.send(())).map(|_| Fault::Stall)
+    });
+    lab.environment = ObjectStore::environment(proxy.port);
+    let mut take = lab
+        .command("take source -q -o s3://bucket/cut")
+        .stderr(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    has_stalled.recv().unwrap();
+    kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
+    assert!(!take.wait().unwrap().success());
+    assert_eq!((store.open_uploads(), store.keys("cut")), (0, vec![]));
 }

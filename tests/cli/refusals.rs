@@ -53,7 +53,7 @@ fn wrong_usage_exits_with_2_and_says_what_to_use() {
         lab.ok(line).says("Usage:");
     }
     for (flags, message) in [
-        ("", "--output"),
+        ("", "with -o"),
         ("-o out -Z brotli", "use none, zstd, lz4 or gzip"),
         ("-o out -Z zstd:99", "from -131072 to 22"),
         ("-o out -Z server-zstd", "leave out \"server-\""),

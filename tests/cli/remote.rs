@@ -73,6 +73,9 @@ fn every_format_and_each_compression_by_the_server_restores() {
         lab.assert_restores(&source, &format!("{index} -T @{space}=@space-{index}"));
     }
     lab.verify_with_stock(&postgres, "0");
+    let inside = source.data_dir().join("new/backup");
+    lab.run(&line(&source, &format!("-o {}", inside.display()))).fails("lies inside");
+    assert!(!inside.parent().unwrap().exists());
 }
 
 #[test]
@@ -141,7 +144,7 @@ fn a_damaged_page_is_named_and_the_backup_is_kept() {
 fn a_cut_on_either_connection_fails_the_backup_and_leaves_nothing() {
     let Some(postgres) = Postgres::newest() else { return };
     let (lab, source) = (Lab::new(), Cluster::builder(&postgres).tcp().start());
-    let cuts = [(0, 10), (0, 1200), (0, 100_000), (0, 15 << 20), (1, 10), (1, 900), (1, 8 << 20)];
+    let cuts = [(0, 10), (0, 1200), (0, 100_000), (0, 15 << 20), (1, 10), (1, 900), (1, 300_000)];
     for (victim, bytes) in cuts {
         for flags in ["", "-F plain", "-Z server-zstd"]
             .into_iter()

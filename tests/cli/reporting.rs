@@ -20,7 +20,13 @@ fn the_summary_gives_size_ratio_time_and_each_destination() {
         .says("ratio")
         .says("time")
         .says("all 2 destinations are needed");
-    assert_eq!((run.out.matches(" %").count(), run.log.as_str()), (2, ""));
+    assert_eq!(
+        (
+            run.out.matches(" % ").count() - run.out.matches("% of the time").count(),
+            run.log.as_str()
+        ),
+        (2, "")
+    );
     let quiet = lab.ok("verify a -q");
     assert_eq!(quiet.out + &quiet.log, "");
 

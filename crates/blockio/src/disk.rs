@@ -16,7 +16,7 @@ use crate::cache::Borrowed;
 use crate::error::tolerate;
 use crate::file::Inner;
 use crate::object::{self, Download, Objects, Upload};
-use crate::{Call, Error, File, Hook, Metadata, Operation, Result, is_object};
+use crate::{Call, Error, File, Hook, Metadata, Operation, Result, Stop, is_object};
 
 /// Permission bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -42,6 +42,12 @@ impl Disk {
     #[must_use]
     pub fn considerate(self) -> Self {
         Self { borrowed: Some(Arc::default()), ..self }
+    }
+
+    /// The same files, with waits for an object store that end when `stop` is raised.
+    #[must_use]
+    pub fn stopping_at(self, stop: &Stop) -> Self {
+        Self { objects: Arc::new(Objects::new(stop)), ..self }
     }
 
     pub(crate) fn perform<T, E: Into<io::Error>>(

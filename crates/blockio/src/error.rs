@@ -23,6 +23,11 @@ impl Error {
         Self { operation, path, cause }
     }
 
+    /// What the call was made on.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The path does not exist, or a part of it is no directory.
     pub fn is_not_found(&self) -> bool {
         self.is_any_of(&[Errno::ENOENT, Errno::ENOTDIR])

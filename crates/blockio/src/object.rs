@@ -25,7 +25,7 @@ use self::bucket::Bucket;
 pub use self::download::Download;
 pub use self::lease::Lease;
 pub use self::upload::Upload;
-use crate::Metadata;
+use crate::{Metadata, Stop};
 
 const SCHEME: &str = "s3:";
 
@@ -41,6 +41,7 @@ pub struct Objects {
     buckets: Mutex<HashMap<String, Arc<Bucket>>>,
     /// Directories that we have made, and that may still hold nothing.
     made: Mutex<HashSet<PathBuf>>,
+    stop: Stop,
 }
 
 /// One key of one bucket.
@@ -65,10 +66,14 @@ fn split(path: &Path) -> io::Result<(&str, Key)> {
 }
 
 impl Objects {
+    pub fn new(stop: &Stop) -> Self {
+        Self { stop: stop.clone(), ..Self::default() }
+    }
+
     pub fn locate(&self, path: &Path) -> io::Result<Location> {
         let ((name, key), mut buckets) = (split(path)?, self.buckets.lock());
         if !buckets.contains_key(name) {
-            buckets.insert(name.into(), Arc::new(Bucket::new(name)?));
+            buckets.insert(name.into(), Arc::new(Bucket::new(name, self.stop.clone())?));
         }
         Ok(Location { bucket: Arc::clone(&buckets[name]), key })
     }

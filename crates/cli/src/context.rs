@@ -21,7 +21,8 @@ pub struct Context {
 impl Context {
     pub fn new(disk: Disk, console: Console) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { disk, stop: Stop::default(), console, keys: Keys::default(), runtime })
+        let stop = Stop::default();
+        Ok(Self { disk: disk.stopping_at(&stop), stop, console, keys: Keys::default(), runtime })
     }
 
     /// `search` names more places to look for the parts of a backup.

@@ -237,6 +237,11 @@ impl Backup {
         &self.overview.path
     }
 
+    /// Whether its files need a key.
+    pub fn is_encrypted(&self) -> bool {
+        self.record().is_some_and(|record| !record.recipients.is_empty())
+    }
+
     /// Fails if it is encrypted, and its opener lacks the key.
     pub fn require_key(&self) -> Result<()> {
         let recipients = self.record().map_or(&[][..], |record| &record.recipients);

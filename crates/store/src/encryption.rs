@@ -96,6 +96,9 @@ impl Keys {
     pub fn load(disk: &Disk, files: &[PathBuf]) -> Result<Self> {
         let mut identities = Vec::new();
         for path in files {
+            if path.to_string_lossy().to_uppercase().contains("AGE-SECRET-KEY-") {
+                return Err(Error::KeyAsPath);
+            }
             let (text, before) = (disk.read(path, KEY_FILE_BYTES_MAX)?, identities.len());
             let text = String::from_utf8_lossy(&text);
             let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);

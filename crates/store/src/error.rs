@@ -70,9 +70,11 @@ pub enum Error {
     )]
     WrongKey(PathBuf),
     #[error(
-        "{0:?} is no file of secret keys; give one that age-keygen wrote, without a passphrase"
+        "{0:?} is no file of secret keys; give a regular file that age-keygen wrote, without a passphrase"
     )]
     NotKeys(PathBuf),
+    #[error("--identity takes the path of a file, and not the secret key itself")]
+    KeyAsPath,
     #[error("{path:?} needs a newer pbackup: {what}")]
     TooNew { path: PathBuf, what: String },
     #[error(

@@ -10,8 +10,10 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting}
 use object_store::path::Path as Key;
 use object_store::{BackoffConfig, ClientConfigKey, ListResult, ObjectStore, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
+use tokio::time::sleep;
 
 use super::download::Prefetched;
+use crate::{Stop, Stopped};
 
 pub const REQUESTS_AT_ONCE: usize = 16;
 /// With the pauses below, a store that keeps failing is given up after about half a minute.
@@ -21,6 +23,10 @@ const PAUSES: BackoffConfig = BackoffConfig {
     max_backoff: Duration::from_secs(5),
     base: 2.5,
 };
+/// A store that is down must not hold up the other members of a repository.
+const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(15);
+/// What a request gets once the command is stopping, so that it can still clean up.
+const GRACE: Duration = Duration::from_secs(5);
 const OPT_IN: &str = "PBACKUP_S3_INSTANCE_CREDENTIALS";
 
 /// Requests move while the threads that made them do other work.
@@ -38,10 +44,14 @@ pub struct Bucket {
     pub prefetched: Prefetched,
     /// Set for good when a lease could not be renewed in time.
     pub has_lost_lease: AtomicBool,
+    has_answered: AtomicBool,
+    /// Set for good when a wait was given up, so that no other is begun.
+    is_silent: AtomicBool,
+    stop: Stop,
 }
 
 impl Bucket {
-    pub fn new(name: &str) -> io::Result<Self> {
+    pub fn new(name: &str, stop: Stop) -> io::Result<Self> {
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name);
         let has = |builder: &AmazonS3Builder, setting| {
             builder.get_config_value(&setting).filter(|value| !value.is_empty())
@@ -75,6 +85,9 @@ impl Bucket {
             store: Arc::new(store),
             prefetched: Prefetched::default(),
             has_lost_lease: false.into(),
+            has_answered: false.into(),
+            is_silent: false.into(),
+            stop,
         })
     }
 
@@ -83,7 +96,49 @@ impl Bucket {
         &self,
         request: impl Fn() -> F,
     ) -> io::Result<T> {
-        RUNTIME.block_on(patiently(request))
+        let silent = || {
+            io::Error::new(
+                io::ErrorKind::TimedOut,
+                "the store does not answer; check AWS_ENDPOINT_URL and AWS_REGION",
+            )
+        };
+        if self.is_silent.load(Ordering::SeqCst) {
+            return Err(silent());
+        }
+        let never_answered = async {
+            sleep(FIRST_ANSWER_WITHIN).await;
+            if self.has_answered.load(Ordering::SeqCst) {
+                std::future::pending().await
+            }
+        };
+        let answer = RUNTIME.block_on(async {
+            tokio::select! {
+                answer = patiently(request) => Some(answer),
+                () = never_answered => None,
+                () = self.stopped(GRACE) => None,
+            }
+        });
+        if answer.is_some() { &self.has_answered } else { &self.is_silent }
+            .store(true, Ordering::SeqCst);
+        answer.unwrap_or_else(|| Err(silent()))
+    }
+
+    /// Waits for data that is on its way, unless the command stops.
+    pub fn wait<T>(&self, transfer: impl Future<Output = T>) -> io::Result<T> {
+        RUNTIME.block_on(async {
+            tokio::select! {
+                biased;
+                result = transfer => Ok(result),
+                () = self.stopped(Duration::ZERO) => Err(io::Error::other(Stopped)),
+            }
+        })
+    }
+
+    async fn stopped(&self, grace: Duration) {
+        while self.stop.check().is_ok() {
+            sleep(Duration::from_millis(100)).await;
+        }
+        sleep(grace).await;
     }
 
     pub fn list(&self, prefix: &Key) -> io::Result<ListResult> {
@@ -111,7 +166,7 @@ pub async fn patiently<T, F: Future<Output = object_store::Result<T>>>(
             Err(error) if retries < RETRIES && is_broken_answer(&error) => retries += 1,
             result => return result.map_err(describe),
         }
-        tokio::time::sleep(PAUSES.init_backoff * retries as u32).await;
+        sleep(PAUSES.init_backoff * retries as u32).await;
     }
 }
 

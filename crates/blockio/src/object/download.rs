@@ -111,8 +111,8 @@ impl Download {
         if range.is_empty() || self.size.get().is_some_and(|size| offset >= *size) {
             return Ok(0);
         }
-        let fetch = self.choose(&range);
-        let (bytes, size) = match RUNTIME.block_on(fetch.get(&*self.location.bucket.store)) {
+        let (bucket, fetch) = (&self.location.bucket, self.choose(&range));
+        let (bytes, size) = match bucket.wait(fetch.get(&*bucket.store))? {
             Ok(fetched) => fetched,
             // A store refuses a range that starts at the end.
             Err(error) if error.to_string().contains("416") && offset >= self.size()? => {

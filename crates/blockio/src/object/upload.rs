@@ -117,7 +117,7 @@ impl Upload {
             return Err(Errno::EFBIG.into());
         }
         let weight = part.len().div_ceil(MEBIBYTE).min(IN_FLIGHT_MEBIBYTES) as u32;
-        let room = RUNTIME.block_on(IN_FLIGHT.acquire_many(weight)).expect("it is never closed");
+        let room = bucket.wait(IN_FLIGHT.acquire_many(weight))?.expect("it is never closed");
         let (store, part) = (Arc::clone(&bucket.store), Bytes::from(part));
         self.sending.push_back(RUNTIME.spawn(async move {
             let _room = room;
@@ -130,8 +130,11 @@ impl Upload {
         &mut self,
         is_due: impl Fn(&JoinHandle<io::Result<PartId>>) -> bool,
     ) -> io::Result<()> {
-        while let Some(task) = self.sending.pop_front_if(|task| is_due(task)) {
-            self.sent.push(RUNTIME.block_on(task)??);
+        while let Some(task) = self.sending.front_mut().filter(|task| is_due(task)) {
+            // If the wait is given up, the task is still there to be aborted.
+            let part = self.location.bucket.wait(task)?;
+            self.sending.pop_front();
+            self.sent.push(part??);
         }
         Ok(())
     }

@@ -31,6 +31,16 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
     check_flags(combine, Output::validate(&combine.writing, Format::Plain, context)?.format)?;
     let inputs = Inputs::find(&combine.backups, &combine.repo, &combine.search, context)?;
     let chain = open(&inputs, combine, context)?;
+    let writing = &combine.writing;
+    if chain.members().iter().any(Backup::is_encrypted) && writing.encryption.recipients.is_empty()
+    {
+        if writing.outputs.iter().any(|path| blockio::is_object(path)) {
+            bail!("the backup is encrypted, and what goes to S3 would not be; give --encrypt-to");
+        }
+        if writing.format.is_some_and(|format| format != Format::Plain) {
+            context.console.warn("the backup is encrypted, and the output is not");
+        }
+    }
     write(&chain, &inputs, combine, Edits::default(), context, began)
 }
 

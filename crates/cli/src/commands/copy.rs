@@ -1,13 +1,14 @@
 //! `pbackup copy`: bringing another repository up to date.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use postgres::wal::FileName;
 use serde_json::json;
-use store::repository::{Copier, Held, Purpose, StoredWal};
+use store::repository::{Copier, Held, Purpose, RepositoryError, StoredWal};
 use store::{BackupId, Error};
 
 use crate::args::{Copy, Repo, Usage};
@@ -25,6 +26,8 @@ struct Copied<'a> {
     backups: Vec<&'a BackupId>,
     wal_files: u64,
     bytes: u64,
+    /// Backups and files that an encrypted target does not take.
+    unencrypted: u64,
     problems: Vec<String>,
 }
 
@@ -58,6 +61,19 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             jobs,
             advance,
         };
+        let is_ours =
+            |held: &&Held| from.inventory.backups.iter().any(|other| other.id() == held.id());
+        for held in to
+            .inventory
+            .backups
+            .iter()
+            .filter(is_ours)
+            .filter(|_| to.repository.require_all().is_ok())
+        {
+            copied
+                .problems
+                .extend(copier.require_volumes(held).err().map(|error| error.to_string()));
+        }
         copied.wal(&copier, &wal, &present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
@@ -118,32 +134,20 @@ fn wanted_wal(copy: &Copy, from: &Locked) -> Result<Files> {
     Ok(files)
 }
 
-/// Damage to one thing must not keep the rest from getting off the site.
-fn unless_damaged<T>(result: store::Result<T>) -> store::Result<Result<T, String>> {
-    match result {
-        Err(error @ Error::Damaged { .. }) => Ok(Err(error.to_string())),
-        Err(Error::Io(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => {
-            Ok(Err(cause.to_string()))
-        }
-        result => result.map(Ok),
-    }
-}
-
 impl<'a> Copied<'a> {
     fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files) -> Result<()> {
         let files: Vec<_> = wal.iter().collect();
         let copy = |(name, copies): &(&FileName, &Vec<StoredWal>)| {
-            unless_damaged(copier.wal(copies, present.get(name).map_or(&[], Vec::as_slice)))
+            sort(copier, copier.wal(copies, present.get(name).map_or(&[], Vec::as_slice)))
         };
         for result in in_parallel(&files, copier.jobs, copy)? {
             match result {
-                Ok(bytes) => {
-                    (self.wal_files, self.bytes) = (
-                        self.wal_files + u64::from(bytes.is_some()),
-                        self.bytes + bytes.unwrap_or(0),
-                    )
+                Ok(None) => {}
+                Ok(Some(bytes)) => {
+                    (self.wal_files, self.bytes) = (self.wal_files + 1, self.bytes + bytes)
                 }
-                Err(problem) => self.problems.push(problem),
+                Err(Left::Unencrypted) => self.unencrypted += 1,
+                Err(Left::Damaged(problem)) => self.problems.push(problem),
             }
         }
         Ok(())
@@ -160,17 +164,22 @@ impl<'a> Copied<'a> {
         let has_failed = |id: &BackupId| {
             planned.iter().any(|other| other.id() == id) && !self.backups.contains(&id)
         };
-        let result = if parent.is_some_and(has_failed) {
-            Err("its parent was not".into())
+        let result = if held.record.recipients.is_empty() && copier.to.is_encrypted()? {
+            Err(Left::Unencrypted)
+        } else if parent.is_some_and(has_failed) {
+            Err(Left::Damaged("its parent was not".into()))
         } else {
-            unless_damaged(copier.backup(held))?
+            sort(copier, copier.backup(held))?
         };
         match result {
             Ok(()) => {
                 self.backups.push(held.id());
                 self.bytes += held.record.stored_bytes();
             }
-            Err(why) => self.problems.push(format!("{} was not copied: {why}", held.id())),
+            Err(Left::Unencrypted) => self.unencrypted += 1,
+            Err(Left::Damaged(why)) => {
+                self.problems.push(format!("{} was not copied: {why}", held.id()))
+            }
         }
         Ok(())
     }
@@ -191,8 +200,33 @@ impl<'a> Copied<'a> {
         if !copy.dry_run {
             report.time(self.bytes, began.elapsed().as_secs_f64());
         }
+        if self.unencrypted > 0 {
+            context.console.warn(format!("the target is encrypted, so {} of the backups and WAL files, which are not, stay out", self.unencrypted));
+        }
         context.console.list_problems(self.problems, "", &mut report);
         report.extend(json!({"dry_run": copy.dry_run, "backups": self.backups, "wal_files": self.wal_files, "bytes": self.bytes}));
         report
+    }
+}
+
+/// Why one backup or file was left out.
+enum Left {
+    Damaged(String),
+    Unencrypted,
+}
+
+/// Trouble with one thing must not keep the rest from getting off the site.
+fn sort<T>(copier: &Copier<'_>, result: store::Result<T>) -> store::Result<Result<T, Left>> {
+    copier.stop.check()?;
+    let is_source = |path: &Path| copier.from.present().any(|member| path.starts_with(member));
+    match result {
+        Err(Error::Repository(RepositoryError::Unencrypted)) => Ok(Err(Left::Unencrypted)),
+        Err(
+            error @ (Error::Damaged { .. } | Error::Repository(RepositoryError::Conflict { .. })),
+        ) => Ok(Err(Left::Damaged(error.to_string()))),
+        Err(Error::Io(cause)) if is_source(cause.path()) => {
+            Ok(Err(Left::Damaged(cause.to_string())))
+        }
+        result => result.map(Ok),
     }
 }

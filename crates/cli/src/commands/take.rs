@@ -51,6 +51,13 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             .as_ref()
             .map(|path| Parent::open(path, source, &take, context))
             .transpose()?;
+        if parent.as_ref().is_some_and(Parent::is_encrypted)
+            && take.writing.encryption.recipients.is_empty()
+        {
+            bail!(
+                "the parent is encrypted, and this backup would not be; give --encrypt-to, or take a full one"
+            );
+        }
         let inputs = parent.iter().flat_map(|parent| parent.survey(context)).collect();
         anyhow::Ok(Taking {
             take,
@@ -102,6 +109,12 @@ impl Taking<'_> {
         let (take, context, output) = (&self.take, self.context, self.output());
         // Before the checkpoint, although only the server's answer names the tablespaces.
         store::Outputs::check(&context.disk, &take.writing.outputs, &self.inputs)?;
+        let places = take.writing.mappings.iter().map(|mapping| &mapping.new);
+        take.writing
+            .outputs
+            .iter()
+            .chain(places)
+            .try_for_each(|path| remote.require_outside(path))?;
         let begun = remote.begin(take, self.parent.as_ref())?;
         let tree = self.tree(remote.kind, remote.permissions, &begun.tablespaces, &self.inputs);
         let sink = output.create(&tree, context)?;

@@ -8,7 +8,7 @@ mod wal;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context as _, Result, bail};
@@ -124,6 +124,26 @@ impl<'a> Remote<'a> {
             system_identifier: self.system_identifier,
             wal_segment_size: self.segment_size,
         }
+    }
+
+    /// The server may be on this host, and `output` in its data directory.
+    pub fn require_outside(&self, output: &Path) -> Result<()> {
+        let (disk, absolute) = (&self.context.disk, std::path::absolute(output)?);
+        if blockio::is_object(output) {
+            return Ok(());
+        }
+        let existing = absolute.ancestors().find_map(|path| disk.canonicalize(path).ok());
+        for directory in existing.iter().flat_map(|path| path.ancestors()) {
+            let bytes = disk.read(&directory.join(control::PATH), BLOCK_BYTES).unwrap_or_default();
+            if control::ControlFile::parse(&bytes)
+                .is_ok_and(|found| found.system_identifier == self.system_identifier)
+            {
+                bail!(
+                    "the output {output:?} lies inside {directory:?}, a data directory of this cluster; write somewhere else"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Returns after the checkpoint.

@@ -59,6 +59,29 @@ impl Copier<'_> {
         Ok(Some(stored.len() as u64))
     }
 
+    /// Fails if `held`, which the target has, has lost a volume or a part of one.
+    pub fn require_volumes(&self, held: &Held) -> Result<()> {
+        let mut bytes = 0u64;
+        for directory in &held.directories {
+            for name in self
+                .to
+                .disk
+                .list(directory)?
+                .iter()
+                .filter(|name| name.as_encoded_bytes().starts_with(b"volume-"))
+            {
+                bytes += self.to.disk.metadata(&directory.join(name))?.len();
+            }
+        }
+        if bytes < held.record.stored_bytes() {
+            return Err(Error::damaged(
+                held.path(),
+                "it has lost data; delete it from each member, and copy again",
+            ));
+        }
+        Ok(())
+    }
+
     /// Copies a backup that the target lacks. What an earlier attempt left of it is replaced.
     pub fn backup(&self, held: &Held) -> Result<()> {
         let (disk, record, mode) = (&self.to.disk, &held.record, self.to.permissions.file());

@@ -143,6 +143,10 @@ impl Parent {
         self.backup().map_or(self.path.clone(), |backup| backup.path().join("backup_manifest"))
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.backup().is_some_and(Backup::is_encrypted)
+    }
+
     /// Whether its blocks cannot be read, for want of its key.
     pub(super) fn is_locked(&self) -> bool {
         self.backup().is_some_and(|backup| backup.require_key().is_err())
