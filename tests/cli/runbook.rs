@@ -1,7 +1,6 @@
 //! Every command of the runbook, in its order.
 
 use std::fs;
-use std::process::Command;
 
 use testkit::{Postgres, as_server_user, run};
 
@@ -73,7 +72,7 @@ fn the_runbook_works_from_set_up_to_a_major_upgrade() {
         .replace("/usr/local/bin/pbackup", site.program().to_str().unwrap());
     fs::write(site.lab.path("script"), script).unwrap();
 
-    let mut shell = Command::new("bash");
+    let mut shell = as_server_user("bash");
     let path = format!(
         "{}:{}:/usr/bin:/bin",
         site.program().parent().unwrap().display(),
@@ -86,5 +85,5 @@ fn the_runbook_works_from_set_up_to_a_major_upgrade() {
     ]);
     shell.env("PGHOST", site.source.socket_dir()).env("PGPORT", site.source.port().to_string());
     shell.envs([("PGUSER", "postgres"), ("PGDATABASE", "postgres"), ("TMPDIR", &root)]);
-    assert!(run(as_server_user(&mut shell)).contains("all done"));
+    assert!(run(&mut shell).contains("all done"));
 }

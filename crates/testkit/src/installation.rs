@@ -70,7 +70,7 @@ impl Postgres {
     /// One of the programs, run as the servers' user and cut off from the developer's own
     /// settings: no `PG*` variables, no home directory, untranslated messages.
     pub fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(self.bindir.join(name));
+        let mut command = as_server_user(self.bindir.join(name));
         for (variable, _) in env::vars_os() {
             if variable.as_encoded_bytes().starts_with(b"PG") {
                 command.env_remove(variable);
@@ -78,7 +78,7 @@ impl Postgres {
         }
         command.env("HOME", "/nonexistent").env("LC_ALL", "C");
         // The servers' user may have no access to the checkout.
-        as_server_user(&mut command).current_dir("/");
+        command.current_dir("/");
         command
     }
 }

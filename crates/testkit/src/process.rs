@@ -1,5 +1,6 @@
 //! Running programs, and the operating-system user that servers run as.
 
+use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::{fs::lchown, process::CommandExt};
 use std::path::Path;
@@ -12,6 +13,7 @@ use nix::unistd::{User, geteuid};
 
 /// Only a hung server should reach this, however busy the machine is.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
+const SETPRIV: &str = "/usr/bin/setpriv";
 
 /// PostgreSQL refuses to run as root. `None` when the tests' own user will do.
 static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
@@ -28,11 +30,18 @@ pub fn is_root() -> bool {
     geteuid().is_root()
 }
 
-/// Makes `command` run as the user that owns the servers.
-pub fn as_server_user(command: &mut Command) -> &mut Command {
-    if let Some(user) = &*SERVER_USER {
-        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+/// A command that runs `program` as the user that owns the servers.
+pub fn as_server_user(program: impl AsRef<OsStr>) -> Command {
+    let Some(user) = &*SERVER_USER else { return Command::new(program) };
+    // Changing the user ourselves needs a fork, which is slow beside tests that fill memory.
+    if Path::new(SETPRIV).exists() {
+        let mut command = Command::new(SETPRIV);
+        command.args([format!("--reuid={}", user.uid), format!("--regid={}", user.gid)]);
+        command.arg("--clear-groups").arg(program);
+        return command;
     }
+    let mut command = Command::new(program);
+    command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
     command
 }
 

@@ -48,13 +48,13 @@ impl Site {
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(self.program());
+        let mut command = as_server_user(self.program());
         command.args(self.lab.words(line)).current_dir(self.lab.path("")).stdin(Stdio::null());
         command
             .env_clear()
             .env("TMPDIR", self.lab.path(""))
             .env("PBACKUP_REPO", self.lab.path("a/pg"));
-        as_server_user(command.envs(self.lab.environment.clone()));
+        command.envs(self.lab.environment.clone());
         command
     }
 

@@ -39,13 +39,18 @@ struct Taking<'a> {
 
 pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let (began, is_for_repository) = (Instant::now(), placing::is_for_repository(take)?);
+    if !is_for_repository {
+        Output::validate(&take.writing, Format::Striped, context)?;
+    }
     let settle = |source: &repository::Source, root: Option<&Path>| {
         let id = BackupId::generate();
         let placed =
             is_for_repository.then(|| placing::in_repository(take, &id, source, root, context));
         let (take, locked) =
             placed.transpose()?.map_or((take.clone(), None), |(take, locked)| (take, Some(locked)));
-        Output::validate(&take.writing, Format::Striped, context)?;
+        if is_for_repository {
+            Output::validate(&take.writing, Format::Striped, context)?;
+        }
         let parent = take
             .incremental
             .as_ref()

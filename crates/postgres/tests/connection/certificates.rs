@@ -27,9 +27,9 @@ impl Certificates {
     }
 
     pub fn openssl(&self, arguments: &str) {
-        let mut openssl = Command::new("openssl");
+        let mut openssl = as_server_user("openssl");
         openssl.args(arguments.split_whitespace()).current_dir(&self.0);
-        run(as_server_user(&mut openssl));
+        run(&mut openssl);
     }
 
     pub fn self_signed(&self, name: &str, common_name: &str, key: &str) {
