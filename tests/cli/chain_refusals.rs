@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, file_of, fill, flip, touch};
+use crate::support::{Lab, Runner, file_of, fill, flip, touch};
 
 #[test]
 fn a_list_that_is_no_chain_is_refused_with_the_backup_at_fault() {

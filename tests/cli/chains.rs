@@ -5,7 +5,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Run, Tree, fill, noise, touch};
+use crate::support::{Lab, Run, Runner, Tree, fill, noise, touch};
 
 #[test]
 fn a_chain_may_mix_every_format_and_both_methods() {

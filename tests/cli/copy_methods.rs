@@ -10,7 +10,7 @@ use blockio::{Call, Operation};
 use nix::errno::Errno;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Mount, Tree, file_of, fill, flip, touch};
+use crate::support::{Lab, Mount, Runner, Tree, file_of, fill, flip, touch};
 
 const METHODS: [&str; 6] = [
     "--copy",

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use blockio::Call;
 use testkit::Postgres;
 
-use crate::support::{Lab, Site, Tree, fill, flip, noise, touch};
+use crate::support::{Lab, Runner, Site, Tree, fill, flip, noise, touch};
 
 #[test]
 fn a_copy_keeps_ids_adds_only_what_is_new_and_recovers_alone() {
@@ -20,10 +20,7 @@ fn a_copy_keeps_ids_adds_only_what_is_new_and_recovers_alone() {
     site.note(&site.source, "one");
     site.ok("init far");
     site.run("copy --to @b/pg").exits(2).says("the same repository");
-    assert_eq!(
-        site.json("copy latest --to far")["backups"],
-        serde_json::json!([full, incremental])
-    );
+    assert_eq!(site.json("copy latest --to far")["copied"], serde_json::json!([full, incremental]));
 
     // Killed while it writes the backup that is left.
     site.note(&site.source, "two");
@@ -34,7 +31,7 @@ fn a_copy_keeps_ids_adds_only_what_is_new_and_recovers_alone() {
     killed.kill().and_then(|()| killed.wait()).unwrap();
     site.ok("copy --to far");
     let again = site.json("copy --to far");
-    assert_eq!([&again["bytes"], &again["wal_files"]], [0, 0]);
+    assert_eq!([&again["stored_bytes"], &again["wal_files"]], [0, 0]);
 
     let expected = site.source.contents();
     site.source.stop();
@@ -123,7 +120,7 @@ fn an_unreadable_file_stops_only_its_own_backup_and_a_loss_in_the_target_is_repo
         _ => Ok(()),
     };
     assert_eq!(
-        lab.run_with("copy --repo @a --to @far --json", unreadable).exits(1).json()["backups"][0],
+        lab.run_with("copy --repo @a --to @far --json", unreadable).exits(1).json()["copied"][0],
         whole.as_str()
     );
     lab.ok("copy --repo a --to far");
@@ -147,6 +144,6 @@ fn what_was_taken_before_encryption_began_does_not_block_later_copies() {
     lab.ok("expire --repo far --keep-full 1");
     let newest = lab.json(&take)["id"].clone();
     let copied = lab.ok("copy --repo a --to far --json").says("stay out").json();
-    assert_eq!(copied["backups"], serde_json::json!([newest]));
+    assert_eq!(copied["copied"], serde_json::json!([newest]));
     lab.ok("copy --repo far --to a");
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Scenario, Tree, flip};
+use crate::support::{Lab, Runner, Scenario, Tree, flip};
 
 /// Damages `path` in each way in turn, calls `judge`, and repairs it. `other` is swapped in.
 fn each_damage(path: &Path, others: &[PathBuf], judge: impl Fn(&str)) {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Site, Tree, file_of, fill, flip, sample_tree, touch};
+use crate::support::{Lab, Runner, Site, Tree, file_of, fill, flip, sample_tree, touch};
 
 #[test]
 fn a_cluster_that_has_diverged_is_brought_back_with_few_writes_however_often_that_is_cut_off() {

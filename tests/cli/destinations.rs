@@ -6,7 +6,7 @@ use std::path::Path;
 
 use blockio::{Call, Operation};
 
-use crate::support::{Lab, Mount, Run, Scenario, Tree, flip, noise, once};
+use crate::support::{Lab, Mount, Run, Runner, Scenario, Tree, flip, noise, once};
 
 fn lab_with_source(files: u64, bytes: usize) -> Lab {
     let lab = Lab::new();

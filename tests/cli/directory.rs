@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, lchown};
 
 use blockio::{Call, Operation};
 
-use crate::support::{Lab, Tree, noise, once, sample_tree};
+use crate::support::{Lab, Runner, Tree, noise, once, sample_tree};
 
 #[test]
 fn every_codec_gives_back_the_exact_tree() {

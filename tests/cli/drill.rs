@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Site, Tree, file_of, fill};
+use crate::support::{Lab, Runner, Site, Tree, file_of, fill};
 
 #[test]
 fn a_drill_reads_the_data_and_leaves_the_archive_and_the_source_as_they_were() {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Site, Tree, fill, flip, sample_tree, touch};
+use crate::support::{Lab, Runner, Site, Tree, fill, flip, sample_tree, touch};
 
 const SECRET: &str = "a-secret-that-only-rows-hold";
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use blockio::{Call, Operation};
 use testkit::Postgres;
 
-use crate::support::{Lab, Run, Site, Tree, file_of, fill, flip, once};
+use crate::support::{Lab, Run, Runner, Site, Tree, file_of, fill, flip, once};
 
 #[test]
 fn it_keeps_whole_chains_their_wal_and_a_sound_backup_behind_a_damaged_one() {
@@ -23,12 +23,23 @@ fn it_keeps_whole_chains_their_wal_and_a_sound_backup_behind_a_damaged_one() {
     });
     site.run("expire").exits(2);
     site.run(&format!("expire {}", ids[0])).fails("builds on it");
-    assert_eq!(site.json("expire --keep-full 1 --keep-within 1h")["kept"], 5);
-    assert_eq!(site.json("expire --keep-full 1 -n")["kept"], 1);
-    assert_eq!(site.ids(), ids);
+    assert_eq!(
+        site.json("expire --keep-full 1 --keep-within 1h")["kept"].as_array().unwrap().len(),
+        5
+    );
+    let (fresh, stale) =
+        (site.lab.path("a/pg/wal/fresh.partial"), site.lab.path("a/pg/wal/stale.partial"));
+    fs::write(&fresh, "").unwrap();
+    fs::File::create(&stale).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let before = Tree::of(site.lab.path("a"));
+    assert_eq!(site.json("expire --keep-full 1 -n")["kept"].as_array().unwrap().len(), 1);
+    Tree::of(site.lab.path("a")).assert_equals(&before, "after a dry run");
     assert!(site.json("expire --keep-full 2")["wal_files"].as_u64().unwrap() > 0);
     assert_eq!(site.ids(), ids[2..]);
     assert_eq!([1, 2].map(|index| site.stored(&segments[index]).len()), [0, 2]);
+    let start = &site.json(&format!("info {}", ids[2]))["cluster"]["start_lsn"];
+    let first = source.sql(&format!("SELECT pg_walfile_name('{}')", start.as_str().unwrap()));
+    assert_eq!((site.stored(&first).len(), fresh.exists(), stale.exists()), (2, true, false));
     assert_eq!(site.restore(&ids[2]).contents(), source.contents());
 
     flip(source.data_dir().join(file_of(source, "t")), 20_000);
@@ -36,6 +47,36 @@ fn it_keeps_whole_chains_their_wal_and_a_sound_backup_behind_a_damaged_one() {
     site.ok("expire --keep-full 1");
     assert_eq!((site.ids().len(), &site.ids()[0]), (2, &ids[4]));
     site.run("verify").exits(3);
+}
+
+#[test]
+fn a_backup_whose_wal_is_lost_does_not_count() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let whole = site.take(&site.source, "-N");
+    let start = &site.json(&Lab::take_line(&site.source, "-N -X none"))["cluster"]["start_lsn"];
+    let first = site.source.sql(&format!("SELECT pg_walfile_name('{}')", start.as_str().unwrap()));
+    site.stored(&first).iter().for_each(|copy| fs::remove_file(copy).unwrap());
+    site.ok("expire --keep-full 1");
+    assert_eq!((site.ids().len(), &site.ids()[0]), (2, &whole));
+}
+
+#[test]
+fn keep_within_keeps_the_backup_that_a_new_timeline_came_from() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let first = site.take(&site.source, "-N");
+    site.note(&site.source, "abandoned");
+    let abandoned = site.take(&site.source, "-N");
+    site.source.stop();
+    // Both backups are older than this moment.
+    let since = std::time::Instant::now();
+    let server = site.restore(&format!("{first} --target-immediate --archive-mode preserve"));
+    server.wait_for("SELECT NOT pg_is_in_recovery()");
+    site.note(&server, "new");
+    let newest = site.take(&server, "-N");
+    site.ok(&format!("expire --keep-within {}ms", since.elapsed().as_millis() + 1));
+    assert_eq!(site.ids(), [first, abandoned, newest]);
 }
 
 /// Two chains of an ordinary directory, whose file says which backup it is in.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres, run, skip};
 
-use crate::support::{Lab, Mount, Tree, fill, noise};
+use crate::support::{Lab, Mount, Runner, Tree, fill, noise};
 
 fn has_tools() -> bool {
     let has =

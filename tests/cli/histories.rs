@@ -8,7 +8,7 @@ use blockio::{Call, Operation};
 use fastrand::Rng;
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::{Lab, once};
+use crate::support::{Lab, Runner, once};
 
 const STEPS: usize = 4;
 const TABLES: [&str; 3] = ["a", "b", "c"];

@@ -1,16 +1,13 @@
 //! Backups that were made to do harm, with every checksum right.
 
-#[path = "../fuzz/src/craft.rs"]
-mod craft;
-
 use std::fs;
 use std::os::unix::fs::symlink;
 
 use compress::Codec;
 use serde_json::{Value, json};
 
-use self::craft::{CONTENT, member};
-use crate::support::{Lab, Run, Tree};
+use crate::support::craft::{self, CONTENT, member};
+use crate::support::{Lab, Run, Runner, Tree};
 
 /// A lab with a directory `victim` beside the output, which nothing may touch.
 fn lab() -> (Lab, String) {

@@ -8,7 +8,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Fault, Lab, ObjectStore, Proxy, Site, Tree, fill, noise, sample_tree, touch};
+use crate::support::{
+    Fault, Lab, ObjectStore, Proxy, Runner, Site, Tree, fill, noise, sample_tree, touch,
+};
 
 /// With a source whose volume takes several parts.
 fn lab_on(port: u16) -> Lab {
@@ -149,7 +151,7 @@ fn a_server_archives_to_a_bucket_and_is_recovered_from_it_or_from_a_copy() {
         touch(source);
     }
     site.note(source, "last");
-    assert_eq!(site.json("expire --keep-full 1")["kept"], 2);
+    assert_eq!(site.json("expire --keep-full 1")["kept"].as_array().unwrap().len(), 2);
     site.ok("check");
     site.ok("verify --identity key");
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres, give_to_server_user};
 
-use crate::support::{Lab, Run, Tree, file_of, fill, once};
+use crate::support::{Lab, Run, Runner, Tree, file_of, fill, once};
 
 const BALANCES_AGREE: &str = "SELECT count(DISTINCT sum) FROM (SELECT sum(abalance) FROM pgbench_accounts
     UNION ALL SELECT sum(tbalance) FROM pgbench_tellers UNION ALL SELECT sum(bbalance) FROM pgbench_branches

@@ -2,7 +2,7 @@
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Tree, fill, flip, sample_tree, touch};
+use crate::support::{Lab, Runner, Tree, fill, flip, sample_tree, touch};
 
 #[test]
 fn a_filtered_chain_is_smaller_and_restores_tables_and_indexes_of_every_kind() {

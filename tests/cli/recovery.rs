@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Site, fill, flip, touch};
+use crate::support::{Lab, Runner, Site, fill, flip, touch};
 
 fn now(server: &Cluster) -> String {
     server.sql("SELECT to_char(clock_timestamp() AT TIME ZONE 'Asia/Kolkata', 'YYYY-MM-DD\"T\"HH24:MI:SS.US+05:30')")
@@ -110,7 +110,7 @@ fn recovery_follows_promotions_and_never_a_backup_of_another_history() {
         first.as_str()
     );
     for rule in ["--keep-within 1ms", "--keep-full 1"] {
-        assert_eq!(site.json(&format!("expire {rule}"))["kept"], 2);
+        assert_eq!(site.json(&format!("expire {rule}"))["kept"].as_array().unwrap().len(), 2);
     }
     site.lab.remove(&format!("a/pg/backups/{first} b/pg/backups/{first}"));
     site.run("check").exits(1).says("no backup can be recovered along the newest timeline");

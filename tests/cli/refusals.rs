@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Tree};
+use crate::support::{Lab, Runner, Tree};
 
 fn lab() -> Lab {
     let lab = Lab::new();
@@ -67,7 +67,7 @@ fn wrong_usage_exits_with_2_and_says_what_to_use() {
         ("-o -", "standard output"),
         ("-D out", "the source is DIR, the output is -o"),
         ("-o out --slot=x", "temporary slot"),
-        ("-o out -R", "standby.signal"),
+        ("-o out -R", "restore --standby"),
     ] {
         lab.run(&format!("take source {flags}")).exits(2).says(message);
         assert_eq!(lab.run(&format!("take source --json {flags}")).json()["status"], "failed");

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Proxy, Site, file_of, fill, flip, touch};
+use crate::support::{Lab, Proxy, Runner, Site, file_of, fill, flip, touch};
 
 fn line(cluster: &Cluster, flags: &str) -> String {
     format!(
@@ -205,4 +205,22 @@ fn scram_and_certificates_protect_both_connections() {
     assert!(!said.out.contains("secret") && !lab.has("out"));
     lab.assert_restores(&source, "by-password");
     lab.ok("verify by-certificate");
+}
+
+#[test]
+fn a_file_that_changes_on_the_way_fails_the_backup_whatever_the_clients_encoding() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (mut lab, source) = (Lab::new(), Cluster::builder(&postgres).tcp().start());
+    std::fs::write(source.data_dir().join("0-notes"), "as it left ".repeat(99)).unwrap();
+    let take = |port| {
+        format!("take -d postgresql://127.0.0.1:{port}?user=postgres&sslmode=disable -w -N -o out")
+    };
+    let proxy = Proxy::changing(source.port(), b"as it left", b"as it came");
+    lab.run(&take(proxy.port)).fails("\"0-notes\" did not arrive as");
+
+    lab.environment.push(("PGCLIENTENCODING", "LATIN1".into()));
+    lab.ok(&format!("{} -F plain -l größer", take(source.port())));
+    assert!(
+        std::fs::read_to_string(lab.path("out/backup_label")).unwrap().contains("LABEL: größer\n")
+    );
 }

@@ -1,7 +1,6 @@
 //! What the program prints, and how it ends.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Run, Tree, noise, sample_tree};
+use crate::support::{Lab, Run, Runner, Tree, noise, sample_tree};
 
 #[test]
 fn the_summary_gives_size_ratio_time_and_each_destination() {
@@ -48,7 +47,7 @@ fn the_summary_gives_size_ratio_time_and_each_destination() {
         let volumes =
             entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("volume-"));
         let bytes: u64 = volumes.map(|entry| entry.metadata().unwrap().len()).sum();
-        assert_eq!(info["destinations"][index]["bytes"], bytes);
+        assert_eq!(info["destinations"][index]["stored_bytes"], bytes);
     }
     let failure = lab.run("verify nowhere --json").exits(1).json();
     assert!(
@@ -73,33 +72,9 @@ fn positions_and_identifiers_are_strings_in_json() {
     assert_eq!((&info["cluster"], &info["label"]), (&taken["cluster"], &"nightly".into()));
 }
 
-fn slow_source(lab: &Lab) {
+pub fn slow_source(lab: &Lab) {
     fs::create_dir(lab.path("source")).unwrap();
     fs::write(lab.path("source/file"), noise(1, 24 << 20)).unwrap();
-}
-
-#[test]
-fn progress_is_lines_in_a_log_and_a_bar_on_a_terminal() {
-    let lab = Lab::new();
-    slow_source(&lab);
-    let log = lab.ok("take source -o lines -P -r 10M").says(" left\n").says("100 %").log;
-    assert!(!log.contains(['\r', '\x1b']), "{log:?}");
-
-    let size = nix::pty::Winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 };
-    let terminal = nix::pty::openpty(&size, None).unwrap();
-    let mut command = lab.command("take source -o bar -r 20M");
-    let mut child =
-        command.env("TERM", "xterm").stdout(Stdio::null()).stderr(terminal.slave).spawn().unwrap();
-    drop(command);
-    let mut shown = Vec::new();
-    // A terminal ends with an error, not with an end of file.
-    let _ = File::from(terminal.master).read_to_end(&mut shown);
-    let shown = String::from_utf8_lossy(&shown);
-    assert!(child.wait().unwrap().success());
-    assert!(
-        shown.contains("of 24.0 MiB") && shown.contains("/s") && shown.contains('█'),
-        "{shown:?}"
-    );
 }
 
 /// Returns once `name` exists.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use blockio::Call;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Site, Tree, flip, once, sample_tree};
+use crate::support::{Lab, Runner, Site, Tree, flip, once, sample_tree};
 
 #[test]
 fn an_absent_member_is_never_taken_for_an_empty_one() {

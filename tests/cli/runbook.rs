@@ -1,14 +1,11 @@
 //! Every command of the runbook, in its order.
 
-use std::fs;
-
-use testkit::{Postgres, as_server_user, run};
+use testkit::Postgres;
 
 use crate::support::Site;
 
 /// Stands in for what only root, or a second machine, could do.
 const PRELUDE: &str = r#"
-set -euo pipefail
 trap 'pg_ctl -D "$MNT/replica" stop -m immediate; pg_ctl -D "$MNT/upgraded" stop -m immediate' EXIT
 pg_ctl() { command pg_ctl "$@" -l "$MNT/log" -o "-k $PGHOST -h '' -p $(port "$@")" || [[ $* == *immediate ]]; }
 initdb() { command initdb "$@" --wal-segsize=1; }
@@ -56,34 +53,15 @@ fn the_runbook_works_from_set_up_to_a_major_upgrade() {
     }
     script +=
         "test \"$(psql -Atc 'SELECT string_agg(note, $$ $$) FROM log')\" = kept && echo all done";
-    let (root, data) =
-        (site.lab.path("").display().to_string(), site.source.data_dir().display().to_string());
+
     let script = script
         .replace("'2026-12-24 18:00+01'", "\"$MOMENT\"")
         .replace(
             "host=db1 user=replicator",
             &format!("host={} port={}", site.source.socket_dir().display(), site.source.port()),
         )
-        .replace("/mnt/", &root)
-        .replace("/srv/", &root)
-        .replace("/var/lib/postgresql/17/main", &data)
+        .replace("/var/lib/postgresql/17/main", site.source.data_dir().to_str().unwrap())
         .replace("/usr/lib/postgresql/17/bin", old.bindir().to_str().unwrap())
-        .replace("/usr/lib/postgresql/18/bin", new.bindir().to_str().unwrap())
-        .replace("/usr/local/bin/pbackup", site.program().to_str().unwrap());
-    fs::write(site.lab.path("script"), script).unwrap();
-
-    let mut shell = as_server_user("bash");
-    let path = format!(
-        "{}:{}:/usr/bin:/bin",
-        site.program().parent().unwrap().display(),
-        old.bindir().display()
-    );
-    shell.args(["-x", "script"]).current_dir(&root).env_clear().envs([
-        ("PATH", &*path),
-        ("MNT", &root),
-        ("PGDATA", &data),
-    ]);
-    shell.env("PGHOST", site.source.socket_dir()).env("PGPORT", site.source.port().to_string());
-    shell.envs([("PGUSER", "postgres"), ("PGDATABASE", "postgres"), ("TMPDIR", &root)]);
-    assert!(run(&mut shell).contains("all done"));
+        .replace("/usr/lib/postgresql/18/bin", new.bindir().to_str().unwrap());
+    assert!(site.shell(&script).contains("all done"));
 }

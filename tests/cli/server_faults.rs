@@ -9,7 +9,7 @@ use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
 use crate::reporting::start_until;
-use crate::support::{Lab, Run, file_of, fill, flip, once};
+use crate::support::{Lab, Run, Runner, file_of, fill, flip, once};
 
 const SESSION: &str = "FROM pg_stat_activity WHERE application_name = 'pbackup'";
 const SWITCH: &str = "SELECT pg_logical_emit_message(true, '', ''); SELECT pg_switch_wal();";

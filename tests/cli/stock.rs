@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Tree, fill, touch};
+use crate::support::{Lab, Runner, Tree, fill, touch};
 
 const OURS_ALONE: [&str; 2] = ["backup_manifest", "pg_wal/pbackup"];
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Tree, fill, once, touch};
+use crate::support::{Lab, Runner, Tree, fill, once, touch};
 
 #[test]
 fn a_stopped_cluster_is_copied_exactly_with_its_unlogged_tables() {

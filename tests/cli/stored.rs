@@ -5,7 +5,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres, run, skip};
 
-use crate::support::{Lab, Tree, unpack_stored};
+use crate::support::{Lab, Runner, Site, Tree, unpack, unpack_stored};
 
 /// Every listed file has its checksum, and there are no others.
 fn assert_files(lab: &Lab, name: &str, list: &str) {
@@ -51,4 +51,36 @@ fn the_chains_of_format_1_are_intact_and_restore() {
     assert!(lab.path("restored/link").is_symlink() && lab.path("restored/empty").is_dir());
     // Their stored hashes still mean the same.
     assert_eq!(lab.json("take restored -i files1 -o files2")["bytes"], 12);
+}
+
+#[test]
+fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() {
+    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    else {
+        return skip("the stored cluster needs PostgreSQL 17");
+    };
+    let mut site = Site::without_repository(&postgres);
+    unpack(&site.lab, include_bytes!("../stored/format-1-repository.tar.zst"));
+    testkit::give_to_server_user(site.lab.path(""));
+    let repo = "--repo a/pg --repo b/pg";
+    assert_eq!(site.json(&format!("verify {repo}"))["backups"].as_array().unwrap().len(), 4);
+    site.run(&format!("restore latest {repo} -o locked")).fails("--identity");
+    site.lab.environment.push(("PBACKUP_IDENTITY", "key.txt".into()));
+    assert_eq!(site.json(&format!("verify {repo}"))["restorable"], true);
+
+    let recover = |backup: &str| {
+        let server = site.restore(&format!("{backup} {repo}"));
+        server.wait_for("SELECT NOT pg_is_in_recovery()");
+        assert_eq!(server.sql("SELECT sum(id) FROM t WHERE md5(id::text) = pad"), "200010000");
+        (Site::notes(&server), server)
+    };
+    assert_eq!(recover("latest-full --target-name point").0, "0 1 2 3");
+    let (notes, server) = recover("latest");
+    assert_eq!(notes, "0 1 2 3 4");
+
+    let take = Lab::take_line(&server, &format!("{repo} -N -i latest"));
+    site.run(&take).fails("give --encrypt-to");
+    let key = run(Command::new("age-keygen").arg("-y").arg(site.lab.path("key.txt")));
+    assert_eq!(site.json(&format!("{take} --encrypt-to {key}"))["incremental"], true);
+    assert_eq!(Site::notes(&site.restore(&format!("latest {repo} --target-immediate"))), notes);
 }

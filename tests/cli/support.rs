@@ -1,5 +1,8 @@
 //! What the tests share.
 
+mod cache;
+#[path = "../parsers/craft.rs"]
+pub mod craft;
 mod files;
 mod lab;
 mod miniature;
@@ -8,9 +11,10 @@ mod object_store;
 mod proxy;
 mod site;
 
+pub use cache::Cache;
 pub use files::{Tree, flip, noise, sample_tree};
-pub use lab::{Lab, Run, once};
-pub use miniature::{Scenario, unpack_stored};
+pub use lab::{Lab, Run, Runner, once};
+pub use miniature::{Scenario, unpack, unpack_stored};
 pub use mount::Mount;
 pub use object_store::ObjectStore;
 pub use proxy::{Fault, Proxy};

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::{Lab, fill, touch};
+use crate::support::{Lab, Runner, fill, touch};
 
 /// Two sets of incrementals on one full backup: by the best method, and by hashes.
 struct Trap {
@@ -195,7 +195,7 @@ fn a_load_that_wrote_no_wal_is_found() {
         trap.source.sql("SET wal_skip_threshold = 0; BEGIN; TRUNCATE loaded; INSERT INTO loaded SELECT id FROM t; COMMIT");
         set(&trap.source, "replica", 4);
         trap.step("SELECT");
-        assert_eq!(trap.lab.json("info auto1")["parent"]["changes"], "hashes");
+        assert_eq!(trap.lab.json("info auto1")["parent"]["method"], "hashes");
         trap.check("SELECT count(*) FROM loaded");
     });
 }

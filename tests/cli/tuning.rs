@@ -9,7 +9,7 @@ use std::time::Duration;
 use blockio::{Call, Disk, Operation};
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::{Lab, Mount, Tree, fill, noise};
+use crate::support::{Lab, Mount, Runner, Tree, fill, noise};
 
 /// The pages of each file below `directory` that are in the page cache.
 fn cached_pages(directory: &Path) -> BTreeSet<String> {

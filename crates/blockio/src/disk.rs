@@ -40,7 +40,7 @@ impl Disk {
 
     /// The same files, read and synced so that the page cache neither gains nor loses by it.
     #[must_use]
-    pub fn considerate(self) -> Self {
+    pub fn sparing_cache(self) -> Self {
         Self { borrowed: Some(Arc::default()), ..self }
     }
 
@@ -265,7 +265,7 @@ impl Disk {
 
     /// Sets the owner of `path` itself, even if it is a link, unless this user may not.
     pub fn try_set_owner(&self, path: &Path, user: u32, group: u32) -> Result<()> {
-        let result = self.on_path(Operation::SetAttributes, path, || {
+        let result = self.on_file(Operation::SetAttributes, path, || {
             std::os::unix::fs::lchown(path, Some(user), Some(group))
         });
         // A user namespace answers EINVAL for an owner that it does not map.
@@ -276,7 +276,7 @@ impl Disk {
     pub fn set_modified(&self, path: &Path, seconds: i64, nanoseconds: u32) -> Result<()> {
         let time = TimeSpec::new(seconds, nanoseconds.into());
         let flags = UtimensatFlags::NoFollowSymlink;
-        self.on_path(Operation::SetAttributes, path, || {
+        self.on_file(Operation::SetAttributes, path, || {
             utimensat(AT_FDCWD, path, &TimeSpec::UTIME_OMIT, &time, flags)
         })
     }
@@ -293,8 +293,7 @@ impl Disk {
         }
         // NFS, CIFS, SMB2 and Ceph.
         const REMOTE: [u32; 4] = [0x6969, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400];
-        let call = Call { operation: Operation::Stat, path, from: None, bytes: 0 };
-        let found = self.perform(call, || nix::sys::statfs::statfs(path))?;
+        let found = self.on_path(Operation::Stat, path, || nix::sys::statfs::statfs(path))?;
         Ok(REMOTE.contains(&(found.filesystem_type().0 as u32)))
     }
 

@@ -2,15 +2,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
+use nix::unistd::{User, geteuid};
 
-use crate::Operation;
+use crate::{Operation, is_object};
+
+const NOT_FOUND: [Errno; 2] = [Errno::ENOENT, Errno::ENOTDIR];
 
 /// The result of a call on a file.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A failed call, with the operation and the path that `io::Error` lacks.
+/// A failed call, with the operation, the path and the way out that `io::Error` lacks.
 #[derive(Debug, thiserror::Error)]
-#[error("could not {operation} {path:?}: {cause}")]
+#[error("could not {operation} {path:?}: {}", describe(cause, path))]
 pub struct Error {
     operation: Operation,
     path: PathBuf,
@@ -30,7 +33,7 @@ impl Error {
 
     /// The path does not exist, or a part of it is no directory.
     pub fn is_not_found(&self) -> bool {
-        self.is_any_of(&[Errno::ENOENT, Errno::ENOTDIR])
+        self.is_any_of(&NOT_FOUND)
     }
 
     /// The filesystem or the user's quota is full.
@@ -66,6 +69,28 @@ impl Error {
     }
 }
 
+/// The cause in words, and what usually helps. Any but the operating system's bring their own advice.
+fn describe(cause: &io::Error, path: &Path) -> String {
+    let text = cause.to_string();
+    let Some(errno) = cause.raw_os_error().map(Errno::from_raw) else { return text };
+    let words = text.split(" (os error").next().unwrap_or_default();
+    let way_out = match errno {
+        Errno::ENOENT if is_object(path) => "check the bucket and the prefix".into(),
+        Errno::ENOENT | Errno::ENOTDIR => "check the path, and that its disk is mounted".into(),
+        Errno::EACCES => {
+            let user = User::from_uid(geteuid()).ok().flatten();
+            let user = user.map_or(geteuid().to_string(), |user| user.name);
+            format!("run pbackup as the server's user, or give the user {user} access")
+        }
+        Errno::ENOSPC | Errno::EDQUOT => "free some space there, or write somewhere else".into(),
+        Errno::EROFS => "mount it for writing, or write somewhere else".into(),
+        Errno::EMFILE => "raise the limit with `ulimit -n`, or lower -j".into(),
+        Errno::EIO => "the disk or the mount is failing, so see the kernel's log".into(),
+        _ => return words.into(),
+    };
+    format!("{words}; {way_out}")
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         io::Error::other(error)
@@ -83,5 +108,5 @@ pub(crate) fn tolerate<T>(result: Result<T>, errnos: &[Errno]) -> Result<Option<
 
 /// Turns "does not exist" into `None`.
 pub fn if_exists<T>(result: Result<T>) -> Result<Option<T>> {
-    tolerate(result, &[Errno::ENOENT, Errno::ENOTDIR])
+    tolerate(result, &NOT_FOUND)
 }

@@ -81,7 +81,9 @@ impl File {
 
     /// Ends the writing, which an object needs in order to appear. A file is not yet synced.
     pub fn close(self) -> Result<()> {
-        if self.raw().is_ok() { Ok(()) } else { self.sync() }
+        let Inner::Local(file) = &self.inner else { return self.sync() };
+        // NFS reports a delayed write's failure to any `close`, and dropping the file would lose that.
+        self.call(Operation::Close, 0, || io::Result::Ok(nix::unistd::close(file.try_clone()?)?))
     }
 
     /// The path by which it was opened.

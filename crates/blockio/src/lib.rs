@@ -8,9 +8,11 @@
 //!
 //! - Moving bytes: [`DirectFile`] and [`Appender`] return once the device has taken the data, from
 //!   aligned [`Buffer`]s. [`copy`] lets the filesystem move or share them instead.
-//! - Sparing the machine: what a [`Disk::considerate`] reads leaves the page cache as it was.
+//! - Sparing the machine: what a [`Disk::sparing_cache`] reads leaves the page cache as it was.
 //! - Checking them: [`Crc`] values of ranges combine, so a file is checksummed in parallel.
 //! - Keeping them: the [`SyncQueue`] makes files durable, and a [`StagedFile`] appears atomically.
+//! - Working together: [`in_parallel`] spreads tasks over threads, which one [`Stop`] ends and one
+//!   [`RateLimit`] paces. A [`Lock`] keeps other processes out.
 
 mod append;
 mod buffer;

@@ -1,6 +1,6 @@
 //! Trying on a directory what a backup will need of it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{ALIGNMENT, Buffer, DirectFile, Disk, Durability, Mode, Result};
 
@@ -13,7 +13,18 @@ pub fn probe(disk: &Disk, directory: &Path, durability: Durability) -> Result<Ve
         return Ok(Vec::new());
     }
     let path = directory.join(format!("pbackup-{:08x}.probe", fastrand::u32(..)));
-    let file = disk.create(&path.with_extension("partial"), Mode(0o600))?;
+    let names = [path.with_extension("partial"), path];
+    try_with(disk, directory, &names, durability)
+        .inspect_err(|_| names.iter().for_each(|name| drop(disk.remove_file(name))))
+}
+
+fn try_with(
+    disk: &Disk,
+    directory: &Path,
+    [first, second]: &[PathBuf; 2],
+    durability: Durability,
+) -> Result<Vec<&'static str>> {
+    let file = disk.create(first, Mode(0o600))?;
     let allocates = file.try_allocate(0..ALIGNMENT as u64)?;
     let (file, mut block) = (DirectFile::new(file)?, Buffer::default());
     block.grow(ALIGNMENT).fill(0);
@@ -26,8 +37,8 @@ pub fn probe(disk: &Disk, directory: &Path, durability: Durability) -> Result<Ve
     }
     // CIFS renames no open file, and NFS keeps a removed one under another name.
     drop(file);
-    disk.rename(&path.with_extension("partial"), &path)?;
-    disk.remove_file(&path)?;
+    disk.rename(first, second)?;
+    disk.remove_file(second)?;
     let features = [
         (is_direct, "direct I/O"),
         (allocates, "fallocate"),

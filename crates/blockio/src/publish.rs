@@ -55,17 +55,21 @@ impl StagedFile {
     }
 
     /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.
+    /// After a failure, the temporary name is gone.
     pub fn publish(self, durability: Durability) -> Result<()> {
         if is_object(&self.final_path) {
             return self.file.close();
         }
-        let durable = durability != Durability::None;
-        if durable {
-            self.file.sync_for_good()?;
-        }
-        self.disk.rename(self.file.path(), &self.final_path)?;
-        match self.final_path.parent() {
-            Some(parent) if durable => self.disk.sync_directory(parent),
+        let (Self { disk, file, final_path }, is_durable) = (self, durability != Durability::None);
+        let staging_path = file.path().to_owned();
+        let ended = if is_durable { file.sync_for_good() } else { file.close() };
+        ended
+            .and_then(|()| disk.rename(&staging_path, &final_path))
+            .inspect_err(|_| drop(disk.remove_file(&staging_path)))?;
+        match final_path.parent() {
+            Some(parent) if is_durable => {
+                disk.sync_directory(if parent == "" { ".".as_ref() } else { parent })
+            }
             _ => Ok(()),
         }
     }

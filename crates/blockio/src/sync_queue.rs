@@ -74,14 +74,16 @@ impl SyncQueue {
         Self { disk: disk.clone(), durability, state, sender: Some(sender), threads }
     }
 
+    /// What it was made with.
+    pub fn durability(&self) -> Durability {
+        self.durability
+    }
+
     /// Takes a file whose writing is complete, and starts its writeback.
     /// Its directory must be requested too. An earlier sync's failure is returned here.
     pub fn file(&self, file: File) -> Result<()> {
-        if is_object(file.path()) {
+        if is_object(file.path()) || self.durability == Durability::None {
             return file.close();
-        }
-        if self.durability == Durability::None {
-            return Ok(());
         }
         file.write_back(Writeback::Start)?;
         if self.durability == Durability::Syncfs {

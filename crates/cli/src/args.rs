@@ -1,24 +1,23 @@
 //! The command line.
 
 mod combine;
+mod habits;
 mod recovery;
 mod refusal;
 mod repository;
 mod take;
+#[cfg(test)]
+mod tests;
 mod values;
+mod writing;
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blockio::Durability;
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-use compress::Spec;
-use postgres::checksum::Algorithm;
-use postgres::tablespace::Mapping;
-use store::{Format, Recipient};
+use clap::{ArgAction, Args, Parser, Subcommand};
+use clap_complete::Shell;
 
 pub use self::combine::{Combine, CopyMethod};
 pub use self::recovery::{
@@ -27,18 +26,26 @@ pub use self::recovery::{
 pub use self::refusal::{Refusal, Usage};
 pub use self::repository::{Check, Copy, Expire, Init, List, Repo, WalGet, WalPush};
 pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
+pub use self::writing::{Encryption, Syncing, Writing};
 
-const EXAMPLES: &str = "\
-Examples:
-  pbackup take $PGDATA -o /mnt/a/mon -o /mnt/b/mon
-  pbackup verify /mnt/a/mon
-  pbackup combine /mnt/a/mon -o restored
+const OPENING: &str = "\
+Fast, parallel physical backups for PostgreSQL. Start with:
 
-Exit status: 0 done; 1 failed; 2 wrong usage; 3 done, with a warning that needs a person.";
+  pbackup take $PGDATA -o /mnt/a/mon         # back up, with the server running
+  pbackup verify /mnt/a/mon                  # check every byte
+  pbackup restore /mnt/a/mon -o restored     # get a directory to start on";
 
-/// Fast, parallel physical backups for PostgreSQL.
+const CLOSING: &str = "\
+`pbackup COMMAND --help` has the flags of each, and examples.
+
+Exit status:
+  0  done
+  1  failed
+  2  wrong usage
+  3  done, with a warning that needs a person";
+
 #[derive(Parser)]
-#[command(name = "pbackup", version, propagate_version = true, after_help = EXAMPLES)]
+#[command(name = "pbackup", version, propagate_version = true, about = OPENING, after_help = CLOSING)]
 #[command(disable_help_flag = true, args_override_self = true, max_term_width = 100)]
 pub struct Arguments {
     #[command(subcommand)]
@@ -46,7 +53,14 @@ pub struct Arguments {
     #[command(flatten)]
     pub reporting: Reporting,
     /// A file of age secret keys, to read what is encrypted (repeats)
-    #[arg(long, global = true, value_name = "FILE", env = "PBACKUP_IDENTITY", display_order = 800)]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "PBACKUP_IDENTITY",
+        hide_env_values = true
+    )]
+    #[arg(help_heading = "Encryption")]
     pub identity: Vec<PathBuf>,
     /// Show this help
     // As in PostgreSQL's tools, -h is the host.
@@ -60,7 +74,9 @@ pub enum Command {
     Take(Box<Take>),
     /// Read every byte of backups and their ancestors, and check it
     Verify(Verify),
-    /// Rebuild a directory that PostgreSQL starts on from a backup or a chain of them
+    /// Make a directory to start a server on, recovered to a chosen point
+    Restore(Box<Restore>),
+    /// Join a chain of backups into a full one, as pg_combinebackup does
     Combine(Combine),
     /// Show what a backup is, where its bytes lie and how each mount performed
     Info(Info),
@@ -74,8 +90,6 @@ pub enum Command {
     Expire(Expire),
     /// Bring another repository up to date with backups and WAL
     Copy(Copy),
-    /// Make a directory to start a server on, recovered to a chosen point
-    Restore(Box<Restore>),
     /// Restore into scratch space, start the copy, check its data, and clean up
     Drill(Drill),
     /// Archive one WAL file; for archive_command
@@ -86,6 +100,10 @@ pub enum Command {
     Prefetch(Prefetch),
     /// Measure how fast mounts write, alone and together
     Probe(Probe),
+    /// Print the script that completes pbackup's commands and flags in a shell
+    Completions(Completions),
+    /// Print a manual page, or write them all
+    Man(Man),
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -106,6 +124,11 @@ pub struct Reporting {
 }
 
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup verify /mnt/a/tue                  # with its ancestors
+  pbackup verify latest --repo /mnt/a/pg
+  pbackup verify --repo /mnt/a/pg            # every backup, and the WAL")]
 pub struct Verify {
     /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
     #[arg(required_unless_present = "repo", value_name = "BACKUP")]
@@ -119,6 +142,10 @@ pub struct Verify {
 }
 
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup info /mnt/a/mon
+  pbackup info latest --repo /mnt/a/pg --json")]
 pub struct Info {
     /// Any one destination of the backup, or its id in the repository
     pub backup: PathBuf,
@@ -144,6 +171,31 @@ pub struct Probe {
     pub space: u64,
 }
 
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup completions bash >/etc/bash_completion.d/pbackup
+  pbackup completions zsh >/usr/local/share/zsh/site-functions/_pbackup
+  pbackup completions fish >~/.config/fish/completions/pbackup.fish")]
+pub struct Completions {
+    /// The shell to write it for
+    #[arg(ignore_case = true)]
+    pub shell: Shell,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pbackup man take | man -l -
+  pbackup man -o /usr/local/share/man/man1")]
+pub struct Man {
+    /// The command whose page to print [default: pbackup's own]
+    pub command: Option<String>,
+    /// Write every page into this directory, in place of those that are there
+    #[arg(short, long, value_name = "DIR", conflicts_with = "command")]
+    pub output: Option<PathBuf>,
+}
+
 #[derive(Args, Clone)]
 pub struct Jobs {
     /// Threads that read, check and compress [default: all cores]
@@ -156,73 +208,6 @@ pub struct Search {
     /// Also look here for destinations and parents that have moved (repeats)
     #[arg(long = "search", value_name = "DIR")]
     pub directories: Vec<PathBuf>,
-}
-
-/// How `take` and `combine` write.
-#[derive(Args, Clone)]
-pub struct Writing {
-    /// The directory to write, new or empty; a striped backup takes one on each mount, or
-    /// s3://BUCKET/PREFIX
-    #[arg(short = 'o', long = "output", value_name = "DIR")]
-    #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
-    pub outputs: Vec<PathBuf>,
-    /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
-    #[arg(short = 'F', long, value_parser = values::format)]
-    pub format: Option<Format>,
-    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,pages,workers=N,long; zstd:level=1,pages
-    /// is faster and smaller, but only pbackup reads it [default: zstd:3 for striped, otherwise none]
-    #[arg(short = 'Z', long, value_name = "SPEC", overrides_with = "gzip")]
-    pub compress: Option<Spec>,
-    /// The same as -Z gzip
-    #[arg(short = 'z', long)]
-    pub gzip: bool,
-    /// Put the tablespace that is at OLD into NEW (repeats)
-    #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
-    #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
-    pub mappings: Vec<Mapping>,
-    /// Put each piece of a striped backup on N destinations
-    #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
-    pub copies: usize,
-    #[command(flatten)]
-    pub encryption: Encryption,
-    /// Writers for each device [default: found by trial while writing]
-    #[arg(long, value_name = "N", value_parser = values::count::<64>)]
-    pub writers: Option<usize>,
-    /// NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512
-    #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C")]
-    pub manifest_checksums: Algorithm,
-    #[command(flatten)]
-    pub syncing: Syncing,
-}
-
-#[derive(Args, Clone, Default)]
-pub struct Encryption {
-    /// Encrypt to this age public key; any one of them can decrypt (repeats)
-    #[arg(long = "encrypt-to", value_name = "AGE_PUBLIC_KEY", value_parser = values::Recipients)]
-    pub recipients: Vec<Recipient>,
-}
-
-impl Encryption {
-    pub fn validate(&self) -> Result<(), Usage> {
-        let mixed = || Usage("--encrypt-to cannot mix post-quantum keys with others".into());
-        Recipient::go_together(&self.recipients).then_some(()).ok_or_else(mixed)
-    }
-}
-
-#[derive(Args, Clone, Copy)]
-pub struct Syncing {
-    /// Do not wait until the output is safe on disk
-    #[arg(short = 'N', long)]
-    no_sync: bool,
-    /// How to make the output safe on disk
-    #[arg(long, value_name = "METHOD", default_value = "fsync", ignore_case = true)]
-    sync_method: SyncMethod,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum SyncMethod {
-    Fsync,
-    Syncfs,
 }
 
 impl Arguments {
@@ -246,6 +231,19 @@ impl Command {
         matches!(self, Self::Take(_) | Self::WalPush(_) | Self::Copy(_))
     }
 
+    /// What a signal leaves of its work.
+    pub fn when_interrupted(&self) -> &'static str {
+        match self {
+            Self::Restore(restore) if restore.delta && !restore.dry_run => {
+                "the directory may be half changed, and then does not start; run the command again"
+            }
+            Self::Take(_) | Self::Combine(_) | Self::Restore(_) | Self::Drill(_) => {
+                "nothing was kept"
+            }
+            _ => "run it again to finish",
+        }
+    }
+
     /// Whether a server runs it, which wants to see it die of the signals that it sends.
     pub fn is_run_by_server(&self) -> bool {
         matches!(self, Self::WalPush(_) | Self::WalGet(_))
@@ -260,16 +258,4 @@ impl Jobs {
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
-}
-
-impl Syncing {
-    pub const NONE: Self = Self { no_sync: true, sync_method: SyncMethod::Fsync };
-
-    pub fn durability(&self) -> Durability {
-        match self.sync_method {
-            _ if self.no_sync => Durability::None,
-            SyncMethod::Fsync => Durability::Fsync,
-            SyncMethod::Syncfs => Durability::Syncfs,
-        }
-    }
 }

@@ -2,13 +2,15 @@
 
 mod check;
 mod combine;
+mod completions;
 mod copy;
-mod damage;
+
 mod drill;
 mod expire;
 mod info;
 mod init;
 mod list;
+mod man;
 mod prefetch;
 mod probe;
 mod restore;
@@ -41,5 +43,7 @@ pub fn run(command: &Command, context: &Context) -> Result<Report> {
         Command::WalGet(get) => wal_get::run(get, context),
         Command::Prefetch(prefetch) => prefetch::run(prefetch, context),
         Command::Probe(probe) => probe::run(probe, context),
+        Command::Completions(completions) => Ok(completions::run(completions)),
+        Command::Man(man) => man::run(man),
     }
 }

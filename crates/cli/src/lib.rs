@@ -3,27 +3,31 @@
 //! The command line is the interface; this library exists so that tests and benchmarks can run it
 //! in their own process. Inside, each command is a choice of the two ends of one pipeline:
 //!
-//! - `source` reads a running server, a stopped cluster or an ordinary directory. A chain of
-//!   backups comes from the `store` crate.
-//! - `pipeline` cuts files into pieces, and has workers read, checksum and pack them.
-//! - `output` opens the sink that takes them.
-//! - `repo` finds backups in a repository, and `session` talks to a server.
-//! - `commands` join these; `args` and `ui` are the edge that faces the user.
+//! - `source` reads a running or remote server, a stopped cluster or an ordinary directory.
+//! - `rebuild` reads a chain of backups, and `damage` lists what is lost of one.
+//! - `pipeline` cuts each `Job` into pieces, and has workers read, checksum and pack them.
+//! - `output` opens the sink that takes them, and `bottleneck` says which part was the slowest.
+//! - `repo` finds backups in a repository, `spool` keeps WAL ready, and `session` talks to a server.
+//! - `commands` join these, and never use each other. Each gets a `Context`, and returns a `Report`.
+//! - `args` and `ui` are the edge that faces the user.
 
 mod args;
 mod bottleneck;
 mod commands;
 mod context;
+mod damage;
 mod output;
 mod pipeline;
+mod rebuild;
 mod repo;
 mod session;
 mod signals;
 mod source;
+mod spool;
 mod ui;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
@@ -33,7 +37,7 @@ use store::Keys;
 
 use crate::args::{Arguments, Usage};
 use crate::context::Context;
-use crate::ui::{Console, Status};
+use crate::ui::{Console, Screens, Status};
 
 /// Runs the program as a process: with its arguments, its streams and its signals.
 pub fn main() -> ExitCode {
@@ -81,21 +85,22 @@ fn execute(words: Vec<OsString>, disk: Disk, streams: Streams<'_>) -> Status {
 /// `failed` is the status of an error.
 fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Status) -> Status {
     let Streams { out, mut log, is_process } = streams;
+    let screens = if is_process { Screens::detect() } else { Screens::default() };
     let arguments = match Arguments::read(words) {
         Ok(arguments) => arguments,
-        Err(refusal) => return refusal.show(words, out, &mut log),
+        Err(refusal) => return refusal.show(words, screens, out, &mut log),
     };
-    let console = Console::new(log, arguments.reporting, is_process && io::stderr().is_terminal());
-    let disk = if arguments.command.spares_cache() { disk.considerate() } else { disk };
+    let console = Console::new(log, arguments.reporting, screens);
+    let disk = if arguments.command.spares_cache() { disk.sparing_cache() } else { disk };
     let mut context = match Context::new(disk, console) {
         Ok(context) => context,
         Err(error) => {
-            eprintln!("pbackup: error: could not start: {error}");
+            let _ = writeln!(io::stderr(), "pbackup: error: could not start: {error}");
             return failed;
         }
     };
     if is_process && !arguments.command.is_run_by_server() {
-        signals::watch(&context);
+        signals::watch(&context, arguments.command.when_interrupted());
     }
     let loaded = Keys::load(&context.disk, &arguments.identity).map(|keys| context.keys = keys);
     let outcome =

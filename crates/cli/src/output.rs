@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use compress::{Codec, Spec};
-use postgres::tablespace::{self, Tablespace};
+use postgres::tablespace::Tablespace;
 use store::sink::{self, Overwriting, Sink, Written};
-use store::{
-    Backup, BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind,
-};
+use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::args::{Usage, Writing};
 use crate::bottleneck::{Activity, Circumstances};
@@ -235,34 +233,4 @@ pub fn warn_of_full_destinations(written: &Written, context: &Context) {
             .console
             .warn(format!("{path:?} filled up, and the other destinations took the rest"));
     }
-}
-
-/// The tablespaces among `entries`.
-pub fn tablespaces<'e>(entries: impl Iterator<Item = &'e Entry>) -> Vec<Tablespace> {
-    let of = |entry: &Entry| match (&entry.kind, tablespace::split_path(&entry.path)) {
-        (Kind::Tablespace(location), Some((oid, _))) => {
-            Some(Tablespace { oid, location: location.clone() })
-        }
-        _ => None,
-    };
-    entries.filter_map(of).collect()
-}
-
-/// The folder of the tablespace at `location` that a restore of `backup` would use, if it has files.
-pub fn occupied_folder(
-    location: &Path,
-    backup: &Backup,
-    context: &Context,
-) -> Result<Option<PathBuf>> {
-    let Some(cluster) = backup.cluster() else { return Ok(None) };
-    let folder = location
-        .join(tablespace::version_directory(cluster.major, cluster.control.catalog_version));
-    let names = blockio::if_exists(context.disk.list(&folder))?;
-    Ok(names.is_some_and(|names| !names.is_empty()).then_some(folder))
-}
-
-pub fn occupied(folder: &Path) -> anyhow::Error {
-    anyhow::anyhow!(
-        "replay creates a tablespace in {folder:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
-    )
 }

@@ -15,10 +15,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
+use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
 use store::sink::{Outlook, Sink, Stored};
-use store::{Entry, Extent, FrameNumber, HashPacker};
+use store::{Attributes, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
 
 use self::clock::Clock;
 #[cfg(test)]
@@ -96,7 +97,7 @@ impl<'a> Job<'a> {
 
     /// A file whose content is in memory; `entry` gets its size.
     pub fn bytes(entry: Entry, bytes: Vec<u8>) -> Self {
-        let entry = Entry { kind: store::Kind::file(bytes.len() as u64), ..entry };
+        let entry = Entry { kind: Kind::file(bytes.len() as u64), ..entry };
         Self::file(entry, || Ok(Some(bytes)))
     }
 
@@ -121,6 +122,15 @@ impl<'a> Job<'a> {
         let hashed_from = is_worth_it.then_some(header_bytes as usize / postgres::BLOCK_BYTES);
         Self { hashed_from, ..self }
     }
+}
+
+/// An entry that no source has, made now by this user.
+pub fn made_up(path: impl Into<PathBuf>, kind: Kind, permissions: Permissions) -> Entry {
+    let mode =
+        if matches!(kind, Kind::File(_)) { permissions.file() } else { permissions.directory() };
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let modified = jiff::Timestamp::now().as_second();
+    Entry::new(path, kind, Attributes { mode, user, group, modified, nanoseconds: 0 })
 }
 
 /// How to run a pipeline.

@@ -1,12 +1,14 @@
 //! From `--repo` and the names of backups, to the directories that hold them.
 
+pub mod health;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use blockio::Lock;
-use store::repository::{Held, Inventory, Purpose, Repository};
-use store::{Access, Opener};
+use store::repository::{Held, Inventory, Purpose, Repository, Selector};
+use store::{Access, BackupId, Opener};
 
 use crate::args::{Repo, Search, Usage};
 use crate::context::Context;
@@ -52,7 +54,7 @@ impl Locked {
     }
 
     pub fn select(&self, name: &Path) -> Result<usize> {
-        Ok(self.inventory.select(&name.to_string_lossy())?)
+        Ok(self.inventory.select(selector(name))?)
     }
 
     /// For `latest`, which became the backup at `chosen`: the newer ones that it should have been.
@@ -75,24 +77,55 @@ impl Locked {
         }
     }
 
-    /// Like `select`, for a command that is about to use the backup.
-    pub fn choose(&self, name: &Path, context: &Context) -> Result<usize> {
-        let index = self.select(name)?;
-        if is_automatic(name) {
-            self.alarm_passed_over(index, |held| name == "latest" || held.is_full(), context);
+    /// Like `select`, for a command that is about to use the backup. Where the choice is ours, the
+    /// newest that it `prefers` goes first.
+    pub fn choose(
+        &self,
+        name: &Path,
+        prefers: impl Fn(&Held) -> bool,
+        context: &Context,
+    ) -> Result<usize> {
+        let (selector, newest) = (selector(name), self.select(name)?);
+        if !selector.is_automatic() {
+            return Ok(newest);
         }
+        let fits = |held: &Held| selector.admits(held) && prefers(held);
+        let index = self
+            .inventory
+            .restorable()
+            .find(|index| fits(&self.inventory.backups[*index]))
+            .unwrap_or(newest);
+        self.alarm_passed_over(index, |held| selector.admits(held), context);
         Ok(index)
     }
 }
 
-/// Whether BACKUP leaves the choice to us.
-pub fn is_automatic(name: &Path) -> bool {
-    name == "latest" || name == "latest-full"
+pub fn selector(name: &Path) -> Selector<'_> {
+    Selector::parse(name.to_str().unwrap_or_default())
 }
 
 /// Whether BACKUP is a path, although there is a repository: PBACKUP_REPO may be set for good.
 pub fn is_path(name: &Path) -> bool {
     name.as_os_str().as_encoded_bytes().contains(&b'/')
+}
+
+/// For names of backups that were given without a repository.
+pub fn require_paths(names: &[PathBuf], context: &Context) -> Result<()> {
+    for path in names {
+        if Repository::is_member(&context.disk, path) {
+            bail!(Usage(format!(
+                "{path:?} is a repository; give it with --repo, and name a backup by its id or as latest"
+            )));
+        }
+        let is_id = path.to_str().and_then(BackupId::generated).is_some();
+        if (is_id || selector(path).is_automatic()) && context.disk.metadata(path).is_err() {
+            bail!(Usage(format!(
+                "{} needs a repository; name it with --repo, or in PBACKUP_REPO",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
 }
 
 impl Inputs {
@@ -106,14 +139,14 @@ impl Inputs {
         let mut inputs =
             Self { paths: names.to_vec(), search: search.directories.clone(), locked: None };
         if flags.repo.is_empty() || !names.is_empty() && names.iter().all(|name| is_path(name)) {
-            inputs.require_no_repository(context)?;
+            require_paths(names, context)?;
             return Ok(inputs);
         }
         let locked = Locked::open(flags, Purpose::Read, context)?;
         locked.alarm_absences(context);
         let backups = &locked.inventory.backups;
         for path in inputs.paths.iter_mut().filter(|path| !is_path(path)) {
-            *path = backups[locked.choose(path, context)?].path().to_owned();
+            *path = backups[locked.choose(path, |_| true, context)?].path().to_owned();
         }
         if names.is_empty() {
             inputs.paths = backups.iter().rev().map(|held| held.path().to_owned()).collect();
@@ -121,20 +154,19 @@ impl Inputs {
         Ok(inputs.within(locked))
     }
 
-    /// Makes `latest` what it is to a restore: a backup on the newest history, if there is one.
-    pub fn prefer_current(&mut self, name: &Path) -> Result<()> {
-        let Some(Locked { repository, inventory, .. }) =
-            self.locked.as_ref().filter(|_| is_automatic(name))
-        else {
-            return Ok(());
-        };
-        let coverage = repository.coverage(inventory)?;
-        let current = inventory.restorable().map(|index| &inventory.backups[index]).find(|held| {
-            (name == "latest" || held.is_full())
-                && coverage.as_ref().is_some_and(|coverage| coverage.is_current(held))
-        });
-        current.into_iter().for_each(|held| self.paths = vec![held.path().to_owned()]);
-        Ok(())
+    /// One backup. `latest` is what it is to a restore: on the newest history, if any backup is.
+    pub fn current(name: &Path, flags: &Repo, search: &Search, context: &Context) -> Result<Self> {
+        if flags.repo.is_empty() || !selector(name).is_automatic() {
+            return Self::find(&[name.to_owned()], flags, search, context);
+        }
+        let locked = Locked::open(flags, Purpose::Read, context)?;
+        locked.alarm_absences(context);
+        let coverage = locked.repository.coverage(&locked.inventory)?;
+        let is_current =
+            |held: &Held| coverage.as_ref().is_some_and(|coverage| coverage.is_current(held));
+        let path =
+            locked.inventory.backups[locked.choose(name, is_current, context)?].path().to_owned();
+        Ok(Self::chosen(path, search, locked))
     }
 
     /// One backup that has been chosen.
@@ -145,22 +177,6 @@ impl Inputs {
     fn within(mut self, locked: Locked) -> Self {
         self.search.splice(0..0, locked.repository.backup_folders());
         Self { locked: Some(locked), ..self }
-    }
-
-    fn require_no_repository(&self, context: &Context) -> Result<()> {
-        for path in &self.paths {
-            if Repository::is_member(&context.disk, path) {
-                bail!(Usage(format!(
-                    "{path:?} is a repository; give it with --repo, and name a backup by its id or as latest"
-                )));
-            }
-            if path == "latest" && context.disk.metadata(path).is_err() {
-                bail!(Usage(
-                    "latest needs a repository; name it with --repo, or in PBACKUP_REPO".into()
-                ));
-            }
-        }
-        Ok(())
     }
 
     pub fn opener(&self, access: Access, context: &Context) -> Opener {

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use blockio::Stopped;
 use nix::sys::termios::{self, LocalFlags, SetArg};
 use parking_lot::Mutex;
+use postgres::Major;
 use postgres::connection::{Connection, Event, Row, Settings};
 
 use crate::args::Connect;
@@ -56,7 +57,7 @@ impl<'a> Session<'a> {
         Ok(Self { context, connection, settings, warnings: Mutex::default() })
     }
 
-    pub fn major(&self) -> u32 {
+    pub fn major(&self) -> Major {
         self.connection.lock().as_ref().expect("it is open").server_version()
     }
 

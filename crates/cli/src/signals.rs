@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::context::Context;
 
 /// The first signal makes the command clean up and fail. A second one ends it at once.
-pub fn watch(context: &Context) {
+pub fn watch(context: &Context, consequence: &'static str) {
     let _entered = context.runtime.enter();
     let was_asked = Arc::new(AtomicBool::new(false));
     let hangup = (!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP);
@@ -22,7 +22,7 @@ pub fn watch(context: &Context) {
                 if was_asked.swap(true, Ordering::SeqCst) && kind != Signal::SIGHUP {
                     std::process::exit(1);
                 }
-                stop.raise(format!("interrupted by {kind}; nothing was kept"));
+                stop.raise(format!("interrupted by {kind}; {consequence}"));
             }
         });
     }

@@ -1,19 +1,25 @@
 //! All that the user sees. The result goes to stdout; progress and the log go to stderr.
 
+mod json;
 mod progress;
-pub mod summary;
+mod report;
+mod screen;
+mod summary;
 pub mod units;
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::time::Instant;
 
+use console::Style;
 use parking_lot::Mutex;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
+pub use self::json::failure_as_json;
 pub use self::progress::Progress;
+pub use self::report::Report;
+pub use self::screen::{Screens, printable};
 use crate::args::Reporting;
 
-/// The version of what `--json` prints. Keys are only ever added, so it has not had to change.
-const JSON_VERSION: u32 = 1;
 /// Beyond this many, warnings are only counted.
 const WARNINGS_MAX: usize = 1000;
 
@@ -28,19 +34,6 @@ pub enum Status {
     StopsRecovery = 126,
 }
 
-/// What a command has to say at its end.
-#[derive(Default)]
-pub struct Report {
-    pub text: String,
-    pub json: Map<String, Value>,
-    /// The command ran to its end, and what it found is a failure.
-    pub failure: Option<String>,
-    /// The text is what was asked for, so `--quiet` keeps it.
-    pub is_answer: bool,
-    /// The failure is an everyday answer, which a server's log should not show as an error.
-    pub is_routine: bool,
-}
-
 #[derive(Default)]
 struct Warnings {
     texts: Vec<String>,
@@ -51,31 +44,37 @@ struct Warnings {
 pub struct Console {
     log: Mutex<Box<dyn Write + Send>>,
     reporting: Reporting,
-    is_terminal: bool,
+    screens: Screens,
+    began: Instant,
+    /// What is being waited for while no byte moves.
+    phase: Mutex<&'static str>,
     bar: Mutex<Option<indicatif::ProgressBar>>,
     warnings: Mutex<Warnings>,
 }
 
-impl Report {
-    /// Adds the keys of `object`.
-    pub fn extend(&mut self, object: Value) {
-        if let Value::Object(keys) = object {
-            self.json.extend(keys);
+impl Console {
+    pub fn new(log: Box<dyn Write + Send>, reporting: Reporting, screens: Screens) -> Self {
+        let (phase, bar, warnings) = Default::default();
+        Self {
+            log: Mutex::new(log),
+            reporting,
+            screens,
+            began: Instant::now(),
+            phase,
+            bar,
+            warnings,
         }
     }
-}
 
-impl Console {
-    pub fn new(log: Box<dyn Write + Send>, reporting: Reporting, is_terminal: bool) -> Self {
-        let (bar, warnings) = Default::default();
-        Self { log: Mutex::new(log), reporting, is_terminal, bar, warnings }
+    pub fn line(&self, text: &str) {
+        self.log("", Style::new(), text);
     }
 
     /// A log that cannot be written must not fail a backup.
-    pub fn line(&self, text: &str) {
-        let write = || {
-            drop(self.log.lock().write_all(format!("pbackup: {}\n", printable(text)).as_bytes()))
-        };
+    fn log(&self, label: &str, style: Style, text: &str) {
+        let line =
+            format!("pbackup: {}{}\n", self.screens.log.paint(label, style), printable(text));
+        let write = || drop(self.log.lock().write_all(line.as_bytes()));
         match &*self.bar.lock() {
             Some(bar) => bar.suspend(write),
             None => write(),
@@ -89,6 +88,20 @@ impl Console {
         }
     }
 
+    /// A step in which no byte moves, which the progress then names.
+    pub fn phase(&self, text: &'static str) {
+        *self.phase.lock() = text;
+        self.step(text);
+    }
+
+    pub fn problem(&self, text: &str) {
+        self.log("problem: ", Style::new().red(), text);
+    }
+
+    fn warning(&self, text: &str) {
+        self.log("warning: ", Style::new().yellow().bold(), text);
+    }
+
     pub fn notice(&self, text: impl AsRef<str>) {
         if !self.reporting.quiet {
             self.line(&format!("notice: {}", text.as_ref()));
@@ -100,7 +113,7 @@ impl Console {
         if warnings.texts.len() >= WARNINGS_MAX {
             warnings.unsaid += 1;
         } else if !warnings.texts.contains(&text) {
-            self.line(&format!("warning: {text}"));
+            self.warning(&text);
             warnings.texts.push(text);
         }
     }
@@ -113,7 +126,7 @@ impl Console {
 
     /// Makes `report` a failure if there are any. `place` follows their number in its message.
     pub fn list_problems(&self, problems: Vec<String>, place: &str, report: &mut Report) {
-        problems.iter().for_each(|problem| self.line(&format!("problem: {problem}")));
+        problems.iter().for_each(|problem| self.problem(problem));
         let count = units::count(problems.len() as u64, "problem");
         report.failure = (!problems.is_empty()).then(|| format!("found {count}{place}"));
         report.extend(json!({"problems": problems}));
@@ -129,81 +142,38 @@ impl Console {
             std::mem::take(&mut *self.warnings.lock());
         if unsaid > 0 {
             texts.push(format!("{unsaid} more warnings were left out"));
-            self.line(&format!("warning: {}", texts[texts.len() - 1]));
+            self.warning(&texts[texts.len() - 1]);
         }
         let (status, report) = match outcome {
             Ok(report) if report.failure.is_some() => (Status::Failed, report),
             Ok(report) if needs_a_person => (Status::NeedsAPerson, report),
             Ok(report) => (Status::Done, report),
-            Err((status, message)) => {
-                (status, Report { failure: Some(message), ..Report::default() })
-            }
+            Err((status, message)) => (status, Report::failed(message)),
         };
         let written = if self.reporting.json {
-            writeln!(out, "{}", as_json(status, &texts, &report))
+            writeln!(
+                out,
+                "{}",
+                json::render(status, &texts, &report, self.began.elapsed().as_secs_f64())
+            )
         } else if report.is_answer || !self.reporting.quiet {
-            out.write_all(printable(&report.text).as_bytes())
+            out.write_all(report.text(self.screens.out.columns).as_bytes())
         } else {
             Ok(())
         };
         let written = written.and_then(|()| out.flush());
-        if let Some(message) = &report.failure {
-            self.line(&format!("{}{message}", if report.is_routine { "" } else { "error: " }));
+        match &report.failure {
+            Some(message) if report.is_routine => self.line(message),
+            Some(message) => self.log("error: ", Style::new().red().bold(), message),
+            None => {}
         }
         match written {
             // The work is done and kept, so the status may not say that it failed.
-            Err(error)
-                if error.kind() != std::io::ErrorKind::BrokenPipe && status == Status::Done =>
-            {
-                self.line(&format!("warning: could not print the result: {error}"));
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe && status == Status::Done => {
+                self.warning(&format!("could not print the result: {error}"));
                 if report.is_answer { Status::Failed } else { Status::NeedsAPerson }
             }
             _ => status,
         }
     }
-}
-
-pub fn failure_as_json(message: &str) -> String {
-    as_json(Status::WrongUsage, &[], &Report { failure: Some(message.into()), ..Report::default() })
-}
-
-fn as_json(status: Status, warnings: &[String], report: &Report) -> String {
-    let mut object = Report { json: report.json.clone(), ..Report::default() };
-    let status = match status {
-        Status::Done => "ok",
-        Status::NeedsAPerson => "warning",
-        Status::Failed | Status::WrongUsage | Status::StopsRecovery => "failed",
-    };
-    object.extend(json!({
-        "version": JSON_VERSION,
-        "pbackup_version": env!("CARGO_PKG_VERSION"),
-        "status": status,
-        "warnings": warnings,
-        "error": report.failure,
-    }));
-    // JSON lets these through, and a terminal would obey them.
-    let escape = |letter: char| match letter {
-        '\n' => letter.to_string(),
-        _ if is_unsafe(letter) => format!("\\u{:04x}", letter as u32),
-        _ => letter.to_string(),
-    };
-    format!("{:#}", Value::Object(object.json)).chars().map(escape).collect()
-}
-
-/// Names and labels come from outside, and must not steer the terminal.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for letter in text.chars() {
-        if letter != '\n' && is_unsafe(letter) {
-            safe.extend(letter.escape_default());
-        } else {
-            safe.push(letter);
-        }
-    }
-    safe
-}
-
-/// Control codes, and the marks that turn the direction of text.
-fn is_unsafe(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -29,6 +29,8 @@ pub use settings::{Defaults, Options, Settings, SettingsError};
 use error::{Failure, Report};
 use wire::Wire;
 
+use crate::Major;
+
 /// How long [`Connection::close`] waits for a server that does not answer.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -79,8 +81,8 @@ impl Connection {
     }
 
     /// The server's major version, such as 17.
-    pub fn server_version(&self) -> u32 {
-        self.server_version
+    pub fn server_version(&self) -> Major {
+        Major(self.server_version)
     }
 
     /// A handle that interrupts whatever query this session is running.

@@ -15,8 +15,7 @@ use crate::{BLOCK_BYTES, BlockNumber};
 const NAME_PREFIX: &str = "INCREMENTAL.";
 const MAGIC: u32 = 0xD3AE_1F0D;
 
-/// How much of a file [`Header::length`] needs.
-pub const PREFIX_BYTES: usize = 12;
+const PREFIX_BYTES: usize = 12;
 
 /// The path under which the incremental form of a file is stored.
 pub fn stored_path(path: &Path) -> PathBuf {

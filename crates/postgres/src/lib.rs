@@ -10,6 +10,9 @@
 //!   out, and [`page`] checks what they hold.
 //! - Its history: [`wal`] has segments and timelines, [`summary`] says which
 //!   blocks changed, and [`incremental`] stores just those.
+//! - Its numbers: [`Lsn`], [`Timeline`], [`BlockNumber`], [`Oid`], [`Major`], [`SystemIdentifier`].
+//!
+//! [`connection`] alone does I/O: it talks to a server, with the settings that libpq would use.
 
 pub mod checksum;
 pub mod config;

@@ -22,6 +22,7 @@ use blockio::{Crc, Disk, File, Stop};
 use parking_lot::Mutex;
 use postgres::checksum::Checksum;
 use postgres::manifest::{Digest, Manifest};
+use postgres::tablespace::Tablespace;
 
 use self::cache::{Decoded, FrameCache};
 pub use self::cluster::Cluster;
@@ -239,7 +240,7 @@ impl Backup {
 
     /// Whether its files need a key.
     pub fn is_encrypted(&self) -> bool {
-        self.record().is_some_and(|record| !record.recipients.is_empty())
+        self.record().is_some_and(Record::is_encrypted)
     }
 
     /// Fails if it is encrypted, and its opener lacks the key.
@@ -306,6 +307,11 @@ impl Backup {
     /// Both trees, each directory before what it holds.
     pub fn items(&self) -> &[Item] {
         &self.items
+    }
+
+    /// Those that lie outside `pg_tblspc`.
+    pub fn tablespaces(&self) -> Vec<Tablespace> {
+        self.items.iter().filter_map(|item| item.entry.tablespace()).collect()
     }
 
     /// The item at `path`.

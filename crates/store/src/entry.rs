@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use blockio::{Metadata, Mode};
+use postgres::tablespace::{self, Tablespace};
 use serde::{Deserialize, Serialize};
 
 /// One directory, link or file.
@@ -97,6 +98,12 @@ impl Entry {
             Kind::File(info) => Some(info),
             _ => None,
         }
+    }
+
+    /// The tablespace, if this is the link to one.
+    pub fn tablespace(&self) -> Option<Tablespace> {
+        let Kind::Tablespace(location) = &self.kind else { return None };
+        Some(Tablespace { oid: tablespace::split_path(&self.path)?.0, location: location.clone() })
     }
 
     /// The number of bytes that the backup holds for it.

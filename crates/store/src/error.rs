@@ -1,3 +1,5 @@
+//! What can go wrong with a backup. Each message names the path, the cause and the way out.
+
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -22,6 +24,8 @@ pub enum Error {
 
     #[error("the output {0:?} is not empty; give a new or empty directory, one for each backup")]
     OutputNotEmpty(PathBuf),
+    #[error("the output {0:?} is a repository; give it with --repo, and not with -o")]
+    OutputIsRepository(PathBuf),
     #[error("the output {0:?} is not a directory; give a new or empty directory")]
     OutputNotDirectory(PathBuf),
     #[error(
@@ -55,6 +59,10 @@ pub enum Error {
         "{0:?} holds no backup; give a directory that `pbackup take -o` or pg_basebackup wrote"
     )]
     NotABackup(PathBuf),
+    #[error(
+        "{0:?} is a data directory that a server has run on, and no backup; `pbackup take` makes one of it"
+    )]
+    LiveCluster(PathBuf),
     #[error(
         "the backup in {path:?} is incomplete: it has no {commit_record}, so it is still being written or was cut off; use another backup"
     )]

@@ -4,7 +4,7 @@
 //! only a container for that tree.
 //!
 //! - Writing: [`Outputs`] are checked and claimed, and a [`sink::Sink`] takes the tree in pieces.
-//!   Its commit makes the data durable, then the catalog and the manifest, then the [`Record`].
+//!   Every sink ends in the one order of `commit`: all else is durable before the [`Record`].
 //! - Reading: an [`Opener`] turns a directory in any format, ours or pg_basebackup's, into a
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
 //! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]
@@ -14,6 +14,7 @@
 mod backup;
 mod catalog;
 mod chain;
+mod commit;
 mod digest;
 mod encryption;
 mod entry;

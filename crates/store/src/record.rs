@@ -1,83 +1,30 @@
 //! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
-//!
-//! Both are JSON whose last line holds the SHA-256 of all lines before it.
 
+mod id;
+mod sealed;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
-use std::marker::PhantomData;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use blockio::{Crc, Disk};
+use blockio::{Crc, Disk, File, Mode};
 use compress::{Codec, Encoding, Filter};
 use jiff::Timestamp;
 use postgres::manifest::{Digest, WAL_RANGES_MAX, WalRange};
+use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
-use serde::de::{DeserializeOwned, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, Format, Permissions, Result};
+pub use self::id::BackupId;
+pub(crate) use self::sealed::{Sealed, at_most, describe_json_error, read_sealed, seal};
+use crate::layout::BEGIN;
+use crate::{Format, Permissions, Result};
 
 /// The version of everything that pbackup stores.
 pub const FORMAT_VERSION: u32 = 1;
-const BYTES_MAX: usize = 16 << 20;
+
 /// Ten times what combining keeps.
 const ALARMS_MAX: usize = 10_000;
-const MESSAGE_CHARS_MAX: usize = 200;
-
-/// Names one backup: the time at which its writing began, and a random part.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct BackupId(String);
-
-impl BackupId {
-    /// As text, which is fit for a file name.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    /// Gives nothing unless `text` has the form of those that we make.
-    pub fn generated(text: &str) -> Option<Self> {
-        let fits = |(byte, form): (u8, u8)| match form {
-            b'0' => byte.is_ascii_digit(),
-            b'f' => byte.is_ascii_hexdigit(),
-            _ => byte == form,
-        };
-        let form = "00000000T000000Z-ffffffffffff";
-        (text.len() == form.len() && text.bytes().zip(form.bytes()).all(fits))
-            .then(|| Self(text.into()))
-    }
-
-    /// Whether it was generated in an earlier second.
-    pub fn predates(&self, other: &Self) -> bool {
-        self.0.split('-').next() < other.0.split('-').next()
-    }
-
-    /// A new one.
-    pub fn generate() -> Self {
-        Self(format!(
-            "{}-{:012x}",
-            Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
-            fastrand::u64(..1 << 48)
-        ))
-    }
-}
-
-impl TryFrom<String> for BackupId {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
-        let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        (plain && (1..=64).contains(&text.len())).then_some(Self(text)).ok_or("not a backup id")
-    }
-}
-
-impl fmt::Display for BackupId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 /// The commit record of a striped backup, and our metadata in the other formats.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,6 +69,11 @@ impl Record {
     /// The bytes of its volumes, archives or files, on all destinations.
     pub fn stored_bytes(&self) -> u64 {
         self.destinations.iter().fold(0, |sum, place| sum.saturating_add(place.bytes))
+    }
+
+    /// Whether its volumes need a key.
+    pub fn is_encrypted(&self) -> bool {
+        !self.recipients.is_empty()
     }
 
     pub(crate) fn encoding(&self) -> Encoding {
@@ -235,6 +187,26 @@ pub struct ClusterFacts {
     pub created_tablespaces: Vec<Place>,
 }
 
+impl ClusterFacts {
+    /// The part of its WAL that lies on the latest timeline.
+    pub fn last_range(&self) -> Option<&WalRange> {
+        self.wal_ranges.iter().max_by_key(|range| range.timeline)
+    }
+
+    /// The segments without which it does not become consistent. That of a switch comes twice.
+    pub fn needed_segments(&self, size: SegmentSize) -> impl Iterator<Item = Segment> {
+        self.wal_ranges.iter().flat_map(move |range| {
+            size.segments(range.start, range.end).map(move |number| {
+                // The segment of a switch is whole only on the later timeline.
+                let begun =
+                    self.wal_ranges.iter().filter(|later| size.segment_of(later.start) <= number);
+                let timeline = begun.map(|later| later.timeline).max().unwrap_or(range.timeline);
+                Segment { timeline, number }
+            })
+        })
+    }
+}
+
 /// One output directory, and how it performed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Destination {
@@ -263,52 +235,28 @@ pub(crate) struct Begin {
     pub destinations: Vec<Place>,
 }
 
+impl Begin {
+    /// Writes it into `paths[destination]`, and returns the file, which is not yet synced.
+    pub fn write(
+        disk: &Disk,
+        id: &BackupId,
+        paths: &[PathBuf],
+        destination: usize,
+        mode: Mode,
+    ) -> Result<File> {
+        let (id, destinations) = (id.clone(), paths.iter().cloned().map(Place).collect());
+        let file = disk.create(&paths[destination].join(BEGIN), mode)?;
+        file.write_all(
+            &seal(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
+            0,
+        )?;
+        Ok(file)
+    }
+}
+
 /// A directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place(#[serde(with = "crate::path")] pub PathBuf);
-
-/// Reads a list, and stops at the first item too many.
-pub(crate) fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-) -> std::result::Result<Vec<T>, D::Error> {
-    struct List<T>(usize, PhantomData<T>);
-
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
-        type Value = Vec<T>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a list")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(
-            self,
-            mut list: A,
-        ) -> std::result::Result<Vec<T>, A::Error> {
-            let mut items = Vec::new();
-            while let Some(item) = list.next_element()? {
-                if items.len() == self.0 {
-                    let limit = format!("a list has more than {} items", self.0);
-                    return Err(serde::de::Error::custom(limit));
-                }
-                items.push(item);
-            }
-            Ok(items)
-        }
-    }
-    deserializer.deserialize_seq(List(MAX, PhantomData))
-}
-
-/// serde repeats an unknown name as it is, at any length and with its control characters.
-pub(crate) fn describe_json_error(error: &serde_json::Error) -> String {
-    let show = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    error.to_string().chars().take(MESSAGE_CHARS_MAX).map(show).collect()
-}
-
-/// A file that ends in its own checksum.
-pub(crate) trait Sealed: DeserializeOwned {
-    /// How its fields disagree, if they do.
-    fn contradiction(&self) -> Option<&'static str>;
-}
 
 impl Sealed for Record {
     fn contradiction(&self) -> Option<&'static str> {
@@ -327,53 +275,5 @@ impl Sealed for Record {
 impl Sealed for Begin {
     fn contradiction(&self) -> Option<&'static str> {
         (self.destination >= self.destinations.len()).then_some("it is none of its destinations")
-    }
-}
-
-pub(crate) fn seal(value: &impl Serialize) -> Vec<u8> {
-    let text = serde_json::to_string_pretty(value).expect("our types always serialize");
-    let body = format!("{},\n", text.strip_suffix("\n}").expect("a struct is an object"));
-    [body.as_bytes(), last_line(body.as_bytes()).as_bytes()].concat()
-}
-
-fn last_line(body: &[u8]) -> String {
-    format!("  \"checksum\": \"{}\"}}\n", Digest::of(body))
-}
-
-pub(crate) fn read_sealed<T: Sealed>(disk: &Disk, path: &Path) -> Result<T> {
-    unseal(&disk.read(path, BYTES_MAX)?, path)
-}
-
-fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format_version: u32,
-        codec: Option<String>,
-        filter: Option<String>,
-    }
-    let (body, seal) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
-    if seal != last_line(body).as_bytes() {
-        return Err(Error::damaged(path, "its checksum does not match"));
-    }
-    let too_new = |what| Err(Error::TooNew { path: path.to_owned(), what });
-    let lacks = |what: &str, name: &str| {
-        let name = &name[..name.floor_char_boundary(MESSAGE_CHARS_MAX)];
-        too_new(format!("this one lacks the {what} {name:?}"))
-    };
-    let malformed = |error| Error::damaged(path, describe_json_error(&error));
-    match serde_json::from_slice(bytes).map_err(malformed)? {
-        Versioned { format_version, .. } if format_version != FORMAT_VERSION => too_new(format!(
-            "it has format version {format_version}, and this one reads {FORMAT_VERSION}"
-        )),
-        Versioned { codec: Some(name), .. }
-            if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
-        {
-            lacks("codec", &name)
-        }
-        Versioned { filter: Some(name), .. } if name != "pages" => lacks("filter", &name),
-        _ => {
-            let value: T = serde_json::from_slice(bytes).map_err(malformed)?;
-            value.contradiction().map_or(Ok(value), |what| Err(Error::damaged(path, what)))
-        }
     }
 }

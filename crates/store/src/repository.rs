@@ -2,7 +2,7 @@
 //!
 //! It has no database: listing it is the truth. Each member holds
 //!
-//! - the `marker`, without which it is absent rather than empty, and the source's identity;
+//! - the `marker`, without which it is absent rather than empty, and the `binding` to its [`Source`];
 //! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
 //! - `wal/`, a whole copy of the [`Archive`];
 //! - the files that [`Repository::lock`] locks.
@@ -10,6 +10,7 @@
 //! [`Coverage`] says how far the archive takes each backup, and [`Rules`] what may go.
 
 mod archive;
+mod binding;
 mod copy;
 mod coverage;
 mod error;
@@ -23,13 +24,13 @@ use std::path::{Path, PathBuf};
 use blockio::{Disk, Lock, Mode, Sharing, if_exists};
 
 pub use self::archive::{Archive, Pushed};
+pub use self::binding::Source;
 pub use self::copy::Copier;
 pub use self::coverage::{Coverage, Reach};
 pub use self::error::RepositoryError;
-pub use self::inventory::{Held, Inventory, Unfinished};
+pub use self::inventory::{Held, Inventory, Selector, Unfinished};
 pub use self::marker::MARKER;
 use self::marker::Marker;
-pub use self::marker::Source;
 pub use self::retention::{Expiry, Rules};
 pub use self::stored_wal::{Facts, Fingerprint, Packing, StoredWal};
 use crate::outputs::resolve;

@@ -8,11 +8,12 @@
 
 mod balancer;
 mod delta;
+mod describe;
 mod frame;
 mod governor;
 mod meter;
 mod plain;
-mod seal;
+
 mod share;
 mod striped;
 mod tar;

@@ -30,6 +30,25 @@ pub struct Run {
     pub log: String,
 }
 
+/// A place from which pbackup is run.
+pub trait Runner {
+    fn command(&self, line: &str) -> Command;
+
+    fn run(&self, line: &str) -> Run {
+        Run::of(line, self.command(line).output().unwrap())
+    }
+
+    #[track_caller]
+    fn ok(&self, line: &str) -> Run {
+        self.run(line).exits(0)
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        self.ok(&format!("{line} --json")).json()
+    }
+}
+
 impl Lab {
     pub fn new() -> Self {
         let scratch = Scratch::new();
@@ -84,19 +103,6 @@ impl Lab {
         line.split_whitespace().map(|word| word.replace('@', &root)).collect()
     }
 
-    /// Cut off from the developer's own settings.
-    pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pbackup"));
-        command.args(self.words(line)).current_dir(&self.root).stdin(Stdio::null());
-        command.env_clear().env("HOME", &self.root).env("TMPDIR", &self.root);
-        command.envs(self.environment.clone());
-        command
-    }
-
-    pub fn run(&self, line: &str) -> Run {
-        Run::of(line, self.command(line).output().unwrap())
-    }
-
     /// Runs in this process, with `hook` before each call on a file. Paths must be absolute.
     pub fn run_with(&self, line: &str, hook: impl Hook + 'static) -> Run {
         let (mut out, log) = (Vec::new(), Log::default());
@@ -105,16 +111,6 @@ impl Lab {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let log = text(&log.0.lock().unwrap());
         Run { line: line.into(), status: status.into(), out: text(&out), log }
-    }
-
-    #[track_caller]
-    pub fn ok(&self, line: &str) -> Run {
-        self.run(line).exits(0)
-    }
-
-    #[track_caller]
-    pub fn json(&self, line: &str) -> Value {
-        self.ok(&format!("{line} --json")).json()
     }
 
     /// The start of a command line that backs up `cluster`, whatever the `PG*` variables say.
@@ -175,6 +171,17 @@ impl Lab {
 
     pub fn mode(&self, name: impl AsRef<Path>) -> u32 {
         self.path(name).metadata().unwrap().permissions().mode() & 0o7777
+    }
+}
+
+impl Runner for Lab {
+    /// Cut off from the developer's own settings.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_pbackup"));
+        command.args(self.words(line)).current_dir(&self.root).stdin(Stdio::null());
+        command.env_clear().env("HOME", &self.root).env("TMPDIR", &self.root);
+        command.envs(self.environment.clone());
+        command
     }
 }
 

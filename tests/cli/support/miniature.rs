@@ -4,12 +4,15 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::{Lab, Tree};
+use super::{Lab, Runner, Tree};
 
 /// Unpacks the backups that format version 1 wrote into the lab.
 pub fn unpack_stored(lab: &Lab) {
-    let archive = include_bytes!("../../stored/format-1.tar.zst");
-    let mut tar = compress::stream::decode(compress::Codec::Zstd, &archive[..]).unwrap();
+    unpack(lab, include_bytes!("../../stored/format-1.tar.zst"));
+}
+
+pub fn unpack(lab: &Lab, archive: &[u8]) {
+    let mut tar = compress::stream::decode(compress::Codec::Zstd, archive).unwrap();
     std::io::copy(&mut tar, &mut fs::File::create(lab.path("stored.tar")).unwrap()).unwrap();
     testkit::run(Command::new("tar").args(["-xpf", "stored.tar"]).current_dir(lab.path("")));
     fs::remove_file(lab.path("stored.tar")).unwrap();

@@ -43,14 +43,41 @@ impl Proxy {
 
     /// Cuts the connection with index `victim` when the server has sent `bytes` on it.
     pub fn cutting(port: u16, victim: usize, bytes: u64) -> Self {
+        Self::relaying(port, move |index, server| {
+            Box::new(server.take(if index == victim { bytes } else { u64::MAX }))
+        })
+    }
+
+    /// Changes what the server sends on the first connection, once: `old` becomes `new`, of that length.
+    pub fn changing(port: u16, old: &'static [u8], new: &'static [u8]) -> Self {
+        struct Changing(TcpStream, Option<(&'static [u8], &'static [u8])>);
+        impl Read for Changing {
+            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+                let read = self.0.read(buffer)?;
+                if let Some((old, new)) = self.1
+                    && let Some(at) =
+                        buffer[..read].windows(old.len()).position(|bytes| bytes == old)
+                {
+                    buffer[at..][..new.len()].copy_from_slice(new);
+                    self.1 = None;
+                }
+                Ok(read)
+            }
+        }
+        Self::relaying(port, move |index, server| {
+            Box::new(Changing(server, (index == 0).then_some((old, new))))
+        })
+    }
+
+    fn relaying(
+        port: u16,
+        answers: impl Fn(usize, TcpStream) -> Box<dyn Read> + Send + Sync + 'static,
+    ) -> Self {
         Self::new(move |index, mut client| {
             let server = TcpStream::connect(("127.0.0.1", port))?;
             let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
             thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
-            let copied = io::copy(
-                &mut server.take(if index == victim { bytes } else { u64::MAX }),
-                &mut client,
-            );
+            let copied = io::copy(&mut answers(index, server), &mut client);
             client.shutdown(Shutdown::Both).and(copied.map(drop))
         })
     }

@@ -4,11 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use serde_json::Value;
 use tempfile::TempDir;
 use testkit::{Cluster, Postgres, as_server_user, give_to_server_user, run};
 
-use super::{Lab, Run};
+use super::{Lab, Runner};
 
 /// The members are `a/pg` and `b/pg` in the lab, and PBACKUP_REPO names the first.
 pub struct Site {
@@ -47,29 +46,31 @@ impl Site {
         server.reload();
     }
 
-    pub fn command(&self, line: &str) -> Command {
-        let mut command = as_server_user(self.program());
-        command.args(self.lab.words(line)).current_dir(self.lab.path("")).stdin(Stdio::null());
-        command
-            .env_clear()
-            .env("TMPDIR", self.lab.path(""))
-            .env("PBACKUP_REPO", self.lab.path("a/pg"));
-        command.envs(self.lab.environment.clone());
-        command
-    }
-
-    pub fn run(&self, line: &str) -> Run {
-        Run::of(line, self.command(line).output().unwrap())
-    }
-
+    /// Runs `script` as the server's user would, with /mnt and /srv in the lab. Returns its output.
     #[track_caller]
-    pub fn ok(&self, line: &str) -> Run {
-        self.run(line).exits(0)
-    }
-
-    #[track_caller]
-    pub fn json(&self, line: &str) -> Value {
-        self.ok(&format!("{line} --json")).json()
+    pub fn shell(&self, script: &str) -> String {
+        let (root, source, program) =
+            (self.lab.path("").display().to_string(), &self.source, self.program());
+        let script = script
+            .replace("/mnt/", &root)
+            .replace("/srv/", &root)
+            .replace("/usr/local/bin/pbackup", program.to_str().unwrap());
+        fs::write(self.lab.path("script"), script).unwrap();
+        let path = format!(
+            "{}:{}:/usr/bin:/bin",
+            self.bin.path().display(),
+            source.postgres().bindir().display()
+        );
+        let mut shell = as_server_user("bash");
+        shell.args(["-euxo", "pipefail", "script"]).current_dir(&root).env_clear();
+        shell.envs([("PATH", &*path), ("MNT", &root), ("TMPDIR", &root)]);
+        shell.envs([("PGDATA", source.data_dir()), ("PGHOST", source.socket_dir())]);
+        shell.envs([
+            ("PGPORT", &*source.port().to_string()),
+            ("PGUSER", "postgres"),
+            ("PGDATABASE", "postgres"),
+        ]);
+        run(&mut shell)
     }
 
     /// Returns the backup's id.
@@ -123,5 +124,18 @@ impl Site {
             .iter()
             .map(|backup| backup["id"].as_str().unwrap().into())
             .collect()
+    }
+}
+
+impl Runner for Site {
+    fn command(&self, line: &str) -> Command {
+        let mut command = as_server_user(self.program());
+        command.args(self.lab.words(line)).current_dir(self.lab.path("")).stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("TMPDIR", self.lab.path(""))
+            .env("PBACKUP_REPO", self.lab.path("a/pg"));
+        command.envs(self.lab.environment.clone());
+        command
     }
 }

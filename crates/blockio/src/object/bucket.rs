@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
@@ -13,6 +13,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::sleep;
 
 use super::download::Prefetched;
+use super::lease::Renewals;
 use crate::{Stop, Stopped};
 
 pub const REQUESTS_AT_ONCE: usize = 16;
@@ -27,6 +28,7 @@ const PAUSES: BackoffConfig = BackoffConfig {
 const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// What a request gets once the command is stopping, so that it can still clean up.
 const GRACE: Duration = Duration::from_secs(5);
+const PARTS_MAX: u64 = 10_000;
 const OPT_IN: &str = "PBACKUP_S3_INSTANCE_CREDENTIALS";
 
 /// Requests move while the threads that made them do other work.
@@ -42,8 +44,9 @@ pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 pub struct Bucket {
     pub store: Arc<AmazonS3>,
     pub prefetched: Prefetched,
-    /// Set for good when a lease could not be renewed in time.
-    pub has_lost_lease: AtomicBool,
+    pub renewals: Renewals,
+    /// Of one object.
+    pub parts_max: u64,
     has_answered: AtomicBool,
     /// Set for good when a wait was given up, so that no other is begun.
     is_silent: AtomicBool,
@@ -84,7 +87,8 @@ impl Bucket {
         Ok(Self {
             store: Arc::new(store),
             prefetched: Prefetched::default(),
-            has_lost_lease: false.into(),
+            renewals: Renewals::default(),
+            parts_max: parts_max()?,
             has_answered: false.into(),
             is_silent: false.into(),
             stop,
@@ -147,13 +151,23 @@ impl Bucket {
 
     /// Call it before each change that a lease may have been taken for.
     pub fn require_leases(&self) -> io::Result<()> {
-        match self.has_lost_lease.load(Ordering::SeqCst) {
-            true => Err(io::Error::other(
+        let lapsed = || {
+            io::Error::other(
                 "our lock on it could not be renewed, so another command may be using it",
-            )),
-            false => Ok(()),
-        }
+            )
+        };
+        self.renewals.are_current(SystemTime::now()).then_some(()).ok_or_else(lapsed)
     }
+}
+
+/// A few stores allow fewer than Amazon's.
+fn parts_max() -> io::Result<u64> {
+    let Some(text) = std::env::var_os("PBACKUP_S3_PARTS_MAX") else { return Ok(PARTS_MAX) };
+    let parts = text.to_string_lossy().trim().parse().ok().filter(|parts| *parts >= 2);
+    let wrong = || {
+        io::Error::other(format!("PBACKUP_S3_PARTS_MAX is {text:?}; give a whole number from 2 on"))
+    };
+    parts.map(|parts: u64| parts.min(PARTS_MAX)).ok_or_else(wrong)
 }
 
 /// The library repeats a request until its answer begins. An answer that then breaks off is ours.

@@ -3,15 +3,16 @@
 //! Each holder writes an object of its own, and then lists the others. Of two who do that at once
 //! at least one sees the other, so it needs no conditional write. Ages are by the store's clock.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use object_store::path::Path as Key;
 use object_store::{ObjectStoreExt, PutPayload};
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use super::Location;
@@ -29,6 +30,29 @@ const LAPSES_AFTER_SECONDS: i64 = 600;
 pub struct Lease {
     own: Location,
     renewal: Option<JoinHandle<()>>,
+}
+
+/// When each lease of ours in one bucket was last written. It is by the wall clock, which goes on
+/// while the machine sleeps, and is compared at each change, since the process may have been stopped.
+#[derive(Default)]
+pub struct Renewals(Mutex<HashMap<Key, SystemTime>>);
+
+impl Renewals {
+    /// Counts a write that was sent at `asked` and answered at `now`. A lapse is for good.
+    fn note(&self, key: &Key, asked: SystemTime, now: SystemTime) {
+        let mut renewals = self.0.lock();
+        if !renewals.get(key).is_some_and(|last| has_lapsed(*last, now)) {
+            renewals.insert(key.clone(), asked);
+        }
+    }
+
+    pub fn are_current(&self, now: SystemTime) -> bool {
+        !self.0.lock().values().any(|last| has_lapsed(*last, now))
+    }
+}
+
+fn has_lapsed(renewed: SystemTime, now: SystemTime) -> bool {
+    now.duration_since(renewed).is_ok_and(|age| age > HELD_FOR)
 }
 
 pub fn is_lease(name: &str) -> bool {
@@ -55,6 +79,7 @@ impl Lease {
         );
         let (bucket, key) =
             (&directory.bucket, directory.key.clone().join(format!("{start}{kind}.{holder}")));
+        let asked = SystemTime::now();
         match bucket.ask(|| bucket.store.put(&key, PutPayload::from_static(b"\n"))) {
             // A restore must work with keys that may only read.
             Err(error)
@@ -65,6 +90,7 @@ impl Lease {
             }
             result => result?,
         };
+        bucket.renewals.note(&key, asked, asked);
         let own = Location { bucket: Arc::clone(bucket), key };
         let lease = Self { renewal: Some(RUNTIME.spawn(renew(own.clone()))), own };
 
@@ -99,23 +125,14 @@ impl Lease {
 }
 
 async fn renew(Location { bucket, key }: Location) {
-    // By the wall clock, which goes on while the machine sleeps.
-    let mut renewed = SystemTime::now();
     loop {
         tokio::time::sleep(RENEWAL).await;
-        let (asked, put) = (SystemTime::now(), put(&bucket.store, &key));
-        let is_renewed = matches!(tokio::time::timeout(RENEWAL, put).await, Ok(true));
-        if renewed.elapsed().is_ok_and(|age| age > HELD_FOR) {
-            bucket.has_lost_lease.store(true, Ordering::SeqCst);
-        }
-        if is_renewed {
-            renewed = asked;
+        let (asked, put) =
+            (SystemTime::now(), bucket.store.put(&key, PutPayload::from_static(b"\n")));
+        if let Ok(Ok(_)) = tokio::time::timeout(RENEWAL, put).await {
+            bucket.renewals.note(&key, asked, SystemTime::now());
         }
     }
-}
-
-async fn put(store: &impl object_store::ObjectStore, key: &Key) -> bool {
-    store.put(key, PutPayload::from_static(b"\n")).await.is_ok()
 }
 
 impl Drop for Lease {
@@ -123,7 +140,24 @@ impl Drop for Lease {
         if let (Some(renewal), Location { bucket, key }) = (self.renewal.take(), &self.own) {
             renewal.abort();
             let _ = RUNTIME.block_on(renewal);
+            bucket.renewals.0.lock().remove(key);
             let _ = bucket.ask(|| bucket.store.delete(key));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_lapses_without_its_renewal_having_run_and_does_not_come_back() {
+        let (renewals, key) = (Renewals::default(), Key::from("lease"));
+        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        renewals.note(&key, at(0), at(0));
+        renewals.note(&key, at(100), at(101));
+        assert!(renewals.are_current(at(280)) && !renewals.are_current(at(281)));
+        renewals.note(&key, at(279), at(282));
+        assert!(!renewals.are_current(at(283)));
     }
 }

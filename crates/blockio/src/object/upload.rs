@@ -17,7 +17,7 @@ use crate::ALIGNMENT;
 const MEBIBYTE: usize = 1 << 20;
 /// Every part but the last has one size, as some stores demand.
 const PART_BYTES_MIN: usize = 8 * MEBIBYTE;
-const PARTS_MAX: u64 = 10_000;
+
 /// Of all uploads together. A writer waits for room, which is how the balancer learns the speed.
 const IN_FLIGHT_MEBIBYTES: usize = 96;
 static IN_FLIGHT: Semaphore = Semaphore::const_new(IN_FLIGHT_MEBIBYTES);
@@ -40,12 +40,6 @@ enum State {
     Finished,
     /// A part is missing, so it must never be finished.
     Failed,
-}
-
-/// A few stores allow fewer than Amazon's.
-fn parts_max() -> u64 {
-    let set = std::env::var("PBACKUP_S3_PARTS_MAX").ok().and_then(|text| text.trim().parse().ok());
-    set.map_or(PARTS_MAX, |parts: u64| parts.clamp(2, PARTS_MAX))
 }
 
 impl Upload {
@@ -72,30 +66,34 @@ impl Upload {
 
     /// The most that it can grow to.
     pub fn bytes_max(&self) -> u64 {
-        self.part_bytes as u64 * parts_max()
+        self.part_bytes as u64 * self.location.bucket.parts_max
     }
 
     /// Before the first write, chooses parts that are large enough for `bytes`.
     pub fn expect(&mut self, bytes: u64) {
         if self.len() == 0 {
-            self.part_bytes = (bytes.div_ceil(parts_max()) as usize)
+            self.part_bytes = (bytes.div_ceil(self.location.bucket.parts_max) as usize)
                 .next_multiple_of(MEBIBYTE)
                 .max(PART_BYTES_MIN);
         }
     }
 
-    pub fn append(&mut self, bytes: &[u8], offset: u64) -> io::Result<()> {
+    pub fn append(&mut self, mut bytes: &[u8], offset: u64) -> io::Result<()> {
         if self.state != State::Open || offset != self.len() {
             return Err(Errno::ESPIPE.into());
         }
-        self.pending.extend_from_slice(bytes);
         // The last block is held back, since its padding may be cut off again.
-        while self.pending.len() >= self.part_bytes + ALIGNMENT {
-            let mut rest = Vec::with_capacity(self.pending.capacity());
-            rest.extend_from_slice(&self.pending[self.part_bytes..]);
-            self.pending.truncate(self.part_bytes);
-            let part = std::mem::replace(&mut self.pending, rest);
-            self.send(part).inspect_err(|_| self.state = State::Failed)?;
+        let full = self.part_bytes + ALIGNMENT;
+        while !bytes.is_empty() {
+            let (now, later) = bytes.split_at(bytes.len().min(full - self.pending.len()));
+            self.pending.extend_from_slice(now);
+            bytes = later;
+            if self.pending.len() == full {
+                let mut rest = Vec::with_capacity(full);
+                rest.extend(self.pending.drain(self.part_bytes..));
+                let part = std::mem::replace(&mut self.pending, rest);
+                self.send(part).inspect_err(|_| self.state = State::Failed)?;
+            }
         }
         Ok(())
     }
@@ -113,7 +111,7 @@ impl Upload {
             None => self.id.insert(bucket.ask(|| bucket.store.create_multipart(&key))?).clone(),
         };
         let index = self.sent.len() + self.sending.len();
-        if index as u64 == parts_max() {
+        if index as u64 == self.location.bucket.parts_max {
             return Err(Errno::EFBIG.into());
         }
         let weight = part.len().div_ceil(MEBIBYTE).min(IN_FLIGHT_MEBIBYTES) as u32;
@@ -166,6 +164,8 @@ impl Upload {
             .filter(|part| !part.is_empty())
             .try_for_each(|part| self.send(part))?;
         self.collect(|_| true)?;
+        // The last parts may have taken minutes.
+        bucket.require_leases()?;
         let completed =
             bucket.ask(|| bucket.store.complete_multipart(&key, &id, self.sent.clone()));
         // If only the answer was lost, the second try finds no upload any more.

@@ -65,26 +65,6 @@ pub enum CopyMethod {
 }
 
 impl Combine {
-    /// What a restore asks of it: a plain tree that is no backup.
-    pub(super) fn bare(writing: Writing, method: CopyMethod, jobs: Jobs, search: Search) -> Self {
-        Self {
-            backups: Vec::new(),
-            writing,
-            repo: Repo::default(),
-            copy: false,
-            copy_file_range: method == CopyMethod::CopyFileRange,
-            clone: method == CopyMethod::Clone,
-            link: false,
-            trust_inputs: false,
-            temp_dir: None,
-            dry_run: false,
-            debug: false,
-            no_manifest: true,
-            jobs,
-            search,
-        }
-    }
-
     /// The last one given.
     pub fn method(&self) -> CopyMethod {
         match self {

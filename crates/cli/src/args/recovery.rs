@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
-use postgres::checksum::Algorithm;
+
 use postgres::tablespace::Mapping;
 use postgres::{Lsn, Timeline};
 
-use super::{Combine, CopyMethod, Encryption, Jobs, Repo, Search, Syncing, Writing, values};
+use super::{CopyMethod, Jobs, Repo, Search, Syncing, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -183,41 +183,12 @@ impl Recovery {
 }
 
 impl Restore {
-    /// The part of it that moves the bytes.
-    pub fn as_combine(&self, mappings: Vec<Mapping>) -> Combine {
-        let method = match self {
+    /// The last one given.
+    pub fn method(&self) -> CopyMethod {
+        match self {
             Self { copy_file_range: true, .. } => CopyMethod::CopyFileRange,
             Self { clone: true, .. } => CopyMethod::Clone,
             _ => CopyMethod::Copy,
-        };
-        let writing = Writing::plain(self.output.clone(), mappings, self.syncing);
-        let mut combine = Combine::bare(writing, method, self.jobs.clone(), self.search.clone());
-        combine.dry_run = self.dry_run;
-        combine
-    }
-}
-
-impl Drill {
-    /// The part of it that moves the bytes, into `output`.
-    pub fn as_combine(&self, output: PathBuf, mappings: Vec<Mapping>) -> Combine {
-        let writing = Writing::plain(output, mappings, Syncing::NONE);
-        Combine::bare(writing, CopyMethod::CopyFileRange, self.jobs.clone(), self.search.clone())
-    }
-}
-
-impl Writing {
-    fn plain(output: PathBuf, mappings: Vec<Mapping>, syncing: Syncing) -> Self {
-        Self {
-            outputs: vec![output],
-            format: None,
-            compress: None,
-            gzip: false,
-            mappings,
-            copies: 1,
-            encryption: Encryption::default(),
-            writers: None,
-            manifest_checksums: Algorithm::None,
-            syncing,
         }
     }
 }

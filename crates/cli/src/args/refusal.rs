@@ -1,11 +1,14 @@
 //! Command lines that are not run.
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 
+use clap::CommandFactory;
 use clap::error::{ContextKind, ErrorKind};
+use console::Style;
 
-use crate::ui::{self, Status};
+use super::{Arguments, habits};
+use crate::ui::{self, Screens, Status};
 
 /// Flags that parse, but do not go together.
 #[derive(Debug, thiserror::Error)]
@@ -15,41 +18,35 @@ pub struct Usage(pub String);
 /// A mistake, or a request for help.
 pub struct Refusal(pub(super) clap::Error);
 
-/// Flags of pg_basebackup that we lack, and what to do instead.
-const STOCK_FLAGS: &[(&[&str], &str)] = &[
-    (&["-D", "--pgdata"], "the source is DIR, the output is -o: pbackup take DIR -o OUTPUT"),
-    (
-        &["-R", "--write-recovery-conf"],
-        "in the restored directory, create standby.signal and set primary_conninfo",
-    ),
-    (&["-t", "--target"], "pbackup writes where it runs; name the directories with -o"),
-    (&["--waldir"], "move pg_wal of the restored directory, and leave a link in its place"),
-    (
-        &["-S", "--slot", "-C", "--create-slot", "--no-slot"],
-        "pbackup always uses a temporary slot of its own; create a standby's slot with SQL",
-    ),
-    (
-        &["-s", "--status-interval"],
-        "pbackup reads WAL from files and sends no status; leave it out",
-    ),
-    (
-        &["-n", "--no-clean"],
-        "a failed backup is always removed, so that none is mistaken for whole",
-    ),
-    (&["--no-manifest"], "the manifest commits a backup; --manifest-checksums NONE makes it small"),
-    (&["--manifest-force-encode"], "names are encoded where they have to be; leave it out"),
-    (&["--no-estimate-size"], "the size comes with the list of files, at no cost; leave it out"),
-];
-
 impl Refusal {
-    pub fn show(self, words: &[OsString], out: &mut dyn Write, log: &mut dyn Write) -> Status {
+    pub fn show(
+        self,
+        words: &[OsString],
+        screens: Screens,
+        out: &mut dyn Write,
+        log: &mut dyn Write,
+    ) -> Status {
         if !self.0.use_stderr() {
-            return write!(out, "{}", self.0).map_or(Status::Failed, |()| Status::Done);
+            let help = self.0.render();
+            let help =
+                if screens.out.has_colour { help.ansi().to_string() } else { help.to_string() };
+            return match out.write_all(help.as_bytes()) {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Status::Failed,
+                _ => Status::Done,
+            };
         }
-        let text = self.stock_advice(words).unwrap_or_else(|| self.0.to_string());
-        let text = text.replace("try '-?'", "try '--help'");
-        let prefix = if text.starts_with("error") { "pbackup: " } else { "" };
-        let _ = writeln!(log, "{prefix}{}", ui::printable(text.trim_end()));
+        let text = self
+            .advice(words)
+            .map_or_else(|| self.0.to_string(), |advice| format!("error: {advice}"));
+        let text = ui::printable(text.replace("try '-?'", "try '--help'").trim_end());
+        let _ = match text.strip_prefix("error: ") {
+            Some(rest) => writeln!(
+                log,
+                "pbackup: {}{rest}",
+                screens.log.paint("error: ", Style::new().red().bold())
+            ),
+            None => writeln!(log, "{text}"),
+        };
         if words.iter().any(|word| word == "--json") {
             let message = text.split("\n\n").next().unwrap_or_default();
             let _ = writeln!(
@@ -66,9 +63,30 @@ impl Refusal {
         (self.0.kind() == ErrorKind::UnknownArgument).then(|| flag.to_string())
     }
 
-    fn stock_advice(&self, words: &[OsString]) -> Option<String> {
-        let flag = self.unknown_flag().filter(|_| words.iter().any(|word| word == "take"))?;
-        let (_, advice) = STOCK_FLAGS.iter().find(|(flags, _)| flags.contains(&flag.as_str()))?;
-        Some(format!("error: pbackup has no {flag}; {advice}"))
+    /// For the mistakes that clap can name, but not explain.
+    fn advice(&self, words: &[OsString]) -> Option<String> {
+        let definition = Arguments::command();
+        let command = words.iter().skip(1).find_map(|word| definition.find_subcommand(word));
+        let command = command.map_or("", |command| command.get_name());
+        let writes = ["take", "restore", "combine"].contains(&command);
+        let context = |kind| self.0.get(kind).map(ToString::to_string).unwrap_or_default();
+        let argument = context(ContextKind::InvalidArg);
+        match self.0.kind() {
+            ErrorKind::InvalidSubcommand => habits::command(&context(ContextKind::InvalidSubcommand)),
+            ErrorKind::UnknownArgument if argument.starts_with('-') => habits::flag(command, &argument),
+            ErrorKind::UnknownArgument if writes => {
+                Some(format!("{argument:?} is one argument too many; put -o before each directory to write, and quotes around a value with spaces"))
+            }
+            ErrorKind::UnknownArgument if ["list", "check"].contains(&command) => {
+                Some(format!("unexpected argument; name the repository with --repo {argument}"))
+            }
+            ErrorKind::MissingRequiredArgument if command == "take" && argument.contains("<DIR>") => {
+                Some("name the data directory, as in `pbackup take $PGDATA -o DIR` (is PGDATA set?), or a remote server with -h".into())
+            }
+            ErrorKind::MissingRequiredArgument if command == "expire" => {
+                Some("say what to keep with --keep-full N or --keep-within 14d, or name the backups to remove; -n shows what would go".into())
+            }
+            _ => None,
+        }
     }
 }

@@ -22,6 +22,14 @@ pub struct Repo {
     pub without: Vec<PathBuf>,
 }
 
+impl Repo {
+    /// PBACKUP_REPO may be set for good, so unlike --repo it gives way to a path.
+    pub fn is_on_command_line(&self) -> bool {
+        !self.repo.is_empty()
+            && std::env::var_os("PBACKUP_REPO").is_none_or(|path| self.repo != [path])
+    }
+}
+
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
@@ -51,7 +59,7 @@ pub struct List {
 #[command(after_help = "\
 Examples:
   pbackup check --repo /mnt/a/pg --max-age 26h
-  pbackup check --repo /mnt/a/pg -d postgres      # also tries the server's archive_command")]
+  pbackup check --repo /mnt/a/pg -d postgres    # also tries archive_command")]
 pub struct Check {
     #[command(flatten)]
     pub repo: Repo,
@@ -115,7 +123,10 @@ pub struct WalPush {
 Examples:
   restore_command = 'pbackup wal-get --repo /mnt/a/pg %f %p'
 
-Exit status: 0 done; 1 not in the archive; 126 any failure, which stops recovery instead of ending it.")]
+Exit status:
+  0    done
+  1    not in the archive
+  126  any failure, which stops recovery instead of ending it")]
 pub struct WalGet {
     /// The name of the file, which is %f
     pub name: FileName,

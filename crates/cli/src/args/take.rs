@@ -97,6 +97,11 @@ pub struct Connect {
 }
 
 impl Connect {
+    /// Whether the command line names a server.
+    pub fn is_given(&self) -> bool {
+        [&self.dbname, &self.host, &self.port, &self.username].iter().any(|flag| flag.is_some())
+    }
+
     pub fn options(&self) -> Options {
         let Self { dbname, host, port, username: user, .. } = self.clone();
         Options { dbname, host, port, user }

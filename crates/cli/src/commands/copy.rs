@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use blockio::in_parallel;
 use postgres::wal::FileName;
 use serde_json::json;
-use store::repository::{Copier, Held, Purpose, RepositoryError, StoredWal};
+use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
 use crate::args::{Copy, Repo, Usage};
@@ -112,9 +112,10 @@ fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>
 fn named(copy: &Copy, from: &Locked) -> Result<Vec<usize>> {
     match &copy.backups[..] {
         [] => Ok((0..from.inventory.backups.len()).collect()),
-        names => {
-            Ok(names.iter().map(|name| from.inventory.select(name)).collect::<Result<_, _>>()?)
-        }
+        names => Ok(names
+            .iter()
+            .map(|name| from.inventory.select(Selector::parse(name)))
+            .collect::<Result<_, _>>()?),
     }
 }
 
@@ -164,12 +165,12 @@ impl<'a> Copied<'a> {
         let has_failed = |id: &BackupId| {
             planned.iter().any(|other| other.id() == id) && !self.backups.contains(&id)
         };
-        let result = if held.record.recipients.is_empty() && copier.to.is_encrypted()? {
-            Err(Left::Unencrypted)
-        } else if parent.is_some_and(has_failed) {
-            Err(Left::Damaged("its parent was not".into()))
-        } else {
-            sort(copier, copier.backup(held))?
+        // The child of an unencrypted backup is counted as that too, and not as damage.
+        let result = match parent.is_some_and(has_failed) {
+            true if held.record.is_encrypted() || !copier.to.is_encrypted()? => {
+                Err(Left::Damaged("its parent was not".into()))
+            }
+            _ => sort(copier, copier.backup(held))?,
         };
         match result {
             Ok(()) => {
@@ -191,11 +192,11 @@ impl<'a> Copied<'a> {
             units::count(self.wal_files, "WAL file"),
         );
         let text = format!(
-            "{verb} {backups} and {files} ({}) to {}.\n",
+            "{verb} {backups} and {files} ({}) to {}.",
             units::bytes(self.bytes),
             units::path(&copy.to[0])
         );
-        let mut report = Report { text, is_answer: copy.dry_run, ..Report::default() };
+        let mut report = Report::saying(text).answering_if(copy.dry_run);
         self.backups.iter().for_each(|id| report.row("backup", id.as_str()));
         if !copy.dry_run {
             report.time(self.bytes, began.elapsed().as_secs_f64());
@@ -204,7 +205,7 @@ impl<'a> Copied<'a> {
             context.console.warn(format!("the target is encrypted, so {} of the backups and WAL files, which are not, stay out", self.unencrypted));
         }
         context.console.list_problems(self.problems, "", &mut report);
-        report.extend(json!({"dry_run": copy.dry_run, "backups": self.backups, "wal_files": self.wal_files, "bytes": self.bytes}));
+        report.extend(json!({"dry_run": copy.dry_run, "copied": self.backups, "wal_files": self.wal_files, "stored_bytes": self.bytes}));
         report
     }
 }

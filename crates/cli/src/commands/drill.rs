@@ -3,6 +3,7 @@
 mod examination;
 mod server;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Instant;
 
@@ -14,10 +15,9 @@ use store::{Backup, Cluster, SourceKind};
 use tempfile::TempDir;
 
 use self::server::{Installation, Server};
-use super::combine::{self, Edits};
-use super::restore::{self, Edited};
-use crate::args::Drill;
+use crate::args::{CopyMethod, Drill, Syncing, Writing};
 use crate::context::Context;
+use crate::rebuild::{self, Edited, Edits, Request, tablespaces};
 use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
@@ -44,28 +44,27 @@ const SETTINGS: [(&str, &str); 16] = [
 
 pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    let mut inputs =
-        Inputs::find(std::slice::from_ref(&drill.backup), &drill.repo, &drill.search, context)?;
-    inputs.prefer_current(&drill.backup)?;
+    let inputs = Inputs::current(&drill.backup, &drill.repo, &drill.search, context)?;
     let temp_dir = drill.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
     let scratch = private_directory(&temp_dir)?;
     let (root, disk) = (context.disk.canonicalize(scratch.path())?, &context.disk);
-    let mut combine = drill.as_combine(root.join("data"), Vec::new());
-    combine.temp_dir = Some(temp_dir);
-    let chain = combine::open(&inputs, &combine, context)?;
+    let writing = Writing::plain(root.join("data"), Syncing::NONE);
+    let mut request =
+        Request::bare(writing, CopyMethod::CopyFileRange, Some(temp_dir), drill.jobs.count());
+    let chain = rebuild::open(&inputs, &request, context)?;
     let backup = chain.newest();
     let installation = backup
         .cluster()
         .map(|cluster| Installation::find(drill.bindir.as_deref(), cluster.major))
         .transpose()?;
-    combine.writing.mappings = restore::below(&root.join("tablespaces"), backup)?;
+    request.writing.mappings = tablespaces::below(&root.join("tablespaces"), backup)?;
     if let Some(location) = backup.created_tablespaces()?.first() {
         anyhow::bail!(
             "recovery of this backup would write into the source's tablespace {location:?}, so it cannot be drilled; take a new one"
         );
     }
     let edits = backup.cluster().map(|cluster| edits(backup, cluster)).unwrap_or_default();
-    let restored = combine::write(&chain, &inputs, &combine, edits, context, began)?;
+    let restored = rebuild::write(&chain, &inputs, &request, edits, context, began)?;
     let restore_seconds = began.elapsed().as_secs_f64();
 
     let id = backup.record().map(|record| &record.id);
@@ -98,8 +97,8 @@ pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
     disk.remove_tree(&root)?;
     let what = id.map_or(units::path(backup.path()), ToString::to_string);
     let verdict = if report.failure.is_some() { "failed" } else { "passed" };
-    report.text.insert_str(0, &format!("The drill of {what} {verdict}.\n"));
-    report.extend(json!({"seconds": began.elapsed().as_secs_f64()}));
+    report.headline(format!("The drill of {what} {verdict}."));
+
     Ok(report)
 }
 
@@ -152,22 +151,9 @@ fn fetch_wal(backup: &Backup, inputs: &Inputs, directory: &Path, context: &Conte
             .create(&directory.join(name.as_str()), backup.origin().permissions.file())?;
         anyhow::Ok(file.write_all(&content, 0)?)
     };
-    for range in &facts.wal_ranges {
-        // The segment of a switch is whole only on the later timeline.
-        let is_own = |number: &_| {
-            facts.wal_ranges.iter().all(|later| {
-                later.timeline <= range.timeline || size.segment_of(later.start) > *number
-            })
-        };
-        for number in size.segments(range.start, range.end).filter(is_own) {
-            fetch(FileName::of_segment(
-                postgres::wal::Segment { timeline: range.timeline, number },
-                size,
-            ))?;
-        }
-        if range.timeline != facts.timeline {
-            fetch(FileName::of_history(range.timeline))?;
-        }
-    }
-    Ok(())
+    let segments = facts.needed_segments(size).map(|segment| FileName::of_segment(segment, size));
+    let later = facts.wal_ranges.iter().filter(|range| range.timeline != facts.timeline);
+    let names: BTreeSet<_> =
+        segments.chain(later.map(|range| FileName::of_history(range.timeline))).collect();
+    names.into_iter().try_for_each(fetch)
 }

@@ -60,16 +60,18 @@ pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
 
     let bytes =
         removed.iter().fold(wal_bytes, |sum, held| sum.saturating_add(held.record.stored_bytes()));
-    let kept = inventory.backups.len() - removed.len();
+    let kept =
+        inventory.backups.iter().enumerate().filter(|(index, _)| !expiry.backups.contains(index));
+    let kept: Vec<_> = kept.map(|(_, held)| held.id()).collect();
     let text = format!(
-        "{} {} and {} ({}), which leaves {}.\n",
+        "{} {} and {} ({}), which leaves {}.",
         if expire.dry_run { "Would remove" } else { "Removed" },
         units::count(removed.len() as u64, "backup"),
         units::count(wal_files, "WAL file"),
         units::bytes(bytes),
-        units::count(kept as u64, "backup"),
+        units::count(kept.len() as u64, "backup"),
     );
-    let mut report = Report { text, is_answer: expire.dry_run, ..Report::default() };
+    let mut report = Report::saying(text).answering_if(expire.dry_run);
     for held in removed.iter().rev() {
         report.row(if held.is_full() { "full" } else { "incr" }, held.id().as_str());
     }
@@ -80,7 +82,7 @@ pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
         "debris": expiry.debris,
         "kept": kept,
         "wal_files": wal_files,
-        "bytes": bytes,
+        "stored_bytes": bytes,
     }));
     Ok(report)
 }

@@ -14,7 +14,7 @@ pub fn run(info: &Info, context: &Context) -> Result<Report> {
         Inputs::find(std::slice::from_ref(&info.backup), &info.repo, &info.search, context)?;
     let opener = inputs.opener(Access::Plan, context);
     let overview = opener.overview(&inputs.paths[0])?;
-    let mut report = Report { is_answer: true, ..Report::default() };
+    let mut report = Report::default().answering_if(true);
     // Our record says it all, even when volumes are lost. Without one, the backup has to be opened.
     match &overview.record {
         Some(record) => describe_ours(record, &overview, &mut report, context),
@@ -29,7 +29,7 @@ pub fn run(info: &Info, context: &Context) -> Result<Report> {
 fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, context: &Context) {
     let origin = &record.origin;
     let kind = if origin.parent.is_some() { "Incremental" } else { "Full" };
-    report.text = format!("{kind} backup {}\n", record.id);
+    report.say(format!("{kind} backup {}", record.id));
     report.row("label", format!("{:?}", origin.label));
     if let Some((started, finished)) = origin.started.zip(origin.finished) {
         let seconds = finished.duration_since(started).as_secs_f64().max(0.0);
@@ -59,7 +59,7 @@ fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, cont
 fn describe_stock(backup: &Backup, report: &mut Report) {
     let (origin, cluster) = (backup.origin(), backup.cluster());
     let kind = if backup.is_incremental() { "Incremental" } else { "Full" };
-    report.text = format!("{kind} backup by PostgreSQL's own tools\n");
+    report.say(format!("{kind} backup by PostgreSQL's own tools"));
     report.row("label", format!("{:?}", origin.label));
     if let Some(time) = cluster.and_then(|cluster| cluster.label.as_ref()?.start_time()) {
         report.row("taken", time);

@@ -1,7 +1,7 @@
 //! `pbackup init`: a new repository, or more members for one.
 
 use anyhow::Result;
-use serde_json::json;
+
 use store::repository::Repository;
 
 use crate::args::Init;
@@ -19,15 +19,15 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
         context.console.step("copying the WAL to the new members");
         repository.archive().spread(&context.stop)?;
     }
-    let mut report = Report { text: "The repository is ready.\n".into(), ..Report::default() };
+    let mut report = Report::saying("The repository is ready.");
     report.members(&repository);
     if init.add_to.is_empty() {
         let flags: String =
             repository.present().map(|member| format!("--repo {} ", units::path(member))).collect();
-        report.text += &format!(
-            "To archive WAL there, set archive_mode = on and\n  archive_command = 'pbackup wal-push {flags}%p'\n"
-        );
+        // The server's PATH seldom has the place where cargo installs.
+        let program = std::env::current_exe().map_or("pbackup".into(), |path| units::path(&path));
+        report.say("To archive WAL there, set archive_mode = on and");
+        report.cells([format!("  archive_command = '{program} wal-push {flags}%p'")]);
     }
-    report.extend(json!({"id": repository.id()}));
     Ok(report)
 }

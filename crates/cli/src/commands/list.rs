@@ -1,12 +1,10 @@
 //! `pbackup list`: a repository's chains, and the times that they can be recovered to.
 
-use std::fmt::Write;
-
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use postgres::Timeline;
 use serde_json::{Value, json};
-use store::repository::{Coverage, Held, Inventory, Reach};
+use store::repository::{Coverage, Held, Inventory, Reach, Source};
 
 use crate::args::List;
 use crate::context::Context;
@@ -27,22 +25,23 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
     let (inventory, source) = (repository.inventory()?, repository.source()?);
     let coverage = repository.coverage(&inventory)?;
     let what = source.as_ref().map_or("no source yet".into(), ToString::to_string);
-    let mut report =
-        Report { text: format!("Repository for {what}\n"), is_answer: true, ..Report::default() };
+    let mut report = Report::saying(format!("Repository for {what}")).answering_if(true);
     report.members(&repository);
     let segments = coverage.as_ref().map_or(0, Coverage::segment_count);
     if coverage.is_some() {
         report.row("WAL", units::count(segments as u64, "segment"));
     }
-    report.text += &tree(&inventory);
+    report.say("");
+    tree(&inventory, &mut report);
     for other in &inventory.unfinished {
         let state =
             other.doubt.as_ref().map_or("incomplete".into(), |why| format!("state unknown: {why}"));
-        let _ = writeln!(report.text, "{}  ({state})", other.id);
+        report.say(format!("{}  ({state})", other.id));
     }
     let windows = coverage.as_ref().map_or(Vec::new(), |coverage| windows(&inventory, coverage));
     if !windows.is_empty() {
-        report.text += "\nCan be restored to any time\n";
+        report.say("");
+        report.say("Can be restored to any time");
     }
     for Window { timeline, from, to, reach } in &windows {
         // Rounded inwards, so that what is shown can be typed as a target.
@@ -53,16 +52,14 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
             .as_ref()
             .filter(|_| reach.is_gap)
             .map(|coverage| format!(", where {} is missing", coverage.name(reach.missing)));
-        let _ = writeln!(
-            report.text,
-            "  on timeline {timeline} from {from} to {}{}",
-            units::time(*to),
-            gap.unwrap_or_default()
-        );
+        report.cells([
+            format!("  on timeline {timeline}"),
+            format!("from {from}"),
+            format!("to {}{}", units::time(*to), gap.unwrap_or_default()),
+        ]);
     }
     report.extend(json!({
-        "id": repository.id(),
-        "source": source,
+        "source": source.map(source_as_json),
         "wal_segments": segments,
         "backups": inventory.backups.iter().map(|held| as_json(held, &inventory)).collect::<Vec<_>>(),
         "unfinished": inventory.unfinished.iter().map(|other| json!({"id": other.id, "doubt": other.doubt})).collect::<Vec<_>>(),
@@ -74,10 +71,10 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
 }
 
 /// A line of descent stays in one column, so that a month of nightly backups fits the screen.
-fn tree(inventory: &Inventory) -> String {
+fn tree(inventory: &Inventory, report: &mut Report) {
     let backups = &inventory.backups;
     if backups.is_empty() {
-        return "\nIt has no backup yet.\n".into();
+        return report.say("It has no backup yet.");
     }
     let mut children = vec![Vec::new(); backups.len()];
     for (index, held) in backups.iter().enumerate() {
@@ -100,8 +97,13 @@ fn tree(inventory: &Inventory) -> String {
         }
     }
     let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(200);
-    let mut text =
-        format!("\n{:width$}  kind  {:23}  {:>9}  timeline\n", "backup", "finished", "stored");
+    let mut line = |[name, kind, finished, stored, timeline]: [&str; 5], note: Option<String>| {
+        let cells =
+            [format!("{name:width$} "), format!("{kind}  {finished:19}  {stored:>8}  {timeline}")];
+        let words = note.iter().flat_map(|note| note.split(' ')).map(String::from);
+        report.cells(cells.into_iter().chain(words));
+    };
+    line(["backup", "kind", "finished (UTC)", "stored", "timeline"], None);
     for (name, held) in rows {
         let kind = if held.is_full() { "full" } else { "incr" };
         let timeline = held.cluster().map(|facts| facts.timeline.to_string()).unwrap_or_default();
@@ -109,17 +111,10 @@ fn tree(inventory: &Inventory) -> String {
             .cluster()
             .filter(|facts| facts.damaged_pages > 0)
             .map(|_| "has damaged pages".to_owned());
-        let note =
-            held.problem.clone().or(damage).map(|note| format!("  ({note})")).unwrap_or_default();
-        let (finished, stored) =
-            (units::time(held.finished()), units::bytes(held.record.stored_bytes()));
-        let _ = writeln!(
-            text,
-            "{}",
-            format!("{name:width$}  {kind}  {finished}  {stored:>9}  {timeline}{note}").trim_end()
-        );
+        let note = held.problem.clone().or(damage).map(|note| format!(" ({note})"));
+        let finished = held.finished().strftime("%Y-%m-%d %H:%M:%S").to_string();
+        line([&name, kind, &finished, &units::bytes(held.record.stored_bytes()), &timeline], note);
     }
-    text
 }
 
 fn windows(inventory: &Inventory, coverage: &Coverage) -> Vec<Window> {
@@ -143,6 +138,15 @@ fn windows(inventory: &Inventory, coverage: &Coverage) -> Vec<Window> {
     windows.retain(|window| window.from < window.to);
     windows.sort_by_key(|window| (window.timeline, window.from));
     windows
+}
+
+fn source_as_json(source: Source) -> Value {
+    match source {
+        Source::Cluster { system_identifier, .. } => {
+            json!({"kind": "cluster", "system_identifier": system_identifier})
+        }
+        Source::Directory(place) => json!({"kind": "directory", "path": place.0.to_string_lossy()}),
+    }
 }
 
 fn as_json(held: &Held, inventory: &Inventory) -> Value {

@@ -80,10 +80,8 @@ pub fn run(prefetch: &Prefetch, context: &Context) -> Result<Report> {
             std::thread::sleep(POLL_INTERVAL);
         }
     }
-    let mut report = Report {
-        text: format!("Followed {} of WAL.\n", units::count(records, "record")),
-        ..Report::default()
-    };
+    let mut report =
+        Report::saying(format!("Followed {} of WAL.", units::count(records, "record")));
     report.row(
         "blocks",
         format!("{} requested, {} needed no read", blocks.requested, blocks.skipped),

@@ -2,8 +2,6 @@
 
 mod trial;
 
-use std::fmt::Write;
-
 use anyhow::Result;
 use serde_json::json;
 
@@ -128,20 +126,20 @@ fn advice(all: &[Measured], together: Option<&Together>) -> Vec<String> {
 fn report(all: &[Measured], together: Option<&Together>) -> Report {
     let paths: Vec<_> = all.iter().map(|one| units::path(&one.mount.path)).collect();
     let width = paths.iter().map(|path| path.chars().count()).max().unwrap_or(0).clamp(16, 200);
-    let mut text = format!("{:width$}", "MiB/s by writers");
-    WRITERS.iter().for_each(|writers| text += &format!(" {writers:>7}"));
+    let mut report = Report::default().answering_if(true);
+    let heads = WRITERS.map(|writers| format!("{writers:>7}"));
+    report.cells([format!("{:width$}", "MiB/s by writers"), heads.join(" ")]);
     for (one, path) in all.iter().zip(&paths) {
-        let _ = write!(text, "\n{path:width$}");
-        one.speeds
-            .iter()
-            .for_each(|speed| text += &format!(" {:>7.1}", speed / f64::from(1 << 20)));
+        let speeds = one.speeds.map(|speed| format!("{:>7.1}", speed / f64::from(1 << 20)));
+        report.cells([format!("{path:width$}"), speeds.join(" ")]);
     }
+    report.say("");
     if let Some(Together { even, by_speed, .. }) = together {
         let [even, by_speed] = [*even, *by_speed].map(units::speed);
-        let _ = write!(text, "\n\nTogether: {even} split evenly, {by_speed} split by speed");
+        report.say(format!("Together: {even} split evenly, {by_speed} split by speed"));
     }
     let advice = advice(all, together);
-    let _ = writeln!(text, "\n\n{}", advice.join("\n"));
+    advice.iter().for_each(|advice| report.say(advice));
 
     let mounts = all.iter().map(|one| {
         let trials = WRITERS
@@ -155,14 +153,14 @@ fn report(all: &[Measured], together: Option<&Together>) -> Report {
             "bytes_per_second": one.best().1 as u64,
         })
     });
-    let mut report = Report { text, is_answer: true, ..Report::default() };
+
     report.extend(json!({
         "mounts": mounts.collect::<Vec<_>>(),
         "together": together.map(|together| json!({
             "even_bytes_per_second": together.even as u64,
             "by_speed_bytes_per_second": together.by_speed as u64,
         })),
-        "advice": advice,
+        "findings": advice,
     }));
     report
 }

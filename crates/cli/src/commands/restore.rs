@@ -5,21 +5,21 @@
 
 mod course;
 mod delta;
+mod inherited;
 mod settings;
 mod tablespaces;
 
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use serde_json::json;
 use store::repository::Purpose;
 
 use self::course::Course;
-pub use self::settings::{Edited, Recipe};
-pub use self::tablespaces::below;
-use super::combine::{self, Edits};
-use crate::args::{Recovery, Restore, Usage};
+use self::settings::Recipe;
+use crate::args::{Restore, Usage, Writing};
 use crate::context::Context;
+use crate::rebuild::{self, Edits, Request};
 use crate::repo::{self, Inputs, Locked};
 use crate::ui::{Report, units};
 
@@ -29,13 +29,15 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
         bail!(Usage("a server cannot run on S3; give a directory with -o".into()));
     }
     let (inputs, course) = choose(restore, context)?;
-    let mut combine = restore.as_combine(Vec::new());
-    combine.temp_dir.clone_from(&restore.temp_dir);
-    let chain = combine::open(&inputs, &combine, context)?;
+    let writing = Writing::plain(restore.output.clone(), restore.syncing);
+    let request =
+        Request::bare(writing, restore.method(), restore.temp_dir.clone(), restore.jobs.count());
+    let mut request = Request { dry_run: restore.dry_run, ..request };
+    let chain = rebuild::open(&inputs, &request, context)?;
     let repository = inputs.locked.as_ref().map(|locked| &locked.repository);
     let (mut edits, mut rows) = (Edits::default(), Report::default());
     if chain.newest().cluster().is_some() {
-        combine.writing.mappings = tablespaces::mappings(restore, &chain, course.as_ref())?;
+        request.writing.mappings = tablespaces::mappings(restore, &chain, course.as_ref())?;
         let recipe =
             Recipe::new(recovery, chain.newest(), course.as_ref(), repository, &context.keys)?;
         edits = recipe.edits(chain.newest(), context)?;
@@ -53,28 +55,37 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     }
     edits.is_delta =
         restore.delta && delta::applies(&restore.output, chain.newest(), repository, context)?;
-    edits.cleared =
-        tablespaces::to_clear(restore, edits.is_delta, chain.newest(), course.as_ref(), context)?;
+    edits.cleared = tablespaces::to_clear(
+        restore,
+        &request.writing.mappings,
+        edits.is_delta,
+        chain.newest(),
+        course.as_ref(),
+        context,
+    )?;
 
-    let mut report = combine::write(&chain, &inputs, &combine, edits, context, began)?;
+    let mut report = rebuild::write(&chain, &inputs, &request, edits, context, began).map_err(|error| {
+        match error.downcast_ref() {
+            Some(store::Error::OutputNotEmpty(path)) if !restore.delta => anyhow!(
+                "the output {path:?} is not empty; give a new or empty directory, or --delta to overwrite an old copy in place"
+            ),
+            _ => error,
+        }
+    })?;
     let verb = if restore.dry_run { "Would restore" } else { "Restored" };
     let id = chain.newest().record().map(|record| &record.id);
     let what = id.map_or(units::path(chain.newest().path()), ToString::to_string);
-    let heading = format!("{verb} {what} into {}.", units::path(&restore.output));
-    report.text.replace_range(..report.text.find('\n').unwrap_or(0), &heading);
-    report.text += &rows.text;
-    report.json.extend(rows.json);
+    report.headline(format!("{verb} {what} into {}.", units::path(&restore.output)));
+    report.append(rows);
     report.extend(json!({"id": id, "delta": restore.delta}));
     Ok(report)
 }
 
 /// The backup, and with a repository of a cluster, the way that recovery will take.
 fn choose(restore: &Restore, context: &Context) -> Result<(Inputs, Option<Course>)> {
-    let (name, recovery): (_, &Recovery) = (&restore.backup, &restore.recovery);
+    let (name, recovery) = (&restore.backup, &restore.recovery);
     if restore.repo.repo.is_empty() || repo::is_path(name) {
-        let is_ambient =
-            std::env::var_os("PBACKUP_REPO").is_some_and(|path| restore.repo.repo == [path]);
-        if !restore.repo.repo.is_empty() && !is_ambient {
+        if restore.repo.is_on_command_line() {
             bail!(Usage(format!(
                 "with --repo, name the backup by its id or as latest, not by the path {name:?}"
             )));
@@ -89,10 +100,11 @@ fn choose(restore: &Restore, context: &Context) -> Result<(Inputs, Option<Course
     locked.repository.require_all()?;
     let (index, course) = match locked.repository.coverage(&locked.inventory)? {
         Some(coverage) => {
-            let (index, course) = course::plan(name, recovery, &locked, &coverage, context)?;
+            let (index, course) =
+                course::plan(repo::selector(name), recovery, &locked, &coverage, context)?;
             (index, Some(course))
         }
-        None => (locked.choose(name, context)?, None),
+        None => (locked.choose(name, |_| true, context)?, None),
     };
     let path = locked.inventory.backups[index].path().to_owned();
     Ok((Inputs::chosen(path, &restore.search, locked), course))

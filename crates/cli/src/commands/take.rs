@@ -12,6 +12,7 @@ use postgres::checksum::Checksum;
 use postgres::manifest::Manifest;
 use postgres::tablespace::Tablespace;
 use serde_json::json;
+
 use store::sink::{Contents, Sink, Stored};
 use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, repository};
 
@@ -20,7 +21,7 @@ use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Pipeline, Setup};
-use crate::repo::Locked;
+use crate::repo::{self, Locked};
 use crate::source::{Choice, Outcome, Parent, Reader, Remote, Source};
 use crate::ui::Report;
 
@@ -41,6 +42,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let (began, is_for_repository) = (Instant::now(), placing::is_for_repository(take)?);
     if !is_for_repository {
         Output::validate(&take.writing, Format::Striped, context)?;
+        repo::require_paths(take.incremental.as_slice(), context)?;
     }
     let settle = |source: &repository::Source, root: Option<&Path>| {
         let id = BackupId::generate();
@@ -190,7 +192,7 @@ impl Taking<'_> {
                 }),
                 alarms,
             };
-            context.console.step("making the backup durable");
+            context.console.phase("making the backup durable");
             anyhow::Ok((
                 sink.commit(Contents { entries, origin, state_id: None })?,
                 choice,
@@ -244,8 +246,7 @@ fn activity(record: &Record, take: &Take, limit: Option<&RateLimit>) -> Activity
 
 fn report(record: &Record, choice: Option<Choice>, began: Instant) -> Report {
     let kind = if choice.is_some() { "Incremental" } else { "Full" };
-    let mut report =
-        Report { text: format!("{kind} backup {} is complete.\n", record.id), ..Report::default() };
+    let mut report = Report::saying(format!("{kind} backup {} is complete.", record.id));
     report.origin(&record.origin);
     if let Some(choice) = &choice {
         report.row("", format!("because {}", choice.reason));

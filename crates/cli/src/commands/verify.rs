@@ -11,9 +11,9 @@ use blockio::in_parallel;
 use serde_json::{Value, json};
 use store::{Access, Area, Backup, Chain, Record, Restorable, SAVED_CONFIG};
 
-use super::damage::{self, Losses};
 use crate::args::Verify;
 use crate::context::Context;
+use crate::damage::{self, Losses};
 use crate::repo::Inputs;
 use crate::ui::{Progress, Report, units};
 
@@ -134,8 +134,11 @@ impl Findings {
         let (path, defects) = (backup.path(), backup.defects());
         let bytes = backup.record().map_or(0, Record::stored_bytes);
         let verdict = if defects.is_empty() { "is as it was written" } else { "is damaged" };
-        self.report.text +=
-            &format!("{} {verdict} ({}, not decrypted).\n", units::path(path), units::bytes(bytes));
+        self.report.say(format!(
+            "{} {verdict} ({}, not decrypted).",
+            units::path(path),
+            units::bytes(bytes)
+        ));
         if backup.is_incremental() && !self.has_archive {
             context.console.warn(format!(
                 "without --identity, the ancestors of {path:?} are checked only if they are named"
@@ -167,7 +170,7 @@ impl Findings {
             lost => format!("is damaged: {} cannot be restored", units::count(lost, "file")),
         };
         let size = format!("{} in {}", units::bytes(bytes), units::count(count, "file"));
-        self.report.text += &format!("{} {verdict} ({size}).\n", units::path(path));
+        self.report.say(format!("{} {verdict} ({size}).", units::path(path)));
         if backup.unverified_bytes() > 0 {
             context.console.warn(format!(
                 "{} of {path:?} could be read but not verified, having no checksum (pg_basebackup gives WAL none)",
@@ -197,9 +200,7 @@ impl Findings {
             [] => None,
             [only] if self.backups.is_empty() => Some(only.clone()),
             problems => {
-                problems
-                    .iter()
-                    .for_each(|problem| context.console.line(&format!("problem: {problem}")));
+                problems.iter().for_each(|problem| context.console.problem(problem));
                 let outlook = if self.is_restorable {
                     "the backup can still be restored, so make a whole one with `pbackup combine` or take a new one"
                 } else {
@@ -213,7 +214,7 @@ impl Findings {
         }
         let (backups, problems) = (self.backups, self.problems);
         self.report.extend(
-            json!({"backups": backups, "problems": problems, "restorable": self.is_restorable}),
+            json!({"backups": backups, "bytes": self.bytes, "problems": problems, "restorable": self.is_restorable}),
         );
         self.report
     }

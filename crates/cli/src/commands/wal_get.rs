@@ -1,17 +1,15 @@
 //! `pbackup wal-get`: one file for a recovering server, and the next ones in the background.
 
-mod spool;
-
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use blockio::{Durability, Mode, StagedFile};
 use serde_json::json;
 
-pub use self::spool::Spool;
 use crate::args::WalGet;
 use crate::context::Context;
 use crate::repo;
+use crate::spool::{self, Spool};
 use crate::ui::Report;
 
 /// Whether it is one of the two names under which a server asks for a file.
@@ -41,11 +39,9 @@ pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
             if is_for_server {
                 spool.remove();
             }
-            return Ok(Report {
-                failure: Some(format!("{name} is not in the archive")),
-                is_routine: true,
-                ..Report::default()
-            });
+            let mut report = Report::failed(format!("{name} is not in the archive"));
+            report.is_routine = true;
+            return Ok(report);
         };
         // The server syncs what it keeps.
         let staged = StagedFile::with_content(

@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use blockio::{Buffer, Mode, RateLimit, Stopped};
+use blockio::{Buffer, RateLimit, Stopped};
 use parking_lot::{Mutex, MutexGuard};
 use store::sink::{Lane, Piece};
-use store::{Area, Attributes, Entry, FrameNumber, Kind, PIECE_BYTES};
+use store::{Area, Entry, FrameNumber, Kind, PIECE_BYTES, Permissions};
 
 use super::countdown::Countdown;
 use super::transfer::Transfer;
 use super::worker::{Batch, Work};
-use super::{Content, Job, Pipeline};
+use super::{Content, Job, Pipeline, made_up};
 
 /// Small files share a frame, so that they compress well and the queue is not the cost.
 const BATCH_BYTES_MAX: u64 = PIECE_BYTES as u64 / 2;
@@ -166,8 +166,8 @@ impl Content for Inbox {
 }
 
 fn hash_pack<'a>((path, bytes): (PathBuf, Vec<u8>)) -> Job<'a> {
-    let modified = jiff::Timestamp::now().as_second();
-    let (user, group) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-    let attributes = Attributes { mode: Mode(0o600), user, group, modified, nanoseconds: 0 };
-    Job::bytes(Entry { area: Area::Meta, path, kind: Kind::file(0), attributes }, bytes)
+    Job::bytes(
+        Entry { area: Area::Meta, ..made_up(path, Kind::file(0), Permissions::Owner) },
+        bytes,
+    )
 }

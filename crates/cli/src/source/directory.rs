@@ -15,5 +15,5 @@ pub fn read<'a>(
     let mut feeder = pipeline.feeder();
     selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline, &mut feeder)?;
     feeder.settle()?;
-    Ok(Outcome { cluster: None, choice: selection.choice(), alarms: reader.alarms(), sent: None })
+    Ok(reader.outcome(None, &selection))
 }

@@ -18,7 +18,7 @@ use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
 use crate::context::Context;
-use crate::output;
+
 use crate::pipeline::Pipeline;
 
 pub fn read<'a>(
@@ -38,7 +38,8 @@ pub fn read<'a>(
         let selection = Selection::with_server(reader, parent, server, start)?;
         // Only now: a file that appears later is made by the WAL that we keep.
         let listing = reader.keep(walk::cluster(reader, cluster, false)?);
-        let listed = output::tablespaces(listing.iter().map(|listed| &listed.entry));
+        let listed: Vec<_> =
+            listing.iter().filter_map(|listed| listed.entry.tablespace()).collect();
         if let Some(new) =
             listed.iter().find(|space| reader.format == Format::Plain && !planned.contains(space))
         {
@@ -88,12 +89,7 @@ pub fn read<'a>(
     }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
-    Ok(Outcome {
-        cluster: Some(facts),
-        choice: selection.choice(),
-        alarms: reader.alarms(),
-        sent: None,
-    })
+    Ok(reader.outcome(Some(facts), &selection))
 }
 
 /// A standby may have followed its primary onto a new timeline meanwhile.

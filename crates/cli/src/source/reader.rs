@@ -9,14 +9,15 @@ use blockio::{Crc, File, RateLimit, if_exists};
 use parking_lot::Mutex;
 use postgres::BlockNumber;
 use postgres::relation::RelationFile;
-use store::{Area, Attributes, Entry, Format, Kind, Permissions, SourceKind};
+use store::{Area, Attributes, ClusterFacts, Entry, Format, Kind, Permissions, SourceKind};
 
-use super::Source;
+use super::incremental::Selection;
 use super::pages::PageCheck;
 use super::walk::Listed;
+use super::{Outcome, Source};
 use crate::args::Take;
 use crate::context::Context;
-use crate::pipeline::{Content, Job};
+use crate::pipeline::{Content, Job, made_up};
 
 /// A record stays small however much went wrong.
 const ALARMS_MAX: usize = 100;
@@ -93,19 +94,24 @@ impl<'a> Reader<'a> {
         self.context.console.alarm(text);
     }
 
-    pub fn alarms(&self) -> Vec<String> {
-        self.alarms.lock().clone()
+    pub(super) fn outcome(
+        &self,
+        cluster: Option<ClusterFacts>,
+        selection: &Selection<'_>,
+    ) -> Outcome {
+        Outcome {
+            cluster,
+            choice: selection.choice(),
+            alarms: self.alarms.lock().clone(),
+            sent: None,
+        }
     }
 
     /// An entry that we make up, owned as the source is.
     pub(super) fn entry(&self, path: impl Into<PathBuf>, kind: Kind) -> Entry {
-        let mode = if kind == Kind::Directory {
-            self.permissions.directory()
-        } else {
-            self.permissions.file()
-        };
-        let modified = jiff::Timestamp::now().as_second();
-        Entry::new(path, kind, Attributes { mode, modified, nanoseconds: 0, ..self.attributes })
+        let (entry, Attributes { user, group, .. }) =
+            (made_up(path, kind, self.permissions), self.attributes);
+        Entry { attributes: Attributes { user, group, ..entry.attributes }, ..entry }
     }
 
     /// A file that we make up, or have read already.

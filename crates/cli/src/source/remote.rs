@@ -21,15 +21,14 @@ use postgres::tablespace::{self, Tablespace};
 use postgres::wal::SegmentSize;
 use postgres::{BLOCK_BYTES, Lsn, Major, Oid, SystemIdentifier, Timeline, control};
 use store::{
-    Attributes, ChangeMethod, ClusterFacts, Entry, Format, Kind, Permissions, Place, SourceKind,
-    repository,
+    ChangeMethod, ClusterFacts, Entry, Format, Kind, Permissions, Place, SourceKind, repository,
 };
 
 use self::archives::{Stream, Unpacker};
 use super::{Choice, Outcome, Parent, online};
 use crate::args::{Changes, Checkpoint, Take, Usage, WalMethod};
 use crate::context::Context;
-use crate::pipeline::{Job, Pipeline};
+use crate::pipeline::{Job, Pipeline, made_up};
 use crate::session::Session;
 
 /// What the server reports after the backup, if pages failed their checksums.
@@ -82,7 +81,7 @@ impl<'a> Remote<'a> {
         })?;
         let show =
             |name: &str| anyhow::Ok(session.row(&format!("SHOW {name}"))?.text(0)?.to_owned());
-        let major = Major(session.major());
+        let major = session.major();
         if !major.is_supported() || show("block_size")? != BLOCK_BYTES.to_string() {
             bail!(
                 "the server is PostgreSQL {major}, and pbackup reads 15 to 18 with blocks of {BLOCK_BYTES} bytes"
@@ -152,7 +151,7 @@ impl<'a> Remote<'a> {
         let wal = (take.wal_method != WalMethod::None)
             .then(|| wal::reserve(&self.session))
             .transpose()?;
-        self.context.console.step("waiting for the checkpoint");
+        self.context.console.phase("waiting for the checkpoint");
         let incremental =
             parent.map(|parent| self.upload(parent).and_then(|()| self.start(take, true)));
         let (start, is_incremental) = match incremental {
@@ -241,23 +240,7 @@ impl<'a> Remote<'a> {
 
     /// An entry that we make up.
     fn entry(&self, path: impl Into<PathBuf>, kind: Kind) -> Entry {
-        let mode = if matches!(kind, Kind::File(_)) {
-            self.permissions.file()
-        } else {
-            self.permissions.directory()
-        };
-        let (user, group) = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-        Entry::new(
-            path,
-            kind,
-            Attributes {
-                mode,
-                user,
-                group,
-                modified: jiff::Timestamp::now().as_second(),
-                nanoseconds: 0,
-            },
-        )
+        made_up(path, kind, self.permissions)
     }
 
     /// Feeds the whole backup.

@@ -94,12 +94,7 @@ pub fn read<'a>(
     };
     feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
     feeder.settle()?;
-    Ok(Outcome {
-        cluster: Some(facts),
-        choice: selection.choice(),
-        alarms: reader.alarms(),
-        sent: None,
-    })
+    Ok(reader.outcome(Some(facts), &selection))
 }
 
 /// Where the shutdown record ends. It opens with its length.

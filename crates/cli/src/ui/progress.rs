@@ -4,11 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::{Console, units};
 
 const BAR_INTERVAL: Duration = Duration::from_millis(100);
+const BAR_COLUMNS_MIN: usize = 12;
+const TEXT_COLUMNS_MAX: usize = 60;
 const LINE_INTERVAL_MIN: Duration = Duration::from_secs(1);
 const LINE_INTERVAL_MAX: Duration = Duration::from_secs(30);
 
@@ -34,20 +36,27 @@ impl Progress {
         (done, self.total.load(Ordering::Relaxed).max(done))
     }
 
-    fn describe(&self, elapsed: Duration) -> String {
+    /// In at most `columns`, by leaving out the sizes and then the speed.
+    fn describe(&self, elapsed: Duration, phase: &str, columns: usize) -> String {
         let (done, total) = self.position();
         if done == 0 {
-            return "starting".into();
+            return if phase.is_empty() { "starting" } else { phase }.into();
         }
-        let speed = done as f64 / elapsed.as_secs_f64().max(0.001);
-        format!(
-            "{:3} %  {} of {}, {}, {} left",
+        let (percent, speed) = (
             u128::from(done) * 100 / u128::from(total),
-            units::bytes(done),
-            units::bytes(total),
+            done as f64 / elapsed.as_secs_f64().max(0.001),
+        );
+        let parts = [
+            format!("{} of {}", units::bytes(done), units::bytes(total)),
             units::speed(speed),
-            units::duration((total - done) as f64 / speed),
-        )
+            match phase {
+                "" if done == total => "finishing".into(),
+                "" => format!("{} left", units::duration((total - done) as f64 / speed)),
+                phase => phase.into(),
+            },
+        ];
+        let from = |first: usize| format!("{percent:3} %  {}", parts[first..].join(", "));
+        (0..2).map(from).find(|text| text.len() <= columns).unwrap_or_else(|| from(2))
     }
 }
 
@@ -55,11 +64,11 @@ impl Console {
     /// Shows the progress that `work` reports, for as long as it runs.
     pub fn track<T, E>(&self, work: impl FnOnce(&Progress) -> Result<T, E>) -> Result<T, E> {
         let progress = Progress::default();
-        if !self.reporting.progress && (self.reporting.quiet || !self.is_terminal) {
+        if !self.reporting.progress && (self.reporting.quiet || !self.draws_bar()) {
             return work(&progress);
         }
-        if self.is_terminal {
-            let style = ProgressStyle::with_template("{msg} {wide_bar}").expect("it is constant");
+        if self.draws_bar() {
+            let style = ProgressStyle::with_template("{wide_bar} {msg}").expect("it is constant");
             *self.bar.lock() = Some(ProgressBar::new(1).with_style(style));
         }
         let began = Instant::now();
@@ -67,12 +76,12 @@ impl Console {
         let result = std::thread::scope(|scope| {
             scope.spawn(|| {
                 // A slow checkpoint is not part of the rate.
-                let mut waited = Duration::ZERO;
+                let (mut waited, mut last_done) = (Duration::ZERO, 0);
                 while ended.recv_timeout(self.interval(began)) == Err(RecvTimeoutError::Timeout) {
                     if progress.position().1 == 0 {
                         waited = began.elapsed();
                     }
-                    self.draw(&progress, began.elapsed() - waited);
+                    self.draw(&progress, began.elapsed() - waited, &mut last_done);
                 }
             });
             let _running = running;
@@ -93,22 +102,36 @@ impl Console {
         result
     }
 
+    /// A terminal that cannot move its cursor gets lines, as a log does.
+    fn draws_bar(&self) -> bool {
+        self.screens.log.columns.is_some() && !ProgressDrawTarget::stderr().is_hidden()
+    }
+
     /// Lines come less often as time goes on, so that a night's log stays short.
     fn interval(&self, began: Instant) -> Duration {
-        if self.is_terminal {
+        if self.draws_bar() {
             return BAR_INTERVAL;
         }
         (began.elapsed() / 10).clamp(LINE_INTERVAL_MIN, LINE_INTERVAL_MAX)
     }
 
-    fn draw(&self, progress: &Progress, elapsed: Duration) {
+    fn draw(&self, progress: &Progress, elapsed: Duration, last_done: &mut u64) {
         let bar = self.bar.lock().clone();
-        let Some(bar) = bar else { return self.line(&progress.describe(elapsed)) };
-        let (done, total) = progress.position();
+        let ((done, total), mut phase) = (progress.position(), self.phase.lock());
+        // It ends when bytes move again.
+        if std::mem::replace(last_done, done) != done && done < total {
+            *phase = "";
+        }
+        let phase = *{ phase };
+        let (Some(bar), Some(columns)) = (bar, self.screens.log.columns) else {
+            return self.line(&progress.describe(elapsed, phase, usize::MAX));
+        };
+        let room = columns.saturating_sub(BAR_COLUMNS_MIN).min(TEXT_COLUMNS_MAX);
         bar.update(|state| {
             state.set_len(total.max(1));
             state.set_pos(done);
         });
-        bar.set_message(progress.describe(elapsed));
+        // Of one length, so that the bar stands still.
+        bar.set_message(format!("{:room$.room$}", progress.describe(elapsed, phase, room)));
     }
 }

@@ -1,19 +1,14 @@
 //! What `take`, `combine` and `info` say about a backup, in words and in JSON.
 
-use std::fmt::Write;
-
 use serde_json::{Value, json};
 use store::repository::{Member, Presence, Repository};
 use store::{ChangeMethod, Destination, Format, Origin, Record, SourceKind};
 
 use super::{Report, units};
 
-impl Report {
-    /// Adds a line with a heading in the margin.
-    pub fn row(&mut self, heading: &str, text: impl AsRef<str>) {
-        let _ = writeln!(self.text, "  {heading:<9} {}", text.as_ref());
-    }
+const BAR_CELLS: usize = 10;
 
+impl Report {
     /// What was backed up.
     pub fn origin(&mut self, origin: &Origin) {
         let cluster = origin.cluster.as_ref();
@@ -58,7 +53,7 @@ impl Report {
             "parent": origin.parent.as_ref().map(|parent| json!({
                 "state_id": parent.state_id,
                 "path": parent.path.to_string_lossy(),
-                "changes": parent.changes,
+                "method": parent.changes,
             })),
             "cluster": cluster.map(|facts| json!({
                 "system_identifier": facts.system_identifier,
@@ -125,26 +120,28 @@ impl Report {
     }
 
     fn destinations(&mut self, destinations: &[Destination], stored: u64) -> Vec<Value> {
-        let paths: Vec<_> = destinations.iter().map(|place| units::path(&place.path)).collect();
-        let width = paths.iter().map(|path| path.chars().count()).max().unwrap_or(0).min(200);
-        let rows = destinations.iter().zip(paths).enumerate().map(|(index, (place, path))| {
+        let rows = destinations.iter().enumerate().map(|(index, place)| {
             let share = place.bytes as f64 / stored.max(1) as f64;
-            let mut row = format!(
-                "{path:<width$}  {:>9}  {:3.0} %",
-                units::bytes(place.bytes),
-                share * 100.0
-            );
-            if place.bytes_per_second > 0 {
-                let _ = write!(row, "  {:>11}", units::speed(place.bytes_per_second as f64));
-            }
+            let mut cells = vec![
+                format!("{} {:3.0} %", bar(share), share * 100.0),
+                format!("{:>8}", units::bytes(place.bytes)),
+            ];
+            // A copy of a backup has not measured its destinations.
             if place.writers > 0 {
-                let _ = write!(row, "  {}", units::count(place.writers as u64, "writer"));
+                let speed = Some(place.bytes_per_second as f64).filter(|speed| *speed > 0.0);
+                cells.push(format!("{:>11}", speed.map(units::speed).unwrap_or_default()));
+                cells.push(format!(
+                    "{:>2} writer{}",
+                    place.writers,
+                    if place.writers == 1 { " " } else { "s" }
+                ));
             }
-            row.push_str(if place.filled_up { "  (filled up)" } else { "" });
-            self.row(if index == 0 { "stored" } else { "" }, row);
+            cells.push(units::path(&place.path));
+            cells.extend(place.filled_up.then(|| "(filled up)".into()));
+            self.row_of(if index == 0 { "stored" } else { "" }, cells);
             json!({
                 "path": place.path.to_string_lossy(),
-                "bytes": place.bytes,
+                "stored_bytes": place.bytes,
                 "share": share,
                 "bytes_per_second": place.bytes_per_second,
                 "writers": place.writers,
@@ -166,7 +163,7 @@ impl Report {
             self.row(if index == 0 { "members" } else { "" }, units::path(path) + note);
             members.push(json!({"path": path.to_string_lossy(), "state": state}));
         }
-        self.extend(json!({"members": members}));
+        self.extend(json!({"repository_id": repository.id(), "members": members}));
     }
 
     /// How long `bytes` took.
@@ -175,4 +172,11 @@ impl Report {
         self.row("time", format!("{}, {}", units::duration(seconds), units::speed(speed)));
         self.extend(json!({"seconds": seconds, "bytes_per_second": speed as u64}));
     }
+}
+
+/// Any share at all shows.
+fn bar(share: f64) -> String {
+    let filled =
+        ((share * BAR_CELLS as f64).round() as usize).clamp(usize::from(share > 0.0), BAR_CELLS);
+    "█".repeat(filled) + &"░".repeat(BAR_CELLS - filled)
 }

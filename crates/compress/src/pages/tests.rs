@@ -114,6 +114,23 @@ fn the_length_of_the_heads_follows_the_data() {
     }
 }
 
+#[test]
+fn streams_that_hold_too_much_or_too_little_do_not_join() {
+    let (input, recipe) = (table(2, &mut Rng::with_seed(5)), Recipe::parse(&[1; 16]).unwrap());
+    let spoilers: [fn(&mut Streams, &Recipe); 4] = [
+        |streams, _| streams.tails.push(0),
+        |streams, _| streams.rest.push(0),
+        |streams, recipe| streams.planes.reset(streams.planes.item_count() + 1, recipe),
+        |streams, recipe| streams.planes.reset(0, recipe),
+    ];
+    for spoil in spoilers {
+        let mut streams = Streams::default();
+        streams.split(&Survey::of(&input), &recipe);
+        spoil(&mut streams, &recipe);
+        assert_eq!(streams.join(&recipe, &mut vec![0; input.len()]), Err(Malformed));
+    }
+}
+
 proptest! {
     /// Without the encoder's own check, and with recipes that the tuner would not choose.
     #[test]

@@ -206,10 +206,11 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
     let name = values.get("application_name");
     let name = name.or(values.get("fallback_application_name"));
-    let encoding = values.get("client_encoding").filter(|name| *name != "auto");
+
     let mut parameters = vec![
         ("application_name", name.unwrap_or("pbackup").to_owned()),
-        ("client_encoding", encoding.unwrap_or("UTF8").to_owned()),
+        // PGCLIENTENCODING describes a terminal. What we send and expect is UTF-8.
+        ("client_encoding", "UTF8".to_owned()),
     ];
     parameters.extend(values.get("options").map(|text| ("options", text.to_owned())));
     parameters

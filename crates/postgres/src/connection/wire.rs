@@ -1,4 +1,4 @@
-//! Messages over a stream. This layer knows nothing of queries, so COPY can sit on it too.
+//! Messages over a stream. This layer knows nothing of queries.
 //!
 //! All progress is kept in the two buffers: a future may be dropped at any point without losing
 //! a byte in either direction.

@@ -49,7 +49,7 @@ impl BlockReference {
 
 impl<'a> Record<'a> {
     /// Gives nothing unless `bytes` carry their checksum.
-    pub fn new(lsn: Lsn, bytes: &'a [u8]) -> Option<Self> {
+    pub(super) fn new(lsn: Lsn, bytes: &'a [u8]) -> Option<Self> {
         let (header, body) = bytes.split_at_checked(RECORD_HEADER_BYTES as usize)?;
         let crc = crc32c::crc32c_append(crc32c::crc32c(body), &header[..CRC_OFFSET]);
         (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes })

@@ -39,7 +39,7 @@ async fn every_password_method_tells_missing_from_wrong_from_right() {
             settings.set_password("pä ss".into());
             let mut connection = Connection::connect(&settings).await.unwrap();
             assert_eq!(value(&mut connection, "SELECT user").await, user);
-            assert_eq!(connection.server_version(), postgres.major());
+            assert_eq!(connection.server_version().0, postgres.major());
         }
     }
 }

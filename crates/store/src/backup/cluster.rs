@@ -185,41 +185,35 @@ impl Backup {
 pub fn require_wal(backup: &mut Backup) {
     let (Some(cluster), Some(facts)) = (backup.cluster(), &backup.origin().cluster) else { return };
     let size = cluster.control.wal_segment_size;
-    let path_of =
-        |timeline, number| Path::new("pg_wal").join(Segment { timeline, number }.file_name(size));
-    let mut losses = Vec::new();
-    for range in facts.wal_ranges.iter().filter(|_| facts.wal_included) {
-        for number in size.segments(range.start, range.end) {
-            // The segment of a switch is whole only on the later timeline.
-            let later =
-                facts.wal_ranges.iter().filter(|later| size.segment_of(later.start) <= number);
-            let timeline = later.map(|later| later.timeline).max().unwrap_or(range.timeline);
-            let path = path_of(timeline, number);
-            let problem = match backup.find(Area::Data, &path) {
-                None => Some("it is missing".to_owned()),
-                Some(item) if item.crc.is_some() || matches!(item.place, Place::Lost(_)) => None,
-                Some(item) if item.entry.size() != size.bytes() => {
-                    Some(format!("it has {} bytes instead of {}", item.entry.size(), size.bytes()))
-                }
-                Some(item) => {
-                    let mut header = [0; wal::HEADER_BYTES];
-                    let read = backup
-                        .open_file(item)
-                        .and_then(|file| file.read(0, &mut header))
-                        .map_err(|error| error.to_string());
-                    let check = |()| {
-                        wal::check_header(&header, number, size, facts.system_identifier)
-                            .map_err(|error| error.to_string())
-                    };
-                    read.and_then(check).err()
-                }
-            };
-            losses.extend(problem.map(|problem| (path, problem)));
-            if losses.len() >= MISSING_SEGMENTS_MAX {
-                break;
+    let loss = |segment: Segment| {
+        let path = Path::new("pg_wal").join(segment.file_name(size));
+        let problem = match backup.find(Area::Data, &path) {
+            None => "it is missing".to_owned(),
+            Some(item) if item.crc.is_some() || matches!(item.place, Place::Lost(_)) => {
+                return None;
             }
-        }
+            Some(item) if item.entry.size() != size.bytes() => {
+                format!("it has {} bytes instead of {}", item.entry.size(), size.bytes())
+            }
+            Some(item) => {
+                let mut header = [0; wal::HEADER_BYTES];
+                match backup.open_file(item).and_then(|file| file.read(0, &mut header)) {
+                    Ok(()) => {
+                        wal::check_header(&header, segment.number, size, facts.system_identifier)
+                            .err()?
+                            .to_string()
+                    }
+                    Err(error) => error.to_string(),
+                }
+            }
+        };
+        Some((path, problem))
+    };
+    if !facts.wal_included {
+        return;
     }
+    let mut losses: Vec<_> =
+        facts.needed_segments(size).filter_map(loss).take(MISSING_SEGMENTS_MAX).collect();
     losses.sort();
     losses.dedup_by(|a, b| a.0 == b.0);
     if !losses.is_empty() {

@@ -1,7 +1,7 @@
 //! What a directory holds: which format, whether it is complete, and where its other parts are.
 
 use std::ffi::OsString;
-use std::io::BufReader;
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
@@ -106,6 +106,9 @@ impl Overview {
     fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
         let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
         if if_exists(disk.metadata(&manifest_path))?.is_none() {
+            if if_exists(disk.metadata(&self.path.join("postmaster.opts")))?.is_some() {
+                return Err(Error::LiveCluster(self.path.clone()));
+            }
             return Err(Error::Incomplete { path: self.path.clone(), commit_record: MANIFEST });
         }
         let (manifest, sha256) = read_manifest(disk, &manifest_path)?;
@@ -178,9 +181,33 @@ fn detect(names: &[OsString]) -> Option<Format> {
 /// Also returns the SHA-256 of the whole file.
 pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let file = disk.open(path)?;
-    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, file.cursor()));
-    let manifest = Manifest::parse(&mut input).map_err(|error| Error::damaged(path, error))?;
-    Ok((manifest, input.finish_reading().map_err(|error| Error::in_stream(path, error))?))
+    let mut watched = Watched { input: file.cursor(), failure: None };
+    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut watched));
+    let manifest = match Manifest::parse(&mut input) {
+        Ok(manifest) => manifest,
+        Err(error) => {
+            return Err(watched
+                .failure
+                .map_or(Error::damaged(path, error), |cause| Error::in_stream(path, cause)));
+        }
+    };
+    let digest = input.finish_reading();
+    Ok((
+        manifest,
+        digest.map_err(|error| Error::in_stream(path, watched.failure.unwrap_or(error)))?,
+    ))
+}
+
+/// Keeps the failure of a read, which a parser would report as damage.
+struct Watched<R> {
+    input: R,
+    failure: Option<io::Error>,
+}
+
+impl<R: Read> Read for Watched<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.input.read(buffer).map_err(|error| self.failure.insert(error).kind().into())
+    }
 }
 
 /// Fails unless the file at `path` is the one that the record vouches for.

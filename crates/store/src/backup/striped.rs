@@ -70,7 +70,7 @@ fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize
     disk.metadata(&directory.join(volume_name(
         index.saturating_add(1),
         record.encoding(),
-        !record.recipients.is_empty(),
+        record.is_encrypted(),
     )))
     .is_ok()
 }

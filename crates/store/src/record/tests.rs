@@ -1,5 +1,8 @@
+use std::path::Path;
+
 use serde_json::json;
 
+use super::sealed::{last_line, unseal};
 use super::*;
 
 fn begin() -> Begin {

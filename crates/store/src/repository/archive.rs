@@ -141,8 +141,7 @@ impl<'a> Archive<'a> {
         disk.ensure_directory(&folder, permissions.directory())?;
         let staged =
             StagedFile::with_content(disk, &folder.join(file_name), permissions.file(), stored)?;
-        let staging_path = staged.file().path().to_owned();
-        staged.publish(Durability::Fsync).inspect_err(|_| drop(disk.remove_file(&staging_path)))?;
+        staged.publish(Durability::Fsync)?;
         disk.sync_directory(&member.join(WAL))?;
         Ok(folder.join(file_name))
     }

@@ -9,10 +9,11 @@ use postgres::manifest::Digest;
 use super::{Held, Repository, RepositoryError, StoredWal};
 use crate::backup::read_catalog;
 use crate::catalog::{self, Catalog, Volume, Whole};
+use crate::commit::Claim;
 use crate::digest::Digesting;
-use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD};
-use crate::record::{Begin, FORMAT_VERSION, seal};
-use crate::{Destination, Error, Outputs, PIECE_BYTES, Place, Record, Result};
+use crate::layout::{CATALOG, MANIFEST, RECORD};
+use crate::record::{Begin, seal};
+use crate::{Destination, Error, Outputs, PIECE_BYTES, Record, Result};
 
 /// Copies from one repository into another, which the caller has locked.
 pub struct Copier<'a> {
@@ -85,7 +86,7 @@ impl Copier<'_> {
     /// Copies a backup that the target lacks. What an earlier attempt left of it is replaced.
     pub fn backup(&self, held: &Held) -> Result<()> {
         let (disk, record, mode) = (&self.to.disk, &held.record, self.to.permissions.file());
-        if record.recipients.is_empty() {
+        if !record.is_encrypted() {
             self.to.admit_encryption(false)?;
         }
         self.to.remove_backup(&record.id)?;
@@ -93,21 +94,10 @@ impl Copier<'_> {
         let folders = self.to.backup_folders().into_iter().take(record.destinations.len());
         let paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
         let sync = SyncQueue::new(disk, Durability::Fsync);
-        let claim =
-            Outputs::check(disk, &paths, &[])?.claim(self.to.permissions.directory(), &sync)?;
-        for (destination, path) in paths.iter().enumerate() {
-            let destinations = paths.iter().cloned().map(Place).collect();
-            let file = disk.create(&path.join(BEGIN), mode)?;
-            file.write_all(
-                &seal(&Begin {
-                    format_version: FORMAT_VERSION,
-                    id: record.id.clone(),
-                    destination,
-                    destinations,
-                }),
-                0,
-            )?;
-            sync.file(file)?;
+        let outputs = Outputs::check(disk, &paths, &[])?;
+        let claim = Claim::new(disk, &outputs, self.to.permissions.directory(), &sync)?;
+        for destination in 0..paths.len() {
+            sync.file(Begin::write(disk, &record.id, &paths, destination, mode)?)?;
         }
 
         let mut catalog = first_whole(&held.directories, |directory| {
@@ -124,20 +114,17 @@ impl Copier<'_> {
         })?;
         let digests =
             in_parallel(&paths, paths.len(), |path| self.describe(held, &catalog, path, &sync))?;
-        sync.finish()?;
-        self.stop.check()?;
+
         let volumes = catalog
             .volumes
             .iter()
             .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
-        claim.confirm_with(volumes)?;
+        let durable = claim.make_durable(sync, self.stop, volumes)?;
 
         let sealed = seal(&moved(record, &paths, &catalog.volumes, digests[0]));
-        for path in &paths {
-            StagedFile::with_content(disk, &path.join(RECORD), mode, &sealed)?
-                .publish(Durability::Fsync)?;
-        }
-        claim.keep()
+        let stage =
+            |path: &PathBuf| StagedFile::with_content(disk, &path.join(RECORD), mode, &sealed);
+        durable.commit(paths.iter().map(stage).collect::<blockio::Result<Vec<_>>>()?)
     }
 
     fn open_volume(&self, held: &Held, volume: &Volume) -> Result<File> {

@@ -140,7 +140,7 @@ impl Coverage {
     /// Gives nothing if the backup is not part of the history of `timeline`.
     pub fn reach(&self, held: &Held, timeline: Timeline) -> Option<Reach> {
         let (Path { history, runs }, facts) = (self.paths.get(&timeline)?, held.cluster()?);
-        let newest = facts.wal_ranges.iter().max_by_key(|range| range.timeline)?;
+        let newest = facts.last_range()?;
         if !history.contains(newest) {
             return None;
         }

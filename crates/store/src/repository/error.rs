@@ -1,3 +1,5 @@
+//! What a repository refuses.
+
 use std::path::PathBuf;
 
 use postgres::wal::FileName;
@@ -13,7 +15,7 @@ pub enum RepositoryError {
         "{path:?} is no repository: {why}; mount its disk, name another member with --repo, or make one with `pbackup init`"
     )]
     NotFound { path: PathBuf, why: String },
-    #[error("{0:?} and {1:?} belong to different repositories")]
+    #[error("{0:?} and {1:?} belong to different repositories; give the members of one")]
     Different(PathBuf, PathBuf),
     #[error("{0:?} and {1:?} are copies of the same member; give one of them")]
     Twice(PathBuf, PathBuf),
@@ -21,7 +23,9 @@ pub enum RepositoryError {
         "{0:?} is a member of a repository already; `pbackup init DIR --add-to REPO` adds a new one"
     )]
     AlreadyMember(PathBuf),
-    #[error("--without names {0:?}, which is no member of the repository")]
+    #[error(
+        "--without names {0:?}, which is no member of the repository; `pbackup list` shows them"
+    )]
     NoMember(PathBuf),
     #[error(
         "the member {member:?} is absent ({why}); mount it, name its new place with another --repo, or accept its loss with --without"
@@ -50,7 +54,7 @@ pub enum RepositoryError {
     )]
     Conflict { name: FileName, stored: PathBuf },
 
-    #[error("the repository has no backup that can be restored")]
+    #[error("the repository has no backup that can be restored; `pbackup list` shows what it has")]
     NoBackup,
     #[error("the repository has no complete backup {0:?}; `pbackup list` shows their ids")]
     UnknownBackup(String),

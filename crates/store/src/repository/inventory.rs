@@ -45,6 +45,42 @@ pub struct Inventory {
     pub unfinished: Vec<Unfinished>,
 }
 
+/// How a user names a backup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selector<'a> {
+    /// `latest`.
+    Latest,
+    /// `latest-full`.
+    LatestFull,
+    /// An id, or the start of one.
+    Id(&'a str),
+}
+
+impl<'a> Selector<'a> {
+    /// Any text but the two words stands for an id.
+    pub fn parse(text: &'a str) -> Self {
+        match text {
+            "latest" => Self::Latest,
+            "latest-full" => Self::LatestFull,
+            id => Self::Id(id),
+        }
+    }
+
+    /// Whether it leaves the choice to us.
+    pub fn is_automatic(self) -> bool {
+        !matches!(self, Self::Id(_))
+    }
+
+    /// Whether it may stand for `held`.
+    pub fn admits(self, held: &Held) -> bool {
+        match self {
+            Self::Latest => true,
+            Self::LatestFull => held.is_full(),
+            Self::Id(start) => !start.is_empty() && held.id().as_str().starts_with(start),
+        }
+    }
+}
+
 impl Held {
     /// Its name in the repository.
     pub fn id(&self) -> &BackupId {
@@ -129,16 +165,13 @@ impl Inventory {
         self.backups[index].problem.is_none() && self.chain(index).count() < MEMBERS_MAX
     }
 
-    /// The index of the backup that `text` names: an id, the start of one, `latest` or `latest-full`.
-    pub fn select(&self, text: &str) -> Result<usize> {
-        if let "latest" | "latest-full" = text {
-            let found =
-                self.restorable().find(|index| text == "latest" || self.backups[*index].is_full());
+    /// The index of the one backup that has the id, or else of the newest that can be restored.
+    pub fn select(&self, selector: Selector<'_>) -> Result<usize> {
+        let Selector::Id(text) = selector else {
+            let found = self.restorable().find(|index| selector.admits(&self.backups[*index]));
             return Ok(found.ok_or(RepositoryError::NoBackup)?);
-        }
-        let starts =
-            |(_, held): &(usize, &Held)| !text.is_empty() && held.id().as_str().starts_with(text);
-        let mut found = self.backups.iter().enumerate().filter(starts);
+        };
+        let mut found = self.backups.iter().enumerate().filter(|(_, held)| selector.admits(held));
         match (found.next(), found.next()) {
             (Some((index, _)), None) => Ok(index),
             (Some((_, one)), Some((_, other))) => {

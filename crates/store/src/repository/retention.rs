@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::wal::History;
 
-use super::{Held, Inventory, RepositoryError};
-use crate::{BackupId, Result};
+use super::{Held, Inventory, RepositoryError, Selector};
+use crate::{BackupId, ClusterFacts, Result};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named.
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl Rules {
             }
         }
         for text in self.named.iter().filter(|text| debris.iter().all(|id| id.as_str() != *text)) {
-            named.push(inventory.select(text)?);
+            named.push(inventory.select(Selector::parse(text))?);
         }
 
         let usable: Vec<_> =
@@ -115,7 +115,7 @@ impl Rules {
         let has_rule = self.full.is_some() || self.since.is_some();
         let reason = |index: usize| match () {
             _ if usable.first() == Some(&index) => {
-                Some("it is the newest backup that can be restored")
+                Some("it is the newest backup that can be restored; take a newer one first")
             }
             _ if current == Some(index) => Some("it is the best backup for the newest timeline"),
             // Its trouble may pass, unless the user says otherwise.
@@ -133,7 +133,5 @@ impl Rules {
 }
 
 fn lies_on(held: &Held, history: &History) -> bool {
-    let newest =
-        held.cluster().and_then(|facts| facts.wal_ranges.iter().max_by_key(|range| range.timeline));
-    newest.is_some_and(|range| history.contains(range))
+    held.cluster().and_then(ClusterFacts::last_range).is_some_and(|range| history.contains(range))
 }

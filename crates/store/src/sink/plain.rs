@@ -3,18 +3,17 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use blockio::SyncQueue;
 use blockio::copy::Attempt;
-use blockio::{Durability, StagedFile, SyncQueue};
 use postgres::{Oid, tablespace};
 
+use super::describe::Described;
 use super::tree::{self, Flushed, Tree};
 use super::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
-use crate::catalog::Volume;
-use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
-use crate::outputs::Claim;
-use crate::{
-    Area, Destination, Entry, Error, Extent, Kind, Outputs, Record, Result, SourceKind, record,
-};
+
+use crate::commit::Claim;
+use crate::layout::META_DIRECTORY;
+use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
 
 pub struct Plain {
     // Dropped in this order: nothing may still write when the claim cleans up.
@@ -28,7 +27,7 @@ pub struct Plain {
 impl Plain {
     pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = outputs.claim(settings.permissions.directory(), &sync)?;
+        let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let (root, locations) = outputs.paths().split_first().expect("there is an output");
         let tablespaces =
             settings.tablespaces.iter().copied().zip(locations.iter().cloned()).collect();
@@ -113,25 +112,19 @@ impl Sink for Plain {
             }
         }
         claim.confirm()?;
-        let described = is_backup
-            .then(|| describe(&root, &contents, &[], destinations.clone(), &settings, &sync));
+        let described = is_backup.then(|| {
+            Described::write(&root, &contents, &[], destinations.clone(), &settings, &sync)
+        });
         let described = described.transpose()?;
-        sync.finish()?;
-        settings.stop.check()?;
+
         let control = Path::new(postgres::control::PATH);
         let place = |entry: &Entry| {
             (tree::path_of(&root, &held_control, entry), entry.file().map(|file| file.size))
         };
-        claim.confirm_with(
-            entries().map(place).chain(described.iter().flat_map(Described::files)),
-        )?;
-
-        // Everything else is durable, so from here on the tree may start.
+        let written = entries().map(place).chain(described.iter().flat_map(Described::files));
+        let durable = claim.make_durable(sync, &settings.stop, written)?;
         if entries().any(|entry| entry.key() == (Area::Data, control) && entry.file().is_some()) {
-            settings.disk.rename(&held_control, &root.join(control))?;
-            if settings.durability != Durability::None {
-                settings.disk.sync_directory(&root.join("global"))?;
-            }
+            durable.release_control(&held_control, &root)?;
         }
         if is_bare {
             for entry in entries().rev().filter(|entry| entry.kind == Kind::Directory) {
@@ -143,52 +136,8 @@ impl Sink for Plain {
                 )?;
             }
         }
-        let record = described.map(|described| described.publish(&settings)).transpose()?;
-        claim.keep()?;
+        let (record, manifest) = described.map(|done| (done.record, done.manifest)).unzip();
+        durable.commit(manifest)?;
         Ok(Written { record, destinations, traffic, left_out: Vec::new() })
-    }
-}
-
-/// A plain or tar backup that lacks only its commit record, the manifest.
-pub struct Described {
-    record: Record,
-    manifest: StagedFile,
-}
-
-/// Writes our metadata, and the manifest under a temporary name.
-pub fn describe(
-    root: &Path,
-    contents: &Contents,
-    volumes: &[Volume],
-    destinations: Vec<Destination>,
-    settings: &Settings,
-    sync: &SyncQueue,
-) -> Result<Described> {
-    let (disk, mode, meta) =
-        (&settings.disk, settings.permissions.file(), root.join(META_DIRECTORY));
-    let catalog = disk.create(&meta.join(CATALOG), mode)?;
-    // In our own folder, the temporary name cannot clash with a file of the cluster.
-    let manifest = StagedFile::create_in(disk, &meta, &root.join(MANIFEST), mode)?;
-    let digests = contents.describe(volumes, &catalog, manifest.file())?;
-    sync.file(catalog)?;
-    let record = contents.record(settings.id.clone(), settings, digests, destinations);
-    let file = disk.create(&meta.join(RECORD), mode)?;
-    file.write_all(&record::seal(&record), 0)?;
-    sync.file(file)?;
-    Ok(Described { record, manifest })
-}
-
-impl Described {
-    /// Our own two, which must be there before it is published.
-    pub fn files(&self) -> impl Iterator<Item = (PathBuf, Option<u64>)> {
-        [CATALOG, RECORD]
-            .into_iter()
-            .map(|name| (self.manifest.file().path().with_file_name(name), None))
-    }
-
-    /// Call it when all else is durable.
-    pub fn publish(self, settings: &Settings) -> Result<Record> {
-        self.manifest.publish(settings.durability)?;
-        Ok(self.record)
     }
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use blockio::{ALIGNMENT, BufferPool, Crc, SyncQueue, in_parallel};
+use blockio::{ALIGNMENT, BufferPool, Crc, StagedFile, SyncQueue, in_parallel};
 use parking_lot::Mutex;
 use postgres::BLOCK_BYTES;
 
@@ -15,18 +15,18 @@ use self::closing::ClosingFiles;
 use self::writers::Writers;
 use super::frame::{self, FrameBuilder};
 use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, timed};
+use crate::commit::Claim;
 use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::member::{Member, MemberKind};
-use crate::outputs::Claim;
-use crate::record::{self, Begin, FORMAT_VERSION, Place};
-use crate::{Area, Attributes, BackupId, Error, FrameNumber, Kind, Outputs, Result, path};
+use crate::record::{self, Begin};
+use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
 
 pub struct Striped {
     // Dropped in this order: nothing may still write when the claim cleans up.
     started: OnceLock<Started>,
     sync: SyncQueue,
     claim: Mutex<Claim>,
-    id: BackupId,
+
     offered: Vec<PathBuf>,
     pool: BufferPool,
     settings: Settings,
@@ -43,22 +43,22 @@ struct Started {
 impl Striped {
     pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = Mutex::new(outputs.claim(settings.permissions.directory(), &sync)?);
-        let (id, offered, started) =
-            (settings.id.clone(), outputs.paths().to_vec(), OnceLock::new());
-        let striped = Self { started, sync, claim, id, offered, pool: frame::pool(), settings };
+        let claim = Mutex::new(Claim::new(
+            &settings.disk,
+            outputs,
+            settings.permissions.directory(),
+            &sync,
+        )?);
+        let (offered, started) = (outputs.paths().to_vec(), OnceLock::new());
+        let striped = Self { started, sync, claim, offered, pool: frame::pool(), settings };
         striped.begin(&striped.offered)?;
         Ok(striped)
     }
 
     fn begin(&self, paths: &[PathBuf]) -> Result<()> {
-        for (destination, path) in paths.iter().enumerate() {
-            let (id, destinations) = (self.id.clone(), paths.iter().cloned().map(Place).collect());
-            let begin = Begin { format_version: FORMAT_VERSION, id, destination, destinations };
-            let file =
-                self.settings.disk.create(&path.join(BEGIN), self.settings.permissions.file())?;
-            file.write_all(&record::seal(&begin), 0)?;
-            file.close()?;
+        let Settings { disk, id, permissions, .. } = &self.settings;
+        for destination in 0..paths.len() {
+            Begin::write(disk, id, paths, destination, permissions.file())?.close()?;
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Sink for Striped {
     }
 
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, sync, started, id, settings, .. } = *self;
+        let Self { claim, sync, started, settings, .. } = *self;
         let claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
@@ -131,28 +131,24 @@ impl Sink for Striped {
         for ClosingFiles { catalog, manifest, record } in closing {
             sync.file(catalog)?;
             sync.file(manifest)?;
-            staged.push(Mutex::new(Some(record)));
+            staged.push(record);
         }
-        sync.finish()?;
-        settings.stop.check()?;
         let small = paths
             .iter()
             .flat_map(|path| [BEGIN, CATALOG, MANIFEST].map(|name| (path.join(name), None)));
         let large = volumes
             .iter()
             .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
-        claim.confirm_with(small.chain(large))?;
+        let durable = claim.make_durable(sync, &settings.stop, small.chain(large))?;
 
         // All that the record vouches for is durable everywhere, so any one record commits.
-        let record = contents.record(id, &settings, digests[0], destinations.clone());
+        let record = contents.record(&settings, digests[0], destinations.clone());
         let sealed = record::seal(&record);
-        in_parallel(&staged, staged.len(), |staged| {
-            let staged = staged.lock().take().expect("each is published once");
-            staged.file().write_all(&sealed, 0)?;
-            staged.file().set_len(sealed.len() as u64)?;
-            staged.publish(settings.durability)
-        })?;
-        claim.keep()?;
+        for file in staged.iter().map(StagedFile::file) {
+            file.write_all(&sealed, 0)?;
+            file.set_len(sealed.len() as u64)?;
+        }
+        durable.commit(staged)?;
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
     }
 }

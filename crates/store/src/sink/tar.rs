@@ -11,13 +11,14 @@ use parking_lot::Mutex;
 use postgres::{Oid, tablespace};
 
 use self::archives::Archives;
+use super::describe::Described;
 use super::frame::{self, FrameBuilder};
 use super::tree::{Tree, TreePacker};
-use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, plain, timed};
+use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, timed};
 use crate::catalog::Volume;
+use crate::commit::Claim;
 use crate::layout::{Archive, META_DIRECTORY};
 use crate::member::{Member, MemberKind};
-use crate::outputs::Claim;
 use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
 
 pub struct Tar {
@@ -36,7 +37,7 @@ pub struct Tar {
 impl Tar {
     pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = outputs.claim(settings.permissions.directory(), &sync)?;
+        let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let root = outputs.paths()[0].clone();
         let meta = Tree::new(&root, &settings, sync);
         meta.ensure_directory(&root.join(META_DIRECTORY))?;
@@ -86,11 +87,7 @@ impl Tar {
 
 impl Sink for Tar {
     fn admit(&self, entry: &Entry) -> Result<()> {
-        if let (Kind::Tablespace(_), Some((oid, _))) =
-            (&entry.kind, tablespace::split_path(&entry.path))
-        {
-            self.tablespaces.lock().push(oid);
-        }
+        self.tablespaces.lock().extend(entry.tablespace().map(|space| space.oid));
         match entry.area {
             Area::Data => self.member(entry, &self.place(entry).1).map(drop),
             Area::Meta => Ok(()),
@@ -122,9 +119,8 @@ impl Sink for Tar {
             vec![destination(root.clone(), volumes.iter().map(Volume::bytes).sum(), &meter)];
         claim.confirm()?;
         let described =
-            plain::describe(&root, &contents, &volumes, destinations.clone(), &settings, &sync)?;
-        sync.finish()?;
-        settings.stop.check()?;
+            Described::write(&root, &contents, &volumes, destinations.clone(), &settings, &sync)?;
+
         let ours = contents
             .entries
             .iter()
@@ -133,10 +129,9 @@ impl Sink for Tar {
         let ours =
             ours.map(|entry| (root.join(META_DIRECTORY).join(&entry.path), Some(entry.size())));
         let archives = volumes.iter().map(|volume| (root.join(&volume.name), Some(volume.bytes())));
-        claim.confirm_with(archives.chain(ours).chain(described.files()))?;
-        let record = described.publish(&settings)?;
-        claim.keep()?;
-        Ok(Written { record: Some(record), destinations, ..Written::default() })
+        let written = archives.chain(ours).chain(described.files());
+        claim.make_durable(sync, &settings.stop, written)?.commit([described.manifest])?;
+        Ok(Written { record: Some(described.record), destinations, ..Written::default() })
     }
 }
 

@@ -6,7 +6,7 @@ use blockio::Disk;
 use postgres::wal::{FileName, PAGE_BYTES, Page, Pages, Segment, SegmentSize};
 use postgres::{Lsn, Timeline};
 
-use crate::commands::wal_get::Spool;
+use crate::spool::Spool;
 
 const CHUNK_BYTES: u64 = 16 * PAGE_BYTES;
 

@@ -1,16 +1,16 @@
 //! Choosing the backup and the timeline for a target, and looking along the way for trouble.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use postgres::Timeline;
 use postgres::wal::{FileName, SegmentNumber, TablespaceFinder};
 use serde_json::json;
-use store::repository::{Coverage, Held, Reach};
+use store::repository::{Coverage, Held, Reach, Selector};
 
 use crate::args::{Recovery, Target, TargetTimeline};
 use crate::context::Context;
-use crate::repo::{self, Locked};
+use crate::repo::Locked;
 use crate::ui::{Report, units};
 
 /// What recovery will find in the archive.
@@ -23,7 +23,7 @@ pub struct Course {
 }
 
 pub fn plan(
-    name: &Path,
+    selector: Selector<'_>,
     recovery: &Recovery,
     locked: &Locked,
     coverage: &Coverage,
@@ -37,9 +37,9 @@ pub fn plan(
     {
         bail!("the repository has no timeline {timeline}; `pbackup list` shows those that it has");
     }
-    let is_automatic = repo::is_automatic(name);
+    let is_automatic = selector.is_automatic();
     let follow = |held: &Held| {
-        let own = held.cluster()?.wal_ranges.iter().map(|range| range.timeline).max()?;
+        let own = held.cluster()?.last_range()?.timeline;
         let timeline = match asked {
             TargetTimeline::Number(timeline) => timeline,
             TargetTimeline::Current => own,
@@ -51,27 +51,18 @@ pub fn plan(
         };
         Some((timeline, coverage.reach(held, timeline)?))
     };
-    let index = if is_automatic {
-        let fits = |index: &usize| {
-            let held = &inventory.backups[*index];
-            (name == "latest" || held.is_full())
-                && ends_before(held, target.as_ref())
-                && follow(held).is_some_and(|(_, reach)| reach.is_consistent)
+    let mut index = inventory.select(selector)?;
+    if is_automatic {
+        let is_wanted = |held: &Held| selector.admits(held) && ends_before(held, target.as_ref());
+        let fits = |held: &Held| {
+            is_wanted(held) && follow(held).is_some_and(|(_, reach)| reach.is_consistent)
         };
-        locked.select(name)?;
-        let index = inventory.restorable().find(fits).with_context(|| {
+        index = inventory.restorable().find(|index| fits(&inventory.backups[*index])).with_context(|| {
             let when = if target.is_some() { "ended before the target" } else { "lies" };
             format!("no backup {when} on that timeline's history; `pbackup list` shows what can be restored, and --target-timeline chooses another history")
         })?;
-        locked.alarm_passed_over(
-            index,
-            |held| (name == "latest" || held.is_full()) && ends_before(held, target.as_ref()),
-            context,
-        );
-        index
-    } else {
-        locked.select(name)?
-    };
+        locked.alarm_passed_over(index, is_wanted, context);
+    }
     let (held, id) = (&inventory.backups[index], inventory.backups[index].id());
     if !ends_before(held, target.as_ref()) {
         bail!(
@@ -104,6 +95,17 @@ pub fn plan(
     if target.is_none() && !recovery.standby {
         alarm_if_outrun(&inventory.backups[index + 1..], (timeline, reach), coverage, context);
     }
+    Ok((index, chart(held, (timeline, reach), target, locked, coverage)?))
+}
+
+fn chart(
+    held: &Held,
+    (timeline, reach): (Timeline, Reach),
+    target: Option<Target>,
+    locked: &Locked,
+    coverage: &Coverage,
+) -> Result<Course> {
+    let history = coverage.history(timeline).expect("it was followed");
     let last = SegmentNumber(reach.missing.number.0.saturating_sub(1));
     let wal = (reach.first.number < reach.missing.number)
         .then(|| (coverage.name(reach.first), coverage.name(coverage.segment_on(history, last))));
@@ -115,10 +117,7 @@ pub fn plan(
     let created = last.map(|last| {
         created_tablespaces(held, timeline, (reach.first.number, last), locked, coverage)
     });
-    Ok((
-        index,
-        Course { timeline, wal, created_tablespaces: created.transpose()?.unwrap_or_default() },
-    ))
+    Ok(Course { timeline, wal, created_tablespaces: created.transpose()?.unwrap_or_default() })
 }
 
 /// A newer backup shows that the cluster went on after the end of the archive.

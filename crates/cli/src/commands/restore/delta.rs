@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use postgres::control::{self, ControlFile, State};
 use postgres::postmaster::{self, PidFile};
 use postgres::wal::{self, FileName, History, Segment};
-use postgres::{BLOCK_BYTES, Timeline};
+use postgres::{BLOCK_BYTES, Timeline, label};
 use store::repository::{self, Repository};
 use store::{Access, Area, Backup, Format};
 
@@ -69,7 +69,9 @@ pub fn applies(
         );
     }
     require_archived(output, repository, context)?;
-    if let Some((found, repository)) = parsed.zip(repository) {
+    // A restore that still has its label was never started, so it has no transactions of its own.
+    let has_run = if_exists(disk.metadata(&output.join(label::PATH)))?.is_none();
+    if let Some((found, repository)) = parsed.zip(repository).filter(|_| has_run) {
         require_last_segment(output, &found, repository, context)?;
     }
     survey(output, backup, context)?;

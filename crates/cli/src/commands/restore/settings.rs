@@ -1,28 +1,21 @@
 //! The files that tell a restored server how to recover.
 
-use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, bail};
-use postgres::config::{self, Include};
-use postgres::tablespace;
+use postgres::config;
 use serde_json::json;
 use store::repository::{Presence, Repository};
-use store::{Area, Backup, Entry, Item, Keys, Kind, SAVED_CONFIG, SourceKind};
+use store::{Area, Backup, Keys, SAVED_CONFIG, SourceKind};
 
 use super::course::Course;
+use super::inherited::{self, AUTO, MAIN};
 use crate::args::{ArchiveMode, Recovery, Target, TargetAction, TargetTimeline, Usage};
-use crate::commands::combine::Edits;
 use crate::context::Context;
+use crate::rebuild::{Edited, Edits};
 use crate::ui::{Report, units};
 
-const MAIN: &str = "postgresql.conf";
-const AUTO: &str = "postgresql.auto.conf";
-const DATA_DIRECTORY: &str = "data_directory";
-/// Stands for the data directory while a relative path is resolved.
-const ROOT: &str = "/$PGDATA";
-const FILE_BYTES_MAX: usize = 16 << 20;
 /// What the source's own recovery may have left in any file, with the value that undoes it. The
 /// server refuses an empty target after one that is set, so these come first.
 const RESETS: [(&str, &str); 10] = [
@@ -46,12 +39,6 @@ pub struct Recipe {
     target: Option<Target>,
     turns_archiving_off: bool,
     has_wal_source: bool,
-}
-
-/// Collects the files that replace or join a backup's.
-pub struct Edited<'a> {
-    backup: &'a Backup,
-    pub edits: Edits,
 }
 
 impl Recipe {
@@ -145,13 +132,13 @@ impl Recipe {
         edited.put(AUTO, text);
         self.signal.iter().for_each(|signal| edited.put(signal, Vec::new()));
         if backup.find(Area::Data, MAIN.as_ref()).is_some() {
-            edited.detach_from_source(context)?;
+            inherited::detach(&mut edited, context)?;
         } else {
             context.console.warn(format!(
                 "the source keeps its {MAIN} elsewhere, so the restored server needs one, and a pg_hba.conf; the source's are in {SAVED_CONFIG}/, and still name the source's data_directory"
             ));
         }
-        edited.add_saved_config()?;
+        inherited::add_saved(&mut edited)?;
         if self.turns_archiving_off {
             context.console.notice(
                 "archive_mode is off in the restored server, so that a test cannot mislead a later restore; if it replaces the source, use --archive-mode preserve",
@@ -193,7 +180,7 @@ fn timeline(
     has_wal_source: bool,
 ) -> String {
     let facts = backup.origin().cluster.as_ref().expect("it is a cluster");
-    let own = facts.wal_ranges.iter().map(|range| range.timeline).max().unwrap_or(facts.timeline);
+    let own = facts.last_range().map_or(facts.timeline, |range| range.timeline);
     let chosen = match (recovery.target_timeline.unwrap_or(TargetTimeline::Latest), course) {
         (TargetTimeline::Latest, _) if recovery.standby => return "latest".into(),
         (_, Some(course)) => course.timeline,
@@ -237,116 +224,4 @@ fn quoted(path: &Path) -> Vec<u8> {
         _ => vec![*byte],
     };
     [vec![b'\''], bytes.iter().flat_map(escape).collect(), vec![b'\'']].concat()
-}
-
-impl<'a> Edited<'a> {
-    /// Starts by leaving out what would make the server go on with the source's own recovery.
-    pub fn new(backup: &'a Backup) -> Self {
-        let dropped =
-            ["standby.signal", "recovery.signal", "backup_manifest"].map(PathBuf::from).into();
-        Self { backup, edits: Edits { dropped, ..Edits::default() } }
-    }
-
-    /// Comments out what is the source's own, in the main file and in all that it includes:
-    /// data_directory cannot be overridden from another file.
-    fn detach_from_source(&mut self, context: &Context) -> Result<()> {
-        let is_sources = |name: &str| {
-            name.starts_with("recovery_target")
-                || [DATA_DIRECTORY, "external_pid_file"].contains(&name)
-        };
-        let (mut pending, mut seen, mut outside) =
-            (vec![PathBuf::from(MAIN)], BTreeSet::from([AUTO.into()]), Vec::new());
-        while let Some(path) = pending.pop() {
-            let Some(text) = self.read(&path)?.filter(|_| seen.insert(path.clone())) else {
-                continue;
-            };
-            for include in config::includes(&text) {
-                let (Include::File(named) | Include::IfExists(named) | Include::Directory(named)) =
-                    &include;
-                let resolved = tablespace::normalize(
-                    &Path::new(ROOT).join(&path).with_file_name("").join(named),
-                );
-                match (resolved.strip_prefix(ROOT), &include) {
-                    (Ok(folder), Include::Directory(_)) => pending.extend(
-                        self.files(Area::Data).map(|item| item.entry.path.clone()).filter(|path| {
-                            path.parent() == Some(folder)
-                                && path.extension() == Some("conf".as_ref())
-                        }),
-                    ),
-                    (Ok(file), _) => pending.push(file.into()),
-                    (Err(_), _) => outside.push(named.clone()),
-                }
-            }
-            let detached = config::without(&text, is_sources);
-            if detached != text {
-                self.put(path, detached);
-            }
-        }
-        if !outside.is_empty() && self.names_data_directory(&seen)? {
-            context.console.alarm(format!(
-                "the configuration includes {outside:?} from outside the restore, and may get the source's {DATA_DIRECTORY} from there; see what `postgres -D DIR -C {DATA_DIRECTORY}` prints before you start it"
-            ));
-        }
-        Ok(())
-    }
-
-    /// Whether a configuration file other than `known` does.
-    fn names_data_directory(&self, known: &BTreeSet<PathBuf>) -> Result<bool> {
-        let saved = self.files(Area::Meta).filter(|item| item.entry.path.starts_with(SAVED_CONFIG));
-        let inside = self
-            .files(Area::Data)
-            .filter(|item| item.entry.path.extension() == Some("conf".as_ref()));
-        saved.chain(inside).filter(|item| !known.contains(&item.entry.path)).try_fold(
-            false,
-            |found, item| {
-                Ok(found
-                    || config::setting(
-                        &self.backup.read_small(item, FILE_BYTES_MAX)?,
-                        DATA_DIRECTORY,
-                    )
-                    .is_some())
-            },
-        )
-    }
-
-    fn files(&self, area: Area) -> impl Iterator<Item = &'a Item> + use<'a> {
-        self.backup
-            .items()
-            .iter()
-            .filter(move |item| item.entry.area == area && item.entry.file().is_some())
-    }
-
-    fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
-        let item =
-            self.backup.find(Area::Data, path.as_ref()).filter(|item| item.entry.file().is_some());
-        Ok(item.map(|item| self.backup.read_small(item, FILE_BYTES_MAX)).transpose()?)
-    }
-
-    pub fn put(&mut self, path: impl AsRef<Path>, content: Vec<u8>) {
-        self.add(path.as_ref(), Kind::file(content.len() as u64), content);
-    }
-
-    fn add(&mut self, path: &Path, kind: Kind, content: Vec<u8>) {
-        let like =
-            self.backup.find(Area::Data, "PG_VERSION".as_ref()).expect("every cluster has it");
-        self.edits.made.push((Entry::new(path, kind, like.entry.attributes), content));
-    }
-
-    fn add_saved_config(&mut self) -> Result<()> {
-        let saved: Vec<_> = self
-            .files(Area::Meta)
-            .filter(|item| item.entry.path.starts_with(SAVED_CONFIG))
-            .collect();
-        let folders: BTreeSet<_> =
-            saved.iter().flat_map(|item| item.entry.path.ancestors().skip(1)).collect();
-        for folder in folders.into_iter().filter(|folder| *folder != "") {
-            self.add(folder, Kind::Directory, Vec::new());
-        }
-        for item in &saved {
-            self.put(&item.entry.path, self.backup.read_small(item, FILE_BYTES_MAX)?);
-        }
-        // The source may itself have been restored.
-        self.edits.dropped.extend(saved.first().map(|_| SAVED_CONFIG.into()));
-        Ok(())
-    }
 }

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::if_exists;
-use postgres::tablespace::{self, Mapping};
+use postgres::tablespace::Mapping;
 use store::{Backup, Chain};
 
 use super::course::Course;
 use crate::args::Restore;
 use crate::context::Context;
-use crate::output;
+use crate::rebuild::tablespaces::{below, occupied, occupied_folder};
 
 /// A place for every tablespace, as `-T` would give it.
 pub fn mappings(restore: &Restore, chain: &Chain, course: Option<&Course>) -> Result<Vec<Mapping>> {
@@ -20,7 +20,7 @@ pub fn mappings(restore: &Restore, chain: &Chain, course: Option<&Course>) -> Re
     if let Some(directory) = &restore.tablespace_dir {
         mappings.extend(below(directory, chain.newest())?);
     } else if restore.original_tablespaces {
-        let existing = output::tablespaces(chain.newest().items().iter().map(|item| &item.entry));
+        let existing = chain.newest().tablespaces();
         let created =
             chain.newest().created_tablespaces()?.into_iter().chain(later.iter().cloned());
         mappings
@@ -36,20 +36,11 @@ pub fn mappings(restore: &Restore, chain: &Chain, course: Option<&Course>) -> Re
     Ok(mappings)
 }
 
-/// Each tablespace of `backup` under its OID in `directory`.
-pub fn below(directory: &Path, backup: &Backup) -> Result<Vec<Mapping>> {
-    let directory = tablespace::normalize(&std::path::absolute(directory)?);
-    let spaces = output::tablespaces(backup.items().iter().map(|item| &item.entry));
-    Ok(spaces
-        .into_iter()
-        .map(|space| Mapping { old: space.location, new: directory.join(space.oid.to_string()) })
-        .collect())
-}
-
 /// Replay takes over the files that it finds in a tablespace that it creates, with rows from after
 /// the target. Returns the folders of such files that are the output's own, for `--delta` to delete.
 pub fn to_clear(
     restore: &Restore,
+    mappings: &[Mapping],
     is_delta: bool,
     backup: &Backup,
     course: Option<&Course>,
@@ -57,26 +48,30 @@ pub fn to_clear(
 ) -> Result<Vec<PathBuf>> {
     let disk = &context.disk;
     let mut own = if is_delta { linked(&restore.output, context)? } else { Vec::new() };
-    for place in places(restore, backup)? {
-        let kept = if_exists(disk.canonicalize(&place))?;
+    for space in backup.tablespaces() {
+        let mapping = mappings.iter().find(|mapping| mapping.old == space.location);
+        let kept =
+            if_exists(disk.canonicalize(mapping.map_or(&space.location, |mapping| &mapping.new)))?;
         own.retain(|location| Some(location) != kept.as_ref());
     }
     let (later, mut cleared) =
         (course.map_or(&[][..], |course| &course.created_tablespaces), Vec::new());
     for location in backup.created_tablespaces()?.iter().chain(later) {
-        let Some(folder) = output::occupied_folder(location, backup, context)? else { continue };
+        let Some(folder) = occupied_folder(location, backup, context)? else { continue };
         let is_named = restore.mappings.iter().any(|mapping| mapping.old == *location);
         if own.contains(&disk.canonicalize(location)?) {
             cleared.push(disk.canonicalize(&folder)?);
+        } else if !later.contains(location) {
+            // The backup's own WAL is always replayed, and rebuilding refuses that.
         } else if is_named && restore.recovery.target().is_some() {
             context.console.alarm(format!("{folder:?} is not empty; start the server only if the target lies before that tablespace was created"));
         } else {
-            return Err(output::occupied(&folder));
+            return Err(occupied(&folder));
         }
     }
     for location in own {
-        if let Some(folder) = output::occupied_folder(&location, backup, context)?
-            .filter(|folder| !cleared.contains(folder))
+        if let Some(folder) =
+            occupied_folder(&location, backup, context)?.filter(|folder| !cleared.contains(folder))
         {
             context.console.alarm(format!(
                 "{folder:?} is no part of the restore, and is left; unless another cluster uses it, delete it before you start the server, whose replay could take it over"
@@ -84,21 +79,6 @@ pub fn to_clear(
         }
     }
     Ok(cleared)
-}
-
-/// Where the backup's own tablespaces are written.
-fn places(restore: &Restore, backup: &Backup) -> Result<Vec<PathBuf>> {
-    let below =
-        restore.tablespace_dir.as_ref().map(|directory| below(directory, backup)).transpose()?;
-    let mappings: Vec<_> = restore.mappings.iter().chain(below.iter().flatten()).collect();
-    let place = |old: PathBuf| {
-        mappings
-            .iter()
-            .find(|mapping| mapping.old == old)
-            .map_or(old, |mapping| mapping.new.clone())
-    };
-    let spaces = output::tablespaces(backup.items().iter().map(|item| &item.entry));
-    Ok(spaces.into_iter().map(|space| place(space.location)).collect())
 }
 
 /// Where the links of the cluster at `root` lead.

@@ -9,7 +9,7 @@ use store::{BackupId, Format};
 
 use crate::args::{Take, Usage};
 use crate::context::Context;
-use crate::repo::Locked;
+use crate::repo::{self, Locked};
 use crate::source::Parent;
 use crate::ui::units;
 
@@ -19,10 +19,10 @@ const PUNCTUALITY: f64 = 0.98;
 /// `-o` wins over PBACKUP_REPO.
 pub fn is_for_repository(take: &Take) -> Result<bool, Usage> {
     let (has_repo, has_outputs) = (!take.repo.repo.is_empty(), !take.writing.outputs.is_empty());
-    let is_ambient = std::env::var_os("PBACKUP_REPO").is_some_and(|path| take.repo.repo == [path]);
+
     let problem = match (has_repo, has_outputs) {
         (false, false) => "name a directory to write with -o, or a repository with --repo",
-        (true, true) if !is_ambient => {
+        (true, true) if take.repo.is_on_command_line() => {
             "give either -o or --repo; in a repository, pbackup names the backup"
         }
         (_, true) if take.full_every.is_some() => "--full-every needs --repo",
@@ -68,7 +68,7 @@ pub fn in_repository(
     placed.incremental = match take.incremental.as_deref() {
         None => None,
         Some(name) => {
-            let is_automatic = name == "latest" || name == "latest-full";
+            let is_automatic = repo::selector(name).is_automatic();
             placed.may_be_full = is_automatic;
             let chosen = match locked.select(name) {
                 Ok(index) => {

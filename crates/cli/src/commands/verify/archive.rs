@@ -4,9 +4,8 @@ use anyhow::Result;
 use blockio::in_parallel;
 use serde_json::json;
 
-use crate::commands::check;
 use crate::context::Context;
-use crate::repo::Locked;
+use crate::repo::{Locked, health};
 use crate::ui::{Report, units};
 
 #[derive(Default)]
@@ -19,7 +18,7 @@ pub struct Checked {
 }
 
 pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked> {
-    context.console.step("reading the archived WAL");
+    context.console.phase("reading the archived WAL");
     let Locked { repository, inventory, .. } = locked;
     let files: Vec<_> = repository.archive().list()?.into_iter().collect();
     let results = in_parallel(&files, jobs, |(_, copies)| {
@@ -49,8 +48,8 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
     }
     let missing = match repository.coverage(inventory) {
         Ok(coverage) => {
-            checked.problems.extend(check::holes(repository, coverage.as_ref(), context)?);
-            check::problems(repository, inventory, coverage.as_ref())
+            checked.problems.extend(health::holes(repository, coverage.as_ref(), context)?);
+            health::problems(repository, inventory, coverage.as_ref())
         }
         Err(error) => vec![error.to_string()],
     };
@@ -62,7 +61,7 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
 impl Checked {
     pub fn describe(&self, report: &mut Report) {
         let (files, bytes) = (units::count(self.files, "file"), units::bytes(self.bytes));
-        report.text += &format!("Read the archived WAL ({bytes} in {files}).\n");
-        report.extend(json!({"wal": {"files": self.files, "bytes": self.bytes}}));
+        report.say(format!("Read the archived WAL ({bytes} in {files})."));
+        report.extend(json!({"wal_files": self.files}));
     }
 }

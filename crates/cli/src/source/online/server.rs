@@ -50,7 +50,7 @@ impl<'a> Server<'a> {
                 "the server that answered does not run on {root:?}: {why}; point -h and -p (or PGHOST and PGPORT) at the one that does"
             )
         };
-        if session.major() != cluster.major.0 {
+        if session.major() != cluster.major {
             return Err(stranger(&format!(
                 "it is PostgreSQL {}, not {}",
                 session.major(),
@@ -108,7 +108,7 @@ impl<'a> Server<'a> {
     /// Returns after a checkpoint.
     pub(super) fn start_backup(&self, take: &Take) -> Result<Lsn> {
         let is_fast = take.checkpoint == Checkpoint::Fast;
-        self.context.console.step("waiting for the checkpoint");
+        self.context.console.phase("waiting for the checkpoint");
         let start = format!("SELECT pg_backup_start({}, {is_fast})", quote_literal(&take.label));
         let start = self.session.row(&start).context("could not start the backup")?.parse(0)?;
         self.context.console.step(format!("the backup starts at {start}"));

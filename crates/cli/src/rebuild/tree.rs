@@ -1,36 +1,21 @@
 //! What the output will hold: the chain's tree, with the label and the map of a full backup.
 
 use std::cmp::Reverse;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use postgres::{control, label, tablespace};
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::content::Copying;
-use crate::args::Combine;
-use crate::commands::damage;
-use crate::output::{self, Output};
+use super::{Edits, Request};
+use crate::damage;
+use crate::output::Output;
 use crate::pipeline::{Job, Pipeline};
 
 const LARGE_BYTES: u64 = 16 << 20;
 /// Each file in progress keeps a decoded frame of each member, so a longer chain goes file by file.
 const SHORT_CHAIN_MAX: usize = 8;
-
-/// How a restore differs from the backup.
-#[derive(Default)]
-pub struct Edits {
-    /// Entries that are added or replaced, each directory before what it holds.
-    pub made: Vec<(Entry, Vec<u8>)>,
-    /// Paths that are left out, with all below them.
-    pub dropped: Vec<PathBuf>,
-    /// Whether the output is changed in place.
-    pub is_delta: bool,
-    /// Folders behind its tablespace links that are then deleted.
-    pub cleared: Vec<PathBuf>,
-    /// Whether recovery will have WAL that the backup lacks.
-    pub brings_wal: bool,
-}
 
 pub struct Planned<'a> {
     /// In the order of writing.
@@ -45,7 +30,7 @@ impl<'a> Planned<'a> {
     pub fn new(
         chain: &'a Chain,
         output: &Output<'_>,
-        combine: &Combine,
+        request: &Request,
         edits: Edits,
     ) -> Result<Self> {
         let (newest, mut entries, mut problems) = (chain.newest(), Vec::new(), Vec::new());
@@ -59,7 +44,7 @@ impl<'a> Planned<'a> {
         for item in newest.items() {
             let is_wanted = match item.entry.area {
                 Area::Data => !is_remade(&item.entry.path),
-                Area::Meta => item.entry.path.starts_with(SAVED_CONFIG) && !combine.no_manifest,
+                Area::Meta => item.entry.path.starts_with(SAVED_CONFIG) && request.manifest,
             };
             match is_wanted.then(|| chain.restorable(item)) {
                 Some(Ok(restorable)) => entries.push(restorable),
@@ -83,8 +68,8 @@ impl<'a> Planned<'a> {
             let like = &newest.find(Area::Data, label::PATH.as_ref()).expect("it was read").entry;
             made.push((like.clone(), label.into_full().as_bytes().to_vec()));
             if output.format == Format::Tar {
-                let spaces =
-                    output::tablespaces(entries.iter().map(|restorable| &restorable.entry));
+                let spaces: Vec<_> =
+                    entries.iter().filter_map(|restorable| restorable.entry.tablespace()).collect();
                 made.push((
                     Entry { path: tablespace::MAP_PATH.into(), ..like.clone() },
                     tablespace::render_map(&spaces),

@@ -1,15 +1,17 @@
 //! The files that describe a finished tree: the catalog, the manifest and the record.
 
 use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
 
-use blockio::File;
+use blockio::{File, StagedFile, SyncQueue};
 use postgres::manifest::{self, Digest};
 
 use super::{Contents, Settings};
 use crate::catalog::{self, Volume};
 use crate::digest::Digesting;
-use crate::record::FORMAT_VERSION;
-use crate::{Area, BackupId, Destination, Error, Record, Result};
+use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
+use crate::record::{self, FORMAT_VERSION};
+use crate::{Area, Destination, Error, Record, Result};
 
 const WRITE_BYTES: usize = 1 << 20;
 
@@ -19,6 +21,45 @@ pub struct Digests {
     manifest_checksum: Digest,
     manifest_sha256: Digest,
     catalog_sha256: Digest,
+}
+
+/// A plain or tar backup that lacks only its commit record.
+pub struct Described {
+    pub record: Record,
+    /// The commit record, under a temporary name.
+    pub manifest: StagedFile,
+}
+
+impl Described {
+    /// Writes our metadata below `root`, and the manifest.
+    pub fn write(
+        root: &Path,
+        contents: &Contents,
+        volumes: &[Volume],
+        destinations: Vec<Destination>,
+        settings: &Settings,
+        sync: &SyncQueue,
+    ) -> Result<Self> {
+        let (disk, mode, meta) =
+            (&settings.disk, settings.permissions.file(), root.join(META_DIRECTORY));
+        let catalog = disk.create(&meta.join(CATALOG), mode)?;
+        // In our own folder, the temporary name cannot clash with a file of the cluster.
+        let manifest = StagedFile::create_in(disk, &meta, &root.join(MANIFEST), mode)?;
+        let digests = contents.describe(volumes, &catalog, manifest.file())?;
+        sync.file(catalog)?;
+        let record = contents.record(settings, digests, destinations);
+        let file = disk.create(&meta.join(RECORD), mode)?;
+        file.write_all(&record::seal(&record), 0)?;
+        sync.file(file)?;
+        Ok(Self { record, manifest })
+    }
+
+    /// Our own two, which must be there before it is published.
+    pub fn files(&self) -> impl Iterator<Item = (PathBuf, Option<u64>)> {
+        [CATALOG, RECORD]
+            .into_iter()
+            .map(|name| (self.manifest.file().path().with_file_name(name), None))
+    }
 }
 
 impl Contents {
@@ -72,7 +113,7 @@ impl Contents {
 
     pub(super) fn record(
         &self,
-        id: BackupId,
+
         settings: &Settings,
         digests: Digests,
         destinations: Vec<Destination>,
@@ -82,7 +123,7 @@ impl Contents {
             entries.filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
         Record {
             format_version: FORMAT_VERSION,
-            id,
+            id: settings.id.clone(),
             state_id: self.state_id.unwrap_or_else(|| self.first_state_id(digests)),
             format: settings.format,
             codec: settings.compression.codec(),

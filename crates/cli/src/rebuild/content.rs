@@ -9,10 +9,10 @@ use blockio::Crc;
 use postgres::relation::RelationFile;
 use store::{Area, Chain, ChainFile, Entry, Extent, Origin, Restorable};
 
+use super::Request;
 use super::method::Method;
-use crate::args::Combine;
-use crate::commands::damage::{self, Ledger};
 use crate::context::Context;
+use crate::damage::{self, Ledger};
 use crate::pipeline::{Content, Job};
 use crate::ui::units;
 
@@ -20,7 +20,7 @@ use crate::ui::units;
 pub struct Copying<'a> {
     pub method: Method,
     stores_hashes: bool,
-    combine: &'a Combine,
+    request: &'a Request,
     context: &'a Context,
     ledger: Ledger,
     first_damage: Once,
@@ -38,13 +38,13 @@ impl<'a> Copying<'a> {
     pub fn new(
         method: Method,
         stores_hashes: bool,
-        combine: &'a Combine,
+        request: &'a Request,
         context: &'a Context,
     ) -> Self {
         Self {
             method,
             stores_hashes,
-            combine,
+            request,
             context,
             ledger: Ledger::default(),
             first_damage: Once::new(),
@@ -97,7 +97,7 @@ impl<'a> Copying<'a> {
                 "{path:?} was cut short and grew again within the chain; pg_combinebackup would bring its deleted blocks back, and this output differs from that"
             ));
         }
-        if self.combine.debug {
+        if self.request.debug {
             let parts =
                 restorable.sources().zip(file.bytes_by_source()).filter(|(_, bytes)| *bytes > 0);
             let parts: String = parts
@@ -118,7 +118,7 @@ impl<'a> Copying<'a> {
         let console = &self.context.console;
         for member in chain.members() {
             member.defects().into_iter().for_each(|defect| console.warn(defect.0));
-            if member.unverified_bytes() > 0 && !self.combine.dry_run {
+            if member.unverified_bytes() > 0 && !self.request.dry_run {
                 let bytes = units::bytes(member.unverified_bytes());
                 let text =
                     format!("{bytes} of {:?} have no checksum, and are unverified", member.path());

@@ -11,9 +11,10 @@ use serde_json::json;
 use store::sink::{Sink, Traffic};
 use store::{Backup, Chain, Format, Restorable, SourceKind};
 
+use super::Request;
 use super::content::may_be_linked;
 use super::tree::Planned;
-use crate::args::{Combine, CopyMethod};
+use crate::args::CopyMethod;
 use crate::context::Context;
 use crate::output::Tree;
 use crate::ui::{Report, units};
@@ -31,17 +32,17 @@ pub struct Method {
 }
 
 /// `copy_file_range` beats our own writes only if it saves reading the bytes, or sending them back.
-pub fn copies_in_kernel(combine: &Combine, chain: &Chain, context: &Context) -> Result<bool> {
-    Ok(combine.method() == CopyMethod::CopyFileRange
-        && (combine.trust_inputs || context.disk.is_remote(chain.members()[0].path())?))
+pub fn copies_in_kernel(request: &Request, chain: &Chain, context: &Context) -> Result<bool> {
+    Ok(request.method == CopyMethod::CopyFileRange
+        && (request.trust_inputs || context.disk.is_remote(chain.members()[0].path())?))
 }
 
 /// What can be refused without writing anything.
-pub fn check_inputs(combine: &Combine, planned: &Planned<'_>) -> Result<()> {
+pub fn check_inputs(request: &Request, planned: &Planned<'_>) -> Result<()> {
     let mut sources = planned.files().flat_map(Restorable::sources);
     let is_compressed =
         |backup: &Backup| backup.record().is_some_and(|record| record.codec != Codec::None);
-    match combine.method() {
+    match request.method {
         CopyMethod::Link => {
             if let Some(other) = sources.find(|backup| backup.format() != Format::Plain) {
                 let (path, format) = (other.path(), other.format());
@@ -65,15 +66,15 @@ impl Method {
 
     /// Tries the method once for each input and each output directory, before any work.
     pub fn probe(
-        combine: &Combine,
+        request: &Request,
         planned: &Planned<'_>,
         sink: &dyn Sink,
         tree: &Tree<'_>,
         context: &Context,
     ) -> Result<Self> {
-        check_inputs(combine, planned)?;
+        check_inputs(request, planned)?;
         let mut method = Self::copy();
-        match combine.method() {
+        match request.method {
             CopyMethod::Copy => {}
             CopyMethod::Link => {
                 probe_links(planned, sink)?;
@@ -102,10 +103,10 @@ impl Method {
                 method.obstacle = failure.map(|(why, _)| why);
                 method.shares = attempts.iter().any(|(attempt, _)| *attempt == Attempt::Done)
                     || tree.copies_in_kernel
-                        && combine.writing.format.is_none_or(|format| format == Format::Plain);
+                        && request.writing.format.is_none_or(|format| format == Format::Plain);
             }
         }
-        let objection = match combine.writing.manifest_checksums {
+        let objection = match request.writing.manifest_checksums {
             _ if !method.shares && !method.links => Some("nothing is shared or linked"),
             _ if !tree.manifest || tree.source == SourceKind::Directory => {
                 Some("the output has no manifest by which to find damage later")
@@ -113,8 +114,8 @@ impl Method {
             Algorithm::Crc32c | Algorithm::None => None,
             _ => Some("a SHA checksum cannot be derived"),
         };
-        method.trusts = combine.trust_inputs && objection.is_none();
-        if let Some(why) = objection.filter(|_| combine.trust_inputs) {
+        method.trusts = request.trust_inputs && objection.is_none();
+        if let Some(why) = objection.filter(|_| request.trust_inputs) {
             context.console.notice(format!(
                 "--trust-inputs has no effect, because {why}: all is read and verified"
             ));
@@ -123,17 +124,17 @@ impl Method {
     }
 
     /// Says which way the bytes went.
-    pub fn describe(&self, combine: &Combine, traffic: Traffic, bytes: u64, report: &mut Report) {
+    pub fn describe(&self, request: &Request, traffic: Traffic, bytes: u64, report: &mut Report) {
         let Traffic { shared_bytes, kernel_bytes, linked_bytes, unchanged_bytes } = traffic;
         let written_bytes =
             bytes.saturating_sub(shared_bytes + kernel_bytes + linked_bytes + unchanged_bytes);
-        let why_not_shared = match combine.method() {
+        let why_not_shared = match request.method {
             CopyMethod::Copy => None,
             _ if shared_bytes + linked_bytes > 0 => None,
             CopyMethod::Link => Some("no file is whole and unchanged in a plain input"),
             _ => Some(self.obstacle.unwrap_or(NOTHING_TO_SHARE)),
         };
-        if combine.method() != CopyMethod::Copy || unchanged_bytes > 0 {
+        if request.method != CopyMethod::Copy || unchanged_bytes > 0 {
             let ways = [
                 (shared_bytes, "shared"),
                 (linked_bytes, "linked"),
@@ -158,7 +159,7 @@ impl Method {
             );
         }
         report.extend(json!({"copy": {
-            "method": combine.method(),
+            "method": request.method,
             "shared_bytes": shared_bytes,
             "linked_bytes": linked_bytes,
             "kernel_copied_bytes": kernel_bytes,

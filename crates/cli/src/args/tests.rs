@@ -1,0 +1,51 @@
+use std::collections::HashMap;
+
+use clap::CommandFactory;
+
+use super::*;
+
+/// As a shell would split it, up to a comment, a pipe or a redirection.
+fn words(line: &str) -> Vec<OsString> {
+    let line = line.split(['#', '|', '>']).next().unwrap().replace("%f", &"1".repeat(24));
+    let parts = line.split('\'').enumerate();
+    let words = parts.flat_map(|(index, part)| match index % 2 {
+        0 => part.split_whitespace().collect(),
+        _ => vec![part],
+    });
+    let key = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p";
+    words.map(|word| word.replace("age1…", key).into()).collect()
+}
+
+#[test]
+fn every_command_has_examples_and_the_parser_takes_them() {
+    let definition = Arguments::command();
+    let helps = definition.get_subcommands().map(|command| {
+        (format!("pbackup {} ", command.get_name()), command.get_after_help().unwrap().to_string())
+    });
+    for (start, help) in helps.chain([("pbackup take ".into(), OPENING.into())]) {
+        assert!(help.contains(&start), "{start}has no example");
+        for line in help.lines().filter_map(|line| Some(&line[line.find("pbackup ")?..])) {
+            let line = line.strip_suffix("%p'").map_or(line.into(), |rest| format!("{rest}%p"));
+            Arguments::try_parse_from(words(&line))
+                .unwrap_or_else(|error| panic!("{line}: {error}"));
+        }
+    }
+}
+
+#[test]
+fn a_flag_is_spelt_and_meant_alike_in_every_command() {
+    let (mut longs, mut shorts) = (HashMap::new(), HashMap::new());
+    let mut definition = Arguments::command();
+    definition.build();
+    for flag in definition.get_subcommands().flat_map(clap::Command::get_arguments) {
+        assert!(flag.get_help().is_some(), "{flag} has no help");
+        let Some(long) = flag.get_long() else { continue };
+        let spelling =
+            (flag.get_short(), flag.get_value_names().filter(|_| flag.get_action().takes_values()));
+        assert_eq!(*longs.entry(long).or_insert(spelling), spelling, "--{long}");
+        // As in PostgreSQL's tools, -d is pg_combinebackup's --debug, and elsewhere the database.
+        if let Some(short) = flag.get_short().filter(|_| long != "debug") {
+            assert_eq!(*shorts.entry(short).or_insert(long), long);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! From a chain of backups into one tree: the work that `combine`, `restore` and `drill` share.
+//!
+//! A [`Request`] says how to write, and [`Edits`] how the result is to differ from the backup.
+//! `tree` plans every entry, `method` tries the way of copying, and `content` feeds the pipeline.
+
+mod content;
+mod edits;
+mod method;
+pub mod tablespaces;
+mod tree;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+use store::sink::{Contents, Overwriting, Written};
+use store::{Access, Backup, BackupId, Chain, Format, Origin, Place};
+
+use self::content::Copying;
+pub use self::edits::{Edited, Edits};
+use self::method::Method;
+use self::tree::Planned;
+use crate::args::{CopyMethod, Usage, Writing};
+use crate::bottleneck::{self, Activity};
+use crate::context::Context;
+use crate::damage;
+use crate::output::{self, Output, Tree};
+use crate::pipeline::{self, Setup};
+use crate::repo::Inputs;
+use crate::ui::{Report, units};
+
+/// Of all members together, so that a record stays small.
+const ALARMS_MAX: usize = 1000;
+
+pub struct Request {
+    pub writing: Writing,
+    pub method: CopyMethod,
+    pub trust_inputs: bool,
+    pub temp_dir: Option<PathBuf>,
+    pub dry_run: bool,
+    pub debug: bool,
+    /// Whether the output is a backup.
+    pub manifest: bool,
+    pub jobs: usize,
+}
+
+impl Request {
+    /// For a plain tree that is no backup.
+    pub fn bare(
+        writing: Writing,
+        method: CopyMethod,
+        temp_dir: Option<PathBuf>,
+        jobs: usize,
+    ) -> Self {
+        Self {
+            writing,
+            method,
+            temp_dir,
+            jobs,
+            trust_inputs: false,
+            dry_run: false,
+            debug: false,
+            manifest: false,
+        }
+    }
+}
+
+/// If the chain cannot be opened, the error lists all that is lost.
+pub fn open(inputs: &Inputs, request: &Request, context: &Context) -> Result<Chain> {
+    let temp_dir = request.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
+    let opener = inputs
+        .opener(if request.dry_run { Access::Plan } else { Access::Read { temp_dir } }, context);
+    Chain::open(&opener, &inputs.paths).map_err(|error| {
+        let Some(remains) = damage::remains(&error, &opener) else { return error.into() };
+        let find = |progress: &_| damage::in_backup(&remains, request.jobs, progress, context);
+        let losses = context.console.track(find).unwrap_or_default();
+        let problems = losses.into_values().chain([error.to_string()]);
+        damage::listing(problems.collect(), &[remains])
+    })
+}
+
+/// Writes the chain's tree, changed by `edits`. The report lacks its headline.
+pub fn write(
+    chain: &Chain,
+    inputs: &Inputs,
+    request: &Request,
+    edits: Edits,
+    context: &Context,
+    began: Instant,
+) -> Result<Report> {
+    let (output, newest) = (&Output::new(&request.writing, Format::Plain), chain.newest());
+    let delta = edits.is_delta.then(|| Overwriting {
+        cluster: newest.cluster().map(|cluster| cluster.control.system_identifier),
+        cleared: edits.cleared.clone(),
+    });
+    let (brings_wal, origin) = (edits.brings_wal, origin(chain, output)?);
+    if output.format == Format::Plain {
+        tablespaces::require_places(newest, &origin, output, &edits.cleared, context)?;
+    }
+    let planned = Planned::new(chain, output, request, edits)?;
+    let inputs: Vec<_> =
+        chain.members().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
+    let tree = Tree {
+        id: BackupId::generate(),
+        delta: delta.as_ref(),
+        source: origin.kind,
+        permissions: origin.permissions,
+        tablespaces: &newest.tablespaces(),
+        inputs: &inputs,
+        jobs: request.jobs,
+        manifest: request.manifest,
+        copies_in_kernel: method::copies_in_kernel(request, chain, context)?,
+    };
+    if request.dry_run {
+        output.check(&tree, context)?;
+        method::check_inputs(request, &planned)?;
+        let copying = Copying::new(Method::copy(), false, request, context);
+        planned.files().try_for_each(|file| copying.open(file).map(drop))?;
+        copying.require_whole(chain)?;
+        copying.warn(chain, &origin, brings_wal);
+        return Ok(report(chain, &origin, &planned, None, request, began));
+    }
+
+    let sink = output.create(&tree, context)?;
+    let method = Method::probe(request, &planned, &*sink, &tree, context)?;
+    let stores_hashes =
+        output.format != Format::Plain && chain.members().iter().any(Backup::has_hashes);
+    let copying = Copying::new(method, stores_hashes, request, context);
+    let (written, timings) = context.console.track(|progress| {
+        let algorithm = request.writing.manifest_checksums;
+        let setup =
+            Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
+        let (entries, (), timings) =
+            pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
+        copying.require_whole(chain)?;
+        context.console.phase("making the output durable");
+        let state_id = Some(newest.state_id());
+        anyhow::Ok((sink.commit(Contents { entries, origin: origin.clone(), state_id })?, timings))
+    })?;
+    output::warn_of_full_destinations(&written, context);
+    copying.warn(chain, &origin, brings_wal);
+    let outcome = Some((&written, &copying.method));
+    let mut report = report(chain, &origin, &planned, outcome, request, began);
+    let shares_blocks = request.method != CopyMethod::Copy || delta.is_some();
+    let circumstances =
+        output.circumstances(&tree, &written.destinations, Activity::Combine { shares_blocks });
+    bottleneck::describe(timings, began, circumstances, &mut report);
+    Ok(report)
+}
+
+/// That of the newest backup, as a full one.
+fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
+    // What was wrong with the source of any member may be in the result.
+    let alarms: BTreeSet<_> =
+        chain.members().iter().flat_map(|member| &member.origin().alarms).collect();
+    let alarms = alarms.into_iter().take(ALARMS_MAX).cloned().collect();
+    let mut origin = Origin { parent: None, alarms, ..chain.newest().origin().clone() };
+    match &mut origin.cluster {
+        Some(facts) => {
+            facts.created_tablespaces =
+                chain.newest().created_tablespaces()?.into_iter().map(Place).collect()
+        }
+        None if output.format == Format::Tar => {
+            bail!(Usage(
+                "an ordinary directory cannot be stored as tar; use -F plain or -F striped".into()
+            ))
+        }
+        None => {}
+    }
+    Ok(origin)
+}
+
+/// `outcome` is absent after a dry run.
+fn report(
+    chain: &Chain,
+    origin: &Origin,
+    planned: &Planned<'_>,
+    outcome: Option<(&Written, &Method)>,
+    request: &Request,
+    began: Instant,
+) -> Report {
+    let (files, bytes) = planned.size();
+    let mut report = Report::default().answering_if(request.dry_run);
+    for (index, member) in chain.members().iter().enumerate() {
+        report.row(
+            if index == 0 { "from" } else { "" },
+            format!("{} ({})", units::path(member.path()), member.format()),
+        );
+    }
+    report.origin(origin);
+    match outcome.and_then(|(written, _)| written.record.as_ref()) {
+        Some(record) => report.storage(record),
+        None => report
+            .row("size", format!("{} in {}", units::bytes(bytes), units::count(files, "file"))),
+    }
+    report.extend(json!({
+        "inputs": chain.members().iter().map(|member| member.path().to_string_lossy()).collect::<Vec<_>>(),
+        "dry_run": request.dry_run,
+        "files": files,
+        "bytes": bytes,
+        "unverified_bytes": chain.members().iter().map(Backup::unverified_bytes).sum::<u64>(),
+    }));
+    if let Some((written, method)) = outcome {
+        method.describe(request, written.traffic, bytes, &mut report);
+        report.time(bytes, began.elapsed().as_secs_f64());
+    }
+    report
+}

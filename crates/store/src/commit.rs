@@ -1,0 +1,217 @@
+//! The order in which an output becomes a backup. Every writer of one goes through it.
+//!
+//! 1. A [`Claim`] holds the directories. Dropping it removes all that was written.
+//! 2. [`Claim::make_durable`] waits for every sync, and confirms that the files are still there.
+//! 3. Only its result, a [`Durable`], lets a tree start, and publishes the commit records.
+
+use std::path::{Path, PathBuf};
+
+use blockio::{Disk, Durability, Lock, Mode, StagedFile, Stop, SyncQueue, if_exists, in_parallel};
+use parking_lot::Mutex;
+
+use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, RECORD};
+use crate::outputs::{identity, require_empty};
+use crate::{Error, Outputs, Result};
+
+/// Output directories in use. Dropping it removes all that was written, unless it is kept.
+pub struct Claim {
+    disk: Disk,
+    /// Directories that we made, parents first.
+    created: Vec<PathBuf>,
+    held: Vec<Lock>,
+}
+
+/// A claim on directories in which all is durable that the commit records vouch for.
+pub struct Durable {
+    claim: Claim,
+    durability: Durability,
+}
+
+impl Claim {
+    /// Creates and locks the directories, and asks `sync` to make them durable.
+    pub fn new(disk: &Disk, outputs: &Outputs, mode: Mode, sync: &SyncQueue) -> Result<Self> {
+        let mut claim = Self { disk: disk.clone(), created: Vec::new(), held: Vec::new() };
+        for path in outputs.paths() {
+            claim.create(path, mode, sync)?;
+            let lock =
+                disk.try_lock_directory(path)?.ok_or_else(|| Error::OutputInUse(path.clone()))?;
+            // Only now, under the lock, is all that appears in it ours to delete.
+            require_empty(disk, path)?;
+            claim.held.push(lock);
+            match disk.set_mode(path, mode) {
+                // A mount point may be another user's. What we put in it is private all the same.
+                Err(error) if error.is_permission_denied() => {}
+                result => result?,
+            }
+            sync.directory(path)?;
+        }
+        Ok(claim)
+    }
+
+    fn create(&mut self, path: &Path, mode: Mode, sync: &SyncQueue) -> Result<()> {
+        let Some(parent) = path.parent() else { return Ok(()) };
+        if if_exists(self.disk.metadata(path))?.is_none() {
+            self.create(parent, mode, sync)?;
+            match self.disk.make_directory(path, mode) {
+                // Backups that start together may share a new parent.
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
+                result => result.map(|()| self.created.push(path.to_owned()))?,
+            }
+            sync.directory(parent)?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless the paths still lead to our directories. A mount can go, or a name be rotated.
+    pub fn confirm(&self) -> Result<()> {
+        for directory in self.held.iter().map(Lock::file) {
+            if !self.is_in_place(directory)? {
+                return Err(Error::OutputChanged(directory.path().to_owned()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends `sync`, and fails unless each of `written` is still there, with its size if one is given.
+    pub fn make_durable(
+        self,
+        sync: SyncQueue,
+        stop: &Stop,
+        written: impl IntoIterator<Item = (PathBuf, Option<u64>)>,
+    ) -> Result<Durable> {
+        let durability = sync.durability();
+        sync.finish()?;
+        stop.check()?;
+        for (path, bytes) in written {
+            let found = if_exists(self.disk.symlink_metadata(&path))?;
+            if found.is_none_or(|found| bytes.is_some_and(|bytes| bytes != found.len())) {
+                return Err(Error::OutputChanged(path));
+            }
+        }
+        self.confirm()?;
+        Ok(Durable { claim: self, durability })
+    }
+
+    fn is_in_place(&self, directory: &blockio::File) -> Result<bool> {
+        let held = directory.metadata()?;
+        Ok(identity(&self.disk, directory.path())? == Some((held.dev(), held.ino())))
+    }
+
+    /// Gives one directory up, and removes what is ours of it.
+    pub fn release(&mut self, path: &Path) {
+        let held = self.held.extract_if(.., |held| held.file().path() == path).collect();
+        drop(Self { disk: self.disk.clone(), created: Vec::new(), held });
+    }
+}
+
+impl Durable {
+    /// Gives `global/pg_control`, which waited at `held`, its name. From here on a server can start.
+    pub fn release_control(&self, held: &Path, root: &Path) -> Result<()> {
+        let disk = &self.claim.disk;
+        disk.rename(held, &root.join(postgres::control::PATH))?;
+        if self.durability != Durability::None {
+            disk.sync_directory(&root.join("global"))?;
+        }
+        Ok(())
+    }
+
+    /// Publishes the commit records, and keeps the output if it is then still in place.
+    pub fn commit(mut self, records: impl IntoIterator<Item = StagedFile>) -> Result<()> {
+        let records: Vec<_> = records.into_iter().map(|record| Mutex::new(Some(record))).collect();
+        in_parallel(&records, records.len(), |record| {
+            record.lock().take().expect("each is published once").publish(self.durability)
+        })?;
+        self.claim.confirm()?;
+        self.claim.held.clear();
+        self.claim.created.clear();
+        Ok(())
+    }
+}
+
+impl Drop for Claim {
+    /// Goes on after errors, and starts with what makes a directory look complete or start.
+    fn drop(&mut self) {
+        // What a path leads to now may be somebody else's.
+        let ours: Vec<_> = self
+            .held
+            .iter()
+            .map(Lock::file)
+            .filter(|held| self.is_in_place(held).unwrap_or(false))
+            .collect();
+        for name in [RECORD, MANIFEST, postgres::control::PATH] {
+            for directory in &ours {
+                let path = directory.path().join(name);
+                // In a restored tree, `global` may be a link that leads anywhere.
+                let parent =
+                    path.parent().and_then(|parent| self.disk.symlink_metadata(parent).ok());
+                if parent.is_some_and(|parent| parent.is_dir()) {
+                    let _ = self.disk.remove_file(&path);
+                }
+            }
+        }
+        for directory in ours {
+            let mut names = self.disk.list(directory.path()).unwrap_or_default();
+            names.sort_by_key(|name| name == BEGIN);
+            for name in names.iter().filter(|name| *name != LOST_AND_FOUND) {
+                let _ = self.disk.remove_tree(&directory.path().join(name));
+            }
+        }
+        for path in self.created.iter().rev() {
+            let _ = self.disk.remove_directory(path);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use blockio::{Call, Operation};
+
+    use super::*;
+
+    fn claim(disk: &Disk, path: &Path) -> (Claim, SyncQueue) {
+        let (outputs, sync) = (
+            Outputs::check(disk, &[path.into()], &[]).unwrap(),
+            SyncQueue::new(disk, Durability::Fsync),
+        );
+        (Claim::new(disk, &outputs, Mode(0o700), &sync).unwrap(), sync)
+    }
+
+    #[test]
+    fn a_stop_during_the_last_sync_keeps_nothing() {
+        let (scratch, stop) = (tempfile::tempdir().unwrap(), Stop::default());
+        let (claim, sync) = claim(&Disk::default(), &scratch.path().join("out"));
+        stop.raise("interrupted");
+        assert!(matches!(claim.make_durable(sync, &stop, []), Err(Error::Stopped(_))));
+        assert!(!scratch.path().join("out").exists());
+    }
+
+    #[test]
+    fn a_record_in_a_directory_that_has_taken_the_name_is_no_commit() {
+        let (scratch, disk) = (tempfile::tempdir().unwrap(), Disk::default());
+        let out = scratch.path().join("out");
+        let (claim, sync) = claim(&disk, &out);
+        let durable = claim.make_durable(sync, &Stop::default(), []).unwrap();
+        std::fs::rename(&out, scratch.path().join("rotated")).unwrap();
+        std::fs::create_dir(&out).unwrap();
+        let record = StagedFile::create(&disk, &out.join(RECORD), Mode(0o600)).unwrap();
+        assert!(matches!(durable.commit([record]), Err(Error::OutputChanged(_))));
+    }
+
+    #[test]
+    fn cleaning_up_starts_with_the_record() {
+        let (scratch, removed) = (tempfile::tempdir().unwrap(), Arc::new(Mutex::new(Vec::new())));
+        let seen = Arc::clone(&removed);
+        let disk = Disk::with_hook(Arc::new(move |call: Call<'_>| {
+            seen.lock().extend((call.operation == Operation::Remove).then(|| call.path.to_owned()));
+            Ok(())
+        }));
+        let (claim, _) = claim(&disk, scratch.path());
+        ["a", RECORD]
+            .iter()
+            .for_each(|name| std::fs::write(scratch.path().join(name), "").unwrap());
+        drop(claim);
+        assert_eq!(removed.lock()[0], scratch.path().join(RECORD));
+    }
+}

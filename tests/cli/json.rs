@@ -1,0 +1,71 @@
+//! The keys of `--json`, which programs rely on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+use testkit::Postgres;
+
+use crate::manual::commands;
+use crate::support::{Runner, Site};
+
+/// Notes the type of each key, at any depth.
+fn collect(value: &Value, types: &mut BTreeMap<String, BTreeSet<&'static str>>) {
+    value.as_array().into_iter().flatten().for_each(|item| collect(item, types));
+    for (key, value) in value.as_object().into_iter().flatten() {
+        let kind = match value {
+            Value::Null => None,
+            Value::Bool(_) => Some("truth"),
+            Value::Number(_) => Some("number"),
+            Value::String(_) => Some("text"),
+            Value::Array(items) => {
+                items.first().map(|item| if item.is_object() { "objects" } else { "texts" })
+            }
+            Value::Object(_) => Some("object"),
+        };
+        types.entry(key.clone()).or_default().extend(kind);
+        collect(value, types);
+    }
+}
+
+#[test]
+fn a_key_has_one_type_in_every_command_and_is_documented() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "-N");
+    let segment = site.note(&site.source, "between");
+    let (source, bindir) = (site.source.data_dir().display(), postgres.bindir().display());
+    let lines = [
+        format!("take {source} -U postgres -N -i latest"),
+        "verify".into(),
+        "restore latest -N -o restored".into(),
+        "combine latest -N -F striped -o combined".into(),
+        "info latest".into(),
+        "init far".into(),
+        "list".into(),
+        "check --mend".into(),
+        "copy --to far".into(),
+        "expire --keep-full 1".into(),
+        format!("drill latest --bindir {bindir}"),
+        format!("wal-get {segment} {segment}"),
+        format!("wal-push {segment}"),
+        format!("prefetch {source}"),
+        "probe a --time 10ms --space 1M".into(),
+        "completions bash".into(),
+        "man".into(),
+    ];
+    let mut types = BTreeMap::new();
+    for line in &lines {
+        let object = site.json(line);
+        for key in ["version", "pbackup_version", "status", "warnings", "error", "seconds"] {
+            assert!(object.get(key).is_some(), "{line} lacks {key}");
+        }
+        collect(&object, &mut types);
+    }
+    let run: BTreeSet<_> =
+        lines.iter().map(|line| line.split(' ').next().unwrap().to_owned()).collect();
+    assert_eq!(run, commands(&site.lab).into_iter().collect());
+
+    let page = include_str!("../../docs/json.md");
+    types.retain(|key, types| types.len() > 1 || !page.contains(&format!("`{key}`")));
+    assert_eq!(types, BTreeMap::new());
+}
