@@ -18,9 +18,15 @@ fn audit(
     let state = Arc::new(Mutex::new((Cache::default(), Vec::new())));
     let shared = Arc::clone(&state);
     let hook = move |call: Call<'_>| {
+        // A sync counts only late, so that a commit that does not wait for it is caught.
+        if call.operation == Operation::Sync {
+            std::thread::sleep(std::time::Duration::from_millis(3));
+        }
         let (cache, calls) = &mut *shared.lock().unwrap();
         judge(&call, cache);
-        cache.apply(&call);
+        if !(call.operation == Operation::MakeDirectory && call.path.exists()) {
+            cache.apply(&call);
+        }
         calls.push((call.operation, call.path.to_owned()));
         Ok(())
     };
@@ -89,6 +95,7 @@ fn a_delta_restore_changes_nothing_before_its_marker_and_ends_it_only_when_all_i
     let lab = Scenario::new().lab;
     let flags = "-o @out/data --tablespace-dir @out/spaces";
     lab.ok(&format!("restore in/striped0 {flags}"));
+    fs::remove_file(lab.path("out/data/PG_VERSION")).unwrap();
     let control = lab.path("out/data/global/pg_control");
     let calls =
         audit(&lab, &format!("restore @in/striped1 {flags} --delta"), move |call, cache| {

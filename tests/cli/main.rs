@@ -1,7 +1,5 @@
 //! pbackup as its users run it: the real program, real servers and real filesystems.
 
-mod support;
-
 mod chain_refusals;
 mod chains;
 mod commit;
@@ -37,6 +35,7 @@ mod server_faults;
 mod stock;
 mod stopped;
 mod stored;
+mod support;
 mod terminal;
 mod traps;
 mod tuning;

@@ -82,7 +82,7 @@ fn bash_completes_commands_flags_and_values() {
     for (typed, offered) in [
         ("wal-p", "wal-push"),
         ("restore --target-im", "--target-immediate"),
-        ("take -c sp", "spread"),
+        ("take -F p", "plain"),
     ] {
         let script = format!(
             "source ./script; COMP_WORDS=(pbackup {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))

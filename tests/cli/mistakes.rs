@@ -20,6 +20,9 @@ fn each_error_names_the_mistake_and_the_way_out() {
     ));
     site.ok(&Lab::take_line(&site.source, "-N -o half -o lost"));
     site.lab.remove("lost");
+    site.ok("restore ./tue -N -o restored");
+    let again = site.ok("restore ./tue -N -o restored --delta");
+    assert!(!again.log.contains("deletes"), "{again:?}");
     fs::create_dir(site.lab.path("closed")).unwrap();
     fs::set_permissions(site.lab.path("closed"), fs::Permissions::from_mode(0o500)).unwrap();
     site.lab.environment.push(("PGUSER", "postgres".into()));
@@ -67,6 +70,16 @@ fn each_error_names_the_mistake_and_the_way_out() {
             "no backup ended before",
             "pbackup list",
         ),
+        ("restore mon tue -o out", 2, "one argument too many", "only the newest"),
+        ("restore --repo a/pg -o out", 2, "name a backup", "latest"),
+        ("restore mon -o mon/out", 1, "lies inside", "somewhere else"),
+        ("take DATA -o a/pg/backups/mine", 1, "lies inside", "somewhere else"),
+        ("take DATA -o db2:/backups", 2, "another host", "mount"),
+        ("take postgresql:///postgres -o out", 2, "the data directory", "-d"),
+        ("take -h", 2, "the server's host", "--help"),
+        ("verify mon --repo a/pg", 1, "no complete backup", "./mon"),
+        ("verify restored", 1, "no backup", "pbackup take"),
+        ("expire --repo a/pg --keep-within 1m", 2, "'1m'", "90min"),
         ("combine tue mon -o out", 1, "comes before", "oldest first"),
         ("list", 2, "name the repository", "PBACKUP_REPO"),
         ("list a/pg", 2, "unexpected", "--repo a/pg"),
@@ -76,9 +89,9 @@ fn each_error_names_the_mistake_and_the_way_out() {
         ("copy --repo a/pg --to far", 1, "is no repository", "pbackup init"),
     ] {
         let line = line.replace("DATA", data).replace("ID", &id);
-        let output = site.command(&line).env_remove("PBACKUP_REPO").output().unwrap();
+        let output = site.command(&line).env("PBACKUP_REPO", "").output().unwrap();
         let run = Run::of(&line, output);
-        println!("$ pbackup {line}\n{}", run.log);
+
         run.exits(status).says(what).says(way_out);
     }
     Tree::of(site.lab.path("")).without(&["a", "b"]).assert_equals(&before, "the lab");

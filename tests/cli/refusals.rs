@@ -47,6 +47,14 @@ fn bad_paths_are_refused_before_anything_is_written() {
 }
 
 #[test]
+fn delta_is_not_advised_where_it_would_delete_other_files() {
+    let lab = lab();
+    lab.ok("take source -o backup");
+    let run = lab.run("restore backup -o taken").fails("is not empty");
+    assert!(!run.log.contains("--delta"), "{run:?}");
+}
+
+#[test]
 fn wrong_usage_exits_with_2_and_says_what_to_use() {
     let lab = lab();
     for line in ["-h", "verify -h", "take --help", "combine -?"] {

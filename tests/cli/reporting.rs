@@ -18,7 +18,7 @@ fn the_summary_gives_size_ratio_time_and_each_destination() {
         .ok("take source -o a -o b")
         .says("ratio")
         .says("time")
-        .says("all 2 destinations are needed");
+        .says("both destinations are needed");
     assert_eq!(
         (
             run.out.matches(" % ").count() - run.out.matches("% of the time").count(),

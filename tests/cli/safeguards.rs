@@ -83,7 +83,8 @@ fn a_changed_byte_of_either_layer_is_found_by_a_crc_and_by_a_sha() {
             }
             flip(lab.path(backup).join(file), 9000);
         }
-        lab.ok("verify next");
+        lab.ok("combine full next -N -o out");
+        lab.remove("out");
     }
 }
 

@@ -63,7 +63,11 @@ fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() 
     unpack(&site.lab, include_bytes!("../stored/format-1-repository.tar.zst"));
     testkit::give_to_server_user(site.lab.path(""));
     let repo = "--repo a/pg --repo b/pg";
-    assert_eq!(site.json(&format!("verify {repo}"))["backups"].as_array().unwrap().len(), 4);
+    let keyless = site.json(&format!("verify {repo}"));
+    assert!(
+        keyless["backups"].as_array().unwrap().len() == 4 && keyless["restorable"].is_null(),
+        "{keyless}"
+    );
     site.run(&format!("restore latest {repo} -o locked")).fails("--identity");
     site.lab.environment.push(("PBACKUP_IDENTITY", "key.txt".into()));
     assert_eq!(site.json(&format!("verify {repo}"))["restorable"], true);

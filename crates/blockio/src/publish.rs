@@ -62,7 +62,9 @@ impl StagedFile {
         }
         let (Self { disk, file, final_path }, is_durable) = (self, durability != Durability::None);
         let staging_path = file.path().to_owned();
-        let ended = if is_durable { file.sync_for_good() } else { file.close() };
+        // CIFS renames no open file.
+        let ended =
+            if is_durable { file.sync_for_good().map(|()| drop(file)) } else { file.close() };
         ended
             .and_then(|()| disk.rename(&staging_path, &final_path))
             .inspect_err(|_| drop(disk.remove_file(&staging_path)))?;

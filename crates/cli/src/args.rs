@@ -16,7 +16,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 pub use self::combine::{Combine, CopyMethod};
@@ -212,16 +212,28 @@ pub struct Search {
 
 impl Arguments {
     pub fn read(words: &[OsString]) -> Result<Self, Refusal> {
-        match Self::try_parse_from(words).map_err(Refusal) {
+        match Self::parse_words(words) {
             // Where there is no host to name, -h means what it does elsewhere.
             Err(refusal) if refusal.unknown_flag().as_deref() == Some("-h") => {
                 let words = words
                     .iter()
                     .map(|word| if word == "-h" { "--help".into() } else { word.clone() });
-                Self::try_parse_from(words).map_err(Refusal)
+                Self::parse_words(&words.collect::<Vec<_>>())
             }
             result => result,
         }
+    }
+
+    /// A variable that is empty counts as not set.
+    fn parse_words(words: &[OsString]) -> Result<Self, Refusal> {
+        let unset = |flag: Arg| match flag.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => flag.env(None),
+            _ => flag,
+        };
+        let mut definition =
+            Self::command().mut_args(unset).mut_subcommands(|command| command.mut_args(unset));
+        let matches = definition.try_get_matches_from_mut(words).map_err(Refusal)?;
+        Self::from_arg_matches(&matches).map_err(|error| Refusal(error.format(&mut definition)))
     }
 }
 

@@ -4,7 +4,6 @@ mod check;
 mod combine;
 mod completions;
 mod copy;
-
 mod drill;
 mod expire;
 mod info;

@@ -46,11 +46,11 @@ pub fn remains(error: &Error, opener: &Opener) -> Option<Backup> {
     opener.open_remains(backup).ok().flatten()
 }
 
-/// One error for all files that cannot be restored, with the defects that may explain them.
+/// One error for all files that cannot be restored, and last the defects that may explain them.
 pub fn listing(problems: BTreeSet<String>, backups: &[Backup]) -> anyhow::Error {
     let count = problems.len();
     let defects = backups.iter().flat_map(Backup::defects).map(|defect| defect.0);
-    match &defects.chain(problems).collect::<Vec<_>>()[..] {
+    match &problems.into_iter().chain(defects).collect::<Vec<_>>()[..] {
         [only] => anyhow::anyhow!("{only}"),
         lines => anyhow::anyhow!(
             "{} cannot be restored:\n  {}",

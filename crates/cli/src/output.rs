@@ -97,6 +97,15 @@ impl<'a> Output<'a> {
         Ok(Self { writing, format, compression })
     }
 
+    /// For the outputs that the user named.
+    pub fn require_outside_backups(&self, context: &Context) -> Result<()> {
+        Ok(self
+            .writing
+            .outputs
+            .iter()
+            .try_for_each(|path| Outputs::require_outside_backups(&context.disk, path))?)
+    }
+
     /// For the advice on a command that has written `tree` to `destinations`.
     pub fn circumstances<'w>(
         &self,

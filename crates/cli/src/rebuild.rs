@@ -196,7 +196,7 @@ fn report(
             .row("size", format!("{} in {}", units::bytes(bytes), units::count(files, "file"))),
     }
     report.extend(json!({
-        "inputs": chain.members().iter().map(|member| member.path().to_string_lossy()).collect::<Vec<_>>(),
+        "inputs": chain.members().iter().map(|member| units::absolute(member.path())).collect::<Vec<_>>(),
         "dry_run": request.dry_run,
         "files": files,
         "bytes": bytes,

@@ -27,7 +27,7 @@ pub use self::incremental::{Choice, Parent};
 use self::online::Server;
 pub use self::reader::Reader;
 pub use self::remote::Remote;
-use crate::args::Take;
+use crate::args::{Take, Usage};
 use crate::context::Context;
 use crate::pipeline::Pipeline;
 
@@ -62,10 +62,16 @@ impl Source {
         if blockio::is_object(given) {
             bail!("{given:?} is no directory; `pbackup copy` reads a repository in S3");
         }
+        if given.starts_with("postgresql:") || given.starts_with("postgres:") {
+            // It may hold a password.
+            bail!(Usage("DIR is the data directory; give a connection URI with -d".into()));
+        }
         let disk = &context.disk;
         let root = disk.canonicalize(given)?;
         if !disk.metadata(&root)?.is_dir() {
-            bail!("the source {given:?} is not a directory");
+            bail!(
+                "the source {given:?} is not a directory; give the data directory, which holds PG_VERSION"
+            );
         }
         let names = disk.list(&root)?;
         let has = |wanted: &str| names.iter().any(|name| name == wanted);

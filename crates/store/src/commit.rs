@@ -23,6 +23,8 @@ pub struct Claim {
 
 /// A claim on directories in which all is durable that the commit records vouch for.
 pub struct Durable {
+    // Closed before the claim cleans up, or NFS would keep them under other names.
+    records: Vec<StagedFile>,
     claim: Claim,
     durability: Durability,
 }
@@ -73,11 +75,13 @@ impl Claim {
     }
 
     /// Ends `sync`, and fails unless each of `written` is still there, with its size if one is given.
+    /// `records` are the commit records, under their temporary names.
     pub fn make_durable(
         self,
         sync: SyncQueue,
         stop: &Stop,
         written: impl IntoIterator<Item = (PathBuf, Option<u64>)>,
+        records: Vec<StagedFile>,
     ) -> Result<Durable> {
         let durability = sync.durability();
         sync.finish()?;
@@ -89,7 +93,7 @@ impl Claim {
             }
         }
         self.confirm()?;
-        Ok(Durable { claim: self, durability })
+        Ok(Durable { records, claim: self, durability })
     }
 
     fn is_in_place(&self, directory: &blockio::File) -> Result<bool> {
@@ -116,8 +120,9 @@ impl Durable {
     }
 
     /// Publishes the commit records, and keeps the output if it is then still in place.
-    pub fn commit(mut self, records: impl IntoIterator<Item = StagedFile>) -> Result<()> {
-        let records: Vec<_> = records.into_iter().map(|record| Mutex::new(Some(record))).collect();
+    pub fn commit(mut self) -> Result<()> {
+        let records: Vec<_> =
+            self.records.drain(..).map(|record| Mutex::new(Some(record))).collect();
         in_parallel(&records, records.len(), |record| {
             record.lock().take().expect("each is published once").publish(self.durability)
         })?;
@@ -183,20 +188,20 @@ mod tests {
         let (scratch, stop) = (tempfile::tempdir().unwrap(), Stop::default());
         let (claim, sync) = claim(&Disk::default(), &scratch.path().join("out"));
         stop.raise("interrupted");
-        assert!(matches!(claim.make_durable(sync, &stop, []), Err(Error::Stopped(_))));
+        assert!(matches!(claim.make_durable(sync, &stop, [], Vec::new()), Err(Error::Stopped(_))));
         assert!(!scratch.path().join("out").exists());
     }
 
     #[test]
-    fn a_record_in_a_directory_that_has_taken_the_name_is_no_commit() {
+    fn an_output_that_is_replaced_at_the_last_moment_is_not_kept() {
         let (scratch, disk) = (tempfile::tempdir().unwrap(), Disk::default());
         let out = scratch.path().join("out");
         let (claim, sync) = claim(&disk, &out);
-        let durable = claim.make_durable(sync, &Stop::default(), []).unwrap();
+        let durable = claim.make_durable(sync, &Stop::default(), [], Vec::new()).unwrap();
         std::fs::rename(&out, scratch.path().join("rotated")).unwrap();
         std::fs::create_dir(&out).unwrap();
-        let record = StagedFile::create(&disk, &out.join(RECORD), Mode(0o600)).unwrap();
-        assert!(matches!(durable.commit([record]), Err(Error::OutputChanged(_))));
+
+        assert!(matches!(durable.commit(), Err(Error::OutputChanged(_))));
     }
 
     #[test]

@@ -96,7 +96,9 @@ impl Keys {
     pub fn load(disk: &Disk, files: &[PathBuf]) -> Result<Self> {
         let mut identities = Vec::new();
         for path in files {
-            if path.to_string_lossy().to_uppercase().contains("AGE-SECRET-KEY-") {
+            let name = path.to_string_lossy();
+            if name.to_uppercase().contains("AGE-SECRET-KEY-") || name.parse::<Recipient>().is_ok()
+            {
                 return Err(Error::KeyAsPath);
             }
             let (text, before) = (disk.read(path, KEY_FILE_BYTES_MAX)?, identities.len());

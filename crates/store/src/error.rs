@@ -22,10 +22,14 @@ pub enum Error {
     #[error("could not compress: {0}")]
     Compress(String),
 
-    #[error("the output {0:?} is not empty; give a new or empty directory, one for each backup")]
+    #[error("the output {0:?} is not empty; give a new or empty directory")]
     OutputNotEmpty(PathBuf),
     #[error("the output {0:?} is a repository; give it with --repo, and not with -o")]
     OutputIsRepository(PathBuf),
+    #[error(
+        "the output {output:?} lies inside {outer:?}, which is a backup or a repository; write somewhere else"
+    )]
+    OutputInsideBackup { output: PathBuf, outer: PathBuf },
     #[error("the output {0:?} is not a directory; give a new or empty directory")]
     OutputNotDirectory(PathBuf),
     #[error(
@@ -60,7 +64,7 @@ pub enum Error {
     )]
     NotABackup(PathBuf),
     #[error(
-        "{0:?} is a data directory that a server has run on, and no backup; `pbackup take` makes one of it"
+        "{0:?} is a data directory to run a server on, and no backup; `pbackup take` makes one of it"
     )]
     LiveCluster(PathBuf),
     #[error(
@@ -81,7 +85,9 @@ pub enum Error {
         "{0:?} is no file of secret keys; give a regular file that age-keygen wrote, without a passphrase"
     )]
     NotKeys(PathBuf),
-    #[error("--identity takes the path of a file, and not the secret key itself")]
+    #[error(
+        "--identity takes the path of the file that holds the secret key, and not a key itself"
+    )]
     KeyAsPath,
     #[error("{path:?} needs a newer pbackup: {what}")]
     TooNew { path: PathBuf, what: String },

@@ -4,7 +4,7 @@
 //! only a container for that tree.
 //!
 //! - Writing: [`Outputs`] are checked and claimed, and a [`sink::Sink`] takes the tree in pieces.
-//!   Every sink ends in the one order of `commit`: all else is durable before the [`Record`].
+//!   Every new output ends in the one order of `commit`: all else is durable before the [`Record`].
 //! - Reading: an [`Opener`] turns a directory in any format, ours or pg_basebackup's, into a
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
 //! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]

@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use blockio::{Disk, Mode, if_exists, is_object};
 
-use crate::layout::LOST_AND_FOUND;
+use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, META_DIRECTORY};
 use crate::repository::MARKER;
 use crate::{Error, Result};
 
@@ -68,6 +68,27 @@ impl Outputs {
             paths.push(path);
         }
         Ok(Self { disk: disk.clone(), paths })
+    }
+
+    /// Fails if a directory that the user named would become part of a backup or of a repository.
+    pub fn require_outside_backups(disk: &Disk, output: &Path) -> Result<()> {
+        if is_object(output) {
+            return Ok(());
+        }
+        for outer in resolve(disk, output)?.ancestors().skip(1) {
+            let has =
+                |name| if_exists(disk.metadata(&outer.join(name))).map(|found| found.is_some());
+            if has(BEGIN)?
+                || has(MARKER)?
+                || has(MANIFEST)? && (has("PG_VERSION")? || has(META_DIRECTORY)?)
+            {
+                return Err(Error::OutputInsideBackup {
+                    output: output.into(),
+                    outer: outer.into(),
+                });
+            }
+        }
+        Ok(())
     }
 
     /// The outputs in their order, absolute and without links.

@@ -13,7 +13,6 @@ mod frame;
 mod governor;
 mod meter;
 mod plain;
-
 mod share;
 mod striped;
 mod tar;

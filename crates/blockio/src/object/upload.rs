@@ -17,7 +17,6 @@ use crate::ALIGNMENT;
 const MEBIBYTE: usize = 1 << 20;
 /// Every part but the last has one size, as some stores demand.
 const PART_BYTES_MIN: usize = 8 * MEBIBYTE;
-
 /// Of all uploads together. A writer waits for room, which is how the balancer learns the speed.
 const IN_FLIGHT_MEBIBYTES: usize = 96;
 static IN_FLIGHT: Semaphore = Semaphore::const_new(IN_FLIGHT_MEBIBYTES);

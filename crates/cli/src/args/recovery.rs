@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
-
 use postgres::tablespace::Mapping;
 use postgres::{Lsn, Timeline};
 

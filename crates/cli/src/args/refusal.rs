@@ -74,6 +74,15 @@ impl Refusal {
         match self.0.kind() {
             ErrorKind::InvalidSubcommand => habits::command(&context(ContextKind::InvalidSubcommand)),
             ErrorKind::UnknownArgument if argument.starts_with('-') => habits::flag(command, &argument),
+            ErrorKind::UnknownArgument if command == "restore" && words.iter().any(|word| word == "-o") => {
+                Some(format!("{argument:?} is one argument too many; name only the newest backup, by any one of its destinations, and put quotes around a value with spaces"))
+            }
+            ErrorKind::MissingRequiredArgument if argument.contains("<BACKUP>") => {
+                Some("name a backup: its directory, or with --repo its id or latest".into())
+            }
+            ErrorKind::InvalidValue if argument.starts_with("--host") => {
+                Some("-h needs the server's host, as in PostgreSQL's tools; the help is --help".into())
+            }
             ErrorKind::UnknownArgument if writes => {
                 Some(format!("{argument:?} is one argument too many; put -o before each directory to write, and quotes around a value with spaces"))
             }

@@ -14,7 +14,7 @@ use super::{Connect, Encryption, Jobs, values};
 #[group(id = "repository")]
 pub struct Repo {
     /// Any member of the repository; give each one that has moved (repeats)
-    #[arg(long, value_name = "REPO", env = "PBACKUP_REPO")]
+    #[arg(long, value_name = "REPO", env = "PBACKUP_REPO", hide_env_values = true)]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub repo: Vec<PathBuf>,
     /// Accept the loss of this absent member (repeats)

@@ -121,6 +121,16 @@ pub fn output(text: OsString) -> Result<PathBuf, &'static str> {
         bytes if bytes.windows(3).any(|three| three == b"://") => {
             Err("give a directory, or s3://BUCKET/PREFIX")
         }
+        bytes
+            if bytes
+                .split(|byte| *byte == b'/')
+                .next()
+                .is_some_and(|first| first.ends_with(b":")) =>
+        {
+            Err(
+                "pbackup does not write to another host; mount its disk, or start a local name with ./",
+            )
+        }
         _ => Ok(text.into()),
     }
 }
@@ -157,8 +167,8 @@ fn bytes(text: &str, bare_shift: Option<u32>) -> Option<u64> {
 /// A day has 24 hours. Months and years, which have no one length, are refused.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
-    // Elsewhere "1M" is a month, and a minute taken for one would expire every backup.
-    let is_clear = !text.trim().ends_with('M');
+    // Elsewhere "1m" is a month, and a minute taken for one would expire every backup.
+    let is_clear = !text.trim().ends_with(['M', 'm']);
     span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|duration| Duration::try_from(duration).ok())
         .filter(|duration| is_clear && !duration.is_zero())
@@ -213,7 +223,7 @@ mod tests {
         for text in ["", "7", "0s", "-1d", "1 month", "1y", "3 days ago", "12k"] {
             assert!(duration(text).is_err() && size(text).is_err(), "{text:?}");
         }
-        assert!(duration("1M").is_err());
+        assert!(duration("1M").is_err() && duration("1m").is_err());
     }
 
     #[test]

@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use jiff::Timestamp;
 use postgres::SystemIdentifier;
 use postgres::connection::{Defaults, Settings};
 use postgres::wal::FileName;
 use serde_json::json;
-
 use store::repository::{Purpose, Repository, Source};
 
 use crate::args::Check;
@@ -97,7 +96,10 @@ fn try_archiving(check: &Check, repository: &Repository, context: &Context) -> R
     }
     // A commit first, since an idle server does not switch.
     session.rows("SET synchronous_commit = local; SELECT pg_current_xact_id()")?;
-    let name: FileName = session.row("SELECT pg_walfile_name(pg_switch_wal() - 1)")?.parse(0)?;
+    let switched = session.row("SELECT pg_walfile_name(pg_switch_wal() - 1)");
+    let name: FileName = switched
+        .context("could not switch the WAL (a role other than a superuser needs GRANT EXECUTE ON FUNCTION pg_switch_wal() TO it)")?
+        .parse(0)?;
     let began = Instant::now();
     while !repository.archive().has(&name)? {
         if began.elapsed() > check.archive_wait {

@@ -14,7 +14,9 @@ use crate::ui::{Report, units};
 
 pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    check_flags(combine, Output::validate(&combine.writing, Format::Plain, context)?.format)?;
+    let output = Output::validate(&combine.writing, Format::Plain, context)?;
+    check_flags(combine, output.format)?;
+    output.require_outside_backups(context)?;
     let inputs = Inputs::find(&combine.backups, &combine.repo, &combine.search, context)?;
     let request = Request {
         writing: combine.writing.clone(),

@@ -1,7 +1,6 @@
 //! `pbackup init`: a new repository, or more members for one.
 
 use anyhow::Result;
-
 use store::repository::Repository;
 
 use crate::args::Init;

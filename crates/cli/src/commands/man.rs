@@ -7,7 +7,6 @@ use clap::{Command, CommandFactory};
 use clap_mangen::roff::{Roff, roman};
 
 use crate::args::{Arguments, Man, Usage};
-
 use crate::ui::{Report, units};
 
 pub fn run(man: &Man) -> Result<Report> {

@@ -80,6 +80,9 @@ pub fn run(prefetch: &Prefetch, context: &Context) -> Result<Report> {
             std::thread::sleep(POLL_INTERVAL);
         }
     }
+    if records == 0 {
+        context.console.notice("the server is not recovering, so there was nothing to read ahead");
+    }
     let mut report =
         Report::saying(format!("Followed {} of WAL.", units::count(records, "record")));
     report.row(

@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
+use store::Outputs;
 use store::repository::Purpose;
 
 use self::course::Course;
@@ -28,6 +29,7 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     if blockio::is_object(&restore.output) {
         bail!(Usage("a server cannot run on S3; give a directory with -o".into()));
     }
+    Outputs::require_outside_backups(&context.disk, &restore.output)?;
     let (inputs, course) = choose(restore, context)?;
     let writing = Writing::plain(restore.output.clone(), restore.syncing);
     let request =
@@ -53,8 +55,8 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
             "the backup is of an ordinary directory, which has no recovery or settings".into()
         ));
     }
-    edits.is_delta =
-        restore.delta && delta::applies(&restore.output, chain.newest(), repository, context)?;
+    edits.is_delta = restore.delta
+        && delta::applies(&restore.output, chain.newest(), &edits, repository, context)?;
     edits.cleared = tablespaces::to_clear(
         restore,
         &request.writing.mappings,
@@ -64,13 +66,12 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
         context,
     )?;
 
-    let mut report = rebuild::write(&chain, &inputs, &request, edits, context, began).map_err(|error| {
-        match error.downcast_ref() {
-            Some(store::Error::OutputNotEmpty(path)) if !restore.delta => anyhow!(
-                "the output {path:?} is not empty; give a new or empty directory, or --delta to overwrite an old copy in place"
-            ),
-            _ => error,
-        }
+    let written = rebuild::write(&chain, &inputs, &request, edits, context, began);
+    let mut report = written.map_err(|error| match error.downcast_ref() {
+        Some(store::Error::OutputNotEmpty(path)) if delta::would_help(path, chain.newest(), context) => anyhow!(
+            "the output {path:?} is not empty; give a new or empty directory, or --delta to overwrite this copy of the cluster and delete what the backup lacks"
+        ),
+        _ => error,
     })?;
     let verb = if restore.dry_run { "Would restore" } else { "Restored" };
     let id = chain.newest().record().map(|record| &record.id);

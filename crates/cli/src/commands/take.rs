@@ -12,7 +12,6 @@ use postgres::checksum::Checksum;
 use postgres::manifest::Manifest;
 use postgres::tablespace::Tablespace;
 use serde_json::json;
-
 use store::sink::{Contents, Sink, Stored};
 use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, repository};
 
@@ -41,7 +40,8 @@ struct Taking<'a> {
 pub fn run(take: &Take, context: &Context) -> Result<Report> {
     let (began, is_for_repository) = (Instant::now(), placing::is_for_repository(take)?);
     if !is_for_repository {
-        Output::validate(&take.writing, Format::Striped, context)?;
+        Output::validate(&take.writing, Format::Striped, context)?
+            .require_outside_backups(context)?;
         repo::require_paths(take.incremental.as_slice(), context)?;
     }
     let settle = |source: &repository::Source, root: Option<&Path>| {

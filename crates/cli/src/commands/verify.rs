@@ -145,8 +145,8 @@ impl Findings {
             ));
         }
         self.backups.push(json!({
-            "path": path.to_string_lossy(),
-            "id": backup.record().map(|record| &record.id),
+            "path": units::absolute(path),
+        "id": backup.record().map(|record| &record.id),
             "intact": defects.is_empty(),
             "restorable": null,
             "decrypted": false,
@@ -181,8 +181,8 @@ impl Findings {
             context.console.alarm(format!("when {path:?} was taken: {alarm}"));
         }
         self.backups.push(json!({
-            "path": path.to_string_lossy(),
-            "id": backup.record().map(|record| &record.id),
+            "path": units::absolute(path),
+        "id": backup.record().map(|record| &record.id),
             "intact": losses.is_empty() && defects.is_empty(),
             "restorable": affected.is_empty(),
             "affected_files": affected,
@@ -191,8 +191,9 @@ impl Findings {
             "unverified_bytes": backup.unverified_bytes(),
         }));
         self.bytes += bytes;
+        // The causes come last, since a thousand files may scroll by.
         self.problems
-            .extend(defects.into_iter().map(|defect| defect.0).chain(losses.values().cloned()));
+            .extend(losses.values().cloned().chain(defects.into_iter().map(|defect| defect.0)));
     }
 
     fn conclude(mut self, began: Instant, context: &Context) -> Report {
@@ -212,9 +213,12 @@ impl Findings {
         if !self.backups.is_empty() {
             self.report.time(self.bytes, began.elapsed().as_secs_f64());
         }
+        // Whether what was not decrypted restores is unknown.
+        let is_known =
+            !self.is_restorable || self.backups.iter().all(|backup| backup["decrypted"] != false);
         let (backups, problems) = (self.backups, self.problems);
         self.report.extend(
-            json!({"backups": backups, "bytes": self.bytes, "problems": problems, "restorable": self.is_restorable}),
+            json!({"backups": backups, "bytes": self.bytes, "problems": problems, "restorable": is_known.then_some(self.is_restorable)}),
         );
         self.report
     }

@@ -18,7 +18,6 @@ use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
 use crate::context::Context;
-
 use crate::pipeline::Pipeline;
 
 pub fn read<'a>(

@@ -94,6 +94,7 @@ impl Report {
             self.row(
                 "copies",
                 match may_be_lost {
+                    0 if count == 2 => "1, so both destinations are needed".into(),
                     0 => format!("1, so all {count} destinations are needed"),
                     _ => format!(
                         "{}, so any {may_be_lost} of the {count} destinations may be lost",

@@ -43,6 +43,12 @@ pub fn path(path: &Path) -> String {
     path.to_string_lossy().replace('\n', "\\n")
 }
 
+/// For a program, which may run in another directory.
+pub fn absolute(path: &Path) -> String {
+    let absolute = std::path::absolute(path).ok().filter(|_| !blockio::is_object(path));
+    absolute.as_deref().unwrap_or(path).to_string_lossy().into_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -121,7 +121,7 @@ fn streams_that_hold_too_much_or_too_little_do_not_join() {
         |streams, _| streams.tails.push(0),
         |streams, _| streams.rest.push(0),
         |streams, recipe| streams.planes.reset(streams.planes.item_count() + 1, recipe),
-        |streams, recipe| streams.planes.reset(0, recipe),
+        |streams, _| streams.planes = Default::default(),
     ];
     for spoil in spoilers {
         let mut streams = Streams::default();
@@ -129,6 +129,34 @@ fn streams_that_hold_too_much_or_too_little_do_not_join() {
         spoil(&mut streams, &recipe);
         assert_eq!(streams.join(&recipe, &mut vec![0; input.len()]), Err(Malformed));
     }
+}
+
+#[test]
+fn stale_items_are_looked_for_only_where_all_items_have_one_length() {
+    for (lengths, stale) in [([16, 16], 1), ([16, 24], 0)] {
+        let mut bytes = page(lengths.into_iter().map(|length| vec![1; length]), 0, None);
+        bytes[BLOCK_BYTES - 16 - lengths[1] - 16..][..16].fill(2);
+        assert_eq!(Survey::of(&bytes).pages[0].stale_count, stale);
+    }
+}
+
+#[test]
+fn where_the_sample_leaves_a_doubt_the_frame_decides() {
+    let mut rng = Rng::with_seed(6);
+    // The rows in the middle gain a little by the filter. The others repeat, and lose by being cut.
+    let mut row = |id: u64| -> Vec<u8> {
+        id.to_le_bytes().into_iter().chain((0..56).map(|_| rng.u8(..))).collect()
+    };
+    let (unique, common): (Vec<_>, Vec<_>) = (
+        (0..9000).map(&mut row).collect(),
+        (0..200).map(|id| row(id * 0x0123_4567_89ab)).collect(),
+    );
+    let mut repeated = std::iter::repeat_with(|| common[rng.usize(..200)].clone());
+    let outer: Vec<_> = (0..200).flat_map(|_| page(&mut repeated, 0, None)).collect();
+    let mut unique = unique.into_iter();
+    let middle: Vec<_> = (0..64).flat_map(|_| page(&mut unique, 0, None)).collect();
+    let input = [&outer[..], &middle, &outer].concat();
+    assert!(encode("zstd:1,pages", &input).len() <= 1 + encode("zstd:1", &input).len());
 }
 
 proptest! {

@@ -206,7 +206,6 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
     let name = values.get("application_name");
     let name = name.or(values.get("fallback_application_name"));
-
     let mut parameters = vec![
         ("application_name", name.unwrap_or("pbackup").to_owned()),
         // PGCLIENTENCODING describes a terminal. What we send and expect is UTF-8.

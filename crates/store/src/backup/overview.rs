@@ -106,8 +106,11 @@ impl Overview {
     fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
         let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
         if if_exists(disk.metadata(&manifest_path))?.is_none() {
-            if if_exists(disk.metadata(&self.path.join("postmaster.opts")))?.is_some() {
-                return Err(Error::LiveCluster(self.path.clone()));
+            // A server leaves the one, and a restore the other.
+            for name in ["postmaster.opts", "recovery.signal"] {
+                if if_exists(disk.metadata(&self.path.join(name)))?.is_some() {
+                    return Err(Error::LiveCluster(self.path.clone()));
+                }
             }
             return Err(Error::Incomplete { path: self.path.clone(), commit_record: MANIFEST });
         }

@@ -119,12 +119,12 @@ impl Copier<'_> {
             .volumes
             .iter()
             .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
-        let durable = claim.make_durable(sync, self.stop, volumes)?;
 
         let sealed = seal(&moved(record, &paths, &catalog.volumes, digests[0]));
         let stage =
             |path: &PathBuf| StagedFile::with_content(disk, &path.join(RECORD), mode, &sealed);
-        durable.commit(paths.iter().map(stage).collect::<blockio::Result<Vec<_>>>()?)
+        let records = paths.iter().map(stage).collect::<blockio::Result<_>>()?;
+        claim.make_durable(sync, self.stop, volumes, records)?.commit()
     }
 
     fn open_volume(&self, held: &Held, volume: &Volume) -> Result<File> {

@@ -56,7 +56,9 @@ pub enum RepositoryError {
 
     #[error("the repository has no backup that can be restored; `pbackup list` shows what it has")]
     NoBackup,
-    #[error("the repository has no complete backup {0:?}; `pbackup list` shows their ids")]
+    #[error(
+        "the repository has no complete backup {0:?}; `pbackup list` shows their ids, and a directory is named with a slash, as ./{0}"
+    )]
     UnknownBackup(String),
     #[error("{text:?} is the start of both {one} and {other}; give more of it")]
     AmbiguousBackup { text: String, one: BackupId, other: BackupId },

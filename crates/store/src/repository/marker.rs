@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, Durability, StagedFile};
-
 use serde::{Deserialize, Serialize};
 
 use super::{BACKUPS, Member, Presence, Repository, RepositoryError, TAKE_LOCK, USE_LOCK, WAL};

@@ -55,10 +55,8 @@ impl Described {
     }
 
     /// Our own two, which must be there before it is published.
-    pub fn files(&self) -> impl Iterator<Item = (PathBuf, Option<u64>)> {
-        [CATALOG, RECORD]
-            .into_iter()
-            .map(|name| (self.manifest.file().path().with_file_name(name), None))
+    pub fn files(&self) -> [(PathBuf, Option<u64>); 2] {
+        [CATALOG, RECORD].map(|name| (self.manifest.file().path().with_file_name(name), None))
     }
 }
 
@@ -113,7 +111,6 @@ impl Contents {
 
     pub(super) fn record(
         &self,
-
         settings: &Settings,
         digests: Digests,
         destinations: Vec<Destination>,

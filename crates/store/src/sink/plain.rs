@@ -10,7 +10,6 @@ use postgres::{Oid, tablespace};
 use super::describe::Described;
 use super::tree::{self, Flushed, Tree};
 use super::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
-
 use crate::commit::Claim;
 use crate::layout::META_DIRECTORY;
 use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
@@ -121,8 +120,12 @@ impl Sink for Plain {
         let place = |entry: &Entry| {
             (tree::path_of(&root, &held_control, entry), entry.file().map(|file| file.size))
         };
-        let written = entries().map(place).chain(described.iter().flat_map(Described::files));
-        let durable = claim.make_durable(sync, &settings.stop, written)?;
+        let written = entries()
+            .map(place)
+            .chain(described.as_ref().map(Described::files).into_iter().flatten());
+        let (record, manifest) = described.map(|done| (done.record, done.manifest)).unzip();
+        let durable =
+            claim.make_durable(sync, &settings.stop, written, Vec::from_iter(manifest))?;
         if entries().any(|entry| entry.key() == (Area::Data, control) && entry.file().is_some()) {
             durable.release_control(&held_control, &root)?;
         }
@@ -136,8 +139,7 @@ impl Sink for Plain {
                 )?;
             }
         }
-        let (record, manifest) = described.map(|done| (done.record, done.manifest)).unzip();
-        durable.commit(manifest)?;
+        durable.commit()?;
         Ok(Written { record, destinations, traffic, left_out: Vec::new() })
     }
 }

@@ -26,7 +26,6 @@ pub struct Striped {
     started: OnceLock<Started>,
     sync: SyncQueue,
     claim: Mutex<Claim>,
-
     offered: Vec<PathBuf>,
     pool: BufferPool,
     settings: Settings,
@@ -133,22 +132,20 @@ impl Sink for Striped {
             sync.file(manifest)?;
             staged.push(record);
         }
-        let small = paths
-            .iter()
-            .flat_map(|path| [BEGIN, CATALOG, MANIFEST].map(|name| (path.join(name), None)));
-        let large = volumes
-            .iter()
-            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
-        let durable = claim.make_durable(sync, &settings.stop, small.chain(large))?;
-
-        // All that the record vouches for is durable everywhere, so any one record commits.
         let record = contents.record(&settings, digests[0], destinations.clone());
         let sealed = record::seal(&record);
         for file in staged.iter().map(StagedFile::file) {
             file.write_all(&sealed, 0)?;
             file.set_len(sealed.len() as u64)?;
         }
-        durable.commit(staged)?;
+        let small = paths
+            .iter()
+            .flat_map(|path| [BEGIN, CATALOG, MANIFEST].map(|name| (path.join(name), None)));
+        let large = volumes
+            .iter()
+            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
+        // All that the record vouches for is then durable everywhere, so any one record commits.
+        claim.make_durable(sync, &settings.stop, small.chain(large), staged)?.commit()?;
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
     }
 }

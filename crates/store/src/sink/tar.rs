@@ -130,7 +130,7 @@ impl Sink for Tar {
             ours.map(|entry| (root.join(META_DIRECTORY).join(&entry.path), Some(entry.size())));
         let archives = volumes.iter().map(|volume| (root.join(&volume.name), Some(volume.bytes())));
         let written = archives.chain(ours).chain(described.files());
-        claim.make_durable(sync, &settings.stop, written)?.commit([described.manifest])?;
+        claim.make_durable(sync, &settings.stop, written, vec![described.manifest])?.commit()?;
         Ok(Written { record: Some(described.record), destinations, ..Written::default() })
     }
 }

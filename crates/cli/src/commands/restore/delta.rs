@@ -9,19 +9,30 @@ use nix::unistd::Pid;
 use postgres::control::{self, ControlFile, State};
 use postgres::postmaster::{self, PidFile};
 use postgres::wal::{self, FileName, History, Segment};
-use postgres::{BLOCK_BYTES, Timeline, label};
+use postgres::{BLOCK_BYTES, Timeline, incremental, label};
 use store::repository::{self, Repository};
 use store::{Access, Area, Backup, Format};
 
 use crate::context::Context;
+use crate::rebuild::Edits;
 use crate::ui::units;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
+
+/// Whether `output` is a copy of the backup's cluster.
+pub fn would_help(output: &Path, backup: &Backup, context: &Context) -> bool {
+    let bytes = context.disk.read(&output.join(control::PATH), FILE_BYTES_MAX).unwrap_or_default();
+    let found = ControlFile::parse(&bytes).ok().zip(backup.cluster());
+    found.is_some_and(|(found, cluster)| {
+        found.system_identifier == cluster.control.system_identifier
+    })
+}
 
 /// Says no where there is nothing yet, and fails where something would be lost by mistake.
 pub fn applies(
     output: &Path,
     backup: &Backup,
+    edits: &Edits,
     repository: Option<&Repository>,
     context: &Context,
 ) -> Result<bool> {
@@ -45,7 +56,7 @@ pub fn applies(
         if control_file.is_some() && backup.find(Area::Data, control::PATH.as_ref()).is_none() {
             bail!("{output:?} is a cluster, and the backup is not; --delta would delete it");
         }
-        return survey(output, backup, context).map(|()| true);
+        return survey(output, backup, edits, context).map(|()| true);
     };
     let parsed = control_file.as_deref().and_then(|bytes| ControlFile::parse(bytes).ok());
     let found = control_file
@@ -74,7 +85,7 @@ pub fn applies(
     if let Some((found, repository)) = parsed.zip(repository).filter(|_| has_run) {
         require_last_segment(output, &found, repository, context)?;
     }
-    survey(output, backup, context)?;
+    survey(output, backup, edits, context)?;
     if let Ok(target) = disk.read_link(&output.join("pg_wal")) {
         context.console.warn(format!("pg_wal becomes a directory, since {target:?} may be another server's; move it afterwards if you want it there"));
     }
@@ -157,19 +168,23 @@ fn require_last_segment(
 }
 
 /// Says how much will be deleted, and refuses if a cluster or a backup would be among it.
-fn survey(output: &Path, backup: &Backup, context: &Context) -> Result<()> {
+fn survey(output: &Path, backup: &Backup, edits: &Edits, context: &Context) -> Result<()> {
     let (disk, mut pending) = (&context.disk, vec![PathBuf::new()]);
     let (mut count, mut example) = (0, None);
     while let Some(directory) = pending.pop() {
         for path in disk.list(&output.join(&directory))?.iter().map(|name| directory.join(name)) {
-            let (item, full) = (backup.find(Area::Data, &path), output.join(&path));
+            let (full, has) =
+                (output.join(&path), |path: &Path| backup.find(Area::Data, path).is_some());
+            let stays = has(&path)
+                || backup.cluster().is_some() && has(&incremental::stored_path(&path))
+                || edits.made.iter().any(|(entry, _)| entry.path == path);
             if path == Path::new("lost+found") {
                 continue;
             }
             if disk.symlink_metadata(&full)?.is_dir() {
                 require_replaceable(&full, &path, backup, context)?;
                 pending.push(path);
-            } else if item.is_none() {
+            } else if !stays {
                 count += 1;
                 example.get_or_insert(path);
             }

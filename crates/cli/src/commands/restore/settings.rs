@@ -139,11 +139,6 @@ impl Recipe {
             ));
         }
         inherited::add_saved(&mut edited)?;
-        if self.turns_archiving_off {
-            context.console.notice(
-                "archive_mode is off in the restored server, so that a test cannot mislead a later restore; if it replaces the source, use --archive-mode preserve",
-            );
-        }
         Ok(edited.edits)
     }
 
@@ -168,6 +163,9 @@ impl Recipe {
                 _ => "to the end of the backup, when the server is started".to_owned(),
             },
         );
+        if self.turns_archiving_off {
+            report.row("archiving", "off, so that a test cannot mislead a later restore; a server that replaces its source needs --archive-mode preserve");
+        }
         report.extend(json!({"recovery": {"recovers": self.signal.is_some(), "standby": is_standby, "target": target}}));
     }
 }

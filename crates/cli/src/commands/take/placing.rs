@@ -19,7 +19,6 @@ const PUNCTUALITY: f64 = 0.98;
 /// `-o` wins over PBACKUP_REPO.
 pub fn is_for_repository(take: &Take) -> Result<bool, Usage> {
     let (has_repo, has_outputs) = (!take.repo.repo.is_empty(), !take.writing.outputs.is_empty());
-
     let problem = match (has_repo, has_outputs) {
         (false, false) => "name a directory to write with -o, or a repository with --repo",
         (true, true) if take.repo.is_on_command_line() => {

@@ -72,3 +72,10 @@ fn blocks_that_an_earlier_backup_cut_off_stay_gone() {
     assert_eq!(plan.runs[1], Run { target: 2 * BLOCK..4 * BLOCK, source: None });
     assert!(plan.differs_from_stock);
 }
+
+#[test]
+fn a_block_that_a_header_lists_twice_is_planned_once() {
+    let plan = Plan::new(&[incremental(3, &[0, 1, 1]), Shape::Whole(3 * BLOCK)], 3 * BLOCK);
+    let targets: Vec<_> = plan.runs.into_iter().map(|run| run.target).collect();
+    assert_eq!(targets, [0..2 * BLOCK, 2 * BLOCK..3 * BLOCK]);
+}

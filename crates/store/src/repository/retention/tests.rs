@@ -170,3 +170,19 @@ fn a_named_backup_goes_unless_it_is_needed_and_an_unreadable_one_stops_all() {
     assert!(expire(&inventory, &["b001"]).unwrap_err().contains("nothing was deleted"));
     assert_eq!(expire(&inventory, &["b001", id.as_str()]), Ok(vec![1]));
 }
+
+#[test]
+fn a_newest_backup_that_lacks_a_destination_stays_until_it_is_named() {
+    let at = |second| Moment { second, history: History::initial(), lsn: second as u64 };
+    let mut backups: Vec<_> =
+        (0..3).map(|number| backup(number, None, &at(number as i64), 0)).collect();
+    [0, 2].iter().for_each(|index| backups[*index].directories.clear());
+    let inventory = Inventory::new(backups.clone(), Vec::new());
+    let expire = |rules: Rules, inventory| rules.apply(inventory, |_| true).unwrap().backups;
+    assert_eq!(expire(Rules { named: vec!["b002".into()], ..Rules::default() }, &inventory), [2]);
+
+    // With nothing that can be restored, all stay: their mount may come back.
+    backups[1].directories.clear();
+    let inventory = Inventory::new(backups, Vec::new());
+    assert_eq!(expire(Rules { since: Some(time(99)), ..Rules::default() }, &inventory), [0; 0]);
+}
