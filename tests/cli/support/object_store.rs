@@ -3,6 +3,8 @@
 use std::fs;
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -17,9 +19,11 @@ pub struct ObjectStore {
     scratch: Scratch,
 }
 
-/// Below the range that the kernel hands out, so that no connection takes it meanwhile.
+/// Below the range that the kernel hands out, so that no connection takes it meanwhile. None is
+/// given twice, since its server may not be listening yet.
 fn free_port() -> u16 {
-    std::iter::repeat_with(|| fastrand::u16(10_000..30_000))
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..19_000).into());
+    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
         .unwrap()
 }
