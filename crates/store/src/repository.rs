@@ -41,6 +41,8 @@ const WAL: &str = "wal";
 /// Shared by all that read or write backups, and exclusive for `expire`.
 const USE_LOCK: &str = "use.lock";
 const TAKE_LOCK: &str = "take.lock";
+/// On NFS and S3, each folder and each record of a listing costs a round trip.
+const LOOKUPS_AT_ONCE: usize = 8;
 
 /// One directory of a repository.
 #[derive(Clone, Debug)]

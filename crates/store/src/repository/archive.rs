@@ -9,7 +9,9 @@ use postgres::Lsn;
 use postgres::wal::{self, FileName, SegmentNumber, SegmentSize, TablespaceFinder};
 
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
-use super::{Copier, Fingerprint, Repository, RepositoryError, Source, StoredWal, WAL};
+use super::{
+    Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, Source, StoredWal, WAL,
+};
 use crate::Result;
 
 /// A file under a temporary name for this long was left by a crash.
@@ -231,17 +233,18 @@ impl<'a> Archive<'a> {
     /// Every file, with its copies.
     pub fn list(&self) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
         let mut files: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for folder in self.folders()? {
-            for name in self.repository.names(&folder)? {
-                if let Some(stored) = StoredWal::parse(folder.join(name)) {
-                    files
-                        .entry(stored.name.clone())
-                        .or_insert_with(|| Vec::with_capacity(1))
-                        .push(stored);
-                }
-            }
+        let members = self.repository.present().count();
+        let listed = in_parallel(&self.folders()?, LOOKUPS_AT_ONCE, |folder| self.files_in(folder));
+        for stored in listed?.into_iter().flatten() {
+            let copies = files.entry(stored.name.clone());
+            copies.or_insert_with(|| Vec::with_capacity(members)).push(stored);
         }
         Ok(files)
+    }
+
+    fn files_in(&self, folder: &Path) -> Result<Vec<StoredWal>> {
+        let names = self.repository.names(folder)?;
+        Ok(names.into_iter().filter_map(|name| StoredWal::parse(folder.join(name))).collect())
     }
 
     /// Each member's `wal`, and the groups in it.

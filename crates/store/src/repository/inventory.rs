@@ -1,12 +1,13 @@
 //! The backups of a repository, as their commit records describe them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
-use blockio::{if_exists, is_object};
+use blockio::{if_exists, in_parallel, is_object};
 use jiff::Timestamp;
 
-use super::{Repository, RepositoryError};
+use super::{LOOKUPS_AT_ONCE, Repository, RepositoryError};
 use crate::chain::MEMBERS_MAX;
 use crate::layout::{BEGIN, RECORD};
 use crate::record::read_sealed;
@@ -34,6 +35,11 @@ pub struct Unfinished {
     pub directories: Vec<PathBuf>,
     /// Present if it may be complete all the same: why that is unknown.
     pub doubt: Option<String>,
+}
+
+enum Found {
+    Held(Box<Held>),
+    Unfinished(Unfinished),
 }
 
 /// What a listing found.
@@ -210,35 +216,45 @@ impl Repository {
                 }
             }
         }
+        let directories = Vec::from_iter(directories);
+        let Ok(found) = in_parallel(&directories, LOOKUPS_AT_ONCE, |(id, directories)| {
+            Ok::<_, Infallible>(self.examine(id, directories))
+        });
         let (mut backups, mut unfinished) = (Vec::new(), Vec::new());
-        for (id, directories) in directories {
-            let mut doubt = self.absences().next().map(|absence| absence.to_string());
-            let record = directories.iter().find_map(|directory| {
-                match read_sealed::<Record>(&self.disk, &directory.join(RECORD)) {
-                    Ok(record) if record.id == id => return Some(record),
-                    Ok(_) => doubt = Some(format!("{directory:?} holds another backup")),
-                    Err(Error::Io(cause)) if cause.is_not_found() => {}
-                    Err(error) => doubt = Some(error.to_string()),
-                }
-                None
-            });
-            match record {
-                Some(record) => {
-                    // A destination that had no room may have left an empty directory.
-                    let has =
-                        |directory: &Path, name| self.disk.metadata(&directory.join(name)).is_ok();
-                    let mut directories = directories;
-                    directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
-                    backups.push(Held { record, directories, parent: None, problem: None });
-                }
-                // Some object stores go on listing a prefix that has been emptied.
-                None if directories.iter().all(|path| {
-                    is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
-                }) => {}
-                None => unfinished.push(Unfinished { id, directories, doubt }),
+        for found in found.into_iter().flatten() {
+            match found {
+                Found::Held(held) => backups.push(*held),
+                Found::Unfinished(other) => unfinished.push(other),
             }
         }
         Ok(Inventory::new(backups, unfinished))
+    }
+
+    /// What the `directories` named `id` hold, if anything.
+    fn examine(&self, id: &BackupId, directories: &[PathBuf]) -> Option<Found> {
+        let mut doubt = self.absences().next().map(|absence| absence.to_string());
+        let record = directories.iter().find_map(|directory| {
+            match read_sealed::<Record>(&self.disk, &directory.join(RECORD)) {
+                Ok(record) if record.id == *id => return Some(record),
+                Ok(_) => doubt = Some(format!("{directory:?} holds another backup")),
+                Err(Error::Io(cause)) if cause.is_not_found() => {}
+                Err(error) => doubt = Some(error.to_string()),
+            }
+            None
+        });
+        let mut directories = directories.to_vec();
+        let Some(record) = record else {
+            // Some object stores go on listing a prefix that has been emptied.
+            let is_gone = directories.iter().all(|path| {
+                is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
+            });
+            let unfinished = Unfinished { id: id.clone(), directories, doubt };
+            return (!is_gone).then_some(Found::Unfinished(unfinished));
+        };
+        // A destination that had no room may have left an empty directory.
+        let has = |directory: &Path, name| self.disk.metadata(&directory.join(name)).is_ok();
+        directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
+        Some(Found::Held(Box::new(Held { record, directories, parent: None, problem: None })))
     }
 
     /// Removes a backup. Its records go first and durably, so it is never complete without its data.
