@@ -54,6 +54,7 @@ def incremental(bench: Bench) -> None:
         commands = {
             "pg_basebackup, 1 % changed": f"{cluster.basebackup} -i {parent}/backup_manifest -D {bench.out}",
             "pbackup, 1 % changed": f"{cluster.take} -i {parent} -o {bench.out}",
+            "pbackup, 1 % changed, uncompressed": f"{cluster.take} -i {parent} -Z none -o {bench.out}",
         }
         bench.race(cluster.mebibytes(), commands)
         shutil.rmtree(parent)
