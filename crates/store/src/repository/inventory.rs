@@ -252,8 +252,17 @@ impl Repository {
             return (!is_gone).then_some(Found::Unfinished(unfinished));
         };
         // A destination that had no room may have left an empty directory.
-        let has = |directory: &Path, name| self.disk.metadata(&directory.join(name)).is_ok();
+        let (all, mut failure) = (directories.clone(), None);
+        let mut has = |directory: &Path, name| {
+            let found = if_exists(self.disk.metadata(&directory.join(name)));
+            found.map_err(|error| failure = Some(error.to_string())).is_ok_and(|it| it.is_some())
+        };
         directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
+        // One that could not be read may be whole, and must not pass for lost.
+        if failure.is_some() && directories.len() + record.copies <= record.destinations.len() {
+            let unfinished = Unfinished { id: id.clone(), directories: all, doubt: failure };
+            return Some(Found::Unfinished(unfinished));
+        }
         Some(Found::Held(Box::new(Held { record, directories, parent: None, problem: None })))
     }
 
