@@ -102,6 +102,7 @@ fn probe_measures_each_mount_and_all_together_and_leaves_nothing() {
     fs::create_dir(lab.path("b")).unwrap();
     let line = format!("probe a b {} --time 50ms --space 16M", mount.path.display());
     let report = lab.json(&line);
+    assert_eq!(report["mounts"][0]["path"], lab.path("a").to_str().unwrap());
     for mount in report["mounts"].as_array().unwrap() {
         let trials = mount["trials"].as_array().unwrap();
         assert_eq!(

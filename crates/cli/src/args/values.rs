@@ -168,10 +168,12 @@ fn bytes(text: &str, bare_shift: Option<u32>) -> Option<u64> {
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
     // Elsewhere "1m" is a month, and a minute taken for one would expire every backup.
-    let is_clear = !text.trim().ends_with(['M', 'm']);
+    if text.trim().ends_with(['M', 'm']) {
+        return Err("m could be minutes or months; write minutes as 90min, and months as 30d");
+    }
     span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|duration| Duration::try_from(duration).ok())
-        .filter(|duration| is_clear && !duration.is_zero())
+        .filter(|duration| !duration.is_zero())
         .ok_or("give a time with a unit, from milliseconds to weeks: 500ms, 2s, 90min, 36h, 7d, 2w")
 }
 

@@ -147,7 +147,7 @@ fn report(all: &[Measured], together: Option<&Together>) -> Report {
             .zip(one.speeds)
             .map(|(writers, speed)| json!({"writers": writers, "bytes_per_second": speed as u64}));
         json!({
-            "path": one.mount.path.to_string_lossy(),
+            "path": units::absolute(&one.mount.path),
             "trials": trials.collect::<Vec<_>>(),
             "writers": one.best().0,
             "bytes_per_second": one.best().1 as u64,

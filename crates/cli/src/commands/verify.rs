@@ -146,7 +146,7 @@ impl Findings {
         }
         self.backups.push(json!({
             "path": units::absolute(path),
-        "id": backup.record().map(|record| &record.id),
+            "id": backup.record().map(|record| &record.id),
             "intact": defects.is_empty(),
             "restorable": null,
             "decrypted": false,
@@ -182,7 +182,7 @@ impl Findings {
         }
         self.backups.push(json!({
             "path": units::absolute(path),
-        "id": backup.record().map(|record| &record.id),
+            "id": backup.record().map(|record| &record.id),
             "intact": losses.is_empty() && defects.is_empty(),
             "restorable": affected.is_empty(),
             "affected_files": affected,
