@@ -22,6 +22,8 @@ def methods(bench: Bench) -> None:
     stock = bench.stock_combine or f"{cluster.bindir}/pg_combinebackup"
     # It is a matter of how the program was built, and shows only when it runs.
     stock_shares = "not supported" not in shell(f"{stock} -n --copy-file-range {chain}/full -o {bench.out} 2>&1 || true")
+    if not stock_shares:
+        print(f"{stock} has no --copy-file-range; name one that has with --pg-combinebackup")
     size = mebibytes(chain / "full")
     for filesystem in ["xfs", "btrfs"]:
         with mounted(bench.work / filesystem, None, filesystem) as disk:
