@@ -72,6 +72,55 @@ fn a_cluster_that_has_diverged_is_brought_back_with_few_writes_however_often_tha
 }
 
 #[test]
+fn a_backup_is_neither_overwritten_nor_written_into() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    lab.take(&source, "-N -o kept/striped");
+    lab.take(&source, "-N -F plain -o kept/plain");
+    lab.take(&source, "-N -F tar -o kept/tar");
+    lab.ok("combine kept/striped -N -o kept/combined");
+    lab.stock(&source, "pg_basebackup -c fast -N -D kept/stock");
+    lab.stock(&source, "pg_basebackup -c fast -N -D kept/stock-tar -Ft");
+    lab.ok("restore kept/striped -N -o copy");
+    lab.tablespace(&source, "space");
+    lab.take(&source, "-N -o spaced");
+    let (before, old) = (Tree::of(lab.path("kept")), lab.path("space"));
+
+    for name in ["striped", "plain", "tar", "combined", "stock", "stock-tar"] {
+        let (kept, spaces) = (format!("kept/{name}"), "--tablespace-dir spaces");
+        let run = lab.run(&format!("restore spaced {spaces} -o {kept}"));
+        let run = run.fails("not empty");
+        assert!(!run.log.contains("--delta"), "{run:?}");
+        lab.run(&format!("restore spaced {spaces} --delta -o {kept}")).fails("which --delta would");
+
+        let moved = format!("-T {}=@{kept}/new -o out", old.display());
+        for line in [
+            format!("restore spaced {spaces} -o {kept}/new"),
+            format!("restore spaced --tablespace-dir {kept}/new -o out"),
+            format!("restore spaced {moved}"),
+            format!("combine spaced {moved}"),
+            Lab::take_line(&source, &format!("-F plain {moved}")),
+            format!("init {kept}/new"),
+        ] {
+            lab.run(&line).fails("lies inside");
+        }
+
+        fs::rename(lab.path(&kept), lab.path("copy/nested")).unwrap();
+        lab.run(&format!("restore spaced {spaces} --delta -o copy")).fails("move it away");
+        fs::rename(lab.path("copy/nested"), lab.path(&kept)).unwrap();
+    }
+    Tree::of(lab.path("kept")).assert_equals(&before, "the backups");
+
+    // Either of these makes it a mere copy.
+    Cluster::start_on(&postgres, lab.path("kept/plain")).stop();
+    fs::remove_file(lab.path("kept/stock/backup_manifest")).unwrap();
+    for name in ["plain", "stock"] {
+        lab.ok(&format!("restore kept/striped -N --delta -o kept/{name}"));
+        Tree::of(lab.path("kept").join(name)).assert_equals(&Tree::of(lab.path("copy")), name);
+    }
+}
+
+#[test]
 fn wal_that_was_never_archived_is_not_deleted() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

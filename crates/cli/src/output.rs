@@ -97,13 +97,11 @@ impl<'a> Output<'a> {
         Ok(Self { writing, format, compression })
     }
 
-    /// For the outputs that the user named.
+    /// For the places that the user named. A tablespace may always go back to where it was.
     pub fn require_outside_backups(&self, context: &Context) -> Result<()> {
-        Ok(self
-            .writing
-            .outputs
-            .iter()
-            .try_for_each(|path| Outputs::require_outside_backups(&context.disk, path))?)
+        let moved = self.writing.mappings.iter().filter(|mapping| mapping.old != mapping.new);
+        let mut paths = self.writing.outputs.iter().chain(moved.map(|mapping| &mapping.new));
+        Ok(paths.try_for_each(|path| Outputs::require_outside_backups(&context.disk, path))?)
     }
 
     /// For the advice on a command that has written `tree` to `destinations`.

@@ -7,6 +7,8 @@ use crate::error::{Result, invalid, quoted};
 
 /// Where the lock file lies in a data directory.
 pub const PID_PATH: &str = "postmaster.pid";
+/// Stays after the server has stopped, and is in no backup.
+pub const OPTIONS_PATH: &str = "postmaster.opts";
 
 /// The lock file of a server. One that is still starting has not written every line.
 #[derive(Clone, Debug, PartialEq, Eq)]

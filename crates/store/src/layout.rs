@@ -10,6 +10,7 @@ pub const BEGIN: &str = "pbackup.begin";
 /// The commit record.
 pub const RECORD: &str = "pbackup.json";
 pub const CATALOG: &str = "catalog.jsonl.zst";
+/// PostgreSQL's list of files, which every format has.
 pub const MANIFEST: &str = "backup_manifest";
 /// Where plain and tar backups keep our files: PostgreSQL's tools carry it along unchecked.
 pub const META_DIRECTORY: &str = "pg_wal/pbackup";

@@ -35,8 +35,8 @@ pub use encryption::{Keys, Recipient};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
 pub use error::{Error, Result};
 pub use hashes::{BlockHash, HashPacker, HashRange};
-pub use layout::{Format, META_DIRECTORY, RECORD, SAVED_CONFIG};
-pub use outputs::Outputs;
+pub use layout::{Format, MANIFEST, META_DIRECTORY, RECORD, SAVED_CONFIG};
+pub use outputs::{Outputs, holds_backups};
 pub use record::{
     BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Place, Record, SourceKind,
     SummaryProof,

@@ -3,8 +3,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use blockio::{Disk, Mode, if_exists, is_object};
+use postgres::postmaster;
 
-use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, META_DIRECTORY};
+use crate::layout::{Archive, BEGIN, CATALOG, LOST_AND_FOUND, MANIFEST, META_DIRECTORY, RECORD};
 use crate::repository::MARKER;
 use crate::{Error, Result};
 
@@ -76,12 +77,7 @@ impl Outputs {
             return Ok(());
         }
         for outer in resolve(disk, output)?.ancestors().skip(1) {
-            let has =
-                |name| if_exists(disk.metadata(&outer.join(name))).map(|found| found.is_some());
-            if has(BEGIN)?
-                || has(MARKER)?
-                || has(MANIFEST)? && (has("PG_VERSION")? || has(META_DIRECTORY)?)
-            {
+            if holds_backups(disk, outer)? {
                 return Err(Error::OutputInsideBackup {
                     output: output.into(),
                     outer: outer.into(),
@@ -117,6 +113,22 @@ impl Outputs {
         self.paths = roomy;
         Ok(full)
     }
+}
+
+/// Whether `directory` is a member of a repository, or a backup in any format by any tool.
+pub fn holds_backups(disk: &Disk, directory: &Path) -> Result<bool> {
+    let has = |name| if_exists(disk.metadata(&directory.join(name))).map(|found| found.is_some());
+    if has(BEGIN)? || has(RECORD)? && has(CATALOG)? || has(MARKER)? {
+        return Ok(true);
+    }
+    // A plain backup keeps its manifest when a server starts on it, and is then no backup any more.
+    if !has(MANIFEST)? || has(postmaster::OPTIONS_PATH)? {
+        return Ok(false);
+    }
+    // A manifest alone may be kept anywhere, for the next incremental.
+    Ok(has("PG_VERSION")?
+        || has(META_DIRECTORY)?
+        || disk.list(directory)?.iter().any(|name| Archive::parse(name).is_some()))
 }
 
 /// Creates `path` and what is missing above it, durably.

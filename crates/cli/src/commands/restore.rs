@@ -13,13 +13,14 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::json;
-use store::Outputs;
+use store::Format;
 use store::repository::Purpose;
 
 use self::course::Course;
 use self::settings::Recipe;
 use crate::args::{Restore, Usage, Writing};
 use crate::context::Context;
+use crate::output::Output;
 use crate::rebuild::{self, Edits, Request};
 use crate::repo::{self, Inputs, Locked};
 use crate::ui::{Report, units};
@@ -29,7 +30,6 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     if blockio::is_object(&restore.output) {
         bail!(Usage("a server cannot run on S3; give a directory with -o".into()));
     }
-    Outputs::require_outside_backups(&context.disk, &restore.output)?;
     let (inputs, course) = choose(restore, context)?;
     let writing = Writing::plain(restore.output.clone(), restore.syncing);
     let request =
@@ -55,6 +55,7 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
             "the backup is of an ordinary directory, which has no recovery or settings".into()
         ));
     }
+    Output::new(&request.writing, Format::Plain).require_outside_backups(context)?;
     edits.is_delta = restore.delta
         && delta::applies(&restore.output, chain.newest(), &edits, repository, context)?;
     edits.cleared = tablespaces::to_clear(

@@ -60,7 +60,8 @@ pub fn save<'a>(
 /// Finds the three files as the server would, from the command line that it was last started with.
 fn guess(reader: &Reader<'_>) -> Result<Vec<PathBuf>> {
     let disk = &reader.context.disk;
-    let options = if_exists(disk.read(&reader.root.join("postmaster.opts"), FILE_BYTES_MAX))?;
+    let options =
+        if_exists(disk.read(&reader.root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let given = options.and_then(|options| postmaster::config_file(&options));
     let main =
         given.filter(|path| path.is_absolute()).unwrap_or(reader.root.join("postgresql.conf"));

@@ -107,7 +107,7 @@ impl Overview {
         let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
         if if_exists(disk.metadata(&manifest_path))?.is_none() {
             // A server leaves the one, and a restore the other.
-            for name in ["postmaster.opts", "recovery.signal"] {
+            for name in [postgres::postmaster::OPTIONS_PATH, "recovery.signal"] {
                 if if_exists(disk.metadata(&self.path.join(name)))?.is_some() {
                     return Err(Error::LiveCluster(self.path.clone()));
                 }

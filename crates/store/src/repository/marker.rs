@@ -132,6 +132,7 @@ impl Repository {
         }
         let present: Vec<_> = self.present().map(Path::to_owned).collect();
         let (outputs, source) = (Outputs::check(disk, directories, &present)?, self.source()?);
+        directories.iter().try_for_each(|path| Outputs::require_outside_backups(disk, path))?;
         for path in outputs.paths() {
             create_durably(disk, path, self.permissions.directory())?;
             match disk.set_mode(path, self.permissions.directory()) {

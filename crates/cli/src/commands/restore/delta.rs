@@ -11,7 +11,7 @@ use postgres::postmaster::{self, PidFile};
 use postgres::wal::{self, FileName, History, Segment};
 use postgres::{BLOCK_BYTES, Timeline, incremental, label};
 use store::repository::{self, Repository};
-use store::{Access, Area, Backup, Format};
+use store::{Area, Backup};
 
 use crate::context::Context;
 use crate::rebuild::Edits;
@@ -19,13 +19,14 @@ use crate::ui::units;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
 
-/// Whether `output` is a copy of the backup's cluster.
+/// Whether `output` is a copy of the backup's cluster, and no backup itself.
 pub fn would_help(output: &Path, backup: &Backup, context: &Context) -> bool {
     let bytes = context.disk.read(&output.join(control::PATH), FILE_BYTES_MAX).unwrap_or_default();
     let found = ControlFile::parse(&bytes).ok().zip(backup.cluster());
-    found.is_some_and(|(found, cluster)| {
+    let is_copy = found.is_some_and(|(found, cluster)| {
         found.system_identifier == cluster.control.system_identifier
-    })
+    });
+    is_copy && matches!(store::holds_backups(&context.disk, output), Ok(false))
 }
 
 /// Says no where there is nothing yet, and fails where something would be lost by mistake.
@@ -42,17 +43,13 @@ pub fn applies(
         return Ok(false);
     }
     let control_file = if_exists(disk.read(&output.join(control::PATH), FILE_BYTES_MAX))?;
-    // No server gets past the marker, though one that tried leaves its lock file.
+    // No server gets past the marker, though one that tried leaves its lock file. And a run that was
+    // cut off may have deleted the proof that a server had started here.
     if control_file.as_deref().and_then(store::sink::marked_cluster).is_none() {
         require_stopped(output, context)?;
+        require_no_backup(output, backup, context)?;
     }
     let Some(cluster) = backup.cluster() else {
-        let found = context.opener(&[], Access::Plan).overview(output);
-        if Repository::is_member(disk, output)
-            || found.is_ok_and(|found| found.format != Format::Plain)
-        {
-            bail!("{output:?} holds backups, which --delta would delete; give another directory");
-        }
         if control_file.is_some() && backup.find(Area::Data, control::PATH.as_ref()).is_none() {
             bail!("{output:?} is a cluster, and the backup is not; --delta would delete it");
         }
@@ -90,6 +87,23 @@ pub fn applies(
         context.console.warn(format!("pg_wal becomes a directory, since {target:?} may be another server's; move it afterwards if you want it there"));
     }
     Ok(true)
+}
+
+/// Only a plain backup that was copied as an ordinary directory is restored with its manifest.
+fn require_no_backup(output: &Path, backup: &Backup, context: &Context) -> Result<()> {
+    if !store::holds_backups(&context.disk, output)? {
+        return Ok(());
+    }
+    if if_exists(context.disk.metadata(&output.join(control::PATH)))?.is_none() {
+        bail!("{output:?} holds backups, which --delta would delete; give another directory");
+    }
+    if backup.find(Area::Data, store::MANIFEST.as_ref()).is_none() {
+        bail!(
+            "{output:?} is a backup, which --delta would overwrite; give another directory, or give the backup up by removing its {}",
+            store::MANIFEST
+        );
+    }
+    Ok(())
 }
 
 fn require_stopped(output: &Path, context: &Context) -> Result<()> {
@@ -211,7 +225,10 @@ fn require_replaceable(full: &Path, path: &Path, backup: &Backup, context: &Cont
         );
     }
     // What `combine` made keeps its record after it has become a server.
-    if goes(store::RECORD) && !path.ends_with(store::META_DIRECTORY) || goes(repository::MARKER) {
+    if goes(store::RECORD) && !path.ends_with(store::META_DIRECTORY)
+        || goes(repository::MARKER)
+        || goes(store::MANIFEST) && store::holds_backups(&context.disk, full)?
+    {
         bail!("{full:?} holds backups, which --delta would delete; move it away");
     }
     Ok(())
