@@ -111,6 +111,14 @@ fn a_backup_is_neither_overwritten_nor_written_into() {
     }
     Tree::of(lab.path("kept")).assert_equals(&before, "the backups");
 
+    lab.take(&source, &format!("-N -F plain -i spaced -o more -T {}=@more-space", old.display()));
+    assert!(Cluster::try_start_on(&postgres, lab.path("more")).is_err());
+    assert!(lab.has("more/postmaster.opts"));
+    lab.run("restore kept/striped --delta -o more").fails("is a backup");
+    lab.ok("take kept/stock --as-directory -N -o files");
+    lab.run("restore files --delta -o kept/combined").fails("is a backup");
+    lab.run("restore files --delta -o more-space").fails("is a tablespace");
+
     // Either of these makes it a mere copy.
     Cluster::start_on(&postgres, lab.path("kept/plain")).stop();
     fs::remove_file(lab.path("kept/stock/backup_manifest")).unwrap();

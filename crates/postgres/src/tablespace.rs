@@ -80,7 +80,8 @@ pub fn version_directory(major: Major, catalog_version: u32) -> String {
     format!("PG_{major}_{catalog_version}")
 }
 
-pub(crate) fn is_version_directory(name: &[u8]) -> bool {
+/// Whether `name` is one that [`version_directory`] gives.
+pub fn is_version_directory(name: &[u8]) -> bool {
     name.strip_prefix(b"PG_")
         .and_then(|numbers| split_once(numbers, b'_'))
         .is_some_and(|(major, catalog_version)| is_digits(major) && is_digits(catalog_version))

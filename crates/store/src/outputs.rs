@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use blockio::{Disk, Mode, if_exists, is_object};
-use postgres::postmaster;
+use postgres::{label, postmaster};
 
 use crate::layout::{Archive, BEGIN, CATALOG, LOST_AND_FOUND, MANIFEST, META_DIRECTORY, RECORD};
 use crate::repository::MARKER;
@@ -121,8 +121,8 @@ pub fn holds_backups(disk: &Disk, directory: &Path) -> Result<bool> {
     if has(BEGIN)? || has(RECORD)? && has(CATALOG)? || has(MARKER)? {
         return Ok(true);
     }
-    // A plain backup keeps its manifest when a server starts on it, and is then no backup any more.
-    if !has(MANIFEST)? || has(postmaster::OPTIONS_PATH)? {
+    // A server that starts on a plain backup keeps the manifest. One that only tried keeps the label too.
+    if !has(MANIFEST)? || has(postmaster::OPTIONS_PATH)? && !has(label::PATH)? {
         return Ok(false);
     }
     // A manifest alone may be kept anywhere, for the next incremental.

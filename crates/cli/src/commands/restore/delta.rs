@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use postgres::control::{self, ControlFile, State};
 use postgres::postmaster::{self, PidFile};
 use postgres::wal::{self, FileName, History, Segment};
-use postgres::{BLOCK_BYTES, Timeline, incremental, label};
+use postgres::{BLOCK_BYTES, Timeline, incremental, label, tablespace};
 use store::repository::{self, Repository};
 use store::{Area, Backup};
 
@@ -47,7 +47,7 @@ pub fn applies(
     // cut off may have deleted the proof that a server had started here.
     if control_file.as_deref().and_then(store::sink::marked_cluster).is_none() {
         require_stopped(output, context)?;
-        require_no_backup(output, backup, context)?;
+        require_no_backup(output, context)?;
     }
     let Some(cluster) = backup.cluster() else {
         if control_file.is_some() && backup.find(Area::Data, control::PATH.as_ref()).is_none() {
@@ -89,21 +89,17 @@ pub fn applies(
     Ok(true)
 }
 
-/// Only a plain backup that was copied as an ordinary directory is restored with its manifest.
-fn require_no_backup(output: &Path, backup: &Backup, context: &Context) -> Result<()> {
+fn require_no_backup(output: &Path, context: &Context) -> Result<()> {
     if !store::holds_backups(&context.disk, output)? {
         return Ok(());
     }
-    if if_exists(context.disk.metadata(&output.join(control::PATH)))?.is_none() {
+    if if_exists(context.disk.metadata(&output.join("PG_VERSION")))?.is_none() {
         bail!("{output:?} holds backups, which --delta would delete; give another directory");
     }
-    if backup.find(Area::Data, store::MANIFEST.as_ref()).is_none() {
-        bail!(
-            "{output:?} is a backup, which --delta would overwrite; give another directory, or give the backup up by removing its {}",
-            store::MANIFEST
-        );
-    }
-    Ok(())
+    bail!(
+        "{output:?} is a backup, which --delta would overwrite; give another directory, or give the backup up by removing its {}",
+        store::MANIFEST
+    )
 }
 
 fn require_stopped(output: &Path, context: &Context) -> Result<()> {
@@ -222,6 +218,17 @@ fn require_replaceable(full: &Path, path: &Path, backup: &Backup, context: &Cont
     if goes(control::PATH) {
         bail!(
             "{full:?} is a cluster that the backup lacks, and --delta would delete it; move it away"
+        );
+    }
+    // Those in `pg_tblspc` are the copy's own, and go with it.
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    if tablespace::is_version_directory(name)
+        && !path.starts_with("pg_tblspc")
+        && backup.cluster().is_none()
+        && backup.find(Area::Data, path).is_none()
+    {
+        bail!(
+            "{full:?} is a tablespace that the backup lacks, and --delta would delete it; give another directory"
         );
     }
     // What `combine` made keeps its record after it has become a server.
