@@ -92,23 +92,6 @@ fn two_chains() -> Lab {
 }
 
 #[test]
-fn a_destination_that_cannot_be_read_does_not_pass_for_lost() {
-    let lab = two_chains();
-    let (before, member) = (Tree::of(lab.path("repo")), lab.path("repo/b/backups"));
-    let newest = fs::read_dir(member).unwrap().map(|entry| entry.unwrap().path());
-    let newest = newest.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap();
-    for line in ["check --repo @repo/a", "expire --repo @repo/a --keep-full 1"] {
-        let unreadable = newest.clone();
-        let fail = move |call: Call<'_>| match call.path.starts_with(&unreadable) {
-            true => Err(std::io::Error::from_raw_os_error(5)),
-            false => Ok(()),
-        };
-        lab.run_with(line, fail).exits(1).says("Input/output error");
-    }
-    Tree::of(lab.path("repo")).assert_equals(&before, "the repository");
-}
-
-#[test]
 fn it_is_refused_while_a_take_or_a_restore_runs_and_they_wait_for_it() {
     let lab = two_chains();
     for line in [

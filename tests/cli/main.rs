@@ -39,3 +39,4 @@ mod support;
 mod terminal;
 mod traps;
 mod tuning;
+mod unreadable;

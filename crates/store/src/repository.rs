@@ -91,10 +91,14 @@ impl Repository {
         let (marker, mut members) = marker::locate(disk, given)?;
         for path in without {
             let path = resolve(disk, path).unwrap_or(path.clone());
+            let has_other = members
+                .iter()
+                .any(|other| other.path != path && other.presence == Presence::Present);
             let member = members.iter_mut().find(|member| member.path == path);
             let member = member.ok_or(RepositoryError::NoMember(path))?;
             // One that has come back is used, so that it is never left with a gap.
-            if member.presence != Presence::Present {
+            let is_failing = || has_other && disk.list(&member.path.join(BACKUPS)).is_err();
+            if member.presence != Presence::Present || is_failing() {
                 member.presence = Presence::GivenUp;
             }
         }

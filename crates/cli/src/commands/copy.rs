@@ -70,9 +70,8 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             .filter(is_ours)
             .filter(|_| to.repository.require_all().is_ok())
         {
-            copied
-                .problems
-                .extend(copier.require_volumes(held).err().map(|error| error.to_string()));
+            let loss = || copier.require_volumes(held).err().map(|error| error.to_string());
+            copied.problems.extend(held.doubt.clone().or_else(loss));
         }
         copied.wal(&copier, &wal, &present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
@@ -99,13 +98,26 @@ fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>
             .problems
             .extend(held.problem.iter().map(|why| format!("{} was not copied: {why}", held.id())));
     }
-    // One whose record is out of sight would be taken for debris, and replaced.
-    let is_unknown = |held: &&Held| {
-        to.inventory.unfinished.iter().any(|other| other.id == *held.id() && other.doubt.is_some())
-    };
-    if backups.iter().any(is_unknown) {
+    // One whose record is out of sight would be taken for debris, and may be the only good copy.
+    let doubts: BTreeMap<_, _> = to.inventory.doubts().collect();
+    if backups.iter().any(|held| doubts.contains_key(held.id())) {
         to.repository.require_all()?;
     }
+    let mut left_out = BTreeSet::new();
+    backups.retain(|held| {
+        let (id, parent) = (held.id(), held.parent.map(|parent| inventory.backups[parent].id()));
+        let why = match doubts.get(id) {
+            Some(why) => format!(
+                "its state in the target is unknown: {why}; mend that, or remove it with `pbackup expire --repo {} {id}`",
+                units::path(&copy.to[0])
+            ),
+            None if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
+            None => return true,
+        };
+        copied.problems.push(format!("{id} was not copied: {why}"));
+        left_out.insert(id);
+        false
+    });
     Ok((backups, copied))
 }
 

@@ -111,7 +111,8 @@ fn tree(inventory: &Inventory, report: &mut Report) {
             .cluster()
             .filter(|facts| facts.damaged_pages > 0)
             .map(|_| "has damaged pages".to_owned());
-        let note = held.problem.clone().or(damage).map(|note| format!(" ({note})"));
+        let note =
+            held.problem.clone().or(held.doubt.clone()).or(damage).map(|note| format!(" ({note})"));
         let finished = held.finished().strftime("%Y-%m-%d %H:%M:%S").to_string();
         line([&name, kind, &finished, &units::bytes(held.record.stored_bytes()), &timeline], note);
     }

@@ -50,10 +50,7 @@ pub fn problems(
 ) -> Vec<String> {
     let mut problems: Vec<_> = repository.absences().map(|absence| absence.to_string()).collect();
     if problems.is_empty() {
-        let doubts = inventory
-            .unfinished
-            .iter()
-            .filter_map(|other| Some((&other.id, other.doubt.as_ref()?)));
+        let doubts = inventory.doubts();
         problems.extend(doubts.map(|(id, why)| format!("the state of {id} is unknown: {why}")));
     }
     for held in &inventory.backups {

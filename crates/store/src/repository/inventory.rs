@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use blockio::{if_exists, in_parallel, is_object};
 use jiff::Timestamp;
 
-use super::{LOOKUPS_AT_ONCE, Repository, RepositoryError};
+use super::{BACKUPS, LOOKUPS_AT_ONCE, Repository, RepositoryError};
 use crate::chain::MEMBERS_MAX;
 use crate::layout::{BEGIN, RECORD};
 use crate::record::read_sealed;
@@ -24,6 +24,8 @@ pub struct Held {
     pub parent: Option<usize>,
     /// Why it cannot be restored, if its own or an ancestor's metadata says so.
     pub problem: Option<String>,
+    /// Why a destination could not be read, which may be whole all the same.
+    pub doubt: Option<String>,
 }
 
 /// A directory without a commit record that can be read.
@@ -160,6 +162,13 @@ impl Inventory {
         (0..self.backups.len()).rev().filter(|index| self.backups[*index].problem.is_none())
     }
 
+    /// Each backup that could not be read in full, and why. Nothing may delete or replace it unasked.
+    pub fn doubts(&self) -> impl Iterator<Item = (&BackupId, &str)> {
+        let held = self.backups.iter().map(|held| (held.id(), &held.doubt));
+        let unfinished = self.unfinished.iter().map(|other| (&other.id, &other.doubt));
+        held.chain(unfinished).filter_map(|(id, doubt)| Some((id, doubt.as_deref()?)))
+    }
+
     /// Whether the source had damaged pages when it or an ancestor was taken.
     pub fn has_damaged_pages(&self, index: usize) -> bool {
         self.chain(index)
@@ -194,7 +203,8 @@ fn problem(held: &Held, all: &[Held]) -> Option<String> {
     let lost = destinations.len().saturating_sub(held.directories.len());
     match held.parent.map(|parent| &all[parent]) {
         _ if lost >= *copies => {
-            Some(format!("it lacks {lost} of its {} destinations", destinations.len()))
+            let why = held.doubt.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+            Some(format!("it lacks {lost} of its {} destinations{why}", destinations.len()))
         }
         None if !held.is_full() => Some("its parent is missing".into()),
         Some(parent) if parent.problem.is_some() => {
@@ -208,8 +218,13 @@ impl Repository {
     /// Reads one commit record of each backup.
     pub fn inventory(&self) -> Result<Inventory> {
         let mut directories: BTreeMap<BackupId, Vec<PathBuf>> = BTreeMap::new();
-        for folder in self.backup_folders() {
-            for name in self.disk.list(&folder)? {
+        for member in self.present() {
+            let absent = |error: blockio::Error| RepositoryError::Absent {
+                member: member.into(),
+                why: error.to_string(),
+            };
+            let folder = member.join(BACKUPS);
+            for name in self.disk.list(&folder).map_err(absent)? {
                 // What a person has put there is never ours to judge, or to delete.
                 if let Some(id) = name.to_str().and_then(BackupId::generated) {
                     directories.entry(id).or_default().push(folder.join(name));
@@ -252,18 +267,14 @@ impl Repository {
             return (!is_gone).then_some(Found::Unfinished(unfinished));
         };
         // A destination that had no room may have left an empty directory.
-        let (all, mut failure) = (directories.clone(), None);
+        let mut doubt = None;
         let mut has = |directory: &Path, name| {
             let found = if_exists(self.disk.metadata(&directory.join(name)));
-            found.map_err(|error| failure = Some(error.to_string())).is_ok_and(|it| it.is_some())
+            found.map_err(|error| doubt = Some(error.to_string())).is_ok_and(|it| it.is_some())
         };
         directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
-        // One that could not be read may be whole, and must not pass for lost.
-        if failure.is_some() && directories.len() + record.copies <= record.destinations.len() {
-            let unfinished = Unfinished { id: id.clone(), directories: all, doubt: failure };
-            return Some(Found::Unfinished(unfinished));
-        }
-        Some(Found::Held(Box::new(Held { record, directories, parent: None, problem: None })))
+        let held = Held { record, directories, parent: None, problem: None, doubt };
+        Some(Found::Held(Box::new(held)))
     }
 
     /// Removes a backup. Its records go first and durably, so it is never complete without its data.

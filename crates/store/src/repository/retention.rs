@@ -41,20 +41,12 @@ impl Rules {
     /// may be writing to the repository.
     pub fn apply(&self, inventory: &Inventory, is_whole: impl Fn(&Held) -> bool) -> Result<Expiry> {
         let Inventory { backups, unfinished } = inventory;
-        let (mut debris, mut named) = (Vec::new(), Vec::new());
         let is_named = |id: &BackupId| self.named.iter().any(|text| text == id.as_str());
-        for other in unfinished {
-            match &other.doubt {
-                Some(why) if !is_named(&other.id) => {
-                    return Err(RepositoryError::Unreadable {
-                        id: other.id.clone(),
-                        why: why.clone(),
-                    }
-                    .into());
-                }
-                _ => debris.push(other.id.clone()),
-            }
+        if let Some((id, why)) = inventory.doubts().find(|(id, _)| !is_named(id)) {
+            return Err(RepositoryError::Unreadable { id: id.clone(), why: why.into() }.into());
         }
+        let debris: Vec<_> = unfinished.iter().map(|other| other.id.clone()).collect();
+        let mut named = Vec::new();
         for text in self.named.iter().filter(|text| debris.iter().all(|id| id.as_str() != *text)) {
             named.push(inventory.select(Selector::parse(text))?);
         }

@@ -46,6 +46,7 @@ fn backup(number: usize, parent: Option<usize>, at: &Moment, damaged_pages: u64)
         directories: vec!["a".into()],
         parent: None,
         problem: None,
+        doubt: None,
     }
 }
 
