@@ -70,7 +70,7 @@ fn a_member_whose_backups_cannot_be_listed_can_be_done_without() {
     let (folders, restore) = (["repo/b/backups".into()], "restore latest --repo @repo/a -o @out");
     run_without(&lab, &folders, restore).fails("--without");
 
-    let run = run_without(&lab, &folders, &format!("{restore} --without @repo/b"));
+    let run = run_without(&lab, &folders, &format!("{restore} --without @repo/b")).exits(0);
 
     assert!(lab.has("out"), "{run:?}");
     Tree::of(lab.path("out")).assert_equals(&Tree::of(lab.path("source")), "the restore");

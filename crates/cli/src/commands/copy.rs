@@ -93,26 +93,22 @@ fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>
         .map(|index| &inventory.backups[index])
         .filter(|held| !is_there(held))
         .collect();
-    for held in backups.extract_if(.., |held| held.problem.is_some()) {
-        copied
-            .problems
-            .extend(held.problem.iter().map(|why| format!("{} was not copied: {why}", held.id())));
-    }
     // One whose record is out of sight would be taken for debris, and may be the only good copy.
     let doubts: BTreeMap<_, _> = to.inventory.doubts().collect();
-    if backups.iter().any(|held| doubts.contains_key(held.id())) {
+    if backups.iter().any(|held| held.problem.is_none() && doubts.contains_key(held.id())) {
         to.repository.require_all()?;
     }
     let mut left_out = BTreeSet::new();
     backups.retain(|held| {
         let (id, parent) = (held.id(), held.parent.map(|parent| inventory.backups[parent].id()));
-        let why = match doubts.get(id) {
-            Some(why) => format!(
+        let why = match (&held.problem, doubts.get(id)) {
+            (Some(why), _) => why.clone(),
+            (None, Some(why)) => format!(
                 "its state in the target is unknown: {why}; mend that, or remove it with `pbackup expire --repo {} {id}`",
                 units::path(&copy.to[0])
             ),
-            None if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
-            None => return true,
+            _ if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
+            _ => return true,
         };
         copied.problems.push(format!("{id} was not copied: {why}"));
         left_out.insert(id);

@@ -257,24 +257,26 @@ impl Repository {
             }
             None
         });
-        let mut directories = directories.to_vec();
-        let Some(record) = record else {
-            // Some object stores go on listing a prefix that has been emptied.
-            let is_gone = directories.iter().all(|path| {
-                is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
-            });
-            let unfinished = Unfinished { id: id.clone(), directories, doubt };
-            return (!is_gone).then_some(Found::Unfinished(unfinished));
-        };
-        // A destination that had no room may have left an empty directory.
+        if let Some(record) = record {
+            return Some(Found::Held(Box::new(self.held(record, directories.to_vec()))));
+        }
+        // Some object stores go on listing a prefix that has been emptied.
+        let is_gone = directories.iter().all(|path| {
+            is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
+        });
+        let unfinished = Unfinished { id: id.clone(), directories: directories.to_vec(), doubt };
+        (!is_gone).then_some(Found::Unfinished(unfinished))
+    }
+
+    /// With those of `directories` that are its destinations: one that had no room may be empty.
+    fn held(&self, record: Record, mut directories: Vec<PathBuf>) -> Held {
         let mut doubt = None;
         let mut has = |directory: &Path, name| {
             let found = if_exists(self.disk.metadata(&directory.join(name)));
             found.map_err(|error| doubt = Some(error.to_string())).is_ok_and(|it| it.is_some())
         };
         directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
-        let held = Held { record, directories, parent: None, problem: None, doubt };
-        Some(Found::Held(Box::new(held)))
+        Held { record, directories, parent: None, problem: None, doubt }
     }
 
     /// Removes a backup. Its records go first and durably, so it is never complete without its data.
