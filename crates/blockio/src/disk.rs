@@ -16,7 +16,11 @@ use crate::cache::Borrowed;
 use crate::error::tolerate;
 use crate::file::Inner;
 use crate::object::{self, Download, Objects, Upload};
+use crate::owner::Owners;
 use crate::{Call, Error, File, Hook, Metadata, Operation, Result, Stop, is_object};
+
+/// A user namespace answers EINVAL for an owner that it does not map.
+pub(crate) const NOT_OURS_TO_GIVE: [Errno; 2] = [Errno::EPERM, Errno::EINVAL];
 
 /// Permission bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -30,6 +34,7 @@ pub struct Disk {
     /// Present if the page cache is to stay as it is.
     pub(crate) borrowed: Option<Arc<Borrowed>>,
     pub(crate) objects: Arc<Objects>,
+    pub(crate) owners: Arc<Owners>,
 }
 
 impl Disk {
@@ -111,6 +116,7 @@ impl Disk {
         let mut options = OpenOptions::new();
         options.read(true).write(true).create_new(true).mode(mode.0);
         let file = self.on_path(Operation::Create, path, || options.open(path))?;
+        self.hand_over_file(path, &file)?;
         Ok(File::new(self, path, file))
     }
 
@@ -195,7 +201,8 @@ impl Disk {
         self.on_path(Operation::MakeDirectory, path, || match is_object(path) {
             true => self.objects.make_directory(path),
             false => builder.create(path),
-        })
+        })?;
+        self.hand_over(path)
     }
 
     /// Creates a directory unless it exists, and says whether it did.
@@ -205,7 +212,8 @@ impl Disk {
 
     /// Creates a symbolic link at `path`.
     pub fn symlink(&self, target: &Path, path: &Path) -> Result<()> {
-        self.on_file(Operation::MakeLink, path, || std::os::unix::fs::symlink(target, path))
+        self.on_file(Operation::MakeLink, path, || std::os::unix::fs::symlink(target, path))?;
+        self.hand_over(path)
     }
 
     /// Gives the file at `original` the second name `path`.
@@ -268,8 +276,7 @@ impl Disk {
         let result = self.on_file(Operation::SetAttributes, path, || {
             std::os::unix::fs::lchown(path, Some(user), Some(group))
         });
-        // A user namespace answers EINVAL for an owner that it does not map.
-        tolerate(result, &[Errno::EPERM, Errno::EINVAL]).map(drop)
+        tolerate(result, &NOT_OURS_TO_GIVE).map(drop)
     }
 
     /// Sets the modification time of `path` itself, even if it is a link.

@@ -28,6 +28,7 @@ mod hook;
 mod lock;
 mod metadata;
 mod object;
+mod owner;
 mod parallel;
 mod probe;
 mod publish;
@@ -35,6 +36,12 @@ mod rate;
 mod stop;
 mod sync_queue;
 mod sys;
+
+/// For pbackup's other crates. It is not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::owner::Owner;
+}
 
 pub use append::Appender;
 pub use buffer::{ALIGNMENT, Buffer, BufferPool, roomy_vec};

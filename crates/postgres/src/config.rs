@@ -2,10 +2,12 @@
 //!
 //! Lines that the server would not read as a name and one value are passed over.
 
+pub(crate) mod lines;
+
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use self::lines::{assignment, include};
 use crate::decode::lines;
 
 /// A directive that reads other files. A relative path starts at the including file's directory.
@@ -28,14 +30,7 @@ pub fn setting(text: &[u8], name: &str) -> Option<OsString> {
 
 /// The directives, in order, of a `postgresql.conf`, `pg_hba.conf` or `pg_ident.conf`.
 pub fn includes(text: &[u8]) -> Vec<Include> {
-    let directive = |(name, path): (&[u8], OsString)| match &name.to_ascii_lowercase()[..] {
-        _ if path.is_empty() => None,
-        b"include" => Some(Include::File(path.into())),
-        b"include_if_exists" => Some(Include::IfExists(path.into())),
-        b"include_dir" => Some(Include::Directory(path.into())),
-        _ => None,
-    };
-    lines(text).filter_map(assignment).filter_map(directive).collect()
+    lines(text).filter_map(include).collect()
 }
 
 /// `text` with the lines commented out that set a name for which `is_unwanted` holds.
@@ -57,73 +52,10 @@ pub fn line(name: &str, value: &[u8]) -> Vec<u8> {
     [name.as_bytes(), b" = '", &value.iter().flat_map(escape).collect::<Vec<_>>(), b"'\n"].concat()
 }
 
-/// Reads `name [=] value [# comment]`.
-fn assignment(line: &[u8]) -> Option<(&[u8], OsString)> {
-    let line = line.trim_ascii();
-    let ends_name = |byte: &u8| byte.is_ascii_whitespace() || b"='#".contains(byte);
-    let (name, rest) = line.split_at(line.iter().position(ends_name)?);
-    let rest = rest.trim_ascii_start();
-    let (value, rest) = match rest.strip_prefix(b"=").unwrap_or(rest).trim_ascii_start() {
-        [] | [b'#', ..] => return None,
-        [b'\'', rest @ ..] => single_quoted(rest)?,
-        rest => bare(rest),
-    };
-    matches!(rest.trim_ascii_start(), [] | [b'#', ..]).then(|| (name, OsString::from_vec(value)))
-}
-
-/// Reads up to the closing quote, and returns the value and what follows.
-fn single_quoted(mut text: &[u8]) -> Option<(Vec<u8>, &[u8])> {
-    let mut value = Vec::new();
-    loop {
-        let (byte, rest) = match text {
-            [] => return None,
-            [b'\'', b'\'', rest @ ..] => (b'\'', rest),
-            [b'\'', rest @ ..] => return Some((value, rest)),
-            [b'\\', b'0'..=b'7', ..] => octal(&text[1..]),
-            [b'\\', b'b', rest @ ..] => (0x08, rest),
-            [b'\\', b'f', rest @ ..] => (0x0C, rest),
-            [b'\\', b'n', rest @ ..] => (b'\n', rest),
-            [b'\\', b'r', rest @ ..] => (b'\r', rest),
-            [b'\\', b't', rest @ ..] => (b'\t', rest),
-            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => (*byte, rest),
-        };
-        value.push(byte);
-        text = rest;
-    }
-}
-
-fn octal(text: &[u8]) -> (u8, &[u8]) {
-    let length = text.iter().take(3).take_while(|digit| matches!(digit, b'0'..=b'7')).count();
-    let (digits, rest) = text.split_at(length);
-    (digits.iter().fold(0, |byte, digit| byte << 3 | (digit - b'0')), rest)
-}
-
-/// Reads a word, in which the authentication files allow double-quoted stretches.
-fn bare(mut text: &[u8]) -> (Vec<u8>, &[u8]) {
-    let mut value = Vec::new();
-    let mut in_quotes = false;
-    loop {
-        text = match text {
-            [] => return (value, text),
-            [b'"', b'"', rest @ ..] if in_quotes => {
-                value.push(b'"');
-                rest
-            }
-            [b'"', rest @ ..] => {
-                in_quotes = !in_quotes;
-                rest
-            }
-            [b' ' | b'\t' | b'\r' | b'#', ..] if !in_quotes => return (value, text),
-            [byte, rest @ ..] => {
-                value.push(*byte);
-                rest
-            }
-        };
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
     use proptest::collection::vec;
     use proptest::prelude::*;
 

@@ -36,6 +36,16 @@ mod error;
 mod testing;
 mod types;
 
+/// For pbackup's other crates. It is not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::config::lines::{assignment, include};
+    pub use crate::postmaster::given_setting;
+    pub use crate::wal::event::{Event, Xid, previous};
+    pub use crate::wal::name::timeline_of;
+    pub use crate::wal::reader::SegmentPages;
+}
+
 pub use error::FormatError;
 pub use types::{BlockNumber, Lsn, Major, Oid, SystemIdentifier, Timeline};
 

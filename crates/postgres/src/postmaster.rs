@@ -70,6 +70,17 @@ pub fn config_file(postmaster_opts: &[u8]) -> Option<PathBuf> {
     file.map(PathBuf::from).or_else(|| Some(directory?.join("postgresql.conf")))
 }
 
+/// The last value that the server's command line gives the setting `name`.
+#[doc(hidden)]
+pub fn given_setting<'a>(postmaster_opts: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    arguments(postmaster_opts).into_iter().rev().find_map(|argument| {
+        let bare = argument.strip_prefix(b"--").or(argument.strip_prefix(b"-c"));
+        let (given, value) = split_once(bare.unwrap_or(argument), b'=')?;
+        let given = String::from_utf8_lossy(given).replace('-', "_");
+        given.trim().eq_ignore_ascii_case(name).then_some(value)
+    })
+}
+
 /// Splits `program "one" "two"`. The server escapes nothing, so only a quote
 /// that is followed by a space and another quote ends an argument early.
 fn arguments(command_line: &[u8]) -> Vec<&[u8]> {

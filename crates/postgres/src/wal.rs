@@ -1,8 +1,9 @@
 //! The write-ahead log: the names and headers of its files, its records, and timelines.
 
+pub(crate) mod event;
 mod history;
-mod name;
-mod reader;
+pub(crate) mod name;
+pub(crate) mod reader;
 mod record;
 mod tablespaces;
 
@@ -27,6 +28,8 @@ pub const HEADER_BYTES: usize = 40;
 const SHORT_HEADER_BYTES: u64 = 24;
 const LONG_HEADER_FLAG: u16 = 0x0002;
 const CONTINUATION_FLAG: u16 = 0x0001;
+/// The record that the page before left unfinished was given up after a crash.
+const OVERWRITES_CONTINUATION_FLAG: u16 = 0x0008;
 /// The size of a WAL page.
 pub const PAGE_BYTES: u64 = 8192;
 /// The page magic of PostgreSQL 15, 16, 17 and 18.

@@ -38,7 +38,7 @@ impl Claim {
             let lock =
                 disk.try_lock_directory(path)?.ok_or_else(|| Error::OutputInUse(path.clone()))?;
             // Only now, under the lock, is all that appears in it ours to delete.
-            require_empty(disk, path)?;
+            require_empty(disk, path, outputs.paths())?;
             claim.held.push(lock);
             match disk.set_mode(path, mode) {
                 // A mount point may be another user's. What we put in it is private all the same.

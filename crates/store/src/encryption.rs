@@ -3,6 +3,8 @@
 //! age encrypts in chunks of 64 KiB that can each be read alone, so frames still can. A file has
 //! its own key, which makes volumes parallel, and needs only a public key to be written.
 
+mod note;
+
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -14,6 +16,8 @@ use age::{DecryptError, Decryptor, Encryptor, pq, x25519};
 use blockio::{Disk, File};
 use parking_lot::Mutex;
 
+use self::note::Noted;
+pub use self::note::note;
 use crate::{Error, Result};
 
 /// What follows the name of an encrypted file.
@@ -294,8 +298,12 @@ impl Sealer {
 }
 
 /// A whole file; `content` itself without a recipient.
-pub fn encrypt(content: Vec<u8>, recipients: &[Recipient]) -> Vec<u8> {
-    let Some(mut sealer) = Sealer::new(recipients) else { return content };
+pub fn encrypt(content: Vec<u8>, recipients: &[Recipient], note: Option<Vec<String>>) -> Vec<u8> {
+    let mut recipients = recipients.to_vec();
+    if let Some((first, words)) = recipients.first_mut().zip(note) {
+        first.key = Arc::new(Noted { words, key: Arc::clone(&first.key) });
+    }
+    let Some(mut sealer) = Sealer::new(&recipients) else { return content };
     [sealer.push(&content, <[u8]>::to_vec), sealer.finish()].concat()
 }
 
@@ -315,8 +323,10 @@ mod tests {
         let chunk = CHUNK_BYTES as usize;
         for size in [3 * chunk - 1, 3 * chunk, 3 * chunk + 1] {
             let content: Vec<_> = (0..size).map(|at| (at % 251) as u8).collect();
-            let (stored, path) =
-                (encrypt(content.clone(), &recipients), scratch.path().join(size.to_string()));
+            let (stored, path) = (
+                encrypt(content.clone(), &recipients, None),
+                scratch.path().join(size.to_string()),
+            );
             std::fs::write(&path, &stored).unwrap();
             let layout = Layout::new(stored.len() as u64, size as u64).unwrap();
             let edges = [0, 1, chunk - 1, chunk, 2 * chunk, size - 1, size];

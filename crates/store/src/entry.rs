@@ -150,6 +150,11 @@ impl Permissions {
         Mode(if self == Self::Group { 0o750 } else { 0o700 })
     }
 
+    /// The mode for a file of a cluster. A TLS key must stay private, and a script must still run.
+    pub(crate) fn file_like(self, source: Attributes) -> Mode {
+        Mode(source.mode.0 & self.directory().0 | 0o600)
+    }
+
     /// The mode of a file.
     pub fn file(self) -> Mode {
         Mode(if self == Self::Group { 0o640 } else { 0o600 })

@@ -15,11 +15,14 @@ mod backup;
 mod catalog;
 mod chain;
 mod commit;
+mod compat;
 mod digest;
 mod encryption;
 mod entry;
 mod error;
 mod hashes;
+#[doc(hidden)]
+pub mod internal;
 mod layout;
 mod member;
 mod outputs;

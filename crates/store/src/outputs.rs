@@ -22,17 +22,32 @@ impl Outputs {
     /// Checks that `outputs` are new or empty, and apart from each other and from `inputs`, the
     /// directories that are read.
     pub fn check(disk: &Disk, outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<Self> {
-        let outputs = Self::check_apart(disk, outputs, inputs)?;
-        for path in &outputs.paths {
-            if if_exists(disk.metadata(path))?.is_some() {
-                require_empty(disk, path)?;
+        Self::check_apart(disk, outputs, inputs)?.require_empty()
+    }
+
+    pub(crate) fn require_empty(self) -> Result<Self> {
+        for path in &self.paths {
+            if if_exists(self.disk.metadata(path))?.is_some() {
+                require_empty(&self.disk, path, &self.paths)?;
             }
         }
-        Ok(outputs)
+        Ok(self)
     }
 
     /// The same for directories that may hold files, which must then hold no input either.
     pub fn check_apart(disk: &Disk, outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<Self> {
+        Self::locate(disk, outputs, inputs, |one, other| {
+            one.starts_with(other) || other.starts_with(one)
+        })
+    }
+
+    /// Checks that no two of `outputs` `clash`, and that none lies in an input or holds one.
+    pub(crate) fn locate(
+        disk: &Disk,
+        outputs: &[PathBuf],
+        inputs: &[PathBuf],
+        clash: fn(&Path, &Path) -> bool,
+    ) -> Result<Self> {
         let mut input_ids = Vec::new();
         for input in inputs {
             input_ids.extend(identity(disk, input)?.map(|id| (id, input)));
@@ -40,9 +55,7 @@ impl Outputs {
         let mut paths: Vec<PathBuf> = Vec::new();
         for output in outputs {
             let path = resolve(disk, output)?;
-            if let Some(at) =
-                paths.iter().position(|other| path.starts_with(other) || other.starts_with(&path))
-            {
+            if let Some(at) = paths.iter().position(|other| clash(&path, other)) {
                 return Err(Error::OutputsOverlap(outputs[at].clone(), output.clone()));
             }
             // Identities see through bind mounts, which paths do not.
@@ -157,14 +170,17 @@ fn require_outside(disk: &Disk, id: (u64, u64), output: &Path, inputs: &[PathBuf
     Ok(())
 }
 
-/// `lost+found` aside.
-pub(crate) fn require_empty(disk: &Disk, path: &Path) -> Result<()> {
+/// `lost+found` aside, and the ways to those of `outputs` that lie inside it.
+pub(crate) fn require_empty(disk: &Disk, path: &Path, outputs: &[PathBuf]) -> Result<()> {
     let names = disk.list(path)?;
     if names.iter().any(|name| name == MARKER) {
         return Err(Error::OutputIsRepository(path.to_owned()));
     }
-    if names.iter().any(|name| name != LOST_AND_FOUND) {
-        return Err(Error::OutputNotEmpty(path.to_owned()));
+    for inner in names.iter().filter(|name| *name != LOST_AND_FOUND).map(|name| path.join(name)) {
+        if !outputs.iter().any(|output| output.starts_with(&inner)) {
+            return Err(Error::OutputNotEmpty(path.to_owned()));
+        }
+        require_empty(disk, &inner, outputs)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
 
 mod id;
+mod provenance;
 mod sealed;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use postgres::{Lsn, Major, SystemIdentifier, Timeline};
 use serde::{Deserialize, Serialize};
 
 pub use self::id::BackupId;
+pub use self::provenance::{Link, Provenance, WholeSegment};
 pub(crate) use self::sealed::{Sealed, at_most, describe_json_error, read_sealed, seal};
 use crate::layout::BEGIN;
 use crate::{Format, Permissions, Result};
@@ -60,6 +62,8 @@ pub struct Record {
     pub(crate) manifest_checksum: Digest,
     pub(crate) manifest_sha256: Digest,
     pub(crate) catalog_sha256: Digest,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) provenance: Option<Box<Provenance>>,
 }
 
 impl Record {

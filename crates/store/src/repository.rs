@@ -5,34 +5,35 @@
 //! - the `marker`, without which it is absent rather than empty, and the `binding` to its [`Source`];
 //! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
 //! - `wal/`, a whole copy of the [`Archive`];
+//! - `given-up/`, which names the branches that were given up;
 //! - the files that [`Repository::lock`] locks.
-//!
-//! [`Coverage`] says how far the archive takes each backup, and [`Rules`] what may go.
 
 mod archive;
 mod binding;
 mod copy;
-mod coverage;
 mod error;
+pub(crate) mod given_up;
 mod inventory;
+pub(crate) mod last_commit;
 mod marker;
-mod retention;
+pub(crate) mod presence;
 mod stored_wal;
 
 use std::path::{Path, PathBuf};
 
+use blockio::internal::Owner;
 use blockio::{Disk, Lock, Mode, Sharing, if_exists};
 
 pub use self::archive::{Archive, Pushed};
 pub use self::binding::Source;
 pub use self::copy::Copier;
-pub use self::coverage::{Coverage, Reach};
 pub use self::error::RepositoryError;
 pub use self::inventory::{Held, Inventory, Selector, Unfinished};
 pub use self::marker::MARKER;
 use self::marker::Marker;
-pub use self::retention::{Expiry, Rules};
 pub use self::stored_wal::{Facts, Fingerprint, Packing, StoredWal};
+#[expect(deprecated, reason = "release 1 had them here")]
+pub use crate::compat::{Coverage, Expiry, Reach, Rules};
 use crate::outputs::resolve;
 use crate::{BackupId, Keys, Permissions, Result};
 
@@ -102,8 +103,15 @@ impl Repository {
                 member.presence = Presence::GivenUp;
             }
         }
-        let first = members.iter().find(|member| member.presence == Presence::Present);
-        let mode = Mode(disk.metadata(&first.expect("one had the marker").path)?.mode());
+        let mut present = members.iter().filter(|member| member.presence == Presence::Present);
+        let first = present.next().expect("one had the marker");
+        let found = disk.metadata(&first.path)?;
+        let mode = Mode(found.mode());
+        // What root adds must be as usable as the rest.
+        [first]
+            .into_iter()
+            .chain(present)
+            .for_each(|member| Owner::of(&found).give(&member.path, disk));
         Ok(Self {
             disk: disk.clone(),
             marker,

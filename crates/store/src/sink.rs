@@ -34,6 +34,7 @@ use postgres::manifest::Digest;
 
 pub use self::delta::{Delta, Overwriting, marked_cluster};
 pub use self::share::Traffic;
+use crate::record::Provenance;
 use crate::{
     BackupId, Cataloged, Destination, Entry, Extent, Format, FrameNumber, Origin, Outputs,
     Permissions, Recipient, Record, Result, SourceKind,
@@ -118,6 +119,10 @@ pub trait Sink: Sync {
 
     /// After `Ok`, the output is complete and as durable as was asked.
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written>;
+
+    /// Gives the commit record, if there will be one, its provenance.
+    #[doc(hidden)]
+    fn record_provenance(&mut self, _provenance: Provenance) {}
 }
 
 /// Takes one worker's pieces.

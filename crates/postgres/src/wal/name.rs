@@ -57,6 +57,12 @@ impl FileName {
     }
 }
 
+/// The timeline that any kind of file starts its name with.
+pub fn timeline_of(name: &FileName) -> Timeline {
+    let [timeline] = hex_groups(&name.0.as_bytes()[..8]).expect("every name starts with one");
+    Timeline(timeline)
+}
+
 impl FromStr for FileName {
     type Err = FormatError;
 

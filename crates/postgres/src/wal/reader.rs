@@ -1,8 +1,8 @@
 //! Following the records of a WAL that may still be growing.
 
 use super::{
-    CONTINUATION_FLAG, HEADER_BYTES, MAGICS, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES,
-    Record, SHORT_HEADER_BYTES, SegmentSize,
+    CONTINUATION_FLAG, HEADER_BYTES, MAGICS, OVERWRITES_CONTINUATION_FLAG, PAGE_BYTES,
+    RECORD_ALIGNMENT, RECORD_HEADER_BYTES, Record, SHORT_HEADER_BYTES, SegmentSize,
 };
 use crate::Lsn;
 use crate::decode::{u16_at, u32_at, u64_at};
@@ -14,6 +14,27 @@ pub type Page = [u8; PAGE_BYTES as usize];
 pub trait Pages {
     /// What lies at the place of the page that starts at `lsn`, which need not be that page yet.
     fn page(&mut self, lsn: Lsn) -> Option<&Page>;
+}
+
+/// The pages of one segment in memory.
+pub struct SegmentPages<'a>(&'a [u8]);
+
+impl<'a> SegmentPages<'a> {
+    /// Gives nothing if `content` is too short for a header.
+    pub fn new(content: &'a [u8]) -> Option<Self> {
+        (content.len() >= HEADER_BYTES).then_some(Self(content))
+    }
+
+    /// Where its header says that it starts.
+    pub fn start(&self) -> Lsn {
+        Lsn(u64_at(self.0, 8))
+    }
+}
+
+impl Pages for SegmentPages<'_> {
+    fn page(&mut self, lsn: Lsn) -> Option<&Page> {
+        self.0.get(usize::try_from(lsn.0.checked_sub(self.start().0)?).ok()?..)?.first_chunk()
+    }
 }
 
 /// A position between two records.
@@ -37,6 +58,20 @@ impl Reader {
 
     /// Gives nothing where the valid WAL ends. It can be asked again once there may be more.
     pub fn next(&mut self, pages: &mut impl Pages) -> Option<Record<'_>> {
+        let (start, end, magic) = loop {
+            if let Some(gathered) = self.gather(pages)? {
+                break gathered;
+            }
+        };
+        let record = Record::new(start, &self.record, magic)?;
+        let unit = if record.is_switch() { self.size.bytes() } else { RECORD_ALIGNMENT };
+        self.position = end.0.checked_next_multiple_of(unit)?;
+        Some(record)
+    }
+
+    /// Joins the parts of the next record, and returns its start, its end and its pages' magic.
+    /// The inner result is empty after passing over a record that a crash cut short.
+    fn gather(&mut self, pages: &mut impl Pages) -> Option<Option<(Lsn, Lsn, u16)>> {
         while self.position.is_multiple_of(PAGE_BYTES) {
             let (header_bytes, page) = self.page(self.position, pages)?;
             let skipped = (header_bytes + u64::from(continued_bytes(page)))
@@ -46,7 +81,7 @@ impl Reader {
         let (start, mut offset) = (self.position, (self.position % PAGE_BYTES) as usize);
         let mut address = start - offset as u64;
         let (_, mut page) = self.page(address, pages)?;
-        let mut left = u32_at(page, offset);
+        let (magic, mut left) = (u16_at(page, 0), u32_at(page, offset));
         if left < RECORD_HEADER_BYTES {
             return None;
         }
@@ -57,17 +92,17 @@ impl Reader {
             left -= (page.len() - offset) as u32;
             address = address.checked_add(PAGE_BYTES)?;
             let (header_bytes, next) = self.page(address, pages)?;
+            if u16_at(next, 2) & OVERWRITES_CONTINUATION_FLAG != 0 {
+                self.position = address;
+                return Some(None);
+            }
             if continued_bytes(next) != left {
                 return None;
             }
             (page, offset) = (next, header_bytes as usize);
         }
         self.record.extend_from_slice(&page[offset..][..left as usize]);
-        let record = Record::new(Lsn(start), &self.record)?;
-        let unit = if record.is_switch() { self.size.bytes() } else { RECORD_ALIGNMENT };
-        self.position =
-            address.checked_add(offset as u64 + u64::from(left))?.checked_next_multiple_of(unit)?;
-        Some(record)
+        Some(Some((Lsn(start), Lsn(address.checked_add(offset as u64 + u64::from(left))?), magic)))
     }
 
     /// With the length of its header. A recycled file holds pages with older addresses.

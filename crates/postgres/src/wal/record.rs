@@ -24,7 +24,9 @@ const IMAGE_IS_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
 pub struct Record<'a> {
     /// Where it starts.
     pub lsn: Lsn,
-    bytes: &'a [u8],
+    pub(super) bytes: &'a [u8],
+    /// That of its pages, which tells the major version.
+    pub(super) magic: u16,
 }
 
 /// A block that a record changes.
@@ -49,10 +51,10 @@ impl BlockReference {
 
 impl<'a> Record<'a> {
     /// Gives nothing unless `bytes` carry their checksum.
-    pub(super) fn new(lsn: Lsn, bytes: &'a [u8]) -> Option<Self> {
+    pub(super) fn new(lsn: Lsn, bytes: &'a [u8], magic: u16) -> Option<Self> {
         let (header, body) = bytes.split_at_checked(RECORD_HEADER_BYTES as usize)?;
         let crc = crc32c::crc32c_append(crc32c::crc32c(body), &header[..CRC_OFFSET]);
-        (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes })
+        (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes, magic })
     }
 
     /// Whether the rest of its segment is unused.
@@ -132,7 +134,7 @@ mod tests {
         #[test]
         fn no_record_panics_and_each_block_takes_bytes(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..99)) {
             let (bytes, mut blocks) = ([&[0; 24][..], &body].concat(), 0);
-            let _ = Record { lsn: Lsn(0), bytes: &bytes }.blocks(|_| blocks += 1);
+            let _ = Record { lsn: Lsn(0), bytes: &bytes, magic: 0 }.blocks(|_| blocks += 1);
             prop_assert!(blocks * 8 <= body.len());
         }
     }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use blockio::{Durability, StagedFile, Stop, if_exists, in_parallel, is_object};
 use jiff::Timestamp;
-use postgres::Lsn;
-use postgres::wal::{self, FileName, SegmentNumber, SegmentSize, TablespaceFinder};
+use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
+use postgres::{Lsn, Timeline};
 
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
 use super::{
@@ -171,6 +171,12 @@ impl<'a> Archive<'a> {
         }
     }
 
+    /// Every copy of `name`.
+    pub(crate) fn copies(&self, name: &FileName) -> Result<Vec<StoredWal>> {
+        let copies = self.repository.present().map(|member| self.copies_on(member, name));
+        Ok(copies.collect::<Result<Vec<_>>>()?.concat())
+    }
+
     fn copies_on(&self, member: &Path, name: &FileName) -> Result<Vec<StoredWal>> {
         let (wal, prefix) = (member.join(WAL), format!("{name}-"));
         let folder = stored_wal::folder(&wal, name);
@@ -242,6 +248,19 @@ impl<'a> Archive<'a> {
         Ok(files)
     }
 
+    /// The history files, each with its copies.
+    pub(crate) fn histories(&self) -> Result<BTreeMap<Timeline, Vec<StoredWal>>> {
+        let mut histories: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for member in self.repository.present() {
+            for stored in self.files_in(&member.join(WAL))? {
+                if let Some(timeline) = stored.name.history_of() {
+                    histories.entry(timeline).or_default().push(stored);
+                }
+            }
+        }
+        Ok(histories)
+    }
+
     fn files_in(&self, folder: &Path) -> Result<Vec<StoredWal>> {
         let names = self.repository.names(folder)?;
         Ok(names.into_iter().filter_map(|name| StoredWal::parse(folder.join(name))).collect())
@@ -264,34 +283,32 @@ impl<'a> Archive<'a> {
         Ok(folders)
     }
 
-    /// Removes all that lies before `first`, on any timeline and oldest first, but no history file.
-    /// Returns the number of files and of their bytes. A dry run only counts.
-    pub fn remove_before(
-        &self,
-        first: SegmentNumber,
-        size: SegmentSize,
-        is_dry: bool,
-    ) -> Result<(u64, u64)> {
-        let (disk, files, mut bytes) = (&self.repository.disk, self.list()?, 0);
-        let is_old =
-            |name: &FileName| name.segment(size).is_some_and(|segment| segment.number < first);
-        let old: Vec<_> = files.iter().filter(|(name, _)| is_old(name)).collect();
-        for copy in old.iter().flat_map(|(_, copies)| *copies) {
+    /// Removes every copy of `files`. Returns the number of their bytes. A dry run only counts.
+    pub(crate) fn remove(&self, files: &[&StoredWal], is_dry: bool) -> Result<u64> {
+        let (disk, mut bytes) = (&self.repository.disk, 0);
+        for copy in files {
             bytes += disk.metadata(&copy.path)?.len();
             if !is_dry {
                 disk.remove_file(&copy.path)?;
             }
         }
-        for folder in self.folders()?.iter().filter(|_| !is_dry) {
+        Ok(bytes)
+    }
+
+    /// Removes what crashes left, and the empty folders that lie wholly before `first`.
+    pub(crate) fn tidy(&self, first: SegmentNumber, size: SegmentSize) -> Result<()> {
+        let disk = &self.repository.disk;
+        for folder in &self.folders()? {
             self.remove_stale(folder)?;
             // No push can be on its way into a group that lies wholly before a kept backup.
             let group = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
             let last = format!("{group}{:08X}", (1u64 << 32) / size.bytes() - 1);
-            if last.parse().is_ok_and(|last| is_old(&last)) && disk.list(folder)?.is_empty() {
+            let last = Segment::parse(last.as_ref(), size);
+            if last.is_some_and(|last| last.number < first) && disk.list(folder)?.is_empty() {
                 disk.remove_directory(folder)?;
             }
         }
-        Ok((old.len() as u64, bytes))
+        Ok(())
     }
 
     fn remove_stale(&self, folder: &Path) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The backups of a repository, as their commit records describe them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 
@@ -123,11 +123,11 @@ impl Held {
 
 impl Inventory {
     /// Orders `backups`, links each to its parent, and finds what is wrong with their chains.
-    pub(super) fn new(mut backups: Vec<Held>, unfinished: Vec<Unfinished>) -> Self {
+    pub(crate) fn new(mut backups: Vec<Held>, unfinished: Vec<Unfinished>) -> Self {
         backups.sort_by(|a, b| (a.started(), a.id()).cmp(&(b.started(), b.id())));
         // A clock that was set back must not put a child before its parent.
         let mut waiting: HashMap<_, Vec<Held>> = HashMap::new();
-        let known: Vec<_> = backups.iter().map(|held| held.record.state_id.0).collect();
+        let known: HashSet<_> = backups.iter().map(|held| held.record.state_id.0).collect();
         let (mut ordered, mut by_state) = (Vec::<Held>::new(), HashMap::new());
         for held in backups {
             let mut ready = vec![held];

@@ -11,6 +11,7 @@ use compress::{Codec, Encoder, Envelope, Spec};
 use jiff::Timestamp;
 use postgres::wal::FileName;
 
+use super::last_commit::Commit;
 use crate::encryption;
 use crate::{Error, Keys, Recipient, Result};
 
@@ -31,6 +32,11 @@ impl Fingerprint {
         let mut reader = BufReader::with_capacity(256 << 10, file.cursor());
         std::io::copy(&mut reader, &mut hasher).map_err(|error| Error::in_stream(path, error))?;
         Ok(Self(*hasher.finalize().as_bytes().first_chunk().expect("a digest has 32 bytes")))
+    }
+
+    pub(crate) fn parse(digits: &str) -> Option<Self> {
+        let mut bytes = [0; 16];
+        hex::decode_to_slice(digits, &mut bytes).ok().map(|()| Self(bytes))
     }
 
     /// That of `content`.
@@ -80,13 +86,11 @@ impl StoredWal {
         let (time, rest) = rest.split_at(rest.find(['-', '.']).unwrap_or(rest.len()));
         let suffixes = rest.strip_prefix(TABLESPACE_MARK).unwrap_or(rest);
         let suffix = suffixes.strip_suffix(encryption::SUFFIX).unwrap_or(suffixes);
-        let mut fingerprint = [0; 16];
-        hex::decode_to_slice(digits, &mut fingerprint).ok()?;
         let finished = Timestamp::from_millisecond(time.parse().ok()?).ok()?;
         Some(Self {
             name: name.parse().ok()?,
             facts: Facts {
-                fingerprint: Fingerprint(fingerprint),
+                fingerprint: Fingerprint::parse(digits)?,
                 finished,
                 creates_tablespace: suffixes != rest,
             },
@@ -167,7 +171,9 @@ pub fn pack(
         envelope.add(&tally);
     }
     stored.extend(envelope.trailer());
-    let stored = encryption::encrypt(stored, recipients);
+    let is_noted = name.has_pages() && !recipients.is_empty();
+    let note = is_noted.then(|| Commit::note(Commit::last_in(content)));
+    let stored = encryption::encrypt(stored, recipients, note);
     let (crc, time) = (Crc::of(&stored), facts.finished.as_millisecond().max(0));
     let mark = if facts.creates_tablespace { TABLESPACE_MARK } else { "" };
     let (codec, last) =

@@ -66,7 +66,7 @@ impl Delta {
             // Only its own link shows that the files there are this directory's.
             let linked = if_exists(disk.canonicalize(&root.join(tablespace::link_path(*oid))))?;
             if linked.as_ref() != Some(location) && if_exists(disk.metadata(location))?.is_some() {
-                require_empty(disk, location)?;
+                require_empty(disk, location, outputs.paths())?;
             }
         }
         let lock =
@@ -122,14 +122,19 @@ impl Delta {
     }
 
     fn size_file(&self, entry: &Entry, path: &Path) -> Result<()> {
+        let mode = self.settings.permissions.file_like(entry.attributes);
         let file = match if_exists(self.disk().open_to_change(path))? {
             Some(file) => file,
             None => {
-                let file = self.disk().create(path, self.settings.permissions.file())?;
+                let file = self.disk().create(path, mode)?;
                 self.adopt(path).map(|()| file)?
             }
         };
-        let (old, new) = (file.metadata()?.len(), entry.size());
+        let found = file.metadata()?;
+        if self.cluster.is_some() && found.mode() & 0o7777 != mode.0 {
+            file.set_mode(mode)?;
+        }
+        let (old, new) = (found.len(), entry.size());
         // Zeros are never written, and PostgreSQL counts on the room of its files.
         let allocates = old < new && entry.file().is_some_and(|info| !info.sparse);
         if old != new && !(allocates && file.try_allocate(old..new)?) {

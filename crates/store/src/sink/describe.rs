@@ -10,7 +10,7 @@ use super::{Contents, Settings};
 use crate::catalog::{self, Volume};
 use crate::digest::Digesting;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
-use crate::record::{self, FORMAT_VERSION};
+use crate::record::{self, FORMAT_VERSION, Provenance};
 use crate::{Area, Destination, Error, Record, Result};
 
 const WRITE_BYTES: usize = 1 << 20;
@@ -37,6 +37,7 @@ impl Described {
         contents: &Contents,
         volumes: &[Volume],
         destinations: Vec<Destination>,
+        provenance: Option<Provenance>,
         settings: &Settings,
         sync: &SyncQueue,
     ) -> Result<Self> {
@@ -47,7 +48,7 @@ impl Described {
         let manifest = StagedFile::create_in(disk, &meta, &root.join(MANIFEST), mode)?;
         let digests = contents.describe(volumes, &catalog, manifest.file())?;
         sync.file(catalog)?;
-        let record = contents.record(settings, digests, destinations);
+        let record = contents.record(settings, digests, destinations, provenance);
         let file = disk.create(&meta.join(RECORD), mode)?;
         file.write_all(&record::seal(&record), 0)?;
         sync.file(file)?;
@@ -114,6 +115,7 @@ impl Contents {
         settings: &Settings,
         digests: Digests,
         destinations: Vec<Destination>,
+        provenance: Option<Provenance>,
     ) -> Record {
         let entries = self.entries.iter().map(|stored| &stored.cataloged.entry);
         let files =
@@ -135,6 +137,7 @@ impl Contents {
             manifest_checksum: digests.manifest_checksum,
             manifest_sha256: digests.manifest_sha256,
             catalog_sha256: digests.catalog_sha256,
+            provenance: provenance.map(Box::new),
         }
     }
 }

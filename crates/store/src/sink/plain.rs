@@ -12,6 +12,7 @@ use super::tree::{self, Flushed, Tree};
 use super::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
 use crate::commit::Claim;
 use crate::layout::META_DIRECTORY;
+use crate::record::Provenance;
 use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
 
 pub struct Plain {
@@ -21,6 +22,7 @@ pub struct Plain {
     root: PathBuf,
     tablespaces: HashMap<Oid, PathBuf>,
     settings: Settings,
+    provenance: Option<Provenance>,
 }
 
 impl Plain {
@@ -30,13 +32,9 @@ impl Plain {
         let (root, locations) = outputs.paths().split_first().expect("there is an output");
         let tablespaces =
             settings.tablespaces.iter().copied().zip(locations.iter().cloned()).collect();
-        Ok(Self {
-            tree: Tree::new(root, &settings, sync),
-            claim,
-            root: root.clone(),
-            tablespaces,
-            settings,
-        })
+        let tree = Tree::new(root, &settings, sync);
+        locations.iter().for_each(|location| tree.adopt_directory(location));
+        Ok(Self { provenance: None, tree, claim, root: root.clone(), tablespaces, settings })
     }
 
     /// The claimed directory that `entry` goes into.
@@ -89,8 +87,12 @@ impl Sink for Plain {
         Ok(Box::new(self.tree.packer()))
     }
 
+    fn record_provenance(&mut self, provenance: Provenance) {
+        self.provenance = Some(provenance);
+    }
+
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, tree, root, settings, .. } = *self;
+        let Self { claim, tree, root, settings, provenance, .. } = *self;
         let is_bare = settings.source == SourceKind::Directory;
         let is_backup = settings.manifest && !is_bare;
         if is_backup {
@@ -112,7 +114,15 @@ impl Sink for Plain {
         }
         claim.confirm()?;
         let described = is_backup.then(|| {
-            Described::write(&root, &contents, &[], destinations.clone(), &settings, &sync)
+            Described::write(
+                &root,
+                &contents,
+                &[],
+                destinations.clone(),
+                provenance,
+                &settings,
+                &sync,
+            )
         });
         let described = described.transpose()?;
 

@@ -18,6 +18,7 @@ use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, tim
 use crate::commit::Claim;
 use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::member::{Member, MemberKind};
+use crate::record::Provenance;
 use crate::record::{self, Begin};
 use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
 
@@ -29,6 +30,7 @@ pub struct Striped {
     offered: Vec<PathBuf>,
     pool: BufferPool,
     settings: Settings,
+    provenance: Option<Provenance>,
 }
 
 /// Only the size of the catalog tells which destinations have room to take part.
@@ -49,7 +51,8 @@ impl Striped {
             &sync,
         )?);
         let (offered, started) = (outputs.paths().to_vec(), OnceLock::new());
-        let striped = Self { started, sync, claim, offered, pool: frame::pool(), settings };
+        let striped =
+            Self { started, sync, claim, offered, pool: frame::pool(), settings, provenance: None };
         striped.begin(&striped.offered)?;
         Ok(striped)
     }
@@ -117,8 +120,12 @@ impl Sink for Striped {
         }))
     }
 
+    fn record_provenance(&mut self, provenance: Provenance) {
+        self.provenance = Some(provenance);
+    }
+
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, sync, started, settings, .. } = *self;
+        let Self { claim, sync, started, settings, provenance, .. } = *self;
         let claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
@@ -132,7 +139,7 @@ impl Sink for Striped {
             sync.file(manifest)?;
             staged.push(record);
         }
-        let record = contents.record(&settings, digests[0], destinations.clone());
+        let record = contents.record(&settings, digests[0], destinations.clone(), provenance);
         let sealed = record::seal(&record);
         for file in staged.iter().map(StagedFile::file) {
             file.write_all(&sealed, 0)?;

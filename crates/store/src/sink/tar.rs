@@ -19,6 +19,7 @@ use crate::catalog::Volume;
 use crate::commit::Claim;
 use crate::layout::{Archive, META_DIRECTORY};
 use crate::member::{Member, MemberKind};
+use crate::record::Provenance;
 use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
 
 pub struct Tar {
@@ -32,6 +33,7 @@ pub struct Tar {
     tablespaces: Mutex<Vec<Oid>>,
     pool: BufferPool,
     settings: Settings,
+    provenance: Option<Provenance>,
 }
 
 impl Tar {
@@ -43,6 +45,7 @@ impl Tar {
         meta.ensure_directory(&root.join(META_DIRECTORY))?;
         let archives = Archives::start(&root, &settings);
         Ok(Self {
+            provenance: None,
             archives,
             meta,
             claim,
@@ -111,15 +114,26 @@ impl Sink for Tar {
         }))
     }
 
+    fn record_provenance(&mut self, provenance: Provenance) {
+        self.provenance = Some(provenance);
+    }
+
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, meta, archives, root, settings, .. } = *self;
+        let Self { claim, meta, archives, root, settings, provenance, .. } = *self;
         let (volumes, meter) = archives.close(meta.sync())?;
         let sync = meta.flush()?.sync;
         let destinations =
             vec![destination(root.clone(), volumes.iter().map(Volume::bytes).sum(), &meter)];
         claim.confirm()?;
-        let described =
-            Described::write(&root, &contents, &volumes, destinations.clone(), &settings, &sync)?;
+        let described = Described::write(
+            &root,
+            &contents,
+            &volumes,
+            destinations.clone(),
+            provenance,
+            &settings,
+            &sync,
+        )?;
 
         let ours = contents
             .entries

@@ -93,6 +93,11 @@ impl Tree {
         Ok(())
     }
 
+    /// For a directory that was claimed with the root, and may lie in it.
+    pub fn adopt_directory(&self, path: &Path) {
+        self.directories.lock().extend(path.ancestors().map(Path::to_owned));
+    }
+
     /// Links `path` to a directory that was claimed with the root. The tree goes on below it.
     pub fn link_directory(&self, path: &Path, target: &Path) -> Result<()> {
         self.shared.disk.symlink(target, path)?;
@@ -132,7 +137,7 @@ impl Tree {
         if let (Area::Meta, Some(parent)) = (entry.area, path.parent()) {
             self.ensure_directory(parent)?;
         }
-        Ok(self.shared.disk.create(&path, self.shared.permissions.file())?)
+        Ok(self.shared.disk.create(&path, self.shared.permissions.file_like(entry.attributes))?)
     }
 
     /// The file of a large piece, created for the first that comes.

@@ -47,6 +47,11 @@ pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, Shape>, directory: &Path) ->
         match wanted.get(&path) {
             _ if name == LOST_AND_FOUND && found.is_dir() && found.uid() == 0 => {}
             None if is_shared => {}
+            // A tablespace inside the data directory is reached through its link.
+            _ if delta.tablespaces.values().any(|location| *location == real) => {}
+            None if delta.tablespaces.values().any(|location| location.starts_with(&real)) => {
+                run(delta, wanted, &path)?
+            }
             Some(Shape::Directory) if found.is_dir() => {
                 open_up(0o700, permissions.directory())?;
                 run(delta, wanted, &path)?;

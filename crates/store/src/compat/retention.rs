@@ -7,11 +7,14 @@ use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::wal::History;
 
-use super::{Held, Inventory, RepositoryError, Selector};
+use crate::repository::{Held, Inventory, RepositoryError, Selector};
 use crate::{BackupId, ClusterFacts, Result};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named.
 #[derive(Default)]
+#[deprecated(
+    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
+)]
 pub struct Rules {
     /// This many sound full backups, and all that came after the oldest of them.
     pub full: Option<usize>,
@@ -27,6 +30,9 @@ pub struct Rules {
 
 /// What to remove.
 #[derive(Debug)]
+#[deprecated(
+    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
+)]
 pub struct Expiry {
     /// Indexes of the inventory's backups, each child before its parent.
     pub backups: Vec<usize>,

@@ -7,10 +7,13 @@ use jiff::Timestamp;
 use postgres::wal::{FileName, History, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
 
-use super::{Held, Inventory, Repository, StoredWal};
+use crate::repository::{Held, Inventory, Repository, StoredWal};
 use crate::{Error, Result, SourceKind};
 
 /// The segments and timelines of an archive.
+#[deprecated(
+    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
+)]
 pub struct Coverage {
     /// The cluster's.
     pub size: SegmentSize,
@@ -32,6 +35,9 @@ struct Path {
 
 /// What recovery of one backup along one history finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated(
+    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
+)]
 pub struct Reach {
     /// The first segment that it needs from the archive.
     pub first: Segment,
@@ -45,6 +51,9 @@ pub struct Reach {
 
 impl Repository {
     /// Gives nothing unless the source is a cluster.
+    #[deprecated(
+        note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
+    )]
     pub fn coverage(&self, inventory: &Inventory) -> Result<Option<Coverage>> {
         let Some(size) = self.wal_segment_size()? else { return Ok(None) };
         let (mut segments, mut histories) = (BTreeMap::new(), BTreeMap::new());

@@ -1,0 +1,56 @@
+//! Whose the files are that root creates for another user.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Disk, Metadata, Operation, Result};
+
+/// A user and a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    /// Its number.
+    pub user: u32,
+    /// Its number.
+    pub group: u32,
+}
+
+impl Owner {
+    /// That of a file.
+    pub fn of(metadata: &Metadata) -> Self {
+        Self { user: metadata.uid(), group: metadata.gid() }
+    }
+
+    /// Whether the user is root.
+    pub fn is_root(self) -> bool {
+        self.user == 0
+    }
+
+    /// From now on, all that `disk` and its clones create at or below the absolute path `top` is
+    /// this owner's. It has no effect unless the process is root's.
+    pub fn give(self, top: &Path, disk: &Disk) {
+        if nix::unistd::geteuid().is_root() && !self.is_root() {
+            disk.owners.write().push((top.to_owned(), self));
+        }
+    }
+}
+
+pub(crate) type Owners = parking_lot::RwLock<Vec<(PathBuf, Owner)>>;
+
+impl Disk {
+    fn owner_of_new(&self, path: &Path) -> Option<Owner> {
+        self.owners.read().iter().rev().find(|(top, _)| path.starts_with(top)).map(|(_, it)| *it)
+    }
+
+    /// For a directory or a link that was just made.
+    pub(crate) fn hand_over(&self, path: &Path) -> Result<()> {
+        let owner = self.owner_of_new(path).filter(|_| !crate::is_object(path));
+        owner.map_or(Ok(()), |Owner { user, group }| self.try_set_owner(path, user, group))
+    }
+
+    /// By its descriptor, since the owner of its directory could swap the name.
+    pub(crate) fn hand_over_file(&self, path: &Path, file: &std::fs::File) -> Result<()> {
+        let Some(Owner { user, group }) = self.owner_of_new(path) else { return Ok(()) };
+        let change = || std::os::unix::fs::fchown(file, Some(user), Some(group));
+        let result = self.on_path(Operation::SetAttributes, path, change);
+        crate::error::tolerate(result, &crate::disk::NOT_OURS_TO_GIVE).map(drop)
+    }
+}

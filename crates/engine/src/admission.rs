@@ -1,0 +1,157 @@
+//! What enters the archive must fit it.
+//!
+//! The archive refuses a name that it has with other content. That leaves a server with the same
+//! timeline number and another past, whose segments may have names that the archive lacks.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::Path;
+use std::time::SystemTime;
+
+use blockio::if_exists;
+use postgres::Timeline;
+use postgres::control::{self, ControlFile};
+use postgres::internal::timeline_of;
+use postgres::wal::{FileName, Segment, SegmentNumber};
+use store::internal::copies;
+use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError, Source};
+
+use crate::history::HistoryFile;
+use crate::survey::{Survey, read_history};
+use crate::{Context, Error, Result, deletion};
+
+const FILE_BYTES_MAX: usize = 1 << 20;
+
+/// The way from one server's `pg_wal` into the archive.
+#[derive(Clone, Copy)]
+pub struct Admission<'a> {
+    /// Takes the files.
+    pub repository: &'a Repository,
+    /// The folder that they lie in.
+    pub wal: &'a Path,
+    /// How they are stored.
+    pub packing: Packing<'a>,
+    /// What it works with.
+    pub context: Context<'a>,
+}
+
+impl Admission<'_> {
+    /// Fails unless the server that wrote `name` is on the archive's branch of that timeline.
+    /// Archives the history files that it never did. That settles the later segments too.
+    pub fn admit(&self, name: &FileName) -> Result<()> {
+        let timeline = timeline_of(name);
+        if timeline != Timeline(1) {
+            self.admit_timeline(timeline, name)?;
+        }
+        if name.has_pages() { self.require_same_past(name) } else { Ok(()) }
+    }
+
+    /// Archives a file that was admitted. Gives nothing if the archive keeps another `.partial`.
+    pub fn push(&self, name: &FileName) -> Result<Option<Pushed>> {
+        let (archive, path) = (self.repository.archive(), self.wal.join(name.as_str()));
+        match archive.push(&path, name, self.packing) {
+            // Each standby that is promoted in a segment archives as much as it has of it.
+            Err(store::Error::Repository(RepositoryError::Conflict { .. }))
+                if name.has_pages() && !name.is_segment() =>
+            {
+                let is_removed =
+                    deletion::remove_shorter(self.repository, name, &path, self.context)?;
+                Ok(is_removed.then(|| archive.push(&path, name, self.packing)).transpose()?)
+            }
+            result => Ok(Some(result?)),
+        }
+    }
+
+    fn admit_timeline(&self, timeline: Timeline, asked: &FileName) -> Result<()> {
+        let (name, archive) = (FileName::of_history(timeline), self.repository.archive());
+        let path = self.wal.join(name.as_str());
+        let Some(text) = if_exists(self.context.disk.read(&path, FILE_BYTES_MAX))? else {
+            return Ok(());
+        };
+        let fingerprint = Fingerprint::of(&text);
+        if copies(archive, &name)?.iter().any(|copy| copy.facts.fingerprint == fingerprint) {
+            return Ok(());
+        }
+        let not_wal = |detail: String| RepositoryError::NotWal { path: path.clone(), detail };
+        let history =
+            HistoryFile::parse(timeline, &text, None).map_err(|it| not_wal(it.to_string()))?;
+        self.require_same_cluster()?;
+        for (theirs, copies) in store::internal::histories(archive)? {
+            // One that cannot be read must not stop the archiver.
+            if read_history(theirs, &copies, self.context).is_ok_and(|it| it.clashes_with(&history))
+            {
+                return Err(Error::OtherHistory { ours: timeline, theirs });
+            }
+        }
+        if asked.has_pages() {
+            self.require_same_past(asked)?;
+        }
+        let way: BTreeSet<_> = history.ends().map(|(it, _)| FileName::of_history(it)).collect();
+        for name in way.iter().filter(|name| *name != asked) {
+            let path = self.wal.join(name.as_str());
+            if !archive.has(name)? && if_exists(self.context.disk.metadata(&path))?.is_some() {
+                archive.push(&path, name, self.packing)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A history file does not name its cluster, as a segment does.
+    fn require_same_cluster(&self) -> Result<()> {
+        let root = self.wal.parent().unwrap_or(self.wal);
+        let bytes = self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX);
+        let Some(control) = bytes.ok().and_then(|bytes| ControlFile::parse(&bytes).ok()) else {
+            return Ok(());
+        };
+        let ControlFile { system_identifier, wal_segment_size, .. } = control;
+        Ok(self.repository.bind(&Source::Cluster { system_identifier, wal_segment_size })?)
+    }
+
+    /// A server that has had archiving off has earlier segments without a status file.
+    fn require_same_past(&self, name: &FileName) -> Result<()> {
+        let (disk, statuses) = (self.context.disk, self.wal.join("archive_status"));
+        let exists = |path: &Path| disk.metadata(path).is_ok();
+        let size = self.repository.wal_segment_size()?.filter(|_| exists(&statuses));
+        let Some((size, segment)) = size.and_then(|size| Some((size, name.segment(size)?))) else {
+            return Ok(());
+        };
+        for number in (0..segment.number.0).rev().map(SegmentNumber) {
+            let earlier = FileName::of_segment(Segment { number, ..segment }, size);
+            let has_status = |status| exists(&statuses.join(format!("{earlier}.{status}")));
+            let path = self.wal.join(earlier.as_str());
+            if has_status("done") || has_status("ready") || !exists(&path) {
+                break;
+            }
+            if let Some(archived) = copies(self.repository.archive(), &earlier)?.first() {
+                // A checkpoint may be recycling it.
+                let ours = Fingerprint::of_file(disk, &path).ok().filter(|_| exists(&path));
+                let differs = ours.is_some_and(|ours| ours != archived.facts.fingerprint);
+                return if differs { Err(Error::OtherServer(earlier)) } else { Ok(()) };
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Archives the history files that only backups have, of servers that are proved to archive here.
+pub fn supply_histories(survey: &Survey<'_>, packing: Packing<'_>) -> Result<Vec<FileName>> {
+    let (planner, mut supplied) = (survey.planner(), Vec::new());
+    for history in planner.unarchived_histories() {
+        let name = FileName::of_history(history.timeline());
+        let written = tempfile::NamedTempFile::new().and_then(|mut file| {
+            file.write_all(history.text.as_bytes())?;
+            let born = history.written.and_then(|time| SystemTime::try_from(time).ok());
+            born.map(|time| file.as_file().set_modified(time)).transpose()?;
+            Ok(file)
+        });
+        let file = written.map_err(Error::Scratch)?;
+        survey.repository.archive().push(file.path(), &name, packing)?;
+        supplied.push(name);
+    }
+    Ok(supplied)
+}
+
+/// The timelines of the archive `from` that are other branches than those in the archive `to`.
+pub fn unfit_timelines(from: &Survey<'_>, to: &Survey<'_>) -> BTreeSet<Timeline> {
+    from.facts.timelines_unfit_for(&to.facts)
+}

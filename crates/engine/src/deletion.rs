@@ -1,0 +1,129 @@
+//! All that removes or overwrites what a user has stored. Each way asks for a proof.
+//!
+//! - `expire` takes the planner's [`Expiry`].
+//! - `--delta` takes a [`Clearance`], which `overwriting` makes, with `unarchived` for the WAL.
+
+mod overwriting;
+mod unarchived;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use jiff::Timestamp;
+use postgres::wal::FileName;
+use store::BackupId;
+use store::internal::{Commit, copies, remove_wal, tidy_wal};
+use store::repository::Repository;
+
+pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
+use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
+use crate::survey::Survey;
+use crate::{Context, Result, Warning};
+
+const SEGMENT_BYTES_MAX: usize = 1 << 30;
+
+/// What `expire` is to remove.
+pub struct ExpiryOptions {
+    /// What stays.
+    pub rules: RetentionRules,
+    /// The branches to give up.
+    pub branches: Vec<BranchName>,
+    /// Whether only to count.
+    pub is_dry: bool,
+    /// By this host's clock.
+    pub now: Timestamp,
+}
+
+/// What it has removed.
+#[non_exhaustive]
+pub struct Expired {
+    /// Each child before its parent.
+    pub backups: Vec<BackupIndex>,
+    /// Directories without a commit record.
+    pub debris: Vec<BackupId>,
+    /// How many archived files.
+    pub wal_files: u64,
+    /// The size of all their copies.
+    pub wal_bytes: u64,
+    /// What the user should know.
+    pub warnings: Vec<Warning>,
+}
+
+/// Unless it is dry, the caller has locked the repository against all others.
+pub fn expire(
+    mut survey: Survey<'_>,
+    options: &ExpiryOptions,
+    context: Context<'_>,
+) -> Result<Expired> {
+    survey.require_complete()?;
+    survey.check_wal_too();
+    let mut marks = BTreeSet::new();
+    for name in &options.branches {
+        let all_in_use = |planner: &crate::history::Planner<'_>, _: &_| planner.newest_of_each();
+        let given_up = survey.settle(|planner| planner.give_up(name), all_in_use)?;
+        marks.extend(given_up.iter().cloned());
+        survey.facts.given_up.extend(given_up);
+    }
+    let expiry = survey.settle(
+        |planner| planner.expiry(&options.rules, options.now),
+        |_, expiry| expiry.relied_on().into(),
+    )?;
+    let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
+    // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.
+    for mark in marks.iter().filter(|_| !options.is_dry) {
+        mark.write(survey.repository)?;
+    }
+    let expired = remove(&survey, &expiry, options.is_dry, context)?;
+    Ok(Expired { warnings: Vec::from_iter(warning), ..expired })
+}
+
+/// The backups go before their WAL.
+fn remove(
+    survey: &Survey<'_>,
+    expiry: &Expiry,
+    is_dry: bool,
+    context: Context<'_>,
+) -> Result<Expired> {
+    let (repository, size) = (survey.repository, survey.facts.segment_size);
+    let ids = expiry.backups().iter().map(|backup| &survey.facts.backups[backup.0].id);
+    for id in ids.chain(expiry.debris()).filter(|_| !is_dry) {
+        context.stop.check()?;
+        repository.remove_backup(id)?;
+    }
+    let goes = |name: &FileName| name.segment(size).is_some_and(|segment| expiry.covers(segment));
+    let files: Vec<_> = survey.files().iter().filter(|(name, _)| goes(name)).collect();
+    let copies: Vec<_> = files.iter().flat_map(|(_, copies)| *copies).collect();
+    let wal_bytes = remove_wal(repository.archive(), &copies, is_dry)?;
+    if survey.is_of_cluster() && !is_dry {
+        tidy_wal(repository.archive(), expiry.first_segment(), size)?;
+    }
+    Ok(Expired {
+        backups: expiry.backups().into(),
+        debris: expiry.debris().into(),
+        wal_files: files.len() as u64,
+        wal_bytes,
+        warnings: Vec::new(),
+    })
+}
+
+/// Removes the archive's `.partial` segment `name`, if the one at `path` has all its commits and
+/// more. Says whether it did.
+pub fn remove_shorter(
+    repository: &Repository,
+    name: &FileName,
+    path: &Path,
+    context: Context<'_>,
+) -> Result<bool> {
+    let (content, archived) =
+        (context.disk.read(path, SEGMENT_BYTES_MAX)?, copies(repository.archive(), name)?);
+    let ours: Vec<_> = Commit::all_in(&content).collect();
+    let is_shorter = archived.iter().all(|copy| {
+        Commit::last_archived(repository, copy).is_ok_and(|theirs| {
+            theirs.as_ref() != ours.last() && theirs.is_none_or(|theirs| ours.contains(&theirs))
+        })
+    });
+    if is_shorter {
+        remove_wal(repository.archive(), &Vec::from_iter(&archived), false)?;
+    }
+    Ok(is_shorter)
+}

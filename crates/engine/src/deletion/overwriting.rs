@@ -1,0 +1,166 @@
+//! Whether a directory may be overwritten in place.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use blockio::if_exists;
+use postgres::{control, incremental, tablespace};
+use store::repository::Repository;
+use store::sink::Overwriting;
+use store::{Area, Backup};
+
+use super::unarchived;
+use crate::directory::{Holding, Neighbours, require_stopped};
+use crate::{Context, Error, Result};
+
+/// What `--delta` is about to do.
+pub struct Overwrite<'a> {
+    pub output: &'a Path,
+    pub backup: &'a Backup,
+    /// The paths in the output that the restore adds to those of the backup.
+    pub added: BTreeSet<&'a Path>,
+    /// The folders outside the output that it changes.
+    pub changed: Vec<PathBuf>,
+    /// Those of them that it deletes first.
+    pub cleared: Vec<PathBuf>,
+    pub repository: Option<&'a Repository>,
+    pub neighbours: &'a Neighbours<'a>,
+}
+
+/// The proof that nothing is lost by overwriting a directory.
+pub struct Clearance {
+    overwriting: Overwriting,
+    deleted: Option<(u64, PathBuf)>,
+}
+
+impl Clearance {
+    /// For the sink.
+    pub fn overwriting(&self) -> &Overwriting {
+        &self.overwriting
+    }
+
+    /// How many files that the backup lacks will go, and one of them.
+    pub fn deleted(&self) -> Option<(u64, &Path)> {
+        self.deleted.as_ref().map(|(count, example)| (*count, example.as_path()))
+    }
+}
+
+/// Whether `directory` holds the cluster of `backup`, and is no backup itself.
+pub fn is_copy_of(directory: &Path, backup: &Backup, context: Context<'_>) -> bool {
+    let found = Holding::of(directory, context.disk).ok().and_then(|found| found.cluster());
+    found.is_some() && found == backup.cluster().map(|cluster| cluster.control.system_identifier)
+}
+
+impl Overwrite<'_> {
+    /// Fails where something would be lost by mistake.
+    pub fn clear(self, context: Context<'_>) -> Result<Clearance> {
+        let (output, disk) = (self.output, context.disk);
+        let holding = Holding::of(output, disk)?;
+        self.require_unused(output, &holding, context)?;
+        if matches!(holding, Holding::Backups) {
+            let is_plain = if_exists(disk.metadata(&output.join("PG_VERSION")))?.is_some();
+            return Err(if is_plain { Error::IsBackup } else { Error::HoldsBackups }(
+                output.into(),
+            ));
+        }
+        let wanted = self.backup.cluster().map(|cluster| cluster.control.system_identifier);
+        match (holding.cluster(), wanted) {
+            (_, None) if matches!(holding, Holding::Files) || self.has(control::PATH.as_ref()) => {}
+            (_, None) => return Err(Error::IsCluster(output.into())),
+            (None, Some(_)) => return Err(Error::NoControlFile(output.into())),
+            (Some(found), Some(wanted)) if found != wanted => {
+                return Err(Error::OtherCluster { path: output.into(), found, wanted });
+            }
+            _ if disk.symlink_metadata(&output.join("global"))?.is_symlink() => {
+                return Err(Error::IsLink(output.join("global")));
+            }
+            _ => {}
+        }
+        let deleted = self.survey(context)?;
+        for path in self.changed.iter().map(PathBuf::as_path).chain([output]) {
+            if let Some(cluster) = self.neighbours.user_of(path) {
+                return Err(Error::UsedByCluster { path: path.into(), cluster: cluster.into() });
+            }
+        }
+        if let Holding::Cluster(control) = &holding {
+            unarchived::require_none(output, control, self.backup, self.repository, context)?;
+        }
+        Ok(Clearance {
+            overwriting: Overwriting { cluster: wanted, cleared: self.cleared },
+            deleted,
+        })
+    }
+
+    fn has(&self, path: &Path) -> bool {
+        self.backup.find(Area::Data, path).is_some()
+    }
+
+    fn require_unused(&self, root: &Path, holding: &Holding, context: Context<'_>) -> Result<()> {
+        match holding {
+            _ if self.neighbours.runs_on(root) => Err(Error::ServerRuns(root.into())),
+            // No server gets past the marker, though one that tried leaves its lock file.
+            Holding::HalfRestored(_) => Ok(()),
+            _ => require_stopped(root, context.disk),
+        }
+    }
+
+    /// Counts what will be deleted, and looks at every directory that will be changed.
+    fn survey(&self, context: Context<'_>) -> Result<Option<(u64, PathBuf)>> {
+        let (disk, mut pending) = (context.disk, vec![PathBuf::new()]);
+        let mut deleted: Option<(u64, PathBuf)> = None;
+        while let Some(directory) = pending.pop() {
+            context.stop.check()?;
+            let names = disk.list(&self.output.join(&directory))?;
+            let paths = names.iter().map(|name| directory.join(name));
+            for path in paths.filter(|path| path != Path::new("lost+found")) {
+                let stays = self.has(&path)
+                    || self.backup.cluster().is_some()
+                        && self.has(&incremental::stored_path(&path))
+                    || self.added.contains(path.as_path());
+                if disk.symlink_metadata(&self.output.join(&path))?.is_dir() {
+                    self.require_replaceable(&path, context)?;
+                    pending.push(path);
+                } else if !stays {
+                    deleted.get_or_insert((0, path)).0 += 1;
+                }
+            }
+        }
+        Ok(deleted)
+    }
+
+    fn require_replaceable(&self, path: &Path, context: Context<'_>) -> Result<()> {
+        let full = self.output.join(path);
+        let goes = |name: &str| {
+            !self.has(&path.join(name)) && context.disk.symlink_metadata(&full.join(name)).is_ok()
+        };
+        let holding = Holding::of(&full, context.disk)?;
+        if goes(control::PATH) {
+            return Err(Error::HoldsCluster(full));
+        }
+        // What `combine` made keeps its record after it has become a server.
+        if goes(store::RECORD) && !path.ends_with(store::META_DIRECTORY)
+            || matches!(holding, Holding::Backups)
+                && [store::repository::MARKER, store::MANIFEST].into_iter().any(goes)
+        {
+            return Err(Error::HoldsBackups(full));
+        }
+        if !matches!(holding, Holding::Files) {
+            self.require_unused(&full, &holding, context)?;
+        }
+        if let Holding::Cluster(control) = &holding {
+            unarchived::require_none(&full, control, self.backup, None, context)?;
+        }
+        if self.backup.cluster().is_some() {
+            return Ok(());
+        }
+        // Those in `pg_tblspc` are the copy's own, and go with it.
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        if tablespace::is_version_directory(name)
+            && !path.starts_with("pg_tblspc")
+            && !self.has(path)
+        {
+            return Err(Error::HoldsTablespace(full));
+        }
+        Ok(())
+    }
+}

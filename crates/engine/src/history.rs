@@ -1,0 +1,121 @@
+//! The one planner for every question about time: which backup `latest` is, which parent an
+//! incremental gets, where recovery ends, what can be restored, and what may go.
+//!
+//! It touches no disk and reads no clock. Its input is [`Facts`], and a [`WalReader`] for the few
+//! answers that lie inside archived segments.
+//!
+//! - `branches` sorts timelines and backups into branches by their content, never by number alone.
+//! - `liveness` says which of those a server still writes to.
+//! - `route` follows one backup through the archive, and `stop` finds a target on that way.
+//! - `choice`, `recovery`, `health` and `retention` answer the commands.
+
+mod branches;
+mod choice;
+mod facts;
+mod health;
+mod liveness;
+mod recovery;
+mod retention;
+mod route;
+mod stop;
+mod timeline;
+
+use std::ops::Index;
+
+use jiff::Timestamp;
+use postgres::wal::SegmentSize;
+
+pub use self::branches::{Branch, BranchIndex, Place, State};
+pub use self::choice::BranchName;
+pub use self::facts::{
+    Agreement, BackupFacts, BackupIndex, Facts, LastCommit, Position, Reading, SegmentFile,
+    Stretch, WalFile, WalReader,
+};
+pub use self::health::Problem;
+pub use self::recovery::{RecoveryPlan, RecoveryRequest, TargetTimeline};
+pub use self::retention::{Expiry, RetentionRules};
+pub use self::route::{Tail, Window};
+pub use self::stop::{RecoveryEnd, Target};
+pub use self::timeline::HistoryFile;
+
+/// The branches of one repository, and where each backup lies on them.
+pub struct Planner<'a> {
+    facts: &'a Facts,
+    wal: &'a dyn WalReader,
+    /// In the order of their birth. An ordinary directory has one.
+    branches: Vec<Branch>,
+    /// For each backup, the branch that it was taken on.
+    homes: Vec<BranchIndex>,
+    /// For each backup, the earliest time that it can be recovered to.
+    times: Vec<Timestamp>,
+    /// All backups by position, oldest first.
+    order: Vec<BackupIndex>,
+}
+
+impl<'a> Planner<'a> {
+    /// Reads a segment only where a branch grew after the birth of its successor.
+    pub fn new(facts: &'a Facts, wal: &'a dyn WalReader) -> Self {
+        let times: Vec<_> = facts.backups.iter().map(|backup| facts.time_of(backup)).collect();
+        let (branches, homes) = branches::find(facts, &times);
+        let mut order: Vec<_> = (0..facts.backups.len()).map(BackupIndex).collect();
+        order.sort_by_key(|index| {
+            let backup = &facts.backups[index.0];
+            let end = backup.position.as_ref().map(|position| position.end);
+            (homes[index.0], end, backup.order, &backup.id)
+        });
+        let mut planner = Self { facts, wal, branches, homes, times, order };
+        planner.gather_backups();
+        planner.judge_liveness();
+        planner
+    }
+
+    /// All backups by position, oldest first.
+    pub fn backups(&self) -> &[BackupIndex] {
+        &self.order
+    }
+
+    /// In the order of their birth.
+    pub fn branches(&self) -> impl DoubleEndedIterator<Item = BranchIndex> + use<> {
+        (0..self.branches.len()).map(BranchIndex)
+    }
+
+    /// The branch that `backup` was taken on.
+    pub fn home(&self, backup: BackupIndex) -> BranchIndex {
+        self.homes[backup.0]
+    }
+
+    /// The earliest time that `backup` can be recovered to, by the server's clock.
+    pub fn time(&self, backup: BackupIndex) -> Timestamp {
+        self.times[backup.0]
+    }
+
+    /// `backup` and its ancestors, newest first.
+    pub fn chain(&self, backup: BackupIndex) -> impl Iterator<Item = BackupIndex> {
+        std::iter::successors(Some(backup), |backup| self[*backup].parent)
+    }
+
+    /// Why `backup` cannot be restored, if that is known.
+    pub fn problem(&self, backup: BackupIndex) -> Option<String> {
+        self.facts.loss(backup).or_else(|| self.lacking_wal(backup))
+    }
+
+    fn size(&self) -> SegmentSize {
+        self.facts.segment_size
+    }
+}
+
+impl Index<BackupIndex> for Planner<'_> {
+    type Output = BackupFacts;
+
+    fn index(&self, backup: BackupIndex) -> &BackupFacts {
+        &self.facts.backups[backup.0]
+    }
+}
+
+impl Index<BranchIndex> for Planner<'_> {
+    type Output = Branch;
+
+    fn index(&self, branch: BranchIndex) -> &Branch {
+        &self.branches[branch.0]
+    }
+}

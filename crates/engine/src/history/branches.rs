@@ -1,0 +1,291 @@
+//! Sorting timelines and backups into branches.
+//!
+//! A number is not an identity: two recoveries can both become timeline 2, even from one LSN. The
+//! archive has one branch for each number. A backup that disagrees with it is on a branch of its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use postgres::wal::SegmentNumber;
+use postgres::{Lsn, Timeline};
+use store::SourceKind;
+use store::internal::GivenUp;
+
+use super::{Agreement, BackupIndex, Facts, HistoryFile, Planner, Position};
+
+/// A branch's place in the order of birth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BranchIndex(pub(super) usize);
+
+/// A timeline with its history and its WAL.
+#[derive(Debug)]
+pub struct Branch {
+    /// Its time is the branch's birth, or the first sign of it.
+    pub history: HistoryFile,
+    /// Where its WAL is.
+    pub place: Place,
+    /// Whether a server writes to it.
+    pub state: State,
+    /// The backups that were taken on it.
+    pub own: Vec<BackupIndex>,
+    /// Oldest first: those, and the ones on its way from its ancestors.
+    pub(super) backups: Vec<BackupIndex>,
+    /// The segments without a gap that the archive has on its way.
+    pub(super) runs: Vec<Range<SegmentNumber>>,
+}
+
+/// Where the WAL of a branch is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// It is the archive's branch of that number.
+    Archived,
+    /// Only backups show it. The archive has nothing of that number.
+    Unarchived,
+    /// Only backups show it. The archive has another branch under its number, or an ancestor's.
+    Foreign,
+}
+
+/// Whether a server writes to a branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// As far as the repository shows.
+    Live,
+    /// The birth of this branch ended it.
+    Ended(BranchIndex),
+    /// The same, unless WAL that could not be read says otherwise.
+    PerhapsEnded(BranchIndex),
+    /// `expire --timeline` gave it up.
+    GivenUp,
+}
+
+impl Branch {
+    fn new(history: HistoryFile, place: Place) -> Self {
+        let (own, backups, runs) = Default::default();
+        Self { history, place, state: State::Live, own, backups, runs }
+    }
+
+    /// Its number.
+    pub fn timeline(&self) -> Timeline {
+        self.history.timeline()
+    }
+
+    /// Timeline 1 has none.
+    pub fn birth(&self) -> Option<Timestamp> {
+        self.history.written
+    }
+}
+
+/// The branches in the order of their birth, and the one that each backup was taken on.
+pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex>) {
+    let mut archived = of_archive(facts);
+    let mut others: Vec<Branch> = Vec::new();
+    // Those that are proved to be another server's come first, since the rest may join them.
+    let mut backups: Vec<_> = facts.backups.iter().enumerate().collect();
+    backups.sort_by_key(|(_, backup)| backup.position.as_ref().map(|at| facts.agreement(at)));
+    for (index, backup) in backups {
+        let own = BackupIndex(index);
+        let Some(position) = &backup.position else {
+            archived.entry(Timeline(1)).or_insert_with(first_branch).own.push(own);
+            continue;
+        };
+        let history = position.history.clone().unwrap_or(HistoryFile::alone(position.timeline));
+        let is_alike = |branch: &Branch| {
+            branch.timeline() == position.timeline && !history.contradicts(&branch.history)
+        };
+        let joins_others = position.archives == Some(false)
+            && facts.agreement(position) != Agreement::Agrees
+            && others.iter().any(is_alike);
+        if position.timeline == Timeline(1) {
+            archived.entry(Timeline(1)).or_insert_with(first_branch);
+        }
+        let is_foreign = archived.values().any(|branch| history.contradicts(&branch.history));
+        let place = match archived.get_mut(&position.timeline) {
+            Some(_) if joins_others || is_stranger(facts, position, times[index]) => Place::Foreign,
+            Some(branch) if is_alike(branch) => {
+                branch.own.push(own);
+                continue;
+            }
+            _ if is_foreign => Place::Foreign,
+            _ => Place::Unarchived,
+        };
+        match others.iter_mut().find(|branch| is_alike(branch)) {
+            Some(branch) => branch.own.push(own),
+            None => others.push(Branch { own: vec![own], ..Branch::new(history, place) }),
+        }
+    }
+    let mut branches: Vec<_> = archived.into_values().chain(others).collect();
+    for branch in &mut branches {
+        complete(branch, facts, times);
+    }
+    branches.sort_by_key(|branch| (branch.timeline(), branch.birth()));
+    let mut homes = vec![BranchIndex(0); facts.backups.len()];
+    for (index, branch) in branches.iter().enumerate() {
+        branch.own.iter().for_each(|backup| homes[backup.0] = BranchIndex(index));
+    }
+    (branches, homes)
+}
+
+fn first_branch() -> Branch {
+    Branch::new(HistoryFile::alone(Timeline(1)), Place::Archived)
+}
+
+/// Where the archive lacks a timeline's history file, the backup that fits it best supplies that.
+fn of_archive(facts: &Facts) -> BTreeMap<Timeline, Branch> {
+    let mut histories = facts.histories.clone();
+    for timeline in facts.segments.keys().chain(facts.partials.keys()).map(|at| at.timeline) {
+        histories.entry(timeline).or_insert_with(|| {
+            let positions = facts.backups.iter().filter_map(|backup| backup.position.as_ref());
+            let fitting = positions
+                .filter(|at| at.timeline == timeline && facts.agreement(at) != Agreement::Differs)
+                .filter(|at| at.history.is_some())
+                .max_by_key(|at| (facts.agreement(at), at.archives != Some(false)));
+            fitting.and_then(|at| at.history.clone()).unwrap_or(HistoryFile::alone(timeline))
+        });
+    }
+    let branch = |(timeline, history)| (timeline, Branch::new(history, Place::Archived));
+    histories.into_iter().map(branch).collect()
+}
+
+/// Whether a backup with the archive's history was taken from another server all the same.
+fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
+    match facts.agreement(position) {
+        Agreement::Differs => true,
+        Agreement::Agrees => false,
+        _ if position.kind != SourceKind::Primary || position.archives == Some(true) => false,
+        agreement => {
+            let written = |history: &HistoryFile| Some(history.written?.as_millisecond());
+            let births = position.history.as_ref().and_then(written);
+            let births = births.zip(facts.histories.get(&position.timeline).and_then(written));
+            // One server cannot be behind a position that it had passed before.
+            let is_behind = facts.segments_of(position.timeline).next_back().is_some_and(|last| {
+                last.0.number < facts.segment_size.segment_of(position.start)
+                    && last.1.finished > time
+            });
+            births.is_some_and(|(ours, theirs)| ours != theirs)
+                || agreement == Agreement::NotArchived && is_behind
+        }
+    }
+}
+
+/// Gives a branch its birth, its segments, and the state of one that was given up.
+fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
+    let timeline = branch.timeline();
+    let position = |backup: &BackupIndex| facts.backups[backup.0].position.as_ref();
+    let recorded = || branch.own.iter().filter_map(|backup| position(backup)?.history.as_ref());
+    let is_archived = branch.place == Place::Archived;
+    if timeline != Timeline(1) && !(is_archived && facts.histories.contains_key(&timeline)) {
+        let first_segment = facts.segments_of(timeline).next().filter(|_| is_archived);
+        let signs = branch.own.iter().map(|backup| times[backup.0]);
+        let signs = signs.chain(first_segment.map(|(_, file)| file.finished));
+        let written = recorded().filter_map(|history| history.written).min().or(signs.min());
+        let known = recorded().find(|history| history.is_known());
+        branch.history = known.unwrap_or(&branch.history).clone();
+        branch.history.written = written;
+    }
+    if branch.place != Place::Foreign {
+        branch.runs = runs(&branch.history, facts);
+    }
+    let is_given_up = |backup: &BackupIndex| facts.is_given_up(*backup);
+    let ends_before = |end: Lsn| {
+        let last = facts.segments_of(timeline).next_back();
+        last.is_none_or(|(last, _)| facts.segment_size.start_of(last.number) < end)
+            && branch.own.iter().filter_map(position).all(|position| position.end <= end)
+    };
+    let is_marked = |mark: &GivenUp| matches!(mark, GivenUp::Timeline(marked, end) if *marked == timeline && ends_before(*end));
+    if if is_archived {
+        facts.given_up.iter().any(is_marked)
+    } else {
+        branch.own.iter().all(is_given_up)
+    } {
+        branch.state = State::GivenUp;
+    }
+}
+
+fn runs(history: &HistoryFile, facts: &Facts) -> Vec<Range<SegmentNumber>> {
+    let (size, mut runs) = (facts.segment_size, Vec::<Range<SegmentNumber>>::new());
+    for span in history.spans() {
+        // Release 1 let in the history of a timeline whose ancestor was not the archive's.
+        if facts.histories.get(&span.timeline).is_some_and(|other| history.contradicts(other)) {
+            continue;
+        }
+        let [first, end] = [span.start, span.end].map(|lsn| postgres::wal::Segment {
+            timeline: span.timeline,
+            number: size.segment_of(lsn),
+        });
+        for segment in facts.segments.range(first..end).map(|(segment, _)| segment) {
+            match runs.last_mut() {
+                Some(run) if run.end == segment.number => run.end = segment.next().number,
+                _ => runs.push(segment.number..segment.next().number),
+            }
+        }
+    }
+    runs
+}
+
+impl Facts {
+    pub(super) fn is_given_up(&self, backup: BackupIndex) -> bool {
+        self.given_up.contains(&GivenUp::Backup(self.backups[backup.0].id.clone()))
+    }
+}
+
+impl Planner<'_> {
+    /// Gives each branch the backups that lie on it.
+    pub(super) fn gather_backups(&mut self) {
+        for branch in self.branches() {
+            let is_ancestor: Vec<_> =
+                self.branches().map(|other| self.descends_from(branch, other)).collect();
+            let lies_on_it = |backup: &BackupIndex| {
+                let (home, history) = (self.home(*backup), &self[branch].history);
+                let position = self[*backup].position.as_ref();
+                home == branch
+                    || is_ancestor[home.0]
+                        && position.is_some_and(|at| history.leads_through(at.timeline, at.end))
+            };
+            let backups: Vec<_> = self.order.iter().copied().filter(lies_on_it).collect();
+            let own = backups.iter().copied().filter(|backup| self.home(*backup) == branch);
+            self.branches[branch.0].own = own.collect();
+            self.branches[branch.0].backups = backups;
+        }
+    }
+
+    /// No WAL leads from another branch's backup to a foreign one, or away from it.
+    fn descends_from(&self, branch: BranchIndex, ancestor: BranchIndex) -> bool {
+        let (branch, ancestor) = (&self[branch], &self[ancestor]);
+        ancestor.timeline() < branch.timeline()
+            && branch.place != Place::Foreign
+            && ancestor.place != Place::Foreign
+            && !branch.history.contradicts(&ancestor.history)
+    }
+
+    /// Whether recovery can lead from `backup` along `branch`.
+    pub fn lies_on(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
+        self[branch].backups.contains(&backup)
+    }
+
+    /// Whether nothing shows that a backup is of the archive's branch, although something should.
+    pub(super) fn is_doubtful(&self, backup: BackupIndex) -> bool {
+        let Some(position) = self[backup].position.as_ref().filter(|_| self.facts.has_wal()) else {
+            return false;
+        };
+        match self.facts.agreement(position) {
+            Agreement::Agrees | Agreement::Differs => false,
+            _ if position.archives == Some(false) => true,
+            Agreement::Unknown => position.is_unrecorded && position.timeline != Timeline(1),
+            Agreement::NotArchived => false,
+        }
+    }
+
+    /// The backups whose place decides what branches there are: each timeline's last.
+    pub fn decisive_backups(&self) -> Vec<BackupIndex> {
+        let last = |branch: &Branch| {
+            let by_clock = branch.own.iter().max_by_key(|backup| self[**backup].order);
+            [branch.own.first(), branch.own.last(), by_clock]
+                .into_iter()
+                .flatten()
+                .copied()
+                .collect::<Vec<_>>()
+        };
+        self.branches.iter().flat_map(last).collect()
+    }
+}

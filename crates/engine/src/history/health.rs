@@ -1,0 +1,184 @@
+//! What stands between a repository and a right restore of its latest commit.
+
+use jiff::{SignedDuration, Timestamp};
+use postgres::Timeline;
+use postgres::wal::FileName;
+use store::{BackupId, SourceKind};
+
+use super::{
+    Agreement, BackupIndex, BranchIndex, BranchName, HistoryFile, LastCommit, Place, Planner, State,
+};
+
+/// An archiver that is this far behind the end of a backup is not merely busy.
+pub(super) const ARCHIVER_LAG_MAX: SignedDuration = SignedDuration::from_mins(10);
+
+/// Something that a person has to mend.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    /// A part of a backup cannot be read.
+    #[error("the state of {0} is unknown: {1}")]
+    Unreadable(BackupId, String),
+    /// A backup has lost something.
+    #[error("{0} cannot be restored: {1}")]
+    Broken(BackupId, String),
+    /// With a line for each.
+    #[error(
+        "more than one timeline is in use, as after a rehearsal or a clone. Stop the server that is not production, and give its timeline up:{0}"
+    )]
+    SeveralLive(String),
+    /// A live branch has no backup.
+    #[error("no backup can be recovered along the newest timeline, {0}; take one")]
+    NoBackup(Timeline),
+    /// The WAL of a live branch has a hole.
+    #[error(
+        "the archive has a gap at {0}, so {1} cannot be recovered beyond it; push the file if you have it, or take a new backup and expire the older ones"
+    )]
+    Gap(FileName, BackupId),
+    /// The archiver has not delivered the end of this backup.
+    #[error("the archive ends before {0} does, so archiving has stopped; see pg_stat_archiver")]
+    ArchiveBehind(BackupId),
+    /// The server of this backup sends no WAL.
+    #[error(
+        "the server of {0} does not archive its WAL here. If it is production, set archive_mode = on and restart it. If it is a copy, run `pbackup expire --timeline {0}`"
+    )]
+    NotArchiving(BackupId),
+    /// A timeline's number could be used again.
+    #[error(
+        "the archive lacks {0}, so the next recovery would use that timeline's number again; archive it from the server's pg_wal with `pbackup wal-push`"
+    )]
+    NoHistoryFile(FileName),
+}
+
+impl Planner<'_> {
+    /// If there are none and `latest` exists, restoring that needs no warning.
+    pub fn problems(&self, now: Timestamp) -> Vec<Problem> {
+        let unreadable = |(id, why): (&BackupId, &str)| Problem::Unreadable(id.clone(), why.into());
+        let mut problems: Vec<_> = self.doubts().map(unreadable).collect();
+        for &backup in self.order.iter().filter(|backup| !self.facts.is_given_up(**backup)) {
+            let broken = |why| Problem::Broken(self[backup].id.clone(), why);
+            problems.extend(self.problem(backup).map(broken));
+        }
+        let live = self.live();
+        if live.len() > 1 {
+            let line = |branch: &BranchIndex| {
+                let name = match self.name_of(*branch) {
+                    BranchName::Timeline(timeline) => timeline.to_string(),
+                    BranchName::Backup(id) => id,
+                };
+                format!("\n  pbackup expire --timeline {name}: {}", self.describe(*branch))
+            };
+            problems.push(Problem::SeveralLive(live.iter().map(line).collect()));
+        }
+        for branch in live {
+            self.add_problems_of(branch, now, &mut problems);
+        }
+        problems
+    }
+
+    fn add_problems_of(&self, branch: BranchIndex, now: Timestamp, problems: &mut Vec<Problem>) {
+        let (timeline, size) = (self[branch].timeline(), self.size());
+        let is_usable = |backup: &BackupIndex| self.is_usable(*backup, branch);
+        let usable: Vec<_> = self[branch].backups.iter().copied().filter(is_usable).collect();
+        if usable.is_empty() && self.order.iter().any(|backup| self.problem(*backup).is_none()) {
+            problems.push(Problem::NoBackup(timeline));
+        }
+        let mut last_gap = None;
+        for &backup in usable.iter().rev() {
+            let Some(position) = &self[backup].position else { return };
+            let route = self.route(position, branch);
+            if route.is_gap && last_gap.replace(route.missing) != Some(route.missing) {
+                let missing = FileName::of_segment(route.missing, size);
+                problems.push(Problem::Gap(missing, self[backup].id.clone()));
+            }
+        }
+        if let Some(backup) = self.silent_server(branch) {
+            problems.push(Problem::NotArchiving(self[backup].id.clone()));
+        } else if let Some(backup) = self.newest_beyond_archive(branch)
+            && self[backup].position.as_ref().is_some_and(|at| at.kind == SourceKind::Primary)
+            && now.duration_since(self.time(backup)) > ARCHIVER_LAG_MAX
+        {
+            // A primary archives the last segment of a backup as soon as that has ended.
+            problems.push(Problem::ArchiveBehind(self[backup].id.clone()));
+        }
+        if self[branch].place == Place::Archived
+            && timeline != Timeline(1)
+            && !self.facts.histories.contains_key(&timeline)
+        {
+            problems.push(Problem::NoHistoryFile(FileName::of_history(timeline)));
+        }
+    }
+
+    /// Those that the archive lacks, although a backup proves that their server archives here.
+    pub fn unarchived_histories(&self) -> impl Iterator<Item = &HistoryFile> {
+        let agrees = |backup: &BackupIndex| {
+            let position = self[*backup].position.as_ref();
+            position.is_some_and(|at| self.facts.agreement(at) == Agreement::Agrees)
+        };
+        let lacking = self.branches.iter().filter(move |branch| {
+            branch.place == Place::Archived
+                && branch.history.is_known()
+                && !self.facts.histories.contains_key(&branch.timeline())
+                && branch.own.iter().any(agrees)
+        });
+        lacking.map(|branch| &branch.history)
+    }
+
+    /// Whether the WAL of a primary with archiving off has reached the archive all the same, as it
+    /// does through a standby or `pg_receivewal`.
+    pub fn is_fed_otherwise(&self, timeline: Timeline) -> bool {
+        let mut positions = self.facts.backups.iter().filter_map(|it| it.position.as_ref());
+        positions.any(|at| {
+            at.timeline == timeline
+                && at.archives == Some(false)
+                && self.facts.agreement(at) == Agreement::Agrees
+        })
+    }
+
+    /// Each backup that could not be read in full, and why. Nothing may delete or replace it unasked.
+    pub fn doubts(&self) -> impl Iterator<Item = (&BackupId, &str)> {
+        let complete = self.facts.backups.iter().map(|backup| (&backup.id, &backup.doubt));
+        let unfinished = self.facts.unfinished.iter().map(|(id, doubt)| (id, doubt));
+        complete.chain(unfinished).filter_map(|(id, doubt)| Some((id, doubt.as_deref()?)))
+    }
+
+    /// The newest backup of `branch`, if an archive that is in use ends before that does.
+    fn newest_beyond_archive(&self, branch: BranchIndex) -> Option<BackupIndex> {
+        let backup = *self[branch].own.last().filter(|_| self.facts.has_wal())?;
+        let last = self[backup].position.as_ref()?.last_segment(self.size());
+        let archived = self.facts.segments_of(last.timeline).next_back();
+        let is_beyond = archived.is_none_or(|(segment, _)| segment.number < last.number);
+        (is_beyond || self[branch].place != Place::Archived).then_some(backup)
+    }
+
+    /// The newest backup of `branch`, if it shows that its server does not archive here.
+    pub fn silent_server(&self, branch: BranchIndex) -> Option<BackupIndex> {
+        let backup = self.newest_beyond_archive(branch)?;
+        let position = self[backup].position.as_ref()?;
+        let is_off =
+            position.archives == Some(false) && self.facts.agreement(position) != Agreement::Agrees;
+        (is_off || self[branch].place != Place::Archived).then_some(backup)
+    }
+
+    /// The time from which the age of `backup` counts.
+    ///
+    /// The backup of a standby or a stopped cluster is as old as its data if the archive had newer
+    /// commits by then. Otherwise the cluster was merely idle.
+    pub fn fresh_at(&self, backup: BackupIndex) -> Timestamp {
+        let (facts, time, home) = (&self[backup], self.time(backup), self.home(backup));
+        let Some(position) = &facts.position else { return time };
+        let taken = match position.kind {
+            SourceKind::Primary => return time,
+            SourceKind::Standby => position.server_time.unwrap_or(facts.client_time),
+            _ => facts.client_time,
+        };
+        let files = self.files_backwards(home, self.size().segment_of(position.end));
+        let mut earlier = files.filter(|(_, found)| found.finished < taken);
+        let missed = |file| matches!(self.wal.last_commit(file), LastCommit::Is(it) if it.lsn >= position.end);
+        let successor = match self[home].state {
+            State::Ended(successor) => self[successor].birth(),
+            _ => None,
+        };
+        let is_stale = successor.is_some_and(|birth| birth < taken);
+        if is_stale || earlier.any(|(file, _)| missed(file)) { time } else { taken.max(time) }
+    }
+}

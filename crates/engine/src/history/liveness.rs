@@ -1,0 +1,104 @@
+//! Which branches a server still writes to.
+//!
+//! The birth of a branch ends the one before it, as in a failover or a recovery. If that one is
+//! used afterwards, as after a rehearsal, both are live. Only here are two servers' clocks compared.
+
+use jiff::Timestamp;
+use postgres::Lsn;
+use store::SourceKind;
+
+use super::{BackupIndex, BranchIndex, LastCommit, Planner, State};
+
+/// Whether a branch was used after some time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    Later,
+    NotLater,
+    Unknown,
+}
+
+impl Planner<'_> {
+    pub(super) fn judge_liveness(&mut self) {
+        for (branch, state) in self.endings(Timestamp::MAX) {
+            self.branches[branch.0].state = state;
+        }
+    }
+
+    /// In the order of their birth.
+    pub fn live(&self) -> Vec<BranchIndex> {
+        self.branches().filter(|branch| self[*branch].state == State::Live).collect()
+    }
+
+    /// The branches that were live at `time`.
+    pub(super) fn live_at(&self, time: Timestamp) -> Vec<BranchIndex> {
+        let ended = self.endings(time);
+        self.born_by(time).filter(|branch| ended.iter().all(|(other, _)| other != branch)).collect()
+    }
+
+    fn born_by(&self, time: Timestamp) -> impl Iterator<Item = BranchIndex> {
+        self.branches().filter(move |branch| {
+            self[*branch].state != State::GivenUp && self[*branch].birth() <= Some(time)
+        })
+    }
+
+    /// The branches that had ended by `time`, and how.
+    fn endings(&self, time: Timestamp) -> Vec<(BranchIndex, State)> {
+        let (mut live, mut endings) = (Vec::<BranchIndex>::new(), Vec::new());
+        for new in self.born_by(time) {
+            // Of several, it takes the place of its parent only. The others are still in doubt.
+            let (parent, is_alone) = (self[new].history.fork().map(|fork| fork.0), live.len() == 1);
+            live.retain(|old| {
+                let is_replaced = is_alone || parent == Some(self[*old].timeline());
+                let Some(birth) = self[new].birth().filter(|_| is_replaced) else { return true };
+                match self.use_after(*old, new, birth) {
+                    Use::Later => return true,
+                    Use::NotLater => endings.push((*old, State::Ended(new))),
+                    Use::Unknown => endings.push((*old, State::PerhapsEnded(new))),
+                }
+                false
+            });
+            live.push(new);
+        }
+        endings
+    }
+
+    /// Whether `branch` was used after `time`, beyond what it shares with `rival`.
+    pub(super) fn use_after(
+        &self,
+        branch: BranchIndex,
+        rival: BranchIndex,
+        time: Timestamp,
+    ) -> Use {
+        let fork = self[branch].history.parting_from(&self[rival].history);
+        let shows_a_primary = |backup: &BackupIndex| {
+            let position = self[*backup].position.as_ref();
+            position.is_some_and(|at| at.kind == SourceKind::Primary && at.end > fork)
+                && self.time(*backup) > time
+                && !self.facts.is_given_up(*backup)
+        };
+        if self[branch].birth() > Some(time) || self[branch].own.iter().any(shows_a_primary) {
+            return Use::Later;
+        }
+        match self.last_commit(branch, fork, time) {
+            LastCommit::Is(commit) if commit.time > time => Use::Later,
+            LastCommit::Unknown => Use::Unknown,
+            _ => Use::NotLater,
+        }
+    }
+
+    /// The last commit of `branch` from `fork` on, in the files that were finished after `time`.
+    pub(super) fn last_commit(
+        &self,
+        branch: BranchIndex,
+        fork: Lsn,
+        time: Timestamp,
+    ) -> LastCommit {
+        let files = self.files_backwards(branch, self.size().segment_of(fork));
+        let later = files.take_while(|(_, found)| found.finished > time);
+        let found = later.map(|(file, _)| self.wal.last_commit(file));
+        match found.into_iter().find(|found| *found != LastCommit::None) {
+            Some(LastCommit::Is(commit)) if commit.lsn < fork => LastCommit::None,
+            found => found.unwrap_or(LastCommit::None),
+        }
+    }
+}

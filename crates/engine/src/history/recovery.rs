@@ -1,0 +1,470 @@
+//! The plan of one recovery: its branch, its backup, the WAL that it replays, and where it ends.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use postgres::internal::Event;
+use postgres::wal::{FileName, SegmentNumber};
+use postgres::{Lsn, Timeline};
+use store::repository::Selector;
+
+use super::route::Route;
+use super::stop::Search;
+use super::{
+    BackupIndex, BranchIndex, BranchName, Place, Planner, Position, RecoveryEnd, State, Stretch,
+    Tail, Target, WalFile,
+};
+use crate::{Error, Result, Warning, WarningCode, words};
+
+/// The history that the user wants to follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetTimeline {
+    /// The backup's own.
+    Current,
+    /// The live one.
+    Latest,
+    /// The archive's branch of this number.
+    Number(Timeline),
+}
+
+/// What the user has asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct RecoveryRequest<'a> {
+    /// The backup.
+    pub selector: Selector<'a>,
+    /// Without one, recovery replays all that the archive has.
+    pub target: Option<&'a Target>,
+    /// Whether it ends just before the target.
+    pub is_exclusive: bool,
+    /// Without one, the branch that was live at the target.
+    pub timeline: Option<TargetTimeline>,
+    /// A standby can get from its primary what the archive lacks.
+    pub is_standby: bool,
+}
+
+/// All that a restore needs to know of the repository.
+#[derive(Debug)]
+pub struct RecoveryPlan {
+    /// The one to restore.
+    pub backup: BackupIndex,
+    /// The one to follow.
+    pub timeline: Timeline,
+    /// Whether a standby may go on to later timelines.
+    pub follows_promotions: bool,
+    /// Whether the server may fetch from the archive.
+    pub uses_archive: bool,
+    /// Whether the archive would take the WAL of this branch.
+    pub fits_archive: bool,
+    /// Where the server stops.
+    pub end: RecoveryEnd,
+    /// The archive's files that it can replay, in order.
+    pub files: Vec<WalFile>,
+    /// A segment for `pg_wal`.
+    pub tail: Option<Tail>,
+    /// History files for `pg_wal`, which the server needs and will not fetch.
+    pub histories: Vec<(Timeline, String)>,
+    /// The least values of `ControlFile::limits` that the WAL demands.
+    pub limits: [u32; 5],
+    /// Where replay creates tablespaces. Empty for one inside `pg_tblspc`.
+    pub tablespaces: Vec<PathBuf>,
+    /// Whether a transaction commits between the backup and the end.
+    pub has_commits: bool,
+    /// What the user should know.
+    pub warnings: Vec<Warning>,
+}
+
+/// One backup's way, as far as it was read.
+struct Walk<'a> {
+    backup: BackupIndex,
+    position: &'a Position,
+    route: Route,
+    files: Vec<WalFile>,
+    search: Search<'a>,
+    /// Where the valid WAL ends, unless the search ended first.
+    reached: Lsn,
+}
+
+impl Planner<'_> {
+    /// For a repository of a cluster. It reads all the WAL that the server will replay.
+    pub fn plan_recovery(&self, request: &RecoveryRequest<'_>) -> Result<RecoveryPlan> {
+        let mut warnings = Vec::new();
+        let named = match request.selector {
+            Selector::Id(text) => Some(self.named_backup(text)?),
+            _ => None,
+        };
+        let branch = self.choose_branch(request, named, &mut warnings)?;
+        let walk = self.choose_backup(request, named, branch, &mut warnings)?;
+        let end = self.choose_end(request, &walk, &mut warnings)?;
+        let Walk { backup, position, mut route, mut files, search, .. } = walk;
+        let findings = search.findings(&end);
+        if let Some(lsn) = findings.minimal_wal {
+            return Err(Error::MinimalWal(lsn));
+        }
+        if findings.ends_early {
+            let text = "a DROP DATABASE was under way at the target. Recovery ends before it began, so it lacks what others committed since then";
+            warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
+        }
+        let is_self_sufficient =
+            end == RecoveryEnd::EndOfBackup && position.has_wal && !request.is_standby;
+        let uses_archive = self[branch].place != Place::Foreign && !is_self_sufficient;
+        if uses_archive {
+            self.wal.require_readable(&self.also_fetched(position, &route))?;
+        } else {
+            (route.branch, route.tail, files) = (self.home(backup), None, Vec::new());
+        }
+        if request.target.is_none() && !request.is_standby {
+            let is_implied = named.is_none() && request.timeline.is_none();
+            warnings.extend(
+                self.shortfall(&route, is_implied)
+                    .map(|text| Warning::new(WarningCode::ArchiveBehind, text)),
+            );
+        }
+        Ok(RecoveryPlan {
+            backup,
+            timeline: self[route.branch].timeline(),
+            follows_promotions: self.follows_promotions(request, branch, &mut warnings),
+            uses_archive,
+            fits_archive: self[branch].place != Place::Foreign,
+            end,
+            files,
+            tail: route.tail,
+            histories: self.histories_to_bring(route.branch, uses_archive),
+            limits: findings.limits,
+            tablespaces: findings.tablespaces,
+            has_commits: findings.has_commits,
+            warnings,
+        })
+    }
+
+    fn choose_branch(
+        &self,
+        request: &RecoveryRequest<'_>,
+        named: Option<BackupIndex>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<BranchIndex> {
+        let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
+        let home = named.map(|backup| self.home(backup));
+        match (request.timeline, home) {
+            (Some(TargetTimeline::Number(timeline)), _) => {
+                let own = home.filter(|home| self[*home].timeline() == timeline);
+                let own = own.filter(|home| self[*home].place != Place::Foreign);
+                own.map_or_else(|| self.named_branch(&BranchName::Timeline(timeline)), Ok)
+            }
+            (Some(TargetTimeline::Current), Some(home)) => Ok(home),
+            (Some(TargetTimeline::Current), None) => {
+                let branch = self.default_branch(&self.live(), warnings)?;
+                let mut backups = self.candidates(branch, request.selector);
+                let newest = backups.find(|backup| self.fits(*backup, branch, request.target));
+                Ok(self.home(newest.ok_or_else(|| self.no_backup(branch, request.target))?))
+            }
+            (_, Some(home)) if request.target == Some(&Target::Immediate) => Ok(home),
+            (None, _) if let Some(Target::Time(time)) = request.target => {
+                let then: Vec<_> = self.live_at(*time).into_iter().filter(leads_there).collect();
+                match then[..] {
+                    [] => self.live_branch(named, warnings),
+                    [only] if self[only].state != State::Live => {
+                        self.branch_for_time(only, *time, named, warnings)
+                    }
+                    _ => self.default_branch(&then, warnings),
+                }
+            }
+            _ => self.live_branch(named, warnings),
+        }
+    }
+
+    /// The live branch, of those that a `named` backup lies on.
+    fn live_branch(
+        &self,
+        named: Option<BackupIndex>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<BranchIndex> {
+        let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
+        let ways: Vec<_> = self.branches().filter(leads_there).collect();
+        // Here the keys are at hand, so what still cannot be read is a doubt.
+        let may_be_live = |branch: &BranchIndex| {
+            matches!(self[*branch].state, State::Live | State::PerhapsEnded(_))
+        };
+        let live: Vec<_> = ways.iter().copied().filter(may_be_live).collect();
+        let Some(backup) = named.filter(|_| live.is_empty()) else {
+            return self.default_branch(&live, warnings);
+        };
+        let kept = ways.into_iter().rfind(|branch| self[*branch].state != State::GivenUp);
+        let branch = kept.unwrap_or(self.home(backup));
+        let text = format!(
+            "the live timeline branched off before {} ended, so recovery follows timeline {}",
+            self[backup].id,
+            self[branch].timeline()
+        );
+        warnings.push(Warning::harmless(WarningCode::AbandonedTimeline, text));
+        Ok(branch)
+    }
+
+    /// The cluster was on the branch `then` at `time`, and has left it since.
+    fn branch_for_time(
+        &self,
+        then: BranchIndex,
+        time: Timestamp,
+        named: Option<BackupIndex>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<BranchIndex> {
+        let now = self.live().into_iter().rfind(|it| named.is_none_or(|at| self.lies_on(at, *it)));
+        let Some(now) = now else { return Ok(then) };
+        let fork = self[then].history.parting_from(&self[now].history);
+        if self.first_commit(then, fork)?.is_none_or(|first| first > time) {
+            return Ok(if self[now].place == Place::Archived { now } else { then });
+        }
+        let [then_number, now_number] = [then, now].map(|branch| self[branch].timeline());
+        let text = format!(
+            "at the target time the cluster was on timeline {then_number}, which was abandoned later. Recovery follows that, for the data of that time. Confirm with --target-timeline {then_number}, or stay on today's history with --target-timeline {now_number}"
+        );
+        warnings.push(Warning::new(WarningCode::AbandonedTimeline, text));
+        Ok(then)
+    }
+
+    /// The time of the first commit of `branch` from `start` on.
+    fn first_commit(&self, branch: BranchIndex, start: Lsn) -> Result<Option<Timestamp>> {
+        let files = self.files_backwards(branch, self.size().segment_of(start));
+        let (mut files, mut first) = (Vec::from_iter(files.map(|(file, _)| file)), None);
+        files.reverse();
+        for run in files.chunk_by(|one, next| one.segment.next().number == next.segment.number) {
+            let start = start.max(self.size().start_of(run[0].segment.number));
+            self.wal.read(&Stretch { files: run.into(), start, end: None }, &mut |_, event| {
+                let Event::Commit(_, time) = event else { return ControlFlow::Continue(()) };
+                first = Some(time);
+                ControlFlow::Break(())
+            })?;
+            if first.is_some() {
+                break;
+            }
+        }
+        Ok(first)
+    }
+
+    fn ends_before(&self, backup: BackupIndex, target: Option<&Target>) -> bool {
+        match target {
+            Some(Target::Time(time)) => self.time(backup) <= *time,
+            Some(Target::Lsn(lsn)) => {
+                self[backup].position.as_ref().is_some_and(|at| at.end <= *lsn)
+            }
+            _ => true,
+        }
+    }
+
+    fn fits(&self, backup: BackupIndex, branch: BranchIndex, target: Option<&Target>) -> bool {
+        self.ends_before(backup, target) && self.is_usable(backup, branch)
+    }
+
+    fn choose_backup<'w>(
+        &'w self,
+        request: &'w RecoveryRequest<'_>,
+        named: Option<BackupIndex>,
+        branch: BranchIndex,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Walk<'w>> {
+        let (target, timeline) = (request.target, self[branch].timeline());
+        if let Some(backup) = named {
+            let id = self[backup].id.clone();
+            if !self.ends_before(backup, target) {
+                return Err(Error::EndsAfterTarget { id, ended: words::time(self.time(backup)) });
+            }
+            if !self.lies_on(backup, branch) {
+                return Err(Error::NotOnTimeline { id, timeline });
+            }
+            return self.walk(backup, branch, request, Lsn(u64::MAX));
+        }
+        let wanted = self.candidates(branch, request.selector);
+        let wanted = wanted.filter(|backup| self.ends_before(*backup, target));
+        let mut usable = wanted.clone().filter(|backup| self.is_usable(*backup, branch));
+        let newest = usable.next().ok_or_else(|| self.no_backup(branch, target))?;
+        let walk = self.walk(newest, branch, request, Lsn(u64::MAX))?;
+        // Only the WAL tells where a name or an xid lies, so it is read from the newest backup back.
+        if matches!(target, Some(Target::Name(_) | Target::Xid(_))) {
+            let mut searched_from = walk.position.end;
+            while walk.search.found().is_none()
+                && let Some(older) = usable.next()
+            {
+                let other = self.walk(older, branch, request, searched_from)?;
+                searched_from = other.position.end;
+                if other.search.found().is_some() {
+                    return Ok(other);
+                }
+            }
+        }
+        warnings.extend(self.passed_over(newest, wanted));
+        Ok(walk)
+    }
+
+    /// Reads the WAL after `backup` until the target shows, but not beyond `until` to find it.
+    fn walk<'w>(
+        &'w self,
+        backup: BackupIndex,
+        branch: BranchIndex,
+        request: &'w RecoveryRequest<'_>,
+        until: Lsn,
+    ) -> Result<Walk<'w>> {
+        let id = || self[backup].id.clone();
+        let position = self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(id()))?;
+        let mut route = self.route(position, branch);
+        let mut search = Search::new(request.target, request.is_exclusive, position.end);
+        let mut stretch = self.stretch(position, &route);
+        if position.has_wal && request.target == Some(&Target::Immediate) && !request.is_standby {
+            stretch.files.clear();
+        }
+        let reading = self.wal.read(&stretch, &mut |lsn, event| {
+            if lsn >= until && search.found().is_none() {
+                return ControlFlow::Break(());
+            }
+            search.visit(lsn, event)
+        })?;
+        let reached = reading.end;
+        if search.found().is_none() && until == Lsn(u64::MAX) {
+            if let Some(broken) = reading.broken_at {
+                let missing = self[branch].history.segment(broken, self.size());
+                route = Route { missing, tail: None, is_gap: true, ..route };
+                stretch.files.retain(|file| file.segment.number <= broken);
+            }
+            route.is_consistent &= position.has_wal || reached >= position.end;
+            // The backup's own copy of a `.partial` segment may go further.
+            let is_shorter = |tail: &Tail| {
+                position.has_wal
+                    && tail.segment.timeline == position.timeline
+                    && reached <= position.end
+            };
+            route.tail = route.tail.filter(|tail| !is_shorter(tail));
+        }
+        if !route.is_consistent {
+            let missing = FileName::of_segment(route.missing, self.size());
+            return Err(Error::NotConsistent { id: id(), missing });
+        }
+        Ok(Walk { backup, position, route, files: stretch.files, search, reached })
+    }
+
+    fn choose_end(
+        &self,
+        request: &RecoveryRequest<'_>,
+        walk: &Walk<'_>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<RecoveryEnd> {
+        if let Some(end) = walk.search.found() {
+            return Ok(end);
+        }
+        let (route, reached) = (&walk.route, walk.reached.max(walk.position.end));
+        let end_time = self.end_time(route).max(Some(self.time(walk.backup))).expect("it has one");
+        match request.target {
+            Some(Target::Immediate) => return Ok(RecoveryEnd::EndOfBackup),
+            Some(Target::Time(time)) if *time <= end_time => {
+                return Ok(walk.search.at_last_record());
+            }
+            Some(Target::Lsn(lsn)) if *lsn <= reached => return Ok(walk.search.at_last_record()),
+            _ => {}
+        }
+        let missing = FileName::of_segment(route.missing, self.size());
+        let at = format!("{reached}, about {}", words::time(end_time));
+        let (timeline, can_grow) = (self[route.branch].timeline(), self.can_grow(route.branch));
+        match request.target {
+            _ if request.is_standby && route.is_gap => {
+                let text = format!(
+                    "the archive has a gap at {missing}, which the standby has to get from its primary"
+                );
+                warnings.push(Warning::new(WarningCode::ArchiveGap, text));
+            }
+            _ if request.is_standby => {}
+            _ if route.is_gap => return Err(Error::Gap { missing, at }),
+            None => {}
+            Some(Target::Time(_) | Target::Lsn(_)) if can_grow => {
+                let text = format!(
+                    "the archive ends at {at}, before the target, and recovery fails unless more arrives. On the primary, commit something and run SELECT pg_switch_wal()"
+                );
+                warnings.push(Warning::new(WarningCode::TargetNotArchived, text));
+            }
+            Some(target) => {
+                let id = self[walk.backup].id.clone();
+                let after = (!request.selector.is_automatic()).then_some(id);
+                return Err(Error::TargetNotFound { target: target.clone(), timeline, after, at });
+            }
+        }
+        Ok(request.target.cloned().map_or(RecoveryEnd::EndOfWal, RecoveryEnd::Awaiting))
+    }
+
+    fn can_grow(&self, branch: BranchIndex) -> bool {
+        self[branch].state == State::Live && self[branch].place != Place::Foreign
+    }
+
+    /// The server prefers the archive's copy even of the segments that the backup brings.
+    fn also_fetched(&self, position: &Position, route: &Route) -> Vec<WalFile> {
+        let numbers = (self.size().segment_of(position.start).0..route.first.0).map(SegmentNumber);
+        let segments =
+            numbers.map(|number| self[route.branch].history.segment(number, self.size()));
+        segments.map(WalFile::whole).filter(|file| self.facts.file(*file).is_some()).collect()
+    }
+
+    /// Why the cluster is known to have gone on after the end of `route`.
+    fn shortfall(&self, route: &Route, is_implied: bool) -> Option<String> {
+        let end = self.size().start_of(route.missing.number);
+        let is_beyond = |backup: &&BackupIndex| {
+            self[**backup].position.as_ref().is_some_and(|position| {
+                self.size().segment_of(position.start) > route.missing.number
+            })
+        };
+        let newer = self[route.branch].backups.last().filter(is_beyond);
+        match newer.filter(|_| self.facts.has_wal()) {
+            Some(backup) => Some(format!(
+                "the archive ends at {end}, so recovery stops short of what {} holds",
+                self[*backup].id
+            )),
+            None => self.silent_server(route.branch).filter(|_| is_implied).map(|backup| {
+                format!(
+                    "the server of {} does not archive its WAL here, so recovery lacks what it committed after that backup",
+                    self[backup].id
+                )
+            }),
+        }
+    }
+
+    /// A standby that follows `latest` takes the archive's highest timeline, whatever that is.
+    fn follows_promotions(
+        &self,
+        request: &RecoveryRequest<'_>,
+        branch: BranchIndex,
+        warnings: &mut Vec<Warning>,
+    ) -> bool {
+        if !request.is_standby || request.timeline.is_some_and(|it| it != TargetTimeline::Latest) {
+            return false;
+        }
+        let Some(higher) = self.higher_timeline(branch) else { return true };
+        let timeline = self[branch].timeline();
+        let text = format!(
+            "the archive also has timeline {higher}, so the standby is set to stay on timeline {timeline}. After the next failover, set its recovery_target_timeline to latest"
+        );
+        warnings.push(Warning::new(WarningCode::TimelinePinned, text));
+        false
+    }
+
+    /// The archive's highest timeline, if a standby of `branch` must not follow that.
+    pub(super) fn higher_timeline(&self, branch: BranchIndex) -> Option<Timeline> {
+        let highest = self.facts.histories.keys().next_back().copied();
+        highest.filter(|highest| *highest > self[branch].timeline())
+    }
+
+    fn histories_to_bring(
+        &self,
+        branch: BranchIndex,
+        uses_archive: bool,
+    ) -> Vec<(Timeline, String)> {
+        let history = &self[branch].history;
+        let is_fetched = |timeline| uses_archive && self.facts.histories.contains_key(&timeline);
+        let own = history.ends().filter(|(timeline, _)| !is_fetched(*timeline));
+        let own = own.map(|(timeline, _)| match self.facts.histories.get(&timeline) {
+            _ if timeline == history.timeline() => (timeline, history.text.clone()),
+            Some(known) if !history.contradicts(known) => (timeline, known.text.clone()),
+            _ => (timeline, history.of_ancestor(timeline)),
+        });
+        // They keep the server from using a number again.
+        let higher =
+            self.facts.histories.iter().filter(|(timeline, _)| **timeline > history.timeline());
+        let higher =
+            higher.filter(|_| !uses_archive).map(|(number, it)| (*number, it.text.clone()));
+        own.filter(|(_, text)| !text.is_empty()).chain(higher).collect()
+    }
+}

@@ -1,0 +1,326 @@
+//! What may go. An [`Expiry`] is the proof that deleting asks for, and only this module makes one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use postgres::wal::{Segment, SegmentNumber};
+use postgres::{Lsn, Timeline};
+use store::BackupId;
+use store::internal::GivenUp;
+use store::repository::{RepositoryError, Selector};
+
+use super::health::ARCHIVER_LAG_MAX;
+use super::{BackupIndex, BranchIndex, BranchName, Place, Planner, State};
+use crate::{Error, Result, Warning, WarningCode};
+
+/// What to keep. Whatever any rule keeps stays; with no rule, all that is not named or given up.
+#[derive(Clone, Debug, Default)]
+pub struct RetentionRules {
+    /// On each live branch, this many good full backups, and all that came after the oldest of them.
+    pub keep_full: Option<usize>,
+    /// All that restoring to any moment in this time needs.
+    pub keep_within: Option<Duration>,
+    /// The ids of backups to remove, or the starts of them.
+    pub named: Vec<String>,
+    /// Whether every backup that cannot be restored counts as named.
+    pub removes_broken: bool,
+}
+
+/// What no rule keeps, and nothing that is kept needs.
+#[derive(Debug)]
+pub struct Expiry {
+    backups: Vec<BackupIndex>,
+    debris: Vec<BackupId>,
+    relied_on: Vec<BackupIndex>,
+    first_segment: SegmentNumber,
+    /// For each timeline that was given up, where the part ends that other branches need.
+    cuts: BTreeMap<Timeline, SegmentNumber>,
+}
+
+impl Expiry {
+    /// Each child before its parent.
+    pub fn backups(&self) -> &[BackupIndex] {
+        &self.backups
+    }
+
+    /// Directories without a commit record.
+    pub fn debris(&self) -> &[BackupId] {
+        &self.debris
+    }
+
+    /// The backups in whose place the others go.
+    pub fn relied_on(&self) -> &[BackupIndex] {
+        &self.relied_on
+    }
+
+    /// No timeline needs an earlier segment.
+    pub fn first_segment(&self) -> SegmentNumber {
+        self.first_segment
+    }
+
+    /// Whether the files that are named after `segment` may go.
+    pub fn covers(&self, segment: Segment) -> bool {
+        segment.number < self.first_segment
+            || self.cuts.get(&segment.timeline).is_some_and(|cut| segment.number >= *cut)
+    }
+}
+
+/// For each backup that stays, why.
+#[derive(Default)]
+struct Keeping {
+    reasons: BTreeMap<BackupIndex, String>,
+    relied_on: Vec<BackupIndex>,
+}
+
+impl Keeping {
+    fn keep(&mut self, backups: impl IntoIterator<Item = BackupIndex>, why: &str) {
+        backups.into_iter().for_each(|it| _ = self.reasons.entry(it).or_insert_with(|| why.into()));
+    }
+
+    fn rely_on(&mut self, backups: impl IntoIterator<Item = BackupIndex>, why: &str) {
+        for backup in backups {
+            self.keep([backup], why);
+            self.relied_on.push(backup);
+        }
+    }
+}
+
+impl Planner<'_> {
+    /// What has to be recorded to give a branch up.
+    pub fn give_up(&self, name: &BranchName) -> Result<Vec<GivenUp>> {
+        let branch = self.named_branch(name)?;
+        let stays = |other: &BranchIndex| *other != branch && self[*other].state != State::GivenUp;
+        let others: Vec<_> = self.branches().filter(stays).collect();
+        let has_backup =
+            |other: &BranchIndex| self[*other].backups.iter().any(|it| self.is_usable(*it, *other));
+        if !others.iter().any(has_backup) {
+            return Err(Error::LastBranch(self[branch].timeline()));
+        }
+        let shared: BTreeSet<_> = others.iter().flat_map(|other| &self[*other].backups).collect();
+        let own = self[branch].backups.iter().filter(|backup| !shared.contains(backup));
+        let mut marks: Vec<_> = own.map(|it| GivenUp::Backup(self[*it].id.clone())).collect();
+        if self[branch].place == Place::Archived {
+            let (timeline, own) = (self[branch].timeline(), self[branch].own.iter());
+            let last = self.facts.segments_of(timeline).next_back();
+            let last = last.map(|(segment, _)| self.size().start_of(segment.next().number));
+            let ends = own.filter_map(|backup| Some(self[*backup].position.as_ref()?.end));
+            marks.push(GivenUp::Timeline(timeline, ends.chain(last).max().unwrap_or(Lsn(0))));
+        }
+        Ok(marks)
+    }
+
+    /// For after a branch was given up: standbys still take the archive's highest timeline.
+    pub fn warning_for_standbys(&self) -> Option<Warning> {
+        let live = self.live().into_iter().rfind(|it| self[*it].place == Place::Archived)?;
+        let (higher, timeline) = (self.higher_timeline(live)?, self[live].timeline());
+        let text = format!(
+            "the history file of timeline {higher} stays, so that its number is not used again. Until the next failover, set recovery_target_timeline = {timeline} on each standby that reads this archive"
+        );
+        Some(Warning::new(WarningCode::TimelinePinned, text))
+    }
+
+    /// Nothing may be writing to the repository.
+    pub fn expiry(&self, rules: &RetentionRules, now: Timestamp) -> Result<Expiry> {
+        let (named, debris) = self.named_for_removal(rules)?;
+        let mut keeping = Keeping::default();
+        let guarded: Vec<_> = self.branches().filter(|it| self.may_be_production(*it)).collect();
+        for &branch in &guarded {
+            self.keep_newest(branch, &named, guarded.len() > 1, &mut keeping);
+        }
+        if let Some(count) = rules.keep_full {
+            self.keep_full(count, &guarded, &mut keeping);
+        }
+        if let Some(within) = rules.keep_within {
+            self.keep_since(self.since(within, now), &guarded, &mut keeping);
+        }
+        // With nothing to restore, or nothing newer, a backup stays: its trouble may pass.
+        let is_hopeless = keeping.relied_on.is_empty();
+        let has_rule = rules.keep_full.is_some() || rules.keep_within.is_some();
+        let unnamed = self.order.iter().copied().filter(|backup| !named.contains(backup));
+        let is_newest = |backup: &BackupIndex| {
+            guarded.iter().any(|branch| self[*branch].backups.last() == Some(backup))
+        };
+        keeping.keep(
+            unnamed.filter(|it| !has_rule || is_hopeless || is_newest(it)),
+            "it is not named",
+        );
+        keeping.reasons.retain(|backup, _| {
+            let is_broken = named.contains(backup) && self.problem(*backup).is_some();
+            !self.facts.is_given_up(*backup) && !is_broken
+        });
+        for backup in (0..self.facts.backups.len()).rev().map(BackupIndex) {
+            if keeping.reasons.contains_key(&backup) {
+                keeping.keep(self[backup].parent, &format!("{} builds on it", self[backup].id));
+            }
+        }
+        if let Some((backup, why)) = keeping.reasons.iter().find(|(it, _)| named.contains(it)) {
+            let (id, why) = (self[*backup].id.clone(), why.clone());
+            return Err(RepositoryError::Needed { id, why }.into());
+        }
+        let stays = keeping.reasons.keys().copied().filter(|it| !self.facts.is_given_up(*it));
+        let first_segment = self.first_needed(stays, &guarded);
+        let backups = (0..self.facts.backups.len()).rev().map(BackupIndex);
+        Ok(Expiry {
+            backups: backups.filter(|backup| !keeping.reasons.contains_key(backup)).collect(),
+            debris,
+            relied_on: keeping.relied_on,
+            first_segment,
+            cuts: self.cuts(),
+        })
+    }
+
+    /// The backups that the user has named, and the debris.
+    fn named_for_removal(
+        &self,
+        rules: &RetentionRules,
+    ) -> Result<(BTreeSet<BackupIndex>, Vec<BackupId>)> {
+        let is_named = |id: &BackupId| rules.named.iter().any(|text| text == id.as_str());
+        if let Some((id, why)) = self.doubts().find(|(id, _)| !is_named(id)) {
+            return Err(RepositoryError::Unreadable { id: id.clone(), why: why.into() }.into());
+        }
+        let debris: Vec<_> = self.facts.unfinished.iter().map(|(id, _)| id.clone()).collect();
+        let is_broken =
+            |backup: &BackupIndex| rules.removes_broken && self.problem(*backup).is_some();
+        let mut named: BTreeSet<_> = self.order.iter().copied().filter(is_broken).collect();
+        for text in rules.named.iter().filter(|text| debris.iter().all(|id| id.as_str() != *text)) {
+            named.insert(self.select(Selector::parse(text))?.0);
+        }
+        Ok((named, debris))
+    }
+
+    /// A branch that only backups show to have ended may be a production that was idle.
+    fn may_be_production(&self, branch: BranchIndex) -> bool {
+        let mut state = self[branch].state;
+        while let State::Ended(successor) = state
+            && self.facts.has_wal()
+            && self[successor].place != Place::Archived
+        {
+            if self[branch].place != Place::Archived {
+                return false;
+            }
+            state = self[successor].state;
+        }
+        matches!(state, State::Live | State::PerhapsEnded(_))
+    }
+
+    /// Newest first.
+    fn usable(&self, branch: BranchIndex) -> impl Iterator<Item = BackupIndex> {
+        self[branch].backups.iter().rev().copied().filter(move |it| self.is_usable(*it, branch))
+    }
+
+    /// Newest first: the backups that count for the rules.
+    fn good(&self, branch: BranchIndex) -> impl Iterator<Item = BackupIndex> {
+        self.usable(branch)
+            .filter(|backup| !self.chain(*backup).any(|it| self[it].has_damaged_pages))
+    }
+
+    fn keep_newest(
+        &self,
+        branch: BranchIndex,
+        named: &BTreeSet<BackupIndex>,
+        has_rival: bool,
+        keeping: &mut Keeping,
+    ) {
+        // Naming its backups is a way to give up a branch that has nothing else.
+        let may_go = has_rival && self[branch].place != Place::Archived;
+        let stays = |backup: &BackupIndex| !(may_go && named.contains(backup));
+        keeping.rely_on(
+            self.usable(branch).find(stays),
+            "it is the newest backup that can be restored; take a newer one first",
+        );
+        keeping.rely_on(self.good(branch).find(stays), "it is the best backup for its timeline");
+        if self[branch].place == Place::Archived {
+            keeping.rely_on(
+                self.good(branch).find(|backup| !self.is_doubtful(*backup)),
+                "it is the newest backup that is known to fit the archive",
+            );
+        }
+    }
+
+    fn keep_full(&self, count: usize, guarded: &[BranchIndex], keeping: &mut Keeping) {
+        const WHY: &str = "--keep-full keeps it";
+        let mut firsts = Vec::new();
+        for &branch in guarded {
+            let fulls = self.good(branch).filter(|backup| self[*backup].is_full).take(count);
+            let fulls: Vec<_> = fulls.collect();
+            let first = fulls.last().copied().filter(|_| fulls.len() == count);
+            keeping.rely_on(fulls, WHY);
+            keeping.keep(from(&self[branch].backups, first), WHY);
+            firsts.push(first);
+        }
+        keeping.keep(self.abandoned_after(&firsts, guarded), WHY);
+    }
+
+    fn keep_since(&self, since: Timestamp, guarded: &[BranchIndex], keeping: &mut Keeping) {
+        const WHY: &str = "--keep-within keeps it";
+        let was_live = |branch: &BranchIndex| match self[*branch].state {
+            State::Ended(successor) => self[successor].birth() >= Some(since),
+            _ => false,
+        };
+        let ended = self.branches().filter(was_live);
+        let mut firsts = Vec::new();
+        for branch in guarded.iter().copied().chain(ended) {
+            // Without a good one from before, any backup of that branch may be the one needed.
+            let base = self.good(branch).find(|backup| self.time(*backup) <= since);
+            keeping.rely_on(base, WHY);
+            keeping.keep(from(&self[branch].backups, base), WHY);
+            firsts.push(base.or(self[branch].backups.first().copied()));
+        }
+        keeping.keep(self.abandoned_after(&firsts, guarded), WHY);
+        keeping.keep(self.order.iter().copied().filter(|it| self.time(*it) >= since), WHY);
+    }
+
+    /// The backups off the `guarded` branches that come after any of `firsts`, or all for a `None`.
+    fn abandoned_after(
+        &self,
+        firsts: &[Option<BackupIndex>],
+        guarded: &[BranchIndex],
+    ) -> Vec<BackupIndex> {
+        let on_guarded: BTreeSet<_> = guarded.iter().flat_map(|it| &self[*it].backups).collect();
+        let is_early =
+            |backup: &&BackupIndex| !firsts.contains(&None) && !firsts.contains(&Some(**backup));
+        let later = self.order.iter().skip_while(is_early);
+        later.filter(|backup| !on_guarded.contains(backup)).copied().collect()
+    }
+
+    /// A clock that has jumped ahead must not empty the repository. So time stops soon after the
+    /// last sign of a server.
+    fn since(&self, within: Duration, now: Timestamp) -> Timestamp {
+        let seen = self.branches().filter_map(|branch| self.last_seen(branch)).max();
+        let latest = seen.and_then(|seen| seen.checked_add(ARCHIVER_LAG_MAX).ok()).unwrap_or(now);
+        now.min(latest).checked_sub(within).unwrap_or(Timestamp::MIN)
+    }
+
+    fn first_needed(
+        &self,
+        kept: impl Iterator<Item = BackupIndex>,
+        guarded: &[BranchIndex],
+    ) -> SegmentNumber {
+        let starts = kept.filter_map(|backup| Some(self[backup].position.as_ref()?.start));
+        // Its standbys may be all that such a branch has.
+        let has_no_backup = |branch: &&BranchIndex| self.usable(**branch).next().is_none();
+        let forks = guarded.iter().filter(has_no_backup);
+        let forks = forks.map(|it| self[*it].history.fork().map_or(Lsn(0), |(_, switch)| switch));
+        self.size().segment_of(starts.chain(forks).min().unwrap_or(Lsn(0)))
+    }
+
+    fn cuts(&self) -> BTreeMap<Timeline, SegmentNumber> {
+        let (given_up, others): (Vec<_>, Vec<_>) =
+            self.branches.iter().partition(|branch| branch.state == State::GivenUp);
+        let cut = |timeline: Timeline| {
+            let ways = others.iter().filter(|branch| branch.place != Place::Foreign);
+            let ends =
+                ways.flat_map(|branch| branch.history.ends()).filter(|end| end.0 == timeline);
+            let needed = ends.map(|(_, end)| end.0.div_ceil(self.size().bytes())).max();
+            (timeline, SegmentNumber(needed.unwrap_or(0)))
+        };
+        let archived = given_up.iter().filter(|branch| branch.place == Place::Archived);
+        archived.map(|branch| cut(branch.timeline())).collect()
+    }
+}
+
+/// `first` and all after it, or without one all.
+fn from(backups: &[BackupIndex], first: Option<BackupIndex>) -> impl Iterator<Item = BackupIndex> {
+    backups.iter().copied().skip_while(move |backup| first.is_some_and(|first| *backup != first))
+}

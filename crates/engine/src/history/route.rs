@@ -1,0 +1,217 @@
+//! How far the archive takes a backup along a branch.
+
+use jiff::Timestamp;
+use postgres::wal::{FileName, Segment, SegmentNumber};
+use postgres::{Lsn, Timeline};
+use store::SourceKind;
+
+use super::{
+    BackupIndex, BranchIndex, Place, Planner, Position, SegmentFile, State, Stretch, WalFile,
+};
+
+/// What recovery of one backup along one branch finds in the archive.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Route {
+    pub branch: BranchIndex,
+    /// The first segment that it needs from there.
+    pub first: SegmentNumber,
+    /// The first that the archive lacks as a whole.
+    pub missing: Segment,
+    pub tail: Option<Tail>,
+    /// Whether the archive, or the history, goes on after that.
+    pub is_gap: bool,
+    /// Whether the backup is consistent by then.
+    pub is_consistent: bool,
+}
+
+/// A last segment that the restore has to supply.
+///
+/// A server never asks for a `.partial` file. And where its timeline has no segment yet, it takes
+/// the parent's, and replays what that has beyond the fork.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tail {
+    /// What the server looks for.
+    pub segment: Segment,
+    /// The file that has its start. Without one it is empty.
+    pub source: Option<WalFile>,
+    /// From here on that file belongs to another branch.
+    pub end: Option<Lsn>,
+}
+
+/// Any moment in it can be the target of a restore.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// The archive's branch.
+    pub timeline: Timeline,
+    /// The time of `backup`.
+    pub from: Timestamp,
+    /// The end of its WAL.
+    pub to: Timestamp,
+    /// The oldest that leads there.
+    pub backup: BackupIndex,
+    /// The file that is missing, if the WAL goes on after it.
+    pub gap: Option<FileName>,
+}
+
+impl Planner<'_> {
+    /// For a backup of a cluster that lies on `branch`.
+    pub(super) fn route(&self, position: &Position, branch: BranchIndex) -> Route {
+        let (size, history, runs) = (self.size(), &self[branch].history, &self[branch].runs);
+        let last = position.last_segment(size);
+        let first = match position.kind {
+            _ if !position.has_wal => size.segment_of(position.start),
+            // Its own last segment is finished, unless the history leaves it there.
+            SourceKind::Primary if history.segment(last.number, size) == last => last.next().number,
+            _ => last.number,
+        };
+        let later = &runs[runs.partition_point(|run| run.end <= first)..];
+        let missing = later.first().filter(|run| run.contains(&first)).map_or(first, |run| run.end);
+        let missing = history.segment(missing, size);
+        let tail = self.tail(position, branch, missing);
+        let last_switch = history.fork().map_or(Lsn(0), |(_, switch)| switch);
+        let reaches_end = |tail: Tail| tail.source.is_some() && missing.number == last.number;
+        Route {
+            branch,
+            first,
+            missing,
+            tail,
+            is_gap: later.last().is_some_and(|run| run.end > missing.number)
+                || size.segment_of(last_switch) > missing.number,
+            is_consistent: position.has_wal
+                || missing.number > last.number
+                || tail.is_some_and(reaches_end),
+        }
+    }
+
+    fn tail(&self, position: &Position, branch: BranchIndex, missing: Segment) -> Option<Tail> {
+        if self[branch].place == Place::Foreign {
+            return None;
+        }
+        let (start, mut has_abandoned) = (self.size().start_of(missing.number), false);
+        let ends = self[branch].history.ends();
+        // What the backup's own ancestors have of that segment, the backup has too.
+        for (timeline, end) in ends.take_while(|(timeline, _)| *timeline >= position.timeline) {
+            let segment = Segment { timeline, ..missing };
+            let files = [false, true].map(|is_partial| WalFile { segment, is_partial });
+            let source = files.into_iter().find(|file| self.facts.file(*file).is_some());
+            if end > start && source.is_some() && self.is_in_archive(branch, timeline) {
+                let end = Some(end).filter(|end| self.size().segment_of(*end) == missing.number);
+                return Some(Tail { segment: missing, source, end });
+            }
+            has_abandoned |= end == start && source.is_some();
+        }
+        has_abandoned.then_some(Tail { segment: missing, source: None, end: None })
+    }
+
+    /// Whether the archive's files of `timeline` are those of `branch` or its ancestor.
+    fn is_in_archive(&self, branch: BranchIndex, timeline: Timeline) -> bool {
+        let archived = self.facts.histories.get(&timeline);
+        archived.is_none_or(|archived| !self[branch].history.contradicts(archived))
+    }
+
+    /// The WAL that recovery can read from the archive, from the end of what the backup brings.
+    pub(super) fn stretch(&self, position: &Position, route: &Route) -> Stretch {
+        let (size, history) = (self.size(), &self[route.branch].history);
+        // Others commit between the end of a backup and the switch that follows it.
+        let last = position.last_segment(size);
+        let has_last = self[route.branch].runs.iter().any(|run| run.contains(&last.number));
+        let first = if has_last { route.first.min(last.number) } else { route.first };
+        let numbers = (first.0..route.missing.number.0).map(SegmentNumber);
+        let files = numbers.map(|number| WalFile::whole(history.segment(number, size)));
+        let start = if position.has_wal { position.end } else { position.start };
+        Stretch {
+            files: files.chain(route.tail.and_then(|tail| tail.source)).collect(),
+            start: start.max(size.start_of(first)),
+            end: route.tail.and_then(|tail| tail.end),
+        }
+    }
+
+    /// The archive's files on the way of `branch` from `first` on, the newest first.
+    pub(super) fn files_backwards(
+        &self,
+        branch: BranchIndex,
+        first: SegmentNumber,
+    ) -> impl Iterator<Item = (WalFile, &SegmentFile)> {
+        let (history, runs) = (&self[branch].history, &self[branch].runs);
+        let is_unfinished = move |segment: &&Segment| {
+            self[branch].place == Place::Archived
+                && segment.timeline == history.timeline()
+                && runs.last().is_none_or(|run| segment.number >= run.end)
+        };
+        let partials = self.facts.partials.keys().rev().filter(is_unfinished);
+        let numbers = runs.iter().rev().flat_map(|run| (run.start.0..run.end.0).rev());
+        let wholes = numbers.map(|number| history.segment(SegmentNumber(number), self.size()));
+        partials
+            .map(|segment| WalFile { segment: *segment, is_partial: true })
+            .chain(wholes.map(WalFile::whole))
+            .take_while(move |file| file.segment.number >= first)
+            .filter_map(|file| Some((file, self.facts.file(file)?)))
+    }
+
+    /// Up to when `route` is known to have every commit of its branch.
+    pub(super) fn end_time(&self, route: &Route) -> Option<Timestamp> {
+        let (size, branch) = (self.size(), &self[route.branch]);
+        let last = SegmentNumber(route.missing.number.0.saturating_sub(1));
+        let last = WalFile::whole(branch.history.segment(last, size));
+        let whole = Some(last).filter(|_| route.missing.number > route.first);
+        let tail = route.tail.filter(|tail| tail.end.is_none()).and_then(|tail| tail.source);
+        let file = tail.or(whole);
+        let reached = route.tail.and_then(|tail| tail.end);
+        let reached = reached.unwrap_or(size.start_of(route.missing.number));
+        let has_fork = branch.history.fork().is_some_and(|(_, switch)| switch <= reached);
+        let is_own = file.is_some_and(|file| file.segment.timeline == branch.timeline());
+        // From its fork until its birth, a branch has no commit.
+        if has_fork && !is_own && branch.place == Place::Archived {
+            return branch.birth().filter(|_| route.missing.timeline == branch.timeline());
+        }
+        Some(self.facts.file(file?)?.finished)
+    }
+
+    /// Why a backup without WAL of its own cannot become consistent on any branch.
+    pub(super) fn lacking_wal(&self, backup: BackupIndex) -> Option<String> {
+        let position = self[backup].position.as_ref().filter(|position| !position.has_wal)?;
+        let is_way = |branch: &BranchIndex| self.lies_on(backup, *branch);
+        let mut routes = self.branches().filter(is_way).map(|branch| self.route(position, branch));
+        let missing = self.route(position, self.home(backup)).missing.file_name(self.size());
+        (!routes.any(|route| route.is_consistent))
+            .then(|| format!("it holds no WAL, and the archive lacks {missing}"))
+    }
+
+    /// Whether `backup`, which lies on `branch`, can be restored along it.
+    pub(super) fn is_usable(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
+        let position = self[backup].position.as_ref().filter(|position| !position.has_wal);
+        self.facts.loss(backup).is_none()
+            && position.is_none_or(|position| self.route(position, branch).is_consistent)
+    }
+
+    /// By timeline, and then by time.
+    pub fn windows(&self) -> Vec<Window> {
+        let mut windows = Vec::new();
+        for branch in self.branches() {
+            if self[branch].place != Place::Archived || self[branch].state == State::GivenUp {
+                continue;
+            }
+            let mut covered = None;
+            for &backup in &self[branch].backups {
+                let Some(position) = &self[backup].position else { continue };
+                let route = self.route(position, branch);
+                let (from, to) = (self.time(backup), self.end_time(&route));
+                if let Some(to) = to.filter(|to| from < *to && covered < Some(route.missing.number))
+                    && self.is_usable(backup, branch)
+                {
+                    covered = Some(route.missing.number);
+                    let gap =
+                        route.is_gap.then(|| FileName::of_segment(route.missing, self.size()));
+                    windows.push(Window {
+                        timeline: self[branch].timeline(),
+                        from,
+                        to,
+                        backup,
+                        gap,
+                    });
+                }
+            }
+        }
+        windows
+    }
+}

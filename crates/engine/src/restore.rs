@@ -1,0 +1,248 @@
+//! From the tree of a backup to a directory that a server recovers and runs on.
+//!
+//! All is decided before a byte is written. The tree is edited on its way, so that the recovery
+//! settings are durable before `pg_control` appears.
+//!
+//! - `course` asks the planner, and `wal` supplies what the server cannot fetch.
+//! - `inherited` makes the source's configuration the output's own, as `source` shows it.
+//! - `settings` has what each role changes for good, and `recovery` what lasts until recovery ends.
+//! - `tablespaces`, `links` and `owner` are about places outside the output, and whose they are.
+
+mod course;
+mod edits;
+mod inherited;
+mod links;
+mod owner;
+mod recovery;
+mod settings;
+mod source;
+mod tablespaces;
+mod wal;
+
+use std::path::{Path, PathBuf};
+
+use blockio::if_exists;
+use postgres::postmaster;
+use postgres::tablespace::Mapping;
+use store::internal::{create_durably, resolve};
+use store::repository::Repository;
+use store::{Backup, Cluster, Permissions};
+
+pub use self::course::Course;
+use self::edits::Edited;
+pub use self::edits::Edits;
+use self::inherited::Inheritance;
+use self::links::Links;
+use self::owner::Ownership;
+use self::recovery::Recovery;
+use self::settings::Settings;
+pub use self::settings::TurnedOff;
+pub use self::tablespaces::{TablespacePlaces, occupied_folder};
+use crate::configuration::{self, FILE_BYTES_MAX};
+use crate::deletion::Overwrite;
+use crate::directory::{Neighbours, is_same};
+use crate::history::{Target, TargetTimeline};
+use crate::{Context, Result, Warning};
+
+/// What the restored server is to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// Harmless and self-sufficient, beside its source.
+    #[default]
+    Copy,
+    /// The source again, on a new timeline.
+    Replacement,
+    /// It goes on replaying, and can be promoted.
+    Standby,
+}
+
+/// What the server does at its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetAction {
+    /// It waits, and can be read.
+    Pause,
+    /// It ends recovery.
+    Promote,
+    /// It stops.
+    Shutdown,
+}
+
+/// What the user has asked for.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The data directory to make.
+    pub output: PathBuf,
+    /// Whether that may be overwritten.
+    pub is_delta: bool,
+    /// What it is to be.
+    pub role: Role,
+    /// Whether it archives as its source did.
+    pub archives: bool,
+    /// Without one, all the WAL is replayed.
+    pub target: Option<Target>,
+    /// Without one, a standby pauses and any other is promoted.
+    pub action: Option<TargetAction>,
+    /// Without one, the branch that was live at the target.
+    pub timeline: Option<TargetTimeline>,
+    /// The user's own, by their names in lower case. A later one wins, and all win over ours.
+    pub settings: Vec<(String, String)>,
+    /// Where the tablespaces go.
+    pub tablespaces: TablespacePlaces,
+    /// pbackup, as the server is to run it.
+    pub program: PathBuf,
+}
+
+/// A restore that can go ahead.
+#[non_exhaustive]
+pub struct Prepared {
+    /// How the output differs from the backup.
+    pub edits: Edits,
+    /// A place for each tablespace.
+    pub mappings: Vec<Mapping>,
+    /// Whether the server recovers when it is started.
+    pub recovers: bool,
+    /// What a copy does not do, although its source did.
+    pub turned_off: Vec<TurnedOff>,
+    /// What the user should know.
+    pub warnings: Vec<Warning>,
+    ownership: Option<Ownership>,
+    /// For the tablespaces that replay creates.
+    directories: Vec<PathBuf>,
+    permissions: Permissions,
+    links: Links,
+}
+
+/// One restore, as all its parts see it.
+struct Job<'a> {
+    options: &'a Options,
+    backup: &'a Backup,
+    course: Option<&'a Course>,
+    repository: Option<&'a Repository>,
+    /// Absolute, and without links.
+    output: PathBuf,
+    /// Whether that is where the source was.
+    is_in_place: bool,
+    /// Whether it holds files that are to be overwritten.
+    overwrites: bool,
+    neighbours: Neighbours<'a>,
+    context: Context<'a>,
+}
+
+impl Options {
+    fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().rev().find(|(given, _)| given == name).map(|(_, value)| &**value)
+    }
+
+    fn is_exclusive(&self) -> bool {
+        let inclusive = self.setting("recovery_target_inclusive");
+        inclusive.is_some_and(|value| !configuration::is_on(value.as_bytes()))
+    }
+}
+
+/// Reads and checks, and writes nothing. `course` comes with the repository of a cluster.
+pub fn prepare(
+    options: &Options,
+    backup: &Backup,
+    course: Option<&Course>,
+    repository: Option<&Repository>,
+    context: Context<'_>,
+) -> Result<Prepared> {
+    let (disk, source) = (context.disk, &backup.origin().path);
+    let output = resolve(disk, &options.output)?;
+    let names = options.is_delta.then(|| if_exists(disk.list(&output))).transpose()?.flatten();
+    let job = Job {
+        is_in_place: source.is_absolute()
+            && is_same(&resolve(disk, source).unwrap_or_default(), &output, disk),
+        overwrites: names.is_some_and(|names| names.iter().any(|name| name != "lost+found")),
+        neighbours: Neighbours::find(&output, &known_clusters(&output, source, context), disk),
+        options,
+        backup,
+        course,
+        repository,
+        output,
+        context,
+    };
+    let mut prepared = Prepared {
+        edits: Edits::default(),
+        mappings: Vec::new(),
+        recovers: false,
+        turned_off: Vec::new(),
+        warnings: Vec::new(),
+        ownership: None,
+        directories: Vec::new(),
+        permissions: backup.origin().permissions,
+        links: Links::default(),
+    };
+    let mut changed = Vec::new();
+    if let Some(cluster) = backup.cluster() {
+        changed = job.prepare_cluster(cluster, &mut prepared)?;
+    }
+    if job.overwrites {
+        let added = prepared.edits.made.iter().map(|(entry, _)| entry.path.as_path());
+        let overwrite = Overwrite {
+            output: &options.output,
+            backup,
+            added: added.chain(prepared.links.paths()).collect(),
+            changed,
+            cleared: prepared.edits.cleared.clone(),
+            repository,
+            neighbours: &job.neighbours,
+        };
+        prepared.edits.clearance = Some(overwrite.clear(context)?);
+    }
+    Ok(prepared)
+}
+
+/// The source, and the directory that the output was copied from, whose links it may still have.
+fn known_clusters(output: &Path, source: &Path, context: Context<'_>) -> Vec<PathBuf> {
+    let options = context.disk.read(&output.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX);
+    let main = options.ok().and_then(|options| postmaster::config_file(&options));
+    main.map(|main| main.with_file_name("")).into_iter().chain([source.to_owned()]).collect()
+}
+
+impl Job<'_> {
+    /// Returns the folders outside the output that are written to.
+    fn prepare_cluster(&self, cluster: &Cluster, prepared: &mut Prepared) -> Result<Vec<PathBuf>> {
+        let warnings = &mut prepared.warnings;
+        let places = tablespaces::plan(self, cluster, warnings)?;
+        let links = Links::plan(self, warnings);
+        let mut edited = Edited::new(self.backup);
+        let inheritance = Inheritance::localize(self, &links, &mut edited, warnings)?;
+        let recovery = Recovery::plan(self, &inheritance, warnings)?;
+        let settings = Settings::plan(self, cluster, &inheritance, recovery.is_some(), warnings)?;
+        inheritance.protect_key(&mut edited)?;
+        recovery::write(recovery.as_ref(), &settings, &inheritance, &mut edited);
+        if recovery.is_some() {
+            wal::supply(self.course, &mut edited);
+        }
+        let outside = places.locations.iter().chain(&places.created).chain(links.wal());
+        prepared.ownership = Ownership::plan(self, outside, warnings)?;
+        prepared.edits = edited.finish();
+        prepared.edits.cleared = places.cleared;
+        prepared.edits.brings_wal = self.has_wal_source();
+        prepared.recovers = recovery.is_some();
+        prepared.turned_off = settings.turned_off;
+        (prepared.mappings, prepared.directories) = (places.mappings, places.created);
+        prepared.links = links;
+        Ok(places.folders)
+    }
+
+    fn has_wal_source(&self) -> bool {
+        self.repository.is_some() || self.options.setting("restore_command").is_some()
+    }
+}
+
+impl Prepared {
+    /// Call it before the tree is written.
+    pub fn begin(&self, context: Context<'_>) -> Result<()> {
+        self.ownership.as_ref().map_or(Ok(()), |ownership| ownership.apply(context.disk))
+    }
+
+    /// Call it after the tree is written.
+    pub fn finish(&self, context: Context<'_>) -> Result<()> {
+        for directory in &self.directories {
+            create_durably(context.disk, directory, self.permissions.directory())?;
+        }
+        self.links.make(self.permissions, context.disk)
+    }
+}

@@ -1,0 +1,106 @@
+//! The way that recovery takes through a repository.
+
+use postgres::Timeline;
+use postgres::wal::FileName;
+use store::repository::Selector;
+
+use super::{Options, Role};
+use crate::history::{
+    BackupIndex, RecoveryEnd, RecoveryPlan, RecoveryRequest, Tail, WalFile, WalReader,
+};
+use crate::survey::Survey;
+use crate::{Result, Warning, WarningCode};
+
+/// A recovery that was planned, and whose WAL was read.
+pub struct Course {
+    pub(super) plan: RecoveryPlan,
+    /// The name and the content of the plan's tail.
+    pub(super) tail: Option<(FileName, Vec<u8>)>,
+    /// Whether the server can read the file after its target, as it tries to when it prefetches.
+    pub(super) can_read_ahead: bool,
+    files: Vec<FileName>,
+}
+
+impl Course {
+    /// For the repository of a cluster.
+    pub fn plan(
+        survey: &mut Survey<'_>,
+        selector: Selector<'_>,
+        options: &Options,
+    ) -> Result<Self> {
+        // What an absent member holds is unknown: a newer backup, or the end of the WAL.
+        survey.require_complete()?;
+        Self::with_those_present(survey, selector, options)
+    }
+
+    /// The same, from the members that are there.
+    pub fn with_those_present(
+        survey: &mut Survey<'_>,
+        selector: Selector<'_>,
+        options: &Options,
+    ) -> Result<Self> {
+        let request = RecoveryRequest {
+            selector,
+            target: options.target.as_ref(),
+            is_exclusive: options.is_exclusive(),
+            timeline: options.timeline,
+            is_standby: options.role == Role::Standby,
+        };
+        let mut plan = survey
+            .settle(|planner| planner.plan_recovery(&request), |_, plan| vec![plan.backup])?;
+        if options.archives && !plan.fits_archive {
+            let text = format!(
+                "the archive has another history under the number of timeline {}, and will refuse this server's WAL; give the server a new repository",
+                plan.timeline
+            );
+            plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
+        }
+        let size = survey.facts.segment_size;
+        let next = match plan.end {
+            RecoveryEnd::After(end) | RecoveryEnd::Before(end) => Some(end),
+            RecoveryEnd::EndOfBackup => {
+                survey.facts.backups[plan.backup.0].position.as_ref().map(|at| at.end)
+            }
+            _ => None,
+        };
+        let is_next =
+            |file: &&WalFile| next.is_some_and(|end| file.segment.number > size.segment_of(end));
+        let next: Vec<_> = plan.files.iter().filter(is_next).take(1).copied().collect();
+        let tail = plan.tail.map(|tail| tail_content(survey, tail));
+        Ok(Self {
+            tail: tail.transpose()?,
+            can_read_ahead: survey.wal.require_readable(&next).is_ok(),
+            files: plan.files.iter().map(|file| file.name(size)).collect(),
+            plan,
+        })
+    }
+
+    /// The one to restore.
+    pub fn backup(&self) -> BackupIndex {
+        self.plan.backup
+    }
+
+    /// The one to follow.
+    pub fn timeline(&self) -> Timeline {
+        self.plan.timeline
+    }
+
+    /// What the archive has on the way, in order.
+    pub fn files(&self) -> &[FileName] {
+        &self.files
+    }
+
+    /// What the user should know.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.plan.warnings
+    }
+}
+
+fn tail_content(survey: &Survey<'_>, tail: Tail) -> Result<(FileName, Vec<u8>)> {
+    let size = survey.facts.segment_size;
+    let mut content =
+        tail.source.map(|file| survey.wal.content(file)).transpose()?.unwrap_or_default();
+    content.truncate(tail.end.map_or(size.bytes(), |end| end.0 % size.bytes()) as usize);
+    content.resize(size.bytes() as usize, 0);
+    Ok((FileName::of_segment(tail.segment, size), content))
+}

@@ -1,0 +1,156 @@
+//! The symbolic links of a data directory, other than those to tablespaces. A backup holds none.
+//!
+//! A copy gets none. Any other server keeps the links that its directory had, and a replacement
+//! gets those of its source, wherever no other cluster uses the target.
+
+use std::path::{Component, Path, PathBuf};
+
+use blockio::{Disk, if_exists};
+use store::internal::{Link, Provenance, create_durably};
+use store::{Area, Kind, Permissions};
+
+use super::{Job, Role};
+use crate::configuration::{File, Files, Values};
+use crate::{Result, Warning, WarningCode, directory};
+
+const WAL: &str = "pg_wal";
+const LOST_AND_FOUND: &str = "lost+found";
+const SEGMENT_BYTES_MAX: usize = 1 << 30;
+
+/// Those that are made once the tree is written.
+#[derive(Default)]
+pub(super) struct Links {
+    root: PathBuf,
+    links: Vec<Link>,
+}
+
+impl Links {
+    pub fn plan(job: &Job<'_>, warnings: &mut Vec<Warning>) -> Self {
+        let (disk, root, role) = (job.context.disk, &job.output, job.options.role);
+        let found = directory::links(root, disk).into_iter().filter(|_| job.overwrites);
+        let own = found.filter(|link| link.parent() == Some(root)).filter_map(|link| {
+            Some(Link { path: link.file_name()?.into(), target: disk.canonicalize(&link).ok()? })
+        });
+        let own: Vec<_> = own.collect();
+        let recorded =
+            job.backup.record().and_then(Provenance::of).filter(|_| role == Role::Replacement);
+        let recorded = recorded.iter().flat_map(|recorded| &recorded.links);
+        let recorded = recorded.filter(|link| own.iter().all(|other| other.path != link.path));
+        let mut links = Vec::new();
+        for link in own.iter().chain(recorded).filter(|link| has_room(job, link)) {
+            match obstacle(job, link, own.contains(link)) {
+                None => links.push(link.clone()),
+                Some(why) => {
+                    let Link { path, target } = link;
+                    let becomes = if path == WAL { "becomes a directory, and " } else { "" };
+                    let text =
+                        format!("{} {becomes}is not linked to {target:?}: {why}", path.display());
+                    warnings.push(Warning::harmless(WarningCode::LinkNotMade, text));
+                }
+            }
+        }
+        Self { root: root.clone(), links }
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.links.iter().map(|link| link.path.as_path())
+    }
+
+    /// Where `pg_wal` will be, if not in the output.
+    pub fn wal(&self) -> Option<&PathBuf> {
+        self.links.iter().find(|link| link.path == Path::new(WAL)).map(|link| &link.target)
+    }
+
+    /// Where `path` in the output will lead, if through a link.
+    pub fn follow(&self, path: &Path) -> Option<PathBuf> {
+        self.links.iter().find_map(|link| {
+            let rest = path.strip_prefix(&link.path).ok()?;
+            Some(link.target.components().chain(rest.components()).collect())
+        })
+    }
+
+    /// Each takes the place of what the restore has put there.
+    pub fn make(&self, permissions: Permissions, disk: &Disk) -> Result<()> {
+        for Link { path, target } in &self.links {
+            let link = self.root.join(path);
+            if path == WAL {
+                create_durably(disk, target, permissions.directory())?;
+                for name in disk.list(target)?.iter().filter(|name| *name != LOST_AND_FOUND) {
+                    disk.remove_tree(&target.join(name))?;
+                }
+                copy_durably(&link, target, permissions, disk)?;
+            }
+            // At once, so that no server ever finds a part of it.
+            let old = self.root.join("pbackup-replaced");
+            if_exists(disk.rename(&link, &old))?;
+            disk.symlink(target, &link)?;
+            if_exists(disk.remove_tree(&old))?;
+            disk.sync_directory(link.parent().unwrap_or(&self.root))?;
+        }
+        Ok(())
+    }
+}
+
+/// No stored path may lead out of the output, or replace what the backup has.
+fn has_room(job: &Job<'_>, link: &Link) -> bool {
+    let find = |path| job.backup.find(Area::Data, path).map(|item| &item.entry.kind);
+    let is_in_folder =
+        link.path.parent().is_some_and(|it| it == "" || find(it) == Some(&Kind::Directory));
+    link.path.components().all(|part| matches!(part, Component::Normal(_)))
+        && is_in_folder
+        && link.target.is_absolute()
+        && (link.path == Path::new(WAL) || find(&link.path).is_none())
+}
+
+fn obstacle(job: &Job<'_>, link: &Link, is_own: bool) -> Option<String> {
+    let (disk, target) = (job.context.disk, &link.target);
+    if job.options.role == Role::Copy {
+        return Some("that may be another server's, and a copy uses no path of its source".into());
+    }
+    if let Some(cluster) = job.neighbours.user_of(target) {
+        return Some(format!("the cluster in {cluster:?} uses that"));
+    }
+    let is_wal = link.path == Path::new(WAL);
+    let exists = |path: &Path| disk.metadata(path).is_ok();
+    let is_free = match if_exists(disk.list(target)) {
+        Ok(Some(names)) => names.iter().all(|name| name == LOST_AND_FOUND),
+        found => found.is_ok() && target.parent().is_some_and(exists),
+    };
+    let why = match () {
+        () if is_wal && (target.starts_with(&job.output) || job.output.starts_with(target)) => {
+            "that lies in the output, or around it"
+        }
+        () if is_wal && (is_own || is_free) => return None,
+        () if !exists(target) => "this host lacks that",
+        () if is_wal => "that is not empty",
+        () if !job.is_in_place && names_data_directory(target, disk) => {
+            "that sets data_directory, which may be the source's"
+        }
+        () => return None,
+    };
+    Some(why.into())
+}
+
+/// Whether this host's configuration file does, or one in that directory, or one that they include.
+pub(super) fn names_data_directory(path: &Path, disk: &Disk) -> bool {
+    let paths = Files::list(disk, path).ok().flatten().unwrap_or(vec![path.into()]);
+    let is_read = |it: &&PathBuf| *it == path || it.extension() == Some("conf".as_ref());
+    let files: Vec<_> =
+        paths.iter().filter(is_read).filter_map(|it| File::read(disk, it).ok()?).collect();
+    Values::of(&files).get("data_directory").is_some()
+}
+
+fn copy_durably(from: &Path, to: &Path, permissions: Permissions, disk: &Disk) -> Result<()> {
+    for name in disk.list(from)? {
+        let (from, to) = (from.join(&name), to.join(&name));
+        if disk.metadata(&from)?.is_dir() {
+            disk.make_directory(&to, permissions.directory())?;
+            copy_durably(&from, &to, permissions, disk)?;
+        } else {
+            let file = disk.create(&to, permissions.file())?;
+            file.write_all(&disk.read(&from, SEGMENT_BYTES_MAX)?, 0)?;
+            file.sync()?;
+        }
+    }
+    Ok(disk.sync_directory(to)?)
+}

@@ -1,0 +1,224 @@
+//! The settings that a restored server keeps after its recovery.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use blockio::if_exists;
+use postgres::{Major, tablespace};
+use store::{Cluster, Kind};
+
+use super::inherited::{Inheritance, TLS_FILES};
+use super::{Job, Role};
+use crate::{Error, Result, Warning, WarningCode};
+
+/// The server's own for `ControlFile::limits`, in that order.
+const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
+
+/// Something that the source did, and that its copy does not.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TurnedOff {
+    /// In a few words.
+    pub what: &'static str,
+    /// The setting that turns it off.
+    pub setting: &'static str,
+    /// The statement that turns it on again, with a restart.
+    pub undo: String,
+}
+
+/// Lines for `postgresql.auto.conf`.
+#[derive(Default)]
+pub(super) struct Settings {
+    pub lines: Vec<(String, Vec<u8>)>,
+    pub turned_off: Vec<TurnedOff>,
+}
+
+struct Chooser<'a> {
+    job: &'a Job<'a>,
+    inheritance: &'a Inheritance<'a>,
+    settings: Settings,
+}
+
+impl Settings {
+    pub fn plan(
+        job: &Job<'_>,
+        cluster: &Cluster,
+        inheritance: &Inheritance<'_>,
+        recovers: bool,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Self> {
+        let mut chooser = Chooser { job, inheritance, settings: Self::default() };
+        if !job.options.archives {
+            chooser.turn_off("archiving", "archive_mode", "off");
+        }
+        match job.options.role {
+            Role::Copy => chooser.isolate(cluster.major),
+            _ => warnings.extend(chooser.missing_paths()),
+        }
+        // The source's slot is the source's, if that was a standby too.
+        if job.options.role == Role::Standby && inheritance.may_have("primary_slot_name") {
+            chooser.settings.set("primary_slot_name", "");
+        }
+        if recovers {
+            chooser.match_wal(cluster)?;
+        }
+        let given =
+            job.options.settings.iter().filter(|(name, _)| !name.starts_with("recovery_target"));
+        given.for_each(|(name, value)| chooser.settings.set(name, value));
+        Ok(chooser.settings)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        self.lines.retain(|(other, _)| other != name);
+        self.lines.push((name.into(), value.as_ref().into()));
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.lines.iter().any(|(other, _)| other == name)
+    }
+}
+
+impl Chooser<'_> {
+    fn turn_off(&mut self, what: &'static str, setting: &'static str, value: &str) {
+        if self.job.options.setting(setting).is_some() {
+            return;
+        }
+        self.settings.set(setting, value);
+        let undo = match self.inheritance.source_auto.get(setting) {
+            Some(old) => {
+                format!(
+                    "ALTER SYSTEM SET {setting} = '{}'",
+                    old.to_string_lossy().replace('\'', "''")
+                )
+            }
+            None => format!("ALTER SYSTEM RESET {setting}"),
+        };
+        self.settings.turned_off.push(TurnedOff { what, setting, undo });
+    }
+
+    /// A copy waits for no other server, takes nothing from one, and uses no path of its source.
+    fn isolate(&mut self, major: Major) {
+        let values = &self.inheritance.values;
+        // It would move the publisher's slot past rows that the source has not got.
+        self.turn_off("subscriptions", "max_logical_replication_workers", "0");
+        if self.inheritance.may_have("synchronous_standby_names") {
+            self.turn_off("waiting for standbys", "synchronous_standby_names", "");
+        }
+        if major >= Major(17) && values.get("synchronized_standby_slots").is_some() {
+            self.turn_off("waiting for slots", "synchronized_standby_slots", "");
+        }
+        if values.is_on("huge_pages") == Some(true)
+            && values.get("huge_pages") != Some("try".as_ref())
+        {
+            self.turn_off("the need for huge pages", "huge_pages", "try");
+        }
+        let libraries = values.get("shared_preload_libraries").unwrap_or_default();
+        if libraries.to_string_lossy().contains("pg_cron") {
+            self.turn_off("the jobs of pg_cron", "cron.launch_active_jobs", "off");
+        }
+        let is_own = |path: &PathBuf| self.inheritance.source.own(path).is_some();
+        let needs_command = self.uses_tls() && values.get("ssl_passphrase_command").is_some();
+        if needs_command || !self.tls_files().iter().all(is_own) {
+            self.turn_off("TLS, whose files are the source's", "ssl", "off");
+        }
+        if self.log_directory().is_some_and(|path| self.inheritance.source.inside(&path).is_none())
+        {
+            self.turn_off("the source's log directory", "log_directory", "log");
+        }
+        if self.socket_directories().iter().any(|path| !self.exists(path)) {
+            self.turn_off("a socket directory that is missing", "unix_socket_directories", "/tmp");
+        }
+    }
+
+    /// A replacement or a standby keeps the source's paths, which this host should have.
+    fn missing_paths(&self) -> Option<Warning> {
+        // The server makes the last folder of the one, and its service those of the other.
+        let log = self.log_directory().and_then(|path| path.parent().map(Path::to_owned));
+        let sockets = self.socket_directories().into_iter();
+        let sockets =
+            sockets.filter(|path| !path.starts_with("/run") && !path.starts_with("/var/run"));
+        let paths = self.tls_files().into_iter().chain(log).chain(sockets);
+        let missing: Vec<_> = paths.filter(|path| !self.exists(path)).collect();
+        let missing: Vec<_> = missing
+            .iter()
+            .map(|path| self.inheritance.source.inside(path).unwrap_or(path))
+            .collect();
+        let text = format!(
+            "the server's settings name {missing:?}, which neither the backup nor this host has; put that in place before you start it"
+        );
+        (!missing.is_empty()).then(|| Warning::new(WarningCode::PathMissing, text))
+    }
+
+    /// One that may not be looked at is taken to be there.
+    fn exists(&self, path: &Path) -> bool {
+        let Inheritance { source, links, .. } = self.inheritance;
+        match source.inside(path) {
+            Some(place) => {
+                place == "" || source.own(path).is_some() || links.follow(place).is_some()
+            }
+            None => !matches!(if_exists(self.job.context.disk.metadata(path)), Ok(None)),
+        }
+    }
+
+    /// Gives nothing where the user has set it.
+    fn inherited(&self, name: &str) -> Option<&OsStr> {
+        self.inheritance.present.get(name).filter(|_| self.job.options.setting(name).is_none())
+    }
+
+    fn uses_tls(&self) -> bool {
+        self.inherited("ssl").is_some() && self.inheritance.present.is_on("ssl") == Some(true)
+    }
+
+    fn tls_files(&self) -> Vec<PathBuf> {
+        let usual = ["server.crt", "server.key"].map(|name| Some(OsStr::new(name)));
+        let names = TLS_FILES.iter().zip(usual.into_iter().chain(std::iter::repeat(None)));
+        let used =
+            names.filter(|(name, _)| self.uses_tls() && self.job.options.setting(name).is_none());
+        let paths = used.filter_map(|(name, usual)| self.inherited(name).or(usual));
+        paths.map(|path| self.inheritance.source.path(path)).collect()
+    }
+
+    fn log_directory(&self) -> Option<PathBuf> {
+        let collects = self.inheritance.present.is_on("logging_collector") == Some(true);
+        self.inherited("log_directory")
+            .filter(|_| collects)
+            .map(|it| self.inheritance.source.path(it))
+    }
+
+    fn socket_directories(&self) -> Vec<PathBuf> {
+        let list = self.inherited("unix_socket_directories").unwrap_or_default().to_string_lossy();
+        let parts = list.split(',').map(|part| part.trim().trim_matches('"'));
+        let paths = parts.filter(|part| !part.is_empty() && !part.starts_with('@'));
+        paths.map(|path| self.inheritance.source.path(path)).collect()
+    }
+
+    /// Recovery stops at WAL from a server that had higher limits, or tablespaces of another kind.
+    fn match_wal(&mut self, cluster: &Cluster) -> Result<()> {
+        let (plan, options) = (self.job.course.map(|course| &course.plan), self.job.options);
+        for (at, (name, of_backup)) in cluster.control.limits.into_iter().enumerate() {
+            let needed = of_backup.max(plan.map_or(0, |plan| plan.limits[at]));
+            let given = options.setting(name).and_then(|value| value.parse::<u32>().ok());
+            let is_checked = options
+                .setting("hot_standby")
+                .is_none_or(|it| crate::configuration::is_on(it.as_bytes()));
+            if given.is_some_and(|given| given < needed) && is_checked {
+                return Err(Error::LimitTooLow { name, needed });
+            }
+            let found = [&self.inheritance.values, &self.inheritance.present]
+                .map(|values| values.number(name).unwrap_or(DEFAULT_LIMITS[at]));
+            if found.iter().any(|found| *found < needed) {
+                self.settings.set(name, needed.max(found[1]).to_string());
+            }
+        }
+        let is_in_place = |item: &store::Item| {
+            item.entry.kind == Kind::Directory
+                && tablespace::split_path(&item.entry.path).is_some_and(|(_, rest)| rest == "")
+        };
+        if self.job.backup.items().iter().any(is_in_place)
+            || plan.is_some_and(|plan| plan.tablespaces.contains(&PathBuf::new()))
+        {
+            self.settings.set("allow_in_place_tablespaces", "on");
+        }
+        Ok(())
+    }
+}

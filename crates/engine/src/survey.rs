@@ -1,0 +1,264 @@
+//! Gathering what a repository holds, for the planner.
+//!
+//! Names and commit records tell nearly all. A backup is looked into only if an answer rests on it.
+
+mod archive;
+mod examination;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+
+use blockio::in_parallel;
+use postgres::Timeline;
+use postgres::wal::{FileName, Segment, SegmentSize};
+use store::internal::{GivenUp, Provenance, lost_volumes};
+use store::repository::{Held, Inventory, Repository, StoredWal};
+
+pub use self::archive::{ArchivedWal, Files};
+use crate::history::{
+    BackupFacts, BackupIndex, Facts, HistoryFile, Planner, Position, SegmentFile,
+};
+use crate::{Context, Error, Result};
+
+/// On NFS and S3, each lookup costs a round trip.
+const LOOKUPS_AT_ONCE: usize = 8;
+const USUAL_SEGMENT_BYTES: u32 = 16 << 20;
+
+/// A repository at one moment. A [`BackupIndex`] is also a place in its [`Inventory`].
+pub struct Survey<'a> {
+    pub(crate) repository: &'a Repository,
+    inventory: &'a Inventory,
+    pub(crate) facts: Facts,
+    pub(crate) wal: ArchivedWal<'a>,
+    is_of_cluster: bool,
+    unreadable_histories: Vec<(Timeline, String)>,
+    examined: BTreeSet<BackupIndex>,
+    catalogs_read: BTreeSet<BackupIndex>,
+    checks_wal: bool,
+    context: Context<'a>,
+}
+
+impl<'a> Survey<'a> {
+    /// Lists the archive after the backups, so that none is newer than the WAL that goes with it.
+    pub fn gather(
+        repository: &'a Repository,
+        inventory: &'a Inventory,
+        context: Context<'a>,
+    ) -> Result<Self> {
+        let size = repository.wal_segment_size()?;
+        let files = size.map(|_| repository.archive().list()).transpose()?.unwrap_or_default();
+        let segment_size =
+            size.unwrap_or(SegmentSize::new(USUAL_SEGMENT_BYTES).expect("it is a power of two"));
+        let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |held| {
+            Ok::<_, Infallible>(backup_facts(repository, held, segment_size))
+        });
+        mark_announced(&mut backups, inventory, &files, segment_size);
+        let mut facts = Facts {
+            segment_size,
+            backups,
+            unfinished: inventory
+                .unfinished
+                .iter()
+                .map(|it| (it.id.clone(), it.doubt.clone()))
+                .collect(),
+            histories: BTreeMap::new(),
+            segments: segments(&files, segment_size, FileName::is_segment),
+            partials: segments(&files, segment_size, |name| name.has_pages() && !name.is_segment()),
+            given_up: GivenUp::read(repository)?,
+        };
+        let mut unreadable_histories = Vec::new();
+        for (timeline, copies) in
+            files.iter().filter_map(|(name, it)| Some((name.history_of()?, it)))
+        {
+            let history = read_history(timeline, copies, context).unwrap_or_else(|error| {
+                unreadable_histories.push((timeline, error));
+                HistoryFile::alone(timeline)
+            });
+            facts.histories.insert(timeline, history);
+        }
+        let mut survey = Self {
+            repository,
+            inventory,
+            facts,
+            wal: ArchivedWal::new(repository, files, segment_size, context),
+            is_of_cluster: size.is_some(),
+            unreadable_histories,
+            examined: BTreeSet::new(),
+            catalogs_read: BTreeSet::new(),
+            checks_wal: false,
+            context,
+        };
+        survey.settle(|_| Ok(()), |_, ()| Vec::new())?;
+        Ok(survey)
+    }
+
+    /// For the facts as they are known so far.
+    pub fn planner(&self) -> Planner<'_> {
+        Planner::new(&self.facts, &self.wal)
+    }
+
+    /// Asks the planner, examines the backups that its answer `rests_on`, and asks again until
+    /// that shows nothing new.
+    pub fn settle<T>(
+        &mut self,
+        ask: impl Fn(&Planner<'_>) -> Result<T>,
+        rests_on: impl Fn(&Planner<'_>, &T) -> Vec<BackupIndex>,
+    ) -> Result<T> {
+        loop {
+            let planner = self.planner();
+            let answer = ask(&planner)?;
+            let mut named = rests_on(&planner, &answer);
+            named.extend(planner.decisive_backups());
+            named.retain(|backup| !self.examined.contains(backup));
+            let chains: BTreeSet<_> = named.iter().flat_map(|it| planner.chain(*it)).collect();
+            let mut is_changed = self.check_catalogs(chains);
+            for backup in BTreeSet::from_iter(named) {
+                self.context.stop.check()?;
+                self.examined.insert(backup);
+                is_changed |= self.examine(backup);
+            }
+            if !is_changed {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// From now on, a backup without WAL counts only if the archive's copies of that are whole.
+    pub(crate) fn check_wal_too(&mut self) {
+        self.checks_wal = true;
+        let has_wal = |it: &BackupIndex| {
+            self.facts.backups[it.0].position.as_ref().is_none_or(|at| at.has_wal)
+        };
+        self.examined.retain(has_wal);
+    }
+
+    /// Whether it has WAL and timelines.
+    pub fn is_of_cluster(&self) -> bool {
+        self.is_of_cluster
+    }
+
+    /// An error for each history file that cannot be read. No answer about its timeline holds.
+    pub fn unreadable_histories(&self) -> impl Iterator<Item = Error> {
+        let unreadable = self.unreadable_histories.iter();
+        unreadable.map(|(timeline, why)| Error::UnreadableHistory(*timeline, why.clone()))
+    }
+
+    /// Fails unless every member is there, and every history file can be read.
+    pub fn require_complete(&self) -> Result<()> {
+        self.repository.require_all()?;
+        self.unreadable_histories().next().map_or(Ok(()), Err)
+    }
+
+    /// Every archived file, with its copies.
+    pub fn files(&self) -> &Files {
+        self.wal.files()
+    }
+
+    /// The number of whole segments.
+    pub fn segment_count(&self) -> usize {
+        self.facts.segments.len()
+    }
+}
+
+/// The first copy of a history file that can be read.
+pub fn read_history(
+    timeline: Timeline,
+    copies: &[StoredWal],
+    context: Context<'_>,
+) -> std::result::Result<HistoryFile, String> {
+    let text = archive::read_any(copies, 0, context).map_err(|error| error.to_string())?;
+    let written = copies.iter().map(|copy| copy.facts.finished).min();
+    HistoryFile::parse(timeline, &text, written).map_err(|error| error.to_string())
+}
+
+fn segments(
+    files: &Files,
+    size: SegmentSize,
+    is_wanted: impl Fn(&FileName) -> bool,
+) -> BTreeMap<Segment, SegmentFile> {
+    let described =
+        files.iter().filter(|(name, _)| is_wanted(name)).filter_map(|(name, copies)| {
+            let store::repository::Facts { fingerprint, finished, .. } = copies.first()?.facts;
+            Some((name.segment(size)?, SegmentFile { fingerprint, finished }))
+        });
+    described.collect()
+}
+
+fn backup_facts(repository: &Repository, held: &Held, size: SegmentSize) -> BackupFacts {
+    let (loss, doubt) = match held
+        .problem
+        .clone()
+        .map_or_else(|| lost_volumes(repository, held), |it| Ok(Some(it)))
+    {
+        Ok(loss) => (loss, held.doubt.clone()),
+        Err(trouble) => (None, Some(trouble.to_string())),
+    };
+    BackupFacts {
+        id: held.id().clone(),
+        is_full: held.is_full(),
+        parent: held.parent.map(BackupIndex),
+        loss,
+        doubt,
+        has_damaged_pages: held.cluster().is_some_and(|facts| facts.damaged_pages > 0),
+        client_time: held.finished(),
+        order: Provenance::of(&held.record).and_then(|it| it.order).unwrap_or(held.started()),
+        position: position(held, size),
+    }
+}
+
+fn position(held: &Held, size: SegmentSize) -> Option<Position> {
+    let (facts, recorded) = (held.cluster()?, Provenance::of(&held.record));
+    let timeline = facts.last_range().map_or(facts.timeline, |range| range.timeline);
+    let history = recorded.and_then(|recorded| {
+        HistoryFile::parse(
+            timeline,
+            recorded.history.as_ref()?.as_bytes(),
+            recorded.history_written,
+        )
+        .ok()
+    });
+    let segments = recorded.into_iter().flat_map(|recorded| &recorded.segments);
+    Some(Position {
+        kind: held.record.origin.kind,
+        start: facts.start_lsn,
+        end: facts.end_lsn,
+        timeline,
+        has_wal: facts.wal_included,
+        is_unrecorded: recorded.is_none(),
+        history,
+        segments: segments
+            .filter_map(|it| Some((Segment::parse(it.name.as_ref(), size)?, it.fingerprint)))
+            .collect(),
+        server_time: recorded.and_then(|recorded| recorded.server_time),
+        archives: recorded.and_then(|recorded| recorded.archives),
+        is_announced: false,
+        compared: None,
+        last_commit: None,
+    })
+}
+
+/// A primary archives a `.backup` file that is named after the start of each backup.
+fn mark_announced(
+    backups: &mut [BackupFacts],
+    inventory: &Inventory,
+    files: &Files,
+    size: SegmentSize,
+) {
+    let mut by_name: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (backup, held) in backups.iter_mut().zip(&inventory.backups) {
+        let (Some(position), Some(facts)) = (&mut backup.position, held.cluster()) else {
+            continue;
+        };
+        let segment =
+            Segment { timeline: facts.timeline, number: size.segment_of(facts.start_lsn) };
+        let name =
+            format!("{}.{:08X}.backup", segment.file_name(size), facts.start_lsn.0 % size.bytes());
+        by_name.entry(name).or_default().push(position);
+    }
+    for (name, mut positions) in by_name {
+        if let [position] = &mut positions[..] {
+            position.is_announced = position.is_unrecorded
+                && name.parse().is_ok_and(|name: FileName| files.contains_key(&name));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Looking into archived segments for the planner.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
+use std::ops::ControlFlow;
+
+use blockio::in_parallel;
+use parking_lot::Mutex;
+use postgres::Lsn;
+use postgres::internal::{Event, previous};
+use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize};
+use store::internal::Commit;
+use store::repository::{Repository, RepositoryError, StoredWal};
+
+use crate::history::{LastCommit, Reading, Stretch, WalFile, WalReader};
+use crate::{Context, Result};
+
+/// Of the segments that are decoded at once.
+const IN_MEMORY_BYTES_MAX: u64 = 512 << 20;
+
+/// Archived files, each with its copies.
+pub type Files = BTreeMap<FileName, Vec<StoredWal>>;
+
+/// The archive as it was listed.
+pub struct ArchivedWal<'a> {
+    repository: &'a Repository,
+    files: Files,
+    size: SegmentSize,
+    last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
+    context: Context<'a>,
+}
+
+impl<'a> ArchivedWal<'a> {
+    pub(super) fn new(
+        repository: &'a Repository,
+        files: Files,
+        size: SegmentSize,
+        context: Context<'a>,
+    ) -> Self {
+        Self { repository, files, size, last_commits: Mutex::default(), context }
+    }
+
+    pub(super) fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub fn copies(&self, file: WalFile) -> &[StoredWal] {
+        self.files.get(&file.name(self.size)).map_or(&[], Vec::as_slice)
+    }
+
+    /// Of a file that was listed.
+    pub fn content(&self, file: WalFile) -> Result<Vec<u8>> {
+        self.context.stop.check()?;
+        read_any(self.copies(file), self.size.bytes() as usize, self.context)
+    }
+
+    fn at_once(&self) -> usize {
+        self.context.jobs.min((IN_MEMORY_BYTES_MAX / self.size.bytes()) as usize).max(1)
+    }
+}
+
+/// What `wal-get` would deliver, of a file that has `copies`.
+pub(super) fn read_any(
+    copies: &[StoredWal],
+    usual_bytes: usize,
+    context: Context<'_>,
+) -> Result<Vec<u8>> {
+    let first = copies.first().expect("a file is listed only with a copy");
+    if let Some(other) = copies.iter().find(|it| it.facts.fingerprint != first.facts.fingerprint) {
+        let (name, stored) = (first.name.clone(), other.path.clone());
+        return Err(RepositoryError::Conflict { name, stored }.into());
+    }
+    let read = |copy: &StoredWal| copy.read(context.disk, context.keys, usual_bytes);
+    let other = |error| copies[1..].iter().find_map(|copy| read(copy).ok()).ok_or(error);
+    Ok(read(first).or_else(other)?)
+}
+
+impl WalReader for ArchivedWal<'_> {
+    fn last_commit(&self, file: WalFile) -> LastCommit {
+        *self.last_commits.lock().entry(file).or_insert_with(|| {
+            let mut copies = self.copies(file).iter();
+            let found = copies.find_map(|copy| Commit::last_archived(self.repository, copy).ok());
+            found
+                .map_or(LastCommit::Unknown, |found| found.map_or(LastCommit::None, LastCommit::Is))
+        })
+    }
+
+    fn read(
+        &self,
+        stretch: &Stretch,
+        visit: &mut dyn FnMut(Lsn, Event) -> ControlFlow<()>,
+    ) -> Result<Reading> {
+        let mut pages = Decoded::new(self, &stretch.files);
+        let (mut reader, limit) = (Reader::new(stretch.start, self.size), stretch.end);
+        let (mut last, mut end) = (None, stretch.start);
+        while limit.is_none_or(|limit| end < limit)
+            && let Some(record) = reader.next(&mut pages)
+        {
+            let lsn = record.lsn;
+            if last.replace(lsn).is_some_and(|last| last != previous(&record)) {
+                return Ok(Reading { end, broken_at: Some(self.size.segment_of(lsn)) });
+            }
+            if limit.is_some_and(|limit| lsn >= limit)
+                || lsn >= stretch.start && visit(lsn, Event::of(&record)).is_break()
+            {
+                return Ok(Reading { end, broken_at: None });
+            }
+            end = end.max(reader.position());
+        }
+        let is_early = |number: &SegmentNumber| {
+            stretch.files.last().is_some_and(|last| *number < last.segment.number)
+                && limit.is_none_or(|limit| end < limit)
+        };
+        let current = pages.current.map(|(number, content)| content.map(|_| number));
+        Ok(Reading { end, broken_at: current.transpose()?.filter(is_early) })
+    }
+
+    fn require_readable(&self, files: &[WalFile]) -> Result<()> {
+        in_parallel(files, self.at_once(), |file| self.content(*file).map(drop)).map(drop)
+    }
+}
+
+/// Consecutive files, decoded in ever larger batches. A file's error counts only once it is reached.
+struct Decoded<'a> {
+    archive: &'a ArchivedWal<'a>,
+    waiting: &'a [WalFile],
+    batch: usize,
+    ready: VecDeque<(SegmentNumber, Result<Vec<u8>>)>,
+    current: Option<(SegmentNumber, Result<Vec<u8>>)>,
+}
+
+impl<'a> Decoded<'a> {
+    fn new(archive: &'a ArchivedWal<'a>, waiting: &'a [WalFile]) -> Self {
+        Self { archive, waiting, batch: 1, ready: VecDeque::new(), current: None }
+    }
+
+    fn advance(&mut self) -> Option<()> {
+        if self.ready.is_empty() {
+            let files = self.waiting.split_off(..self.batch.min(self.waiting.len()))?;
+            let Ok(decoded) = in_parallel(files, files.len(), |file| {
+                Ok::<_, Infallible>((file.segment.number, self.archive.content(*file)))
+            });
+            self.ready = decoded.into();
+            self.batch = self.archive.at_once().min(self.batch * 2);
+        }
+        self.current = Some(self.ready.pop_front()?);
+        Some(())
+    }
+}
+
+impl Pages for Decoded<'_> {
+    fn page(&mut self, lsn: Lsn) -> Option<&Page> {
+        let (size, number) = (self.archive.size, self.archive.size.segment_of(lsn));
+        while self.current.as_ref().is_none_or(|(current, _)| *current < number) {
+            self.advance()?;
+        }
+        let (_, content) = self.current.as_ref().filter(|(current, _)| *current == number)?;
+        content.as_ref().ok()?.get((lsn.0 % size.bytes()) as usize..)?.first_chunk()
+    }
+}

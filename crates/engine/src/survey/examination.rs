@@ -1,0 +1,129 @@
+//! Looking into one backup: whether it is whole, and whether its WAL is the archive's.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::path::Path;
+
+use blockio::{Crc, in_parallel};
+use postgres::Timeline;
+use postgres::wal::{FileName, Segment};
+use store::internal::{Commit, crc, has_whole_catalog};
+use store::repository::Held;
+use store::{Access, Area, Backup, Item, Opener};
+
+use super::{LOOKUPS_AT_ONCE, Survey};
+use crate::history::{Agreement, BackupIndex, HistoryFile, Position, WalFile};
+
+const HISTORY_BYTES_MAX: usize = 1 << 20;
+
+impl Survey<'_> {
+    /// Says whether any has turned out lost, or unreadable.
+    pub(super) fn check_catalogs(&mut self, mut backups: BTreeSet<BackupIndex>) -> bool {
+        backups.retain(|backup| {
+            self.facts.backups[backup.0].loss.is_none() && self.catalogs_read.insert(*backup)
+        });
+        let backups = Vec::from_iter(backups);
+        let Ok(results) = in_parallel(&backups, LOOKUPS_AT_ONCE, |backup| {
+            Ok::<_, Infallible>(has_whole_catalog(
+                self.repository,
+                &self.inventory.backups[backup.0],
+            ))
+        });
+        let is_changed = results.iter().any(|result| !matches!(result, Ok(true)));
+        for (backup, result) in backups.iter().zip(results) {
+            let facts = &mut self.facts.backups[backup.0];
+            match result {
+                Ok(true) => {}
+                Ok(false) => facts.loss = Some("its catalog is damaged".into()),
+                Err(trouble) => facts.doubt = Some(trouble.to_string()),
+            }
+        }
+        is_changed
+    }
+
+    /// Says whether that has added to the facts. What cannot be read stays unknown.
+    pub(super) fn examine(&mut self, index: BackupIndex) -> bool {
+        let (held, facts) = (&self.inventory.backups[index.0], &self.facts.backups[index.0]);
+        let Some(mut position) = facts.position.clone().filter(|_| facts.loss.is_none()) else {
+            return false;
+        };
+        if !position.has_wal {
+            return self.checks_wal && self.check_archived_wal(index, held);
+        }
+        let lacks_history = position.history.is_none() && position.timeline != Timeline(1);
+        let is_unproven = self.facts.agreement(&position) == Agreement::Unknown;
+        let Some(backup) = (lacks_history || is_unproven).then(|| self.open(held)).flatten() else {
+            return false;
+        };
+        if is_unproven {
+            self.compare_last_segment(&backup, &mut position);
+        }
+        if lacks_history {
+            self.find_history(&backup, &mut position);
+        }
+        self.facts.backups[index.0].position = Some(position);
+        true
+    }
+
+    /// Without its key, a backup still tells the checksums of its files.
+    fn open(&self, held: &Held) -> Option<Backup> {
+        let (disk, stop, search) =
+            (self.context.disk, self.context.stop, self.repository.backup_folders());
+        let opener =
+            Opener::new(disk, stop, &search, Access::Read { temp_dir: std::env::temp_dir() });
+        opener.with_keys(self.context.keys).open_as_parent(held.path()).ok()
+    }
+
+    fn find_history(&self, backup: &Backup, position: &mut Position) {
+        let timeline = position.timeline;
+        let Some(item) = in_wal(backup, &FileName::of_history(timeline)) else { return };
+        if let Ok(text) = backup.read_small(item, HISTORY_BYTES_MAX) {
+            position.history = HistoryFile::parse(timeline, &text, None).ok();
+        } else if let Some((crc, archived)) = crc(item).zip(self.facts.histories.get(&timeline))
+            && archived.is_known()
+            && crc != Crc::of(archived.text.as_bytes())
+        {
+            position.compared = Some(Agreement::Differs);
+        }
+    }
+
+    fn compare_last_segment(&self, backup: &Backup, position: &mut Position) {
+        let size = self.facts.segment_size;
+        let (file, bytes) = (WalFile::whole(position.last_segment(size)), size.bytes() as usize);
+        let Some(item) = in_wal(backup, &file.name(size)) else { return };
+        let Ok(archived) = self.wal.content(file) else { return };
+        let valid = (position.end.0 - size.start_of(file.segment.number).0) as usize;
+        let Ok(mut own) = backup.read_small(item, bytes) else {
+            let is_same = crc(item) == Some(Crc::of(&archived));
+            position.compared = is_same.then_some(Agreement::Agrees);
+            return;
+        };
+        let is_same = own.get(..valid) == archived.get(..valid);
+        position.compared = Some(if is_same { Agreement::Agrees } else { Agreement::Differs });
+        own.iter_mut().skip(valid).for_each(|byte| *byte = 0);
+        position.last_commit = Commit::last_in(&own).map(|commit| commit.time);
+    }
+
+    /// A backup without WAL is no better than the archive's copies of that.
+    fn check_archived_wal(&mut self, index: BackupIndex, held: &Held) -> bool {
+        let needed =
+            held.cluster().into_iter().flat_map(|it| it.needed_segments(self.facts.segment_size));
+        let needed: Vec<Segment> = needed.collect();
+        let checked = in_parallel(&needed, self.context.jobs, |segment| {
+            let copies = self.wal.copies(WalFile::whole(*segment)).iter();
+            let results = copies.map(|copy| copy.read_stored(self.context.disk).map(drop));
+            results.reduce(Result::or).unwrap_or(Ok(()))
+        });
+        let facts = &mut self.facts.backups[index.0];
+        match checked {
+            Ok(_) => return false,
+            Err(damage @ store::Error::Damaged { .. }) => facts.loss = Some(damage.to_string()),
+            Err(trouble) => facts.doubt = Some(trouble.to_string()),
+        }
+        true
+    }
+}
+
+fn in_wal<'b>(backup: &'b Backup, name: &FileName) -> Option<&'b Item> {
+    backup.find(Area::Data, &Path::new("pg_wal").join(name.as_str()))
+}

@@ -1,0 +1,118 @@
+//! What a user should know of a command that did its work.
+
+use strum::{Display, EnumString, VariantArray};
+
+/// Something that a user should know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning {
+    /// Its kind.
+    pub code: WarningCode,
+    /// What happened, and what to do.
+    pub text: String,
+    /// Whether a person has to act.
+    pub needs_a_person: bool,
+}
+
+impl Warning {
+    /// One that needs a person.
+    pub fn new(code: WarningCode, text: impl Into<String>) -> Self {
+        Self { code, text: text.into(), needs_a_person: true }
+    }
+
+    /// One that does not.
+    pub fn harmless(code: WarningCode, text: impl Into<String>) -> Self {
+        Self { code, text: text.into(), needs_a_person: false }
+    }
+}
+
+/// A kind of warning. Scripts have these names in them, so none may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum WarningCode {
+    /// Recovery follows a timeline that was abandoned later.
+    AbandonedTimeline,
+    /// The cluster went on after the end of the archive.
+    ArchiveBehind,
+    /// A standby has to get some WAL from its primary.
+    ArchiveGap,
+    /// A backup has lost a part, or has a damaged one.
+    BackupDefect,
+    /// `latest` is not the newest backup, which cannot be restored.
+    BackupPassedOver,
+    /// A part of the server's configuration is not in the backup.
+    ConfigurationMissing,
+    /// A connection setting is unsafe, or has no effect.
+    Connection,
+    /// Pages of the source have a wrong checksum.
+    DamagedPages,
+    /// pg_combinebackup would write something else.
+    DiffersFromStock,
+    /// Recovery ends before a `DROP DATABASE` that was under way at the target.
+    EndsBeforeDrop,
+    /// `wal-get` could not fetch ahead.
+    FetchAhead,
+    /// The backup has fewer copies than were asked for.
+    FewerCopies,
+    /// A file of the source is not in the backup.
+    FileLeftOut,
+    /// The archive has another history under this timeline's number.
+    ForeignTimeline,
+    /// A symbolic link of the source is not made again.
+    LinkNotMade,
+    /// The output shares files with its inputs.
+    LinkedOutput,
+    /// A member of the repository is absent.
+    MemberAbsent,
+    /// A destination has no room.
+    MemberFull,
+    /// The repository has no backup yet.
+    NoBackup,
+    /// A backup or the repository has no WAL.
+    NoWal,
+    /// The server does not archive its WAL.
+    NotArchiving,
+    /// The result, or some warnings, could not be printed.
+    NotPrinted,
+    /// Some bytes could not be checked.
+    NotVerified,
+    /// The backup builds on one that cannot be restored.
+    ParentDamaged,
+    /// The archive keeps the `.partial` segment that it had.
+    PartialKept,
+    /// A setting names a path that this host lacks.
+    PathMissing,
+    /// Root owns the result.
+    RootOwner,
+    /// The server sent a warning.
+    ServerWarning,
+    /// More than one timeline is in use.
+    SeveralLiveTimelines,
+    /// Two copies lie on one device.
+    SharedDevice,
+    /// A file changed while it was read.
+    SourceChanged,
+    /// Recovery creates a tablespace in the source's place for it.
+    TablespaceCreated,
+    /// `--delta` leaves a tablespace that is no part of the restore.
+    TablespaceLeft,
+    /// There was a warning when the backup was taken.
+    TakenWithWarning,
+    /// The archive does not reach the target yet.
+    TargetNotArchived,
+    /// Standbys have to name the live timeline.
+    TimelinePinned,
+    /// Something is not encrypted, although the rest is.
+    Unencrypted,
+    /// Recovery empties the unlogged tables of a stopped cluster.
+    UnloggedEmptied,
+    /// `-T` names no tablespace.
+    UnusedMapping,
+    /// One member's copy of an archived file cannot be used.
+    WalCopyDamaged,
+}
+
+impl WarningCode {
+    /// By name.
+    pub const ALL: &[Self] = Self::VARIANTS;
+}

@@ -1,0 +1,166 @@
+//! What a WAL record means to a recovery: where it can stop, and what it needs to get there.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+
+use super::{MAGICS, RECORD_HEADER_BYTES, Record};
+use crate::decode::{u32_at, u64_at};
+use crate::{Lsn, Oid};
+
+const XLOG: u8 = 0;
+const TRANSACTION: u8 = 1;
+const TABLESPACE: u8 = 5;
+const HEAP: u8 = 10;
+const GLOBAL_TABLESPACE: Oid = Oid(1664);
+/// From 1970 to 2000, where PostgreSQL's time begins.
+const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
+
+/// A transaction's number as the WAL has it, without its epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Xid(pub u32);
+
+/// The meaning of one record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A transaction commits, be it a prepared one.
+    Commit(Xid, Timestamp),
+    /// A transaction is rolled back.
+    Abort(Xid, Timestamp),
+    /// `PREPARE TRANSACTION`.
+    Prepare(Timestamp),
+    /// `pg_create_restore_point()`, with its name.
+    RestorePoint(Vec<u8>),
+    /// The server started with other values of `ControlFile::limits`, in that order.
+    Limits([u32; 5]),
+    /// The server started with `wal_level = minimal`, which no recovery can pass.
+    MinimalWal,
+    /// A shutdown, or the end of a recovery. No transaction that was running goes on.
+    Restart,
+    /// `CREATE TABLESPACE`. The location is empty for one inside `pg_tblspc`.
+    Tablespace(PathBuf),
+    /// A row of this shared catalog is overwritten, which no rollback undoes.
+    SharedOverwrite(Oid),
+    /// A transaction deletes a row of this shared catalog.
+    SharedDelete(Oid, Xid),
+    /// Anything else.
+    Other,
+}
+
+/// Where the record before `record` starts.
+pub fn previous(record: &Record<'_>) -> Lsn {
+    Lsn(u64_at(record.bytes, 8))
+}
+
+impl Event {
+    /// A record that is too short for its kind is [`Event::Other`].
+    pub fn of(record: &Record<'_>) -> Self {
+        let (xid, info) = (Xid(u32_at(record.bytes, 4)), record.bytes[16]);
+        let event = match record.bytes[17] {
+            XLOG => of_server(record, info & 0xF0),
+            TRANSACTION => of_transaction(record, xid, info),
+            TABLESPACE if info & 0xF0 == 0 => main_data(record)
+                .and_then(|data| data.get(4..))
+                .map(|path| Self::Tablespace(OsStr::from_bytes(until_nul(path)).into())),
+            HEAP if info & 0x70 == 0x70 => shared_catalog(record).map(Self::SharedOverwrite),
+            HEAP if info & 0x70 == 0x10 => {
+                shared_catalog(record).map(|catalog| Self::SharedDelete(catalog, xid))
+            }
+            _ => None,
+        };
+        event.unwrap_or(Self::Other)
+    }
+}
+
+fn of_server(record: &Record<'_>, kind: u8) -> Option<Event> {
+    match kind {
+        0x00 | 0x90 => Some(Event::Restart),
+        0x60 => {
+            let data = main_data(record)?.get(..24)?;
+            Some(match u32_at(data, 20) {
+                0 => Event::MinimalWal,
+                _ => Event::Limits(std::array::from_fn(|index| u32_at(data, 4 * index))),
+            })
+        }
+        0x70 => Some(Event::RestorePoint(until_nul(main_data(record)?.get(8..)?).into())),
+        _ => None,
+    }
+}
+
+fn of_transaction(record: &Record<'_>, xid: Xid, info: u8) -> Option<Event> {
+    let data = main_data(record)?;
+    match info & 0x70 {
+        0x00 => Some(Event::Commit(xid, time(data)?)),
+        0x10 => Some(Event::Prepare(time(data.get(16..)?)?)),
+        0x20 => Some(Event::Abort(xid, time(data)?)),
+        0x30 => Some(Event::Commit(prepared_xid(data, record.magic)?, time(data)?)),
+        0x40 => Some(Event::Abort(prepared_xid(data, record.magic)?, time(data)?)),
+        _ => None,
+    }
+}
+
+/// It follows the time, a word of flags, and the parts that those announce.
+fn prepared_xid(data: &[u8], magic: u16) -> Option<Xid> {
+    let word = |at: usize| Some(u32::from_le_bytes(*data.get(at..)?.first_chunk()?));
+    let flags = word(8)?;
+    let statistics_bytes = if magic >= MAGICS[3] { 16 } else { 12 };
+    let mut at = if flags & 1 == 0 { 12 } else { 20 };
+    // Subtransactions, dropped relations, dropped statistics and invalidations.
+    for (bit, item_bytes) in [(1, 4), (2, 12), (8, statistics_bytes), (3, 16)] {
+        if flags & 1 << bit != 0 {
+            at += 4 + word(at)? as usize * item_bytes;
+        }
+    }
+    word(at).map(Xid)
+}
+
+fn time(data: &[u8]) -> Option<Timestamp> {
+    let since_2000 = i64::from_le_bytes(*data.first_chunk()?);
+    Timestamp::from_microsecond(since_2000.checked_add(EPOCH_MICROSECONDS)?).ok()
+}
+
+/// Of a record without blocks. Tagged fields come first, of which the last announces the data.
+fn main_data<'a>(record: &Record<'a>) -> Option<&'a [u8]> {
+    let mut rest = &record.bytes[RECORD_HEADER_BYTES as usize..];
+    loop {
+        match rest.first()? {
+            255 => return rest.get(2..),
+            254 => return rest.get(5..),
+            253 => rest = rest.get(3..)?,
+            252 => rest = rest.get(5..)?,
+            _ => return None,
+        }
+    }
+}
+
+fn shared_catalog(record: &Record<'_>) -> Option<Oid> {
+    let mut first = None;
+    record.blocks(|block| _ = first.get_or_insert(block.relation)).ok()?;
+    first.filter(|relation| relation.tablespace == GLOBAL_TABLESPACE).map(|shared| shared.number)
+}
+
+fn until_nul(text: &[u8]) -> &[u8] {
+    text.split(|byte| *byte == 0).next().unwrap_or(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn no_record_panics_and_a_transaction_needs_its_time(
+            manager in prop::sample::select(vec![XLOG, TRANSACTION, TABLESPACE, HEAP]),
+            info: u8,
+            data in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
+        ) {
+            let bytes = [&[0; 16][..], &[info, manager], &[0; 6], &[255, 0], &data].concat();
+            let event = Event::of(&Record { lsn: Lsn(0), bytes: &bytes, magic: MAGICS[3] });
+            prop_assert!(data.len() >= 8 || !matches!(event, Event::Commit(..) | Event::Abort(..)));
+        }
+    }
+}

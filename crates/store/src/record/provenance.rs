@@ -1,0 +1,89 @@
+//! What `take` learns of its server, so that nobody has to trust a timeline's number or a client's clock.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Place, Record, at_most};
+use crate::repository::Fingerprint;
+
+/// A part of the commit record. It is never encrypted. Release 1 neither writes nor reads it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Provenance {
+    /// The history file of the timeline that the backup ends on; empty for timeline 1.
+    pub history: Option<String>,
+    /// When the server wrote that file.
+    pub history_written: Option<Timestamp>,
+    /// The first and the last whole segment of its WAL.
+    #[serde(deserialize_with = "at_most::<2, _, _>")]
+    pub segments: Vec<WholeSegment>,
+    /// By the server's clock. No commit in the backup is later.
+    pub server_time: Option<Timestamp>,
+    /// Whether a primary was archiving its WAL.
+    pub archives: Option<bool>,
+    /// Rises with each backup of a repository, even if the clock does not.
+    pub order: Option<Timestamp>,
+    /// The symbolic links of the data directory, other than those to tablespaces.
+    #[serde(deserialize_with = "at_most::<{ Provenance::LINKS_MAX }, _, _>")]
+    pub links: Vec<Link>,
+    /// The server's `config_file`.
+    pub config_file: Option<Place>,
+    /// Its `hba_file`.
+    pub hba_file: Option<Place>,
+    /// Its `ident_file`.
+    pub ident_file: Option<Place>,
+}
+
+/// A segment that the server had finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WholeSegment {
+    /// Its name in `pg_wal`.
+    pub name: String,
+    /// As in the name of an archived file.
+    #[serde(with = "digits")]
+    pub fingerprint: Fingerprint,
+}
+
+/// A symbolic link in a data directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    /// Relative to the data directory.
+    #[serde(with = "crate::path")]
+    pub path: PathBuf,
+    /// Absolute.
+    #[serde(with = "crate::path")]
+    pub target: PathBuf,
+}
+
+impl Provenance {
+    /// The most links that it holds.
+    pub const LINKS_MAX: usize = 1000;
+
+    /// Absent if release 1 took the backup.
+    pub fn of(record: &Record) -> Option<&Self> {
+        record.provenance.as_deref()
+    }
+
+    /// Takes the whole segments in their order.
+    pub fn add_segment(&mut self, name: String, fingerprint: Fingerprint) {
+        self.segments.truncate(1);
+        self.segments.push(WholeSegment { name, fingerprint });
+    }
+}
+
+mod digits {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Fingerprint;
+
+    pub fn serialize<S: Serializer>(value: &Fingerprint, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(value)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Fingerprint, D::Error> {
+        Fingerprint::parse(&String::deserialize(input)?)
+            .ok_or_else(|| serde::de::Error::custom("a fingerprint is not 32 hex digits"))
+    }
+}

@@ -1,0 +1,66 @@
+//! What `expire --timeline` has given up: empty files in each member's `given-up`, named for it.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use postgres::{Lsn, Timeline};
+
+use super::Repository;
+use crate::{BackupId, Result};
+
+const FOLDER: &str = "given-up";
+
+/// Something that no longer shows that a server is in use.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum GivenUp {
+    /// The archive's timeline, as far as it went. If it grows beyond that, it is in use after all.
+    Timeline(Timeline, Lsn),
+    /// A backup of such a branch. It stays for as long as another builds on it.
+    Backup(BackupId),
+}
+
+impl GivenUp {
+    /// All that any member has.
+    pub fn read(repository: &Repository) -> Result<BTreeSet<Self>> {
+        let mut all = BTreeSet::new();
+        for member in repository.present() {
+            let names = repository.names(&member.join(FOLDER))?;
+            all.extend(names.iter().filter_map(|name| Self::parse(name.to_str()?)));
+        }
+        Ok(all)
+    }
+
+    /// After `Ok`, it is durable on every member that is present.
+    pub fn write(&self, repository: &Repository) -> Result<()> {
+        let Repository { disk, permissions, .. } = repository;
+        repository.present().try_for_each(|member| {
+            disk.ensure_directory(&member.join(FOLDER), permissions.directory())?;
+            disk.sync_directory(member)?;
+            repository.publish(&member.join(FOLDER).join(self.to_string()), b"\n")
+        })
+    }
+
+    /// Gives every member of `to` all that `from` has.
+    pub fn copy(from: &Repository, to: &Repository) -> Result<()> {
+        Self::read(from)?.iter().try_for_each(|given_up| given_up.write(to))
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let Some((timeline, end)) = name.split_once(".timeline.") else {
+            return BackupId::generated(name).map(Self::Backup);
+        };
+        let timeline = Timeline(u32::from_str_radix(timeline, 16).ok()?);
+        Some(Self::Timeline(timeline, Lsn(u64::from_str_radix(end, 16).ok()?)))
+    }
+}
+
+impl fmt::Display for GivenUp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Timeline(timeline, end) => {
+                write!(f, "{:08X}.timeline.{:016X}", timeline.0, end.0)
+            }
+            Self::Backup(id) => id.fmt(f),
+        }
+    }
+}
