@@ -8,6 +8,7 @@ mod repository;
 mod take;
 #[cfg(test)]
 mod tests;
+mod time;
 mod values;
 mod writing;
 
@@ -18,11 +19,10 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
+use engine::internal::WarningCode;
 
 pub use self::combine::{Combine, CopyMethod};
-pub use self::recovery::{
-    ArchiveMode, Drill, Prefetch, Recovery, Restore, Target, TargetAction, TargetTimeline,
-};
+pub use self::recovery::{Drill, Prefetch, Recovery, Restore};
 pub use self::refusal::{Refusal, Usage};
 pub use self::repository::{Check, Copy, Expire, Init, List, Repo, WalGet, WalPush};
 pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
@@ -106,7 +106,7 @@ pub enum Command {
     Man(Man),
 }
 
-#[derive(Args, Clone, Copy, Default)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Reporting")]
 pub struct Reporting {
     /// Print the result as one JSON object, on failure too
@@ -121,6 +121,16 @@ pub struct Reporting {
     /// Report progress even without a terminal, a line at a time
     #[arg(short = 'P', long, global = true, display_order = 903)]
     pub progress: bool,
+    /// Exit with 0 in place of 3 after warnings with these codes, or with all
+    #[arg(long, global = true, display_order = 904, value_name = "CODE,…", value_delimiter = ',')]
+    #[arg(value_parser = values::warning_codes)]
+    accept_warnings: Vec<&'static [WarningCode]>,
+}
+
+impl Reporting {
+    pub fn accepts(&self, code: WarningCode) -> bool {
+        self.accept_warnings.iter().any(|codes| codes.contains(&code))
+    }
 }
 
 #[derive(Args)]

@@ -25,6 +25,12 @@ impl Context {
         Ok(Self { disk: disk.stopping_at(&stop), stop, console, keys: Keys::default(), runtime })
     }
 
+    /// With as many threads as there are cores.
+    pub fn for_engine(&self) -> engine::internal::Context<'_> {
+        let (disk, stop, keys) = (&self.disk, &self.stop, &self.keys);
+        engine::internal::Context { disk, stop, keys, jobs: crate::args::cores() }
+    }
+
     /// `search` names more places to look for the parts of a backup.
     pub fn opener(&self, search: &[PathBuf], access: Access) -> Opener {
         Opener::new(&self.disk, &self.stop, search, access).with_keys(&self.keys)

@@ -90,7 +90,7 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
         Ok(arguments) => arguments,
         Err(refusal) => return refusal.show(words, screens, out, &mut log),
     };
-    let console = Console::new(log, arguments.reporting, screens);
+    let console = Console::new(log, arguments.reporting.clone(), screens);
     let disk = if arguments.command.spares_cache() { disk.sparing_cache() } else { disk };
     let mut context = match Context::new(disk, console) {
         Ok(context) => context,

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use compress::{Codec, Spec};
+use engine::internal::WarningCode;
 use postgres::tablespace::Tablespace;
+use store::internal::cluster_outputs;
 use store::sink::{self, Overwriting, Sink, Written};
 use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
@@ -159,13 +161,16 @@ impl<'a> Output<'a> {
         // One that maps a place to itself may be meant for a tablespace that the WAL creates.
         for mapping in self.writing.mappings.iter().filter(|mapping| mapping.old != mapping.new) {
             if tree.tablespaces.iter().all(|space| space.location != mapping.old) {
-                context
-                    .console
-                    .warn(format!("-T names {:?}, but no tablespace is there", mapping.old));
+                context.console.warn(
+                    WarningCode::UnusedMapping,
+                    format!("-T names {:?}, but no tablespace is there", mapping.old),
+                );
             }
         }
-        let check = if tree.delta.is_some() { Outputs::check_apart } else { Outputs::check };
-        Ok(check(&context.disk, &paths, tree.inputs)?)
+        Ok(match tree.manifest {
+            true => Outputs::check(&context.disk, &paths, tree.inputs),
+            false => cluster_outputs(&context.disk, &paths, tree.inputs, tree.delta.is_some()),
+        }?)
     }
 
     pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
@@ -217,10 +222,13 @@ fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {
     for path in paths {
         let device = context.disk.device(path)?;
         if let Some(first) = devices.iter().position(|known| *known == device) {
-            context.console.warn(format!(
-                "{:?} and {path:?} are on one device, so they would be lost together",
-                paths[first]
-            ));
+            context.console.warn(
+                WarningCode::SharedDevice,
+                format!(
+                    "{:?} and {path:?} are on one device, so they would be lost together",
+                    paths[first]
+                ),
+            );
         }
         devices.push(device);
     }
@@ -229,15 +237,19 @@ fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {
 
 fn report_left_out(paths: &[PathBuf], context: &Context) {
     for path in paths {
-        context.console.alarm(format!("{path:?} has no room, and is no part of this backup"));
+        context.console.alarm(
+            WarningCode::MemberFull,
+            format!("{path:?} has no room, and is no part of this backup"),
+        );
     }
 }
 
 pub fn warn_of_full_destinations(written: &Written, context: &Context) {
     report_left_out(&written.left_out, context);
     for Destination { path, .. } in written.destinations.iter().filter(|place| place.filled_up) {
-        context
-            .console
-            .warn(format!("{path:?} filled up, and the other destinations took the rest"));
+        context.console.warn(
+            WarningCode::MemberFull,
+            format!("{path:?} filled up, and the other destinations took the rest"),
+        );
     }
 }

@@ -4,9 +4,9 @@
 //! `tree` plans every entry, `method` tries the way of copying, and `content` feeds the pipeline.
 
 mod content;
-mod edits;
+mod discard;
 mod method;
-pub mod tablespaces;
+mod tablespaces;
 mod tree;
 
 use std::collections::BTreeSet;
@@ -14,12 +14,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use engine::internal::{Clearance, Edits, Prepared};
 use serde_json::json;
-use store::sink::{Contents, Overwriting, Written};
+use store::internal::Provenance;
+use store::sink::{Contents, Written};
 use store::{Access, Backup, BackupId, Chain, Format, Origin, Place};
 
 use self::content::Copying;
-pub use self::edits::{Edited, Edits};
+use self::discard::Discard;
 use self::method::Method;
 use self::tree::Planned;
 use crate::args::{CopyMethod, Usage, Writing};
@@ -81,20 +83,34 @@ pub fn open(inputs: &Inputs, request: &Request, context: &Context) -> Result<Cha
     })
 }
 
+/// Like [`write`], with all that a restore does before and after.
+pub fn restore(
+    chain: &Chain,
+    inputs: &Inputs,
+    request: &Request,
+    prepared: &mut Prepared,
+    context: &Context,
+    began: Instant,
+) -> Result<Report> {
+    let (edits, is_real) = (std::mem::take(&mut prepared.edits), !request.dry_run);
+    is_real.then(|| prepared.begin(context.for_engine())).transpose()?;
+    let report = write(chain, inputs, request, edits, context, began)?;
+    is_real.then(|| prepared.finish(context.for_engine())).transpose()?;
+    Ok(report)
+}
+
 /// Writes the chain's tree, changed by `edits`. The report lacks its headline.
 pub fn write(
     chain: &Chain,
     inputs: &Inputs,
     request: &Request,
-    edits: Edits,
+    mut edits: Edits,
     context: &Context,
     began: Instant,
 ) -> Result<Report> {
     let (output, newest) = (&Output::new(&request.writing, Format::Plain), chain.newest());
-    let delta = edits.is_delta.then(|| Overwriting {
-        cluster: newest.cluster().map(|cluster| cluster.control.system_identifier),
-        cleared: edits.cleared.clone(),
-    });
+    let clearance = edits.clearance.take();
+    let delta = clearance.as_ref().map(Clearance::overwriting);
     let (brings_wal, origin) = (edits.brings_wal, origin(chain, output)?);
     if output.format == Format::Plain {
         tablespaces::require_places(newest, &origin, output, &edits.cleared, context)?;
@@ -104,7 +120,7 @@ pub fn write(
         chain.members().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
     let tree = Tree {
         id: BackupId::generate(),
-        delta: delta.as_ref(),
+        delta,
         source: origin.kind,
         permissions: origin.permissions,
         tablespaces: &newest.tablespaces(),
@@ -123,7 +139,14 @@ pub fn write(
         return Ok(report(chain, &origin, &planned, None, request, began));
     }
 
-    let sink = output.create(&tree, context)?;
+    if delta.is_some() {
+        output.check(&tree, context)?;
+        check_all(chain, &planned, request, context)?;
+    }
+    let mut sink = output.create(&tree, context)?;
+    if let Some(provenance) = newest.record().and_then(Provenance::of) {
+        sink.record_provenance(provenance.clone());
+    }
     let method = Method::probe(request, &planned, &*sink, &tree, context)?;
     let stores_hashes =
         output.format != Format::Plain && chain.members().iter().any(Backup::has_hashes);
@@ -148,6 +171,23 @@ pub fn write(
         output.circumstances(&tree, &written.destinations, Activity::Combine { shares_blocks });
     bottleneck::describe(timings, began, circumstances, &mut report);
     Ok(report)
+}
+
+/// Reads all that is to be written. A damaged backup must not cost a copy that is whole.
+fn check_all(
+    chain: &Chain,
+    planned: &Planned<'_>,
+    request: &Request,
+    context: &Context,
+) -> Result<()> {
+    let copying = Copying::new(Method::copy(), false, request, context);
+    context.console.track(|progress| {
+        context.console.phase("checking the backup before anything is changed");
+        let (stop, algorithm) = (&context.stop, request.writing.manifest_checksums);
+        let setup = Setup { sink: &Discard, stop, progress, jobs: request.jobs, algorithm };
+        pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))
+    })?;
+    copying.require_whole(chain)
 }
 
 /// That of the newest backup, as a full one.

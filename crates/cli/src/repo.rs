@@ -3,11 +3,12 @@
 pub mod health;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use blockio::Lock;
-use store::repository::{Held, Inventory, Purpose, Repository, Selector};
+use engine::internal::{BackupIndex, Course, Options, Survey, WarningCode};
+use store::repository::{Held, Inventory, Purpose, Repository, RepositoryError, Selector};
 use store::{Access, BackupId, Opener};
 
 use crate::args::{Repo, Search, Usage};
@@ -35,68 +36,103 @@ pub fn open(flags: &Repo, context: &Context) -> Result<Repository> {
 }
 
 impl Locked {
+    /// Waits for `expire` to end.
     pub fn open(flags: &Repo, purpose: Purpose, context: &Context) -> Result<Self> {
-        let (repository, mut has_waited) = (open(flags, context)?, false);
+        Self::open_within(flags, purpose, Duration::ZERO, context)
+    }
+
+    /// `expire` itself waits for the others, for as long as its `patience` lasts.
+    pub fn open_within(
+        flags: &Repo,
+        purpose: Purpose,
+        patience: Duration,
+        context: &Context,
+    ) -> Result<Self> {
+        let (repository, began, mut has_waited) = (open(flags, context)?, Instant::now(), false);
         loop {
-            if let Some(locks) = repository.lock(purpose)? {
-                return Ok(Self { inventory: repository.inventory()?, repository, _locks: locks });
-            }
+            let other = match repository.lock(purpose) {
+                Ok(Some(locks)) => {
+                    return Ok(Self {
+                        inventory: repository.inventory()?,
+                        repository,
+                        _locks: locks,
+                    });
+                }
+                Ok(None) => "`pbackup expire`",
+                Err(store::Error::Repository(RepositoryError::InUse(_)))
+                    if began.elapsed() < patience =>
+                {
+                    "another pbackup"
+                }
+                Err(error) => return Err(error.into()),
+            };
             if !std::mem::replace(&mut has_waited, true) {
-                context.console.notice("waiting for `pbackup expire` to end");
+                context.console.notice(format!("waiting for {other} to end"));
             }
             context.stop.sleep(Duration::from_millis(100))?;
         }
     }
 
-    /// For a command that goes on with the members that are there.
-    pub fn alarm_absences(&self, context: &Context) {
-        self.repository.absences().for_each(|absence| context.console.alarm(absence.to_string()));
+    pub fn survey<'a>(&'a self, context: &'a Context) -> Result<Survey<'a>> {
+        Ok(Survey::gather(&self.repository, &self.inventory, context.for_engine())?)
     }
 
-    pub fn select(&self, name: &Path) -> Result<usize> {
-        Ok(self.inventory.select(selector(name))?)
-    }
-
-    /// For `latest`, which became the backup at `chosen`: the newer ones that it should have been.
-    pub fn alarm_passed_over(
-        &self,
-        chosen: usize,
-        is_wanted: impl Fn(&Held) -> bool,
-        context: &Context,
-    ) {
-        let Inventory { backups, unfinished } = &self.inventory;
-        let broken = backups[chosen + 1..].iter().filter(|held| is_wanted(held));
-        let unknown = unfinished.iter().filter(|other| !other.id.predates(backups[chosen].id()));
-        let newer = broken
-            .map(|held| (held.id(), &held.problem))
-            .chain(unknown.map(|other| (&other.id, &other.doubt)));
-        for (id, why) in newer {
-            why.iter().for_each(|why| {
-                context.console.alarm(format!("the newer {id} is passed over: {why}"))
-            });
-        }
-    }
-
-    /// Like `select`, for a command that is about to use the backup. Where the choice is ours, the
-    /// newest that it `prefers` goes first.
-    pub fn choose(
-        &self,
-        name: &Path,
-        prefers: impl Fn(&Held) -> bool,
-        context: &Context,
-    ) -> Result<usize> {
-        let (selector, newest) = (selector(name), self.select(name)?);
+    /// For a command that is about to use the backup.
+    pub fn choose(&self, name: &Path, context: &Context) -> Result<&Held> {
+        let selector = selector(name);
         if !selector.is_automatic() {
-            return Ok(newest);
+            return Ok(&self.inventory.backups[self.inventory.select(selector)?]);
         }
-        let fits = |held: &Held| selector.admits(held) && prefers(held);
-        let index = self
-            .inventory
-            .restorable()
-            .find(|index| fits(&self.inventory.backups[*index]))
-            .unwrap_or(newest);
-        self.alarm_passed_over(index, |held| selector.admits(held), context);
-        Ok(index)
+        let mut survey = self.survey(context)?;
+        match survey.settle(|planner| planner.select(selector), |_, (backup, _)| vec![*backup]) {
+            Ok((backup, warnings)) => {
+                context.console.tell_all(&warnings);
+                Ok(self.held(backup))
+            }
+            // Only `restore` has a flag for the timeline.
+            Err(engine::internal::Error::SeveralLive { .. }) => {
+                let all = survey.planner().select_all(selector)?;
+                let ids: Vec<_> = all.into_iter().map(|it| self.held(it).id().as_str()).collect();
+                bail!(
+                    "more than one timeline is in use, as `pbackup list` shows, so name the backup: {}",
+                    ids.join(" or ")
+                )
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Gives nothing unless the repository is a cluster's.
+    pub fn course(
+        &self,
+        selector: Selector<'_>,
+        options: &Options,
+        jobs: usize,
+        context: &Context,
+    ) -> Result<Option<Course>> {
+        let engine = engine::internal::Context { jobs, ..context.for_engine() };
+        let mut survey = Survey::gather(&self.repository, &self.inventory, engine)?;
+        let plan = |_: &_| {
+            context.console.phase("reading the WAL that recovery will replay");
+            anyhow::Ok(
+                survey
+                    .is_of_cluster()
+                    .then(|| Course::plan(&mut survey, selector, options))
+                    .transpose()?,
+            )
+        };
+        context.console.track(plan)
+    }
+
+    pub fn held(&self, backup: BackupIndex) -> &Held {
+        &self.inventory.backups[backup.0]
+    }
+}
+
+/// For a command that goes on with the members that are there.
+pub fn alarm_absences(repository: &Repository, context: &Context) {
+    for absence in repository.absences() {
+        context.console.alarm(WarningCode::MemberAbsent, absence.to_string());
     }
 }
 
@@ -143,30 +179,15 @@ impl Inputs {
             return Ok(inputs);
         }
         let locked = Locked::open(flags, Purpose::Read, context)?;
-        locked.alarm_absences(context);
+        alarm_absences(&locked.repository, context);
         let backups = &locked.inventory.backups;
         for path in inputs.paths.iter_mut().filter(|path| !is_path(path)) {
-            *path = backups[locked.choose(path, |_| true, context)?].path().to_owned();
+            *path = locked.choose(path, context)?.path().to_owned();
         }
         if names.is_empty() {
             inputs.paths = backups.iter().rev().map(|held| held.path().to_owned()).collect();
         }
         Ok(inputs.within(locked))
-    }
-
-    /// One backup. `latest` is what it is to a restore: on the newest history, if any backup is.
-    pub fn current(name: &Path, flags: &Repo, search: &Search, context: &Context) -> Result<Self> {
-        if flags.repo.is_empty() || !selector(name).is_automatic() {
-            return Self::find(&[name.to_owned()], flags, search, context);
-        }
-        let locked = Locked::open(flags, Purpose::Read, context)?;
-        locked.alarm_absences(context);
-        let coverage = locked.repository.coverage(&locked.inventory)?;
-        let is_current =
-            |held: &Held| coverage.as_ref().is_some_and(|coverage| coverage.is_current(held));
-        let path =
-            locked.inventory.backups[locked.choose(name, is_current, context)?].path().to_owned();
-        Ok(Self::chosen(path, search, locked))
     }
 
     /// One backup that has been chosen.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use blockio::Stopped;
+use engine::internal::WarningCode;
 use nix::sys::termios::{self, LocalFlags, SetArg};
 use parking_lot::Mutex;
 use postgres::Major;
@@ -27,7 +28,10 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn open(mut settings: Settings, flags: &Connect, context: &'a Context) -> Result<Self> {
-        settings.warnings().iter().for_each(|warning| context.console.warn(warning));
+        settings
+            .warnings()
+            .iter()
+            .for_each(|warning| context.console.warn(WarningCode::Connection, warning));
         if flags.password {
             let password = ask_password(settings.user(), context)?;
             settings.set_password(
@@ -71,7 +75,9 @@ impl<'a> Session<'a> {
         let connection = connection.as_mut().expect("it is open");
         let result = wait(self.context, work(connection));
         for notice in connection.take_notices() {
-            self.context.console.warn(format!("the server says: {notice}"));
+            self.context
+                .console
+                .warn(WarningCode::ServerWarning, format!("the server says: {notice}"));
             let mut warnings = self.warnings.lock();
             warnings.truncate(WARNINGS_MAX - 1);
             warnings.push(notice);

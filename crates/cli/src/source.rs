@@ -16,10 +16,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::{Mode, if_exists};
+use engine::internal::HistoryFile;
 use postgres::control::ControlFile;
 use postgres::manifest::Manifest;
 use postgres::postmaster;
 use postgres::tablespace::Tablespace;
+use store::internal::Provenance;
 use store::{ClusterFacts, Permissions, Place, SourceKind, repository};
 
 pub use self::cluster::Cluster;
@@ -53,6 +55,8 @@ pub struct Outcome {
     pub choice: Option<Choice>,
     /// What a person should know before relying on the backup.
     pub alarms: Vec<String>,
+    /// Where the backup lies in its cluster's history.
+    pub provenance: Provenance,
     /// What the source says that it sent.
     pub sent: Option<Manifest>,
 }
@@ -112,6 +116,17 @@ impl Source {
             }
             None => repository::Source::Directory(Place(self.root.clone())),
         }
+    }
+
+    /// That of the timeline that it is on.
+    pub fn history(&self, context: &Context) -> Option<HistoryFile> {
+        let control = &self.cluster.as_ref()?.control;
+        let timeline = control.timeline.max(control.min_recovery_timeline);
+        let text = cluster::history_file(&self.root, timeline, context).unwrap_or_default().0;
+        HistoryFile::parse(timeline, text.as_bytes(), None)
+            .ok()
+            .filter(HistoryFile::is_known)
+            .or(Some(HistoryFile::alone(timeline)))
     }
 
     pub fn is_cluster(&self) -> bool {

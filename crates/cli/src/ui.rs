@@ -11,6 +11,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use console::Style;
+use engine::internal::{Warning, WarningCode};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -36,7 +37,7 @@ pub enum Status {
 
 #[derive(Default)]
 struct Warnings {
-    texts: Vec<String>,
+    said: Vec<Warning>,
     unsaid: usize,
     needs_a_person: bool,
 }
@@ -98,8 +99,8 @@ impl Console {
         self.log("problem: ", Style::new().red(), text);
     }
 
-    fn warning(&self, text: &str) {
-        self.log("warning: ", Style::new().yellow().bold(), text);
+    fn show(&self, Warning { code, text, .. }: &Warning) {
+        self.log("warning: ", Style::new().yellow().bold(), &format!("{text} [{code}]"));
     }
 
     pub fn notice(&self, text: impl AsRef<str>) {
@@ -108,20 +109,28 @@ impl Console {
         }
     }
 
-    pub fn warn(&self, text: impl Into<String>) {
-        let (text, mut warnings) = (text.into(), self.warnings.lock());
-        if warnings.texts.len() >= WARNINGS_MAX {
+    pub fn tell(&self, warning: Warning) {
+        let mut warnings = self.warnings.lock();
+        warnings.needs_a_person |= warning.needs_a_person && !self.reporting.accepts(warning.code);
+        if warnings.said.len() >= WARNINGS_MAX {
             warnings.unsaid += 1;
-        } else if !warnings.texts.contains(&text) {
-            self.warning(&text);
-            warnings.texts.push(text);
+        } else if warnings.said.iter().all(|other| other.text != warning.text) {
+            self.show(&warning);
+            warnings.said.push(warning);
         }
     }
 
+    pub fn tell_all(&self, warnings: &[Warning]) {
+        warnings.iter().for_each(|warning| self.tell(warning.clone()));
+    }
+
+    pub fn warn(&self, code: WarningCode, text: impl Into<String>) {
+        self.tell(Warning::harmless(code, text));
+    }
+
     /// A warning that needs a person, and so shows in the exit status.
-    pub fn alarm(&self, text: impl Into<String>) {
-        self.warn(text);
-        self.warnings.lock().needs_a_person = true;
+    pub fn alarm(&self, code: WarningCode, text: impl Into<String>) {
+        self.tell(Warning::new(code, text));
     }
 
     /// Makes `report` a failure if there are any. `place` follows their number in its message.
@@ -138,11 +147,11 @@ impl Console {
         outcome: Result<Report, (Status, String)>,
         out: &mut dyn Write,
     ) -> Status {
-        let Warnings { mut texts, unsaid, needs_a_person } =
+        let Warnings { mut said, unsaid, needs_a_person } =
             std::mem::take(&mut *self.warnings.lock());
         if unsaid > 0 {
-            texts.push(format!("{unsaid} more warnings were left out"));
-            self.warning(&texts[texts.len() - 1]);
+            let text = format!("{unsaid} more warnings were left out");
+            self.show(said.push_mut(Warning::harmless(WarningCode::NotPrinted, text)));
         }
         let (status, report) = match outcome {
             Ok(report) if report.failure.is_some() => (Status::Failed, report),
@@ -154,7 +163,7 @@ impl Console {
             writeln!(
                 out,
                 "{}",
-                json::render(status, &texts, &report, self.began.elapsed().as_secs_f64())
+                json::render(status, &said, &report, self.began.elapsed().as_secs_f64())
             )
         } else if report.is_answer || !self.reporting.quiet {
             out.write_all(report.text(self.screens.out.columns).as_bytes())
@@ -170,8 +179,13 @@ impl Console {
         match written {
             // The work is done and kept, so the status may not say that it failed.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe && status == Status::Done => {
-                self.warning(&format!("could not print the result: {error}"));
-                if report.is_answer { Status::Failed } else { Status::NeedsAPerson }
+                let code = WarningCode::NotPrinted;
+                self.show(&Warning::new(code, format!("could not print the result: {error}")));
+                match report.is_answer {
+                    true => Status::Failed,
+                    false if self.reporting.accepts(code) => status,
+                    false => Status::NeedsAPerson,
+                }
             }
             _ => status,
         }

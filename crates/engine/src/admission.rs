@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use blockio::if_exists;
+use compress::{Codec, Spec};
 use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::timeline_of;
@@ -98,7 +99,7 @@ impl Admission<'_> {
 
     /// A history file does not name its cluster, as a segment does.
     fn require_same_cluster(&self) -> Result<()> {
-        let root = self.wal.parent().unwrap_or(self.wal);
+        let root = self.wal.parent().unwrap_or("..".as_ref());
         let bytes = self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX);
         let Some(control) = bytes.ok().and_then(|bytes| ControlFile::parse(&bytes).ok()) else {
             return Ok(());
@@ -134,8 +135,9 @@ impl Admission<'_> {
 }
 
 /// Archives the history files that only backups have, of servers that are proved to archive here.
-pub fn supply_histories(survey: &Survey<'_>, packing: Packing<'_>) -> Result<Vec<FileName>> {
+pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
     let (planner, mut supplied) = (survey.planner(), Vec::new());
+    let packing = Packing { spec: Spec::new(Codec::Zstd), recipients: &[], threads: 1 };
     for history in planner.unarchived_histories() {
         let name = FileName::of_history(history.timeline());
         let written = tempfile::NamedTempFile::new().and_then(|mut file| {

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use postgres::control::{self, ControlFile};
 use postgres::postmaster::{self, PidFile};
 use postgres::{SystemIdentifier, tablespace};
-use store::internal::resolve;
+use store::internal::{Link, resolve};
 
 use crate::{Error, Result};
 
@@ -132,6 +132,15 @@ pub fn links(root: &Path, disk: &Disk) -> Vec<PathBuf> {
     };
     let all = entries(root.into()).chain(entries(root.join("pg_tblspc")));
     all.filter(|path| disk.symlink_metadata(path).is_ok_and(|found| found.is_symlink())).collect()
+}
+
+/// The symbolic link at `path` in the data directory `root`, if that is one.
+pub fn link(root: &Path, path: &Path, disk: &Disk) -> Option<Link> {
+    let full = root.join(path);
+    let target = tablespace::normalize(&full.with_file_name("").join(disk.read_link(&full).ok()?));
+    // We write there, so it has the form of our other outputs.
+    let target = if path == "pg_wal" { resolve(disk, &target).ok()? } else { target };
+    Some(Link { path: path.into(), target })
 }
 
 /// Other versions of PostgreSQL may share the location of a tablespace, each in a folder of its own.

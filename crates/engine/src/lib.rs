@@ -8,6 +8,7 @@
 //! - `restore` makes the tree of a backup into a copy, a replacement or a standby.
 //! - `deletion` removes and overwrites, each time with a proof.
 //! - `directory` and `configuration` tell what a directory holds, and how a server is set up.
+//! - `owner` says whose the files are that root makes.
 
 mod admission;
 mod configuration;
@@ -16,6 +17,7 @@ mod deletion;
 mod directory;
 mod error;
 mod history;
+mod owner;
 mod restore;
 mod survey;
 mod warning;
@@ -31,11 +33,13 @@ pub mod internal {
     pub use crate::admission::{Admission, supply_histories, unfit_timelines};
     pub use crate::context::Context;
     pub use crate::deletion::{Clearance, Expired, ExpiryOptions, expire, is_copy_of};
+    pub use crate::directory::link;
     pub use crate::error::Error;
     pub use crate::history::{
         BackupIndex, Branch, BranchIndex, BranchName, HistoryFile, Place, Planner, Problem,
         RecoveryEnd, RecoveryRequest, RetentionRules, State, Target, TargetTimeline, Window,
     };
+    pub use crate::owner::Ownership;
     pub use crate::restore::{
         Course, Edits, Options, Prepared, Role, TablespacePlaces, TargetAction, TurnedOff,
         occupied_folder, prepare,

@@ -6,13 +6,12 @@
 //! - `course` asks the planner, and `wal` supplies what the server cannot fetch.
 //! - `inherited` makes the source's configuration the output's own, as `source` shows it.
 //! - `settings` has what each role changes for good, and `recovery` what lasts until recovery ends.
-//! - `tablespaces`, `links` and `owner` are about places outside the output, and whose they are.
+//! - `tablespaces` and `links` are about places outside the output.
 
 mod course;
 mod edits;
 mod inherited;
 mod links;
-mod owner;
 mod recovery;
 mod settings;
 mod source;
@@ -22,18 +21,18 @@ mod wal;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
+use blockio::internal::Owner;
 use postgres::postmaster;
 use postgres::tablespace::Mapping;
 use store::internal::{create_durably, resolve};
 use store::repository::Repository;
-use store::{Backup, Cluster, Permissions};
+use store::{Area, Backup, Cluster, Permissions};
 
 pub use self::course::Course;
 use self::edits::Edited;
 pub use self::edits::Edits;
 use self::inherited::Inheritance;
 use self::links::Links;
-use self::owner::Ownership;
 use self::recovery::Recovery;
 use self::settings::Settings;
 pub use self::settings::TurnedOff;
@@ -42,7 +41,8 @@ use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::deletion::Overwrite;
 use crate::directory::{Neighbours, is_same};
 use crate::history::{Target, TargetTimeline};
-use crate::{Context, Result, Warning};
+use crate::owner::Ownership;
+use crate::{Context, Result, Warning, WarningCode};
 
 /// What the restored server is to be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -216,7 +216,7 @@ impl Job<'_> {
             wal::supply(self.course, &mut edited);
         }
         let outside = places.locations.iter().chain(&places.created).chain(links.wal());
-        prepared.ownership = Ownership::plan(self, outside, warnings)?;
+        prepared.ownership = Some(self.ownership(outside, warnings)?);
         prepared.edits = edited.finish();
         prepared.edits.cleared = places.cleared;
         prepared.edits.brings_wal = self.has_wal_source();
@@ -225,6 +225,28 @@ impl Job<'_> {
         (prepared.mappings, prepared.directories) = (places.mappings, places.created);
         prepared.links = links;
         Ok(places.folders)
+    }
+
+    /// Where neither the output nor its parent has an owner, a replacement has its source's.
+    fn ownership<'p>(
+        &self,
+        outside: impl Iterator<Item = &'p PathBuf>,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Ownership> {
+        let source = self.backup.find(Area::Data, "PG_VERSION".as_ref());
+        let source = source.filter(|_| self.options.role == Role::Replacement);
+        let source = source
+            .map(|it| Owner { user: it.entry.attributes.user, group: it.entry.attributes.group });
+        let places: Vec<_> = outside.cloned().chain([self.output.clone()]).collect();
+        let ownership = Ownership::like(&self.output, source, &places, self.context.disk)?;
+        if ownership.is_roots() {
+            let text = format!(
+                "root owns {:?}, and a server does not run as root; give it and its tablespaces to the server's user with chown -R",
+                self.options.output
+            );
+            warnings.push(Warning::harmless(WarningCode::RootOwner, text));
+        }
+        Ok(ownership)
     }
 
     fn has_wal_source(&self) -> bool {

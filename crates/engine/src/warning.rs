@@ -1,6 +1,6 @@
 //! What a user should know of a command that did its work.
 
-use strum::{Display, EnumString, VariantArray};
+use strum::{Display, VariantArray};
 
 /// Something that a user should know.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,8 +26,8 @@ impl Warning {
 }
 
 /// A kind of warning. Scripts have these names in them, so none may change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
-#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum WarningCode {
     /// Recovery follows a timeline that was abandoned later.

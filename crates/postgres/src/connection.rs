@@ -61,6 +61,12 @@ impl Connection {
     /// Dropping the future leaves the query running. The next call waits for it to end, which a
     /// [`Canceller`] hastens, and discards its result.
     pub async fn query(&mut self, statements: &str) -> Result<Vec<Row>, Error> {
+        self.start_query(statements).await?;
+        Ok(self.finish_query().await?)
+    }
+
+    /// Sends `text`, once whatever is left of the last answer has been read.
+    async fn start_query(&mut self, text: &str) -> Result<(), Error> {
         if self.state == State::Busy {
             match self.finish_query().await {
                 Err(failure) if self.state == State::Broken => return Err(failure.into()),
@@ -70,9 +76,9 @@ impl Connection {
         if self.state == State::Broken {
             return Err(Failure::Broken.into());
         }
-        self.wire.queue(|out| frontend::query(statements, out))?;
+        self.wire.queue(|out| frontend::query(text, out))?;
         self.state = State::Busy;
-        Ok(self.finish_query().await?)
+        Ok(())
     }
 
     /// The warnings that the server has sent since the last call.

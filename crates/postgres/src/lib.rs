@@ -41,7 +41,7 @@ mod types;
 pub mod internal {
     pub use crate::config::lines::{assignment, include};
     pub use crate::postmaster::given_setting;
-    pub use crate::wal::event::{Event, Xid, previous};
+    pub use crate::wal::event::{Event, Xid, previous, timestamp};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::reader::SegmentPages;
 }

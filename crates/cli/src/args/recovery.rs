@@ -4,16 +4,18 @@ use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use jiff::Timestamp;
+use engine::internal::{Role, Target, TargetTimeline};
+use jiff::ZonedDateTime;
+use postgres::Lsn;
 use postgres::tablespace::Mapping;
-use postgres::{Lsn, Timeline};
 
-use super::{CopyMethod, Jobs, Repo, Search, Syncing, values};
+use super::{CopyMethod, Jobs, Repo, Search, Syncing, time, values};
 
 const EXAMPLES: &str = "\
 Examples:
   pbackup restore latest --repo /mnt/a/pg -o new
   pbackup restore latest --repo /mnt/a/pg -o new --target-time '2026-12-24 18:00+01'
+  pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --replace
   pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --standby --primary-conninfo 'host=db1'
   pbackup restore /mnt/a/tue -o new";
 
@@ -66,9 +68,9 @@ pub struct Restore {
 #[derive(Args, Default)]
 #[command(next_help_heading = "Recovery")]
 pub struct Recovery {
-    /// Recover to this time, with its UTC offset: '2026-12-24 18:00+01'
-    #[arg(long, value_name = "TIME", group = "target", value_parser = values::time)]
-    target_time: Option<Timestamp>,
+    /// Recover to this time, with its UTC offset or zone: '2026-12-24 18:00+01'
+    #[arg(long, value_name = "TIME", group = "target", value_parser = time::parse)]
+    pub target_time: Option<ZonedDateTime>,
     /// Recover to this position in the WAL
     #[arg(long, value_name = "LSN", group = "target")]
     target_lsn: Option<Lsn>,
@@ -81,12 +83,15 @@ pub struct Recovery {
     /// Recover only until the backup is consistent
     #[arg(long, group = "target")]
     pub target_immediate: bool,
-    /// The history to follow: current (the backup's), latest, or a number [default: latest]
+    /// The history to follow: current (the backup's), latest, or a number [default: the live one]
     #[arg(long, value_name = "TIMELINE", value_parser = values::timeline)]
     pub target_timeline: Option<TargetTimeline>,
     /// What the server does at the target [default: promote; with --standby, pause]
     #[arg(long, value_name = "ACTION", requires = "target", ignore_case = true)]
     pub target_action: Option<TargetAction>,
+    /// Make the server that takes its source's place: it archives, and keeps all settings
+    #[arg(long)]
+    pub replace: bool,
     /// Make a standby, which goes on replaying
     #[arg(long)]
     pub standby: bool,
@@ -96,28 +101,12 @@ pub struct Recovery {
     /// The replication slot that it uses there
     #[arg(short = 'S', long, requires = "standby")]
     pub slot: Option<String>,
-    /// Whether the restored server archives as its source did [default: off; with --standby, preserve]
+    /// preserve is --replace; off also keeps a replacement or a standby from archiving
     #[arg(long, value_name = "MODE", ignore_case = true)]
     pub archive_mode: Option<ArchiveMode>,
     /// Give the restored server this setting (repeats)
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = values::setting)]
     pub settings: Vec<(String, String)>,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub enum Target {
-    Time(Timestamp),
-    Lsn(Lsn),
-    Name(String),
-    Xid(u64),
-    Immediate,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum TargetTimeline {
-    Current,
-    Latest,
-    Number(Timeline),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -168,16 +157,40 @@ pub struct Prefetch {
 
 impl Recovery {
     pub fn target(&self) -> Option<Target> {
-        (self.target_time.map(Target::Time))
+        (self.target_time.as_ref().map(|time| Target::Time(time.timestamp())))
             .or(self.target_lsn.map(Target::Lsn))
             .or(self.target_name.clone().map(Target::Name))
             .or(self.target_xid.map(Target::Xid))
             .or(self.target_immediate.then_some(Target::Immediate))
     }
 
-    /// The last value that `--set` gives `name`.
-    pub fn setting(&self, name: &str) -> Option<&str> {
-        self.settings.iter().rev().find(|(given, _)| given == name).map(|(_, value)| &**value)
+    pub fn role(&self) -> Role {
+        match self {
+            Self { standby: true, .. } => Role::Standby,
+            Self { replace: true, .. } | Self { archive_mode: Some(ArchiveMode::Preserve), .. } => {
+                Role::Replacement
+            }
+            _ => Role::Copy,
+        }
+    }
+
+    pub fn archives(&self) -> bool {
+        self.role() != Role::Copy && self.archive_mode != Some(ArchiveMode::Off)
+    }
+
+    pub fn action(&self) -> Option<engine::internal::TargetAction> {
+        self.target_action.map(|action| match action {
+            TargetAction::Pause => engine::internal::TargetAction::Pause,
+            TargetAction::Promote => engine::internal::TargetAction::Promote,
+            TargetAction::Shutdown => engine::internal::TargetAction::Shutdown,
+        })
+    }
+
+    /// Those of `--set`, after those that have flags of their own.
+    pub fn all_settings(&self) -> Vec<(String, String)> {
+        let own = [("primary_conninfo", &self.primary_conninfo), ("primary_slot_name", &self.slot)];
+        let own = own.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?)));
+        own.chain(self.settings.iter().cloned()).collect()
     }
 }
 

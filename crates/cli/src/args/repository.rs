@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgGroup, Args};
 use compress::Spec;
+use engine::internal::BranchName;
 use postgres::wal::FileName;
 
 use super::{Connect, Encryption, Jobs, values};
@@ -66,7 +67,7 @@ pub struct Check {
     /// Fail if the newest backup is older than this, such as 26h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub max_age: Option<Duration>,
-    /// First give each member the WAL that only others have
+    /// First give each member the WAL that only others have, and archive lacking history files
     #[arg(long)]
     pub mend: bool,
     /// With a connection, how long to wait for the server to archive a segment
@@ -81,7 +82,8 @@ pub struct Check {
 #[command(after_help = "\
 Examples:
   pbackup expire --repo /mnt/a/pg --keep-full 2
-  pbackup expire --repo /mnt/a/pg --keep-within 14d -n")]
+  pbackup expire --repo /mnt/a/pg --keep-within 14d -n
+  pbackup expire --repo /mnt/a/pg --timeline 3    # after a rehearsal")]
 pub struct Expire {
     /// The ids of backups to remove
     #[arg(value_name = "BACKUP", group = "rule")]
@@ -94,6 +96,15 @@ pub struct Expire {
     /// Keep what restoring to any moment in this time needs, such as 14d
     #[arg(long, value_name = "DURATION", group = "rule", value_parser = values::duration)]
     pub keep_within: Option<Duration>,
+    /// Give up a timeline, by its number or the id of a backup on it (repeats)
+    #[arg(long, value_name = "TIMELINE", group = "rule", value_parser = values::branch)]
+    pub timeline: Vec<BranchName>,
+    /// Remove every backup that cannot be restored
+    #[arg(long, group = "rule")]
+    pub unrestorable: bool,
+    /// How long to wait for other commands to leave the repository
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration_or_zero)]
+    pub wait: Duration,
     /// Say what would be removed, and remove nothing
     #[arg(short = 'n', long)]
     pub dry_run: bool,
@@ -137,6 +148,9 @@ pub struct WalGet {
     /// For a recovering server, keep up to this many later segments ready in its pg_wal
     #[arg(long, value_name = "N", default_value = "8", value_parser = values::count_or_zero::<1024>)]
     pub ahead: usize,
+    /// Exit with 1 if the repository cannot be reached, so that a standby goes on streaming
+    #[arg(long)]
+    pub standby: bool,
     /// Be the process that fetches them, into PATH
     #[arg(long, hide = true)]
     pub fill_spool: bool,

@@ -7,12 +7,10 @@ use std::time::Duration;
 
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
+use engine::internal::{BranchName, TargetTimeline, WarningCode};
 use globset::{Glob, GlobBuilder};
-use jiff::Timestamp;
 use postgres::Timeline;
 use store::{Format, Recipient};
-
-use super::TargetTimeline;
 
 /// pg_basebackup's lower limit.
 const RATE_MIN: u64 = 32 << 10;
@@ -29,16 +27,34 @@ pub fn count_or_zero<const MAX: usize>(text: &str) -> Result<usize, String> {
     number.ok_or_else(|| format!("give a whole number from 0 to {MAX}"))
 }
 
-/// Without an offset, the server would read it in a time zone that the user may not think of.
-pub fn time(text: &str) -> Result<Timestamp, &'static str> {
-    let text = text.trim().to_ascii_uppercase();
-    let text = text
-        .strip_suffix("UTC")
-        .or(text.strip_suffix("GMT"))
-        .map_or(text.clone(), |rest| format!("{rest}Z"));
-    let text = text.replace(" +", "+").replace(" -", "-").replace(" Z", "Z");
-    let time = text.parse::<Timestamp>().ok().filter(|time| time.as_second() > 0);
-    time.ok_or("give a date, a time and its UTC offset: '2026-12-24 18:00+01', or '2026-12-24 17:00:00 UTC'")
+pub fn warning_codes(text: &str) -> Result<&'static [WarningCode], &'static str> {
+    let text = text.trim().replace('_', "-");
+    let is_named = |code: &&WarningCode| code.to_string().eq_ignore_ascii_case(&text);
+    match WarningCode::ALL.iter().find(is_named) {
+        Some(code) => Ok(std::slice::from_ref(code)),
+        None if text.eq_ignore_ascii_case("all") => Ok(WarningCode::ALL),
+        None => Err("give all, or a code as a warning shows it in brackets, such as member-absent"),
+    }
+}
+
+/// No timeline has a number as long as the date that an id starts with.
+pub fn branch(text: &str) -> Result<BranchName, &'static str> {
+    let text = text.trim();
+    match timeline(text) {
+        Ok(TargetTimeline::Number(timeline)) if text.len() < 8 => {
+            Ok(BranchName::Timeline(timeline))
+        }
+        _ if text.len() >= 8 && !text.starts_with('0') => Ok(BranchName::Backup(text.into())),
+        _ => Err(
+            "give a decimal number as `pbackup list` shows it, or the id of a backup on that timeline",
+        ),
+    }
+}
+
+pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
+    let number =
+        text.trim().trim_end_matches(|letter: char| letter.is_alphabetic() || letter == ' ');
+    if number == "0" { Ok(Duration::ZERO) } else { duration(text) }
 }
 
 /// Unlike clap's own errors, this one does not repeat the value, which may be a secret key.
@@ -226,27 +242,6 @@ mod tests {
             assert!(duration(text).is_err() && size(text).is_err(), "{text:?}");
         }
         assert!(duration("1M").is_err() && duration("1m").is_err());
-    }
-
-    #[test]
-    fn a_time_needs_its_offset() {
-        for text in [
-            "2026-12-24 18:00+01",
-            "2026-12-24T17:00:00Z",
-            "2026-12-24 17:00:00 utc",
-            " 2026-12-24 12:00:00.0 -0500",
-        ] {
-            assert_eq!(time(text).unwrap().to_string(), "2026-12-24T17:00:00Z", "{text}");
-        }
-        for text in [
-            "2026-12-24 18:00",
-            "2026-12-24",
-            "yesterday",
-            "2026-12-24 18:00 CET",
-            "24.12.2026 18:00+01",
-        ] {
-            assert!(time(text).is_err(), "{text}");
-        }
     }
 
     #[test]

@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
+use engine::internal::{WarningCode, supply_histories};
 use jiff::Timestamp;
 use postgres::SystemIdentifier;
 use postgres::connection::{Defaults, Settings};
 use postgres::wal::FileName;
 use serde_json::json;
-use store::repository::{Purpose, Repository, Source};
+use store::repository::{Purpose, Repository, Selector, Source};
 
 use crate::args::Check;
 use crate::context::Context;
@@ -18,7 +19,7 @@ use crate::ui::{Report, units};
 
 pub fn run(check: &Check, context: &Context) -> Result<Report> {
     let locked = Locked::open(&check.repo, Purpose::Read, context)?;
-    let (Locked { repository, inventory, .. }, mut report) = (&locked, Report::default());
+    let (repository, mut report) = (&locked.repository, Report::default());
     let mut found = Vec::new();
     if check.connect.is_given() {
         match try_archiving(check, repository, context) {
@@ -30,21 +31,24 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
         context.stop.check()?;
     }
     if check.mend {
-        let files = repository.archive().spread(&context.stop)?;
+        let supplied = supply_histories(&locked.survey(context)?)?.len() as u64;
+        let files = repository.archive().spread(&context.stop)? + supplied;
         report.row("mended", units::count(files, "WAL file"));
         report.extend(json!({"wal_files": files}));
     }
-    let coverage = repository.coverage(inventory)?;
-    found.extend(health::holes(repository, coverage.as_ref(), context)?);
-    found.extend(health::problems(repository, inventory, coverage.as_ref()));
-    let newest = inventory.restorable().next().map(|index| &inventory.backups[index]);
-    let age =
-        newest.map(|held| Timestamp::now().duration_since(held.finished()).as_secs_f64().max(0.0));
+    let mut survey = locked.survey(context)?;
+    found.extend(health::holes(repository, &survey, context)?);
+    found.extend(health::problems(repository, &mut survey)?);
+    let planner = survey.planner();
+    let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
+    let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
+    let age = newest.map(|(time, _)| Timestamp::now().duration_since(time).as_secs_f64().max(0.0));
+    let newest = newest.map(|(_, backup)| locked.held(backup));
     match (newest.zip(age), check.max_age) {
         (None, None)
-            if inventory.backups.is_empty() && (check.connect.is_given() || check.mend) =>
+            if planner.backups().is_empty() && (check.connect.is_given() || check.mend) =>
         {
-            context.console.warn("the repository has no backup yet");
+            context.console.warn(WarningCode::NoBackup, "the repository has no backup yet");
         }
         (None, _) => {
             found.push("the repository has no backup that can be restored; take one".into())
@@ -57,8 +61,8 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
             report.row("newest", said);
         }
     }
-    if coverage.as_ref().is_some_and(|coverage| coverage.segment_count() == 0) {
-        context.console.warn("the repository has no WAL, so a backup restores only to its own end; set archive_command");
+    if survey.is_of_cluster() && survey.segment_count() == 0 {
+        context.console.warn(WarningCode::NoWal, "the repository has no WAL, so a backup restores only to its own end; set archive_command");
     }
     if found.is_empty() {
         report.headline("The repository is in order.");

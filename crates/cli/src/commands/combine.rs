@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use engine::internal::{Edits, WarningCode};
 use store::{Backup, Format};
 
 use crate::args::{Combine, CopyMethod, Usage};
 use crate::context::Context;
 use crate::output::Output;
-use crate::rebuild::{self, Edits, Request};
+use crate::rebuild::{self, Request};
 use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
@@ -36,7 +37,9 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
             bail!("the backup is encrypted, and what goes to S3 would not be; give --encrypt-to");
         }
         if writing.format.is_some_and(|format| format != Format::Plain) {
-            context.console.warn("the backup is encrypted, and the output is not");
+            context
+                .console
+                .warn(WarningCode::Unencrypted, "the backup is encrypted, and the output is not");
         }
     }
     let mut report = rebuild::write(&chain, &inputs, &request, Edits::default(), context, began)?;

@@ -6,14 +6,17 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
+use engine::internal::{BackupIndex, Survey, WarningCode, unfit_timelines};
+use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use serde_json::json;
+use store::internal::GivenUp;
 use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
 use crate::args::{Copy, Repo, Usage};
 use crate::context::Context;
-use crate::repo::Locked;
+use crate::repo::{self, Locked};
 use crate::ui::{Report, units};
 
 /// Most of the time is spent waiting for the other end.
@@ -40,10 +43,26 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             "--repo and --to are the same repository; make another with `pbackup init`".into()
         ));
     }
-    [&from, &to].iter().for_each(|locked| locked.alarm_absences(context));
-    let (backups, mut copied) = plan(copy, &from, &to)?;
-    // After the backups were listed, so that none is newer than the WAL that goes with it.
-    let (wal, present) = (wanted_wal(copy, &from)?, to.repository.archive().list()?);
+    [&from, &to].iter().for_each(|locked| repo::alarm_absences(&locked.repository, context));
+    let (source, target) = (from.survey(context)?, to.survey(context)?);
+    let wanted = wanted_backups(copy, &source)?;
+    let (backups, mut copied) = plan(copy, &wanted, &from, &to)?;
+    let (mut wal, present) = (wanted_wal(copy, &wanted, &from, &source)?, target.files());
+    for timeline in unfit_timelines(&source, &target) {
+        wal.retain(|name, _| timeline_of(name) != timeline);
+        copied.problems.push(format!(
+            "the WAL of timeline {timeline} was not copied: the target has that timeline, or one before it, with other content; is another server archiving there?"
+        ));
+    }
+    // The source may have replaced one with a longer one, whose commits the next timeline has too.
+    let differs = |one: &[StoredWal], other: &[StoredWal]| {
+        one[0].facts.fingerprint != other[0].facts.fingerprint
+    };
+    wal.retain(|name, copies| {
+        name.is_segment()
+            || !name.has_pages()
+            || !present.get(name).is_some_and(|it| differs(copies, it))
+    });
     if copy.dry_run {
         copied.backups = backups.iter().map(|held| held.id()).collect();
         copied.bytes = backups.iter().map(|held| held.record.stored_bytes()).sum();
@@ -51,6 +70,7 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
         return Ok(copied.report(copy, began, context));
     }
     from.repository.source()?.map_or(Ok(()), |source| to.repository.bind(&source))?;
+    GivenUp::copy(&from.repository, &to.repository)?;
     context.console.track(|progress| {
         progress.expect(backups.iter().map(|held| held.record.stored_bytes()).sum());
         let (jobs, advance) = (copy.jobs.count() * FILES_PER_JOB, &|bytes| progress.advance(bytes));
@@ -73,7 +93,7 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             let loss = || copier.require_volumes(held).err().map(|error| error.to_string());
             copied.problems.extend(held.doubt.clone().or_else(loss));
         }
-        copied.wal(&copier, &wal, &present)?;
+        copied.wal(&copier, &wal, present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
     if from.repository.is_encrypted()? && copied.problems.is_empty() {
@@ -83,16 +103,16 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
 }
 
 /// The backups that the target lacks, each after its parent.
-fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>, Copied<'a>)> {
+fn plan<'a>(
+    copy: &Copy,
+    wanted: &BTreeSet<BackupIndex>,
+    from: &'a Locked,
+    to: &Locked,
+) -> Result<(Vec<&'a Held>, Copied<'a>)> {
     let (inventory, mut copied) = (&from.inventory, Copied::default());
-    let wanted: BTreeSet<_> =
-        named(copy, from)?.into_iter().flat_map(|index| inventory.chain(index)).collect();
     let is_there = |held: &Held| to.inventory.backups.iter().any(|other| other.id() == held.id());
-    let mut backups: Vec<_> = wanted
-        .into_iter()
-        .map(|index| &inventory.backups[index])
-        .filter(|held| !is_there(held))
-        .collect();
+    let mut backups: Vec<_> =
+        wanted.iter().map(|backup| from.held(*backup)).filter(|held| !is_there(held)).collect();
     // One whose record is out of sight would be taken for debris, and may be the only good copy.
     let doubts: BTreeMap<_, _> = to.inventory.doubts().collect();
     if backups.iter().any(|held| held.problem.is_none() && doubts.contains_key(held.id())) {
@@ -117,22 +137,25 @@ fn plan<'a>(copy: &Copy, from: &'a Locked, to: &Locked) -> Result<(Vec<&'a Held>
     Ok((backups, copied))
 }
 
-fn named(copy: &Copy, from: &Locked) -> Result<Vec<usize>> {
-    match &copy.backups[..] {
-        [] => Ok((0..from.inventory.backups.len()).collect()),
-        names => Ok(names
-            .iter()
-            .map(|name| from.inventory.select(Selector::parse(name)))
-            .collect::<Result<_, _>>()?),
+/// With their ancestors. Where more than one timeline is live, `latest` is one backup of each.
+fn wanted_backups(copy: &Copy, source: &Survey<'_>) -> Result<BTreeSet<BackupIndex>> {
+    let planner = source.planner();
+    let mut named = if copy.backups.is_empty() { planner.backups().into() } else { Vec::new() };
+    for name in &copy.backups {
+        named.extend(planner.select_all(Selector::parse(name))?);
     }
+    Ok(named.into_iter().flat_map(|backup| planner.chain(backup)).collect())
 }
 
 /// With named backups, only from where their chains start.
-fn wanted_wal(copy: &Copy, from: &Locked) -> Result<Files> {
-    let (inventory, mut files) = (&from.inventory, from.repository.archive().list()?);
-    let chains = named(copy, from)?.into_iter().flat_map(|index| inventory.chain(index));
-    let start =
-        chains.filter_map(|index| Some(inventory.backups[index].cluster()?.start_lsn)).min();
+fn wanted_wal(
+    copy: &Copy,
+    backups: &BTreeSet<BackupIndex>,
+    from: &Locked,
+    source: &Survey<'_>,
+) -> Result<Files> {
+    let mut files = source.files().clone();
+    let start = backups.iter().filter_map(|it| Some(from.held(*it).cluster()?.start_lsn)).min();
     if let Some((start, size)) =
         start.zip(from.repository.wal_segment_size()?).filter(|_| !copy.backups.is_empty())
     {
@@ -210,7 +233,7 @@ impl<'a> Copied<'a> {
             report.time(self.bytes, began.elapsed().as_secs_f64());
         }
         if self.unencrypted > 0 {
-            context.console.warn(format!("the target is encrypted, so {} of the backups and WAL files, which are not, stay out", self.unencrypted));
+            context.console.warn(WarningCode::Unencrypted, format!("the target is encrypted, so {} of the backups and WAL files, which are not, stay out", self.unencrypted));
         }
         context.console.list_problems(self.problems, "", &mut report);
         report.extend(json!({"dry_run": copy.dry_run, "copied": self.backups, "wal_files": self.wal_files, "stored_bytes": self.bytes}));

@@ -8,43 +8,24 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result};
-use postgres::config;
+use engine::internal::{Options, Prepared, TablespacePlaces, Target, WarningCode};
 use postgres::wal::FileName;
 use serde_json::json;
-use store::{Backup, Cluster, SourceKind};
+use store::Backup;
+use store::repository::Selector;
 use tempfile::TempDir;
 
 use self::server::{Installation, Server};
 use crate::args::{CopyMethod, Drill, Syncing, Writing};
 use crate::context::Context;
-use crate::rebuild::{self, Edited, Edits, Request, tablespaces};
+use crate::rebuild::{self, Request};
 use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
-/// Nothing of the source's configuration is used, and nothing may reach beyond the copy.
-const SETTINGS: [(&str, &str); 16] = [
-    ("listen_addresses", ""),
-    ("archive_mode", "off"),
-    ("max_logical_replication_workers", "0"),
-    ("autovacuum", "off"),
-    ("fsync", "off"),
-    ("full_page_writes", "off"),
-    ("jit", "off"),
-    ("lc_messages", "C"),
-    ("shared_buffers", "256MB"),
-    ("max_wal_size", "16GB"),
-    // What the cluster's logical slots and prepared transactions may need.
-    ("wal_level", "logical"),
-    ("max_replication_slots", "1024"),
-    ("allow_in_place_tablespaces", "on"),
-    ("restore_command", "false"),
-    ("recovery_target_timeline", "latest"),
-    ("hot_standby", "off"),
-];
-
 pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
     let began = Instant::now();
-    let inputs = Inputs::current(&drill.backup, &drill.repo, &drill.search, context)?;
+    let inputs =
+        Inputs::find(std::slice::from_ref(&drill.backup), &drill.repo, &drill.search, context)?;
     let temp_dir = drill.temp_dir.clone().unwrap_or_else(std::env::temp_dir);
     let scratch = private_directory(&temp_dir)?;
     let (root, disk) = (context.disk.canonicalize(scratch.path())?, &context.disk);
@@ -57,14 +38,14 @@ pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
         .cluster()
         .map(|cluster| Installation::find(drill.bindir.as_deref(), cluster.major))
         .transpose()?;
-    request.writing.mappings = tablespaces::below(&root.join("tablespaces"), backup)?;
     if let Some(location) = backup.created_tablespaces()?.first() {
         anyhow::bail!(
             "recovery of this backup would write into the source's tablespace {location:?}, so it cannot be drilled; take a new one"
         );
     }
-    let edits = backup.cluster().map(|cluster| edits(backup, cluster)).unwrap_or_default();
-    let restored = rebuild::write(&chain, &inputs, &request, edits, context, began)?;
+    let mut prepared = prepare(&root, backup, &inputs, drill.jobs.count(), context)?;
+    request.writing.mappings = prepared.mappings.clone();
+    let restored = rebuild::restore(&chain, &inputs, &request, &mut prepared, context, began)?;
     let restore_seconds = began.elapsed().as_secs_f64();
 
     let id = backup.record().map(|record| &record.id);
@@ -111,22 +92,39 @@ fn private_directory(parent: &Path) -> Result<TempDir> {
         .with_context(|| format!("could not make scratch space in {parent:?}"))
 }
 
-fn edits(backup: &Backup, cluster: &Cluster) -> Edits {
-    let mut edited = Edited::new(backup);
-    let fixed = SETTINGS.iter().map(|(name, value)| config::line(name, value.as_bytes()));
-    // We need a few connections of our own.
-    let limits = cluster.control.limits.iter().map(|(name, limit)| {
-        let least = if *name == "max_connections" { 100 } else { 0 };
-        config::line(name, limit.max(&least).to_string().as_bytes())
+/// The copy that `restore --target-immediate` would make.
+fn prepare(
+    root: &Path,
+    backup: &Backup,
+    inputs: &Inputs,
+    jobs: usize,
+    context: &Context,
+) -> Result<Prepared> {
+    let options = Options {
+        output: root.join("data"),
+        target: Some(Target::Immediate),
+        tablespaces: TablespacePlaces {
+            directory: Some(root.join("tablespaces")),
+            ..Default::default()
+        },
+        program: std::env::current_exe()?,
+        ..Options::default()
+    };
+    let locked = inputs.locked.as_ref().zip(backup.record());
+    let course = locked.map(|(locked, record)| {
+        locked.course(Selector::Id(record.id.as_str()), &options, jobs, context)
     });
-    edited.put("postgresql.conf", fixed.chain(limits).flatten().collect());
-    edited.put("pg_hba.conf", b"local all all trust\n".into());
-    ["postgresql.auto.conf", "pg_ident.conf"].iter().for_each(|name| edited.put(name, Vec::new()));
-    if backup.origin().kind != SourceKind::Stopped {
-        edited.put("recovery.signal", Vec::new());
-    }
-    edited.edits.brings_wal = true;
-    edited.edits
+    let (course, repository) =
+        (course.transpose()?.flatten(), locked.map(|(it, _)| &it.repository));
+    let mut prepared = engine::internal::prepare(
+        &options,
+        backup,
+        course.as_ref(),
+        repository,
+        context.for_engine(),
+    )?;
+    prepared.edits.brings_wal = true;
+    Ok(prepared)
 }
 
 /// The server never sees the archive, so it cannot write there, and needs no right to read it.
@@ -143,7 +141,8 @@ fn fetch_wal(backup: &Backup, inputs: &Inputs, directory: &Path, context: &Conte
     let (archive, size) = (locked.repository.archive(), cluster.control.wal_segment_size);
     let fetch = |name: FileName| {
         context.stop.check()?;
-        let found = archive.get(&name, |warning| context.console.warn(warning))?;
+        let found = archive
+            .get(&name, |warning| context.console.warn(WarningCode::WalCopyDamaged, warning))?;
         let (_, content) = found
             .with_context(|| format!("the backup holds no WAL, and the archive lacks {name}"))?;
         let file = context
@@ -155,5 +154,6 @@ fn fetch_wal(backup: &Backup, inputs: &Inputs, directory: &Path, context: &Conte
     let later = facts.wal_ranges.iter().filter(|range| range.timeline != facts.timeline);
     let names: BTreeSet<_> =
         segments.chain(later.map(|range| FileName::of_history(range.timeline))).collect();
-    names.into_iter().try_for_each(fetch)
+    let lacks = |name: &FileName| context.disk.metadata(&directory.join(name.as_str())).is_err();
+    names.into_iter().filter(lacks).try_for_each(fetch)
 }

@@ -1,10 +1,10 @@
 //! `pbackup expire`: removing the backups that no rule keeps, and then their WAL.
 
 use anyhow::{Context as _, Result};
+use engine::internal::{Expired, ExpiryOptions, RetentionRules};
 use jiff::Timestamp;
-use postgres::wal::History;
 use serde_json::json;
-use store::repository::{Coverage, Held, Inventory, Purpose, Rules};
+use store::repository::Purpose;
 
 use crate::args::Expire;
 use crate::context::Context;
@@ -13,56 +13,30 @@ use crate::ui::{Report, units};
 
 pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
     let purpose = if expire.dry_run { Purpose::Read } else { Purpose::Expire };
-    let locked = Locked::open(&expire.repo, purpose, context)?;
-    let Locked { repository, inventory, .. } = &locked;
-    repository.require_all().context("nothing was deleted")?;
-    let coverage = repository.coverage(inventory).context("nothing was deleted")?;
-    let since = expire
-        .keep_within
-        .map(|within| Timestamp::now().checked_sub(within).unwrap_or(Timestamp::MIN));
-    let histories = since
-        .zip(coverage.as_ref())
-        .map(|(since, coverage)| live_histories(since, inventory, coverage));
-    let rules = Rules {
-        full: expire.keep_full,
-        since,
-        histories: histories.unwrap_or_default(),
-        newest_history: coverage.as_ref().and_then(|coverage| coverage.histories().next().cloned()),
-        named: expire.backups.clone(),
+    let locked = Locked::open_within(&expire.repo, purpose, expire.wait, context)?;
+    let survey = locked.survey(context).context("nothing was deleted")?;
+    survey.require_complete().context("nothing was deleted")?;
+    let all = survey.planner().backups().to_vec();
+    let options = ExpiryOptions {
+        rules: RetentionRules {
+            keep_full: expire.keep_full,
+            keep_within: expire.keep_within,
+            named: expire.backups.clone(),
+            removes_broken: expire.unrestorable,
+        },
+        branches: expire.timeline.clone(),
+        is_dry: expire.dry_run,
+        now: Timestamp::now(),
     };
-    let is_whole = |held: &Held| {
-        let Some(coverage) =
-            coverage.as_ref().filter(|_| held.cluster().is_some_and(|facts| !facts.wal_included))
-        else {
-            return true;
-        };
-        coverage
-            .histories()
-            .filter_map(|history| coverage.reach(held, history.timeline()))
-            .any(|reach| reach.is_consistent)
-    };
-    let expiry = rules.apply(inventory, is_whole)?;
+    let Expired { backups, debris, wal_files, wal_bytes, warnings, .. } =
+        engine::internal::expire(survey, &options, context.for_engine())?;
+    context.console.tell_all(&warnings);
 
-    let removed: Vec<_> = expiry.backups.iter().map(|index| &inventory.backups[*index]).collect();
-    for id in removed.iter().map(|held| held.id()).chain(&expiry.debris).filter(|_| !expire.dry_run)
-    {
-        context.stop.check()?;
-        context.console.step(format!("removing {id}"));
-        repository.remove_backup(id)?;
-    }
-    let (wal_files, wal_bytes) =
-        match expiry.wal_before.zip(coverage.as_ref().map(|coverage| coverage.size)) {
-            Some((lsn, size)) => {
-                repository.archive().remove_before(size.segment_of(lsn), size, expire.dry_run)?
-            }
-            None => (0, 0),
-        };
-
+    let removed: Vec<_> = backups.iter().map(|backup| locked.held(*backup)).collect();
     let bytes =
         removed.iter().fold(wal_bytes, |sum, held| sum.saturating_add(held.record.stored_bytes()));
-    let kept =
-        inventory.backups.iter().enumerate().filter(|(index, _)| !expiry.backups.contains(index));
-    let kept: Vec<_> = kept.map(|(_, held)| held.id()).collect();
+    let kept = all.into_iter().filter(|backup| !backups.contains(backup));
+    let kept: Vec<_> = kept.map(|backup| locked.held(backup).id()).collect();
     let text = format!(
         "{} {} and {} ({}), which leaves {}.",
         if expire.dry_run { "Would remove" } else { "Removed" },
@@ -75,33 +49,14 @@ pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
     for held in removed.iter().rev() {
         report.row(if held.is_full() { "full" } else { "incr" }, held.id().as_str());
     }
-    expiry.debris.iter().for_each(|id| report.row("debris", id.as_str()));
+    debris.iter().for_each(|id| report.row("debris", id.as_str()));
     report.extend(json!({
         "dry_run": expire.dry_run,
         "removed": removed.iter().map(|held| held.id()).collect::<Vec<_>>(),
-        "debris": expiry.debris,
+        "debris": debris,
         "kept": kept,
         "wal_files": wal_files,
         "stored_bytes": bytes,
     }));
     Ok(report)
-}
-
-/// The histories on which the cluster may have been at some moment after `since`. A timeline lives
-/// until another has followed it, which its last segment cannot show if the server was idle.
-fn live_histories(since: Timestamp, inventory: &Inventory, coverage: &Coverage) -> Vec<History> {
-    let (mut live, mut successor_is_old) = (Vec::new(), false);
-    for history in coverage.histories() {
-        let timeline = history.timeline();
-        let is_own = |held: &&Held| held.cluster().is_some_and(|facts| facts.timeline == timeline);
-        let backup_times: Vec<_> =
-            inventory.backups.iter().filter(is_own).map(Held::finished).collect();
-        let last_archived = coverage.last_of(timeline).map(|(_, time)| time);
-        if !successor_is_old || backup_times.iter().chain(&last_archived).any(|time| *time >= since)
-        {
-            live.push(history.clone());
-        }
-        successor_is_old |= backup_times.iter().chain(&last_archived).any(|time| *time < since);
-    }
-    live
 }

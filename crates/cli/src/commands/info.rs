@@ -1,6 +1,7 @@
 //! `pbackup info`: what a backup is.
 
 use anyhow::Result;
+use engine::internal::WarningCode;
 use serde_json::{Value, json};
 use store::{Access, Area, Backup, Overview, Record};
 
@@ -21,7 +22,7 @@ pub fn run(info: &Info, context: &Context) -> Result<Report> {
         None => describe_stock(&opener.open(&overview.path)?, &mut report),
     }
     for defect in overview.defects() {
-        context.console.alarm(defect.0);
+        context.console.alarm(WarningCode::BackupDefect, defect.0);
     }
     Ok(report)
 }
@@ -52,7 +53,7 @@ fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, cont
             found.map_or(Value::Null, |found| found.to_string_lossy().into());
     }
     for alarm in &origin.alarms {
-        context.console.alarm(format!("when it was taken: {alarm}"));
+        context.console.alarm(WarningCode::TakenWithWarning, format!("when it was taken: {alarm}"));
     }
 }
 

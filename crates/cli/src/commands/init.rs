@@ -1,6 +1,8 @@
 //! `pbackup init`: a new repository, or more members for one.
 
 use anyhow::Result;
+use engine::internal::Ownership;
+use store::internal::GivenUp;
 use store::repository::Repository;
 
 use crate::args::Init;
@@ -8,6 +10,17 @@ use crate::context::Context;
 use crate::ui::{Report, units};
 
 pub fn run(init: &Init, context: &Context) -> Result<Report> {
+    for directory in &init.directories {
+        let model = init.add_to.first().unwrap_or(directory);
+        let ownership =
+            Ownership::like(model, None, std::slice::from_ref(directory), &context.disk)?;
+        if ownership.is_roots() {
+            context.console.notice(format!(
+                "root owns {directory:?}; for a server to archive there, give it to the server's user with chown -R"
+            ));
+        }
+        ownership.apply(&context.disk)?;
+    }
     let repository = match &init.add_to[..] {
         [] => Repository::create(&context.disk, &init.directories)?,
         given => {
@@ -17,6 +30,7 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
     if !init.add_to.is_empty() {
         context.console.step("copying the WAL to the new members");
         repository.archive().spread(&context.stop)?;
+        GivenUp::copy(&repository, &repository)?;
     }
     let mut report = Report::saying("The repository is ready.");
     report.members(&repository);

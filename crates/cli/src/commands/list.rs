@@ -1,91 +1,124 @@
-//! `pbackup list`: a repository's chains, and the times that they can be recovered to.
+//! `pbackup list`: a repository's chains and timelines, and the times that they can be recovered to.
 
 use anyhow::Result;
-use jiff::{SignedDuration, Timestamp};
-use postgres::Timeline;
+use engine::internal::{
+    BackupIndex, BranchIndex, BranchName, Place, Planner, State, Survey, WarningCode, Window,
+};
+use jiff::SignedDuration;
 use serde_json::{Value, json};
-use store::repository::{Coverage, Held, Inventory, Reach, Source};
+use store::repository::{Inventory, Source};
 
 use crate::args::List;
 use crate::context::Context;
 use crate::repo;
 use crate::ui::{Report, units};
 
-/// Any moment in it can be the target of a restore.
-struct Window {
-    timeline: Timeline,
-    from: Timestamp,
-    to: Timestamp,
-    reach: Reach,
-}
-
 pub fn run(list: &List, context: &Context) -> Result<Report> {
     let repository = repo::open(&list.repo, context)?;
-    repository.absences().for_each(|absence| context.console.alarm(absence.to_string()));
+    repo::alarm_absences(&repository, context);
     let (inventory, source) = (repository.inventory()?, repository.source()?);
-    let coverage = repository.coverage(&inventory)?;
+    let mut survey = Survey::gather(&repository, &inventory, context.for_engine())?;
+    for error in survey.unreadable_histories() {
+        context.console.alarm(WarningCode::WalCopyDamaged, error.to_string());
+    }
+    let windows = survey.settle(
+        |planner| Ok(planner.windows()),
+        |_, windows| windows.iter().map(|window| window.backup).collect(),
+    )?;
+    let (planner, segments) = (survey.planner(), survey.segment_count());
     let what = source.as_ref().map_or("no source yet".into(), ToString::to_string);
     let mut report = Report::saying(format!("Repository for {what}")).answering_if(true);
     report.members(&repository);
-    let segments = coverage.as_ref().map_or(0, Coverage::segment_count);
-    if coverage.is_some() {
+    if survey.is_of_cluster() {
         report.row("WAL", units::count(segments as u64, "segment"));
     }
     report.say("");
-    tree(&inventory, &mut report);
+    tree(&inventory, &planner, &mut report);
     for other in &inventory.unfinished {
         let state =
             other.doubt.as_ref().map_or("incomplete".into(), |why| format!("state unknown: {why}"));
         report.say(format!("{}  ({state})", other.id));
     }
-    let windows = coverage.as_ref().map_or(Vec::new(), |coverage| windows(&inventory, coverage));
-    if !windows.is_empty() {
-        report.say("");
-        report.say("Can be restored to any time");
-    }
-    for Window { timeline, from, to, reach } in &windows {
-        // Rounded inwards, so that what is shown can be typed as a target.
-        let from = units::time(
-            from.saturating_add(SignedDuration::from_nanos(999_999_999)).unwrap_or(*from).min(*to),
-        );
-        let gap = coverage
-            .as_ref()
-            .filter(|_| reach.is_gap)
-            .map(|coverage| format!(", where {} is missing", coverage.name(reach.missing)));
-        report.cells([
-            format!("  on timeline {timeline}"),
-            format!("from {from}"),
-            format!("to {}{}", units::time(*to), gap.unwrap_or_default()),
-        ]);
-    }
+    let branches: Vec<_> = planner.branches().filter(|_| survey.is_of_cluster()).collect();
+    describe_branches(&branches, &planner, &mut report);
+    describe_windows(&windows, &mut report);
     report.extend(json!({
         "source": source.map(source_as_json),
         "wal_segments": segments,
-        "backups": inventory.backups.iter().map(|held| as_json(held, &inventory)).collect::<Vec<_>>(),
+        "backups": planner.backups().iter().map(|backup| as_json(*backup, &planner, &inventory)).collect::<Vec<_>>(),
         "unfinished": inventory.unfinished.iter().map(|other| json!({"id": other.id, "doubt": other.doubt})).collect::<Vec<_>>(),
+        "branches": branches.iter().map(|branch| branch_as_json(*branch, &planner)).collect::<Vec<_>>(),
         "windows": windows.iter().map(|window| json!({
-            "timeline": window.timeline, "from": window.from, "to": window.to, "ends_at_gap": window.reach.is_gap,
+            "timeline": window.timeline, "from": window.from, "to": window.to, "ends_at_gap": window.gap.is_some(),
         })).collect::<Vec<_>>(),
     }));
     Ok(report)
 }
 
+fn describe_branches(branches: &[BranchIndex], planner: &Planner<'_>, report: &mut Report) {
+    if branches.len() < 2 {
+        return;
+    }
+    report.say("");
+    report.say(match planner.live().len() {
+        ..2 => "Timelines",
+        _ => "Timelines: more than one is live. Give up all but production's with `pbackup expire --timeline`.",
+    });
+    for &branch in branches {
+        let name = match planner.name_of(branch) {
+            BranchName::Backup(id) => format!(", such as {id}"),
+            BranchName::Timeline(_) => String::new(),
+        };
+        report.row(&state(branch, planner).replace('-', " "), planner.describe(branch) + &name);
+    }
+}
+
+fn state(branch: BranchIndex, planner: &Planner<'_>) -> &'static str {
+    match planner[branch].state {
+        State::Live => "live",
+        State::Ended(_) | State::PerhapsEnded(_) => "ended",
+        State::GivenUp => "given-up",
+    }
+}
+
+fn describe_windows(windows: &[Window], report: &mut Report) {
+    if !windows.is_empty() {
+        report.say("");
+        report.say("Can be restored to any time");
+    }
+    for Window { timeline, from, to, gap, .. } in windows {
+        // Rounded inwards, so that what is shown can be typed as a target.
+        let next_second = from.saturating_add(SignedDuration::from_nanos(999_999_999));
+        let [from, to] = match next_second.unwrap_or(*from) {
+            next if next.as_second() <= to.as_second() => [next, *to].map(units::time),
+            _ => [from, to].map(|time| time.strftime("%Y-%m-%d %H:%M:%S%.6f UTC").to_string()),
+        };
+        let gap = gap.as_ref().map(|missing| format!(", where {missing} is missing"));
+        report.cells([
+            format!("  on timeline {timeline}"),
+            format!("from {from}"),
+            format!("to {to}{}", gap.unwrap_or_default()),
+        ]);
+    }
+}
+
 /// A line of descent stays in one column, so that a month of nightly backups fits the screen.
-fn tree(inventory: &Inventory, report: &mut Report) {
+fn tree(inventory: &Inventory, planner: &Planner<'_>, report: &mut Report) {
     let backups = &inventory.backups;
     if backups.is_empty() {
         return report.say("It has no backup yet.");
     }
     let mut children = vec![Vec::new(); backups.len()];
-    for (index, held) in backups.iter().enumerate() {
-        held.parent.into_iter().for_each(|parent| children[parent].push(index));
+    let by_position = || planner.backups().iter().map(|backup| backup.0);
+    for index in by_position() {
+        backups[index].parent.into_iter().for_each(|parent| children[parent].push(index));
     }
-    let roots = (0..backups.len()).rev().filter(|index| backups[*index].parent.is_none());
+    let roots = by_position().rev().filter(|index| backups[*index].parent.is_none());
     // Each with what stands before its id, and before those of its descendants.
     let (mut waiting, mut rows): (Vec<_>, _) =
         (roots.map(|root| (root, String::new(), String::new())).collect(), Vec::new());
     while let Some((index, lead, indent)) = waiting.pop() {
-        rows.push((format!("{lead}{}", backups[index].id()), &backups[index]));
+        rows.push((format!("{lead}{}", backups[index].id()), BackupIndex(index)));
         let is_line = children[index].len() == 1 && backups[index].parent.is_some();
         for (place, child) in children[index].iter().rev().enumerate() {
             let (lead, below) = match place {
@@ -104,41 +137,40 @@ fn tree(inventory: &Inventory, report: &mut Report) {
         report.cells(cells.into_iter().chain(words));
     };
     line(["backup", "kind", "finished (UTC)", "stored", "timeline"], None);
-    for (name, held) in rows {
+    for (name, backup) in rows {
+        let (held, home) = (&backups[backup.0], &planner[planner.home(backup)]);
         let kind = if held.is_full() { "full" } else { "incr" };
         let timeline = held.cluster().map(|facts| facts.timeline.to_string()).unwrap_or_default();
         let damage = held
             .cluster()
             .filter(|facts| facts.damaged_pages > 0)
             .map(|_| "has damaged pages".to_owned());
+        let stranger = (home.place == Place::Foreign).then(|| "not the archive's timeline".into());
         let note =
-            held.problem.clone().or(held.doubt.clone()).or(damage).map(|note| format!(" ({note})"));
+            planner.problem(backup).or(planner[backup].doubt.clone()).or(damage).or(stranger);
+        let note = note.map(|note| format!(" ({note})"));
         let finished = held.finished().strftime("%Y-%m-%d %H:%M:%S").to_string();
         line([&name, kind, &finished, &units::bytes(held.record.stored_bytes()), &timeline], note);
     }
 }
 
-fn windows(inventory: &Inventory, coverage: &Coverage) -> Vec<Window> {
-    let mut windows: Vec<Window> = Vec::new();
-    for timeline in coverage.histories().map(|history| history.timeline()) {
-        for held in inventory.restorable().map(|index| &inventory.backups[index]) {
-            let Some(reach) = coverage.reach(held, timeline).filter(|reach| reach.is_consistent)
-            else {
-                continue;
-            };
-            let is_same = |window: &&mut Window| {
-                window.timeline == timeline && window.reach.missing == reach.missing
-            };
-            if let Some(window) = windows.iter_mut().find(is_same) {
-                window.from = window.from.min(held.finished());
-            } else if let Some(to) = coverage.end_time(reach, timeline) {
-                windows.push(Window { timeline, from: held.finished(), to, reach });
-            }
-        }
-    }
-    windows.retain(|window| window.from < window.to);
-    windows.sort_by_key(|window| (window.timeline, window.from));
-    windows
+fn branch_as_json(branch: BranchIndex, planner: &Planner<'_>) -> Value {
+    let (history, own) = (&planner[branch].history, planner[branch].own.iter());
+    let name = match planner.name_of(branch) {
+        BranchName::Timeline(timeline) => timeline.to_string(),
+        BranchName::Backup(id) => id,
+    };
+    json!({
+        "timeline": history.timeline(),
+        "name": name,
+        "state": state(branch, planner),
+        "in_archive": planner[branch].place == Place::Archived,
+        "parent_timeline": history.fork().map(|(parent, _)| parent),
+        "fork_lsn": history.fork().map(|(_, switch)| switch),
+        "began": planner[branch].birth(),
+        "last_seen": planner.last_seen(branch),
+        "backups": own.map(|backup| &planner[*backup].id).collect::<Vec<_>>(),
+    })
 }
 
 fn source_as_json(source: Source) -> Value {
@@ -150,14 +182,16 @@ fn source_as_json(source: Source) -> Value {
     }
 }
 
-fn as_json(held: &Held, inventory: &Inventory) -> Value {
+fn as_json(backup: BackupIndex, planner: &Planner<'_>, inventory: &Inventory) -> Value {
+    let (held, problem) = (&inventory.backups[backup.0], planner.problem(backup));
     let mut described = Report::default();
     described.origin(&held.record.origin);
     described.storage(&held.record);
     described.extend(json!({
         "parent_id": held.parent.map(|parent| inventory.backups[parent].id()),
-        "restorable": held.problem.is_none(),
-        "problem": held.problem,
+        "restorable": problem.is_none(),
+        "problem": problem,
+        "consistent_at": planner.time(backup),
     }));
     described.json.into()
 }

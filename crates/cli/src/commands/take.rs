@@ -7,20 +7,23 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::RateLimit;
+use engine::internal::HistoryFile;
 use jiff::Timestamp;
 use postgres::checksum::Checksum;
 use postgres::manifest::Manifest;
 use postgres::tablespace::Tablespace;
 use serde_json::json;
+use store::internal::Provenance;
 use store::sink::{Contents, Sink, Stored};
 use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, repository};
 
+use self::placing::Placement;
 use crate::args::{Checkpoint, Take, Usage};
 use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Pipeline, Setup};
-use crate::repo::{self, Locked};
+use crate::repo;
 use crate::source::{Choice, Outcome, Parent, Reader, Remote, Source};
 use crate::ui::Report;
 
@@ -34,7 +37,7 @@ struct Taking<'a> {
     began: Instant,
     started: Timestamp,
     context: &'a Context,
-    _locked: Option<Locked>,
+    placement: Option<Placement>,
 }
 
 pub fn run(take: &Take, context: &Context) -> Result<Report> {
@@ -44,12 +47,14 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             .require_outside_backups(context)?;
         repo::require_paths(take.incremental.as_slice(), context)?;
     }
-    let settle = |source: &repository::Source, root: Option<&Path>| {
+    let settle = |source: &repository::Source,
+                  history: Option<HistoryFile>,
+                  root: Option<&Path>| {
         let id = BackupId::generate();
-        let placed =
-            is_for_repository.then(|| placing::in_repository(take, &id, source, root, context));
-        let (take, locked) =
-            placed.transpose()?.map_or((take.clone(), None), |(take, locked)| (take, Some(locked)));
+        let placed = is_for_repository
+            .then(|| placing::in_repository(take, &id, source, history.as_ref(), root, context));
+        let (take, placement) =
+            placed.transpose()?.map_or((take.clone(), None), |(take, it)| (take, Some(it)));
         if is_for_repository {
             Output::validate(&take.writing, Format::Striped, context)?;
         }
@@ -74,7 +79,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             began,
             started: Timestamp::now(),
             context,
-            _locked: locked,
+            placement,
         })
     };
     if take.writing.format != Some(Format::Plain) && !take.writing.mappings.is_empty() {
@@ -84,7 +89,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
     }
     let Some(directory) = &take.directory else {
         let remote = Remote::connect(take, context)?;
-        return settle(&remote.identity(), None)?.remote(&remote);
+        return settle(&remote.identity(), Some(remote.history()), None)?.remote(&remote);
     };
     if take.writing.compress.is_some_and(|spec| spec.is_on_server()) {
         bail!(Usage("the server compresses only what it sends, and pbackup reads DIR itself; leave out \"server-\"".into()));
@@ -95,7 +100,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             "{directory:?} is read as an ordinary directory, which only the striped format holds; leave out -F"
         )));
     }
-    settle(&source.identity(), Some(&source.root))?.local(&source)
+    settle(&source.identity(), source.history(context), Some(&source.root))?.local(&source)
 }
 
 impl Taking<'_> {
@@ -158,7 +163,7 @@ impl Taking<'_> {
     /// Commits what `read` feeds from the source at `path`.
     fn store<'j>(
         &self,
-        sink: Box<dyn Sink>,
+        mut sink: Box<dyn Sink>,
         tree: &Tree<'_>,
         path: &Path,
         limit: Option<&RateLimit>,
@@ -169,7 +174,7 @@ impl Taking<'_> {
             let algorithm = take.writing.manifest_checksums;
             let setup =
                 Setup { sink: &*sink, stop: &context.stop, progress, jobs: tree.jobs, algorithm };
-            let (mut entries, Outcome { cluster, choice, alarms, sent }, timings) =
+            let (mut entries, Outcome { cluster, choice, alarms, provenance, sent }, timings) =
                 pipeline::run(setup, read)?;
             sent.map_or(Ok(()), |sent| require_received(&sent, &entries))?;
             if output.format == Format::Plain {
@@ -192,6 +197,8 @@ impl Taking<'_> {
                 }),
                 alarms,
             };
+            let order = self.placement.as_ref().map(|placement| placement.order);
+            sink.record_provenance(Provenance { order, ..provenance });
             context.console.phase("making the backup durable");
             anyhow::Ok((
                 sink.commit(Contents { entries, origin, state_id: None })?,
@@ -201,6 +208,7 @@ impl Taking<'_> {
         })?;
         output::warn_of_full_destinations(&written, context);
         let record = written.record.expect("a backup has a record");
+        self.placement.iter().for_each(|placement| placement.conclude(&record, context));
         let mut report = report(&record, choice, self.began);
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use blockio::in_parallel;
+use engine::internal::WarningCode;
 use serde_json::{Value, json};
 use store::{Access, Area, Backup, Chain, Record, Restorable, SAVED_CONFIG};
 
@@ -118,7 +119,7 @@ impl Findings {
         self.problems
             .extend(problems.into_iter().flatten().filter(|problem| !known.contains(problem)));
         for location in chain.newest().created_tablespaces().unwrap_or_default() {
-            context.console.alarm(format!(
+            context.console.alarm(WarningCode::TablespaceCreated, format!(
                 "recovery of {:?} creates a tablespace in {location:?}, so restore it only where that is free",
                 chain.newest().path()
             ));
@@ -140,7 +141,7 @@ impl Findings {
             units::bytes(bytes)
         ));
         if backup.is_incremental() && !self.has_archive {
-            context.console.warn(format!(
+            context.console.warn(WarningCode::NotVerified, format!(
                 "without --identity, the ancestors of {path:?} are checked only if they are named"
             ));
         }
@@ -172,13 +173,15 @@ impl Findings {
         let size = format!("{} in {}", units::bytes(bytes), units::count(count, "file"));
         self.report.say(format!("{} {verdict} ({size}).", units::path(path)));
         if backup.unverified_bytes() > 0 {
-            context.console.warn(format!(
+            context.console.warn(WarningCode::NotVerified, format!(
                 "{} of {path:?} could be read but not verified, having no checksum (pg_basebackup gives WAL none)",
                 units::bytes(backup.unverified_bytes())
             ));
         }
         for alarm in &backup.origin().alarms {
-            context.console.alarm(format!("when {path:?} was taken: {alarm}"));
+            context
+                .console
+                .alarm(WarningCode::TakenWithWarning, format!("when {path:?} was taken: {alarm}"));
         }
         self.backups.push(json!({
             "path": units::absolute(path),
@@ -235,5 +238,9 @@ fn warn_of_missing_wal(backup: &Backup, context: &Context) {
         facts.end_lsn
     );
     // Only our record tells WAL that was left out from WAL that was lost.
-    if backup.record().is_some() { context.console.warn(text) } else { context.console.alarm(text) }
+    if backup.record().is_some() {
+        context.console.warn(WarningCode::NoWal, text)
+    } else {
+        context.console.alarm(WarningCode::NoWal, text)
+    }
 }

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use blockio::{Durability, Mode, StagedFile};
+use engine::internal::WarningCode;
 use serde_json::json;
+use store::Error;
+use store::repository::RepositoryError;
 
 use crate::args::WalGet;
 use crate::context::Context;
@@ -24,6 +27,31 @@ pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
             .and_then(|repository| spool::fill(get, &repository, context));
         return Ok(Report::default());
     }
+    match fetch(get, context) {
+        Err(error) if get.standby && is_outage(&error) => {
+            context.console.warn(WarningCode::MemberAbsent, format!("{error:#}"));
+            Ok(miss(format!("{} cannot be fetched now", get.name)))
+        }
+        result => result,
+    }
+}
+
+/// Whether the repository could not be reached. Nothing is known to be wrong with it.
+fn is_outage(error: &anyhow::Error) -> bool {
+    use RepositoryError::{Absent, NotFound};
+    matches!(
+        error.downcast_ref(),
+        Some(Error::Io(_) | Error::Repository(NotFound { .. } | Absent { .. }))
+    )
+}
+
+fn miss(message: String) -> Report {
+    let mut report = Report::failed(message);
+    report.is_routine = true;
+    report
+}
+
+fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
     let (repository, name) = (repo::open(&get.repo, context)?, &get.name);
     let is_for_server = is_recovery_path(&get.path);
     let spool = Spool::of(get.path.parent().unwrap_or(Path::new("")), &context.disk);
@@ -33,15 +61,15 @@ pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
         .filter(|_| is_for_server && name.is_segment() && get.ahead > 0);
     let was_ready = size.is_some() && spool.deliver(name, &get.path);
     if !was_ready {
-        let found = repository.archive().get(name, |warning| context.console.warn(warning));
+        let found = repository
+            .archive()
+            .get(name, |warning| context.console.warn(WarningCode::WalCopyDamaged, warning));
         let Some((_, content)) = found.with_context(|| format!("could not fetch {name}"))? else {
             // Recovery ends with a miss, so nothing is left behind.
             if is_for_server {
                 spool.remove();
             }
-            let mut report = Report::failed(format!("{name} is not in the archive"));
-            report.is_routine = true;
-            return Ok(report);
+            return Ok(miss(format!("{name} is not in the archive")));
         };
         // The server syncs what it keeps.
         let staged = StagedFile::with_content(
@@ -55,7 +83,7 @@ pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
     if let Some(size) = size
         && let Err(error) = spool.keep_filled(get, size, &repository, &context.keys)
     {
-        context.console.warn(format!("could not fetch ahead: {error:#}"));
+        context.console.warn(WarningCode::FetchAhead, format!("could not fetch ahead: {error:#}"));
     }
     let mut report = Report::default();
     report.extend(json!({"name": name.as_str(), "was_ready": was_ready}));

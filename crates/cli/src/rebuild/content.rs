@@ -6,6 +6,7 @@ use std::sync::Once;
 
 use anyhow::Result;
 use blockio::Crc;
+use engine::internal::WarningCode;
 use postgres::relation::RelationFile;
 use store::{Area, Chain, ChainFile, Entry, Extent, Origin, Restorable};
 
@@ -93,7 +94,7 @@ impl<'a> Copying<'a> {
             (&restorable.entry, &restorable.entry.path, &self.context.console);
         let Some(file) = self.note(entry, restorable.open())? else { return Ok(None) };
         if file.differs_from_stock() {
-            console.warn(format!(
+            console.warn(WarningCode::DiffersFromStock, format!(
                 "{path:?} was cut short and grew again within the chain; pg_combinebackup would bring its deleted blocks back, and this output differs from that"
             ));
         }
@@ -117,24 +118,37 @@ impl<'a> Copying<'a> {
     pub fn warn(&self, chain: &Chain, origin: &Origin, brings_wal: bool) {
         let console = &self.context.console;
         for member in chain.members() {
-            member.defects().into_iter().for_each(|defect| console.warn(defect.0));
+            member
+                .defects()
+                .into_iter()
+                .for_each(|defect| console.warn(WarningCode::BackupDefect, defect.0));
             if member.unverified_bytes() > 0 && !self.request.dry_run {
                 let bytes = units::bytes(member.unverified_bytes());
                 let text =
                     format!("{bytes} of {:?} have no checksum, and are unverified", member.path());
-                if member.has_lost_metadata() { console.alarm(text) } else { console.notice(text) }
+                if member.has_lost_metadata() {
+                    console.alarm(WarningCode::NotVerified, text)
+                } else {
+                    console.notice(text)
+                }
             }
         }
         for alarm in &origin.alarms {
-            console.alarm(format!("when the backup was taken: {alarm}"));
+            console.alarm(
+                WarningCode::TakenWithWarning,
+                format!("when the backup was taken: {alarm}"),
+            );
         }
         if let Some(facts) =
             origin.cluster.as_ref().filter(|facts| !facts.wal_included && !brings_wal)
         {
             let (start, end) = (facts.start_lsn, facts.end_lsn);
-            console.warn(format!(
-                "the backup holds no WAL; to start, it needs {start} to {end} from your archive"
-            ));
+            console.warn(
+                WarningCode::NoWal,
+                format!(
+                    "the backup holds no WAL; to start, it needs {start} to {end} from your archive"
+                ),
+            );
         }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Context as _, Result, bail};
 use blockio::copy::Attempt;
 use compress::Codec;
+use engine::internal::WarningCode;
 use postgres::checksum::Algorithm;
 use postgres::{BLOCK_BYTES, tablespace};
 use serde_json::json;
@@ -80,7 +81,7 @@ impl Method {
                 probe_links(planned, sink)?;
                 method.links = true;
                 context.console.warn(
-                    "with --link the output shares files with its inputs; starting a server on it, or changing it, damages them",
+                    WarningCode::LinkedOutput, "with --link the output shares files with its inputs; starting a server on it, or changing it, damages them",
                 );
             }
             asked @ (CopyMethod::CopyFileRange | CopyMethod::Clone) => {

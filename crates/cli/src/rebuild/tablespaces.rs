@@ -1,23 +1,13 @@
 //! Keeping a rebuilt cluster out of the tablespaces of any other.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use postgres::tablespace::{self, Mapping, Tablespace};
+use engine::internal::{Error, occupied_folder};
 use store::{Backup, Origin, Place};
 
 use crate::context::Context;
 use crate::output::Output;
-
-/// Each tablespace of `backup` under its OID in `directory`.
-pub fn below(directory: &Path, backup: &Backup) -> Result<Vec<Mapping>> {
-    let directory = tablespace::normalize(&std::path::absolute(directory)?);
-    let place = |Tablespace { oid, location }| Mapping {
-        old: location,
-        new: directory.join(oid.to_string()),
-    };
-    Ok(backup.tablespaces().into_iter().map(place).collect())
-}
 
 /// Where the backup's own WAL creates a tablespace, the user must agree, and no file may lie that
 /// is not about to be `cleared`.
@@ -34,30 +24,11 @@ pub(super) fn require_places(
                 "the backup's WAL creates a tablespace at {location:?}, and recovery would write into that very directory, whatever -T says; where no live cluster uses it, confirm with -T {location:?}={location:?}"
             );
         }
-        if let Some(folder) = occupied_folder(location, backup, context)?
+        if let Some(folder) = occupied_folder(location, backup, &context.disk)?
             && !cleared.contains(&context.disk.canonicalize(&folder)?)
         {
-            return Err(occupied(&folder));
+            bail!(Error::Occupied(folder));
         }
     }
     Ok(())
-}
-
-/// The folder of the tablespace at `location` that a restore of `backup` would use, if it has files.
-pub fn occupied_folder(
-    location: &Path,
-    backup: &Backup,
-    context: &Context,
-) -> Result<Option<PathBuf>> {
-    let Some(cluster) = backup.cluster() else { return Ok(None) };
-    let folder = location
-        .join(tablespace::version_directory(cluster.major, cluster.control.catalog_version));
-    let names = blockio::if_exists(context.disk.list(&folder))?;
-    Ok(names.is_some_and(|names| !names.is_empty()).then_some(folder))
-}
-
-pub fn occupied(folder: &Path) -> anyhow::Error {
-    anyhow::anyhow!(
-        "replay creates a tablespace in {folder:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
-    )
 }

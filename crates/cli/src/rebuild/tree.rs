@@ -1,14 +1,16 @@
 //! What the output will hold: the chain's tree, with the label and the map of a full backup.
 
 use std::cmp::Reverse;
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use engine::internal::Edits;
 use postgres::{control, label, tablespace};
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
+use super::Request;
 use super::content::Copying;
-use super::{Edits, Request};
 use crate::damage;
 use crate::output::Output;
 use crate::pipeline::{Job, Pipeline};
@@ -36,10 +38,12 @@ impl<'a> Planned<'a> {
         let (newest, mut entries, mut problems) = (chain.newest(), Vec::new(), Vec::new());
         let is_cluster = newest.cluster().is_some();
         let Edits { mut made, dropped, .. } = edits;
+        let replaced: BTreeSet<_> = made.iter().map(|(entry, _)| entry.path.as_path()).collect();
+        let dropped: BTreeSet<_> = dropped.iter().map(PathBuf::as_path).collect();
         let is_remade = |path: &Path| {
             is_cluster && [label::PATH, tablespace::MAP_PATH].iter().any(|name| path == *name)
-                || dropped.iter().any(|dropped| path.starts_with(dropped))
-                || made.iter().any(|(entry, _)| entry.path == path)
+                || replaced.contains(path)
+                || path.ancestors().any(|folder| dropped.contains(folder))
         };
         for item in newest.items() {
             let is_wanted = match item.entry.area {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use jiff::Timestamp;
 use postgres::control::{self, ControlFile};
 use postgres::wal::History;
 use postgres::{BLOCK_BYTES, Major, Timeline, tablespace};
@@ -74,4 +75,24 @@ pub fn read_history(root: &Path, timeline: Timeline, context: &Context) -> Resul
     let path = root.join("pg_wal").join(History::file_name(timeline));
     let text = context.disk.read(&path, FILE_BYTES_MAX)?;
     History::parse(timeline, &text).with_context(|| format!("{path:?} is damaged"))
+}
+
+/// Its text, and when that was written. Timeline 1 has an empty one.
+pub fn history_file(
+    root: &Path,
+    timeline: Timeline,
+    context: &Context,
+) -> Option<(String, Option<Timestamp>)> {
+    if timeline == Timeline(1) {
+        return Some(Default::default());
+    }
+    let path = root.join("pg_wal").join(History::file_name(timeline));
+    let text = context.disk.read(&path, FILE_BYTES_MAX).ok()?;
+    Some((String::from_utf8_lossy(&text).into(), modified(&path, context)))
+}
+
+/// By the clock of the host that wrote it.
+pub fn modified(path: &Path, context: &Context) -> Option<Timestamp> {
+    let found = context.disk.metadata(path).ok()?;
+    Timestamp::new(found.mtime(), found.mtime_nsec() as i32).ok()
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use blockio::if_exists;
+use engine::internal::WarningCode;
 use postgres::config::{self, Include};
 use postgres::{postmaster, tablespace};
-use store::{Area, SAVED_CONFIG};
+use store::{Area, Place, SAVED_CONFIG};
 
 use super::Reader;
 use crate::pipeline::Feeder;
@@ -15,7 +16,7 @@ use crate::pipeline::Feeder;
 pub const FILE_BYTES_MAX: usize = 16 << 20;
 const FILES_MAX: usize = 1000;
 
-/// `named` are the files that the server reported, if it did.
+/// `named` are the main file, the one for access and the one for user names, as the server reported them, if it did.
 pub fn save<'a>(
     reader: &Reader<'a>,
     named: &[PathBuf],
@@ -23,7 +24,12 @@ pub fn save<'a>(
 ) -> Result<()> {
     let (disk, console) = (&reader.context.disk, &reader.context.console);
     let mut waiting = if named.is_empty() { guess(reader)? } else { named.to_vec() };
-    let mut seen = BTreeSet::new();
+    let (mut seen, mut saved) = (BTreeSet::new(), Vec::new());
+    if let [main, hba, ident] = &waiting[..] {
+        let recorded = &mut *reader.provenance.lock();
+        [recorded.config_file, recorded.hba_file, recorded.ident_file] =
+            [main, hba, ident].map(|path| Some(Place(tablespace::normalize(path))));
+    }
     while let Some(path) = waiting.pop().map(|path| tablespace::normalize(&path)) {
         if seen.len() == FILES_MAX || !seen.insert(path.clone()) {
             continue;
@@ -34,7 +40,10 @@ pub fn save<'a>(
             Ok(text) => text,
             Err(_) if is_inside => continue,
             Err(error) => {
-                console.warn(format!("a configuration file is not in the backup: {error}"));
+                console.warn(
+                    WarningCode::ConfigurationMissing,
+                    format!("a configuration file is not in the backup: {error}"),
+                );
                 continue;
             }
         };
@@ -52,9 +61,26 @@ pub fn save<'a>(
             console.step(format!("saving {path:?}"));
             let stored = Path::new(SAVED_CONFIG).join(path.strip_prefix("/").unwrap_or(&path));
             feeder.feed(reader.job(Area::Meta, stored, text))?;
+            saved.extend(disk.canonicalize(&path));
         }
     }
+    warn_of_links(reader, &saved);
     Ok(())
+}
+
+/// Those to the WAL and to the `saved` files lose nothing.
+fn warn_of_links(reader: &Reader<'_>, saved: &[PathBuf]) {
+    let (disk, console) = (&reader.context.disk, &reader.context.console);
+    for link in
+        reader.provenance.lock().links.iter().filter(|link| link.path != Path::new("pg_wal"))
+    {
+        let real = disk.canonicalize(&link.target);
+        if !real.is_ok_and(|real| saved.iter().any(|path| path.starts_with(&real))) {
+            let text =
+                format!("{:?} is left out: it is a symbolic link", reader.root.join(&link.path));
+            console.warn(WarningCode::FileLeftOut, text);
+        }
+    }
 }
 
 /// Finds the three files as the server would, from the command line that it was last started with.
@@ -76,10 +102,10 @@ fn guess(reader: &Reader<'_>) -> Result<Vec<PathBuf>> {
 
 fn included_files(reader: &Reader<'_>, directory: &Path) -> Vec<PathBuf> {
     let names = reader.context.disk.list(directory).unwrap_or_else(|error| {
-        reader
-            .context
-            .console
-            .warn(format!("a configuration folder is not in the backup: {error}"));
+        reader.context.console.warn(
+            WarningCode::ConfigurationMissing,
+            format!("a configuration folder is not in the backup: {error}"),
+        );
         Vec::new()
     });
     let is_included = |name: &[u8]| name.ends_with(b".conf") && !name.starts_with(b".");

@@ -6,6 +6,7 @@ mod parent;
 mod summaries;
 
 use anyhow::{Result, bail};
+use engine::internal::WarningCode;
 use postgres::incremental::{Header, stored_path};
 use postgres::relation::{Fork, RelationFile};
 use postgres::{BLOCK_BYTES, BlockNumber, Lsn};
@@ -122,7 +123,9 @@ impl<'p> Selection<'p> {
             }
         }
         for member in chain.members() {
-            member.defects().into_iter().for_each(|defect| reader.context.console.warn(defect.0));
+            member.defects().into_iter().for_each(|defect| {
+                reader.context.console.warn(WarningCode::BackupDefect, defect.0)
+            });
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ mod server;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use engine::internal::WarningCode;
 use postgres::label::{self, Label};
 use postgres::manifest::{Digest, WalRange};
 use postgres::{Lsn, control, tablespace};
@@ -53,6 +54,8 @@ pub fn read<'a>(
     // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
     let (_, control_bytes) = read_control(reader.root, context)?;
     let (end, label) = server.stop_backup(take.wal_method == WalMethod::None)?;
+    reader.provenance.lock().server_time = server.time()?;
+    reader.provenance.lock().archives = (!server.is_standby).then_some(server.archives);
     let wal_ranges = wal_ranges(&label, end, reader)?;
     wal.feed_rest(&wal_ranges, &mut feeder)?;
     let created = wal.created_tablespaces();
@@ -116,6 +119,9 @@ pub(super) fn report_created(location: &Path, format: Format, context: &Context)
     if format == Format::Plain {
         bail!("{problem}; {way_out}");
     }
-    context.console.alarm(format!("{problem}; restore it only where that is free, or {way_out}"));
+    context.console.alarm(
+        WarningCode::TablespaceCreated,
+        format!("{problem}; restore it only where that is free, or {way_out}"),
+    );
     Ok(())
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use blockio::{File, Stop};
+use engine::internal::WarningCode;
 use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, BlockNumber, Lsn, page};
 
@@ -103,7 +104,7 @@ impl Reader<'_> {
             let named: Vec<_> =
                 blocks.iter().take(BLOCKS_NAMED_MAX).map(|(block, _)| block.to_string()).collect();
             let more = if blocks.len() > named.len() { " and more" } else { "" };
-            self.alarm(format!(
+            self.alarm(WarningCode::DamagedPages, format!(
                 "the source's {path:?} has {} with a wrong checksum, stored as found: block {}{more}; keep your older backups",
                 units::count(blocks.len() as u64, "page"),
                 named.join(", "),

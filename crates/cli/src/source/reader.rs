@@ -6,11 +6,14 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, bail};
 use blockio::{Crc, File, RateLimit, if_exists};
+use engine::internal::WarningCode;
 use parking_lot::Mutex;
 use postgres::BlockNumber;
 use postgres::relation::RelationFile;
+use store::internal::Provenance;
 use store::{Area, Attributes, ClusterFacts, Entry, Format, Kind, Permissions, SourceKind};
 
+use super::cluster::history_file;
 use super::incremental::Selection;
 use super::pages::PageCheck;
 use super::walk::Listed;
@@ -37,6 +40,8 @@ pub struct Reader<'a> {
     attributes: Attributes,
     pub limit: Option<RateLimit>,
     alarms: Mutex<Vec<String>>,
+    /// What is known so far.
+    pub(super) provenance: Mutex<Provenance>,
     listing: OnceLock<Vec<Listed>>,
 }
 
@@ -73,6 +78,7 @@ impl<'a> Reader<'a> {
             attributes: (&context.disk.metadata(&source.root)?).into(),
             limit: take.max_rate.map(RateLimit::new),
             alarms: Mutex::default(),
+            provenance: Mutex::default(),
             listing: OnceLock::new(),
         })
     }
@@ -83,7 +89,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Warns, and keeps the warning with the backup.
-    pub(super) fn alarm(&self, text: String) {
+    pub(super) fn alarm(&self, code: WarningCode, text: String) {
         let mut alarms = self.alarms.lock();
         match alarms.len() {
             _ if alarms.contains(&text) => {}
@@ -91,7 +97,7 @@ impl<'a> Reader<'a> {
             ALARMS_MAX => alarms.push("there were more warnings than the backup keeps".into()),
             _ => {}
         }
-        self.context.console.alarm(text);
+        self.context.console.alarm(code, text);
     }
 
     pub(super) fn outcome(
@@ -99,7 +105,17 @@ impl<'a> Reader<'a> {
         cluster: Option<ClusterFacts>,
         selection: &Selection<'_>,
     ) -> Outcome {
+        let mut provenance = self.provenance.lock().clone();
+        let timeline = cluster.as_ref().and_then(|facts| Some(facts.last_range()?.timeline));
+        if let Some((text, written)) =
+            timeline.and_then(|it| history_file(self.root, it, self.context))
+        {
+            provenance.history = Some(text);
+            // A standby's is as old as its download.
+            provenance.history_written = written.filter(|_| self.kind != SourceKind::Standby);
+        }
         Outcome {
+            provenance,
             cluster,
             choice: selection.choice(),
             alarms: self.alarms.lock().clone(),
@@ -146,7 +162,7 @@ impl<'a> Reader<'a> {
         if self.kind == SourceKind::Stopped {
             bail!("{path:?} {what}; keep the cluster stopped, or start it before the backup");
         }
-        self.alarm(format!("{path:?} {what}"));
+        self.alarm(WarningCode::SourceChanged, format!("{path:?} {what}"));
         Ok(())
     }
 }

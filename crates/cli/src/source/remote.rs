@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 use anyhow::{Context as _, Result, bail};
 use blockio::{Mode, RateLimit};
 use compress::Codec;
+use engine::internal::{HistoryFile, WarningCode};
 use postgres::connection::{self, Defaults, Event, Row, Settings};
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
@@ -47,6 +48,9 @@ pub struct Remote<'a> {
     segment_size: SegmentSize,
     /// Whether the server would take our word that WAL is flushed for that of a synchronous standby.
     could_be_synchronous: bool,
+    /// The one that it was on when we came.
+    timeline: Timeline,
+    archives: bool,
     pub kind: SourceKind,
     pub permissions: Permissions,
     pub limit: Option<RateLimit>,
@@ -94,13 +98,16 @@ impl<'a> Remote<'a> {
         let bytes = in_unit("MB", 20)
             .or(in_unit("GB", 30))
             .with_context(|| format!("the server's WAL segments are of {size:?}"))?;
+        let identity = session.row("IDENTIFY_SYSTEM")?;
         let standbys = show("synchronous_standby_names")?.to_lowercase();
         Ok(Self {
             could_be_synchronous: standbys.contains('*')
                 || standbys.contains(&show("application_name")?.to_lowercase()),
             address,
             major,
-            system_identifier: session.row("IDENTIFY_SYSTEM")?.parse(0)?,
+            system_identifier: identity.parse(0)?,
+            timeline: Timeline(identity.parse(1)?),
+            archives: show("archive_mode")? != "off",
             segment_size: SegmentSize::new(bytes)?,
             kind: if show("in_hot_standby")? == "on" {
                 SourceKind::Standby
@@ -123,6 +130,22 @@ impl<'a> Remote<'a> {
             system_identifier: self.system_identifier,
             wal_segment_size: self.segment_size,
         }
+    }
+
+    /// That of the timeline that it is on.
+    pub fn history(&self) -> HistoryFile {
+        let text = self.history_text(self.timeline).unwrap_or_default();
+        let parsed = HistoryFile::parse(self.timeline, text.as_bytes(), None);
+        parsed.unwrap_or(HistoryFile::alone(self.timeline))
+    }
+
+    /// Gives nothing if the server has lost the file.
+    fn history_text(&self, timeline: Timeline) -> Option<String> {
+        if timeline == Timeline(1) {
+            return Some(String::new());
+        }
+        let row = self.session.row(&format!("TIMELINE_HISTORY {timeline}")).ok()?;
+        Some(String::from_utf8_lossy(row.bytes(1)?).into())
     }
 
     /// The server may be on this host, and `output` in its data directory.
@@ -253,7 +276,7 @@ impl<'a> Remote<'a> {
     ) -> Result<Outcome> {
         let (stop, ended) = (&self.context.stop, OnceLock::new());
         let mut unpacker = Unpacker::start(self, &begun.tablespaces, begun.bytes, pipeline)?;
-        let ((sent, end, damage), created) = std::thread::scope(|scope| {
+        let ((sent, end, damage), (created, mut provenance)) = std::thread::scope(|scope| {
             let streaming = begun.wal.as_ref().map(|(session, slot)| {
                 scope.spawn(|| {
                     stop.guard(|| {
@@ -294,6 +317,8 @@ impl<'a> Remote<'a> {
             summary: None,
             created_tablespaces: created.into_iter().map(Place).collect(),
         };
+        provenance.history = facts.last_range().and_then(|range| self.history_text(range.timeline));
+        provenance.archives = (self.kind == SourceKind::Primary).then_some(self.archives);
         let choice = Choice {
             method: ChangeMethod::Summaries,
             reason: "the server chose the blocks".into(),
@@ -303,6 +328,7 @@ impl<'a> Remote<'a> {
             cluster: Some(facts),
             choice: begun.is_incremental.then_some(choice),
             alarms,
+            provenance,
             sent: Some(sent),
         })
     }
@@ -345,7 +371,10 @@ impl<'a> Remote<'a> {
             "the source has pages with a wrong checksum, stored as found; keep your older backups"
                 .into(),
         );
-        alarms.last().into_iter().for_each(|alarm| self.context.console.alarm(alarm));
+        alarms
+            .last()
+            .into_iter()
+            .for_each(|alarm| self.context.console.alarm(WarningCode::DamagedPages, alarm));
         (count, alarms)
     }
 }

@@ -13,7 +13,7 @@ use postgres::wal::{Segment, record_end};
 use postgres::{Lsn, postmaster};
 use store::{Area, ClusterFacts};
 
-use super::cluster::{Cluster, read_control};
+use super::cluster::{Cluster, modified, read_control};
 use super::incremental::{Parent, Selection};
 use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
@@ -78,6 +78,7 @@ pub fn read<'a>(
     {
         bail!("a server was started on {:?} during the backup; take it again", reader.root);
     }
+    reader.provenance.lock().server_time = modified(&reader.root.join(control::PATH), context);
     let facts = ClusterFacts {
         system_identifier: control.system_identifier,
         major: cluster.major,

@@ -9,6 +9,7 @@ use blockio::{Crc, Disk, File, if_exists};
 use postgres::manifest::WalRange;
 use postgres::wal::{self, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
 use postgres::{Lsn, SystemIdentifier, Timeline};
+use store::repository::Fingerprint;
 use store::{Area, Kind, SourceKind};
 
 use super::Reader;
@@ -137,6 +138,16 @@ impl<'a> Wal<'a> {
                 self.finder.read(Lsn(start.0 + offset), &pages);
             }
             self.unscanned = SegmentNumber(number.0 + 1);
+            // A primary finishes its last segment. Only the first and the last are recorded.
+            let whole_before = match self.reader.kind {
+                SourceKind::Primary => end.0.div_ceil(self.size.bytes()),
+                _ => end.0 / self.size.bytes(),
+            };
+            let is_first = self.reader.provenance.lock().segments.is_empty();
+            if self.unscanned.0 == whole_before || is_first && number.0 < whole_before {
+                let fingerprint = Fingerprint::of_file(&self.reader.context.disk, file.path())?;
+                self.reader.provenance.lock().add_segment(name, fingerprint);
+            }
         }
         Ok(())
     }

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::{Disk, Metadata, if_exists};
+use engine::internal::{WarningCode, link};
 use globset::{GlobSet, GlobSetBuilder};
 use postgres::exclusion::{Directory, Treatment};
 use postgres::relation::RelationFile;
 use postgres::tablespace::{self, Tablespace};
 use postgres::{control, incremental, postmaster};
+use store::internal::Provenance;
 use store::{Entry, FileInfo, Kind};
 
 use super::Reader;
@@ -72,7 +74,10 @@ pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
     ));
     walk.plain_files(Path::new(""))?;
     if walk.listed.len() == 1 && !reader.take.exclude.is_empty() {
-        reader.context.console.warn("the backup is empty; does --exclude match too much?");
+        reader
+            .context
+            .console
+            .warn(WarningCode::FileLeftOut, "the backup is empty; does --exclude match too much?");
     }
     Ok(walk.listed)
 }
@@ -85,6 +90,7 @@ pub fn cluster(
 ) -> Result<Vec<Listed>> {
     let mut walk = Walk::new(reader)?;
     let (spaces, version) = (tablespaces(reader.root, walk.disk)?, cluster.version_directory());
+    walk.note_link("pg_wal".as_ref());
     let mut linked = Vec::new();
     for space in &spaces {
         let inside = if_exists(walk.disk.metadata(&space.location.join(&version)))?;
@@ -134,10 +140,18 @@ impl<'a> Walk<'a> {
     }
 
     fn pass_over(&self, path: &Path, why: &str) {
-        self.reader
-            .context
-            .console
-            .warn(format!("{:?} is left out: {why}", self.reader.root.join(path)));
+        self.reader.context.console.warn(
+            WarningCode::FileLeftOut,
+            format!("{:?} is left out: {why}", self.reader.root.join(path)),
+        );
+    }
+
+    /// Says whether `path` is a link, and was recorded for a replacement to make again.
+    fn note_link(&self, path: &Path) -> bool {
+        let links = &mut self.reader.provenance.lock().links;
+        let link =
+            link(self.reader.root, path, self.disk).filter(|_| links.len() < Provenance::LINKS_MAX);
+        link.map(|link| links.push(link)).is_some()
     }
 
     fn plain_files(&mut self, directory: &Path) -> Result<()> {
@@ -211,7 +225,7 @@ impl<'a> Walk<'a> {
                 );
             } else if !metadata.is_file() {
                 // A server's socket may lie here.
-                if !name.as_encoded_bytes().starts_with(b".s.PGSQL.") {
+                if !self.note_link(&path) && !name.as_encoded_bytes().starts_with(b".s.PGSQL.") {
                     self.pass_over(&path, "it is a symbolic link or a special file");
                 }
             } else if incremental::original_path(&path).is_some() {

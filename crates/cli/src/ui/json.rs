@@ -1,5 +1,6 @@
 //! The one object that `--json` prints.
 
+use engine::internal::Warning;
 use serde_json::{Value, json};
 
 use super::screen::is_unsafe;
@@ -13,7 +14,7 @@ pub fn failure_as_json(message: &str) -> String {
     render(Status::WrongUsage, &[], &Report::failed(message.into()), 0.0)
 }
 
-pub fn render(status: Status, warnings: &[String], report: &Report, seconds: f64) -> String {
+pub fn render(status: Status, warnings: &[Warning], report: &Report, seconds: f64) -> String {
     let mut object = report.json.clone();
     let status = match status {
         Status::Done => "ok",
@@ -24,7 +25,8 @@ pub fn render(status: Status, warnings: &[String], report: &Report, seconds: f64
         ("version", json!(VERSION)),
         ("pbackup_version", json!(env!("CARGO_PKG_VERSION"))),
         ("status", json!(status)),
-        ("warnings", json!(warnings)),
+        ("warnings", warnings.iter().map(|warning| warning.text.as_str()).collect()),
+        ("warning_codes", warnings.iter().map(|warning| warning.code.to_string()).collect()),
         ("error", json!(report.failure)),
     ];
     object.extend(common.map(|(key, value)| (key.to_owned(), value)));

@@ -83,12 +83,6 @@ impl Report {
         }
     }
 
-    /// Adds the lines and the keys of `other`.
-    pub fn append(&mut self, other: Self) {
-        self.lines.extend(other.lines);
-        self.json.extend(other.json);
-    }
-
     pub(super) fn text(&self, columns: Option<usize>) -> String {
         self.lines.iter().map(|line| line.fit(columns.unwrap_or(usize::MAX)) + "\n").collect()
     }

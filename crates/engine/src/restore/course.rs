@@ -22,23 +22,13 @@ pub struct Course {
 }
 
 impl Course {
-    /// For the repository of a cluster.
+    /// From those members of a cluster's repository that are there.
     pub fn plan(
         survey: &mut Survey<'_>,
         selector: Selector<'_>,
         options: &Options,
     ) -> Result<Self> {
-        // What an absent member holds is unknown: a newer backup, or the end of the WAL.
-        survey.require_complete()?;
-        Self::with_those_present(survey, selector, options)
-    }
-
-    /// The same, from the members that are there.
-    pub fn with_those_present(
-        survey: &mut Survey<'_>,
-        selector: Selector<'_>,
-        options: &Options,
-    ) -> Result<Self> {
+        survey.unreadable_histories().next().map_or(Ok(()), Err)?;
         let request = RecoveryRequest {
             selector,
             target: options.target.as_ref(),

@@ -28,9 +28,8 @@ impl Links {
     pub fn plan(job: &Job<'_>, warnings: &mut Vec<Warning>) -> Self {
         let (disk, root, role) = (job.context.disk, &job.output, job.options.role);
         let found = directory::links(root, disk).into_iter().filter(|_| job.overwrites);
-        let own = found.filter(|link| link.parent() == Some(root)).filter_map(|link| {
-            Some(Link { path: link.file_name()?.into(), target: disk.canonicalize(&link).ok()? })
-        });
+        let own = found.filter(|link| link.parent() == Some(root));
+        let own = own.filter_map(|link| directory::link(root, link.file_name()?.as_ref(), disk));
         let own: Vec<_> = own.collect();
         let recorded =
             job.backup.record().and_then(Provenance::of).filter(|_| role == Role::Replacement);

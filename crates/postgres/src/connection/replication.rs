@@ -26,13 +26,7 @@ pub enum Event {
 impl Connection {
     /// Sends a command, whose answer [`Connection::event`] then gives.
     pub async fn command(&mut self, text: &str) -> Result<(), Error> {
-        // An error leaves the end of its answer unread.
-        if self.state != State::Idle {
-            self.query("").await?;
-        }
-        self.wire.queue(|out| frontend::query(text, out))?;
-        self.state = State::Busy;
-        Ok(())
+        self.start_query(text).await
     }
 
     /// The future may be dropped at any point.

@@ -117,7 +117,11 @@ fn prepared_xid(data: &[u8], magic: u16) -> Option<Xid> {
 }
 
 fn time(data: &[u8]) -> Option<Timestamp> {
-    let since_2000 = i64::from_le_bytes(*data.first_chunk()?);
+    timestamp(i64::from_le_bytes(*data.first_chunk()?))
+}
+
+/// From the server's count of microseconds.
+pub fn timestamp(since_2000: i64) -> Option<Timestamp> {
     Timestamp::from_microsecond(since_2000.checked_add(EPOCH_MICROSECONDS)?).ok()
 }
 

@@ -60,7 +60,10 @@ impl<'a> Archive<'a> {
         let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
             .unwrap_or_else(|_| Timestamp::now());
         let facts = Facts { fingerprint, finished, creates_tablespace };
-        self.repository.admit_encryption(!packing.recipients.is_empty())?;
+        // A history file is never encrypted.
+        if name.history_of().is_none() || !packing.recipients.is_empty() {
+            self.repository.admit_encryption(!packing.recipients.is_empty())?;
+        }
         let (file_name, stored) = stored_wal::pack(name, &content, facts, packing)?;
         drop(content);
         in_parallel(&lacking, lacking.len(), |(member, damaged)| {

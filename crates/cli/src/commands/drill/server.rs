@@ -1,11 +1,13 @@
 //! A private server on a restored copy.
 
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use blockio::Mode;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, geteuid};
 use postgres::connection::{Defaults, Options, Settings};
@@ -20,6 +22,31 @@ use crate::session::Session;
 const PORT: u16 = 5432;
 const FILE_BYTES_MAX: usize = 256 << 20;
 const LOG_LINES_SHOWN: usize = 12;
+/// On the command line, where they outrank the copy's own. Nothing may reach beyond the copy, or
+/// take more of this host than a drill needs.
+const ISOLATION: [&str; 20] = [
+    "listen_addresses=",
+    "unix_socket_group=",
+    "restore_command=false",
+    "logging_collector=off",
+    "log_destination=stderr",
+    "log_min_messages=warning",
+    "log_statement=none",
+    "lc_messages=C",
+    // An extension's workers may call other hosts. Only a hot standby needs as many as its primary.
+    "max_worker_processes=0",
+    "hot_standby=off",
+    "autovacuum=off",
+    "fsync=off",
+    "full_page_writes=off",
+    "jit=off",
+    "shared_buffers=256MB",
+    "huge_pages=off",
+    "max_wal_size=16GB",
+    "max_connections=100",
+    "superuser_reserved_connections=0",
+    "temp_file_limit=-1",
+];
 /// These outrank what ALTER ROLE and ALTER DATABASE have set. As a replica, no trigger fires.
 const SESSION_OPTIONS: &str = "-c session_replication_role=replica -c session_preload_libraries= -c local_preload_libraries= \
     -c statement_timeout=0 -c idle_session_timeout=0 -c default_transaction_read_only=off -c role=none \
@@ -91,6 +118,13 @@ impl<'a> Server<'a> {
             .arg(socket)
             .args(["-p", &PORT.to_string()])
             .current_dir("/");
+        let access = root.join("pg_hba.conf");
+        context.disk.create(&access, Mode(0o600))?.write_all(b"local all all trust\n", 0)?;
+        let mut access_setting = OsString::from("hba_file=");
+        access_setting.push(access);
+        for setting in ISOLATION.map(OsString::from).into_iter().chain([access_setting]) {
+            command.arg("-c").arg(setting);
+        }
         command.env_clear().envs(
             std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"PG")),
         );

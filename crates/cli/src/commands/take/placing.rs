@@ -1,11 +1,16 @@
 //! What `--repo` means for a `take`: where the backup goes, and what it builds on.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use engine::internal::{BackupIndex, HistoryFile, Planner, Survey, WarningCode, supply_histories};
 use jiff::Timestamp;
-use store::repository::{Inventory, Purpose, Source};
-use store::{BackupId, Format};
+use postgres::Timeline;
+use postgres::wal::FileName;
+use store::internal::Provenance;
+use store::repository::{Purpose, Selector, Source};
+use store::{BackupId, Format, Record};
 
 use crate::args::{Take, Usage};
 use crate::context::Context;
@@ -15,6 +20,16 @@ use crate::ui::units;
 
 /// A nightly job never starts on the same second, which must not make a week eight days.
 const PUNCTUALITY: f64 = 0.98;
+const ARCHIVER_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A backup's place in its repository, which stays locked for as long as this lives.
+pub struct Placement {
+    locked: Locked,
+    /// Later than that of every backup there.
+    pub order: Timestamp,
+    /// Whether the repository counts on the source to archive.
+    expects_archiving: bool,
+}
 
 /// `-o` wins over PBACKUP_REPO.
 pub fn is_for_repository(take: &Take) -> Result<bool, Usage> {
@@ -39,9 +54,10 @@ pub fn in_repository(
     take: &Take,
     id: &BackupId,
     source: &Source,
+    history: Option<&HistoryFile>,
     root: Option<&Path>,
     context: &Context,
-) -> Result<(Take, Locked)> {
+) -> Result<(Take, Placement)> {
     let locked = Locked::open(&take.repo, Purpose::Take, context)?;
     let (repository, mut placed) = (&locked.repository, take.clone());
     let folders = repository.backup_folders();
@@ -55,63 +71,125 @@ pub fn in_repository(
     }
     repository.bind(source)?;
     repository.admit_encryption(!take.writing.encryption.recipients.is_empty())?;
-    locked.alarm_absences(context);
+    repo::alarm_absences(repository, context);
     placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     if (folders.len() + 1..=repository.members().len()).contains(&take.writing.copies) {
         placed.writing.copies = folders.len();
-        context
-            .console
-            .alarm(format!("this backup has only {} of the copies asked for", folders.len()));
+        context.console.alarm(
+            WarningCode::FewerCopies,
+            format!("this backup has only {} of the copies asked for", folders.len()),
+        );
     }
     placed.search.directories.splice(0..0, folders);
-    placed.incremental = match take.incremental.as_deref() {
-        None => None,
-        Some(name) => {
-            let is_automatic = repo::selector(name).is_automatic();
-            placed.may_be_full = is_automatic;
-            let chosen = match locked.select(name) {
-                Ok(index) => {
-                    parent(index, &locked.inventory, is_automatic, &placed, source, context)
-                }
-                Err(_) if is_automatic => Err("the repository has no backup to build on".into()),
-                Err(error) => return Err(error),
-            };
-            chosen
-                .inspect_err(|why| {
-                    context.console.notice(format!("taking a full backup, because {why}"))
-                })
-                .ok()
-        }
-    };
-    Ok((placed, locked))
+    // An archive that cannot be listed is a reason to have a backup.
+    let mut survey = locked.survey(context).map_err(|error| format!("{error:#}"));
+    if let Some(name) = take.incremental.as_deref() {
+        let selector = repo::selector(name);
+        placed.may_be_full = selector.is_automatic();
+        let named =
+            (!selector.is_automatic()).then(|| locked.inventory.select(selector)).transpose()?;
+        let chosen = survey.as_mut().map_err(|why| why.clone()).and_then(|survey| {
+            let backup = named
+                .map_or_else(|| newest(survey, selector, history), |it| Ok(BackupIndex(it)))?;
+            parent(backup, &survey.planner(), &locked, &placed, source, context)
+        });
+        let say =
+            |why: &String| context.console.notice(format!("taking a full backup, because {why}"));
+        placed.incremental = chosen.inspect_err(say).ok();
+    }
+    let (planner, now) = (survey.as_ref().ok().map(Survey::planner), Timestamp::now());
+    let order = planner.as_ref().map_or(now, |planner| planner.next_order(now));
+    let expects_archiving = survey.as_ref().is_ok_and(|survey| survey.segment_count() > 0)
+        && planner
+            .zip(history)
+            .is_some_and(|(it, history)| !it.is_fed_otherwise(history.timeline()));
+    drop(survey);
+    Ok((placed, Placement { locked, order, expects_archiving }))
 }
 
-/// The path of the backup at `index`, or why the new one is better full.
+/// Of those on the way of the server with this `history`.
+fn newest(
+    survey: &mut Survey<'_>,
+    selector: Selector<'_>,
+    history: Option<&HistoryFile>,
+) -> Result<BackupIndex, String> {
+    let found =
+        survey.settle(|it| Ok(it.parent_for(selector, history)), |_, it| Vec::from_iter(*it));
+    found
+        .map_err(|error| error.to_string())?
+        .ok_or("the repository has no backup to build on".into())
+}
+
+/// The path of `backup`, or why the new one is better full.
 fn parent(
-    index: usize,
-    inventory: &Inventory,
-    is_automatic: bool,
+    backup: BackupIndex,
+    planner: &Planner<'_>,
+    locked: &Locked,
     take: &Take,
     source: &Source,
     context: &Context,
 ) -> Result<PathBuf, String> {
-    let held = &inventory.backups[index];
-    let full = &inventory.backups[inventory.chain(index).last().unwrap_or(index)];
-    let age = Timestamp::now().duration_since(full.started()).as_secs_f64();
+    let (held, full) =
+        (locked.held(backup), locked.held(planner.chain(backup).last().unwrap_or(backup)));
+    // A clock that was wrong then must not put the next full backup off.
+    let age = Timestamp::now().duration_since(full.started()).as_secs_f64().abs();
     if take.full_every.is_some_and(|every| age >= every.as_secs_f64() * PUNCTUALITY) {
         return Err(format!("the last one is {} old", units::duration(age)));
     }
-    if is_automatic {
+    if take.may_be_full {
         match Parent::open(held.path(), source, take, context) {
             Err(error) => return Err(format!("{} is no usable parent: {error:#}", held.id())),
             Ok(parent) if !parent.is_sound() => {
                 return Err(format!("an ancestor of {} is damaged", held.id()));
             }
-            Ok(_) if !inventory.may_be_parent(index) => {
+            Ok(_) if !planner.has_room_for_child(backup) => {
                 return Err("the chain is as long as it may be".into());
             }
             Ok(_) => {}
         }
     }
     Ok(held.path().to_owned())
+}
+
+impl Placement {
+    /// For the backup that was just committed.
+    pub fn conclude(&self, record: &Record, context: &Context) {
+        match Provenance::of(record).and_then(|recorded| recorded.archives) {
+            Some(false) if self.expects_archiving => context.console.alarm(
+                WarningCode::NotArchiving,
+                format!(
+                    "this server does not archive its WAL, although the repository has WAL. If it is production, set archive_mode = on and restart it. If it is a copy, stop its job, and run `pbackup expire --timeline {}`",
+                    record.id
+                ),
+            ),
+            Some(true) => {
+                if let Err(error) = self.supply_history(record, context) {
+                    context.console.notice(format!("could not archive the timeline's history: {error:#}"));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Release 1's `wal-push` does not make up for a history file that the server never archived.
+    fn supply_history(&self, record: &Record, context: &Context) -> Result<()> {
+        let (repository, began) = (&self.locked.repository, Instant::now());
+        let timeline = record.origin.cluster.as_ref().map_or(Timeline(1), |facts| facts.timeline);
+        let last = Provenance::of(record).and_then(|recorded| recorded.segments.last());
+        let (Some(last), archive) =
+            (last.filter(|_| timeline != Timeline(1)), repository.archive())
+        else {
+            return Ok(());
+        };
+        if archive.has(&FileName::of_history(timeline))? || !self.expects_archiving {
+            return Ok(());
+        }
+        // Only that segment proves that the server archives here.
+        while !archive.has(&last.name.parse()?)? && began.elapsed() < ARCHIVER_PATIENCE {
+            context.stop.sleep(Duration::from_millis(50))?;
+        }
+        let inventory = repository.inventory()?;
+        supply_histories(&Survey::gather(repository, &inventory, context.for_engine())?)?;
+        Ok(())
+    }
 }

@@ -19,8 +19,8 @@ pub struct Checked {
 
 pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked> {
     context.console.phase("reading the archived WAL");
-    let Locked { repository, inventory, .. } = locked;
-    let files: Vec<_> = repository.archive().list()?.into_iter().collect();
+    let (repository, mut survey) = (&locked.repository, locked.survey(context)?);
+    let files: Vec<_> = survey.files().iter().collect();
     let results = in_parallel(&files, jobs, |(_, copies)| {
         context.stop.check()?;
         let read = copies.iter().map(|copy| {
@@ -46,13 +46,8 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
             .problems
             .extend(results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())));
     }
-    let missing = match repository.coverage(inventory) {
-        Ok(coverage) => {
-            checked.problems.extend(health::holes(repository, coverage.as_ref(), context)?);
-            health::problems(repository, inventory, coverage.as_ref())
-        }
-        Err(error) => vec![error.to_string()],
-    };
+    checked.problems.extend(health::holes(repository, &survey, context)?);
+    let missing = health::problems(repository, &mut survey)?;
     checked.has_loss |= !missing.is_empty();
     checked.problems.extend(missing);
     Ok(checked)

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
+use engine::internal::WarningCode;
 use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
@@ -73,7 +74,10 @@ impl Parent {
             backup
                 .require_data()
                 .context("the parent cannot be restored, so nothing can build on it")?;
-            backup.defects().into_iter().for_each(|defect| context.console.warn(defect.0));
+            backup
+                .defects()
+                .into_iter()
+                .for_each(|defect| context.console.warn(WarningCode::BackupDefect, defect.0));
         }
         Ok(parent)
     }
@@ -121,9 +125,10 @@ impl Parent {
         let Some(backup) = self.backup() else { return Vec::new() };
         let ancestry = backup.ancestry();
         for problem in ancestry.problems {
-            context.console.alarm(format!(
-                "the new backup may be of no use, so consider a full one: {problem}"
-            ));
+            context.console.alarm(
+                WarningCode::ParentDamaged,
+                format!("the new backup may be of no use, so consider a full one: {problem}"),
+            );
         }
         [backup.directories(), ancestry.directories].concat()
     }

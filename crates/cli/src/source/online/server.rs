@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
 use blockio::if_exists;
+use jiff::Timestamp;
 use postgres::connection::{Defaults, Settings, quote_identifier, quote_literal};
 use postgres::label::Label;
 use postgres::postmaster::{self, PidFile};
@@ -27,6 +28,10 @@ pub struct Server<'a> {
     slot_directory: PathBuf,
     pub is_standby: bool,
     pub summarizes_wal: bool,
+    /// Whether its `archive_mode` is on.
+    pub archives: bool,
+    /// How far a standby had got its primary's WAL when we came.
+    received: Lsn,
     /// Empty if the role may not see them.
     pub config_files: Vec<PathBuf>,
 }
@@ -65,7 +70,9 @@ impl<'a> Server<'a> {
         )?;
         let row = session.row(
             "SELECT system_identifier, pg_is_in_recovery()::text, current_setting('wal_level'),
-                    (current_setting('summarize_wal', true) IS NOT DISTINCT FROM 'on')::text
+                    (current_setting('summarize_wal', true) IS NOT DISTINCT FROM 'on')::text,
+                    (current_setting('archive_mode') <> 'off')::text,
+                    coalesce(pg_last_wal_receive_lsn(), '0/0')
              FROM pg_control_system()",
         )?;
         if row.parse::<SystemIdentifier>(0)? != cluster.control.system_identifier {
@@ -77,7 +84,7 @@ impl<'a> Server<'a> {
             );
         }
         require_rights(&session)?;
-        let files = session.rows("SELECT setting FROM pg_settings WHERE name IN ('config_file', 'hba_file', 'ident_file')");
+        let files = session.rows("SELECT setting FROM pg_settings WHERE name IN ('config_file', 'hba_file', 'ident_file') ORDER BY name");
         let config_files = files
             .iter()
             .flatten()
@@ -101,6 +108,8 @@ impl<'a> Server<'a> {
             slot_directory,
             is_standby,
             summarizes_wal,
+            archives: row.parse(4)?,
+            received: row.parse(5)?,
             config_files,
         })
     }
@@ -128,6 +137,22 @@ impl<'a> Server<'a> {
         let label = Label::parse(row.bytes(1).unwrap_or_default())
             .context("the server's label is malformed")?;
         Ok((row.parse(0)?, label))
+    }
+
+    /// By the server's clock, a time that no commit so far is later than. A standby that is not
+    /// keeping up is as old as its last commit.
+    pub(super) fn time(&self) -> Result<Option<Timestamp>> {
+        let time = match self.is_standby {
+            true => format!(
+                "CASE WHEN pg_last_wal_replay_lsn() < '{}' THEN coalesce(pg_last_xact_replay_timestamp(), clock_timestamp())
+                 ELSE greatest(pg_last_xact_replay_timestamp(), clock_timestamp()) END",
+                self.received
+            ),
+            false => "clock_timestamp()".into(),
+        };
+        let row =
+            self.session.row(&format!("SELECT (extract(epoch FROM {time}) * 1e6)::bigint"))?;
+        Ok(Timestamp::from_microsecond(row.parse(0)?).ok())
     }
 
     /// Up to where the WAL on disk is final. Fails once the backup can no longer succeed.

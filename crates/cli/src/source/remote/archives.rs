@@ -10,6 +10,7 @@ use anyhow::{Context as _, Result, bail};
 use blockio::Mode;
 use bytes::{Buf, Bytes};
 use compress::Codec;
+use engine::internal::WarningCode;
 use postgres::connection::Event;
 use postgres::incremental::{self, Header};
 use postgres::tablespace::{self, Tablespace};
@@ -250,7 +251,7 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
     pub fn finish(mut self) -> Result<Vec<u8>> {
         let (entry, bytes) = self.control.context("the server sent no control file")?;
         if !self.seen.contains_key(Path::new("postgresql.conf")) {
-            self.remote.context.console.warn("the server's configuration lies outside its data directory, and so is not in the backup");
+            self.remote.context.console.warn(WarningCode::ConfigurationMissing, "the server's configuration lies outside its data directory, and so is not in the backup");
         }
         self.feeder.feed(Job::bytes(entry, bytes.clone()))?;
         self.feeder.settle()?;

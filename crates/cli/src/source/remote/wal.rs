@@ -8,6 +8,8 @@ use postgres::connection::Event;
 use postgres::label::Start;
 use postgres::wal::{self, History, Segment, TablespaceFinder};
 use postgres::{Lsn, Timeline};
+use store::internal::Provenance;
+use store::repository::Fingerprint;
 use store::{Kind, SourceKind};
 
 use super::Remote;
@@ -35,19 +37,21 @@ struct Receiver<'r, 'f, 'p, 'a> {
     session: &'r Session<'r>,
     feeder: Feeder<'f, 'p, 'a>,
     finder: TablespaceFinder,
+    provenance: Provenance,
     /// The one that `bytes` are the start of.
     segment: Segment,
     bytes: Vec<u8>,
 }
 
-/// Returns when it has all up to `ended`, with the tablespaces that this WAL creates.
+/// Returns when it has all up to `ended`, with the tablespaces that this WAL creates, and what
+/// it tells of the server.
 pub fn stream(
     remote: &Remote<'_>,
     (session, slot): (&Session<'_>, &str),
     start: Start,
     ended: &OnceLock<Lsn>,
     feeder: Feeder<'_, '_, '_>,
-) -> Result<Vec<PathBuf>> {
+) -> Result<(Vec<PathBuf>, Provenance)> {
     let segment =
         Segment { timeline: start.timeline, number: remote.segment_size.segment_of(start.lsn) };
     let mut receiver = Receiver {
@@ -55,6 +59,7 @@ pub fn stream(
         session,
         feeder,
         finder: TablespaceFinder::new(start.lsn),
+        provenance: Provenance::default(),
         segment,
         bytes: Vec::new(),
     };
@@ -76,7 +81,7 @@ pub fn stream(
         receiver.feed_segment()?;
     }
     receiver.feeder.settle()?;
-    Ok(receiver.finder.finish())
+    Ok((receiver.finder.finish(), receiver.provenance))
 }
 
 impl Receiver<'_, '_, '_, '_> {
@@ -130,6 +135,8 @@ impl Receiver<'_, '_, '_, '_> {
         if start != self.position() {
             bail!("the server sent {start} in place of {}", self.position());
         }
+        let sent = i64::from_be_bytes(*header.last_chunk().expect("it has that many"));
+        self.provenance.server_time = postgres::internal::timestamp(sent);
         let size = self.remote.segment_size.bytes() as usize;
         while !data.is_empty() {
             if self.bytes.is_empty() {
@@ -163,6 +170,9 @@ impl Receiver<'_, '_, '_, '_> {
         wal::check_header(&bytes, self.segment.number, size, self.remote.system_identifier)
             .context("the second connection may have reached another server")?;
         self.finder.read(size.start_of(self.segment.number), &bytes);
+        if is_whole {
+            self.provenance.add_segment(self.segment.file_name(size), Fingerprint::of(&bytes));
+        }
         bytes.resize(size.bytes() as usize, 0);
         self.feed(&self.segment.file_name(size), bytes, is_whole)?;
         self.segment = self.segment.next();
