@@ -133,17 +133,20 @@ def listing(bench: Bench) -> None:
         name = json.loads(shell(f"{cluster.take} -Z lz4 --repo {members[0]} --json"))["id"]
     record = json.loads((members[0] / "backups" / name / "pbackup.json").read_text())
     high, low = (int(half, 16) for half in record["origin"]["cluster"]["start_lsn"].split("/"))
+    fingerprints = {segment["name"]: segment["fingerprint"] for segment in record["provenance"]["segments"]}
     for member in members:
         for index in range(999):
             state, parent = f"{index:064x}", f"{index - 1:064x}"
             origin = record["origin"] | {"parent": {"state_id": parent, "path": "", "changes": "hashes"} if index % 7 else None}
             folder = member / "backups" / f"{name[:17]}{index:012x}"
-            folder.mkdir()
+            shutil.copytree(member / "backups" / name, folder, copy_function=os.link)
+            (folder / "pbackup.json").unlink()
             reseal(folder / "pbackup.json", record | {"id": folder.name, "state_id": state, "origin": origin})
         for number in range(high * 256 + (low >> 24), high * 256 + (low >> 24) + 100_000):
             folder = member / "wal" / f"00000001{number // 256:08X}"
             folder.mkdir(exist_ok=True)
-            (folder / f"{folder.name}{number % 256:08X}-{number:032x}-00000000-{4 * 10**12}.zst").touch()
+            segment = f"{folder.name}{number % 256:08X}"
+            (folder / f"{segment}-{fingerprints.get(segment, f'{number:032x}')}-00000000-{4 * 10**12}.zst").touch()
     for verb in ["list", "check"]:
         results = [measure(f"pbackup {verb} --repo {members[0]}") for _ in range(bench.runs)]
         seconds = statistics.median(result.seconds for result in results)

@@ -1,12 +1,15 @@
 //! pbackup as its users run it: the real program, real servers and real filesystems.
 
+mod branches;
 mod chain_refusals;
 mod chains;
+mod clocks;
 mod commit;
 mod copy_methods;
 mod copying;
 mod crashes;
 mod damage;
+mod deletion;
 mod delta;
 mod destinations;
 mod directory;
@@ -18,6 +21,7 @@ mod formats;
 mod histories;
 mod hostile;
 mod json;
+mod layouts;
 mod manual;
 mod mistakes;
 mod objects;
@@ -29,6 +33,7 @@ mod refusals;
 mod remote;
 mod reporting;
 mod repository;
+mod roles;
 mod runbook;
 mod safeguards;
 mod server_faults;

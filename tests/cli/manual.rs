@@ -118,3 +118,13 @@ fn each_command_has_a_manual_page_with_all_that_its_help_has() {
         }
     }
 }
+
+#[test]
+fn the_manual_lists_exactly_the_warning_codes() {
+    let rows = include_str!("../../docs/warnings.md").lines();
+    let mut listed: Vec<_> =
+        rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
+    listed.sort_unstable();
+    let codes = engine::internal::WarningCode::ALL.iter().map(ToString::to_string);
+    assert_eq!(listed, codes.collect::<Vec<_>>());
+}

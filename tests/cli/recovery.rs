@@ -6,14 +6,6 @@ use testkit::{Cluster, Postgres};
 
 use crate::support::{Lab, Runner, Site, fill, flip, touch};
 
-fn now(server: &Cluster) -> String {
-    server.sql("SELECT to_char(clock_timestamp() AT TIME ZONE 'Asia/Kolkata', 'YYYY-MM-DD\"T\"HH24:MI:SS.US+05:30')")
-}
-
-fn timeline(server: &Cluster) -> String {
-    server.sql("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)::int")
-}
-
 #[test]
 fn each_kind_of_target_gives_the_rows_of_that_moment() {
     for postgres in Postgres::all() {
@@ -25,7 +17,7 @@ fn each_kind_of_target_gives_the_rows_of_that_moment() {
         site.note(source, "base");
         let first = site.take(source, "");
         site.note(source, "time");
-        let time = now(source);
+        let time = Site::now(source);
         site.note(source, "lsn");
         let lsn = source.sql("SELECT pg_current_wal_insert_lsn()");
         site.note(source, "name");
@@ -51,7 +43,10 @@ fn each_kind_of_target_gives_the_rows_of_that_moment() {
         for (arguments, notes) in cases {
             let restored = site.restore(&arguments);
             assert_eq!(Site::notes(&restored), notes, "{arguments}");
-            assert_eq!([timeline(&restored), restored.sql("SHOW archive_mode")], ["2", "off"]);
+            assert_eq!(
+                [Site::timeline(&restored), restored.sql("SHOW archive_mode")],
+                ["2", "off"]
+            );
             for leftover in ["pg_wal/pbackup", "pg_wal/pbackup-spool", "backup_manifest"] {
                 assert!(!restored.data_dir().join(leftover).exists(), "{leftover}");
             }
@@ -74,9 +69,9 @@ fn recovery_follows_promotions_and_never_a_backup_of_another_history() {
     let site = Site::new(&postgres);
     site.take(&site.source, "");
     site.note(&site.source, "shared");
-    let fork = now(&site.source);
+    let fork = Site::now(&site.source);
     site.note(&site.source, "mistake");
-    let mistaken = now(&site.source);
+    let mistaken = Site::now(&site.source);
     let abandoned = site.take(&site.source, "");
     site.note(&site.source, "lost");
     site.source.stop();
@@ -254,7 +249,7 @@ fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
     let site = Site::new(&postgres);
     site.take(&site.source, "");
     site.note(&site.source, "one");
-    let before = now(&site.source);
+    let before = Site::now(&site.source);
     let names = ["two", "three", "four"].map(|note| site.note(&site.source, note));
     let [a, b] = &site.stored(&names[1])[..] else { panic!("each member has a copy") };
 
@@ -268,7 +263,8 @@ fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
 
     [a, b].iter().for_each(|copy| fs::remove_file(copy).unwrap());
     site.run("restore latest -o x").fails(&format!("a gap at {}", names[1]));
-    site.run(&format!("restore latest -o x --target-time {}", now(&site.source))).fails("a gap at");
+    site.run(&format!("restore latest -o x --target-time {}", Site::now(&site.source)))
+        .fails("a gap at");
     site.run("check").exits(1).says(&format!("a gap at {}", names[1]));
     site.ok("list").says(&format!("where {} is missing", names[1]));
     assert!(!site.lab.has("x"));

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 use testkit::{Cluster, Postgres, as_server_user, give_to_server_user, run};
 
-use super::{Lab, Runner};
+use super::{Lab, Run, Runner};
 
 /// The members are `a/pg` and `b/pg` in the lab, and PBACKUP_REPO names the first.
 pub struct Site {
@@ -79,9 +79,19 @@ impl Site {
         self.json(&Lab::take_line(server, flags))["id"].as_str().unwrap().into()
     }
 
+    /// Commits a row.
+    pub fn commit(server: &Cluster, note: &str) {
+        server.sql(&format!("INSERT INTO log (note) VALUES ('{note}')"));
+    }
+
     /// Commits a row, and has the segment archived. Returns the segment's name.
     pub fn note(&self, server: &Cluster, note: &str) -> String {
-        server.sql(&format!("INSERT INTO log (note) VALUES ('{note}')"));
+        Self::commit(server, note);
+        self.switch(server)
+    }
+
+    /// Has the current segment archived, and returns its name.
+    pub fn switch(&self, server: &Cluster) -> String {
         let name = server.sql("SELECT pg_walfile_name(pg_switch_wal() - 1)");
         let done =
             format!("SELECT pg_stat_file('pg_wal/archive_status/{name}.ready', true) IS NULL");
@@ -91,6 +101,38 @@ impl Site {
 
     pub fn notes(server: &Cluster) -> String {
         server.sql("SELECT string_agg(note, ' ' ORDER BY n) FROM log")
+    }
+
+    /// The server's clock, as a target.
+    pub fn now(server: &Cluster) -> String {
+        server.sql("SELECT to_char(clock_timestamp() AT TIME ZONE 'Asia/Kolkata', 'YYYY-MM-DD\"T\"HH24:MI:SS.US+05:30')")
+    }
+
+    pub fn timeline(server: &Cluster) -> String {
+        server.sql("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)::int")
+    }
+
+    /// Waits until the archiver has nothing left to do.
+    pub fn wait_for_archiver(server: &Cluster) {
+        server.wait_for(
+            "SELECT count(*) = 0 FROM pg_ls_archive_statusdir() WHERE name LIKE '%.ready'",
+        );
+    }
+
+    /// Runs with a clock that is off by `offset`, such as `-5m`.
+    pub fn with_clock(&self, offset: &str, line: &str) -> Run {
+        let folders = fs::read_dir("/usr/lib").unwrap().flatten();
+        let mut libraries = folders.map(|folder| folder.path().join("faketime/libfaketimeMT.so.1"));
+        let library = libraries.find(|path| path.exists()).expect("tests/run installs faketime");
+        let mut command = self.command(line);
+        command.env("LD_PRELOAD", library).env("FAKETIME", offset);
+        command.env("DONT_FAKE_MONOTONIC", "1").env("NO_FAKE_STAT", "1");
+        Run::of(line, command.output().unwrap())
+    }
+
+    /// The command line that restores over the directory of `server`.
+    pub fn over(server: &Cluster, arguments: &str) -> String {
+        format!("restore {arguments} -N --delta -o {}", server.data_dir().display())
     }
 
     /// Restores into a new directory, and starts that.

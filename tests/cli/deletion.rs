@@ -1,0 +1,188 @@
+//! Nothing is deleted or overwritten without proof that it is kept elsewhere.
+
+use std::fs;
+use std::path::PathBuf;
+
+use testkit::{Cluster, Postgres};
+
+use crate::support::{Lab, Runner, Site, Tree, file_of, flip, noise};
+
+/// Follows the advice of a refusal, and restores again.
+fn push_and_restore(site: &Site, server: &Cluster, flags: &str) {
+    let line = Site::over(server, &format!("latest {flags}"));
+    let refusal = site.run(&line).fails("never archived");
+    let files = refusal.log.lines().filter_map(|line| line.strip_prefix("  \""));
+    for file in files {
+        site.ok(&format!("wal-push {}", file.trim_end_matches('"')));
+    }
+    site.ok(&line);
+    server.start();
+}
+
+fn volumes(lab: &Lab, backup: &str) -> Vec<PathBuf> {
+    let files = fs::read_dir(lab.path(backup)).unwrap().map(|file| file.unwrap().path());
+    files.filter(|path| path.to_str().unwrap().contains("/volume-")).collect()
+}
+
+#[test]
+fn the_commits_of_a_standby_that_crashed_just_after_its_promotion_are_kept() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.source.sql("CREATE TABLE filler AS SELECT generate_series(1, 100000)");
+    site.note(&site.source, "old");
+    let heir = site.restore("latest --standby");
+    heir.wait_for("SELECT count(*) = 1 FROM log");
+    site.source.stop();
+    heir.promote();
+    Site::commit(&heir, "new");
+    Site::wait_for_archiver(&heir);
+    heir.crash();
+    push_and_restore(&site, &heir, "--replace");
+    assert_eq!(Site::notes(&heir), "old new");
+}
+
+#[test]
+fn the_last_commits_of_a_cluster_that_was_promoted_before_it_archived_are_kept() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    site.source.set("archive_mode", "off");
+    let server = site.source.standby();
+    site.source.stop();
+    server.promote();
+    site.ok("init a/pg b/pg");
+    site.archive(&server);
+    server.set("archive_mode", "on");
+    server.restart();
+    site.take(&server, "");
+    site.note(&server, "archived");
+    Site::commit(&server, "last");
+    server.crash();
+    push_and_restore(&site, &server, "--replace");
+    assert_eq!(Site::notes(&server), "archived last");
+}
+
+#[test]
+fn a_segment_is_not_archived_just_because_the_archive_has_its_name() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    source.set("archive_command", "");
+    source.restart();
+    Site::commit(source, "shared");
+    let name = source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    let segment = source.data_dir().join("pg_wal").join(&name);
+    // As a standby with archive_mode = always does when its own primary is promoted.
+    site.ok(&format!("wal-push {}", segment.display()));
+    source.sql("INSERT INTO log (note) VALUES ('only here'); SELECT pg_switch_wal()");
+    source.crash();
+    site.run(&Site::over(source, "latest --standby")).fails(&name);
+    source.start();
+    assert_eq!(Site::notes(source), "shared only here");
+}
+
+#[test]
+fn wal_without_commits_and_that_of_a_copy_may_go() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.note(&site.source, "kept");
+    let copy = site.restore("latest");
+    Site::commit(&copy, "scratch");
+    site.source.sql("BEGIN; INSERT INTO log (note) VALUES ('undone'); ROLLBACK; CHECKPOINT");
+    for server in [&copy, &site.source] {
+        server.crash();
+        site.ok(&Site::over(server, "latest"));
+        server.start();
+        assert_eq!(Site::notes(server), "kept");
+    }
+}
+
+#[test]
+fn a_damaged_backup_overwrites_nothing() {
+    for codec in ["none", "lz4", "zstd"] {
+        let lab = Lab::new();
+        fs::create_dir(lab.path("source")).unwrap();
+        for (seed, name) in ["a", "b", "c"].into_iter().enumerate() {
+            fs::write(lab.path("source").join(name), noise(seed as u64, 6_000_000)).unwrap();
+        }
+        lab.ok(&format!("take source -o backup -j1 -N -Z {codec}"));
+        lab.ok("restore backup -N -o copy");
+        flip(&volumes(&lab, "backup")[0], 100_000);
+        lab.run("restore backup -o copy --delta -j1").fails("damaged");
+        Tree::of(lab.path("copy")).assert_equals(&Tree::of(lab.path("source")), codec);
+    }
+}
+
+#[test]
+fn a_tablespace_that_another_cluster_uses_is_not_overwritten() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    lab.tablespace(&source, "space");
+    source.sql("CREATE TABLE t TABLESPACE space AS SELECT 1");
+    lab.take(&source, "-N -o backup");
+    source.stop();
+    lab.copy(source.data_dir(), "clone");
+    source.start();
+    source.sql("CREATE TABLE later TABLESPACE space AS SELECT 2; CHECKPOINT");
+    let line = "restore backup -o clone --delta --original-tablespaces";
+    lab.run(line).fails("belongs to the cluster");
+    source.stop();
+    lab.run(line).fails("belongs to the cluster");
+    source.start();
+    assert_eq!(source.sql("TABLE later"), "2");
+}
+
+#[test]
+fn a_server_that_runs_inside_an_ordinary_directory_keeps_its_files() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    source.stop();
+    fs::create_dir(lab.path("top")).unwrap();
+    lab.copy(source.data_dir(), "top/db");
+    lab.ok("take top -N -o backup");
+    let inside = Cluster::start_on(&postgres, lab.path("top/db"));
+    inside.sql("CREATE TABLE t AS SELECT 1; CHECKPOINT");
+    std::os::unix::fs::symlink("top", lab.path("alias")).unwrap();
+    for output in ["top", "alias"] {
+        lab.run(&format!("restore backup -o {output} --delta")).fails("a server is running");
+    }
+    assert!(inside.data_dir().join(file_of(&inside, "t")).exists());
+}
+
+#[test]
+fn a_backup_counts_for_retention_only_if_it_is_whole() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    source.sql("CREATE TABLE t AS SELECT 1");
+    lab.ok("init repo");
+    let take = || lab.take(&source, "-N --repo repo")["id"].as_str().unwrap().to_owned();
+    let good = take();
+    let harms: [fn(&std::path::Path); 3] = [
+        |volume| fs::remove_file(volume).unwrap(),
+        |volume| fs::write(volume, "short").unwrap(),
+        |volume| fs::remove_file(volume.with_file_name("catalog.zst")).unwrap(),
+    ];
+    for harm in harms {
+        harm(&volumes(&lab, &format!("repo/backups/{}", take()))[0]);
+        let kept = lab.run("expire --repo repo --keep-full 1 --json").json()["kept"].clone();
+        assert!(kept.as_array().unwrap().contains(&good.as_str().into()), "{kept}");
+    }
+    lab.ok("expire --repo repo --unrestorable");
+    assert_eq!(lab.json("list --repo repo")["backups"].as_array().unwrap().len(), 1);
+    lab.assert_restores(&source, "latest --repo repo");
+}
+
+#[test]
+fn after_a_lost_disk_the_backups_with_a_second_copy_stay() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let doubled = [site.take(&site.source, "--copies 2"), site.take(&site.source, "--copies 2")];
+    site.take(&site.source, "");
+    site.note(&site.source, "kept");
+    site.lab.remove("b");
+    site.ok("expire --without @b/pg --unrestorable");
+    assert_eq!(site.ids(), doubled);
+    assert_eq!(Site::notes(&site.restore(&format!("{} --without @b/pg", doubled[0]))), "kept");
+}
