@@ -14,11 +14,17 @@ mod choice;
 mod facts;
 mod health;
 mod liveness;
+#[cfg(test)]
+mod model;
 mod recovery;
 mod retention;
 mod route;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod timeline;
+#[cfg(test)]
+mod world;
 
 use std::ops::Index;
 

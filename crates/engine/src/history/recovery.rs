@@ -306,8 +306,8 @@ impl Planner<'_> {
         let id = || self[backup].id.clone();
         let position = self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(id()))?;
         let mut route = self.route(position, branch);
-        let mut search = Search::new(request.target, request.is_exclusive, position.end);
         let mut stretch = self.stretch(position, &route);
+        let mut search = Search::new(request.target, request.is_exclusive, position.end, stretch.start);
         if position.has_wal && request.target == Some(&Target::Immediate) && !request.is_standby {
             stretch.files.clear();
         }

@@ -42,7 +42,7 @@ pub enum RecoveryEnd {
     After(Lsn),
     /// Before the record that starts here.
     Before(Lsn),
-    /// At a target that is not in the archive yet.
+    /// At a target that the archive does not show, or not yet.
     Awaiting(Target),
 }
 
@@ -51,6 +51,8 @@ pub(super) struct Search<'a> {
     target: Option<&'a Target>,
     is_exclusive: bool,
     backup_end: Lsn,
+    /// Where the records begin, if the archive lacks the rest of the backup's own last segment.
+    unseen_until: Option<Lsn>,
     found: Option<RecoveryEnd>,
     /// The last record of any kind.
     last: Option<Lsn>,
@@ -82,11 +84,12 @@ pub(super) struct Findings {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(target: Option<&'a Target>, is_exclusive: bool, backup_end: Lsn) -> Self {
+    pub fn new(target: Option<&'a Target>, is_exclusive: bool, backup_end: Lsn, start: Lsn) -> Self {
         Self {
             target,
             is_exclusive,
             backup_end,
+            unseen_until: Some(start).filter(|start| *start > backup_end),
             found: None,
             last: None,
             last_transaction: None,
@@ -100,8 +103,8 @@ impl<'a> Search<'a> {
 
     pub fn visit(&mut self, lsn: Lsn, event: Event) -> ControlFlow<()> {
         if self.found.is_none() && lsn >= self.backup_end {
-            self.found = self.judge(lsn, &event);
             self.last = Some(lsn);
+            self.found = self.judge(lsn, &event);
         }
         self.follow_drops(lsn, &event);
         if matches!(event, Event::Limits(_) | Event::MinimalWal | Event::Tablespace(_)) {
@@ -121,6 +124,9 @@ impl<'a> Search<'a> {
         let mut found = None;
         match (self.target, event) {
             (Some(Target::Immediate), _) => return Some(RecoveryEnd::EndOfBackup),
+            (Some(Target::Lsn(target)), _) if Some(*target) < self.unseen_until => {
+                return Some(RecoveryEnd::Awaiting(Target::Lsn(*target)));
+            }
             (Some(Target::Lsn(target)), _) if lsn >= *target && self.is_exclusive => {
                 return Some(RecoveryEnd::Before(lsn));
             }
@@ -158,7 +164,9 @@ impl<'a> Search<'a> {
     }
 
     fn after_last_transaction(&self) -> RecoveryEnd {
-        self.last_transaction.map_or(RecoveryEnd::EndOfBackup, RecoveryEnd::After)
+        // The server can stop before a record only if there is one.
+        let after_unseen = self.last.and(self.unseen_until).map(RecoveryEnd::Before);
+        self.last_transaction.map(RecoveryEnd::After).or(after_unseen).unwrap_or(RecoveryEnd::EndOfBackup)
     }
 
     /// `DROP DATABASE` marks the database invalid outside its transaction, and then deletes the row.

@@ -1,0 +1,268 @@
+//! What has to hold after each step, judged by the servers' own logs.
+
+use jiff::Timestamp;
+use postgres::internal::Event;
+use store::SourceKind;
+use store::repository::Selector;
+
+use super::steps::Kind;
+use super::{Life, Verdict};
+use crate::WarningCode;
+use crate::history::world::{LATEST, Record, Repository, Restored, SECOND, ServerIndex, rows};
+use crate::history::{
+    BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline, Window,
+};
+
+macro_rules! promise {
+    ($holds:expr, $($text:tt)*) => {
+        if !$holds {
+            return Err(format!($($text)*));
+        }
+    };
+}
+
+/// A target that includes `record`, and no commit after it.
+pub fn target_at(record: &Record, kind: Kind) -> Target {
+    match (kind, &record.event) {
+        (Kind::Time, _) => Target::Time(record.time),
+        (Kind::Itself, Event::Commit(xid, _)) => Target::Xid(xid.0.into()),
+        (Kind::Itself, Event::RestorePoint(name)) => Target::Name(String::from_utf8_lossy(name).into()),
+        _ => Target::Lsn(record.lsn),
+    }
+}
+
+fn rows_by(log: &[Record], time: Timestamp) -> Vec<u32> {
+    rows(log.iter().take_while(|record| record.time <= time))
+}
+
+fn restore(repository: &Repository, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Restored, String> {
+    let plan = planner.plan_recovery(&request).map_err(|error| format!("{request:?}: {error}"))?;
+    let restored = repository.replay(plan);
+    match &restored.failure {
+        Some(_) => Err(format!("{request:?} gives {restored}")),
+        None => Ok(restored),
+    }
+}
+
+impl Life {
+    pub fn check(&self) -> Verdict {
+        let planner = self.world.repository.planner();
+        for window in planner.windows() {
+            self.check_window(&planner, &window)?;
+        }
+        self.check_latest(&planner)?;
+        self.check_targets(&planner)?;
+        self.check_named_backups(&planner)
+    }
+
+    fn restore(&self, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Restored, String> {
+        restore(&self.world.repository, planner, request)
+    }
+
+    /// Nothing if it is refused, or warns. A restore that exits 0 has to start.
+    fn quiet_restore(&self, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Option<Restored>, String> {
+        let restored = planner.plan_recovery(&request).map(|plan| self.world.repository.replay(plan));
+        let restored = restored.ok().filter(|it| it.alarms().is_empty());
+        if let Some(restored) = restored.as_ref().filter(|it| it.failure.is_some()) {
+            return Err(format!("{request:?} gives {restored}"));
+        }
+        Ok(restored)
+    }
+
+    fn check_window(&self, planner: &Planner<'_>, window: &Window) -> Verdict {
+        let owner = self.world.repository.owners.get(&window.timeline);
+        let log = &self.world[*owner.ok_or(format!("nothing was archived for {window:?}"))?].log;
+        let middle = window.from + window.to.duration_since(window.from) / 2;
+        for time in [window.from, middle, window.to] {
+            let (target, timeline) = (Target::Time(time), Some(TargetTimeline::Number(window.timeline)));
+            let request = RecoveryRequest { target: Some(&target), timeline, ..LATEST };
+            let restored = self.restore(planner, request).map_err(|it| format!("{window:?}: {it}"))?;
+            let wanted = rows_by(log, time);
+            promise!(restored.rows() == wanted, "{window:?} at {time} is {restored}, not {wanted:?}");
+        }
+        Ok(())
+    }
+
+    /// The last of production's records that the archive has.
+    fn last_archived(&self) -> Option<&Record> {
+        let (log, files) = (&self.world[self.production].log, &self.world.repository.files);
+        let way: Vec<_> = self.world[self.production].history.ends().map(|it| it.0).collect();
+        let on_the_way = files.iter().filter(|(file, _)| way.contains(&file.segment.timeline));
+        let is_ours = |record: &&Record| log.binary_search_by_key(&record.time, |it| it.time).is_ok();
+        on_the_way.filter_map(|(_, records)| records.iter().rfind(is_ours)).max_by_key(|it| it.lsn)
+    }
+
+    fn backups_of(&self, server: ServerIndex) -> impl Iterator<Item = &BackupFacts> {
+        let repository = &self.world.repository;
+        let born = self.world[server].history.written;
+        repository.facts.backups.iter().filter(move |it| repository.contents[&it.id].1.history.written == born)
+    }
+
+    /// Whether the repository could tell production from the others. A rehearsal looks like a
+    /// failover until production shows that it goes on, and a server that has sent nothing is unknown.
+    fn is_production_evident(&self) -> bool {
+        let repository = &self.world.repository;
+        let is_known = |server: &ServerIndex| {
+            repository.owners.values().any(|owner| owner == server) || self.backups_of(*server).next().is_some()
+        };
+        // Without its history file, the first backup is all that dates a branch.
+        let latest_birth = |server: &ServerIndex| {
+            let history = &self.world[*server].history;
+            let is_archived = repository.owners.get(&history.timeline()) == Some(server)
+                && repository.facts.histories.contains_key(&history.timeline());
+            let first = self.backups_of(*server).map(|it| self.taken_at(it)).min();
+            if is_archived { history.written } else { first.or(Some(self.world.now)) }
+        };
+        let others = self.rivals.iter().chain(&self.reigns).filter(|it| **it != self.production);
+        let birth = others.filter(|it| is_known(it)).filter_map(latest_birth).max();
+        let production = &self.world[self.production];
+        let own = repository.files.iter().filter(|(file, _)| {
+            repository.owners.get(&file.segment.timeline) == Some(&self.production)
+        });
+        let commits = own.flat_map(|(_, records)| records).filter(|it| it.row().is_some());
+        let of_primary = self.backups_of(self.production).filter(|it| it.position.as_ref().unwrap().kind == SourceKind::Primary);
+        let signs = commits.map(|it| it.time).chain(of_primary.map(|it| self.taken_at(it)));
+        is_known(&self.production) && signs.chain(production.history.written).max() >= birth
+    }
+
+    fn taken_at(&self, backup: &BackupFacts) -> Timestamp {
+        backup.position.as_ref().unwrap().server_time.unwrap_or(backup.client_time)
+    }
+
+    fn check_latest(&self, planner: &Planner<'_>) -> Verdict {
+        let problems = planner.problems(self.world.now);
+        let passes = problems.is_empty() && planner.select_all(Selector::Latest).is_ok();
+        promise!(passes || !self.is_without_mistakes(), "check fails without a mistake: {problems:?}");
+        if passes {
+            let alarms = self.restore(planner, LATEST).map_err(|it| format!("check passes, but {it}"))?.alarms();
+            promise!(alarms.is_empty(), "check passes, but restore warns of {alarms:?}");
+        }
+        let production = &self.world[self.production];
+        if let Some(restored) = self.quiet_restore(planner, LATEST)?
+            && self.is_production_evident()
+        {
+            let archived = self.last_archived().map_or(Vec::new(), |it| rows_by(&production.log, it.time));
+            let (found, all) = (restored.rows(), rows(&production.log));
+            promise!(
+                found.starts_with(&archived) && all.starts_with(&found),
+                "latest is {restored}; production has {all:?}, and archived {archived:?}"
+            );
+        }
+        if self.is_without_mistakes() {
+            let standby = self.restore(planner, RecoveryRequest { is_standby: true, ..LATEST })?;
+            let highest = self.world.repository.facts.histories.keys().max();
+            let is_pinned = highest > Some(&production.history.timeline());
+            let wanted = Vec::from_iter(is_pinned.then_some(WarningCode::TimelinePinned));
+            promise!(standby.alarms() == wanted, "a standby warns of {:?}", standby.alarms());
+            promise!(production.continues(&standby.server.log), "a standby cannot stream");
+        }
+        Ok(())
+    }
+
+    /// Tries a few of production's records, with each kind of target.
+    fn check_targets(&self, planner: &Planner<'_>) -> Verdict {
+        let production = &self.world[self.production];
+        let mut rng = fastrand::Rng::with_seed(self.world.now.as_second() as u64);
+        let repository = &self.world.repository;
+        for kind in [Kind::Time, Kind::Lsn, Kind::Itself] {
+            let record = rng.choice(&production.log).unwrap();
+            let (target, wanted) = (target_at(record, kind), rows_by(&production.log, record.time));
+            let request = RecoveryRequest { target: Some(&target), ..LATEST };
+            let is_before = |backup: &BackupFacts| {
+                let log = &repository.contents[&backup.id].1.log;
+                production.continues(log) && self.taken_at(backup) < record.time
+            };
+            let is_reachable = repository.facts.backups.iter().any(is_before)
+                && self.last_archived().is_some_and(|last| record.lsn <= last.lsn);
+            let restored = self.quiet_restore(planner, request)?;
+            promise!(
+                restored.is_some() || !is_reachable || !self.is_without_mistakes(),
+                "{target} is refused or warned of: {:?}", repository.restore(&request).map(|it| it.to_string())
+            );
+            if let Some(restored) = restored.filter(|_| self.is_production_evident()) {
+                // Where the WAL ends at an LSN, that stands for all before it.
+                let ends_there = target == Target::Lsn(restored.server.end());
+                promise!(restored.rows() == wanted || ends_there, "{target} is {restored}, not {wanted:?}");
+            }
+        }
+        Ok(())
+    }
+
+    /// A named backup gives its own data, and then only what some server went on to commit.
+    fn check_named_backups(&self, planner: &Planner<'_>) -> Verdict {
+        for backup in &self.world.repository.facts.backups {
+            if self.world.repository.facts.backups.iter().any(|it| it.loss.is_some()) {
+                break;
+            }
+            let request = RecoveryRequest { selector: Selector::Id(backup.id.as_str()), ..LATEST };
+            let restored = self.quiet_restore(planner, request)?;
+            promise!(restored.is_some() || !self.is_without_mistakes(), "{} is refused or warned of: {:?}", backup.id, self.world.repository.restore(&request).map(|it| it.to_string()));
+        }
+        Ok(())
+    }
+
+    /// For the backup that was just taken.
+    pub fn check_parent(&self, is_incremental: bool) -> Verdict {
+        let repository = &self.world.repository;
+        let (backup, older) = repository.facts.backups.split_last().unwrap();
+        let server = &repository.contents[&backup.id].1;
+        let is_its_past = |older: &BackupFacts| {
+            let (log, end) = (&repository.contents[&older.id].1.log, older.position.as_ref().unwrap().end);
+            server.continues(&log[..log.partition_point(|record| record.lsn < end)])
+        };
+        match backup.parent.map(|parent| &older[parent.0]) {
+            Some(parent) => promise!(is_its_past(parent), "{} builds on {}", backup.id, parent.id),
+            None => promise!(
+                !is_incremental || !self.is_without_mistakes() || server.history.written != self.world[self.production].history.written,
+                "{} has no parent", backup.id
+            ),
+        }
+        Ok(())
+    }
+
+    /// What the rules keep restores afterwards as it did before.
+    pub fn expire(&mut self, rules: &RetentionRules) -> Verdict {
+        let before = self.world.repository.clone();
+        let was_evident = self.is_production_evident();
+        let result = self.world.repository.expire(rules, self.world.now + self.world.client_error);
+        result.map_err(|error| format!("expire is refused: {error}"))?;
+        let (after, production) = (&self.world.repository, &self.world[self.production]);
+        let (old, new) = (before.planner(), after.planner());
+        let same = |request: RecoveryRequest<'_>| {
+            let Ok(was) = restore(&before, &old, request) else { return Ok(()) };
+            let is = restore(after, &new, request).map_err(|it| format!("after expire, {it}"))?;
+            promise!(was.rows() == is.rows(), "expire changes {request:?} from {:?} to {:?}", was.rows(), is.rows());
+            Ok(())
+        };
+        for window in old.windows() {
+            let id = &old[window.backup].id;
+            let timeline = Some(TargetTimeline::Number(window.timeline));
+            if after.contents.contains_key(id) {
+                same(RecoveryRequest { selector: Selector::Id(id.as_str()), timeline, ..LATEST })?;
+            }
+        }
+        let timeline = production.history.timeline();
+        if !was_evident || before.owners.get(&timeline) != Some(&self.production) {
+            self.is_damaged |= !was_evident;
+            return Ok(());
+        }
+        let request = RecoveryRequest { timeline: Some(TargetTimeline::Number(timeline)), ..LATEST };
+        same(request)?;
+        // A client's clock that is ahead shortens the time, within a limit.
+        if let Some(within) = rules.keep_within.filter(|_| !self.world.client_error.is_positive()) {
+            for time in [self.world.now - within, self.world.now - within / 2, self.world.now - SECOND] {
+                same(RecoveryRequest { target: Some(&Target::Time(time)), ..request })?;
+            }
+        }
+        let fulls = |repository: &Repository, planner: &Planner<'_>| {
+            let restores = |backup: &&BackupFacts| {
+                let selector = Selector::Id(backup.id.as_str());
+                backup.is_full && restore(repository, planner, RecoveryRequest { selector, ..request }).is_ok()
+            };
+            repository.facts.backups.iter().filter(restores).count()
+        };
+        let wanted = rules.keep_full.map_or(0, |count| count.min(fulls(&before, &old)));
+        promise!(fulls(after, &new) >= wanted, "expire keeps fewer than {wanted} full backups");
+        Ok(())
+    }
+}

@@ -1,0 +1,174 @@
+//! The repository: what enters it, what leaves it, and what the planner can read of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+
+use jiff::Timestamp;
+use postgres::internal::Event;
+use postgres::{Lsn, Timeline};
+use store::BackupId;
+use store::internal::Commit;
+use store::repository::Fingerprint;
+
+use super::{Record, Server, ServerIndex, World, size};
+use crate::history::{
+    BackupIndex, BranchName, Expiry, Facts, LastCommit, Planner, Reading, RetentionRules,
+    SegmentFile, Stretch, WalFile, WalReader,
+};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub struct Repository {
+    pub facts: Facts,
+    pub files: BTreeMap<WalFile, Vec<Record>>,
+    /// The files whose key is not at hand.
+    pub locked: BTreeSet<WalFile>,
+    /// For each backup, its server as that was at the end.
+    pub contents: BTreeMap<BackupId, (ServerIndex, Server)>,
+    /// The first server that archived under each number.
+    pub owners: BTreeMap<Timeline, ServerIndex>,
+}
+
+pub fn described(records: &[Record]) -> SegmentFile {
+    let finished = records.last().expect("no file is empty").time;
+    SegmentFile { fingerprint: Fingerprint::of(&finished.as_second().to_le_bytes()), finished }
+}
+
+impl Repository {
+    pub fn new() -> Self {
+        let facts = Facts {
+            segment_size: size(),
+            backups: Vec::new(),
+            unfinished: Vec::new(),
+            histories: BTreeMap::new(),
+            segments: BTreeMap::new(),
+            partials: BTreeMap::new(),
+            given_up: BTreeSet::new(),
+        };
+        let (files, locked, contents, owners) = Default::default();
+        Self { facts, files, locked, contents, owners }
+    }
+
+    pub fn planner(&self) -> Planner<'_> {
+        Planner::new(&self.facts, self)
+    }
+
+    /// Removes the archived files that `goes` names.
+    pub fn remove_files(&mut self, goes: impl Fn(WalFile) -> bool) {
+        self.files.retain(|file, _| !goes(*file));
+        self.facts.segments.retain(|segment, _| !goes(WalFile::whole(*segment)));
+        self.facts.partials.retain(|segment, _| !goes(WalFile { segment: *segment, is_partial: true }));
+        self.compare_backups();
+    }
+
+    /// Records that a branch is given up.
+    pub fn give_up(&mut self, name: &BranchName) -> Result<()> {
+        let marks = self.planner().give_up(name)?;
+        self.facts.given_up.extend(marks);
+        Ok(())
+    }
+
+    pub fn expire(&mut self, rules: &RetentionRules, now: Timestamp) -> Result<()> {
+        let expiry = self.planner().expiry(rules, now)?;
+        self.remove_backups(&expiry);
+        self.remove_files(|file| expiry.covers(file.segment));
+        Ok(())
+    }
+
+    fn remove_backups(&mut self, expiry: &Expiry) {
+        let mut places = BTreeMap::new();
+        for (index, mut backup) in std::mem::take(&mut self.facts.backups).into_iter().enumerate() {
+            if expiry.backups().contains(&BackupIndex(index)) {
+                self.contents.remove(&backup.id);
+                continue;
+            }
+            let place = |parent| *places.get(&parent).expect("expire keeps a kept backup's parent");
+            backup.parent = backup.parent.map(place);
+            places.insert(BackupIndex(index), BackupIndex(self.facts.backups.len()));
+            self.facts.backups.push(backup);
+        }
+    }
+
+    fn open(&self, file: WalFile) -> Result<&[Record]> {
+        if self.locked.contains(&file) {
+            return Err(Error::Scratch(std::io::ErrorKind::PermissionDenied.into()));
+        }
+        Ok(&self.files[&file])
+    }
+}
+
+impl WalReader for Repository {
+    fn last_commit(&self, file: WalFile) -> LastCommit {
+        let Ok(records) = self.open(file) else { return LastCommit::Unknown };
+        let last = records.iter().rfind(|record| record.row().is_some());
+        last.map_or(LastCommit::None, |it| LastCommit::Is(Commit { lsn: it.lsn, time: it.time }))
+    }
+
+    fn read(
+        &self,
+        stretch: &Stretch,
+        visit: &mut dyn FnMut(Lsn, Event) -> ControlFlow<()>,
+    ) -> Result<Reading> {
+        let (mut last, mut end) = (None, stretch.start);
+        for file in &stretch.files {
+            for record in self.open(*file)?.iter().filter(|record| record.lsn >= stretch.start) {
+                if stretch.end.is_some_and(|limit| record.lsn >= limit) {
+                    return Ok(Reading { end, broken_at: None });
+                }
+                if last.replace(record.time).is_some_and(|last| Some(last) != record.previous) {
+                    return Ok(Reading { end, broken_at: Some(file.segment.number) });
+                }
+                if visit(record.lsn, record.event.clone()).is_break() {
+                    return Ok(Reading { end, broken_at: None });
+                }
+                end = record.end;
+            }
+        }
+        Ok(Reading { end, broken_at: None })
+    }
+
+    fn require_readable(&self, files: &[WalFile]) -> Result<()> {
+        files.iter().try_for_each(|file| self.open(*file).map(drop))
+    }
+}
+
+impl World {
+    /// Says whether the archive takes this server's files.
+    fn admit(&mut self, index: ServerIndex) -> bool {
+        let (server, repository) = (&mut self.servers[index.0], &self.repository);
+        let owner = repository.owners.get(&server.history.timeline());
+        let clashes = repository.facts.histories.values().any(|it| it.clashes_with(&server.history));
+        server.is_stalled |=
+            server.archives && !server.is_standby && (clashes || owner.is_some_and(|it| *it != index));
+        server.archives && !server.is_stalled
+    }
+
+    pub(super) fn archive_history(&mut self, server: ServerIndex) {
+        let history = self[server].history.clone();
+        if self.admit(server) && history.is_known() {
+            self.repository.owners.entry(history.timeline()).or_insert(server);
+            self.repository.facts.histories.entry(history.timeline()).or_insert(history);
+        }
+    }
+
+    pub(super) fn archive(&mut self, server: ServerIndex, file: WalFile) {
+        if !self.admit(server) {
+            return;
+        }
+        if !file.is_partial {
+            self.repository.owners.entry(file.segment.timeline).or_insert(server);
+            if !self.is_release_1 {
+                self.archive_history(server);
+            }
+        }
+        let records = self[server].records_in(file.segment.number).to_vec();
+        let Repository { facts, files, .. } = &mut self.repository;
+        // Of two `.partial` files, the longer stays.
+        if files.get(&file).is_none_or(|known| records.starts_with(known)) {
+            let names = if file.is_partial { &mut facts.partials } else { &mut facts.segments };
+            names.insert(file.segment, described(&records));
+            files.insert(file, records);
+            self.repository.compare_backups();
+        }
+    }
+}
