@@ -74,6 +74,12 @@ impl Branch {
     pub fn birth(&self) -> Option<Timestamp> {
         self.history.written
     }
+
+    /// Whether the archive has that segment of its way.
+    pub(super) fn has_segment(&self, number: SegmentNumber) -> bool {
+        let later = self.runs.get(self.runs.partition_point(|run| run.end <= number));
+        later.is_some_and(|run| run.contains(&number))
+    }
 }
 
 /// The branches in the order of their birth, and the one that each backup was taken on.
@@ -149,22 +155,28 @@ fn of_archive(facts: &Facts) -> BTreeMap<Timeline, Branch> {
 
 /// Whether a backup with the archive's history was taken from another server all the same.
 fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
-    match facts.agreement(position) {
-        Agreement::Differs => true,
-        Agreement::Agrees => false,
-        _ if position.kind != SourceKind::Primary || position.archives == Some(true) => false,
-        agreement => {
-            let written = |history: &HistoryFile| Some(history.written?.as_millisecond());
-            let births = position.history.as_ref().and_then(written);
-            let births = births.zip(facts.histories.get(&position.timeline).and_then(written));
+    let agreement = facts.agreement(position);
+    let archived = facts.histories.get(&position.timeline);
+    let histories = position.history.as_ref().zip(archived);
+    let has_other_birth = histories.is_some_and(|(ours, theirs)| ours.is_born_with(theirs) == Some(false));
+    let birth = archived.and_then(|history| history.written);
+    let predates = |time: Option<Timestamp>| time.is_some() && time < birth;
+    match (agreement, position.kind) {
+        (Agreement::Differs, _) => true,
+        (Agreement::Agrees, _) => false,
+        (_, SourceKind::Primary) if position.archives != Some(true) => {
             // One server cannot be behind a position that it had passed before.
             let is_behind = facts.segments_of(position.timeline).next_back().is_some_and(|last| {
                 last.0.number < facts.segment_size.segment_of(position.start)
                     && last.1.finished > time
             });
-            births.is_some_and(|(ours, theirs)| ours != theirs)
+            has_other_birth
+                || predates(position.server_time)
                 || agreement == Agreement::NotArchived && is_behind
         }
+        // It may have been a standby, whose copy of the history file is younger.
+        (_, SourceKind::Stopped) => has_other_birth && predates(histories.and_then(|it| it.0.written)),
+        _ => false,
     }
 }
 

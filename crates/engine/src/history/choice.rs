@@ -6,7 +6,7 @@ use store::internal::CHAIN_LENGTH_MAX;
 use store::repository::{RepositoryError, Selector};
 
 use super::liveness::Use;
-use super::{BackupIndex, BranchIndex, HistoryFile, LastCommit, Place, Planner, State};
+use super::{Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Place, Planner, State};
 use crate::{Error, Result, Warning, WarningCode, words};
 
 /// How a user names a branch.
@@ -62,20 +62,35 @@ impl Planner<'_> {
         selector: Selector<'_>,
         server: Option<&HistoryFile>,
     ) -> Option<BackupIndex> {
-        let is_its_past = |backup: BackupIndex, server: &HistoryFile| {
-            let home = &self[self.home(backup)];
-            let differs_from_archive =
-                || self.facts.histories.values().any(|archived| server.contradicts(archived));
-            let position = self[backup].position.as_ref();
-            position.is_some_and(|at| server.leads_through(at.timeline, at.end))
-                && !server.contradicts(&home.history)
-                && (home.place != Place::Foreign || differs_from_archive())
-        };
         self.order.iter().rev().copied().find(|backup| {
             self.admits(selector, *backup)
                 && self.facts.loss(*backup).is_none()
-                && server.is_none_or(|server| is_its_past(*backup, server))
+                && server.is_none_or(|server| self.is_past_of(*backup, server))
         })
+    }
+
+    /// Two recoveries from one LSN write the same history, and only its time tells them apart. A
+    /// needless "no" costs a larger backup, and a wrong "yes" a corrupt one.
+    fn is_past_of(&self, backup: BackupIndex, server: &HistoryFile) -> bool {
+        let (Some(position), home) = (&self[backup].position, &self[self.home(backup)]) else {
+            return false;
+        };
+        if !server.leads_through(position.timeline, position.end) || server.contradicts(&home.history) {
+            return false;
+        }
+        let is_same = |history: &HistoryFile| {
+            history.is_born_with(server).filter(|_| history.timeline() == server.timeline())
+        };
+        match (position.history.as_ref().and_then(is_same), home.place) {
+            (Some(true), _) => true,
+            (_, Place::Archived) if self.facts.agreement(position) == Agreement::Agrees => {
+                self.facts.histories.get(&position.timeline).and_then(is_same) != Some(false)
+            }
+            (Some(false), _) => false,
+            (None, Place::Archived) => position.timeline == Timeline(1) || !self.is_doubtful(backup),
+            (None, Place::Unarchived) => true,
+            (None, Place::Foreign) => self.facts.histories.values().any(|it| server.contradicts(it)),
+        }
     }
 
     /// Whether one more backup can build on `backup`.

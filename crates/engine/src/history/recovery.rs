@@ -110,6 +110,7 @@ impl Planner<'_> {
         let uses_archive = self[branch].place != Place::Foreign && !is_self_sufficient;
         if uses_archive {
             self.wal.require_readable(&self.also_fetched(position, &route))?;
+            route.tail = self.tail_to_supply(position, &route)?;
         } else {
             (route.branch, route.tail, files) = (self.home(backup), None, Vec::new());
         }
@@ -317,7 +318,7 @@ impl Planner<'_> {
             }
             search.visit(lsn, event)
         })?;
-        let reached = reading.end;
+        let reached = if stretch.files.is_empty() { position.end } else { reading.end };
         if search.found().is_none() && until == Lsn(u64::MAX) {
             if let Some(broken) = reading.broken_at {
                 let missing = self[branch].history.segment(broken, self.size());
@@ -325,13 +326,6 @@ impl Planner<'_> {
                 stretch.files.retain(|file| file.segment.number <= broken);
             }
             route.is_consistent &= position.has_wal || reached >= position.end;
-            // The backup's own copy of a `.partial` segment may go further.
-            let is_shorter = |tail: &Tail| {
-                position.has_wal
-                    && tail.segment.timeline == position.timeline
-                    && reached <= position.end
-            };
-            route.tail = route.tail.filter(|tail| !is_shorter(tail));
         }
         if !route.is_consistent {
             let missing = FileName::of_segment(route.missing, self.size());
@@ -371,6 +365,7 @@ impl Planner<'_> {
             }
             _ if request.is_standby => {}
             _ if route.is_gap => return Err(Error::Gap { missing, at }),
+            None if self.forks_in_backup(walk.position, route) => return Ok(RecoveryEnd::EndOfBackup),
             None => {}
             Some(Target::Time(_) | Target::Lsn(_)) if can_grow => {
                 let text = format!(

@@ -11,7 +11,7 @@ use store::internal::GivenUp;
 use store::repository::{RepositoryError, Selector};
 
 use super::health::ARCHIVER_LAG_MAX;
-use super::{BackupIndex, BranchIndex, BranchName, Place, Planner, State};
+use super::{Agreement, BackupIndex, BranchIndex, BranchName, Place, Planner, State};
 use crate::{Error, Result, Warning, WarningCode};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named or given up.
@@ -90,6 +90,14 @@ impl Planner<'_> {
     /// What has to be recorded to give a branch up.
     pub fn give_up(&self, name: &BranchName) -> Result<Vec<GivenUp>> {
         let branch = self.named_branch(name)?;
+        if let BranchName::Backup(id) = name
+            && self[branch].place == Place::Archived
+            && let named = self.named_backup(id)?
+            && let Some(position) = self[named].position.as_ref().filter(|_| self.facts.has_wal())
+            && self.facts.agreement(position) != Agreement::Agrees
+        {
+            return self.give_up_strays(named, branch);
+        }
         let stays = |other: &BranchIndex| *other != branch && self[*other].state != State::GivenUp;
         let others: Vec<_> = self.branches().filter(stays).collect();
         let has_backup =
@@ -108,6 +116,23 @@ impl Planner<'_> {
             marks.push(GivenUp::Timeline(timeline, ends.chain(last).max().unwrap_or(Lsn(0))));
         }
         Ok(marks)
+    }
+
+    /// Nothing shows that `named` is of the archive's `branch`. It may be a clone's, and then
+    /// that branch is production. So only the backups of such a server are given up.
+    fn give_up_strays(&self, named: BackupIndex, branch: BranchIndex) -> Result<Vec<GivenUp>> {
+        let is_silent = |backup: BackupIndex| {
+            self[backup].position.as_ref().is_some_and(|at| at.archives == Some(false))
+                && self.is_doubtful(backup)
+        };
+        let is_stray = |backup: &BackupIndex| {
+            self.chain(*backup).any(|it| it == named || self.home(it) == branch && is_silent(it))
+        };
+        if self.usable(branch).all(|backup| is_stray(&backup)) {
+            return Err(Error::LastBranch(self[branch].timeline()));
+        }
+        let strays = self[branch].own.iter().copied().filter(is_stray);
+        Ok(strays.map(|backup| GivenUp::Backup(self[backup].id.clone())).collect())
     }
 
     /// For after a branch was given up: standbys still take the archive's highest timeline.

@@ -1,5 +1,7 @@
 //! How far the archive takes a backup along a branch.
 
+use std::ops::ControlFlow;
+
 use jiff::Timestamp;
 use postgres::wal::{FileName, Segment, SegmentNumber};
 use postgres::{Lsn, Timeline};
@@ -8,6 +10,7 @@ use store::SourceKind;
 use super::{
     BackupIndex, BranchIndex, Place, Planner, Position, SegmentFile, State, Stretch, WalFile,
 };
+use crate::Result;
 
 /// What recovery of one backup along one branch finds in the archive.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +65,7 @@ impl Planner<'_> {
             _ if !position.has_wal => size.segment_of(position.start),
             // Its own last segment is finished, unless the history leaves it there.
             SourceKind::Primary if history.segment(last.number, size) == last => last.next().number,
-            _ => last.number,
+            _ => size.segment_of(position.end),
         };
         let later = &runs[runs.partition_point(|run| run.end <= first)..];
         let missing = later.first().filter(|run| run.contains(&first)).map_or(first, |run| run.end);
@@ -103,6 +106,27 @@ impl Planner<'_> {
         has_abandoned.then_some(Tail { segment: missing, source: None, end: None })
     }
 
+    /// The tail of `route`, unless it would hide a longer copy that the backup brings.
+    pub(super) fn tail_to_supply(&self, position: &Position, route: &Route) -> Result<Option<Tail>> {
+        let Some(Tail { source: Some(file), end, .. }) = route.tail else { return Ok(route.tail) };
+        let start = self.size().start_of(file.segment.number);
+        if !position.has_wal || !file.is_partial || start >= position.end {
+            return Ok(route.tail);
+        }
+        let stretch = Stretch { files: vec![file], start, end };
+        let reached = self.wal.read(&stretch, &mut |_, _| ControlFlow::Continue(()))?.end;
+        Ok(route.tail.filter(|_| reached >= position.end))
+    }
+
+    /// Whether the branch forks off in the backup's last segment, which only the backup has. What
+    /// that holds beyond the fork cannot be cut off.
+    pub(super) fn forks_in_backup(&self, position: &Position, route: &Route) -> bool {
+        let last = position.last_segment(self.size());
+        route.tail.is_none()
+            && route.missing.number == last.number
+            && route.missing.timeline != last.timeline
+    }
+
     /// Whether the archive's files of `timeline` are those of `branch` or its ancestor.
     fn is_in_archive(&self, branch: BranchIndex, timeline: Timeline) -> bool {
         let archived = self.facts.histories.get(&timeline);
@@ -114,7 +138,7 @@ impl Planner<'_> {
         let (size, history) = (self.size(), &self[route.branch].history);
         // Others commit between the end of a backup and the switch that follows it.
         let last = position.last_segment(size);
-        let has_last = self[route.branch].runs.iter().any(|run| run.contains(&last.number));
+        let has_last = self[route.branch].has_segment(last.number);
         let first = if has_last { route.first.min(last.number) } else { route.first };
         let numbers = (first.0..route.missing.number.0).map(SegmentNumber);
         let files = numbers.map(|number| WalFile::whole(history.segment(number, size)));
@@ -150,21 +174,26 @@ impl Planner<'_> {
 
     /// Up to when `route` is known to have every commit of its branch.
     pub(super) fn end_time(&self, route: &Route) -> Option<Timestamp> {
-        let (size, branch) = (self.size(), &self[route.branch]);
-        let last = SegmentNumber(route.missing.number.0.saturating_sub(1));
-        let last = WalFile::whole(branch.history.segment(last, size));
-        let whole = Some(last).filter(|_| route.missing.number > route.first);
-        let tail = route.tail.filter(|tail| tail.end.is_none()).and_then(|tail| tail.source);
-        let file = tail.or(whole);
-        let reached = route.tail.and_then(|tail| tail.end);
-        let reached = reached.unwrap_or(size.start_of(route.missing.number));
-        let has_fork = branch.history.fork().is_some_and(|(_, switch)| switch <= reached);
-        let is_own = file.is_some_and(|file| file.segment.timeline == branch.timeline());
-        // From its fork until its birth, a branch has no commit.
-        if has_fork && !is_own && branch.place == Place::Archived {
-            return branch.birth().filter(|_| route.missing.timeline == branch.timeline());
+        let (size, history) = (self.size(), &self[route.branch].history);
+        let finished = |file| Some(self.facts.file(file)?.finished);
+        let (source, reached) = match route.tail {
+            Some(Tail { source: Some(file), end: None, .. }) => return finished(file),
+            Some(Tail { source, end: Some(end), .. }) => (source, end),
+            _ => (None, size.start_of(route.missing.number)),
+        };
+        // From its fork until its birth, a timeline has no commit.
+        let next = history.spans().filter(|span| span.start == reached).last();
+        let birth = next.and_then(|span| self.facts.histories.get(&span.timeline)?.written);
+        match source {
+            // It may be that of another standby, which had less.
+            Some(file) if file.is_partial => birth.min(finished(file)),
+            Some(_) => birth,
+            None => {
+                let last = SegmentNumber(route.missing.number.0.checked_sub(1)?);
+                let last = Some(last).filter(|last| self[route.branch].has_segment(*last))?;
+                birth.or(finished(WalFile::whole(history.segment(last, size))))
+            }
         }
-        Some(self.facts.file(file?)?.finished)
     }
 
     /// Why a backup without WAL of its own cannot become consistent on any branch.

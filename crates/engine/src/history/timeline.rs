@@ -73,6 +73,12 @@ impl HistoryFile {
         passes_through && other.is_known() && !before.is_empty() && before != other.lines
     }
 
+    /// Whether one server wrote both files at one moment, if their times are known. A standby's
+    /// copy has a time of its own.
+    pub(super) fn is_born_with(&self, other: &Self) -> Option<bool> {
+        Some(self.written?.as_millisecond() == other.written?.as_millisecond())
+    }
+
     /// Whether one archive cannot hold both.
     pub fn clashes_with(&self, other: &Self) -> bool {
         self.contradicts(other) || other.contradicts(self)

@@ -8,9 +8,9 @@ use store::repository::Selector;
 use super::steps::Kind;
 use super::{Life, Verdict};
 use crate::WarningCode;
-use crate::history::world::{LATEST, Record, Repository, Restored, SECOND, ServerIndex, rows};
+use crate::history::world::{LATEST, Record, Repository, Restored, SECOND, Server, ServerIndex, rows};
 use crate::history::{
-    BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline, Window,
+    Agreement, BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline, Window,
 };
 
 macro_rules! promise {
@@ -35,11 +35,15 @@ fn rows_by(log: &[Record], time: Timestamp) -> Vec<u32> {
     rows(log.iter().take_while(|record| record.time <= time))
 }
 
+fn words(request: &RecoveryRequest<'_>) -> String {
+    format!("{:?} to {:?} along {:?}", request.selector, request.target, request.timeline)
+}
+
 fn restore(repository: &Repository, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Restored, String> {
-    let plan = planner.plan_recovery(&request).map_err(|error| format!("{request:?}: {error}"))?;
+    let plan = planner.plan_recovery(&request).map_err(|error| format!("{} is refused: {error}", words(&request)))?;
     let restored = repository.replay(plan);
     match &restored.failure {
-        Some(_) => Err(format!("{request:?} gives {restored}")),
+        Some(_) => Err(format!("{} gives {restored}", words(&request))),
         None => Ok(restored),
     }
 }
@@ -64,7 +68,7 @@ impl Life {
         let restored = planner.plan_recovery(&request).map(|plan| self.world.repository.replay(plan));
         let restored = restored.ok().filter(|it| it.alarms().is_empty());
         if let Some(restored) = restored.as_ref().filter(|it| it.failure.is_some()) {
-            return Err(format!("{request:?} gives {restored}"));
+            return Err(format!("{} gives {restored}", words(&request)));
         }
         Ok(restored)
     }
@@ -125,6 +129,19 @@ impl Life {
         is_known(&self.production) && signs.chain(production.history.written).max() >= birth
     }
 
+    /// Whether two servers wrote the same history file, and a backup of one of them has neither the
+    /// time of that file, nor WAL that differs from the archive's.
+    pub fn has_twins(&self) -> bool {
+        let repository = &self.world.repository;
+        repository.facts.backups.iter().any(|backup| {
+            let (position, ours) = (backup.position.as_ref().unwrap(), &repository.contents[&backup.id].1.history);
+            let is_twin = |it: &Server| it.history.text == ours.text && it.history.written != ours.written;
+            position.history.as_ref().is_none_or(|history| history.written.is_none())
+                && repository.facts.agreement(position) != Agreement::Differs
+                && self.world.servers.iter().any(is_twin)
+        })
+    }
+
     fn taken_at(&self, backup: &BackupFacts) -> Timestamp {
         backup.position.as_ref().unwrap().server_time.unwrap_or(backup.client_time)
     }
@@ -179,7 +196,9 @@ impl Life {
                 restored.is_some() || !is_reachable || !self.is_without_mistakes(),
                 "{target} is refused or warned of: {:?}", repository.restore(&request).map(|it| it.to_string())
             );
-            if let Some(restored) = restored.filter(|_| self.is_production_evident()) {
+            // A lost file may be all that showed which server was production at that time.
+            let is_evident = self.is_production_evident() && (!self.is_damaged || self.rivals.is_empty());
+            if let Some(restored) = restored.filter(|_| is_evident) {
                 // Where the WAL ends at an LSN, that stands for all before it.
                 let ends_there = target == Target::Lsn(restored.server.end());
                 promise!(restored.rows() == wanted || ends_there, "{target} is {restored}, not {wanted:?}");
@@ -231,7 +250,7 @@ impl Life {
         let same = |request: RecoveryRequest<'_>| {
             let Ok(was) = restore(&before, &old, request) else { return Ok(()) };
             let is = restore(after, &new, request).map_err(|it| format!("after expire, {it}"))?;
-            promise!(was.rows() == is.rows(), "expire changes {request:?} from {:?} to {:?}", was.rows(), is.rows());
+            promise!(was.rows() == is.rows(), "expire changes {} from {was} to {is}", words(&request));
             Ok(())
         };
         for window in old.windows() {

@@ -9,7 +9,7 @@ use store::BackupId;
 
 use super::{Record, Repository, Server, rows, size};
 use crate::history::{
-    BackupIndex, HistoryFile, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest, WalFile,
+    BackupIndex, HistoryFile, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest, Target, WalFile,
 };
 use crate::{Result, WarningCode};
 
@@ -113,7 +113,7 @@ impl Repository {
                 }
                 server.log.push(record.clone());
                 match plan.end {
-                    RecoveryEnd::After(end) if record.lsn >= end => return true,
+                    RecoveryEnd::After(end) | RecoveryEnd::Awaiting(Target::Lsn(end)) if record.lsn >= end => return true,
                     RecoveryEnd::EndOfBackup if record.end >= position.end => return true,
                     _ => {}
                 }

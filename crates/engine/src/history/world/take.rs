@@ -6,7 +6,7 @@ use store::{BackupId, SourceKind};
 
 use super::archive::described;
 use super::{Repository, ServerIndex, World, size};
-use crate::history::{Agreement, BackupFacts, HistoryFile, Position, WalFile};
+use crate::history::{Agreement, BackupFacts, BackupIndex, HistoryFile, Position, WalFile};
 
 /// The default is a full backup of a running server, with its WAL.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,9 +27,15 @@ impl World {
     }
 
     pub fn take_with(&mut self, server: ServerIndex, name: &str, take: Take) {
-        let history = Some(&self[server].history).filter(|_| take.is_incremental);
-        let parent = history
-            .and_then(|it| self.repository.planner().parent_for(Selector::Latest, Some(it)));
+        let history = self[server].history.clone();
+        let history = if take.is_remote { undated(history) } else { history };
+        let parent = || self.repository.planner().parent_for(Selector::Latest, Some(&history));
+        // `take` itself turns down a parent that its server has not reached.
+        let is_reached = |parent: &BackupIndex| {
+            let position = self.repository.facts.backups[parent.0].position.as_ref();
+            position.unwrap().end <= self[server].end()
+        };
+        let parent = take.is_incremental.then(parent).flatten().filter(is_reached);
         let mut position = self.run_backup(server, take);
         let (id, client_time) =
             (BackupId::try_from(name.to_owned()).unwrap(), self.moment() + self.client_error);
