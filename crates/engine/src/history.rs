@@ -6,12 +6,14 @@
 //!
 //! - `branches` sorts timelines and backups into branches by their content, never by number alone.
 //! - `liveness` says which of those a server still writes to.
-//! - `route` follows one backup through the archive, and `stop` finds a target on that way.
+//! - `following` picks the branch for a recovery, `route` takes one backup along it through the
+//!   archive, and `stop` finds a target on that way.
 //! - `choice`, `recovery`, `health` and `retention` answer the commands.
 
 mod branches;
 mod choice;
 mod facts;
+mod following;
 mod health;
 mod liveness;
 #[cfg(test)]

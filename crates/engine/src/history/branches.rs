@@ -158,7 +158,8 @@ fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
     let agreement = facts.agreement(position);
     let archived = facts.histories.get(&position.timeline);
     let histories = position.history.as_ref().zip(archived);
-    let has_other_birth = histories.is_some_and(|(ours, theirs)| ours.is_born_with(theirs) == Some(false));
+    let has_other_birth =
+        histories.is_some_and(|(ours, theirs)| ours.is_born_with(theirs) == Some(false));
     let birth = archived.and_then(|history| history.written);
     let predates = |time: Option<Timestamp>| time.is_some() && time < birth;
     match (agreement, position.kind) {
@@ -175,7 +176,9 @@ fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
                 || agreement == Agreement::NotArchived && is_behind
         }
         // It may have been a standby, whose copy of the history file is younger.
-        (_, SourceKind::Stopped) => has_other_birth && predates(histories.and_then(|it| it.0.written)),
+        (_, SourceKind::Stopped) => {
+            has_other_birth && predates(histories.and_then(|it| it.0.written))
+        }
         _ => false,
     }
 }

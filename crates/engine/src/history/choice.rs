@@ -75,7 +75,9 @@ impl Planner<'_> {
         let (Some(position), home) = (&self[backup].position, &self[self.home(backup)]) else {
             return false;
         };
-        if !server.leads_through(position.timeline, position.end) || server.contradicts(&home.history) {
+        if !server.leads_through(position.timeline, position.end)
+            || server.contradicts(&home.history)
+        {
             return false;
         }
         let is_same = |history: &HistoryFile| {
@@ -87,9 +89,13 @@ impl Planner<'_> {
                 self.facts.histories.get(&position.timeline).and_then(is_same) != Some(false)
             }
             (Some(false), _) => false,
-            (None, Place::Archived) => position.timeline == Timeline(1) || !self.is_doubtful(backup),
+            (None, Place::Archived) => {
+                position.timeline == Timeline(1) || !self.is_doubtful(backup)
+            }
             (None, Place::Unarchived) => true,
-            (None, Place::Foreign) => self.facts.histories.values().any(|it| server.contradicts(it)),
+            (None, Place::Foreign) => {
+                self.facts.histories.values().any(|it| server.contradicts(it))
+            }
         }
     }
 

@@ -3,8 +3,6 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use jiff::Timestamp;
-use postgres::internal::Event;
 use postgres::wal::{FileName, SegmentNumber};
 use postgres::{Lsn, Timeline};
 use store::repository::Selector;
@@ -12,8 +10,7 @@ use store::repository::Selector;
 use super::route::Route;
 use super::stop::Search;
 use super::{
-    BackupIndex, BranchIndex, BranchName, Place, Planner, Position, RecoveryEnd, State, Stretch,
-    Tail, Target, WalFile,
+    BackupIndex, BranchIndex, Place, Planner, Position, RecoveryEnd, State, Tail, Target, WalFile,
 };
 use crate::{Error, Result, Warning, WarningCode, words};
 
@@ -105,6 +102,13 @@ impl Planner<'_> {
             let text = "a DROP DATABASE was under way at the target. Recovery ends before it began, so it lacks what others committed since then";
             warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
         }
+        if request.target.is_none() && !request.is_standby {
+            let is_implied = named.is_none() && request.timeline.is_none();
+            warnings.extend(
+                self.shortfall(&route, is_implied)
+                    .map(|text| Warning::new(WarningCode::ArchiveBehind, text)),
+            );
+        }
         let is_self_sufficient =
             end == RecoveryEnd::EndOfBackup && position.has_wal && !request.is_standby;
         let uses_archive = self[branch].place != Place::Foreign && !is_self_sufficient;
@@ -113,13 +117,6 @@ impl Planner<'_> {
             route.tail = self.tail_to_supply(position, &route)?;
         } else {
             (route.branch, route.tail, files) = (self.home(backup), None, Vec::new());
-        }
-        if request.target.is_none() && !request.is_standby {
-            let is_implied = named.is_none() && request.timeline.is_none();
-            warnings.extend(
-                self.shortfall(&route, is_implied)
-                    .map(|text| Warning::new(WarningCode::ArchiveBehind, text)),
-            );
         }
         Ok(RecoveryPlan {
             backup,
@@ -138,110 +135,6 @@ impl Planner<'_> {
         })
     }
 
-    fn choose_branch(
-        &self,
-        request: &RecoveryRequest<'_>,
-        named: Option<BackupIndex>,
-        warnings: &mut Vec<Warning>,
-    ) -> Result<BranchIndex> {
-        let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
-        let home = named.map(|backup| self.home(backup));
-        match (request.timeline, home) {
-            (Some(TargetTimeline::Number(timeline)), _) => {
-                let own = home.filter(|home| self[*home].timeline() == timeline);
-                let own = own.filter(|home| self[*home].place != Place::Foreign);
-                own.map_or_else(|| self.named_branch(&BranchName::Timeline(timeline)), Ok)
-            }
-            (Some(TargetTimeline::Current), Some(home)) => Ok(home),
-            (Some(TargetTimeline::Current), None) => {
-                let branch = self.default_branch(&self.live(), warnings)?;
-                let mut backups = self.candidates(branch, request.selector);
-                let newest = backups.find(|backup| self.fits(*backup, branch, request.target));
-                Ok(self.home(newest.ok_or_else(|| self.no_backup(branch, request.target))?))
-            }
-            (_, Some(home)) if request.target == Some(&Target::Immediate) => Ok(home),
-            (None, _) if let Some(Target::Time(time)) = request.target => {
-                let then: Vec<_> = self.live_at(*time).into_iter().filter(leads_there).collect();
-                match then[..] {
-                    [] => self.live_branch(named, warnings),
-                    [only] if self[only].state != State::Live => {
-                        self.branch_for_time(only, *time, named, warnings)
-                    }
-                    _ => self.default_branch(&then, warnings),
-                }
-            }
-            _ => self.live_branch(named, warnings),
-        }
-    }
-
-    /// The live branch, of those that a `named` backup lies on.
-    fn live_branch(
-        &self,
-        named: Option<BackupIndex>,
-        warnings: &mut Vec<Warning>,
-    ) -> Result<BranchIndex> {
-        let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
-        let ways: Vec<_> = self.branches().filter(leads_there).collect();
-        // Here the keys are at hand, so what still cannot be read is a doubt.
-        let may_be_live = |branch: &BranchIndex| {
-            matches!(self[*branch].state, State::Live | State::PerhapsEnded(_))
-        };
-        let live: Vec<_> = ways.iter().copied().filter(may_be_live).collect();
-        let Some(backup) = named.filter(|_| live.is_empty()) else {
-            return self.default_branch(&live, warnings);
-        };
-        let kept = ways.into_iter().rfind(|branch| self[*branch].state != State::GivenUp);
-        let branch = kept.unwrap_or(self.home(backup));
-        let text = format!(
-            "the live timeline branched off before {} ended, so recovery follows timeline {}",
-            self[backup].id,
-            self[branch].timeline()
-        );
-        warnings.push(Warning::harmless(WarningCode::AbandonedTimeline, text));
-        Ok(branch)
-    }
-
-    /// The cluster was on the branch `then` at `time`, and has left it since.
-    fn branch_for_time(
-        &self,
-        then: BranchIndex,
-        time: Timestamp,
-        named: Option<BackupIndex>,
-        warnings: &mut Vec<Warning>,
-    ) -> Result<BranchIndex> {
-        let now = self.live().into_iter().rfind(|it| named.is_none_or(|at| self.lies_on(at, *it)));
-        let Some(now) = now else { return Ok(then) };
-        let fork = self[then].history.parting_from(&self[now].history);
-        if self.first_commit(then, fork)?.is_none_or(|first| first > time) {
-            return Ok(if self[now].place == Place::Archived { now } else { then });
-        }
-        let [then_number, now_number] = [then, now].map(|branch| self[branch].timeline());
-        let text = format!(
-            "at the target time the cluster was on timeline {then_number}, which was abandoned later. Recovery follows that, for the data of that time. Confirm with --target-timeline {then_number}, or stay on today's history with --target-timeline {now_number}"
-        );
-        warnings.push(Warning::new(WarningCode::AbandonedTimeline, text));
-        Ok(then)
-    }
-
-    /// The time of the first commit of `branch` from `start` on.
-    fn first_commit(&self, branch: BranchIndex, start: Lsn) -> Result<Option<Timestamp>> {
-        let files = self.files_backwards(branch, self.size().segment_of(start));
-        let (mut files, mut first) = (Vec::from_iter(files.map(|(file, _)| file)), None);
-        files.reverse();
-        for run in files.chunk_by(|one, next| one.segment.next().number == next.segment.number) {
-            let start = start.max(self.size().start_of(run[0].segment.number));
-            self.wal.read(&Stretch { files: run.into(), start, end: None }, &mut |_, event| {
-                let Event::Commit(_, time) = event else { return ControlFlow::Continue(()) };
-                first = Some(time);
-                ControlFlow::Break(())
-            })?;
-            if first.is_some() {
-                break;
-            }
-        }
-        Ok(first)
-    }
-
     fn ends_before(&self, backup: BackupIndex, target: Option<&Target>) -> bool {
         match target {
             Some(Target::Time(time)) => self.time(backup) <= *time,
@@ -252,7 +145,12 @@ impl Planner<'_> {
         }
     }
 
-    fn fits(&self, backup: BackupIndex, branch: BranchIndex, target: Option<&Target>) -> bool {
+    pub(super) fn fits(
+        &self,
+        backup: BackupIndex,
+        branch: BranchIndex,
+        target: Option<&Target>,
+    ) -> bool {
         self.ends_before(backup, target) && self.is_usable(backup, branch)
     }
 
@@ -308,7 +206,8 @@ impl Planner<'_> {
         let position = self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(id()))?;
         let mut route = self.route(position, branch);
         let mut stretch = self.stretch(position, &route);
-        let mut search = Search::new(request.target, request.is_exclusive, position.end, stretch.start);
+        let mut search =
+            Search::new(request.target, request.is_exclusive, position.end, stretch.start);
         if position.has_wal && request.target == Some(&Target::Immediate) && !request.is_standby {
             stretch.files.clear();
         }
@@ -365,7 +264,9 @@ impl Planner<'_> {
             }
             _ if request.is_standby => {}
             _ if route.is_gap => return Err(Error::Gap { missing, at }),
-            None if self.forks_in_backup(walk.position, route) => return Ok(RecoveryEnd::EndOfBackup),
+            None if self.forks_in_backup(walk.position, route) => {
+                return Ok(RecoveryEnd::EndOfBackup);
+            }
             None => {}
             Some(Target::Time(_) | Target::Lsn(_)) if can_grow => {
                 let text = format!(

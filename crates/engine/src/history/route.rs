@@ -70,7 +70,7 @@ impl Planner<'_> {
         let later = &runs[runs.partition_point(|run| run.end <= first)..];
         let missing = later.first().filter(|run| run.contains(&first)).map_or(first, |run| run.end);
         let missing = history.segment(missing, size);
-        let tail = self.tail(position, branch, missing);
+        let tail = self.tail(position.timeline, branch, missing);
         let last_switch = history.fork().map_or(Lsn(0), |(_, switch)| switch);
         let reaches_end = |tail: Tail| tail.source.is_some() && missing.number == last.number;
         Route {
@@ -86,14 +86,15 @@ impl Planner<'_> {
         }
     }
 
-    fn tail(&self, position: &Position, branch: BranchIndex, missing: Segment) -> Option<Tail> {
+    /// From the files of `oldest` and later timelines.
+    fn tail(&self, oldest: Timeline, branch: BranchIndex, missing: Segment) -> Option<Tail> {
         if self[branch].place == Place::Foreign {
             return None;
         }
         let (start, mut has_abandoned) = (self.size().start_of(missing.number), false);
         let ends = self[branch].history.ends();
         // What the backup's own ancestors have of that segment, the backup has too.
-        for (timeline, end) in ends.take_while(|(timeline, _)| *timeline >= position.timeline) {
+        for (timeline, end) in ends.take_while(|(timeline, _)| *timeline >= oldest) {
             let segment = Segment { timeline, ..missing };
             let files = [false, true].map(|is_partial| WalFile { segment, is_partial });
             let source = files.into_iter().find(|file| self.facts.file(*file).is_some());
@@ -107,7 +108,11 @@ impl Planner<'_> {
     }
 
     /// The tail of `route`, unless it would hide a longer copy that the backup brings.
-    pub(super) fn tail_to_supply(&self, position: &Position, route: &Route) -> Result<Option<Tail>> {
+    pub(super) fn tail_to_supply(
+        &self,
+        position: &Position,
+        route: &Route,
+    ) -> Result<Option<Tail>> {
         let Some(Tail { source: Some(file), end, .. }) = route.tail else { return Ok(route.tail) };
         let start = self.size().start_of(file.segment.number);
         if !position.has_wal || !file.is_partial || start >= position.end {
@@ -148,6 +153,30 @@ impl Planner<'_> {
             start: start.max(size.start_of(first)),
             end: route.tail.and_then(|tail| tail.end),
         }
+    }
+
+    /// All WAL that the archive has on the way of `branch`, from `start` on.
+    pub(super) fn stretches_from(
+        &self,
+        branch: BranchIndex,
+        start: Lsn,
+    ) -> impl Iterator<Item = Stretch> {
+        let (size, history) = (self.size(), &self[branch].history);
+        let first = size.segment_of(start);
+        let runs = self[branch].runs.iter().filter(move |run| run.end > first);
+        let runs = runs.map(move |run| run.start.max(first)..run.end);
+        // The first segment may be a tail by itself.
+        let alone = (!self[branch].has_segment(first)).then_some(first..first);
+        alone.into_iter().chain(runs).map(move |run| {
+            let tail = self.tail(Timeline(1), branch, history.segment(run.end, size));
+            let numbers = (run.start.0..run.end.0).map(SegmentNumber);
+            let files = numbers.map(|number| WalFile::whole(history.segment(number, size)));
+            Stretch {
+                files: files.chain(tail.and_then(|tail| tail.source)).collect(),
+                start: start.max(size.start_of(run.start)),
+                end: tail.and_then(|tail| tail.end),
+            }
+        })
     }
 
     /// The archive's files on the way of `branch` from `first` on, the newest first.

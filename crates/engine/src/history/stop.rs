@@ -84,7 +84,12 @@ pub(super) struct Findings {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(target: Option<&'a Target>, is_exclusive: bool, backup_end: Lsn, start: Lsn) -> Self {
+    pub fn new(
+        target: Option<&'a Target>,
+        is_exclusive: bool,
+        backup_end: Lsn,
+        start: Lsn,
+    ) -> Self {
         Self {
             target,
             is_exclusive,
@@ -166,7 +171,10 @@ impl<'a> Search<'a> {
     fn after_last_transaction(&self) -> RecoveryEnd {
         // The server can stop before a record only if there is one.
         let after_unseen = self.last.and(self.unseen_until).map(RecoveryEnd::Before);
-        self.last_transaction.map(RecoveryEnd::After).or(after_unseen).unwrap_or(RecoveryEnd::EndOfBackup)
+        self.last_transaction
+            .map(RecoveryEnd::After)
+            .or(after_unseen)
+            .unwrap_or(RecoveryEnd::EndOfBackup)
     }
 
     /// `DROP DATABASE` marks the database invalid outside its transaction, and then deletes the row.

@@ -8,9 +8,12 @@ use store::repository::Selector;
 use super::steps::Kind;
 use super::{Life, Verdict};
 use crate::WarningCode;
-use crate::history::world::{LATEST, Record, Repository, Restored, SECOND, Server, ServerIndex, rows};
+use crate::history::world::{
+    LATEST, Record, Repository, Restored, SECOND, Server, ServerIndex, rows,
+};
 use crate::history::{
-    Agreement, BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline, Window,
+    Agreement, BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline,
+    Window,
 };
 
 macro_rules! promise {
@@ -26,7 +29,9 @@ pub fn target_at(record: &Record, kind: Kind) -> Target {
     match (kind, &record.event) {
         (Kind::Time, _) => Target::Time(record.time),
         (Kind::Itself, Event::Commit(xid, _)) => Target::Xid(xid.0.into()),
-        (Kind::Itself, Event::RestorePoint(name)) => Target::Name(String::from_utf8_lossy(name).into()),
+        (Kind::Itself, Event::RestorePoint(name)) => {
+            Target::Name(String::from_utf8_lossy(name).into())
+        }
         _ => Target::Lsn(record.lsn),
     }
 }
@@ -39,8 +44,14 @@ fn words(request: &RecoveryRequest<'_>) -> String {
     format!("{:?} to {:?} along {:?}", request.selector, request.target, request.timeline)
 }
 
-fn restore(repository: &Repository, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Restored, String> {
-    let plan = planner.plan_recovery(&request).map_err(|error| format!("{} is refused: {error}", words(&request)))?;
+fn restore(
+    repository: &Repository,
+    planner: &Planner<'_>,
+    request: RecoveryRequest<'_>,
+) -> Result<Restored, String> {
+    let plan = planner
+        .plan_recovery(&request)
+        .map_err(|error| format!("{} is refused: {error}", words(&request)))?;
     let restored = repository.replay(plan);
     match &restored.failure {
         Some(_) => Err(format!("{} gives {restored}", words(&request))),
@@ -59,13 +70,22 @@ impl Life {
         self.check_named_backups(&planner)
     }
 
-    fn restore(&self, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Restored, String> {
+    fn restore(
+        &self,
+        planner: &Planner<'_>,
+        request: RecoveryRequest<'_>,
+    ) -> Result<Restored, String> {
         restore(&self.world.repository, planner, request)
     }
 
     /// Nothing if it is refused, or warns. A restore that exits 0 has to start.
-    fn quiet_restore(&self, planner: &Planner<'_>, request: RecoveryRequest<'_>) -> Result<Option<Restored>, String> {
-        let restored = planner.plan_recovery(&request).map(|plan| self.world.repository.replay(plan));
+    fn quiet_restore(
+        &self,
+        planner: &Planner<'_>,
+        request: RecoveryRequest<'_>,
+    ) -> Result<Option<Restored>, String> {
+        let restored =
+            planner.plan_recovery(&request).map(|plan| self.world.repository.replay(plan));
         let restored = restored.ok().filter(|it| it.alarms().is_empty());
         if let Some(restored) = restored.as_ref().filter(|it| it.failure.is_some()) {
             return Err(format!("{} gives {restored}", words(&request)));
@@ -78,11 +98,16 @@ impl Life {
         let log = &self.world[*owner.ok_or(format!("nothing was archived for {window:?}"))?].log;
         let middle = window.from + window.to.duration_since(window.from) / 2;
         for time in [window.from, middle, window.to] {
-            let (target, timeline) = (Target::Time(time), Some(TargetTimeline::Number(window.timeline)));
+            let (target, timeline) =
+                (Target::Time(time), Some(TargetTimeline::Number(window.timeline)));
             let request = RecoveryRequest { target: Some(&target), timeline, ..LATEST };
-            let restored = self.restore(planner, request).map_err(|it| format!("{window:?}: {it}"))?;
+            let restored =
+                self.restore(planner, request).map_err(|it| format!("{window:?}: {it}"))?;
             let wanted = rows_by(log, time);
-            promise!(restored.rows() == wanted, "{window:?} at {time} is {restored}, not {wanted:?}");
+            promise!(
+                restored.rows() == wanted,
+                "{window:?} at {time} is {restored}, not {wanted:?}"
+            );
         }
         Ok(())
     }
@@ -92,14 +117,19 @@ impl Life {
         let (log, files) = (&self.world[self.production].log, &self.world.repository.files);
         let way: Vec<_> = self.world[self.production].history.ends().map(|it| it.0).collect();
         let on_the_way = files.iter().filter(|(file, _)| way.contains(&file.segment.timeline));
-        let is_ours = |record: &&Record| log.binary_search_by_key(&record.time, |it| it.time).is_ok();
+        let is_ours =
+            |record: &&Record| log.binary_search_by_key(&record.time, |it| it.time).is_ok();
         on_the_way.filter_map(|(_, records)| records.iter().rfind(is_ours)).max_by_key(|it| it.lsn)
     }
 
     fn backups_of(&self, server: ServerIndex) -> impl Iterator<Item = &BackupFacts> {
         let repository = &self.world.repository;
         let born = self.world[server].history.written;
-        repository.facts.backups.iter().filter(move |it| repository.contents[&it.id].1.history.written == born)
+        repository
+            .facts
+            .backups
+            .iter()
+            .filter(move |it| repository.contents[&it.id].1.history.written == born)
     }
 
     /// Whether the repository could tell production from the others. A rehearsal looks like a
@@ -107,7 +137,8 @@ impl Life {
     fn is_production_evident(&self) -> bool {
         let repository = &self.world.repository;
         let is_known = |server: &ServerIndex| {
-            repository.owners.values().any(|owner| owner == server) || self.backups_of(*server).next().is_some()
+            repository.owners.values().any(|owner| owner == server)
+                || self.backups_of(*server).next().is_some()
         };
         // Without its history file, the first backup is all that dates a branch.
         let latest_birth = |server: &ServerIndex| {
@@ -124,7 +155,9 @@ impl Life {
             repository.owners.get(&file.segment.timeline) == Some(&self.production)
         });
         let commits = own.flat_map(|(_, records)| records).filter(|it| it.row().is_some());
-        let of_primary = self.backups_of(self.production).filter(|it| it.position.as_ref().unwrap().kind == SourceKind::Primary);
+        let of_primary = self
+            .backups_of(self.production)
+            .filter(|it| it.position.as_ref().unwrap().kind == SourceKind::Primary);
         let signs = commits.map(|it| it.time).chain(of_primary.map(|it| self.taken_at(it)));
         is_known(&self.production) && signs.chain(production.history.written).max() >= birth
     }
@@ -134,8 +167,10 @@ impl Life {
     pub fn has_twins(&self) -> bool {
         let repository = &self.world.repository;
         repository.facts.backups.iter().any(|backup| {
-            let (position, ours) = (backup.position.as_ref().unwrap(), &repository.contents[&backup.id].1.history);
-            let is_twin = |it: &Server| it.history.text == ours.text && it.history.written != ours.written;
+            let (position, ours) =
+                (backup.position.as_ref().unwrap(), &repository.contents[&backup.id].1.history);
+            let is_twin =
+                |it: &Server| it.history.text == ours.text && it.history.written != ours.written;
             position.history.as_ref().is_none_or(|history| history.written.is_none())
                 && repository.facts.agreement(position) != Agreement::Differs
                 && self.world.servers.iter().any(is_twin)
@@ -149,16 +184,23 @@ impl Life {
     fn check_latest(&self, planner: &Planner<'_>) -> Verdict {
         let problems = planner.problems(self.world.now);
         let passes = problems.is_empty() && planner.select_all(Selector::Latest).is_ok();
-        promise!(passes || !self.is_without_mistakes(), "check fails without a mistake: {problems:?}");
+        promise!(
+            passes || !self.is_without_mistakes(),
+            "check fails without a mistake: {problems:?}"
+        );
         if passes {
-            let alarms = self.restore(planner, LATEST).map_err(|it| format!("check passes, but {it}"))?.alarms();
+            let alarms = self
+                .restore(planner, LATEST)
+                .map_err(|it| format!("check passes, but {it}"))?
+                .alarms();
             promise!(alarms.is_empty(), "check passes, but restore warns of {alarms:?}");
         }
         let production = &self.world[self.production];
         if let Some(restored) = self.quiet_restore(planner, LATEST)?
             && self.is_production_evident()
         {
-            let archived = self.last_archived().map_or(Vec::new(), |it| rows_by(&production.log, it.time));
+            let archived =
+                self.last_archived().map_or(Vec::new(), |it| rows_by(&production.log, it.time));
             let (found, all) = (restored.rows(), rows(&production.log));
             promise!(
                 found.starts_with(&archived) && all.starts_with(&found),
@@ -194,14 +236,19 @@ impl Life {
             let restored = self.quiet_restore(planner, request)?;
             promise!(
                 restored.is_some() || !is_reachable || !self.is_without_mistakes(),
-                "{target} is refused or warned of: {:?}", repository.restore(&request).map(|it| it.to_string())
+                "{target} is refused or warned of: {:?}",
+                repository.restore(&request).map(|it| it.to_string())
             );
             // A lost file may be all that showed which server was production at that time.
-            let is_evident = self.is_production_evident() && (!self.is_damaged || self.rivals.is_empty());
+            let is_evident =
+                self.is_production_evident() && (!self.is_damaged || self.rivals.is_empty());
             if let Some(restored) = restored.filter(|_| is_evident) {
                 // Where the WAL ends at an LSN, that stands for all before it.
                 let ends_there = target == Target::Lsn(restored.server.end());
-                promise!(restored.rows() == wanted || ends_there, "{target} is {restored}, not {wanted:?}");
+                promise!(
+                    restored.rows() == wanted || ends_there,
+                    "{target} is {restored}, not {wanted:?}"
+                );
             }
         }
         Ok(())
@@ -215,7 +262,12 @@ impl Life {
             }
             let request = RecoveryRequest { selector: Selector::Id(backup.id.as_str()), ..LATEST };
             let restored = self.quiet_restore(planner, request)?;
-            promise!(restored.is_some() || !self.is_without_mistakes(), "{} is refused or warned of: {:?}", backup.id, self.world.repository.restore(&request).map(|it| it.to_string()));
+            promise!(
+                restored.is_some() || !self.is_without_mistakes(),
+                "{} is refused or warned of: {:?}",
+                backup.id,
+                self.world.repository.restore(&request).map(|it| it.to_string())
+            );
         }
         Ok(())
     }
@@ -226,14 +278,18 @@ impl Life {
         let (backup, older) = repository.facts.backups.split_last().unwrap();
         let server = &repository.contents[&backup.id].1;
         let is_its_past = |older: &BackupFacts| {
-            let (log, end) = (&repository.contents[&older.id].1.log, older.position.as_ref().unwrap().end);
+            let (log, end) =
+                (&repository.contents[&older.id].1.log, older.position.as_ref().unwrap().end);
             server.continues(&log[..log.partition_point(|record| record.lsn < end)])
         };
         match backup.parent.map(|parent| &older[parent.0]) {
             Some(parent) => promise!(is_its_past(parent), "{} builds on {}", backup.id, parent.id),
             None => promise!(
-                !is_incremental || !self.is_without_mistakes() || server.history.written != self.world[self.production].history.written,
-                "{} has no parent", backup.id
+                !is_incremental
+                    || !self.is_without_mistakes()
+                    || server.history.written != self.world[self.production].history.written,
+                "{} has no parent",
+                backup.id
             ),
         }
         Ok(())
@@ -250,7 +306,11 @@ impl Life {
         let same = |request: RecoveryRequest<'_>| {
             let Ok(was) = restore(&before, &old, request) else { return Ok(()) };
             let is = restore(after, &new, request).map_err(|it| format!("after expire, {it}"))?;
-            promise!(was.rows() == is.rows(), "expire changes {} from {was} to {is}", words(&request));
+            promise!(
+                was.rows() == is.rows(),
+                "expire changes {} from {was} to {is}",
+                words(&request)
+            );
             Ok(())
         };
         for window in old.windows() {
@@ -265,18 +325,22 @@ impl Life {
             self.is_damaged |= !was_evident;
             return Ok(());
         }
-        let request = RecoveryRequest { timeline: Some(TargetTimeline::Number(timeline)), ..LATEST };
+        let request =
+            RecoveryRequest { timeline: Some(TargetTimeline::Number(timeline)), ..LATEST };
         same(request)?;
         // A client's clock that is ahead shortens the time, within a limit.
         if let Some(within) = rules.keep_within.filter(|_| !self.world.client_error.is_positive()) {
-            for time in [self.world.now - within, self.world.now - within / 2, self.world.now - SECOND] {
+            for time in
+                [self.world.now - within, self.world.now - within / 2, self.world.now - SECOND]
+            {
                 same(RecoveryRequest { target: Some(&Target::Time(time)), ..request })?;
             }
         }
         let fulls = |repository: &Repository, planner: &Planner<'_>| {
             let restores = |backup: &&BackupFacts| {
                 let selector = Selector::Id(backup.id.as_str());
-                backup.is_full && restore(repository, planner, RecoveryRequest { selector, ..request }).is_ok()
+                backup.is_full
+                    && restore(repository, planner, RecoveryRequest { selector, ..request }).is_ok()
             };
             repository.facts.backups.iter().filter(restores).count()
         };

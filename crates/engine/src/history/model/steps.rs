@@ -14,20 +14,37 @@ use crate::history::{BranchName, RecoveryRequest, RetentionRules, Target, Target
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Production(Work),
-    Wait { seconds: i64 },
-    ClientClockJumps { seconds: i64 },
+    Wait {
+        seconds: i64,
+    },
+    ClientClockJumps {
+        seconds: i64,
+    },
     /// The standby gets all that production has.
     Stream,
     /// A new standby comes from `restore --standby`.
     RestoreStandby,
-    TakeFromStandby { is_incremental: bool, is_stale: bool },
-    Failover { is_lagging: bool },
+    TakeFromStandby {
+        is_incremental: bool,
+        is_stale: bool,
+    },
+    Failover {
+        is_lagging: bool,
+    },
     /// Production is replaced by a restore.
-    Recover { goal: Goal, archives: bool },
+    Recover {
+        goal: Goal,
+        archives: bool,
+    },
     KeepFull(usize),
-    KeepWithin { seconds: u64 },
+    KeepWithin {
+        seconds: u64,
+    },
     /// A restore beside production: a rehearsal if it archives, or else a clone.
-    StartRival { goal: Goal, archives: bool },
+    StartRival {
+        goal: Goal,
+        archives: bool,
+    },
     /// A second standby is promoted beside production.
     PromoteRival,
     Rival(Work),
@@ -97,7 +114,10 @@ impl Goal {
         match rng.u8(..6) {
             0 | 1 => Self::End,
             2 => Self::Immediate,
-            _ => Self::Back(rng.usize(..12), rng.choice([Kind::Time, Kind::Lsn, Kind::Itself]).unwrap()),
+            _ => Self::Back(
+                rng.usize(..12),
+                rng.choice([Kind::Time, Kind::Lsn, Kind::Itself]).unwrap(),
+            ),
         }
     }
 }
@@ -144,7 +164,9 @@ impl Life {
     pub fn apply(&mut self, step: Step) -> Verdict {
         match step {
             Step::Production(work) => return self.work(self.production, work),
-            Step::Rival(work) => return self.running_rival.map_or(Ok(()), |it| self.work(it, work)),
+            Step::Rival(work) => {
+                return self.running_rival.map_or(Ok(()), |it| self.work(it, work));
+            }
             Step::Wait { seconds } => self.world.wait(seconds),
             // Release 1 recorded no other time, so with it nothing can make up for a wrong one.
             Step::ClientClockJumps { .. } if self.world.is_release_1 => {}
@@ -167,7 +189,8 @@ impl Life {
                 }
             }
             Step::KeepFull(count) => {
-                return self.expire(&RetentionRules { keep_full: Some(count), ..Default::default() });
+                return self
+                    .expire(&RetentionRules { keep_full: Some(count), ..Default::default() });
             }
             Step::KeepWithin { seconds } => {
                 let keep_within = Some(Duration::from_secs(seconds));
@@ -188,7 +211,8 @@ impl Life {
             Step::StartArchiving => self.world[self.production].archives = true,
             Step::LoseFile(back) => self.lose_file(back),
             Step::LoseBackup(back) => {
-                if let Some(backup) = self.world.repository.facts.backups.iter_mut().nth_back(back) {
+                if let Some(backup) = self.world.repository.facts.backups.iter_mut().nth_back(back)
+                {
                     (backup.loss, self.is_damaged) = (Some("a member is lost".into()), true);
                 }
             }
@@ -208,7 +232,9 @@ impl Life {
             Work::Publish => world.publish(server, number),
             Work::Switch => world.switch(server),
             Work::Bulk => _ = world.write_bytes(server, Event::Other, 600 << 10),
-            Work::RestorePoint => _ = world.write(server, Event::RestorePoint(number.to_string().into())),
+            Work::RestorePoint => {
+                _ = world.write(server, Event::RestorePoint(number.to_string().into()))
+            }
             Work::Crash => _ = world.checkpoint(server, Event::Restart),
             Work::Backup { is_incremental, how } => return self.take(server, is_incremental, how),
         }
@@ -236,7 +262,8 @@ impl Life {
     }
 
     fn restore_standby(&mut self) {
-        let restored = self.world.repository.restore(&RecoveryRequest { is_standby: true, ..LATEST });
+        let restored =
+            self.world.repository.restore(&RecoveryRequest { is_standby: true, ..LATEST });
         if let Some(restored) = restored.ok().filter(|it| self.is_of_production(it)) {
             self.standby = Some(self.world.start_standby(restored));
         }
@@ -275,25 +302,34 @@ impl Life {
         let target = match goal {
             Goal::End => None,
             Goal::Immediate => Some(Target::Immediate),
-            Goal::Back(count, kind) => Some(target_at(production.log.iter().nth_back(count)?, kind)),
+            Goal::Back(count, kind) => {
+                Some(target_at(production.log.iter().nth_back(count)?, kind))
+            }
         };
         let timeline = Some(TargetTimeline::Number(production.history.timeline()));
         let request = RecoveryRequest { target: target.as_ref(), timeline, ..LATEST };
         let restored = self.world.repository.restore(&request).ok()?;
-        (restored.failure.is_none() && production.continues(&restored.server.log)).then_some(restored)
+        (restored.failure.is_none() && production.continues(&restored.server.log))
+            .then_some(restored)
     }
 
     fn give_up_rivals(&mut self) -> Verdict {
         self.running_rival = None;
         while let Some(rival) = self.rivals.pop() {
-            let (repository, timeline) = (&self.world.repository, self.world[rival].history.timeline());
+            let (repository, timeline) =
+                (&self.world.repository, self.world[rival].history.timeline());
             let backup = repository.contents.iter().rfind(|(_, (server, _))| *server == rival);
             let name = match backup {
-                _ if repository.owners.get(&timeline) == Some(&rival) => BranchName::Timeline(timeline),
+                _ if repository.owners.get(&timeline) == Some(&rival) => {
+                    BranchName::Timeline(timeline)
+                }
                 Some((id, _)) => BranchName::Backup(id.to_string()),
                 None => continue,
             };
-            self.is_damaged |= self.world.repository.give_up(&name).is_err();
+            if self.world.repository.give_up(&name).is_err() {
+                self.rivals.push(rival);
+                break;
+            }
         }
         self.expire(&RetentionRules::default())
     }

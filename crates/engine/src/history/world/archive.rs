@@ -57,7 +57,9 @@ impl Repository {
     pub fn remove_files(&mut self, goes: impl Fn(WalFile) -> bool) {
         self.files.retain(|file, _| !goes(*file));
         self.facts.segments.retain(|segment, _| !goes(WalFile::whole(*segment)));
-        self.facts.partials.retain(|segment, _| !goes(WalFile { segment: *segment, is_partial: true }));
+        self.facts
+            .partials
+            .retain(|segment, _| !goes(WalFile { segment: *segment, is_partial: true }));
         self.compare_backups();
     }
 
@@ -137,29 +139,53 @@ impl World {
     fn admit(&mut self, index: ServerIndex) -> bool {
         let (server, repository) = (&mut self.servers[index.0], &self.repository);
         let owner = repository.owners.get(&server.history.timeline());
-        let clashes = repository.facts.histories.values().any(|it| it.clashes_with(&server.history));
-        server.is_stalled |=
-            server.archives && !server.is_standby && (clashes || owner.is_some_and(|it| *it != index));
+        let clashes =
+            repository.facts.histories.values().any(|it| it.clashes_with(&server.history));
+        server.is_stalled |= server.archives
+            && !server.is_standby
+            && (clashes || owner.is_some_and(|it| *it != index));
         server.archives && !server.is_stalled
     }
 
+    /// Release 1 archives only the file that the server hands it.
     pub(super) fn archive_history(&mut self, server: ServerIndex) {
-        let history = self[server].history.clone();
-        if self.admit(server) && history.is_known() {
-            self.repository.owners.entry(history.timeline()).or_insert(server);
-            self.repository.facts.histories.entry(history.timeline()).or_insert(history);
+        if self.admit(server) {
+            let count = if self.is_release_1 { 1 } else { usize::MAX };
+            let way: Vec<_> = self[server].history.ends().take(count).collect();
+            for (timeline, _) in way.into_iter().filter(|(timeline, _)| timeline.0 > 1) {
+                if !self.repository.facts.histories.contains_key(&timeline) {
+                    let founder = self.founder(server, timeline);
+                    self.repository.owners.entry(timeline).or_insert(founder);
+                    self.repository.facts.histories.insert(timeline, self[founder].history.clone());
+                }
+            }
         }
+    }
+
+    /// The primary that wrote `timeline`, which is on the way of `server`.
+    fn founder(&self, server: ServerIndex, timeline: Timeline) -> ServerIndex {
+        let fits = |other: &ServerIndex| {
+            let Server { history, is_standby, .. } = &self[*other];
+            !is_standby
+                && history.timeline() == timeline
+                && self[server].history.text.starts_with(&history.text)
+        };
+        let shared = |other: &ServerIndex| {
+            self[*other].log.iter().zip(&self[server].log).take_while(|(a, b)| a == b).count()
+        };
+        (0..self.servers.len()).map(ServerIndex).filter(fits).max_by_key(shared).unwrap()
     }
 
     pub(super) fn archive(&mut self, server: ServerIndex, file: WalFile) {
         if !self.admit(server) {
             return;
         }
-        if !file.is_partial {
-            self.repository.owners.entry(file.segment.timeline).or_insert(server);
-            if !self.is_release_1 {
-                self.archive_history(server);
-            }
+        let founder = self.founder(server, file.segment.timeline);
+        if *self.repository.owners.entry(file.segment.timeline).or_insert(founder) != founder {
+            return;
+        }
+        if !self.is_release_1 {
+            self.archive_history(server);
         }
         let records = self[server].records_in(file.segment.number).to_vec();
         let Repository { facts, files, .. } = &mut self.repository;

@@ -54,7 +54,8 @@ impl Repository {
         let (position, source) = (backup.position.as_ref().unwrap(), &self.contents[&backup.id].1);
         let mut histories = BTreeMap::new();
         for (timeline, text) in &plan.histories {
-            histories.insert(*timeline, HistoryFile::parse(*timeline, text.as_bytes(), None).unwrap());
+            histories
+                .insert(*timeline, HistoryFile::parse(*timeline, text.as_bytes(), None).unwrap());
         }
         if position.has_wal || position.timeline == Timeline(1) {
             histories.insert(position.timeline, source.history.clone());
@@ -75,7 +76,10 @@ impl Repository {
         let failure = match () {
             _ if !self.is_sound(plan.backup) => Some("its chain is broken"),
             _ if server.end() < position.end => Some("it does not become consistent"),
-            _ if !server.continues(&source.log[..source.log.partition_point(|it| it.lsn < position.end)]) => {
+            _ if !server.continues(
+                &source.log[..source.log.partition_point(|it| it.lsn < position.end)],
+            ) =>
+            {
                 Some("it replays other WAL than the backup's")
             }
             _ if !is_reached => Some("the WAL ends before the target"),
@@ -91,7 +95,13 @@ impl Repository {
     }
 
     /// Says whether it has reached its target.
-    fn recover(&self, server: &mut Server, plan: &RecoveryPlan, position: &Position, source: &Server) -> bool {
+    fn recover(
+        &self,
+        server: &mut Server,
+        plan: &RecoveryPlan,
+        position: &Position,
+        source: &Server,
+    ) -> bool {
         let mut lowest = Timeline(0);
         for number in (size().segment_of(position.start).0..).map(SegmentNumber) {
             // The newest timeline that has begun by then and has the file, but never an older one
@@ -113,7 +123,11 @@ impl Repository {
                 }
                 server.log.push(record.clone());
                 match plan.end {
-                    RecoveryEnd::After(end) | RecoveryEnd::Awaiting(Target::Lsn(end)) if record.lsn >= end => return true,
+                    RecoveryEnd::After(end) | RecoveryEnd::Awaiting(Target::Lsn(end))
+                        if record.lsn >= end =>
+                    {
+                        return true;
+                    }
                     RecoveryEnd::EndOfBackup if record.end >= position.end => return true,
                     _ => {}
                 }
@@ -133,7 +147,9 @@ impl Repository {
         position: &Position,
         source: &'a Server,
     ) -> Option<&'a [Record]> {
-        if let Some(records) = self.files.get(&WalFile::whole(segment)).filter(|_| plan.uses_archive) {
+        if let Some(records) =
+            self.files.get(&WalFile::whole(segment)).filter(|_| plan.uses_archive)
+        {
             return Some(records);
         }
         if let Some(tail) = plan.tail.filter(|tail| tail.segment == segment) {

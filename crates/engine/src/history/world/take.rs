@@ -45,7 +45,10 @@ impl World {
             position = Position {
                 is_unrecorded: true,
                 // Found in its `pg_wal`.
-                history: position.history.filter(|it| position.has_wal && it.is_known()).map(undated),
+                history: position
+                    .history
+                    .filter(|it| position.has_wal && it.is_known())
+                    .map(undated),
                 segments: Vec::new(),
                 server_time: None,
                 archives: None,
@@ -91,7 +94,10 @@ impl World {
         let (server, has_wal) = (&self[index], !take.lacks_wal);
         let whole = size().segments(start, end).filter(|it| *it < size().segment_of(server.end()));
         let described = |number| {
-            (server.history.segment(number, size()), described(server.records_in(number)).fingerprint)
+            (
+                server.history.segment(number, size()),
+                described(server.records_in(number)).fingerprint,
+            )
         };
         let history = server.history.clone();
         Position {
