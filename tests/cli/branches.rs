@@ -162,8 +162,8 @@ fn a_copy_that_becomes_production_is_objected_to_until_it_archives() {
     site.note(source, "before");
     source.stop();
     let said = site.ok(&Site::over(source, "latest"));
-    let last = said.out.lines().chain(said.log.lines()).last().unwrap();
-    assert!(last.contains("does not archive") || last.contains("--replace"), "{said:?}");
+    let last = said.out.lines().last().unwrap();
+    assert!(last.contains("does not archive") && last.contains("--replace"), "{said:?}");
     source.start();
     Site::commit(source, "unarchived");
     site.run(&Lab::take_line(source, "")).exits(3).says("archive_mode");

@@ -162,7 +162,7 @@ fn a_backup_counts_for_retention_only_if_it_is_whole() {
     let harms: [fn(&std::path::Path); 3] = [
         |volume| fs::remove_file(volume).unwrap(),
         |volume| fs::write(volume, "short").unwrap(),
-        |volume| fs::remove_file(volume.with_file_name("catalog.zst")).unwrap(),
+        |volume| fs::remove_file(volume.with_file_name("catalog.jsonl.zst")).unwrap(),
     ];
     for harm in harms {
         harm(&volumes(&lab, &format!("repo/backups/{}", take()))[0]);

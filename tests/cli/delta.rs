@@ -149,8 +149,7 @@ fn wal_that_was_never_archived_is_not_deleted() {
     {
         site.ok(&format!("wal-push {}", wal.join(status).display()));
     }
-    site.run(&format!("restore latest --delta -o {data}"))
-        .fails(&format!("{last}\" holds its last transactions"));
+    site.run(&format!("restore latest --delta -o {data}")).fails(&last);
     site.ok(&format!("wal-push {}", wal.join(last).display()));
     site.ok(&format!("restore latest --delta -o {data}"));
     site.source.start();
@@ -173,7 +172,7 @@ fn replay_never_takes_over_the_old_files_of_a_tablespace_that_it_creates() {
     site.run("restore latest -o x --original-tablespaces --target-name good")
         .fails("would take over");
     site.run("restore latest -o x -T @late=@late").fails("would take over");
-    site.run("restore latest -n -o x -T @late=@late --target-name good").exits(3).says("only if");
+    site.run("restore latest -n -o x -T @late=@late --target-name good").fails("would take over");
     site.run(&format!("restore latest -n --delta -o {data} --target-immediate"))
         .exits(3)
         .says("is left");

@@ -92,14 +92,14 @@ fn two_chains() -> Lab {
 }
 
 #[test]
-fn it_is_refused_while_a_take_or_a_restore_runs_and_they_wait_for_it() {
+fn it_deletes_nothing_while_a_take_or_a_restore_runs_and_each_waits_for_the_other() {
     let lab = two_chains();
     for line in [
         "take @source --repo @repo/a -i latest",
         "restore latest --repo @repo/a -o @out",
         "verify --repo @repo/a",
     ] {
-        let expire = Mutex::new(lab.command("expire --repo repo/b --keep-full 1"));
+        let expire = Mutex::new(lab.command("expire --repo repo/b --keep-full 1 --wait 50ms"));
         let refuse = move || {
             drop(
                 Run::of("expire", expire.lock().unwrap().output().unwrap())
@@ -108,23 +108,31 @@ fn it_is_refused_while_a_take_or_a_restore_runs_and_they_wait_for_it() {
         };
         lab.run_with(line, once(|call| call.path.ends_with("catalog.jsonl.zst"), refuse)).exits(0);
     }
-    let (mut take, (sender, child)) =
-        (lab.command("take source --repo repo/b -i latest"), std::sync::mpsc::channel());
-    take.stderr(std::process::Stdio::piped()).stdout(std::process::Stdio::null());
-    let take = Mutex::new(take);
-    let start = move || {
-        let mut child = take.lock().unwrap().spawn().unwrap();
-        let mut said = [0; 24];
-        std::io::Read::read_exact(child.stderr.as_mut().unwrap(), &mut said).unwrap();
-        assert_eq!(&said, b"pbackup: notice: waiting");
-        sender.send(child).unwrap();
-    };
-    lab.run_with(
-        "expire --repo @repo/a --keep-full 1",
-        once(|call| call.operation == Operation::Remove, start),
-    )
-    .exits(0);
-    assert!(child.recv().unwrap().wait().unwrap().success());
+    for (running, operation, waiting) in [
+        (
+            "expire --repo @repo/a --keep-full 1",
+            Operation::Remove,
+            "take source --repo repo/b -i latest",
+        ),
+        (
+            "restore latest --repo @repo/a -o @again",
+            Operation::Write,
+            "expire --repo repo/b --keep-full 1",
+        ),
+    ] {
+        let (mut command, (sender, child)) = (lab.command(waiting), std::sync::mpsc::channel());
+        command.stderr(std::process::Stdio::piped()).stdout(std::process::Stdio::null());
+        let command = Mutex::new(command);
+        let start = move || {
+            let mut child = command.lock().unwrap().spawn().unwrap();
+            let mut said = [0; 24];
+            std::io::Read::read_exact(child.stderr.as_mut().unwrap(), &mut said).unwrap();
+            assert_eq!(&said, b"pbackup: notice: waiting");
+            sender.send(child).unwrap();
+        };
+        lab.run_with(running, once(move |call| call.operation == operation, start)).exits(0);
+        assert!(child.recv().unwrap().wait().unwrap().success(), "{waiting}");
+    }
     lab.ok("verify --repo repo/a");
 }
 

@@ -122,7 +122,7 @@ fn listings_go_past_the_first_page_and_a_lease_keeps_expire_out() {
         assert!(slow.try_wait().unwrap().is_none());
     }
     let expire = "expire --repo s3://bucket/repo --keep-full 1";
-    lab.run(expire).fails("another");
+    lab.run(&format!("{expire} --wait 0")).fails("another");
     lab.run(take).fails("another");
     slow.kill().and_then(|()| slow.wait()).unwrap();
     assert_eq!(lab.json(expire)["removed"][0], ids[0].as_str());

@@ -150,19 +150,20 @@ fn the_sources_data_directory_is_dropped_from_included_files_too() {
     append(&data.join("place"), &setting);
     site.take(&site.source, "");
     site.ok("restore latest -N -o copy");
-    let asked = testkit::run(
-        postgres
-            .command("postgres")
-            .arg("-D")
-            .arg(site.lab.path("copy"))
-            .args(["-C", "data_directory"]),
-    );
-    assert_eq!(asked.trim(), site.lab.path("copy").to_str().unwrap());
+    let data_directory = |name: &str| {
+        let mut server = postgres.command("postgres");
+        server.arg("-D").arg(site.lab.path(name)).args(["-C", "data_directory"]);
+        std::path::PathBuf::from(testkit::run(&mut server).trim())
+    };
+    assert_eq!(data_directory("copy"), site.lab.path("copy"));
 
     append(&site.lab.path("outside.conf"), &setting);
     append(&data.join("place"), &format!("include '{}'", site.lab.path("outside.conf").display()));
     site.take(&site.source, "");
-    site.run("restore latest -n -o x").exits(3).says("from outside the restore");
+    for (name, role) in [("second", ""), ("third", "--replace")] {
+        site.ok(&format!("restore latest -N -o {name} {role}"));
+        assert_eq!(data_directory(name), site.lab.path(name));
+    }
 }
 
 #[test]
@@ -256,8 +257,9 @@ fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
     flip(a, 20);
     assert_eq!(Site::notes(&site.restore("latest")), "one two three four");
     site.run("verify").exits(1).says("can still be restored");
-    flip(b, 20);
     site.ok("restore latest -N -o damaged");
+    flip(b, 20);
+    site.run("restore latest -o x").fails("is damaged");
     let log = Cluster::try_start_on(&postgres, site.lab.path("damaged")).unwrap_err();
     assert!(log.contains("is damaged") && !log.contains("selected new timeline"), "{log}");
 
@@ -268,9 +270,7 @@ fn a_gap_is_reported_before_anything_is_written_and_damage_stops_recovery() {
     site.run("check").exits(1).says(&format!("a gap at {}", names[1]));
     site.ok("list").says(&format!("where {} is missing", names[1]));
     assert!(!site.lab.has("x"));
-    site.run(&format!("restore latest -N -o early --target-time {before}"))
-        .exits(3)
-        .says("a gap at");
+    site.ok(&format!("restore latest -N -o early --target-time {before}"));
     assert_eq!(Site::notes(&site.start("early")), "one");
 }
 

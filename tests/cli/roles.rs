@@ -217,3 +217,41 @@ fn what_root_makes_belongs_to_the_owner_of_the_place() {
     lab.ok("restore backup -N -o roots/inside/data --tablespace-dir roots/spaces")
         .says("root owns");
 }
+
+#[test]
+fn a_server_that_summarizes_its_wal_can_be_promoted_after_it_crossed_a_timeline() {
+    for postgres in Postgres::since(17) {
+        let site = Site::new(&postgres);
+        site.take(&site.source, "");
+        Site::commit(&site.source, "first");
+        let heir = site.source.standby();
+        heir.wait_for_replay(&site.source);
+        site.source.crash();
+        heir.promote();
+        site.note(&heir, "second");
+        heir.sql("SELECT pg_create_restore_point('inside a segment')");
+        let end = heir.sql("SELECT pg_current_wal_insert_lsn()");
+        site.note(&heir, "third");
+        heir.stop();
+        let next = site.restore(&format!("latest --replace --target-lsn {end}"));
+        assert_eq!(Site::notes(&next), "first second");
+        next.wait_for(&format!("SELECT pending_lsn >= '{end}' FROM pg_get_wal_summarizer_state()"));
+    }
+}
+
+#[test]
+fn a_replacement_says_so_if_its_source_did_not_archive() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let standby = site.source.standby();
+    standby.set("archive_mode", "off");
+    standby.restart();
+    site.take(&standby, "");
+    site.note(&site.source, "kept");
+    site.source.stop();
+    site.ok("restore latest -n -o x --standby");
+    site.run("restore latest -n -o x --replace").exits(3).says("--set archive_mode=on");
+    let heir = site.restore("latest --replace --set archive_mode=on");
+    site.note(&heir, "later");
+    assert_eq!(Site::notes(&site.restore("latest")), "kept later");
+}

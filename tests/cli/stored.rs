@@ -85,6 +85,7 @@ fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() 
     let take = Lab::take_line(&server, &format!("{repo} -N -i latest"));
     site.run(&take).fails("give --encrypt-to");
     let key = run(Command::new("age-keygen").arg("-y").arg(site.lab.path("key.txt")));
-    assert_eq!(site.json(&format!("{take} --encrypt-to {key}"))["incremental"], true);
+    let taken = site.json(&format!("{take} --accept-warnings not-archiving --encrypt-to {key}"));
+    assert_eq!(taken["incremental"], true);
     assert_eq!(Site::notes(&site.restore(&format!("latest {repo} --target-immediate"))), notes);
 }

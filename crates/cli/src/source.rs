@@ -119,14 +119,16 @@ impl Source {
     }
 
     /// That of the timeline that it is on.
-    pub fn history(&self, context: &Context) -> Option<HistoryFile> {
-        let control = &self.cluster.as_ref()?.control;
+    pub fn history(&self, context: &Context) -> Result<Option<HistoryFile>> {
+        let Some(Cluster { control, .. }) = &self.cluster else { return Ok(None) };
         let timeline = control.timeline.max(control.min_recovery_timeline);
-        let text = cluster::history_file(&self.root, timeline, context).unwrap_or_default().0;
-        HistoryFile::parse(timeline, text.as_bytes(), None)
-            .ok()
-            .filter(HistoryFile::is_known)
-            .or(Some(HistoryFile::alone(timeline)))
+        let (text, written) =
+            cluster::history_file(&self.root, timeline, context)?.unwrap_or_default();
+        // A standby's is as old as its download.
+        let written =
+            written.filter(|_| control.state != postgres::control::State::InArchiveRecovery);
+        let history = HistoryFile::parse(timeline, text.as_bytes(), written).ok();
+        Ok(history.filter(HistoryFile::is_known).or(Some(HistoryFile::alone(timeline))))
     }
 
     pub fn is_cluster(&self) -> bool {

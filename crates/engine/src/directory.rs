@@ -135,12 +135,15 @@ pub fn links(root: &Path, disk: &Disk) -> Vec<PathBuf> {
 }
 
 /// The symbolic link at `path` in the data directory `root`, if that is one.
-pub fn link(root: &Path, path: &Path, disk: &Disk) -> Option<Link> {
+pub fn link(root: &Path, path: &Path, disk: &Disk) -> Result<Option<Link>> {
     let full = root.join(path);
-    let target = tablespace::normalize(&full.with_file_name("").join(disk.read_link(&full).ok()?));
+    if !if_exists(disk.symlink_metadata(&full))?.is_some_and(|found| found.is_symlink()) {
+        return Ok(None);
+    }
+    let target = tablespace::normalize(&full.with_file_name("").join(disk.read_link(&full)?));
     // We write there, so it has the form of our other outputs.
-    let target = if path == "pg_wal" { resolve(disk, &target).ok()? } else { target };
-    Some(Link { path: path.into(), target })
+    let target = if path == "pg_wal" { resolve(disk, &target)? } else { target };
+    Ok(Some(Link { path: path.into(), target }))
 }
 
 /// Other versions of PostgreSQL may share the location of a tablespace, each in a folder of its own.

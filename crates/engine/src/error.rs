@@ -99,7 +99,7 @@ pub enum Error {
     )]
     ServerMayRun(PathBuf),
     #[error(
-        "{path:?} belongs to the cluster in {cluster:?}, and --delta would overwrite it; give another place"
+        "{path:?} is not empty: it belongs to the cluster in {cluster:?}, and --delta would overwrite it; give another place"
     )]
     UsedByCluster { path: PathBuf, cluster: PathBuf },
     #[error(
@@ -131,7 +131,7 @@ pub enum Error {
     )]
     IsLink(PathBuf),
     #[error(
-        "--delta would delete the last transactions of this server, which were never archived. To keep them, archive each of these files with `pbackup wal-push`; to give them up, move the files away:{}",
+        "--delta would delete WAL that was never archived, with the last transactions of this server. To keep them, archive each of these files with `pbackup wal-push`; to give them up, move the files away:{}",
         .0.iter().map(|path| format!("\n  {path:?}")).collect::<String>()
     )]
     Unarchived(Vec<PathBuf>),

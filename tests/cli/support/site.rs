@@ -124,9 +124,12 @@ impl Site {
         let folders = fs::read_dir("/usr/lib").unwrap().flatten();
         let mut libraries = folders.map(|folder| folder.path().join("faketime/libfaketimeMT.so.1"));
         let library = libraries.find(|path| path.exists()).expect("tests/run installs faketime");
-        let mut command = self.command(line);
-        command.env("LD_PRELOAD", library).env("FAKETIME", offset);
-        command.env("DONT_FAKE_MONOTONIC", "1").env("NO_FAKE_STAT", "1");
+        // The library makes a semaphore, which it could not open again after a change of user.
+        let mut command = as_server_user("/usr/bin/env");
+        command.env_clear().env("PBACKUP_REPO", self.lab.path("a/pg"));
+        command.arg(format!("LD_PRELOAD={}", library.display())).arg(format!("FAKETIME={offset}"));
+        command.args(["DONT_FAKE_MONOTONIC=1", "NO_FAKE_STAT=1"]).arg(self.program());
+        command.args(self.lab.words(line)).current_dir(self.lab.path(""));
         Run::of(line, command.output().unwrap())
     }
 

@@ -169,7 +169,7 @@ fn branch_as_json(branch: BranchIndex, planner: &Planner<'_>) -> Value {
         "fork_lsn": history.fork().map(|(_, switch)| switch),
         "began": planner[branch].birth(),
         "last_seen": planner.last_seen(branch),
-        "backups": own.map(|backup| &planner[*backup].id).collect::<Vec<_>>(),
+        "backup_ids": own.map(|backup| &planner[*backup].id).collect::<Vec<_>>(),
     })
 }
 

@@ -100,7 +100,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
             "{directory:?} is read as an ordinary directory, which only the striped format holds; leave out -F"
         )));
     }
-    settle(&source.identity(), source.history(context), Some(&source.root))?.local(&source)
+    settle(&source.identity(), source.history(context)?, Some(&source.root))?.local(&source)
 }
 
 impl Taking<'_> {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use blockio::if_exists;
 use jiff::Timestamp;
 use postgres::control::{self, ControlFile};
 use postgres::wal::History;
@@ -82,17 +83,18 @@ pub fn history_file(
     root: &Path,
     timeline: Timeline,
     context: &Context,
-) -> Option<(String, Option<Timestamp>)> {
+) -> Result<Option<(String, Option<Timestamp>)>> {
     if timeline == Timeline(1) {
-        return Some(Default::default());
+        return Ok(Some(Default::default()));
     }
     let path = root.join("pg_wal").join(History::file_name(timeline));
-    let text = context.disk.read(&path, FILE_BYTES_MAX).ok()?;
-    Some((String::from_utf8_lossy(&text).into(), modified(&path, context)))
+    let text = if_exists(context.disk.read(&path, FILE_BYTES_MAX))?;
+    text.map(|text| Ok((String::from_utf8_lossy(&text).into(), modified(&path, context)?)))
+        .transpose()
 }
 
 /// By the clock of the host that wrote it.
-pub fn modified(path: &Path, context: &Context) -> Option<Timestamp> {
-    let found = context.disk.metadata(path).ok()?;
-    Timestamp::new(found.mtime(), found.mtime_nsec() as i32).ok()
+pub fn modified(path: &Path, context: &Context) -> Result<Option<Timestamp>> {
+    let found = context.disk.metadata(path)?;
+    Ok(Timestamp::new(found.mtime(), found.mtime_nsec() as i32).ok())
 }

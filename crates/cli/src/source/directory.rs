@@ -15,5 +15,5 @@ pub fn read<'a>(
     let mut feeder = pipeline.feeder();
     selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline, &mut feeder)?;
     feeder.settle()?;
-    Ok(reader.outcome(None, &selection))
+    reader.outcome(None, &selection)
 }

@@ -91,7 +91,7 @@ pub fn read<'a>(
     }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
-    Ok(reader.outcome(Some(facts), &selection))
+    reader.outcome(Some(facts), &selection)
 }
 
 /// A standby may have followed its primary onto a new timeline meanwhile.

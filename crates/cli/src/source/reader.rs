@@ -104,23 +104,23 @@ impl<'a> Reader<'a> {
         &self,
         cluster: Option<ClusterFacts>,
         selection: &Selection<'_>,
-    ) -> Outcome {
+    ) -> Result<Outcome> {
         let mut provenance = self.provenance.lock().clone();
         let timeline = cluster.as_ref().and_then(|facts| Some(facts.last_range()?.timeline));
-        if let Some((text, written)) =
-            timeline.and_then(|it| history_file(self.root, it, self.context))
+        if let Some(timeline) = timeline
+            && let Some((text, written)) = history_file(self.root, timeline, self.context)?
         {
             provenance.history = Some(text);
             // A standby's is as old as its download.
             provenance.history_written = written.filter(|_| self.kind != SourceKind::Standby);
         }
-        Outcome {
+        Ok(Outcome {
             provenance,
             cluster,
             choice: selection.choice(),
             alarms: self.alarms.lock().clone(),
             sent: None,
-        }
+        })
     }
 
     /// An entry that we make up, owned as the source is.

@@ -78,7 +78,7 @@ pub fn read<'a>(
     {
         bail!("a server was started on {:?} during the backup; take it again", reader.root);
     }
-    reader.provenance.lock().server_time = modified(&reader.root.join(control::PATH), context);
+    reader.provenance.lock().server_time = modified(&reader.root.join(control::PATH), context)?;
     let facts = ClusterFacts {
         system_identifier: control.system_identifier,
         major: cluster.major,
@@ -95,7 +95,7 @@ pub fn read<'a>(
     };
     feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
     feeder.settle()?;
-    Ok(reader.outcome(Some(facts), &selection))
+    reader.outcome(Some(facts), &selection)
 }
 
 /// Where the shutdown record ends. It opens with its length.

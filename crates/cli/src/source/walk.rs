@@ -90,7 +90,7 @@ pub fn cluster(
 ) -> Result<Vec<Listed>> {
     let mut walk = Walk::new(reader)?;
     let (spaces, version) = (tablespaces(reader.root, walk.disk)?, cluster.version_directory());
-    walk.note_link("pg_wal".as_ref());
+    walk.note_link("pg_wal".as_ref())?;
     let mut linked = Vec::new();
     for space in &spaces {
         let inside = if_exists(walk.disk.metadata(&space.location.join(&version)))?;
@@ -147,11 +147,11 @@ impl<'a> Walk<'a> {
     }
 
     /// Says whether `path` is a link, and was recorded for a replacement to make again.
-    fn note_link(&self, path: &Path) -> bool {
+    fn note_link(&self, path: &Path) -> Result<bool> {
         let links = &mut self.reader.provenance.lock().links;
-        let link =
-            link(self.reader.root, path, self.disk).filter(|_| links.len() < Provenance::LINKS_MAX);
-        link.map(|link| links.push(link)).is_some()
+        let link = link(self.reader.root, path, self.disk)?;
+        let link = link.filter(|_| links.len() < Provenance::LINKS_MAX);
+        Ok(link.map(|link| links.push(link)).is_some())
     }
 
     fn plain_files(&mut self, directory: &Path) -> Result<()> {
@@ -225,7 +225,7 @@ impl<'a> Walk<'a> {
                 );
             } else if !metadata.is_file() {
                 // A server's socket may lie here.
-                if !self.note_link(&path) && !name.as_encoded_bytes().starts_with(b".s.PGSQL.") {
+                if !self.note_link(&path)? && !name.as_encoded_bytes().starts_with(b".s.PGSQL.") {
                     self.pass_over(&path, "it is a symbolic link or a special file");
                 }
             } else if incremental::original_path(&path).is_some() {

@@ -59,6 +59,8 @@ pub struct RecoveryPlan {
     pub files: Vec<WalFile>,
     /// A segment for `pg_wal`.
     pub tail: Option<Tail>,
+    /// More of those, which replay does not need.
+    pub forks: Vec<Tail>,
     /// History files for `pg_wal`, which the server needs and will not fetch.
     pub histories: Vec<(Timeline, String)>,
     /// The least values of `ControlFile::limits` that the WAL demands.
@@ -125,6 +127,7 @@ impl Planner<'_> {
             uses_archive,
             fits_archive: self[branch].place != Place::Foreign,
             end,
+            forks: self.forks_to_supply(position, route.branch, &files),
             files,
             tail: route.tail,
             histories: self.histories_to_bring(route.branch, uses_archive),

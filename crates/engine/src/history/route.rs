@@ -132,6 +132,31 @@ impl Planner<'_> {
             && route.missing.timeline != last.timeline
     }
 
+    /// The last segment of each timeline that recovery leaves within `files`.
+    ///
+    /// Recovery fetches only the next timeline's copy. But the server's WAL summarizer reads this
+    /// one, and if that is stuck, the server dies at its promotion.
+    pub(super) fn forks_to_supply(
+        &self,
+        position: &Position,
+        branch: BranchIndex,
+        files: &[WalFile],
+    ) -> Vec<Tail> {
+        let supply = |(timeline, end): (Timeline, Lsn)| {
+            let number = self.size().segment_of(end);
+            let source = files[files.binary_search_by_key(&number, |it| it.segment.number).ok()?];
+            let is_lacking =
+                end > self.size().start_of(number) && (!position.has_wal || end > position.end);
+            let segment = Segment { timeline, number };
+            (is_lacking && source.segment.timeline >= timeline).then_some(Tail {
+                segment,
+                source: Some(source),
+                end: Some(end),
+            })
+        };
+        self[branch].history.ends().filter_map(supply).collect()
+    }
+
     /// Whether the archive's files of `timeline` are those of `branch` or its ancestor.
     fn is_in_archive(&self, branch: BranchIndex, timeline: Timeline) -> bool {
         let archived = self.facts.histories.get(&timeline);

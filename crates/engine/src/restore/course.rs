@@ -14,8 +14,10 @@ use crate::{Result, Warning, WarningCode};
 /// A recovery that was planned, and whose WAL was read.
 pub struct Course {
     pub(super) plan: RecoveryPlan,
-    /// The name and the content of the plan's tail.
-    pub(super) tail: Option<(FileName, Vec<u8>)>,
+    /// The names and the contents of the plan's segments for `pg_wal`.
+    pub(super) segments: Vec<(FileName, Vec<u8>)>,
+    /// Whether the archive gets its WAL from the primary's `archive_command`.
+    pub(super) is_fed_by_primary: bool,
     /// Whether the server can read the file after its target, as it tries to when it prefetches.
     pub(super) can_read_ahead: bool,
     files: Vec<FileName>,
@@ -56,9 +58,11 @@ impl Course {
         let is_next =
             |file: &&WalFile| next.is_some_and(|end| file.segment.number > size.segment_of(end));
         let next: Vec<_> = plan.files.iter().filter(is_next).take(1).copied().collect();
-        let tail = plan.tail.map(|tail| tail_content(survey, tail));
+        let segments = plan.forks.iter().chain(&plan.tail).map(|it| tail_content(survey, *it));
         Ok(Self {
-            tail: tail.transpose()?,
+            segments: segments.collect::<Result<_>>()?,
+            is_fed_by_primary: survey.segment_count() > 0
+                && !survey.planner().is_fed_otherwise(plan.timeline),
             can_read_ahead: survey.wal.require_readable(&next).is_ok(),
             files: plan.files.iter().map(|file| file.name(size)).collect(),
             plan,

@@ -29,7 +29,8 @@ impl Links {
         let (disk, root, role) = (job.context.disk, &job.output, job.options.role);
         let found = directory::links(root, disk).into_iter().filter(|_| job.overwrites);
         let own = found.filter(|link| link.parent() == Some(root));
-        let own = own.filter_map(|link| directory::link(root, link.file_name()?.as_ref(), disk));
+        let own =
+            own.filter_map(|link| directory::link(root, link.file_name()?.as_ref(), disk).ok()?);
         let own: Vec<_> = own.collect();
         let recorded =
             job.backup.record().and_then(Provenance::of).filter(|_| role == Role::Replacement);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
 use postgres::{Major, tablespace};
+use store::internal::Provenance;
 use store::{Cluster, Kind};
 
 use super::inherited::{Inheritance, TLS_FILES};
@@ -51,6 +52,7 @@ impl Settings {
         if !job.options.archives {
             chooser.turn_off("archiving", "archive_mode", "off");
         }
+        warnings.extend(chooser.silence());
         match job.options.role {
             Role::Copy => chooser.isolate(cluster.major),
             _ => warnings.extend(chooser.missing_paths()),
@@ -128,6 +130,22 @@ impl Chooser<'_> {
         if self.socket_directories().iter().any(|path| !self.exists(path)) {
             self.turn_off("a socket directory that is missing", "unix_socket_directories", "/tmp");
         }
+    }
+
+    /// The source may have been a copy, or a standby that only took backups.
+    fn silence(&self) -> Option<Warning> {
+        let Job { options, backup, course, .. } = self.job;
+        let archived = backup.record().and_then(Provenance::of).and_then(|it| it.archives);
+        let is_off = match (self.inheritance.present.is_on("archive_mode"), archived) {
+            (Some(true), _) | (_, Some(true)) | (None, None) => false,
+            (_, Some(false)) => true,
+            (Some(false), None) => options.role == Role::Replacement,
+        };
+        let is_expected = options.archives
+            && options.setting("archive_mode").is_none()
+            && course.is_some_and(|course| course.is_fed_by_primary);
+        let text = "the server of this backup had archive_mode = off, so this one will not archive its WAL either; restore with --set archive_mode=on";
+        (is_off && is_expected).then(|| Warning::new(WarningCode::NotArchiving, text))
     }
 
     /// A replacement or a standby keeps the source's paths, which this host should have.

@@ -18,7 +18,7 @@ pub(super) fn supply(course: Option<&Course>, edited: &mut Edited<'_>) {
                 edited.put(path, text.clone().into());
             }
         }
-        if let Some((name, content)) = &course.tail {
+        for (name, content) in &course.segments {
             edited.put(folder.join(name.as_str()), content.clone());
         }
     }

@@ -89,8 +89,10 @@ pub fn in_repository(
         let named =
             (!selector.is_automatic()).then(|| locked.inventory.select(selector)).transpose()?;
         let chosen = survey.as_mut().map_err(|why| why.clone()).and_then(|survey| {
-            let backup = named
-                .map_or_else(|| newest(survey, selector, history), |it| Ok(BackupIndex(it)))?;
+            let backup = named.map_or_else(
+                || newest(survey, selector, history, context),
+                |it| Ok(BackupIndex(it)),
+            )?;
             parent(backup, &survey.planner(), &locked, &placed, source, context)
         });
         let say =
@@ -112,12 +114,17 @@ fn newest(
     survey: &mut Survey<'_>,
     selector: Selector<'_>,
     history: Option<&HistoryFile>,
+    context: &Context,
 ) -> Result<BackupIndex, String> {
     let found =
         survey.settle(|it| Ok(it.parent_for(selector, history)), |_, it| Vec::from_iter(*it));
-    found
-        .map_err(|error| error.to_string())?
-        .ok_or("the repository has no backup to build on".into())
+    let (found, planner) = (found.map_err(|error| error.to_string())?, survey.planner());
+    if let Some(&last) = planner.backups().last().filter(|last| Some(**last) != found)
+        && let Some(why) = planner.problem(last)
+    {
+        context.console.notice(format!("{} is no usable parent: {why}", planner[last].id));
+    }
+    found.ok_or("the repository has no backup to build on".into())
 }
 
 /// The path of `backup`, or why the new one is better full.
