@@ -21,6 +21,7 @@ mod model;
 mod recovery;
 mod retention;
 mod route;
+
 mod stop;
 #[cfg(test)]
 mod tests;
@@ -58,6 +59,8 @@ pub struct Planner<'a> {
     times: Vec<Timestamp>,
     /// All backups by position, oldest first.
     order: Vec<BackupIndex>,
+    /// For each backup, its place in `order`.
+    ranks: Vec<usize>,
 }
 
 impl<'a> Planner<'a> {
@@ -71,7 +74,9 @@ impl<'a> Planner<'a> {
             let end = backup.position.as_ref().map(|position| position.end);
             (homes[index.0], end, backup.order, &backup.id)
         });
-        let mut planner = Self { facts, wal, branches, homes, times, order };
+        let mut ranks = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(rank, backup)| ranks[backup.0] = rank);
+        let mut planner = Self { facts, wal, branches, homes, times, order, ranks };
         planner.gather_backups();
         planner.judge_liveness();
         planner

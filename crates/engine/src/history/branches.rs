@@ -14,6 +14,9 @@ use store::internal::GivenUp;
 
 use super::{Agreement, BackupIndex, Facts, HistoryFile, Planner, Position};
 
+/// Segments without a gap, in order.
+type Runs = Vec<Range<SegmentNumber>>;
+
 /// A branch's place in the order of birth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BranchIndex(pub(super) usize);
@@ -32,7 +35,7 @@ pub struct Branch {
     /// Oldest first: those, and the ones on its way from its ancestors.
     pub(super) backups: Vec<BackupIndex>,
     /// The segments without a gap that the archive has on its way.
-    pub(super) runs: Vec<Range<SegmentNumber>>,
+    pub(super) runs: Runs,
 }
 
 /// Where the WAL of a branch is.
@@ -88,7 +91,10 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
     let mut others: Vec<Branch> = Vec::new();
     // Those that are proved to be another server's come first, since the rest may join them.
     let mut backups: Vec<_> = facts.backups.iter().enumerate().collect();
-    backups.sort_by_key(|(_, backup)| backup.position.as_ref().map(|at| facts.agreement(at)));
+    backups.sort_by_cached_key(|(index, backup)| {
+        let position = backup.position.as_ref();
+        position.map(|at| (!is_stranger(facts, at, times[*index]), facts.agreement(at)))
+    });
     for (index, backup) in backups {
         let own = BackupIndex(index);
         let Some(position) = &backup.position else {
@@ -99,20 +105,20 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
         let is_alike = |branch: &Branch| {
             branch.timeline() == position.timeline && !history.contradicts(&branch.history)
         };
-        let joins_others = position.archives == Some(false)
+        let joins_others = (position.archives == Some(false) || has_older_history(facts, position))
             && facts.agreement(position) != Agreement::Agrees
             && others.iter().any(is_alike);
         if position.timeline == Timeline(1) {
             archived.entry(Timeline(1)).or_insert_with(first_branch);
         }
-        let is_foreign = archived.values().any(|branch| history.contradicts(&branch.history));
-        let place = match archived.get_mut(&position.timeline) {
+
+        let place = match archived.get(&position.timeline) {
             Some(_) if joins_others || is_stranger(facts, position, times[index]) => Place::Foreign,
             Some(branch) if is_alike(branch) => {
-                branch.own.push(own);
+                archived.entry(position.timeline).and_modify(|branch| branch.own.push(own));
                 continue;
             }
-            _ if is_foreign => Place::Foreign,
+            _ if archived.values().any(|it| history.contradicts(&it.history)) => Place::Foreign,
             _ => Place::Unarchived,
         };
         match others.iter_mut().find(|branch| is_alike(branch)) {
@@ -121,8 +127,12 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
         }
     }
     let mut branches: Vec<_> = archived.into_values().chain(others).collect();
+    let archived_runs = runs_by_timeline(facts);
     for branch in &mut branches {
         complete(branch, facts, times);
+        if branch.place != Place::Foreign {
+            branch.runs = runs_along(&branch.history, &archived_runs, facts);
+        }
     }
     branches.sort_by_key(|branch| (branch.timeline(), branch.birth()));
     let mut homes = vec![BranchIndex(0); facts.backups.len()];
@@ -136,21 +146,34 @@ fn first_branch() -> Branch {
     Branch::new(HistoryFile::alone(Timeline(1)), Place::Archived)
 }
 
-/// Where the archive lacks a timeline's history file, the backup that fits it best supplies that.
 fn of_archive(facts: &Facts) -> BTreeMap<Timeline, Branch> {
     let mut histories = facts.histories.clone();
     for timeline in facts.segments.keys().chain(facts.partials.keys()).map(|at| at.timeline) {
-        histories.entry(timeline).or_insert_with(|| {
-            let positions = facts.backups.iter().filter_map(|backup| backup.position.as_ref());
-            let fitting = positions
-                .filter(|at| at.timeline == timeline && facts.agreement(at) != Agreement::Differs)
-                .filter(|at| at.history.is_some())
-                .max_by_key(|at| (facts.agreement(at), at.archives != Some(false)));
-            fitting.and_then(|at| at.history.clone()).unwrap_or(HistoryFile::alone(timeline))
-        });
+        histories.entry(timeline).or_insert_with(|| unarchived_history(facts, timeline));
     }
     let branch = |(timeline, history)| (timeline, Branch::new(history, Place::Archived));
     histories.into_iter().map(branch).collect()
+}
+
+/// For a timeline of which the archive has WAL, and no history file. A backup that is not proved
+/// to fit that WAL may be a clone's, so a descendant in the archive is the better witness.
+fn unarchived_history(facts: &Facts, timeline: Timeline) -> HistoryFile {
+    let positions = facts.backups.iter().filter_map(|backup| backup.position.as_ref());
+    let fitting = positions
+        .filter(|at| at.timeline == timeline && facts.agreement(at) != Agreement::Differs)
+        .filter(|at| at.history.is_some())
+        .max_by_key(|at| (facts.agreement(at), at.archives != Some(false)));
+    let of_descendant = || {
+        let descendant =
+            facts.histories.values().find(|it| it.ends().any(|end| end.0 == timeline))?;
+        HistoryFile::parse(timeline, descendant.of_ancestor(timeline).as_bytes(), None).ok()
+    };
+    let recorded = fitting.and_then(|at| at.history.clone());
+    let found = match fitting.map(|at| facts.agreement(at)) {
+        Some(Agreement::Agrees) => recorded,
+        _ => of_descendant().or(recorded),
+    };
+    found.unwrap_or(HistoryFile::alone(timeline))
 }
 
 /// Whether a backup with the archive's history was taken from another server all the same.
@@ -176,21 +199,31 @@ fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
                 || agreement == Agreement::NotArchived && is_behind
         }
         // It may have been a standby, whose copy of the history file is younger.
-        (_, SourceKind::Stopped) => {
-            has_other_birth && predates(histories.and_then(|it| it.0.written))
-        }
+        (_, SourceKind::Stopped) => has_older_history(facts, position),
+        // It gets its copy moments after the birth, so a slow clock could make that the older.
+        (_, SourceKind::Standby) => predates(position.server_time),
         _ => false,
     }
 }
 
-/// Gives a branch its birth, its segments, and the state of one that was given up.
+/// Whether a backup's history file was written before the archive's, and so is no copy of that.
+fn has_older_history(facts: &Facts, position: &Position) -> bool {
+    let histories = position.history.as_ref().zip(facts.histories.get(&position.timeline));
+    histories.is_some_and(|(ours, theirs)| {
+        ours.is_born_with(theirs) == Some(false) && ours.written < theirs.written
+    })
+}
+
+/// Gives a branch its birth, and the state of one that was given up.
 fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
     let timeline = branch.timeline();
     let position = |backup: &BackupIndex| facts.backups[backup.0].position.as_ref();
     let recorded = || branch.own.iter().filter_map(|backup| position(backup)?.history.as_ref());
     let is_archived = branch.place == Place::Archived;
     if timeline != Timeline(1) && !(is_archived && facts.histories.contains_key(&timeline)) {
-        let first_segment = facts.segments_of(timeline).next().filter(|_| is_archived);
+        let partial = || facts.partials.iter().find(|(segment, _)| segment.timeline == timeline);
+        let first_segment =
+            facts.segments_of(timeline).next().or_else(partial).filter(|_| is_archived);
         let signs = branch.own.iter().map(|backup| times[backup.0]);
         let signs = signs.chain(first_segment.map(|(_, file)| file.finished));
         let written = recorded().filter_map(|history| history.written).min().or(signs.min());
@@ -198,9 +231,7 @@ fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
         branch.history = known.unwrap_or(&branch.history).clone();
         branch.history.written = written;
     }
-    if branch.place != Place::Foreign {
-        branch.runs = runs(&branch.history, facts);
-    }
+
     let is_given_up = |backup: &BackupIndex| facts.is_given_up(*backup);
     let ends_before = |end: Lsn| {
         let last = facts.segments_of(timeline).next_back();
@@ -217,25 +248,35 @@ fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
     }
 }
 
-fn runs(history: &HistoryFile, facts: &Facts) -> Vec<Range<SegmentNumber>> {
-    let (size, mut runs) = (facts.segment_size, Vec::<Range<SegmentNumber>>::new());
+fn runs_by_timeline(facts: &Facts) -> BTreeMap<Timeline, Runs> {
+    let mut runs = BTreeMap::new();
+    for segment in facts.segments.keys() {
+        append(runs.entry(segment.timeline).or_default(), segment.number..segment.next().number);
+    }
+    runs
+}
+
+fn runs_along(history: &HistoryFile, archived: &BTreeMap<Timeline, Runs>, facts: &Facts) -> Runs {
+    let mut runs = Runs::new();
     for span in history.spans() {
         // Release 1 let in the history of a timeline whose ancestor was not the archive's.
         if facts.histories.get(&span.timeline).is_some_and(|other| history.contradicts(other)) {
             continue;
         }
-        let [first, end] = [span.start, span.end].map(|lsn| postgres::wal::Segment {
-            timeline: span.timeline,
-            number: size.segment_of(lsn),
-        });
-        for segment in facts.segments.range(first..end).map(|(segment, _)| segment) {
-            match runs.last_mut() {
-                Some(run) if run.end == segment.number => run.end = segment.next().number,
-                _ => runs.push(segment.number..segment.next().number),
-            }
+        let [first, end] = [span.start, span.end].map(|lsn| facts.segment_size.segment_of(lsn));
+        for run in archived.get(&span.timeline).into_iter().flatten() {
+            append(&mut runs, run.start.max(first)..run.end.min(end));
         }
     }
     runs
+}
+
+fn append(runs: &mut Runs, run: Range<SegmentNumber>) {
+    match runs.last_mut() {
+        _ if run.is_empty() => {}
+        Some(last) if last.end == run.start => last.end = run.end,
+        _ => runs.push(run),
+    }
 }
 
 impl Facts {
@@ -275,7 +316,8 @@ impl Planner<'_> {
 
     /// Whether recovery can lead from `backup` along `branch`.
     pub fn lies_on(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
-        self[branch].backups.contains(&backup)
+        let rank = |backup: &BackupIndex| self.ranks[backup.0];
+        self[branch].backups.binary_search_by_key(&rank(&backup), rank).is_ok()
     }
 
     /// Whether nothing shows that a backup is of the archive's branch, although something should.
@@ -286,8 +328,7 @@ impl Planner<'_> {
         match self.facts.agreement(position) {
             Agreement::Agrees | Agreement::Differs => false,
             _ if position.archives == Some(false) => true,
-            Agreement::Unknown => position.is_unrecorded && position.timeline != Timeline(1),
-            Agreement::NotArchived => false,
+            _ => position.is_unrecorded && position.timeline != Timeline(1),
         }
     }
 

@@ -170,40 +170,59 @@ impl Planner<'_> {
             if !self.lies_on(backup, branch) {
                 return Err(Error::NotOnTimeline { id, timeline });
             }
-            return self.walk(backup, branch, request, Lsn(u64::MAX));
+            return self.walk(backup, branch, request);
         }
         let wanted = self.candidates(branch, request.selector);
         let wanted = wanted.filter(|backup| self.ends_before(*backup, target));
         let mut usable = wanted.clone().filter(|backup| self.is_usable(*backup, branch));
         let newest = usable.next().ok_or_else(|| self.no_backup(branch, target))?;
-        let walk = self.walk(newest, branch, request, Lsn(u64::MAX))?;
+        let walk = self.walk(newest, branch, request)?;
         // Only the WAL tells where a name or an xid lies, so it is read from the newest backup back.
-        if matches!(target, Some(Target::Name(_) | Target::Xid(_))) {
+        if matches!(target, Some(Target::Name(_) | Target::Xid(_))) && walk.search.found().is_none()
+        {
             let mut searched_from = walk.position.end;
-            while walk.search.found().is_none()
-                && let Some(older) = usable.next()
-            {
-                let other = self.walk(older, branch, request, searched_from)?;
-                searched_from = other.position.end;
-                if other.search.found().is_some() {
-                    return Ok(other);
+            for older in usable {
+                let position = self.position(older)?;
+                if self.shows_target(position, branch, request, searched_from)? {
+                    return self.walk(older, branch, request);
                 }
+                searched_from = position.end;
             }
         }
         warnings.extend(self.passed_over(newest, wanted));
         Ok(walk)
     }
 
-    /// Reads the WAL after `backup` until the target shows, but not beyond `until` to find it.
+    fn position(&self, backup: BackupIndex) -> Result<&Position> {
+        self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(self[backup].id.clone()))
+    }
+
+    /// Whether the target lies between the end of a backup and `until`.
+    fn shows_target(
+        &self,
+        position: &Position,
+        branch: BranchIndex,
+        request: &RecoveryRequest<'_>,
+        until: Lsn,
+    ) -> Result<bool> {
+        let route = self.route(position, branch).up_to(self.size().segment_of(until));
+        let stretch = self.stretch(position, &route);
+        let mut search =
+            Search::new(request.target, request.is_exclusive, position.end, stretch.start);
+        self.wal.read(&stretch, &mut |lsn, event| {
+            if lsn < until { search.visit(lsn, event) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(search.found().is_some())
+    }
+
+    /// Reads the WAL after `backup` until the target shows.
     fn walk<'w>(
         &'w self,
         backup: BackupIndex,
         branch: BranchIndex,
         request: &'w RecoveryRequest<'_>,
-        until: Lsn,
     ) -> Result<Walk<'w>> {
-        let id = || self[backup].id.clone();
-        let position = self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(id()))?;
+        let position = self.position(backup)?;
         let mut route = self.route(position, branch);
         let mut stretch = self.stretch(position, &route);
         let mut search =
@@ -211,14 +230,9 @@ impl Planner<'_> {
         if position.has_wal && request.target == Some(&Target::Immediate) && !request.is_standby {
             stretch.files.clear();
         }
-        let reading = self.wal.read(&stretch, &mut |lsn, event| {
-            if lsn >= until && search.found().is_none() {
-                return ControlFlow::Break(());
-            }
-            search.visit(lsn, event)
-        })?;
+        let reading = self.wal.read(&stretch, &mut |lsn, event| search.visit(lsn, event))?;
         let reached = if stretch.files.is_empty() { position.end } else { reading.end };
-        if search.found().is_none() && until == Lsn(u64::MAX) {
+        if search.found().is_none() {
             if let Some(broken) = reading.broken_at {
                 let missing = self[branch].history.segment(broken, self.size());
                 route = Route { missing, tail: None, is_gap: true, ..route };
@@ -228,7 +242,7 @@ impl Planner<'_> {
         }
         if !route.is_consistent {
             let missing = FileName::of_segment(route.missing, self.size());
-            return Err(Error::NotConsistent { id: id(), missing });
+            return Err(Error::NotConsistent { id: self[backup].id.clone(), missing });
         }
         Ok(Walk { backup, position, route, files: stretch.files, search, reached })
     }

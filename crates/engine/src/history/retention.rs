@@ -236,8 +236,11 @@ impl Planner<'_> {
 
     /// Newest first: the backups that count for the rules.
     fn good(&self, branch: BranchIndex) -> impl Iterator<Item = BackupIndex> {
-        self.usable(branch)
-            .filter(|backup| !self.chain(*backup).any(|it| self[it].has_damaged_pages))
+        self[branch].backups.iter().rev().copied().filter(move |it| self.is_good(*it, branch))
+    }
+
+    fn is_good(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
+        self.is_usable(backup, branch) && !self.chain(backup).any(|it| self[it].has_damaged_pages)
     }
 
     fn keep_newest(
@@ -287,7 +290,8 @@ impl Planner<'_> {
         let mut firsts = Vec::new();
         for branch in guarded.iter().copied().chain(ended) {
             // Without a good one from before, any backup of that branch may be the one needed.
-            let base = self.good(branch).find(|backup| self.time(*backup) <= since);
+            let is_base = |it: &BackupIndex| self.time(*it) <= since && self.is_good(*it, branch);
+            let base = self[branch].backups.iter().copied().rfind(is_base);
             keeping.rely_on(base, WHY);
             keeping.keep(from(&self[branch].backups, base), WHY);
             firsts.push(base.or(self[branch].backups.first().copied()));

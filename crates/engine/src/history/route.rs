@@ -56,6 +56,16 @@ pub struct Window {
     pub gap: Option<FileName>,
 }
 
+impl Route {
+    /// Only as far as the segment `last`.
+    pub fn up_to(self, last: SegmentNumber) -> Self {
+        if self.missing.number <= last {
+            return self;
+        }
+        Self { missing: Segment { number: last, ..self.missing }.next(), tail: None, ..self }
+    }
+}
+
 impl Planner<'_> {
     /// For a backup of a cluster that lies on `branch`.
     pub(super) fn route(&self, position: &Position, branch: BranchIndex) -> Route {
@@ -252,6 +262,9 @@ impl Planner<'_> {
             let mut covered = None;
             for &backup in &self[branch].backups {
                 let Some(position) = &self[backup].position else { continue };
+                if Some(position.last_segment(self.size()).number) < covered {
+                    continue;
+                }
                 let route = self.route(position, branch);
                 let (from, to) = (self.time(backup), self.end_time(&route));
                 if let Some(to) = to.filter(|to| from < *to && covered < Some(route.missing.number))
