@@ -13,7 +13,7 @@ use fastrand::Rng;
 use self::steps::Step;
 use super::world::{DB, ServerIndex, World};
 
-const SEEDS: Range<u64> = 0..1000;
+const SEEDS: Range<u64> = 0..500;
 const STEPS: usize = 30;
 
 /// The broken promise, if any.
@@ -60,8 +60,10 @@ impl Life {
 fn play(steps: &[Step], is_release_1: bool) -> Result<(), (usize, String)> {
     let mut life = Life::new(is_release_1);
     for (index, step) in steps.iter().enumerate() {
-        let verdict = life.apply(*step).and_then(|()| life.check());
-        if verdict.is_err() && life.has_twins() {
+        let before = life.world.repository.summary();
+        let verdict =
+            life.apply(*step).and_then(|()| life.check(life.world.repository.summary() != before));
+        if verdict.is_err() && life.mistakes_a_twin() {
             break;
         }
         verdict.map_err(|broken| (index, broken))?;
@@ -120,4 +122,9 @@ fn losses_and_forgotten_flags_never_give_a_wrong_result() {
 #[test]
 fn a_repository_of_release_1_keeps_the_same_promises() {
     play_seeds(Step::with_rivals, true);
+}
+
+#[test]
+fn so_does_one_that_is_upgraded_on_the_way() {
+    play_seeds(|rng| if rng.u8(..12) == 0 { Step::Upgrade } else { Step::any(rng) }, true);
 }

@@ -79,6 +79,8 @@ pub struct Server {
     /// Where its last checkpoint is.
     pub checkpoint: Lsn,
     pub is_standby: bool,
+    /// When a standby got its copy of the history file.
+    pub copied: Option<Timestamp>,
     /// Its `archive_mode`.
     pub archives: bool,
     /// Whether its archiver fails, which it does for good once the archive has refused a file.
@@ -93,6 +95,18 @@ impl Server {
     pub fn records_in(&self, number: SegmentNumber) -> &[Record] {
         let before = |number| self.log.partition_point(|record| record.segment().0 < number);
         &self.log[before(number.0)..before(number.0 + 1)]
+    }
+
+    /// Its history, with the time that the file has in its `pg_wal`.
+    pub fn history_file(&self) -> HistoryFile {
+        let mut history = self.history.clone();
+        history.written = history.written.max(self.copied).filter(|_| history.is_known());
+        history
+    }
+
+    /// Whether the two wrote the same history file, each in a recovery of its own.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        self.history.text == other.history.text && self.history.written != other.history.written
     }
 
     /// Whether all of `log` is its own past.
@@ -121,6 +135,7 @@ impl World {
             log: Vec::new(),
             checkpoint: Lsn(0),
             is_standby: false,
+            copied: None,
             archives: true,
             is_stalled: false,
         };
@@ -190,7 +205,8 @@ impl World {
 
     /// A standby that has all that `primary` has now.
     pub fn standby_of(&mut self, primary: ServerIndex) -> ServerIndex {
-        self.add(Server { is_standby: true, is_stalled: false, ..self[primary].clone() })
+        let copied = Some(self.moment());
+        self.add(Server { is_standby: true, copied, is_stalled: false, ..self[primary].clone() })
     }
 
     fn add(&mut self, server: Server) -> ServerIndex {
@@ -218,7 +234,7 @@ impl World {
 
     /// Starts it as a standby.
     pub fn start_standby(&mut self, restored: Restored) -> ServerIndex {
-        self.add(Server { archives: true, ..restored.server })
+        self.add(Server { archives: true, copied: Some(self.moment()), ..restored.server })
     }
 
     /// As the server does, it takes the first number for which it finds no history file.
@@ -228,7 +244,7 @@ impl World {
         let text = format!("{}{}\t{end}\tno reason\n", self[server].history.text, parent.0);
         let born = Some(self.tick());
         self[server].history = HistoryFile::parse(timeline, text.as_bytes(), born).unwrap();
-        self[server].is_standby = false;
+        (self[server].is_standby, self[server].copied) = (false, None);
         self.archive_history(server);
         self.checkpoint(server, Event::Restart);
     }

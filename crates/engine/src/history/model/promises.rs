@@ -1,6 +1,7 @@
 //! What has to hold after each step, judged by the servers' own logs.
 
 use jiff::Timestamp;
+use postgres::Timeline;
 use postgres::internal::Event;
 use store::SourceKind;
 use store::repository::Selector;
@@ -9,11 +10,11 @@ use super::steps::Kind;
 use super::{Life, Verdict};
 use crate::WarningCode;
 use crate::history::world::{
-    LATEST, Record, Repository, Restored, SECOND, Server, ServerIndex, rows,
+    LATEST, Record, Repository, Restored, SECOND, ServerIndex, Take, rows,
 };
 use crate::history::{
-    Agreement, BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline,
-    Window,
+    Agreement, BackupFacts, BackupIndex, Place, Planner, RecoveryRequest, RetentionRules, Target,
+    TargetTimeline, Window,
 };
 
 macro_rules! promise {
@@ -60,14 +61,15 @@ fn restore(
 }
 
 impl Life {
-    pub fn check(&self) -> Verdict {
+    /// Windows and named backups depend on the repository alone, so they wait until that `has_changed`.
+    pub fn check(&self, has_changed: bool) -> Verdict {
         let planner = self.world.repository.planner();
-        for window in planner.windows() {
-            self.check_window(&planner, &window)?;
+        if has_changed {
+            planner.windows().iter().try_for_each(|window| self.check_window(&planner, window))?;
+            self.check_named_backups(&planner)?;
         }
         self.check_latest(&planner)?;
-        self.check_targets(&planner)?;
-        self.check_named_backups(&planner)
+        self.check_targets(&planner)
     }
 
     fn restore(
@@ -162,18 +164,25 @@ impl Life {
         is_known(&self.production) && signs.chain(production.history.written).max() >= birth
     }
 
-    /// Whether two servers wrote the same history file, and a backup of one of them has neither the
-    /// time of that file, nor WAL that differs from the archive's.
-    pub fn has_twins(&self) -> bool {
+    /// Whether the planner has put a backup on the branch of its server's twin, and no fact could
+    /// have told it better. Twins write the same history file. So only the time of that file, or
+    /// WAL that can be compared with the archive's, tells their backups apart. Release 1 and a
+    /// remote `take` record no such time, and a standby has only that of its copy.
+    pub fn mistakes_a_twin(&self) -> bool {
         let repository = &self.world.repository;
-        repository.facts.backups.iter().any(|backup| {
-            let (position, ours) =
-                (backup.position.as_ref().unwrap(), &repository.contents[&backup.id].1.history);
-            let is_twin =
-                |it: &Server| it.history.text == ours.text && it.history.written != ours.written;
-            position.history.as_ref().is_none_or(|history| history.written.is_none())
-                && repository.facts.agreement(position) != Agreement::Differs
-                && self.world.servers.iter().any(is_twin)
+        let planner = repository.planner();
+        let server = |backup: &BackupIndex| &repository.contents[&planner[*backup].id].1;
+        planner.backups().iter().any(|backup| {
+            let (position, ours) = (planner[*backup].position.as_ref().unwrap(), server(backup));
+            let home = &planner[planner.home(*backup)];
+            let owner = repository.owners.get(&home.timeline()).map(|it| &self.world[*it]);
+            let owner = owner.filter(|_| home.place == Place::Archived);
+            position.history.as_ref().and_then(|it| it.written) != ours.history.written
+                && matches!(
+                    repository.facts.agreement(position),
+                    Agreement::Unknown | Agreement::NotArchived
+                )
+                && home.own.iter().map(server).chain(owner).any(|other| other.is_twin_of(ours))
         })
     }
 
@@ -256,10 +265,9 @@ impl Life {
 
     /// A named backup gives its own data, and then only what some server went on to commit.
     fn check_named_backups(&self, planner: &Planner<'_>) -> Verdict {
-        for backup in &self.world.repository.facts.backups {
-            if self.world.repository.facts.backups.iter().any(|it| it.loss.is_some()) {
-                break;
-            }
+        // It is not the planner that refuses a broken backup, but opening it.
+        let whole = planner.backups().iter().filter(|it| self.world.repository.is_sound(**it));
+        for backup in whole.map(|it| &planner[*it]) {
             let request = RecoveryRequest { selector: Selector::Id(backup.id.as_str()), ..LATEST };
             let restored = self.quiet_restore(planner, request)?;
             promise!(
@@ -272,27 +280,45 @@ impl Life {
         Ok(())
     }
 
-    /// For the backup that was just taken.
-    pub fn check_parent(&self, is_incremental: bool) -> Verdict {
-        let repository = &self.world.repository;
-        let (backup, older) = repository.facts.backups.split_last().unwrap();
-        let server = &repository.contents[&backup.id].1;
-        let is_its_past = |older: &BackupFacts| {
-            let (log, end) =
-                (&repository.contents[&older.id].1.log, older.position.as_ref().unwrap().end);
-            server.continues(&log[..log.partition_point(|record| record.lsn < end)])
+    /// Takes a backup, which has to build on its own past, and on some backup if that is proved safe.
+    pub fn take_checked(&mut self, index: ServerIndex, name: &str, take: Take) -> Verdict {
+        let written = |older: &BackupFacts| older.position.as_ref()?.history.as_ref()?.written;
+        let (server, repository) = (&self.world[index], &self.world.repository);
+        let ours = server.history_file().written.filter(|_| !take.is_remote);
+        // A standby's copy of the history file looks like that of a twin.
+        let is_proved = |older: &&BackupFacts| {
+            let position = older.position.as_ref().unwrap();
+            position.timeline == Timeline(1)
+                || ours.is_some() && ours == written(older)
+                || !server.is_standby && repository.facts.agreement(position) == Agreement::Agrees
         };
-        match backup.parent.map(|parent| &older[parent.0]) {
-            Some(parent) => promise!(is_its_past(parent), "{} builds on {}", backup.id, parent.id),
-            None => promise!(
-                !is_incremental
-                    || !self.is_without_mistakes()
-                    || server.history.written != self.world[self.production].history.written,
-                "{} has no parent",
-                backup.id
-            ),
-        }
+        let mut proved = repository.facts.backups.iter().filter(is_proved);
+        let needs_parent = take.is_incremental
+            && self.is_without_mistakes()
+            && proved.any(|older| self.is_past_of(older, index));
+
+        self.world.take_with(index, name, take);
+        let repository = &self.world.repository;
+        let Some(parent) = repository.facts.backups.last().unwrap().parent else {
+            promise!(!needs_parent, "{name} has no parent");
+            return Ok(());
+        };
+        let parent = &repository.facts.backups[parent.0];
+        // Without the times of both history files, nothing shows which twin a server is.
+        let is_hidden_twin = repository.contents[&parent.id].1.is_twin_of(&self.world[index])
+            && ours.and(written(parent)).is_none();
+        promise!(
+            self.is_past_of(parent, index) || is_hidden_twin,
+            "{name} builds on {}",
+            parent.id
+        );
         Ok(())
+    }
+
+    pub fn is_past_of(&self, backup: &BackupFacts, server: ServerIndex) -> bool {
+        let log = &self.world.repository.contents[&backup.id].1.log;
+        let end = backup.position.as_ref().unwrap().end;
+        self.world[server].continues(&log[..log.partition_point(|record| record.lsn < end)])
     }
 
     /// What the rules keep restores afterwards as it did before.

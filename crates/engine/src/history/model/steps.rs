@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::SignedDuration;
 use postgres::internal::Event;
+use store::internal::GivenUp;
 
 use super::promises::target_at;
 use super::{Life, Verdict};
@@ -53,6 +54,8 @@ pub enum Step {
     StartArchiving,
     LoseFile(usize),
     LoseBackup(usize),
+    /// From here on, this release writes to a repository of release 1.
+    Upgrade,
 }
 
 /// What a primary does.
@@ -209,6 +212,7 @@ impl Life {
             }
             Step::GiveUpRivals => return self.give_up_rivals(),
             Step::StartArchiving => self.world[self.production].archives = true,
+            Step::Upgrade => self.world.is_release_1 = false,
             Step::LoseFile(back) => self.lose_file(back),
             Step::LoseBackup(back) => {
                 if let Some(backup) = self.world.repository.facts.backups.iter_mut().nth_back(back)
@@ -251,8 +255,7 @@ impl Life {
             is_remote: how == How::Remote,
             straggler: (how == How::Busy).then_some(number),
         };
-        self.world.take_with(server, &format!("b{number}x"), take);
-        self.check_parent(is_incremental)
+        self.take_checked(server, &format!("b{number}x"), take)
     }
 
     /// One that has all, unless it `may_lag` and there is one.
@@ -272,13 +275,8 @@ impl Life {
     fn fail_over(&mut self, is_lagging: bool) {
         let standby = self.standby(is_lagging);
         // A standby that is behind every backup leaves none that fits.
-        let repository = &self.world.repository;
-        let fits = |backup: &crate::history::BackupFacts| {
-            let end = backup.position.as_ref().unwrap().end;
-            let log = &repository.contents[&backup.id].1.log;
-            self.world[standby].continues(&log[..log.partition_point(|it| it.lsn < end)])
-        };
-        self.is_damaged |= !repository.facts.backups.iter().any(fits);
+        let mut backups = self.world.repository.facts.backups.iter();
+        self.is_damaged |= !backups.any(|backup| self.is_past_of(backup, standby));
         self.world.promote(standby);
         self.crown(standby);
     }
@@ -315,23 +313,28 @@ impl Life {
 
     fn give_up_rivals(&mut self) -> Verdict {
         self.running_rival = None;
-        while let Some(rival) = self.rivals.pop() {
-            let (repository, timeline) =
-                (&self.world.repository, self.world[rival].history.timeline());
-            let backup = repository.contents.iter().rfind(|(_, (server, _))| *server == rival);
-            let name = match backup {
-                _ if repository.owners.get(&timeline) == Some(&rival) => {
-                    BranchName::Timeline(timeline)
-                }
-                Some((id, _)) => BranchName::Backup(id.to_string()),
-                None => continue,
-            };
-            if self.world.repository.give_up(&name).is_err() {
-                self.rivals.push(rival);
-                break;
-            }
+        while let Some(&rival) = self.rivals.last()
+            && self.give_up(rival).is_ok()
+        {
+            self.rivals.pop();
         }
         self.expire(&RetentionRules::default())
+    }
+
+    /// By its number if that is its own in the archive, and else by each backup that is left.
+    fn give_up(&mut self, rival: ServerIndex) -> crate::Result<()> {
+        let (timeline, repository) =
+            (self.world[rival].history.timeline(), &mut self.world.repository);
+        if repository.owners.get(&timeline) == Some(&rival) {
+            return repository.give_up(&BranchName::Timeline(timeline));
+        }
+        let backups = repository.contents.iter().filter(|(_, (server, _))| *server == rival);
+        for id in Vec::from_iter(backups.map(|(id, _)| id.clone())) {
+            if !repository.facts.given_up.contains(&GivenUp::Backup(id.clone())) {
+                repository.give_up(&BranchName::Backup(id.to_string()))?;
+            }
+        }
+        Ok(())
     }
 
     fn lose_file(&mut self, back: usize) {

@@ -53,6 +53,14 @@ impl Repository {
         Planner::new(&self.facts, self)
     }
 
+    /// It differs after any change.
+    pub fn summary(&self) -> [usize; 5] {
+        let Facts { backups, histories, given_up, .. } = &self.facts;
+        let records = self.files.values().map(Vec::len).sum();
+        let losses = backups.iter().filter(|backup| backup.loss.is_some()).count();
+        [records, backups.len(), losses, histories.len(), given_up.len()]
+    }
+
     /// Removes the archived files that `goes` names.
     pub fn remove_files(&mut self, goes: impl Fn(WalFile) -> bool) {
         self.files.retain(|file, _| !goes(*file));
@@ -164,6 +172,9 @@ impl World {
 
     /// The primary that wrote `timeline`, which is on the way of `server`.
     fn founder(&self, server: ServerIndex, timeline: Timeline) -> ServerIndex {
+        if !self[server].is_standby && self[server].history.timeline() == timeline {
+            return server;
+        }
         let fits = |other: &ServerIndex| {
             let Server { history, is_standby, .. } = &self[*other];
             !is_standby

@@ -69,6 +69,7 @@ impl Repository {
             log: source.log.iter().take_while(|it| it.lsn < position.start).cloned().collect(),
             checkpoint: position.start,
             is_standby: true,
+            copied: None,
             archives: false,
             is_stalled: false,
         };
@@ -89,7 +90,7 @@ impl Repository {
         Restored { backup, server, plan, failure: failure.map(Into::into), known_timelines }
     }
 
-    fn is_sound(&self, backup: BackupIndex) -> bool {
+    pub fn is_sound(&self, backup: BackupIndex) -> bool {
         let backup = &self.facts.backups[backup.0];
         backup.loss.is_none() && backup.parent.is_none_or(|parent| self.is_sound(parent))
     }

@@ -8,8 +8,8 @@ use super::archive::described;
 use super::{Repository, ServerIndex, World, size};
 use crate::history::{Agreement, BackupFacts, BackupIndex, HistoryFile, Position, WalFile};
 
-/// The default is a full backup of a running server, with its WAL.
-#[derive(Clone, Copy, Debug, Default)]
+/// How a backup is taken.
+#[derive(Clone, Copy, Debug)]
 pub struct Take {
     pub is_incremental: bool,
     pub is_stopped: bool,
@@ -20,14 +20,25 @@ pub struct Take {
     pub straggler: Option<u32>,
 }
 
+impl Take {
+    /// Of a running server, with its WAL.
+    pub const FULL: Self = Self {
+        is_incremental: false,
+        is_stopped: false,
+        lacks_wal: false,
+        is_remote: false,
+        straggler: None,
+    };
+}
+
 impl World {
     /// A full backup. Any name that does not begin another will do.
     pub fn take(&mut self, server: ServerIndex, name: &str) {
-        self.take_with(server, name, Take::default());
+        self.take_with(server, name, Take::FULL);
     }
 
     pub fn take_with(&mut self, server: ServerIndex, name: &str, take: Take) {
-        let history = self[server].history.clone();
+        let history = self[server].history_file();
         let history = if take.is_remote { undated(history) } else { history };
         let parent = || self.repository.planner().parent_for(Selector::Latest, Some(&history));
         // `take` itself turns down a parent that its server has not reached.
@@ -99,7 +110,7 @@ impl World {
                 described(server.records_in(number)).fingerprint,
             )
         };
-        let history = server.history.clone();
+        let history = server.history_file();
         Position {
             kind,
             start,
