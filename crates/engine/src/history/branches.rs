@@ -105,9 +105,10 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
         let is_alike = |branch: &Branch| {
             branch.timeline() == position.timeline && !history.contradicts(&branch.history)
         };
+        let may_be_home = |branch: &Branch| is_alike(branch) && !is_twin(facts, position, branch);
         let joins_others = (position.archives == Some(false) || has_older_history(facts, position))
             && facts.agreement(position) != Agreement::Agrees
-            && others.iter().any(is_alike);
+            && others.iter().any(may_be_home);
         if position.timeline == Timeline(1) {
             archived.entry(Timeline(1)).or_insert_with(first_branch);
         }
@@ -121,7 +122,7 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
             _ if archived.values().any(|it| history.contradicts(&it.history)) => Place::Foreign,
             _ => Place::Unarchived,
         };
-        match others.iter_mut().find(|branch| is_alike(branch)) {
+        match others.iter_mut().find(|branch| may_be_home(branch)) {
             Some(branch) => branch.own.push(own),
             None => others.push(Branch { own: vec![own], ..Branch::new(history, place) }),
         }
@@ -204,6 +205,18 @@ fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
         (_, SourceKind::Standby) => predates(position.server_time),
         _ => false,
     }
+}
+
+/// Whether a backup and those of `branch` show two primaries that each wrote its own history file.
+fn is_twin(facts: &Facts, position: &Position, branch: &Branch) -> bool {
+    fn original(position: &Position) -> Option<&HistoryFile> {
+        let history = position.history.as_ref().filter(|history| history.written.is_some());
+        history.filter(|_| position.kind == SourceKind::Primary)
+    }
+    let mut positions = branch.own.iter().filter_map(|it| facts.backups[it.0].position.as_ref());
+    original(position).is_some_and(|ours| {
+        positions.find_map(original).is_some_and(|theirs| ours.is_born_with(theirs) == Some(false))
+    })
 }
 
 /// Whether a backup's history file was written before the archive's, and so is no copy of that.

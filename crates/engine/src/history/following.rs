@@ -83,11 +83,13 @@ impl Planner<'_> {
             _ => return self.default_branch(&then, warnings),
         };
         let live: Vec<_> = self.live().into_iter().filter(leads_there).collect();
-        let mut alike = Vec::new();
-        for &now in &live {
-            if now == then || !self.differ_by(then, now, time)? {
-                alike.push(now);
-            }
+        let mut alike = self.alike_at(time, then, &live)?;
+        // The last commits of `then` may be archived only in the first segment of its successor.
+        let parting = |now: &BranchIndex| self[*now].history.parting_from(&self[then].history);
+        if let Some(closest) =
+            alike.iter().copied().max_by_key(parting).filter(|_| !alike.contains(&then))
+        {
+            alike = self.alike_at(time, closest, &alike)?;
         }
         let archived = alike.iter().rfind(|branch| self[**branch].place == Place::Archived);
         let chosen = archived.filter(|_| !alike.contains(&then)).copied().unwrap_or(then);
@@ -106,6 +108,22 @@ impl Planner<'_> {
             warnings.push(Warning::new(WarningCode::SeveralLiveTimelines, text));
         }
         Ok(chosen)
+    }
+
+    /// Those of `branches` that have the same commits as `model` up to `time`.
+    fn alike_at(
+        &self,
+        time: Timestamp,
+        model: BranchIndex,
+        branches: &[BranchIndex],
+    ) -> Result<Vec<BranchIndex>> {
+        let mut alike = Vec::new();
+        for &branch in branches {
+            if branch == model || !self.differ_by(model, branch, time)? {
+                alike.push(branch);
+            }
+        }
+        Ok(alike)
     }
 
     /// Whether one of the two had a commit by `time` that the other lacks.

@@ -1,8 +1,10 @@
 //! A cluster's life, drawn from a seed and played against the planner alone.
 //!
-//! `steps` is what operators and servers do, and `promises` is what has to hold after each step.
+//! `steps` is what operators and servers do, and `promises` is what has to hold after each step,
+//! except within the `limits`.
 //! `PBACKUP_MODEL_SEEDS=FIRST..END` plays other seeds than the usual ones.
 
+mod limits;
 mod promises;
 mod steps;
 
@@ -57,18 +59,19 @@ impl Life {
     }
 }
 
-fn play(steps: &[Step], is_release_1: bool) -> Result<(), (usize, String)> {
+/// Says whether the life was played to its end, and not cut off by one of the `limits`.
+fn play(steps: &[Step], is_release_1: bool) -> Result<bool, (usize, String)> {
     let mut life = Life::new(is_release_1);
     for (index, step) in steps.iter().enumerate() {
         let before = life.world.repository.summary();
         let verdict =
             life.apply(*step).and_then(|()| life.check(life.world.repository.summary() != before));
-        if verdict.is_err() && life.mistakes_a_twin() {
-            break;
+        if verdict.is_err() && (life.mistakes_a_twin() || life.has_archived_a_child_of_a_twin()) {
+            return Ok(false);
         }
         verdict.map_err(|broken| (index, broken))?;
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Leaves out each step without which a promise is broken all the same.
@@ -87,11 +90,13 @@ fn play_seeds(draw: fn(&mut Rng) -> Step, is_release_1: bool) {
         let (first, end) = text.split_once("..").expect("the form is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
     });
-    let mut failures = Vec::new();
-    for seed in seeds {
+    let (mut failures, mut excused) = (Vec::new(), Vec::new());
+    for seed in seeds.clone() {
         let mut rng = Rng::with_seed(seed);
         let steps: Vec<_> = (0..STEPS).map(|_| draw(&mut rng)).collect();
-        if let Err((index, _)) = play(&steps, is_release_1) {
+        let result = play(&steps, is_release_1);
+        excused.extend((result == Ok(false)).then_some(seed));
+        if let Err((index, _)) = result {
             let steps = shorten(steps[..=index].into(), is_release_1);
             let (_, broken) = play(&steps, is_release_1).expect_err("it was shortened so");
             let steps: String = steps.iter().map(|step| format!("\n  {step:?}")).collect();
@@ -102,6 +107,8 @@ fn play_seeds(draw: fn(&mut Rng) -> Step, is_release_1: bool) {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+    // The limits apply to about one life in a thousand. Many more would hide a bug.
+    assert!(excused.len() <= 2 + seeds.count() / 200, "too many are excused: {excused:?}");
 }
 
 #[test]

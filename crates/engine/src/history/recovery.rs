@@ -175,7 +175,12 @@ impl Planner<'_> {
         let wanted = self.candidates(branch, request.selector);
         let wanted = wanted.filter(|backup| self.ends_before(*backup, target));
         let mut usable = wanted.clone().filter(|backup| self.is_usable(*backup, branch));
-        let newest = usable.next().ok_or_else(|| self.no_backup(branch, target))?;
+        // Where a window covers the time, a backup from which the WAL ends earlier is a twin's.
+        let covering = match target {
+            Some(Target::Time(time)) => usable.clone().find(|it| self.reach(*it, branch) >= *time),
+            _ => None,
+        };
+        let newest = covering.or(usable.next()).ok_or_else(|| self.no_backup(branch, target))?;
         let walk = self.walk(newest, branch, request)?;
         // Only the WAL tells where a name or an xid lies, so it is read from the newest backup back.
         if matches!(target, Some(Target::Name(_) | Target::Xid(_))) && walk.search.found().is_none()

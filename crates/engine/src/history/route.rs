@@ -80,7 +80,15 @@ impl Planner<'_> {
         let later = &runs[runs.partition_point(|run| run.end <= first)..];
         let missing = later.first().filter(|run| run.contains(&first)).map_or(first, |run| run.end);
         let missing = history.segment(missing, size);
-        let tail = self.tail(position.timeline, branch, missing);
+        // What the backup's own ancestors have of its last segment, the backup has too.
+        let oldest = if missing.number > last.number { Timeline(1) } else { position.timeline };
+        let tail = self.tail(oldest, branch, missing);
+        let has_later_partial = self[branch].place == Place::Archived
+            && self
+                .facts
+                .partials
+                .keys()
+                .any(|it| it.timeline == history.timeline() && it.number > missing.number);
         let last_switch = history.fork().map_or(Lsn(0), |(_, switch)| switch);
         let reaches_end = |tail: Tail| tail.source.is_some() && missing.number == last.number;
         Route {
@@ -89,7 +97,8 @@ impl Planner<'_> {
             missing,
             tail,
             is_gap: later.last().is_some_and(|run| run.end > missing.number)
-                || size.segment_of(last_switch) > missing.number,
+                || size.segment_of(last_switch) > missing.number
+                || has_later_partial,
             is_consistent: position.has_wal
                 || missing.number > last.number
                 || tail.is_some_and(reaches_end),
@@ -103,7 +112,7 @@ impl Planner<'_> {
         }
         let (start, mut has_abandoned) = (self.size().start_of(missing.number), false);
         let ends = self[branch].history.ends();
-        // What the backup's own ancestors have of that segment, the backup has too.
+
         for (timeline, end) in ends.take_while(|(timeline, _)| *timeline >= oldest) {
             let segment = Segment { timeline, ..missing };
             let files = [false, true].map(|is_partial| WalFile { segment, is_partial });
@@ -233,6 +242,13 @@ impl Planner<'_> {
                 birth.or(finished(WalFile::whole(history.segment(last, size))))
             }
         }
+    }
+
+    /// The latest time that `backup` can be recovered to along `branch`.
+    pub(super) fn reach(&self, backup: BackupIndex, branch: BranchIndex) -> Timestamp {
+        let route = self[backup].position.as_ref().map(|position| self.route(position, branch));
+        let end = route.and_then(|route| self.end_time(&route));
+        end.unwrap_or(Timestamp::MIN).max(self.time(backup))
     }
 
     /// Why a backup without WAL of its own cannot become consistent on any branch.

@@ -250,8 +250,10 @@ impl Life {
         let take = Take {
             is_incremental,
             is_stopped: how == How::Stopped,
-            // Without an archive, such a backup is refused.
-            lacks_wal: how == How::WithoutWal && self.world[server].archives,
+            // Without an archiver that works, such a backup fails.
+            lacks_wal: how == How::WithoutWal
+                && self.world[server].archives
+                && !self.world[server].is_stalled,
             is_remote: how == How::Remote,
             straggler: (how == How::Busy).then_some(number),
         };

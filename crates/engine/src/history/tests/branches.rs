@@ -223,3 +223,32 @@ fn two_archives_with_twins_do_not_fit_each_other() {
     theirs.publish(twin, 3);
     assert_eq!(unfit(&ours, &theirs), [Timeline(2)]);
 }
+
+#[test]
+fn two_clones_from_one_lsn_are_two_branches() {
+    let mut world = production(&[1]);
+    let [first, second] = [(); 2].map(|()| world.copy("latest"));
+    world.take(second, "second");
+    world.commit(first, 9);
+    world.take(first, "first");
+    world.expect(&[
+        ("restore latest --timeline=2", "AmbiguousTimeline"),
+        ("restore second", "second along 2: [1]"),
+        ("expire --timeline=first", "keeps base second"),
+    ]);
+}
+
+#[test]
+fn a_window_is_not_spoilt_by_a_twin_that_release_1_backed_up() {
+    let mut world = production(&[1]);
+    world.is_release_1 = true;
+    let clone = world.copy("latest");
+    world.commit(clone, 9);
+    world.take(clone, "stray");
+    world.recover("base --timeline=1");
+    let end = world.repository.planner().windows().last().unwrap().to;
+    world.expect(&[
+        (&format!("restore latest --time={end} --timeline=2"), "base along 2: [1]"),
+        ("expire --keep-full=1", "keeps base stray"),
+    ]);
+}

@@ -97,3 +97,13 @@ fn the_backup_of_a_standby_is_as_old_as_its_data_only_if_it_missed_a_commit() {
         assert_eq!(is_fresh(&world), wanted, "{rows:?}");
     }
 }
+
+#[test]
+fn a_partial_segment_after_the_end_shows_a_gap() {
+    let mut world = production(&[1]);
+    world.commit(DB, 2);
+    world.promote_standby_of(DB);
+    world.lose_row(1);
+    world.expire("--timeline=2").unwrap();
+    world.expect(&[("check", "Gap"), ("restore latest", "Gap")]);
+}

@@ -216,3 +216,18 @@ fn a_restore_that_needs_no_archive_still_takes_an_unused_number() {
     let heir = world.recover("base --immediate");
     assert_eq!(world[heir].history.timeline().0, 3);
 }
+
+#[test]
+fn a_time_is_found_on_the_live_branch_that_alone_has_archived_its_commits() {
+    let mut world = production(&[]);
+    world.commit(DB, 1);
+    let (time, standby) = (world.now, world.standby_of(DB));
+    world.take(standby, "replica");
+    let heir = world.recover("replica --immediate");
+    world.recover("base --immediate");
+    world.publish(heir, 2);
+    world.expect(&[(
+        &format!("restore latest --time={time}"),
+        "base along 2: [1], several-live-timelines",
+    )]);
+}

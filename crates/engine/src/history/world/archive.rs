@@ -171,7 +171,7 @@ impl World {
     }
 
     /// The primary that wrote `timeline`, which is on the way of `server`.
-    fn founder(&self, server: ServerIndex, timeline: Timeline) -> ServerIndex {
+    pub fn founder(&self, server: ServerIndex, timeline: Timeline) -> ServerIndex {
         if !self[server].is_standby && self[server].history.timeline() == timeline {
             return server;
         }
