@@ -319,7 +319,7 @@ impl Planner<'_> {
     }
 
     /// No WAL leads from another branch's backup to a foreign one, or away from it.
-    fn descends_from(&self, branch: BranchIndex, ancestor: BranchIndex) -> bool {
+    pub(super) fn descends_from(&self, branch: BranchIndex, ancestor: BranchIndex) -> bool {
         let (branch, ancestor) = (&self[branch], &self[ancestor]);
         ancestor.timeline() < branch.timeline()
             && branch.place != Place::Foreign

@@ -35,10 +35,24 @@ impl Planner<'_> {
         self.born_by(time).filter(|branch| ended.iter().all(|(other, _)| other != branch)).collect()
     }
 
+    /// A branch that was given up counts only until the way of a kept one left it.
     fn born_by(&self, time: Timestamp) -> impl Iterator<Item = BranchIndex> {
+        let is_kept = |branch: &BranchIndex| self[*branch].state != State::GivenUp;
+        let is_past_of_heir = move |branch: BranchIndex| {
+            self.branches().filter(is_kept).any(|heir| self.left_at(heir, branch) > Some(time))
+        };
         self.branches().filter(move |branch| {
-            self[*branch].state != State::GivenUp && self[*branch].birth() <= Some(time)
+            self[*branch].birth() <= Some(time) && (is_kept(branch) || is_past_of_heir(*branch))
         })
+    }
+
+    /// When the way of `heir` left `ancestor`, if it led through that.
+    fn left_at(&self, heir: BranchIndex, ancestor: BranchIndex) -> Option<Timestamp> {
+        let history = &self[heir].history;
+        let mut steps = history.ends().zip(history.ends().skip(1));
+        let ((child, _), _) = steps.find(|(_, parent)| parent.0 == self[ancestor].timeline())?;
+        let archived = self.facts.histories.get(&child).filter(|_| child != history.timeline());
+        archived.unwrap_or(history).written.filter(|_| self.descends_from(heir, ancestor))
     }
 
     /// The branches that had ended by `time`, and how.

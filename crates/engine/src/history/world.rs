@@ -241,7 +241,9 @@ impl World {
     fn begin_timeline(&mut self, server: ServerIndex, taken: &[Timeline]) {
         let (parent, end) = (self[server].history.timeline(), self[server].end());
         let timeline = (parent.0 + 1..).map(Timeline).find(|it| !taken.contains(it)).unwrap();
-        let text = format!("{}{}\t{end}\tno reason\n", self[server].history.text, parent.0);
+        let before = &self[server].history.text;
+        let blank_line = if before.is_empty() { "" } else { "\n" };
+        let text = format!("{before}{blank_line}{}\t{end}\tno reason\n", parent.0);
         let born = Some(self.tick());
         self[server].history = HistoryFile::parse(timeline, text.as_bytes(), born).unwrap();
         (self[server].is_standby, self[server].copied) = (false, None);

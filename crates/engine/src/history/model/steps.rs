@@ -48,6 +48,8 @@ pub enum Step {
     },
     /// A second standby is promoted beside production.
     PromoteRival,
+    /// A failover, after which the old primary goes on.
+    SplitBrain,
     Rival(Work),
     /// The rivals are thrown away, and given up with `expire --timeline`.
     GiveUpRivals,
@@ -142,11 +144,12 @@ impl Step {
     }
 
     pub fn with_rivals(rng: &mut Rng) -> Self {
-        match rng.u8(..24) {
+        match rng.u8(..25) {
             0 | 1 => Self::StartRival { goal: Goal::draw(rng), archives: rng.bool() },
             2 => Self::PromoteRival,
             3..7 => Self::Rival(Work::draw(rng)),
             7 => Self::GiveUpRivals,
+            8 => Self::SplitBrain,
             _ => Self::ordinary(rng),
         }
     }
@@ -209,6 +212,11 @@ impl Life {
                 self.world.promote(rival);
                 self.running_rival = Some(rival);
                 self.rivals.push(rival);
+            }
+            Step::SplitBrain => {
+                self.running_rival = Some(self.production);
+                self.rivals.push(self.production);
+                self.fail_over(false);
             }
             Step::GiveUpRivals => return self.give_up_rivals(),
             Step::StartArchiving => self.world[self.production].archives = true,

@@ -231,3 +231,17 @@ fn a_time_is_found_on_the_live_branch_that_alone_has_archived_its_commits() {
         "base along 2: [1], several-live-timelines",
     )]);
 }
+
+#[test]
+fn a_time_on_a_branch_that_was_given_up_is_reached_along_its_heir() {
+    let mut world = production(&[]);
+    let second = world.promote_standby_of(DB);
+    world.publish(second, 1);
+    let time = world.now;
+    world.promote_standby_of(second);
+    world.publish(second, 9);
+    world.expect(&[
+        ("expire --timeline=2", "keeps base"),
+        (&format!("restore latest --time={time}"), "base along 3: [1]"),
+    ]);
+}
