@@ -174,6 +174,8 @@ fn a_copy_that_becomes_production_is_objected_to_until_it_archives() {
     site.take(source, "");
     site.note(source, "after");
     site.ok("wal-get 00000002.history got");
+    site.run("check").exits(1).says("a gap at");
+    site.ok("expire --keep-full 1");
     site.ok("check");
     let next = site.restore("latest");
     assert_eq!([Site::notes(&next), Site::timeline(&next)], ["before unarchived after", "3"]);

@@ -22,7 +22,7 @@ const SHORT_CHAIN_MAX: usize = 8;
 pub struct Planned<'a> {
     /// In the order of writing.
     entries: Vec<Restorable<'a>>,
-    /// Files that we make up, which go first.
+    /// What we make up. The top level goes first, and the rest once its directories are there.
     made: Vec<(Entry, Vec<u8>)>,
     order_is_free: bool,
 }
@@ -105,14 +105,9 @@ impl<'a> Planned<'a> {
         let entries = self.entries.iter().map(|restorable| &restorable.entry);
         pipeline.plan(entries.chain(self.made.iter().map(|(entry, _)| entry)), self.size().1)?;
         let mut feeder = pipeline.feeder();
-        for (entry, bytes) in &self.made {
-            let (is_file, entry) = (entry.file().is_some(), entry.clone());
-            feeder.feed(if is_file {
-                Job::bytes(entry, bytes.clone())
-            } else {
-                Job::bare(entry)
-            })?;
-        }
+        let (top, nested): (Vec<_>, Vec<_>) =
+            self.made.iter().partition(|(entry, _)| entry.path.parent() == Some("".as_ref()));
+        top.into_iter().try_for_each(|made| feeder.feed(job_for(made)))?;
         // A filesystem lets only one thread at a time change a file's extents. So where the order is
         // free, the pieces of several large files take turns.
         let is_large = |restorable: &&Restorable<'_>| {
@@ -128,6 +123,15 @@ impl<'a> Planned<'a> {
         let groups: Vec<_> = large.chunks(1).chain([&small[..]]).collect();
         pipeline.feed_side_by_side(&groups, |group, feeder| {
             group.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))
-        })
+        })?;
+        nested.into_iter().try_for_each(|made| feeder.feed(job_for(made)))?;
+        feeder.settle()
+    }
+}
+
+fn job_for<'j>((entry, bytes): &(Entry, Vec<u8>)) -> Job<'j> {
+    match entry.file() {
+        Some(_) => Job::bytes(entry.clone(), bytes.clone()),
+        None => Job::bare(entry.clone()),
     }
 }
