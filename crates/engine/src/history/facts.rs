@@ -257,10 +257,10 @@ impl Facts {
     pub(super) fn time_of(&self, backup: &BackupFacts) -> Timestamp {
         let Some(position) = &backup.position else { return backup.client_time };
         let last = position.last_segment(self.segment_size);
-        let finished = |segment| {
-            let is_ours = self.agreement(position) != Agreement::Differs;
-            Some(self.segments.get(&segment).filter(|_| is_ours)?.finished)
-        };
+        let histories = position.history.as_ref().zip(self.histories.get(&position.timeline));
+        let is_ours = self.agreement(position) != Agreement::Differs
+            && !histories.is_some_and(|(ours, archived)| ours.contradicts(archived));
+        let finished = |segment| Some(self.segments.get(&segment).filter(|_| is_ours)?.finished);
         if position.kind == SourceKind::Primary {
             // A primary finishes its segment when the backup ends.
             return position.server_time.or(finished(last)).unwrap_or(backup.client_time);

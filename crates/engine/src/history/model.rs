@@ -64,9 +64,13 @@ fn play(steps: &[Step], is_release_1: bool) -> Result<bool, (usize, String)> {
     let mut life = Life::new(is_release_1);
     for (index, step) in steps.iter().enumerate() {
         let before = life.world.repository.summary();
+        // Giving up the one twin can take the backups of both, and leave no trace of the mistake.
+        let was_mistaken = matches!(step, Step::GiveUpRivals) && life.mistakes_a_twin();
         let verdict =
             life.apply(*step).and_then(|()| life.check(life.world.repository.summary() != before));
-        if verdict.is_err() && (life.mistakes_a_twin() || life.has_archived_a_child_of_a_twin()) {
+        if verdict.is_err()
+            && (was_mistaken || life.mistakes_a_twin() || life.has_archived_a_child_of_a_twin())
+        {
             return Ok(false);
         }
         verdict.map_err(|broken| (index, broken))?;

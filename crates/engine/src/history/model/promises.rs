@@ -241,9 +241,16 @@ impl Life {
             return Ok(());
         };
         let parent = &repository.facts.backups[parent.0];
-        // Without the times of both history files, nothing shows which twin a server is.
-        let is_hidden_twin = repository.contents[&parent.id].1.is_twin_of(&self.world[index])
-            && ours.and(written(parent)).is_none();
+        // Without the times of both history files, nothing shows which twin a server is. Of an
+        // ancestor's file no time is known.
+        let (theirs, server) = (&repository.contents[&parent.id].1, &self.world[index]);
+        let timeline = theirs.history.timeline();
+        let is_hidden_twin = if timeline == server.history.timeline() {
+            theirs.is_twin_of(server) && ours.and(written(parent)).is_none()
+        } else {
+            server.history.ends().any(|end| end.0 == timeline)
+                && theirs.is_twin_of(&self.world[self.world.founder(index, timeline)])
+        };
         promise!(
             self.is_past_of(parent, index) || is_hidden_twin,
             "{name} builds on {}",

@@ -252,3 +252,16 @@ fn a_window_is_not_spoilt_by_a_twin_that_release_1_backed_up() {
         ("expire --keep-full=1", "keeps base stray"),
     ]);
 }
+
+#[test]
+fn the_segments_of_another_branch_do_not_date_a_backup() {
+    let mut world = production(&[]);
+    world.is_release_1 = true;
+    world.commit(DB, 1);
+    world.publish(DB, 2);
+    let clone = world.copy("latest --xid=2");
+    world.take_with(clone, "stray", STOPPED);
+    let heir = world.recover("base --xid=1 --timeline=1");
+    world.publish(heir, 3);
+    world.expect(&[("restore latest", "base along 2: [1, 3]")]);
+}
