@@ -139,9 +139,10 @@ pub fn write(
         return Ok(report(chain, &origin, &planned, None, request, began));
     }
 
-    if delta.is_some() {
+    if let Some(clearance) = &clearance {
         output.check(&tree, context)?;
         check_all(chain, &planned, request, context)?;
+        clearance.confirm(context.for_engine())?;
     }
     let mut sink = output.create(&tree, context)?;
     if let Some(provenance) = newest.record().and_then(Provenance::of) {

@@ -70,14 +70,20 @@ impl<'a> Session<'a> {
         Ok(self.with(async |connection| connection.query(statements).await)??)
     }
 
-    fn with<T>(&self, work: impl AsyncFnOnce(&mut Connection) -> T) -> Result<T, Stopped> {
+    /// A warning that comes with an error is a part of that, which the caller may get over.
+    fn with<T, E>(
+        &self,
+        work: impl AsyncFnOnce(&mut Connection) -> Result<T, E>,
+    ) -> Result<Result<T, E>, Stopped> {
         let mut connection = self.connection.lock();
         let connection = connection.as_mut().expect("it is open");
         let result = wait(self.context, work(connection));
         for notice in connection.take_notices() {
-            self.context
-                .console
-                .warn(WarningCode::ServerWarning, format!("the server says: {notice}"));
+            let (console, text) = (&self.context.console, format!("the server says: {notice}"));
+            match result {
+                Ok(Err(_)) => console.notice(text),
+                _ => console.warn(WarningCode::ServerWarning, text),
+            }
             let mut warnings = self.warnings.lock();
             warnings.truncate(WARNINGS_MAX - 1);
             warnings.push(notice);
@@ -101,10 +107,9 @@ impl<'a> Session<'a> {
 
     /// Gives nothing if the server is silent for a moment.
     pub fn poll_event(&self) -> Result<Option<Event>> {
-        let event = self.with(async |connection| {
-            tokio::time::timeout(POLL_INTERVAL, connection.event()).await
-        })?;
-        Ok(event.ok().transpose()?)
+        Ok(self.with(async |connection| {
+            tokio::time::timeout(POLL_INTERVAL, connection.event()).await.ok().transpose()
+        })??)
     }
 
     /// `None` ends our side of the copy.

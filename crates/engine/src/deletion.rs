@@ -107,7 +107,7 @@ fn remove(
 }
 
 /// Removes the archive's `.partial` segment `name`, if the one at `path` has all its commits and
-/// more. Says whether it did.
+/// more. Says whether it did. An absent member would come back with the old one.
 pub fn remove_shorter(
     repository: &Repository,
     name: &FileName,
@@ -117,11 +117,12 @@ pub fn remove_shorter(
     let (content, archived) =
         (context.disk.read(path, SEGMENT_BYTES_MAX)?, copies(repository.archive(), name)?);
     let ours: Vec<_> = Commit::all_in(&content).collect();
-    let is_shorter = archived.iter().all(|copy| {
-        Commit::last_archived(repository, copy).is_ok_and(|theirs| {
-            theirs.as_ref() != ours.last() && theirs.is_none_or(|theirs| ours.contains(&theirs))
-        })
-    });
+    let is_shorter = repository.require_all().is_ok()
+        && archived.iter().all(|copy| {
+            Commit::last_archived(repository, copy).is_ok_and(|theirs| {
+                theirs.as_ref() != ours.last() && theirs.is_none_or(|theirs| ours.contains(&theirs))
+            })
+        });
     if is_shorter {
         remove_wal(repository.archive(), &Vec::from_iter(&archived), false)?;
     }

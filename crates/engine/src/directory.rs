@@ -15,6 +15,7 @@ use crate::{Error, Result};
 const FILE_BYTES_MAX: usize = 1 << 20;
 
 /// What a directory is, not counting those below it.
+#[derive(Clone, PartialEq)]
 pub enum Holding {
     /// A member of a repository, or a backup in any format by any tool.
     Backups,
@@ -56,8 +57,16 @@ impl Holding {
     }
 }
 
-/// Fails if a server runs on the data directory `root`, or may.
-pub fn require_stopped(root: &Path, disk: &Disk) -> Result<()> {
+/// Fails if a server runs on the data directory `root`, by any path, or may.
+pub fn require_stopped(root: &Path, holding: &Holding, disk: &Disk) -> Result<()> {
+    // Its lock file may have been removed.
+    if running_servers(disk).iter().any(|other| is_same(other, root, disk)) {
+        return Err(Error::ServerRuns(root.into()));
+    }
+    // No server gets past the marker, though one that tried leaves its lock file.
+    if matches!(holding, Holding::HalfRestored(_)) {
+        return Ok(());
+    }
     let Some(text) = if_exists(disk.read(&root.join(postmaster::PID_PATH), FILE_BYTES_MAX))? else {
         return Ok(());
     };
@@ -71,8 +80,6 @@ pub fn require_stopped(root: &Path, disk: &Disk) -> Result<()> {
 pub struct Neighbours<'a> {
     /// Each place with its data directory.
     places: Vec<(PathBuf, PathBuf)>,
-    /// Those of running servers, even where the lock file was removed.
-    running: Vec<PathBuf>,
     disk: &'a Disk,
 }
 
@@ -90,12 +97,7 @@ impl<'a> Neighbours<'a> {
                 links(root, disk).into_iter().filter_map(|link| place_of(&link, root, disk));
             places.chain([root.clone()]).map(|place| (place, root.clone())).collect::<Vec<_>>()
         });
-        Self { places: places.collect(), running, disk }
-    }
-
-    /// Whether a server runs on `root`, by any path.
-    pub fn runs_on(&self, root: &Path) -> bool {
-        self.running.iter().any(|other| is_same(other, root, self.disk))
+        Self { places: places.collect(), disk }
     }
 
     /// The cluster that has `path`, or something in it or around it.

@@ -95,6 +95,10 @@ pub enum Error {
     #[error("a server is running on {0:?}; stop it first")]
     ServerRuns(PathBuf),
     #[error(
+        "a server was started on {0:?} while the backup was checked; keep it stopped, and restore again"
+    )]
+    ServerRan(PathBuf),
+    #[error(
         "{0:?} has a postmaster.pid, so a server may be running on it; if you are sure that none is, remove that file"
     )]
     ServerMayRun(PathBuf),

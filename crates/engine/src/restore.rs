@@ -38,7 +38,7 @@ use self::settings::Settings;
 pub use self::settings::TurnedOff;
 pub use self::tablespaces::{TablespacePlaces, occupied_folder};
 use crate::configuration::{self, FILE_BYTES_MAX};
-use crate::deletion::Overwrite;
+use crate::deletion::{Clearance, Overwrite};
 use crate::directory::{Neighbours, is_same};
 use crate::history::{Target, TargetTimeline};
 use crate::owner::Ownership;
@@ -110,6 +110,7 @@ pub struct Prepared {
     directories: Vec<PathBuf>,
     permissions: Permissions,
     links: Links,
+    clearance: Option<Clearance>,
 }
 
 /// One restore, as all its parts see it.
@@ -172,6 +173,7 @@ pub fn prepare(
         directories: Vec::new(),
         permissions: backup.origin().permissions,
         links: Links::default(),
+        clearance: None,
     };
     let mut changed = Vec::new();
     if let Some(cluster) = backup.cluster() {
@@ -188,7 +190,8 @@ pub fn prepare(
             repository,
             neighbours: &job.neighbours,
         };
-        prepared.edits.clearance = Some(overwrite.clear(context)?);
+        prepared.clearance = Some(overwrite.clear(context)?);
+        prepared.edits.clearance = prepared.clearance.clone();
     }
     Ok(prepared)
 }
@@ -265,6 +268,6 @@ impl Prepared {
         for directory in &self.directories {
             create_durably(context.disk, directory, self.permissions.directory())?;
         }
-        self.links.make(self.permissions, context.disk)
+        self.links.make(self.permissions, self.clearance.as_ref(), context.disk)
     }
 }

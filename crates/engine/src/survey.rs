@@ -143,6 +143,11 @@ impl<'a> Survey<'a> {
         unreadable.map(|(timeline, why)| Error::UnreadableHistory(*timeline, why.clone()))
     }
 
+    /// What has kept the planner from reading a segment, so far.
+    pub fn unreadable_segments(&self) -> Vec<String> {
+        self.wal.troubles()
+    }
+
     /// Fails unless every member is there, and every history file can be read.
     pub fn require_complete(&self) -> Result<()> {
         self.repository.require_all()?;

@@ -94,8 +94,8 @@ pub enum WarningCode {
     SourceChanged,
     /// Recovery creates a tablespace in the source's place for it.
     TablespaceCreated,
-    /// `--delta` leaves a tablespace that is no part of the restore.
-    TablespaceLeft,
+    /// The place of a tablespace has files that are no part of the restore.
+    TablespaceInUse,
     /// There was a warning when the backup was taken.
     TakenWithWarning,
     /// The archive does not reach the target yet.

@@ -10,3 +10,20 @@ mod retention;
 
 pub use self::coverage::{Coverage, Reach};
 pub use self::retention::{Expiry, Rules};
+use crate::internal::CHAIN_LENGTH_MAX;
+use crate::repository::Inventory;
+
+impl Inventory {
+    /// Whether the source had damaged pages when it or an ancestor was taken.
+    #[deprecated = "the history planner decides that"]
+    pub fn has_damaged_pages(&self, index: usize) -> bool {
+        self.chain(index)
+            .any(|index| self.backups[index].cluster().is_some_and(|facts| facts.damaged_pages > 0))
+    }
+
+    /// Whether one more backup can build on it.
+    #[deprecated = "the history planner decides that"]
+    pub fn may_be_parent(&self, index: usize) -> bool {
+        self.backups[index].problem.is_none() && self.chain(index).count() < CHAIN_LENGTH_MAX
+    }
+}

@@ -48,6 +48,8 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
     let wanted = wanted_backups(copy, &source)?;
     let (backups, mut copied) = plan(copy, &wanted, &from, &to)?;
     let (mut wal, present) = (wanted_wal(copy, &wanted, &from, &source)?, target.files());
+    let unreadable = source.unreadable_histories().chain(target.unreadable_histories());
+    copied.problems.extend(unreadable.map(|error| error.to_string()));
     for timeline in unfit_timelines(&source, &target) {
         wal.retain(|name, _| timeline_of(name) != timeline);
         copied.problems.push(format!(
@@ -70,7 +72,6 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
         return Ok(copied.report(copy, began, context));
     }
     from.repository.source()?.map_or(Ok(()), |source| to.repository.bind(&source))?;
-    GivenUp::copy(&from.repository, &to.repository)?;
     context.console.track(|progress| {
         progress.expect(backups.iter().map(|held| held.record.stored_bytes()).sum());
         let (jobs, advance) = (copy.jobs.count() * FILES_PER_JOB, &|bytes| progress.advance(bytes));
@@ -96,6 +97,10 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
         copied.wal(&copier, &wal, present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
+    // They let the target's `expire` delete, so only once it has all else, and the same timelines.
+    if copied.problems.is_empty() && copied.unencrypted == 0 {
+        GivenUp::copy(&from.repository, &to.repository)?;
+    }
     if from.repository.is_encrypted()? && copied.problems.is_empty() {
         to.repository.admit_encryption(true)?;
     }

@@ -50,6 +50,7 @@ pub fn problems(repository: &Repository, survey: &mut Survey<'_>) -> Result<Vec<
     // Those only follow from the absence.
     found.retain(|problem| problems.is_empty() || !matches!(problem, Problem::Unreadable(..)));
     problems.extend(survey.unreadable_histories().map(|error| error.to_string()));
+    problems.extend(survey.unreadable_segments());
     problems.extend(found.iter().map(ToString::to_string));
     Ok(problems)
 }

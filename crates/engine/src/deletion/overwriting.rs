@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use blockio::if_exists;
+use blockio::{Disk, if_exists};
+use postgres::wal::FileName;
 use postgres::{control, incremental, tablespace};
 use store::repository::Repository;
 use store::sink::Overwriting;
@@ -28,15 +29,42 @@ pub struct Overwrite<'a> {
 }
 
 /// The proof that nothing is lost by overwriting a directory.
+#[derive(Clone)]
 pub struct Clearance {
     overwriting: Overwriting,
     deleted: Option<(u64, PathBuf)>,
+    /// Each data directory that will be changed, as it was found.
+    clusters: Vec<(PathBuf, Holding)>,
 }
 
 impl Clearance {
     /// For the sink.
     pub fn overwriting(&self) -> &Overwriting {
         &self.overwriting
+    }
+
+    /// Fails if a server has run since. Call it just before the first write.
+    pub fn confirm(&self, context: Context<'_>) -> Result<()> {
+        for (root, holding) in &self.clusters {
+            require_stopped(root, holding, context.disk)?;
+            if Holding::of(root, context.disk)? != *holding {
+                return Err(Error::ServerRan(root.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the server's files from the `folder` that its `pg_wal` linked to. A disk for WAL
+    /// may hold other things too.
+    pub fn empty_wal_folder(&self, folder: &Path, disk: &Disk) -> Result<()> {
+        let starts = ["archive_status", "summaries", "pbackup-spool", "xlogtemp.", "RECOVERY"];
+        let is_the_servers = |name: &str| {
+            name.parse::<FileName>().is_ok() || starts.iter().any(|start| name.starts_with(start))
+        };
+        for name in disk.list(folder)?.iter().filter(|it| it.to_str().is_some_and(is_the_servers)) {
+            disk.remove_tree(&folder.join(name))?;
+        }
+        Ok(())
     }
 
     /// How many files that the backup lacks will go, and one of them.
@@ -56,7 +84,7 @@ impl Overwrite<'_> {
     pub fn clear(self, context: Context<'_>) -> Result<Clearance> {
         let (output, disk) = (self.output, context.disk);
         let holding = Holding::of(output, disk)?;
-        self.require_unused(output, &holding, context)?;
+        require_stopped(output, &holding, disk)?;
         if matches!(holding, Holding::Backups) {
             let is_plain = if_exists(disk.metadata(&output.join("PG_VERSION")))?.is_some();
             return Err(if is_plain { Error::IsBackup } else { Error::HoldsBackups }(
@@ -76,7 +104,8 @@ impl Overwrite<'_> {
             }
             _ => {}
         }
-        let deleted = self.survey(context)?;
+        let mut clusters = Vec::new();
+        let deleted = self.look_through(&mut clusters, context)?;
         for path in self.changed.iter().map(PathBuf::as_path).chain([output]) {
             if let Some(cluster) = self.neighbours.user_of(path) {
                 return Err(Error::UsedByCluster { path: path.into(), cluster: cluster.into() });
@@ -85,7 +114,9 @@ impl Overwrite<'_> {
         if let Holding::Cluster(control) = &holding {
             unarchived::require_none(output, control, self.backup, self.repository, context)?;
         }
+        clusters.push((output.into(), holding));
         Ok(Clearance {
+            clusters,
             overwriting: Overwriting { cluster: wanted, cleared: self.cleared },
             deleted,
         })
@@ -95,17 +126,12 @@ impl Overwrite<'_> {
         self.backup.find(Area::Data, path).is_some()
     }
 
-    fn require_unused(&self, root: &Path, holding: &Holding, context: Context<'_>) -> Result<()> {
-        match holding {
-            _ if self.neighbours.runs_on(root) => Err(Error::ServerRuns(root.into())),
-            // No server gets past the marker, though one that tried leaves its lock file.
-            Holding::HalfRestored(_) => Ok(()),
-            _ => require_stopped(root, context.disk),
-        }
-    }
-
     /// Counts what will be deleted, and looks at every directory that will be changed.
-    fn survey(&self, context: Context<'_>) -> Result<Option<(u64, PathBuf)>> {
+    fn look_through(
+        &self,
+        clusters: &mut Vec<(PathBuf, Holding)>,
+        context: Context<'_>,
+    ) -> Result<Option<(u64, PathBuf)>> {
         let (disk, mut pending) = (context.disk, vec![PathBuf::new()]);
         let mut deleted: Option<(u64, PathBuf)> = None;
         while let Some(directory) = pending.pop() {
@@ -118,7 +144,10 @@ impl Overwrite<'_> {
                         && self.has(&incremental::stored_path(&path))
                     || self.added.contains(path.as_path());
                 if disk.symlink_metadata(&self.output.join(&path))?.is_dir() {
-                    self.require_replaceable(&path, context)?;
+                    let full = self.output.join(&path);
+                    let holding = Holding::of(&full, disk)?;
+                    self.require_replaceable(&path, &holding, context)?;
+                    clusters.extend((holding != Holding::Files).then_some((full, holding)));
                     pending.push(path);
                 } else if !stays {
                     deleted.get_or_insert((0, path)).0 += 1;
@@ -128,12 +157,16 @@ impl Overwrite<'_> {
         Ok(deleted)
     }
 
-    fn require_replaceable(&self, path: &Path, context: Context<'_>) -> Result<()> {
+    fn require_replaceable(
+        &self,
+        path: &Path,
+        holding: &Holding,
+        context: Context<'_>,
+    ) -> Result<()> {
         let full = self.output.join(path);
         let goes = |name: &str| {
             !self.has(&path.join(name)) && context.disk.symlink_metadata(&full.join(name)).is_ok()
         };
-        let holding = Holding::of(&full, context.disk)?;
         if goes(control::PATH) {
             return Err(Error::HoldsCluster(full));
         }
@@ -145,9 +178,9 @@ impl Overwrite<'_> {
             return Err(Error::HoldsBackups(full));
         }
         if !matches!(holding, Holding::Files) {
-            self.require_unused(&full, &holding, context)?;
+            require_stopped(&full, holding, context.disk)?;
         }
-        if let Holding::Cluster(control) = &holding {
+        if let Holding::Cluster(control) = holding {
             unarchived::require_none(&full, control, self.backup, None, context)?;
         }
         if self.backup.cluster().is_some() {

@@ -1,6 +1,7 @@
 //! Finding the commits that only a data directory has. Those before a failure are often only there.
 
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists, in_parallel};
@@ -23,6 +24,8 @@ const FILES_AT_ONCE_MAX: usize = 4;
 /// The `pg_wal` of a stopped server, and the places where its commits may be kept.
 struct Wal<'a> {
     folder: PathBuf,
+    /// The names in its `archive_status`.
+    statuses: BTreeSet<OsString>,
     control: &'a ControlFile,
     size: SegmentSize,
     /// For each timeline on the backup's way, up to where the backup has its commits.
@@ -54,6 +57,10 @@ pub fn require_none(
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
     let wal = Wal {
+        statuses: if_exists(disk.list(&folder.join("archive_status")))?
+            .into_iter()
+            .flatten()
+            .collect(),
         in_backup: in_backup(&folder, backup, disk),
         timelines: segments().map(|segment| segment.timeline).collect(),
         first: segments().map(|segment| segment.number).min(),
@@ -85,8 +92,8 @@ fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
     let main = main.filter(|_| {
         given_setting(options, "config_file").is_some() || disk.metadata(&root.join(MAIN)).is_err()
     });
-    let [main, auto] = [main.unwrap_or(root.join(MAIN)), root.join(AUTO)]
-        .map(|path| File::read(disk, &path).ok().flatten());
+    let files = [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| File::read(disk, &it));
+    let [Ok(main), Ok(auto)] = files else { return true };
     Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
 }
 
@@ -115,10 +122,7 @@ impl Wal<'_> {
         let Some(segment) = name.segment(self.size).filter(|_| name.has_pages()) else {
             return false;
         };
-        let has_status = |status| {
-            let path = self.folder.join(format!("archive_status/{name}.{status}"));
-            self.context.disk.metadata(&path).is_ok()
-        };
+        let has_status = |status| self.statuses.contains(OsStr::new(&format!("{name}.{status}")));
         let end = self.size.start_of(segment.next().number);
         let is_given_up = |mark: &GivenUp| matches!(mark, GivenUp::Timeline(timeline, last) if *timeline == segment.timeline && end <= *last);
         match () {

@@ -26,13 +26,7 @@ impl Planner<'_> {
         }
         let mut warnings = Vec::new();
         let branch = self.default_branch(&self.live(), &mut warnings)?;
-        let mut candidates = self.candidates(branch, selector);
-        // A repository without WAL leaves that to another archive.
-        let is_usable = |backup: &BackupIndex| match self.facts.has_wal() {
-            true => self.is_usable(*backup, branch),
-            false => self.facts.loss(*backup).is_none(),
-        };
-        let backup = candidates.find(is_usable).ok_or_else(|| self.no_backup(branch, None))?;
+        let backup = self.newest(branch, selector).ok_or_else(|| self.no_backup(branch, None))?;
         warnings.extend(self.passed_over(backup, self.candidates(branch, selector)));
         Ok((backup, warnings))
     }
@@ -42,10 +36,17 @@ impl Planner<'_> {
         if let Selector::Id(text) = selector {
             return Ok(vec![self.named_backup(text)?]);
         }
-        let is_whole = |backup: &BackupIndex| self.facts.loss(*backup).is_none();
-        let newest = |branch| self.candidates(branch, selector).find(is_whole);
+        let newest = |branch| self.newest(branch, selector);
         let found: Vec<_> = self.live().into_iter().filter_map(newest).collect();
         if found.is_empty() { Err(RepositoryError::NoBackup.into()) } else { Ok(found) }
+    }
+
+    fn newest(&self, branch: BranchIndex, selector: Selector<'_>) -> Option<BackupIndex> {
+        // A repository without WAL leaves that to another archive.
+        self.candidates(branch, selector).find(|backup| match self.facts.has_wal() {
+            true => self.is_usable(*backup, branch),
+            false => self.facts.loss(*backup).is_none(),
+        })
     }
 
     /// Of each branch, the backup that `latest` would be.

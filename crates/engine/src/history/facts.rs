@@ -149,8 +149,10 @@ pub enum LastCommit {
     Is(Commit),
     /// It has none.
     None,
-    /// It cannot be read, or needs a key that was not given.
+    /// It needs a key that was not given.
     Unknown,
+    /// It is damaged, or its storage has trouble.
+    Unreadable,
 }
 
 /// What lies inside archived files. The same question always gets the same answer.

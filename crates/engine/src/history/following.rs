@@ -28,7 +28,7 @@ impl Planner<'_> {
             }
             (Some(TargetTimeline::Current), Some(home)) => Ok(home),
             (Some(TargetTimeline::Current), None) => {
-                let branch = self.default_branch(&self.live(), warnings)?;
+                let branch = self.default_branch(&self.perhaps_live(), warnings)?;
                 let mut backups = self.candidates(branch, request.selector);
                 let newest = backups.find(|backup| self.fits(*backup, branch, request.target));
                 Ok(self.home(newest.ok_or_else(|| self.no_backup(branch, request.target))?))
@@ -49,11 +49,7 @@ impl Planner<'_> {
     ) -> Result<BranchIndex> {
         let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
         let ways: Vec<_> = self.branches().filter(leads_there).collect();
-        // Here the keys are at hand, so what still cannot be read is a doubt.
-        let may_be_live = |branch: &BranchIndex| {
-            matches!(self[*branch].state, State::Live | State::PerhapsEnded(_))
-        };
-        let live: Vec<_> = ways.iter().copied().filter(may_be_live).collect();
+        let live: Vec<_> = self.perhaps_live().into_iter().filter(leads_there).collect();
         let Some(backup) = named.filter(|_| live.is_empty()) else {
             return self.default_branch(&live, warnings);
         };
@@ -76,13 +72,13 @@ impl Planner<'_> {
         warnings: &mut Vec<Warning>,
     ) -> Result<BranchIndex> {
         let leads_there = |branch: &BranchIndex| named.is_none_or(|it| self.lies_on(it, *branch));
-        let then: Vec<_> = self.live_at(time).into_iter().filter(leads_there).collect();
+        let then: Vec<_> = self.perhaps_live_at(time).into_iter().filter(leads_there).collect();
         let then = match then[..] {
             [] => return self.live_branch(named, warnings),
             [only] => only,
             _ => return self.default_branch(&then, warnings),
         };
-        let live: Vec<_> = self.live().into_iter().filter(leads_there).collect();
+        let live: Vec<_> = self.perhaps_live().into_iter().filter(leads_there).collect();
         let mut alike = self.alike_at(time, then, &live)?;
         // The last commits of `then` may be archived only in the first segment of its successor.
         let parting = |now: &BranchIndex| self[*now].history.parting_from(&self[then].history);

@@ -29,13 +29,19 @@ impl Planner<'_> {
         self.branches().filter(|branch| self[*branch].state == State::Live).collect()
     }
 
-    /// The branches that were live at `time`.
-    pub(super) fn live_at(&self, time: Timestamp) -> Vec<BranchIndex> {
-        let ended = self.endings(time);
+    /// The branches that were live at `time`, or may have been. A recovery has the keys at hand,
+    /// so what it still cannot read is a doubt.
+    pub(super) fn perhaps_live_at(&self, time: Timestamp) -> Vec<BranchIndex> {
+        let mut ended = self.endings(time);
+        ended.retain(|(_, state)| matches!(state, State::Ended(_)));
         self.born_by(time).filter(|branch| ended.iter().all(|(other, _)| other != branch)).collect()
     }
 
-    /// A branch that was given up counts only until the way of a kept one left it.
+    /// The same for now.
+    pub(super) fn perhaps_live(&self) -> Vec<BranchIndex> {
+        self.perhaps_live_at(Timestamp::MAX)
+    }
+
     fn born_by(&self, time: Timestamp) -> impl Iterator<Item = BranchIndex> {
         let is_kept = |branch: &BranchIndex| self[*branch].state != State::GivenUp;
         let is_past_of_heir = move |branch: BranchIndex| {
@@ -95,6 +101,7 @@ impl Planner<'_> {
         }
         match self.last_commit(branch, fork, time) {
             LastCommit::Is(commit) if commit.time > time => Use::Later,
+            LastCommit::Unreadable => Use::Later,
             LastCommit::Unknown => Use::Unknown,
             _ => Use::NotLater,
         }

@@ -172,7 +172,7 @@ impl Planner<'_> {
         );
         keeping.reasons.retain(|backup, _| {
             let is_broken = named.contains(backup) && self.problem(*backup).is_some();
-            !self.facts.is_given_up(*backup) && !is_broken
+            (is_hopeless || !self.facts.is_given_up(*backup)) && !is_broken
         });
         for backup in (0..self.facts.backups.len()).rev().map(BackupIndex) {
             if keeping.reasons.contains_key(&backup) {
@@ -205,8 +205,7 @@ impl Planner<'_> {
             return Err(RepositoryError::Unreadable { id: id.clone(), why: why.into() }.into());
         }
         let debris: Vec<_> = self.facts.unfinished.iter().map(|(id, _)| id.clone()).collect();
-        let is_broken =
-            |backup: &BackupIndex| rules.removes_broken && self.problem(*backup).is_some();
+        let is_broken = |backup: &BackupIndex| rules.removes_broken && self.is_lost(*backup);
         let mut named: BTreeSet<_> = self.order.iter().copied().filter(is_broken).collect();
         for text in rules.named.iter().filter(|text| debris.iter().all(|id| id.as_str() != *text)) {
             named.insert(self.select(Selector::parse(text))?.0);
@@ -327,11 +326,13 @@ impl Planner<'_> {
         guarded: &[BranchIndex],
     ) -> SegmentNumber {
         let starts = kept.filter_map(|backup| Some(self[backup].position.as_ref()?.start));
+        // Without a backup here, the WAL is for backups that lie elsewhere.
+        let start = starts.min().unwrap_or(Lsn(0));
         // Its standbys may be all that such a branch has.
         let has_no_backup = |branch: &&BranchIndex| self.usable(**branch).next().is_none();
         let forks = guarded.iter().filter(has_no_backup);
         let forks = forks.map(|it| self[*it].history.fork().map_or(Lsn(0), |(_, switch)| switch));
-        self.size().segment_of(starts.chain(forks).min().unwrap_or(Lsn(0)))
+        self.size().segment_of(forks.fold(start, Lsn::min))
     }
 
     fn cuts(&self) -> BTreeMap<Timeline, SegmentNumber> {

@@ -127,19 +127,28 @@ impl Planner<'_> {
     }
 
     /// The tail of `route`, unless it would hide a longer copy that the backup brings.
+    ///
+    /// It is named after the timeline that it ends on. A standby dies if it has to stream an
+    /// earlier timeline than that of its last file.
     pub(super) fn tail_to_supply(
         &self,
         position: &Position,
         route: &Route,
     ) -> Result<Option<Tail>> {
-        let Some(Tail { source: Some(file), end, .. }) = route.tail else { return Ok(route.tail) };
-        let start = self.size().start_of(file.segment.number);
-        if !position.has_wal || !file.is_partial || start >= position.end {
+        let Some(tail @ Tail { source: Some(file), end, .. }) = route.tail else {
             return Ok(route.tail);
+        };
+        let start = self.size().start_of(file.segment.number);
+        if position.has_wal && file.is_partial && start < position.end {
+            let stretch = Stretch { files: vec![file], start, end };
+            if self.wal.read(&stretch, &mut |_, _| ControlFlow::Continue(()))?.end < position.end {
+                return Ok(None);
+            }
         }
-        let stretch = Stretch { files: vec![file], start, end };
-        let reached = self.wal.read(&stretch, &mut |_, _| ControlFlow::Continue(()))?.end;
-        Ok(route.tail.filter(|_| reached >= position.end))
+        let spans = self[route.branch].history.spans();
+        let next = spans.filter(|span| !file.is_partial && Some(span.start) == end).last();
+        let timeline = next.map_or(file.segment.timeline, |span| span.timeline);
+        Ok(Some(Tail { segment: Segment { timeline, ..tail.segment }, ..tail }))
     }
 
     /// Whether the branch forks off in the backup's last segment, which only the backup has. What
@@ -284,6 +293,13 @@ impl Planner<'_> {
         let missing = self.route(position, self.home(backup)).missing.file_name(self.size());
         (!routes.any(|route| route.is_consistent))
             .then(|| format!("it holds no WAL, and the archive lacks {missing}"))
+    }
+
+    /// Whether `backup` cannot be restored, and no WAL that is still to come can change that.
+    pub(super) fn is_lost(&self, backup: BackupIndex) -> bool {
+        let is_passed = |position| self.route(position, self.home(backup)).is_gap;
+        self.facts.loss(backup).is_some()
+            || self.lacking_wal(backup).and(self[backup].position.as_ref()).is_some_and(is_passed)
     }
 
     /// Whether `backup`, which lies on `branch`, can be restored along it.

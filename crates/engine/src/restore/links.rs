@@ -11,6 +11,7 @@ use store::{Area, Kind, Permissions};
 
 use super::{Job, Role};
 use crate::configuration::{File, Files, Values};
+use crate::deletion::Clearance;
 use crate::{Result, Warning, WarningCode, directory};
 
 const WAL: &str = "pg_wal";
@@ -70,13 +71,18 @@ impl Links {
     }
 
     /// Each takes the place of what the restore has put there.
-    pub fn make(&self, permissions: Permissions, disk: &Disk) -> Result<()> {
+    pub fn make(
+        &self,
+        permissions: Permissions,
+        clearance: Option<&Clearance>,
+        disk: &Disk,
+    ) -> Result<()> {
         for Link { path, target } in &self.links {
             let link = self.root.join(path);
             if path == WAL {
                 create_durably(disk, target, permissions.directory())?;
-                for name in disk.list(target)?.iter().filter(|name| *name != LOST_AND_FOUND) {
-                    disk.remove_tree(&target.join(name))?;
+                if let Some(clearance) = clearance {
+                    clearance.empty_wal_folder(target, disk)?;
                 }
                 copy_durably(&link, target, permissions, disk)?;
             }

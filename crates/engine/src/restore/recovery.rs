@@ -37,6 +37,9 @@ const END_COMMAND: &str = "recovery_end_command";
 const END_COMMAND_START: &str = "{ sed -E '/^(recovery_target[a-z_]*|";
 /// PostgreSQL 15 cuts a longer command short.
 const COMMAND_BYTES_MAX: usize = 1000;
+/// Before a line of the source that does not fit into that command. `ALTER SYSTEM` drops comments,
+/// so this is only second best.
+const SET_ASIDE: &str = "#after recovery: ";
 const HEADING: &[u8] = b"# Added by pbackup restore.\n";
 
 /// How the restored server recovers.
@@ -227,6 +230,7 @@ pub(super) fn write(
         let name = assignment(line).map(|(name, _)| String::from_utf8_lossy(name).to_lowercase());
         let bare = line.strip_prefix(b"# ").unwrap_or(line);
         let is_ours = line == HEADING
+            || line.starts_with(SET_ASIDE.as_bytes())
             || bare.starts_with(b"recovery_target")
             || was_recovering
                 && [END_COMMAND, "restore_command"]
@@ -250,7 +254,9 @@ pub(super) fn write(
             .find(|(name, _)| name == END_COMMAND)
             .map(|(_, command)| &command[..]);
         let names = passing.iter().map(|(name, _)| name.as_str());
-        text.extend(config::line(END_COMMAND, &end_command(names, &afterwards, own)));
+        let command = end_command(names, &mut afterwards, own);
+        text.extend(afterwards.iter().flat_map(|line| [SET_ASIDE.as_bytes(), line].concat()));
+        text.extend(config::line(END_COMMAND, &command));
         let signal =
             if recovery.role == Role::Standby { "standby.signal" } else { "recovery.signal" };
         edited.put(signal, Vec::new());
@@ -259,26 +265,29 @@ pub(super) fn write(
 }
 
 /// Removes the settings with these `names`, puts back the source's `lines`, and runs the user's `own`.
+/// Leaves in `lines` those that it has no room for.
 fn end_command<'n>(
     names: impl Iterator<Item = &'n str>,
-    lines: &[Vec<u8>],
+    lines: &mut Vec<Vec<u8>>,
     own: Option<&[u8]>,
 ) -> Vec<u8> {
     let names: Vec<_> = names.filter(|name| !name.starts_with("recovery_target")).collect();
     let start = format!(
-        "{END_COMMAND_START}{}) *=/d' {AUTO}",
+        "{END_COMMAND_START}{}) *=/d; s/^{SET_ASIDE}//' {AUTO}",
         [&names[..], &[END_COMMAND]].concat().join("|")
     );
     // The server discards a file of that name, which `ALTER SYSTEM` writes too.
     let end = format!("; }} >{AUTO}.tmp && sync {AUTO}.tmp && mv {AUTO}.tmp {AUTO} && sync .");
     let end = [end.as_bytes(), &own.map(|own| [b"; ", own].concat()).unwrap_or_default()].concat();
     let mut command = start.into_bytes();
-    for line in lines {
+    lines.retain(|line| {
         let step =
             [&b" && printf '%%s\\n' "[..], &quoted_for_server(line.trim_ascii_end())].concat();
-        if command.len() + step.len() + end.len() <= COMMAND_BYTES_MAX {
+        let fits = command.len() + step.len() + end.len() <= COMMAND_BYTES_MAX;
+        if fits {
             command.extend(step);
         }
-    }
+        !fits
+    });
     [command, end].concat()
 }

@@ -94,9 +94,9 @@ fn to_clear(
             && !cleared.contains(&folder)
         {
             let text = format!(
-                "{folder:?} is no part of the restore, and is left; unless another cluster uses it, delete it before you start the server, whose replay could take it over"
+                "{folder:?} is left as it is, with files that were not restored. If replay creates a tablespace there, it takes them over. If no other cluster uses them, delete them before you start the server"
             );
-            warnings.push(Warning::new(WarningCode::TablespaceLeft, text));
+            warnings.push(Warning::new(WarningCode::TablespaceInUse, text));
         }
     }
     Ok(cleared)

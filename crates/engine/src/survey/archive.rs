@@ -27,6 +27,8 @@ pub struct ArchivedWal<'a> {
     files: Files,
     size: SegmentSize,
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
+    /// Why a copy of each of these could not be read, when its last commit was wanted.
+    troubles: Mutex<BTreeMap<WalFile, String>>,
     context: Context<'a>,
 }
 
@@ -37,11 +39,22 @@ impl<'a> ArchivedWal<'a> {
         size: SegmentSize,
         context: Context<'a>,
     ) -> Self {
-        Self { repository, files, size, last_commits: Mutex::default(), context }
+        Self {
+            repository,
+            files,
+            size,
+            last_commits: Mutex::default(),
+            troubles: Mutex::default(),
+            context,
+        }
     }
 
     pub(super) fn files(&self) -> &Files {
         &self.files
+    }
+
+    pub(super) fn troubles(&self) -> Vec<String> {
+        self.troubles.lock().values().cloned().collect()
     }
 
     pub fn copies(&self, file: WalFile) -> &[StoredWal] {
@@ -78,10 +91,17 @@ pub(super) fn read_any(
 impl WalReader for ArchivedWal<'_> {
     fn last_commit(&self, file: WalFile) -> LastCommit {
         *self.last_commits.lock().entry(file).or_insert_with(|| {
-            let mut copies = self.copies(file).iter();
-            let found = copies.find_map(|copy| Commit::last_archived(self.repository, copy).ok());
+            let mut found = LastCommit::Unreadable;
+            for copy in self.copies(file) {
+                match Commit::last_archived(self.repository, copy) {
+                    Ok(commit) => return commit.map_or(LastCommit::None, LastCommit::Is),
+                    Err(store::Error::NoKey(_) | store::Error::WrongKey(_)) => {
+                        found = LastCommit::Unknown
+                    }
+                    Err(error) => _ = self.troubles.lock().insert(file, error.to_string()),
+                }
+            }
             found
-                .map_or(LastCommit::Unknown, |found| found.map_or(LastCommit::None, LastCommit::Is))
         })
     }
 

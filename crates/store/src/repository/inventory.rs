@@ -8,7 +8,6 @@ use blockio::{if_exists, in_parallel, is_object};
 use jiff::Timestamp;
 
 use super::{BACKUPS, LOOKUPS_AT_ONCE, Repository, RepositoryError};
-use crate::chain::MEMBERS_MAX;
 use crate::layout::{BEGIN, RECORD};
 use crate::record::read_sealed;
 use crate::{BackupId, ClusterFacts, Error, Record, Result};
@@ -167,17 +166,6 @@ impl Inventory {
         let held = self.backups.iter().map(|held| (held.id(), &held.doubt));
         let unfinished = self.unfinished.iter().map(|other| (&other.id, &other.doubt));
         held.chain(unfinished).filter_map(|(id, doubt)| Some((id, doubt.as_deref()?)))
-    }
-
-    /// Whether the source had damaged pages when it or an ancestor was taken.
-    pub fn has_damaged_pages(&self, index: usize) -> bool {
-        self.chain(index)
-            .any(|index| self.backups[index].cluster().is_some_and(|facts| facts.damaged_pages > 0))
-    }
-
-    /// Whether one more backup can build on it.
-    pub fn may_be_parent(&self, index: usize) -> bool {
-        self.backups[index].problem.is_none() && self.chain(index).count() < MEMBERS_MAX
     }
 
     /// The index of the one backup that has the id, or else of the newest that can be restored.
