@@ -295,7 +295,10 @@ fn a_restore_never_uses_the_sources_tablespaces_unless_asked_to() {
     site.note(&site.source, "created");
     site.run("restore latest -o x --tablespace-dir other")
         .fails("the archived WAL creates a tablespace");
-    site.ok("restore latest -n -o x --tablespace-dir other -T @late=@late");
+    let confirmed = "restore latest -n -o x --tablespace-dir other -T @late=@late";
+    site.run(confirmed).fails("would take over that of the cluster");
+    site.source.sql("DROP TABLESPACE late");
+    site.ok(confirmed);
     site.ok("restore latest -n -o x --tablespace-dir other --target-immediate");
 }
 

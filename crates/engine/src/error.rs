@@ -91,6 +91,10 @@ pub enum Error {
         "replay creates a tablespace in {0:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
     )]
     Occupied(PathBuf),
+    #[error(
+        "replay creates a tablespace in {path:?}, and would take over that of the cluster in {cluster:?}; restore on another host, or give an earlier target or a later backup"
+    )]
+    TablespaceInUse { path: PathBuf, cluster: PathBuf },
 
     #[error("a server is running on {0:?}; stop it first")]
     ServerRuns(PathBuf),

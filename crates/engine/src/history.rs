@@ -18,6 +18,7 @@ mod health;
 mod liveness;
 #[cfg(test)]
 mod model;
+mod pause;
 mod recovery;
 mod retention;
 mod route;

@@ -134,6 +134,16 @@ impl Options {
         self.settings.iter().rev().find(|(given, _)| given == name).map(|(_, value)| &**value)
     }
 
+    fn action(&self) -> TargetAction {
+        let is_standby = self.role == Role::Standby;
+        self.action.unwrap_or(if is_standby { TargetAction::Pause } else { TargetAction::Promote })
+    }
+
+    fn has_own_wal_source(&self) -> bool {
+        let streams = self.role == Role::Standby && self.setting("primary_conninfo").is_some();
+        streams || self.setting("restore_command").is_some()
+    }
+
     fn is_exclusive(&self) -> bool {
         let inclusive = self.setting("recovery_target_inclusive");
         inclusive.is_some_and(|value| !configuration::is_on(value.as_bytes()))

@@ -40,6 +40,8 @@ pub enum WarningCode {
     BackupDefect,
     /// `latest` is not the newest backup, which cannot be restored.
     BackupPassedOver,
+    /// The server shuts down at its target, where it was to pause.
+    CannotPause,
     /// A part of the server's configuration is not in the backup.
     ConfigurationMissing,
     /// A connection setting is unsafe, or has no effect.

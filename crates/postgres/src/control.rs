@@ -157,6 +157,13 @@ impl ControlFile {
     }
 }
 
+pub(crate) mod level {
+    /// Whether the server of this control file last ran with `wal_level = minimal`.
+    pub fn has_minimal_wal(control: &[u8]) -> bool {
+        control.get(172..176) == Some(&[0; 4])
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

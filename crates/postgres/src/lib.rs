@@ -39,9 +39,10 @@ mod types;
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::config::lines::{assignment, include};
+    pub use crate::config::lines::{assignment, include, listed_files};
+    pub use crate::control::level::has_minimal_wal;
     pub use crate::postmaster::given_setting;
-    pub use crate::wal::event::{Event, Xid, previous, timestamp};
+    pub use crate::wal::event::{Event, Xid, origin, previous, timestamp};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::reader::SegmentPages;
 }

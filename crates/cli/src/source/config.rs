@@ -7,6 +7,7 @@ use anyhow::Result;
 use blockio::if_exists;
 use engine::internal::WarningCode;
 use postgres::config::{self, Include};
+use postgres::internal::listed_files;
 use postgres::{postmaster, tablespace};
 use store::{Area, Place, SAVED_CONFIG};
 
@@ -25,6 +26,7 @@ pub fn save<'a>(
     let (disk, console) = (&reader.context.disk, &reader.context.console);
     let mut waiting = if named.is_empty() { guess(reader)? } else { named.to_vec() };
     let (mut seen, mut saved) = (BTreeSet::new(), Vec::new());
+    let access_files: Vec<_> = waiting.iter().skip(1).map(|it| tablespace::normalize(it)).collect();
     if let [main, hba, ident] = &waiting[..] {
         let recorded = &mut *reader.provenance.lock();
         [recorded.config_file, recorded.hba_file, recorded.ident_file] =
@@ -56,6 +58,9 @@ pub fn save<'a>(
                 ),
                 Include::Directory(name) => included_files(reader, &beside.join(name)),
             });
+        }
+        if access_files.contains(&path) {
+            waiting.extend(listed_files(&text).map(|name| beside.join(name)));
         }
         if !is_inside {
             console.step(format!("saving {path:?}"));

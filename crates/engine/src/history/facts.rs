@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use postgres::internal::Event;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
@@ -13,6 +13,9 @@ use store::{BackupId, SourceKind};
 
 use super::HistoryFile;
 use crate::Result;
+
+/// The kernel stamps files by its last tick, so a commit can be later than the file that has it.
+const FILE_CLOCK_LAG_MAX: SignedDuration = SignedDuration::from_millis(10);
 
 /// A place in [`Facts::backups`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,6 +139,8 @@ pub struct Stretch {
 /// How far a [`Stretch`] was read.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
+    /// The highest number of a replication origin that was advanced.
+    pub last_origin: u16,
     /// Where the last record ended.
     pub end: Lsn,
     /// The first segment that does not continue the WAL before it. A server takes that for the end.
@@ -262,7 +267,10 @@ impl Facts {
         let histories = position.history.as_ref().zip(self.histories.get(&position.timeline));
         let is_ours = self.agreement(position) != Agreement::Differs
             && !histories.is_some_and(|(ours, archived)| ours.contradicts(archived));
-        let finished = |segment| Some(self.segments.get(&segment).filter(|_| is_ours)?.finished);
+        let finished = |segment| {
+            let file = self.segments.get(&segment).filter(|_| is_ours)?;
+            file.finished.checked_add(FILE_CLOCK_LAG_MAX).ok()
+        };
         if position.kind == SourceKind::Primary {
             // A primary finishes its segment when the backup ends.
             return position.server_time.or(finished(last)).unwrap_or(backup.client_time);

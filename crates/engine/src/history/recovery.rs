@@ -38,6 +38,8 @@ pub struct RecoveryRequest<'a> {
     pub timeline: Option<TargetTimeline>,
     /// A standby can get from its primary what the archive lacks.
     pub is_standby: bool,
+    /// Whether the server is to wait at the target.
+    pub pauses: bool,
 }
 
 /// All that a restore needs to know of the repository.
@@ -65,6 +67,10 @@ pub struct RecoveryPlan {
     pub histories: Vec<(Timeline, String)>,
     /// The least values of `ControlFile::limits` that the WAL demands.
     pub limits: [u32; 5],
+    /// The highest number of a replication origin that it advances.
+    pub last_origin: u16,
+    /// Whether the server has to stop where it was to pause.
+    pub stops_instead: bool,
     /// Where replay creates tablespaces. Empty for one inside `pg_tblspc`.
     pub tablespaces: Vec<PathBuf>,
     /// Whether a transaction commits between the backup and the end.
@@ -82,6 +88,7 @@ struct Walk<'a> {
     search: Search<'a>,
     /// Where the valid WAL ends, unless the search ended first.
     reached: Lsn,
+    last_origin: u16,
 }
 
 impl Planner<'_> {
@@ -95,7 +102,7 @@ impl Planner<'_> {
         let branch = self.choose_branch(request, named, &mut warnings)?;
         let walk = self.choose_backup(request, named, branch, &mut warnings)?;
         let end = self.choose_end(request, &walk, &mut warnings)?;
-        let Walk { backup, position, mut route, mut files, search, .. } = walk;
+        let Walk { backup, position, mut route, mut files, search, last_origin, .. } = walk;
         let findings = search.findings(&end);
         if let Some(lsn) = findings.minimal_wal {
             return Err(Error::MinimalWal(lsn));
@@ -110,6 +117,11 @@ impl Planner<'_> {
                 self.shortfall(&route, is_implied)
                     .map(|text| Warning::new(WarningCode::ArchiveBehind, text)),
             );
+        }
+        let stops_instead = request.pauses && !self.can_pause(backup, branch, &end)?;
+        if stops_instead {
+            let text = "the server cannot pause at the target, because a transaction with over 64 subtransactions is open from the backup until then. It shuts down there. To read the data, restore a copy with --target-action promote";
+            warnings.push(Warning::new(WarningCode::CannotPause, text));
         }
         let is_self_sufficient =
             end == RecoveryEnd::EndOfBackup && position.has_wal && !request.is_standby;
@@ -132,6 +144,8 @@ impl Planner<'_> {
             tail: route.tail,
             histories: self.histories_to_bring(route.branch, uses_archive),
             limits: findings.limits,
+            last_origin,
+            stops_instead,
             tablespaces: findings.tablespaces,
             has_commits: findings.has_commits,
             warnings,
@@ -252,7 +266,15 @@ impl Planner<'_> {
             let missing = FileName::of_segment(route.missing, self.size());
             return Err(Error::NotConsistent { id: self[backup].id.clone(), missing });
         }
-        Ok(Walk { backup, position, route, files: stretch.files, search, reached })
+        Ok(Walk {
+            backup,
+            position,
+            route,
+            files: stretch.files,
+            search,
+            reached,
+            last_origin: reading.last_origin,
+        })
     }
 
     fn choose_end(

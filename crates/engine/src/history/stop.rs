@@ -116,7 +116,8 @@ impl<'a> Search<'a> {
             self.needs.push((lsn, event));
         }
         // Only its commit shows that a drop which is under way was not cut off by a crash.
-        if self.found.is_some() && self.drops.is_empty() {
+        self.mark.take_if(|(_, mark)| lsn.0 - mark.0 > MARK_DISTANCE_BYTES_MAX);
+        if self.found.is_some() && self.drops.is_empty() && self.mark.is_none() {
             return ControlFlow::Break(());
         }
         ControlFlow::Continue(())
@@ -179,18 +180,16 @@ impl<'a> Search<'a> {
 
     /// `DROP DATABASE` marks the database invalid outside its transaction, and then deletes the row.
     fn follow_drops(&mut self, lsn: Lsn, event: &Event) {
-        if !matches!(self.target, Some(Target::Time(_) | Target::Xid(_))) {
+        if !matches!(self.target, Some(Target::Time(_) | Target::Xid(_) | Target::Name(_))) {
             return;
         }
         match event {
-            Event::SharedOverwrite(catalog) if self.found.is_none() && lsn >= self.backup_end => {
-                self.mark = Some((*catalog, lsn))
+            Event::SharedOverwrite(catalog) if lsn >= self.backup_end => {
+                self.mark = self.found.is_none().then_some((*catalog, lsn))
             }
-            Event::SharedDelete(catalog, xid) if self.found.is_none() => {
-                let is_its_mark = |mark: &mut (Oid, Lsn)| {
-                    mark.0 == *catalog && lsn.0 - mark.1.0 <= MARK_DISTANCE_BYTES_MAX
-                };
-                self.drops.extend(self.mark.take_if(is_its_mark).map(|(_, mark)| (*xid, mark)));
+            Event::SharedDelete(catalog, xid) => {
+                let mark = self.mark.take_if(|mark| mark.0 == *catalog);
+                self.drops.extend(mark.map(|(_, mark)| (*xid, mark)));
             }
             Event::Commit(xid, _) | Event::Abort(xid, _) => {
                 let ended = self.drops.extract_if(.., |(dropping, _)| dropping == xid).last();
@@ -225,12 +224,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn findings(self, end: &RecoveryEnd) -> Findings {
-        let is_replayed = |lsn: Lsn| match end {
-            RecoveryEnd::EndOfBackup => lsn < self.backup_end,
-            RecoveryEnd::After(end) => lsn <= *end,
-            RecoveryEnd::Before(end) => lsn < *end,
-            RecoveryEnd::EndOfWal | RecoveryEnd::Awaiting(_) => true,
-        };
+        let is_replayed = |lsn: Lsn| end.replays(lsn, self.backup_end);
         let mut findings = Findings {
             has_commits: self.last_commit.is_some(),
             ends_early: self.last_commit.is_some_and(|commit| !is_replayed(commit)),
@@ -249,6 +243,18 @@ impl<'a> Search<'a> {
             }
         }
         findings
+    }
+}
+
+impl RecoveryEnd {
+    /// Whether recovery gets to the record at `lsn`.
+    pub(super) fn replays(&self, lsn: Lsn, backup_end: Lsn) -> bool {
+        match self {
+            Self::EndOfBackup => lsn < backup_end,
+            Self::After(end) => lsn <= *end,
+            Self::Before(end) => lsn < *end,
+            Self::EndOfWal | Self::Awaiting(_) => true,
+        }
     }
 }
 

@@ -35,6 +35,7 @@ pub const LATEST: RecoveryRequest<'static> = RecoveryRequest {
     is_exclusive: false,
     timeline: None,
     is_standby: false,
+    pauses: false,
 };
 
 pub fn size() -> SegmentSize {

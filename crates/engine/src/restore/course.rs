@@ -4,9 +4,9 @@ use postgres::Timeline;
 use postgres::wal::FileName;
 use store::repository::Selector;
 
-use super::{Options, Role};
+use super::{Options, Role, TargetAction};
 use crate::history::{
-    BackupIndex, RecoveryEnd, RecoveryPlan, RecoveryRequest, Tail, WalFile, WalReader,
+    BackupIndex, Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Tail, WalFile, WalReader,
 };
 use crate::survey::Survey;
 use crate::{Result, Warning, WarningCode};
@@ -37,9 +37,20 @@ impl Course {
             is_exclusive: options.is_exclusive(),
             timeline: options.timeline,
             is_standby: options.role == Role::Standby,
+            pauses: options.target.is_some() && options.action() == TargetAction::Pause,
         };
-        let mut plan = survey
-            .settle(|planner| planner.plan_recovery(&request), |_, plan| vec![plan.backup])?;
+        let ask = |planner: &Planner<'_>| {
+            let plan = planner.plan_recovery(&request)?;
+            // A standby that ends with its backup, and has no primary, is planned like any other.
+            match request.is_standby
+                && plan.end == RecoveryEnd::EndOfBackup
+                && !options.has_own_wal_source()
+            {
+                true => planner.plan_recovery(&RecoveryRequest { is_standby: false, ..request }),
+                false => Ok(plan),
+            }
+        };
+        let mut plan = survey.settle(ask, |_, plan| vec![plan.backup])?;
         if options.archives && !plan.fits_archive {
             let text = format!(
                 "the archive has another history under the number of timeline {}, and will refuse this server's WAL; give the server a new repository",

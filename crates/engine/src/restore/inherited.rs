@@ -5,10 +5,12 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use blockio::Mode;
 use postgres::config;
+use postgres::internal::listed_files;
+use postgres::tablespace::normalize;
 use store::SAVED_CONFIG;
 use store::internal::Provenance;
 
@@ -16,7 +18,7 @@ use super::edits::Edited;
 use super::links::Links;
 use super::source::{Present, Source};
 use super::{Job, Role};
-use crate::configuration::{AUTO, File, Included, Line, MAIN, Values};
+use crate::configuration::{AUTO, File, Files, Included, Line, MAIN, Values};
 use crate::directory::is_same;
 use crate::{Result, Warning, WarningCode};
 
@@ -178,6 +180,26 @@ impl Writer<'_, '_> {
             let from = recorded.map(|place| place.0).or(set.clone());
             let from = from.unwrap_or(self.source.main.with_file_name(usual));
             self.write(File::read(self.source, &from)?.as_ref(), &from, place, otherwise)?;
+            self.write_lists(&from, place)?;
+        }
+        Ok(())
+    }
+
+    /// Those that the access file at `from` names as `@file` go along to its new `place`.
+    fn write_lists(&mut self, from: &Path, place: &Path) -> Result<()> {
+        let text = Files::read(self.source, from)?.unwrap_or_default();
+        let is_below = |name: &&Path| {
+            name.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
+        };
+        for name in listed_files(&text).filter(is_below) {
+            let (from, place) = (normalize(&from.with_file_name(name)), place.with_file_name(name));
+            let place: PathBuf = place.components().filter(|it| *it != Component::CurDir).collect();
+            if self.edited.entry(&place).is_none() && self.links.follow(&place).is_none() {
+                let list = Files::read(self.source, &from)?;
+                self.missing.extend(list.is_none().then_some(from));
+                // The server refuses an empty one.
+                self.edited.put(place, list.unwrap_or("\"not in the backup\"\n".into()));
+            }
         }
         Ok(())
     }

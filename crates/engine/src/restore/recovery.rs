@@ -6,9 +6,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use postgres::config;
-use postgres::internal::assignment;
+use postgres::internal::{assignment, has_minimal_wal};
 use postgres::relation::{Fork, RelationFile};
+use postgres::{BLOCK_BYTES, config, control};
 use store::repository::{Presence, Repository};
 use store::{Area, Backup, SourceKind};
 
@@ -40,11 +40,14 @@ const COMMAND_BYTES_MAX: usize = 1000;
 /// Before a line of the source that does not fit into that command. `ALTER SYSTEM` drops comments,
 /// so this is only second best.
 const SET_ASIDE: &str = "#after recovery: ";
+/// The special space of the one page of a sequence.
+const SEQUENCE_END: [u8; 8] = [0x17, 0x17, 0, 0, 0, 0, 0, 0];
 const HEADING: &[u8] = b"# Added by pbackup restore.\n";
 
 /// How the restored server recovers.
 pub(super) struct Recovery {
-    role: Role,
+    /// Whether it waits at the end of its WAL.
+    is_standby: bool,
     settings: Settings,
 }
 
@@ -62,43 +65,54 @@ impl Recovery {
             (None, target) => target.map_or(RecoveryEnd::EndOfWal, RecoveryEnd::Awaiting),
         };
         if job.backup.origin().kind == SourceKind::Stopped
-            && !stopped_cluster_recovers(job, inheritance, &end, warnings)?
+            && !stopped_cluster_recovers(job, &end, warnings)?
         {
             return Ok(None);
         }
-        let mut recovery = Self { role: options.role, settings: Settings::default() };
+        let mut recovery =
+            Self { is_standby: options.role == Role::Standby, settings: Settings::default() };
         for (name, value) in RESETS.iter().filter(|(name, _)| inheritance.may_have(name)) {
             recovery.settings.set(name, value);
         }
         let repository = job.repository.filter(|_| plan.is_none_or(|plan| plan.uses_archive));
-        recovery.settings.set("restore_command", restore_command(job, repository));
+        let action = match plan {
+            Some(plan) if plan.stops_instead => TargetAction::Shutdown,
+            _ => options.action(),
+        };
+        // A target needs a record after it. Without one the server fails, even at its promotion.
+        let ends_by_itself = end == RecoveryEnd::EndOfBackup
+            && repository.is_none()
+            && !options.has_own_wal_source()
+            && match job.backup.origin().kind {
+                SourceKind::Standby => job.backup.record().is_some(),
+                kind => kind == SourceKind::Stopped,
+            };
+        if ends_by_itself {
+            recovery.is_standby = action != TargetAction::Promote;
+            recovery.settings.set("primary_conninfo", "");
+        }
+        let command = restore_command(job, repository, recovery.is_standby);
+        recovery.settings.set("restore_command", command);
         recovery.settings.set("recovery_target_timeline", timeline(job));
-        recovery.set_end(job, inheritance, end);
+        if !ends_by_itself {
+            recovery.set_end(job, inheritance, end, action);
+        }
         Ok(Some(recovery))
     }
 
-    fn set_end(&mut self, job: &Job<'_>, inheritance: &Inheritance<'_>, end: RecoveryEnd) {
-        let usual =
-            if self.role == Role::Standby { TargetAction::Pause } else { TargetAction::Promote };
-        let action = job.options.action.unwrap_or(usual);
-        let is_isolated = job.options.setting("restore_command").is_none()
-            && job.course.is_none_or(|course| !course.plan.uses_archive);
-        // Its WAL ends there anyway, perhaps before the record that a target needs.
-        let ends_by_itself = is_isolated
-            && self.role != Role::Standby
-            && match job.backup.origin().kind {
-                SourceKind::Standby => {
-                    action == TargetAction::Promote && job.backup.record().is_some()
-                }
-                kind => kind == SourceKind::Stopped,
-            };
+    fn set_end(
+        &mut self,
+        job: &Job<'_>,
+        inheritance: &Inheritance<'_>,
+        end: RecoveryEnd,
+        action: TargetAction,
+    ) {
         let is_exclusive = match end {
             RecoveryEnd::Awaiting(_) => job.options.is_exclusive(),
             _ => matches!(end, RecoveryEnd::Before(_)),
         };
         let (name, value) = match end {
             RecoveryEnd::EndOfWal => return,
-            RecoveryEnd::EndOfBackup if ends_by_itself => return,
             RecoveryEnd::EndOfBackup | RecoveryEnd::Awaiting(Target::Immediate) => {
                 ("recovery_target", "immediate".into())
             }
@@ -135,7 +149,6 @@ impl Recovery {
 /// Recovery empties unlogged tables, so a stopped cluster has none without a reason.
 fn stopped_cluster_recovers(
     job: &Job<'_>,
-    inheritance: &Inheritance<'_>,
     end: &RecoveryEnd,
     warnings: &mut Vec<Warning>,
 ) -> Result<bool> {
@@ -146,11 +159,8 @@ fn stopped_cluster_recovers(
             RecoveryEnd::EndOfWal => plan.map_or(job.has_wal_source(), |plan| plan.has_commits),
             _ => true,
         };
-    if inheritance
-        .values
-        .get("wal_level")
-        .is_some_and(|level| level.eq_ignore_ascii_case("minimal"))
-    {
+    let control = job.backup.find(Area::Data, control::PATH.as_ref()).expect("it is a cluster");
+    if has_minimal_wal(&job.backup.read_small(control, BLOCK_BYTES)?) {
         let facts = job.backup.origin().cluster.as_ref().expect("it is a cluster");
         return if replays { Err(Error::MinimalWal(facts.start_lsn)) } else { Ok(false) };
     }
@@ -167,13 +177,13 @@ fn stopped_cluster_recovers(
 
 /// An unlogged relation has an init fork, which recovery puts in place of the main one.
 fn has_unlogged_rows(backup: &Backup) -> bool {
-    let files = backup.items().iter().filter(|item| item.entry.area == Area::Data);
-    let mut paths = files.map(|item| (&item.entry.path, item.entry.size()));
-    paths.any(|(path, empty_bytes)| {
+    backup.items().iter().filter(|item| item.entry.area == Area::Data).any(|item| {
+        let (path, empty_bytes) = (&item.entry.path, item.entry.size());
         let is_init = RelationFile::parse(path).filter(|file| file.relation.fork == Fork::Init);
         is_init.is_some_and(|file| {
             let main = path.with_file_name(file.relation.number.to_string());
             backup.restored_size(&main).is_ok_and(|bytes| bytes > Some(empty_bytes))
+                || backup.read_small(item, BLOCK_BYTES).is_ok_and(|it| it.ends_with(&SEQUENCE_END))
         })
     })
 }
@@ -194,8 +204,7 @@ fn timeline(job: &Job<'_>) -> String {
 }
 
 /// Every member is named, so that any one of them can be missed later without hiding the others.
-fn restore_command(job: &Job<'_>, repository: Option<&Repository>) -> Vec<u8> {
-    let is_standby = job.options.role == Role::Standby;
+fn restore_command(job: &Job<'_>, repository: Option<&Repository>, is_standby: bool) -> Vec<u8> {
     // A server ends on a new timeline only if it has an archive, be it an empty one.
     let Some(repository) = repository else { return if is_standby { "" } else { "false" }.into() };
     let quoted = |path: &std::path::Path| quoted_for_server(path.as_os_str().as_bytes());
@@ -257,8 +266,7 @@ pub(super) fn write(
         let command = end_command(names, &mut afterwards, own);
         text.extend(afterwards.iter().flat_map(|line| [SET_ASIDE.as_bytes(), line].concat()));
         text.extend(config::line(END_COMMAND, &command));
-        let signal =
-            if recovery.role == Role::Standby { "standby.signal" } else { "recovery.signal" };
+        let signal = if recovery.is_standby { "standby.signal" } else { "recovery.signal" };
         edited.put(signal, Vec::new());
     }
     edited.put(AUTO, text);

@@ -1,6 +1,7 @@
 //! The settings that a restored server keeps after its recovery.
 
 use std::ffi::OsStr;
+use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
@@ -14,6 +15,7 @@ use crate::{Error, Result, Warning, WarningCode};
 
 /// The server's own for `ControlFile::limits`, in that order.
 const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
+const DEFAULT_ORIGINS: u32 = 10;
 
 /// Something that the source did, and that its copy does not.
 #[derive(Clone, Debug)]
@@ -123,8 +125,20 @@ impl Chooser<'_> {
         if needs_command || !self.tls_files().iter().all(is_own) {
             self.turn_off("TLS, whose files are the source's", "ssl", "off");
         }
-        if self.log_directory().is_some_and(|path| self.inheritance.source.inside(&path).is_none())
-        {
+        let can_be_made = |path: &Path| {
+            self.inheritance
+                .source
+                .inside(path)
+                .is_some_and(|place| place == "" || path.parent().is_some_and(|it| self.exists(it)))
+        };
+        let (has_no_log, address) = (
+            self.log_directory().is_some_and(|path| !can_be_made(&path)),
+            self.foreign_addresses(),
+        );
+        if address.is_some() {
+            self.turn_off("the source's network address", "listen_addresses", "localhost");
+        }
+        if has_no_log {
             self.turn_off("the source's log directory", "log_directory", "log");
         }
         if self.socket_directories().iter().any(|path| !self.exists(path)) {
@@ -157,14 +171,23 @@ impl Chooser<'_> {
             sockets.filter(|path| !path.starts_with("/run") && !path.starts_with("/var/run"));
         let paths = self.tls_files().into_iter().chain(log).chain(sockets);
         let missing: Vec<_> = paths.filter(|path| !self.exists(path)).collect();
-        let missing: Vec<_> = missing
-            .iter()
-            .map(|path| self.inheritance.source.inside(path).unwrap_or(path))
-            .collect();
+        let missing = missing.iter().map(|it| self.inheritance.source.inside(it).unwrap_or(it));
+        let missing: Vec<_> =
+            missing.map(Path::as_os_str).chain(self.foreign_addresses()).collect();
         let text = format!(
             "the server's settings name {missing:?}, which neither the backup nor this host has; put that in place before you start it"
         );
         (!missing.is_empty()).then(|| Warning::new(WarningCode::PathMissing, text))
+    }
+
+    /// `listen_addresses`, if none of them is this host's. With one, the server starts.
+    fn foreign_addresses(&self) -> Option<&OsStr> {
+        let is_foreign = |address: &str| match address.trim().trim_matches('"') {
+            "" | "*" | "localhost" => false,
+            address => UdpSocket::bind((address, 0)).is_err(),
+        };
+        let list = self.inherited("listen_addresses");
+        list.filter(|list| list.to_string_lossy().split(',').all(is_foreign))
     }
 
     /// One that may not be looked at is taken to be there.
@@ -227,6 +250,19 @@ impl Chooser<'_> {
             if found.iter().any(|found| *found < needed) {
                 self.settings.set(name, needed.max(found[1]).to_string());
             }
+        }
+        // A change that waits for a restart.
+        if self.inherited("wal_level").is_some_and(|it| it.eq_ignore_ascii_case("minimal")) {
+            self.settings.set("wal_level", "replica");
+        }
+        // No record announces this limit. Those in the backup fit the old one.
+        let name = match cluster.major {
+            Major(18..) => "max_active_replication_origins",
+            _ => "max_replication_slots",
+        };
+        let limit = self.inheritance.present.number(name).unwrap_or(DEFAULT_ORIGINS);
+        if let Some(last) = plan.map(|it| u32::from(it.last_origin)).filter(|last| *last > limit) {
+            self.settings.set(name, (limit + last).to_string());
         }
         let is_in_place = |item: &store::Item| {
             item.entry.kind == Kind::Directory

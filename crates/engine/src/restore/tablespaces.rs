@@ -64,6 +64,12 @@ pub(super) fn plan(
     let locations =
         mapped.map(|mapping| resolve(disk, &mapping.new)).collect::<store::Result<Vec<_>>>()?;
     let version = tablespace::version_directory(cluster.major, cluster.control.catalog_version);
+    // A tablespace that is still empty is in use all the same.
+    for path in created.iter().map(|it| it.join(&version)).filter(|it| disk.metadata(it).is_ok()) {
+        if let Some(cluster) = job.neighbours.user_of(&path) {
+            return Err(Error::TablespaceInUse { cluster: cluster.into(), path });
+        }
+    }
     let folders = locations.iter().chain(&created).map(|it| it.join(&version)).collect();
     let cleared = to_clear(job, &locations, &created, &later, warnings)?;
     Ok(Places { mappings, locations, created, folders, cleared })

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use blockio::in_parallel;
 use parking_lot::Mutex;
 use postgres::Lsn;
-use postgres::internal::{Event, previous};
+use postgres::internal::{Event, origin, previous};
 use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize};
 use store::internal::Commit;
 use store::repository::{Repository, RepositoryError, StoredWal};
@@ -112,18 +112,23 @@ impl WalReader for ArchivedWal<'_> {
     ) -> Result<Reading> {
         let mut pages = Decoded::new(self, &stretch.files);
         let (mut reader, limit) = (Reader::new(stretch.start, self.size), stretch.end);
-        let (mut last, mut end) = (None, stretch.start);
+        let (mut last, mut end, mut last_origin) = (None, stretch.start, 0);
         while limit.is_none_or(|limit| end < limit)
             && let Some(record) = reader.next(&mut pages)
         {
             let lsn = record.lsn;
+            last_origin = last_origin.max(origin(&record).unwrap_or(0));
             if last.replace(lsn).is_some_and(|last| last != previous(&record)) {
-                return Ok(Reading { end, broken_at: Some(self.size.segment_of(lsn)) });
+                return Ok(Reading {
+                    last_origin,
+                    end,
+                    broken_at: Some(self.size.segment_of(lsn)),
+                });
             }
             if limit.is_some_and(|limit| lsn >= limit)
                 || lsn >= stretch.start && visit(lsn, Event::of(&record)).is_break()
             {
-                return Ok(Reading { end, broken_at: None });
+                return Ok(Reading { last_origin, end, broken_at: None });
             }
             end = end.max(reader.position());
         }
@@ -132,7 +137,7 @@ impl WalReader for ArchivedWal<'_> {
                 && limit.is_none_or(|limit| end < limit)
         };
         let current = pages.current.map(|(number, content)| content.map(|_| number));
-        Ok(Reading { end, broken_at: current.transpose()?.filter(is_early) })
+        Ok(Reading { last_origin, end, broken_at: current.transpose()?.filter(is_early) })
     }
 
     fn require_readable(&self, files: &[WalFile]) -> Result<()> {

@@ -1,7 +1,8 @@
 //! One line of a configuration file.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 
 use super::Include;
 
@@ -79,4 +80,12 @@ fn bare(mut text: &[u8]) -> (Vec<u8>, &[u8]) {
             }
         };
     }
+}
+
+/// The files that `pg_hba.conf` or `pg_ident.conf` names as `@file`.
+pub fn listed_files(text: &[u8]) -> impl Iterator<Item = &Path> {
+    let lines = crate::decode::lines(text).filter_map(|line| line.split(|it| *it == b'#').next());
+    let words = lines.flat_map(|line| line.split(|it| it.is_ascii_whitespace() || *it == b','));
+    let names = words.filter_map(|word| word.strip_prefix(b"@")).filter(|name| !name.is_empty());
+    names.map(|name| OsStr::from_bytes(name).as_ref())
 }

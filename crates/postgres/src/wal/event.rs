@@ -13,7 +13,9 @@ use crate::{Lsn, Oid};
 const XLOG: u8 = 0;
 const TRANSACTION: u8 = 1;
 const TABLESPACE: u8 = 5;
+const STANDBY: u8 = 8;
 const HEAP: u8 = 10;
+const ORIGIN: u8 = 19;
 const GLOBAL_TABLESPACE: Oid = Oid(1664);
 /// From 1970 to 2000, where PostgreSQL's time begins.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
@@ -45,6 +47,15 @@ pub enum Event {
     SharedOverwrite(Oid),
     /// A transaction deletes a row of this shared catalog.
     SharedDelete(Oid, Xid),
+    /// The running transactions, without which a server in recovery takes no connection.
+    Running {
+        /// If one has over 64 subtransactions, the list is of no use until all of them have ended.
+        is_complete: bool,
+        /// The oldest of them.
+        oldest: Xid,
+        /// The first that has not begun.
+        next: Xid,
+    },
     /// Anything else.
     Other,
 }
@@ -52,6 +63,24 @@ pub enum Event {
 /// Where the record before `record` starts.
 pub fn previous(record: &Record<'_>) -> Lsn {
     Lsn(u64_at(record.bytes, 8))
+}
+
+/// The number of the replication origin that replaying `record` advances.
+pub fn origin(record: &Record<'_>) -> Option<u16> {
+    let bytes = match (record.bytes[17], &record.bytes[RECORD_HEADER_BYTES as usize..]) {
+        (TRANSACTION, [253, rest @ ..]) => rest,
+        (ORIGIN, _) if record.bytes[16] & 0xF0 == 0 => main_data(record)?.get(8..)?,
+        _ => return None,
+    };
+    // That one stands for "do not replicate".
+    Some(u16::from_le_bytes(*bytes.first_chunk()?)).filter(|number| *number != u16::MAX)
+}
+
+impl Xid {
+    /// They wrap around.
+    pub fn precedes(self, other: Self) -> bool {
+        (self.0.wrapping_sub(other.0) as i32) < 0
+    }
 }
 
 impl Event {
@@ -64,6 +93,13 @@ impl Event {
             TABLESPACE if info & 0xF0 == 0 => main_data(record)
                 .and_then(|data| data.get(4..))
                 .map(|path| Self::Tablespace(OsStr::from_bytes(until_nul(path)).into())),
+            STANDBY if info & 0xF0 == 0x10 => {
+                main_data(record).and_then(|data| data.get(..20)).map(|data| Self::Running {
+                    is_complete: data[8] == 0,
+                    next: Xid(u32_at(data, 12)),
+                    oldest: Xid(u32_at(data, 16)),
+                })
+            }
             HEAP if info & 0x70 == 0x70 => shared_catalog(record).map(Self::SharedOverwrite),
             HEAP if info & 0x70 == 0x10 => {
                 shared_catalog(record).map(|catalog| Self::SharedDelete(catalog, xid))
@@ -158,12 +194,14 @@ mod tests {
     proptest! {
         #[test]
         fn no_record_panics_and_a_transaction_needs_its_time(
-            manager in prop::sample::select(vec![XLOG, TRANSACTION, TABLESPACE, HEAP]),
+            manager in prop::sample::select(vec![XLOG, TRANSACTION, TABLESPACE, STANDBY, HEAP, ORIGIN]),
             info: u8,
             data in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
         ) {
             let bytes = [&[0; 16][..], &[info, manager], &[0; 6], &[255, 0], &data].concat();
-            let event = Event::of(&Record { lsn: Lsn(0), bytes: &bytes, magic: MAGICS[3] });
+            let record = Record { lsn: Lsn(0), bytes: &bytes, magic: MAGICS[3] };
+            let event = Event::of(&record);
+            prop_assert!(origin(&record).is_none() || manager == ORIGIN);
             prop_assert!(data.len() >= 8 || !matches!(event, Event::Commit(..) | Event::Abort(..)));
         }
     }

@@ -72,6 +72,10 @@ impl Delta {
         let lock =
             disk.try_lock_directory(root)?.ok_or_else(|| Error::OutputInUse(root.clone()))?;
         let (top, sync) = (lock.file().metadata()?, SyncQueue::new(disk, settings.durability));
+        // No server starts on a directory that others can read, or its group write.
+        if cluster.is_some() && top.mode() & 0o027 != 0 {
+            disk.set_mode(root, settings.permissions.directory())?;
+        }
         Ok(Self {
             root: root.clone(),
             cluster,

@@ -123,18 +123,22 @@ impl WalReader for Repository {
         for file in &stretch.files {
             for record in self.open(*file)?.iter().filter(|record| record.lsn >= stretch.start) {
                 if stretch.end.is_some_and(|limit| record.lsn >= limit) {
-                    return Ok(Reading { end, broken_at: None });
+                    return Ok(Reading { last_origin: 0, end, broken_at: None });
                 }
                 if last.replace(record.time).is_some_and(|last| Some(last) != record.previous) {
-                    return Ok(Reading { end, broken_at: Some(file.segment.number) });
+                    return Ok(Reading {
+                        last_origin: 0,
+                        end,
+                        broken_at: Some(file.segment.number),
+                    });
                 }
                 if visit(record.lsn, record.event.clone()).is_break() {
-                    return Ok(Reading { end, broken_at: None });
+                    return Ok(Reading { last_origin: 0, end, broken_at: None });
                 }
                 end = record.end;
             }
         }
-        Ok(Reading { end, broken_at: None })
+        Ok(Reading { last_origin: 0, end, broken_at: None })
     }
 
     fn require_readable(&self, files: &[WalFile]) -> Result<()> {
