@@ -253,3 +253,45 @@ fn a_target_just_before_a_drop_database_leaves_it_usable() {
         assert_eq!(rows(site.restore(&before)), "1");
     }
 }
+
+#[test]
+fn a_segment_that_cannot_be_read_ends_no_timeline() {
+    let Some(site) = production() else { return };
+    let trial = site.source.standby();
+    trial.promote();
+    site.note(&trial, "rehearsed");
+    let last = site.note(&site.source, "production");
+    site.stored(&last).iter().for_each(|copy| crate::support::flip(copy, 20));
+    site.run("check").exits(1).says("is damaged");
+    site.run("restore latest -o x").fails("Choose one");
+}
+
+#[test]
+fn a_standby_streams_on_from_a_segment_that_two_failovers_share() {
+    let Some(site) = production() else { return };
+    Site::commit(&site.source, "first");
+    let second = site.source.standby();
+    let third = second.standby();
+    Site::commit(&site.source, "shared");
+    third.wait_for_replay(&site.source);
+    site.source.crash();
+    second.promote();
+    Site::wait_for_archiver(&second);
+    Site::commit(&second, "second");
+    third.wait_for_replay(&second);
+    second.crash();
+    third.set(
+        "archive_command",
+        "case %f in *.partial) exit 0;; esac; ".to_owned() + &third.sql("SHOW archive_command"),
+    );
+    third.reload();
+    third.promote();
+    Site::wait_for_archiver(&third);
+
+    let (host, port) = (third.socket_dir().display(), third.port());
+    let mut restore = site.command("restore latest -N -o standby --standby --primary-conninfo");
+    testkit::run(restore.arg(format!("host={host} port={port} user=postgres")));
+    let standby = site.start("standby");
+    standby.wait_for_replay(&third);
+    assert_eq!(Site::notes(&standby), "first shared second");
+}

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Runner, Site, Tree, file_of, flip, noise};
+use crate::support::{Lab, Runner, Site, Tree, file_of, flip, noise, once};
 
 /// Follows the advice of a refusal, and restores again.
 fn push_and_restore(site: &Site, server: &Cluster, flags: &str) {
@@ -185,4 +186,62 @@ fn after_a_lost_disk_the_backups_with_a_second_copy_stay() {
     site.ok("expire --without @b/pg --unrestorable");
     assert_eq!(site.ids(), doubled);
     assert_eq!(Site::notes(&site.restore(&format!("{} --without @b/pg", doubled[0]))), "kept");
+}
+
+#[test]
+fn a_standby_keeps_the_commits_of_a_primary_that_is_being_replaced() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    let standby = site.source.standby();
+    Site::commit(&site.source, "streamed");
+    standby.wait_for_replay(&site.source);
+    site.source.crash();
+    standby.stop();
+    site.ok(&Site::over(&standby, "latest --standby -n"));
+    push_and_restore(&site, &standby, "--replace");
+    assert_eq!(Site::notes(&standby), "streamed");
+}
+
+#[test]
+fn a_server_that_starts_while_the_backup_is_checked_keeps_its_files() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Arc::new(Cluster::new(&postgres)));
+    source.sql("CREATE TABLE t AS SELECT 1 AS i");
+    lab.take(&source, "-N -Z none -o backup");
+    source.stop();
+    // The threads of the check read it, after the one that plans has.
+    let (server, planner) = (Arc::clone(&source), std::thread::current().id());
+    let is_checking = move |call: &blockio::Call<'_>| {
+        call.operation == blockio::Operation::Read && std::thread::current().id() != planner
+    };
+    let work = move || {
+        server.start();
+        server.sql("INSERT INTO t VALUES (2)");
+        server.stop();
+    };
+    lab.run_with(&Site::over(&source, "@backup -j2"), once(is_checking, work))
+        .fails("a server was started");
+    source.start();
+    assert_eq!(source.sql("SELECT sum(i) FROM t"), "3");
+}
+
+#[test]
+fn wal_without_a_backup_and_a_backup_whose_wal_may_still_come_are_kept() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let first = site.note(&site.source, "old");
+    let heir = site.source.standby();
+    site.source.stop();
+    heir.promote();
+    site.note(&heir, "new");
+    site.ok("expire --keep-within 1ms");
+    assert_eq!(site.stored(&first).len(), 2);
+
+    site.ok("init other");
+    site.take(&heir, "--repo @other -X none");
+    assert_eq!(
+        site.json("expire --repo @other --unrestorable")["kept"].as_array().unwrap().len(),
+        1
+    );
 }

@@ -44,7 +44,9 @@ fn a_replacement_gets_its_links_again_and_a_copy_gets_files() {
     assert_eq!(names.map(|name| is_link(&copy, name)), [false; 3]);
 
     source.stop();
+    fs::write(site.lab.path("pg_wal/notes"), "not the server's").unwrap();
     site.ok(&Site::over(source, "latest --replace"));
+    assert!(site.lab.has("pg_wal/notes"));
     source.start();
     assert_eq!(Site::notes(source), "kept");
     assert_eq!(names.map(|name| is_link(source, name)), [true; 3]);
@@ -107,6 +109,7 @@ fn a_copy_of_a_debian_cluster_starts_beside_it_every_time() {
     site.shell(&format!(
         r#"mkdir -p {etc}/conf.d; mv {data}/{{postgresql,pg_hba,pg_ident}}.conf {etc}
         echo "work_mem = '7MB'" >{etc}/conf.d/tuning.conf
+        echo postgres >{etc}/admins; sed -i '1i local all @admins trust' {etc}/pg_hba.conf
         cat >>{etc}/postgresql.conf <<END
 data_directory = '{data}'
 hba_file = '{etc}/pg_hba.conf'
@@ -136,4 +139,8 @@ END
     site.source.wait_for("SELECT NOT pg_is_in_recovery()");
     site.note(&site.source, "third");
     assert_eq!(Site::notes(&site.restore("latest")), "first second third");
+
+    // The host is lost, and the package makes the cluster's configuration anew.
+    site.shell(&format!("pg_ctl -D {etc} stop; sed -i /^archive_/d {etc}/postgresql.conf"));
+    site.run(&Site::over(&site.source, "latest --replace")).exits(3).says("saved-config");
 }

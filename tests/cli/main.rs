@@ -37,6 +37,7 @@ mod roles;
 mod runbook;
 mod safeguards;
 mod server_faults;
+mod starting;
 mod stock;
 mod stopped;
 mod stored;

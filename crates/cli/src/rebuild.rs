@@ -111,7 +111,7 @@ pub fn write(
     let (output, newest) = (&Output::new(&request.writing, Format::Plain), chain.newest());
     let clearance = edits.clearance.take();
     let delta = clearance.as_ref().map(Clearance::overwriting);
-    let (brings_wal, origin) = (edits.brings_wal, origin(chain, output)?);
+    let (judges_wal, origin) = (edits.judges_wal, origin(chain, output)?);
     if output.format == Format::Plain {
         tablespaces::require_places(newest, &origin, output, &edits.cleared, context)?;
     }
@@ -135,7 +135,7 @@ pub fn write(
         let copying = Copying::new(Method::copy(), false, request, context);
         planned.files().try_for_each(|file| copying.open(file).map(drop))?;
         copying.require_whole(chain)?;
-        copying.warn(chain, &origin, brings_wal);
+        copying.warn(chain, &origin, judges_wal);
         return Ok(report(chain, &origin, &planned, None, request, began));
     }
 
@@ -164,7 +164,7 @@ pub fn write(
         anyhow::Ok((sink.commit(Contents { entries, origin: origin.clone(), state_id })?, timings))
     })?;
     output::warn_of_full_destinations(&written, context);
-    copying.warn(chain, &origin, brings_wal);
+    copying.warn(chain, &origin, judges_wal);
     let outcome = Some((&written, &copying.method));
     let mut report = report(chain, &origin, &planned, outcome, request, began);
     let shares_blocks = request.method != CopyMethod::Copy || delta.is_some();

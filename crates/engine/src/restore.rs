@@ -7,7 +7,9 @@
 //! - `inherited` makes the source's configuration the output's own, as `source` shows it.
 //! - `settings` has what each role changes for good, and `recovery` what lasts until recovery ends.
 //! - `tablespaces` and `links` are about places outside the output.
+//! - `cautions` has what only the user can put right.
 
+mod cautions;
 mod course;
 mod edits;
 mod inherited;
@@ -198,6 +200,7 @@ pub fn prepare(
             changed,
             cleared: prepared.edits.cleared.clone(),
             repository,
+            is_replacement: options.role == Role::Replacement,
             neighbours: &job.neighbours,
         };
         prepared.clearance = Some(overwrite.clear(context)?);
@@ -229,10 +232,13 @@ impl Job<'_> {
             wal::supply(self.course, &mut edited);
         }
         let outside = places.locations.iter().chain(&places.created).chain(links.wal());
-        prepared.ownership = Some(self.ownership(outside, warnings)?);
+        let ownership = prepared.ownership.insert(self.ownership(outside, warnings)?);
+        warnings.extend(ownership.owner().and_then(|owner| cautions::access(self, owner)));
+        warnings.extend(cautions::archiving(self, &inheritance));
+        warnings.extend(cautions::lack_of_wal(self));
         prepared.edits = edited.finish();
         prepared.edits.cleared = places.cleared;
-        prepared.edits.brings_wal = self.has_wal_source();
+        prepared.edits.judges_wal = true;
         prepared.recovers = recovery.is_some();
         prepared.turned_off = settings.turned_off;
         (prepared.mappings, prepared.directories) = (places.mappings, places.created);

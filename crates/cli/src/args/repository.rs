@@ -1,5 +1,6 @@
 //! The arguments of the commands that keep a repository.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -151,6 +152,9 @@ pub struct WalGet {
     /// Exit with 1 if the repository cannot be reached, so that a standby goes on streaming
     #[arg(long)]
     pub standby: bool,
+    /// Exit with 126 if one of these segments is missing, since recovery needs it (repeats)
+    #[arg(long, value_name = "FIRST..LAST", value_parser = values::segments)]
+    pub expect: Vec<RangeInclusive<FileName>>,
     /// Be the process that fetches them, into PATH
     #[arg(long, hide = true)]
     pub fill_spool: bool,

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use clap::error::ErrorKind;
 use engine::internal::{BranchName, TargetTimeline, WarningCode};
 use globset::{Glob, GlobBuilder};
 use postgres::Timeline;
+use postgres::wal::FileName;
 use store::{Format, Recipient};
 
 /// pg_basebackup's lower limit.
@@ -49,6 +51,12 @@ pub fn branch(text: &str) -> Result<BranchName, &'static str> {
             "give a decimal number as `pbackup list` shows it, or the id of a backup on that timeline",
         ),
     }
+}
+
+pub fn segments(text: &str) -> Result<RangeInclusive<FileName>, &'static str> {
+    let name = |text: &str| text.parse().ok().filter(FileName::is_segment);
+    let ends = text.split_once("..").and_then(|(first, last)| name(first).zip(name(last)));
+    ends.map(|(first, last)| first..=last).ok_or("give the names of two segments, as FIRST..LAST")
 }
 
 pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {

@@ -116,14 +116,13 @@ fn prepare(
     });
     let (course, repository) =
         (course.transpose()?.flatten(), locked.map(|(it, _)| &it.repository));
-    let mut prepared = engine::internal::prepare(
+    let prepared = engine::internal::prepare(
         &options,
         backup,
         course.as_ref(),
         repository,
         context.for_engine(),
     )?;
-    prepared.edits.brings_wal = true;
     Ok(prepared)
 }
 

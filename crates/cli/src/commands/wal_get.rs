@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use blockio::{Durability, Mode, StagedFile};
 use engine::internal::WarningCode;
 use serde_json::json;
@@ -65,6 +65,11 @@ fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
             .archive()
             .get(name, |warning| context.console.warn(WarningCode::WalCopyDamaged, warning));
         let Some((_, content)) = found.with_context(|| format!("could not fetch {name}"))? else {
+            if name.is_segment() && get.expect.iter().any(|range| range.contains(name)) {
+                bail!(
+                    "{name} was in the archive at the restore, and is gone, perhaps expired; restore again"
+                );
+            }
             // Recovery ends with a miss, so nothing is left behind.
             if is_for_server {
                 spool.remove();

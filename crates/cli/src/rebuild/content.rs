@@ -115,7 +115,7 @@ impl<'a> Copying<'a> {
     }
 
     /// Says what the user should know about the inputs, now that they have been read.
-    pub fn warn(&self, chain: &Chain, origin: &Origin, brings_wal: bool) {
+    pub fn warn(&self, chain: &Chain, origin: &Origin, judges_wal: bool) {
         let console = &self.context.console;
         for member in chain.members() {
             member
@@ -140,7 +140,7 @@ impl<'a> Copying<'a> {
             );
         }
         if let Some(facts) =
-            origin.cluster.as_ref().filter(|facts| !facts.wal_included && !brings_wal)
+            origin.cluster.as_ref().filter(|facts| !facts.wal_included && !judges_wal)
         {
             let (start, end) = (facts.start_lsn, facts.end_lsn);
             console.warn(

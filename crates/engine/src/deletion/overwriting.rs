@@ -25,6 +25,8 @@ pub struct Overwrite<'a> {
     /// Those of them that it deletes first.
     pub cleared: Vec<PathBuf>,
     pub repository: Option<&'a Repository>,
+    /// Whether the cluster's primary is gone, so that nobody will archive what a standby has.
+    pub is_replacement: bool,
     pub neighbours: &'a Neighbours<'a>,
 }
 
@@ -112,7 +114,14 @@ impl Overwrite<'_> {
             }
         }
         if let Holding::Cluster(control) = &holding {
-            unarchived::require_none(output, control, self.backup, self.repository, context)?;
+            unarchived::require_none(
+                output,
+                control,
+                self.backup,
+                self.repository,
+                self.is_replacement,
+                context,
+            )?;
         }
         clusters.push((output.into(), holding));
         Ok(Clearance {
@@ -181,7 +190,7 @@ impl Overwrite<'_> {
             require_stopped(&full, holding, context.disk)?;
         }
         if let Holding::Cluster(control) = holding {
-            unarchived::require_none(&full, control, self.backup, None, context)?;
+            unarchived::require_none(&full, control, self.backup, None, false, context)?;
         }
         if self.backup.cluster().is_some() {
             return Ok(());

@@ -40,19 +40,21 @@ struct Wal<'a> {
 }
 
 /// Fails if the server of `root` should have archived a commit that neither `backup` nor the
-/// archive has.
+/// archive has. Before a replacement, a standby answers for its primary.
 pub fn require_none(
     root: &Path,
     control: &ControlFile,
     backup: &Backup,
     repository: Option<&Repository>,
+    is_replacement: bool,
     context: Context<'_>,
 ) -> Result<()> {
     let (disk, folder, size) = (context.disk, root.join("pg_wal"), control.wal_segment_size);
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     // One that still has its label was never started, so it has no transactions of its own.
     let has_run = options.is_some() && if_exists(disk.metadata(&root.join(label::PATH)))?.is_none();
-    let is_standby = matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
+    let is_standby = !is_replacement
+        && matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
     let archives_all = has_run && archives(root, &options.unwrap_or_default(), is_standby, disk);
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));

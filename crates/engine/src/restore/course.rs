@@ -1,6 +1,7 @@
 //! The way that recovery takes through a repository.
 
 use postgres::Timeline;
+use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use store::repository::Selector;
 
@@ -93,6 +94,13 @@ impl Course {
     /// What the archive has on the way, in order.
     pub fn files(&self) -> &[FileName] {
         &self.files
+    }
+
+    /// The first and the last of those for each timeline, of the whole segments.
+    pub(super) fn runs(&self) -> impl Iterator<Item = (&FileName, &FileName)> {
+        let whole = &self.files[..self.files.partition_point(FileName::is_segment)];
+        let runs = whole.chunk_by(|one, next| timeline_of(one) == timeline_of(next));
+        runs.filter_map(|run| run.first().zip(run.last()))
     }
 
     /// What the user should know.

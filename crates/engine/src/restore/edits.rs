@@ -20,8 +20,8 @@ pub struct Edits {
     pub clearance: Option<Clearance>,
     /// Folders behind its tablespace links that are then deleted.
     pub cleared: Vec<PathBuf>,
-    /// Whether recovery will have WAL that the backup lacks.
-    pub brings_wal: bool,
+    /// Whether the caller has seen to the WAL that the backup lacks.
+    pub judges_wal: bool,
 }
 
 /// Collects the files that replace or join those of a cluster's backup.

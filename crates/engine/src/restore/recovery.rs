@@ -15,7 +15,7 @@ use store::{Area, Backup, SourceKind};
 use super::edits::Edited;
 use super::inherited::Inheritance;
 use super::settings::Settings;
-use super::{Job, Role, TargetAction};
+use super::{Course, Job, Role, TargetAction};
 use crate::configuration::AUTO;
 use crate::history::{RecoveryEnd, Target, TargetTimeline};
 use crate::words::quoted_for_server;
@@ -37,6 +37,8 @@ const END_COMMAND: &str = "recovery_end_command";
 const END_COMMAND_START: &str = "{ sed -E '/^(recovery_target[a-z_]*|";
 /// PostgreSQL 15 cuts a longer command short.
 const COMMAND_BYTES_MAX: usize = 1000;
+/// For the same reason. `expire` takes the oldest first.
+const EXPECTED_RUNS_MAX: usize = 4;
 /// Before a line of the source that does not fit into that command. `ALTER SYSTEM` drops comments,
 /// so this is only second best.
 const SET_ASIDE: &str = "#after recovery: ";
@@ -213,6 +215,11 @@ fn restore_command(job: &Job<'_>, repository: Option<&Repository>, is_standby: b
     for member in repository.members() {
         let flag = if member.presence == Presence::GivenUp { "--without" } else { "--repo" };
         words.extend([flag.into(), quoted(&member.path)]);
+    }
+    // Without a target, the server would take a lost segment for the end of the archive.
+    let unbounded = job.course.filter(|it| !is_standby && it.plan.end == RecoveryEnd::EndOfWal);
+    for (first, last) in unbounded.into_iter().flat_map(Course::runs).take(EXPECTED_RUNS_MAX) {
+        words.push(format!("--expect {first}..{last}").into());
     }
     let keys = job.context.keys.files().iter();
     words.extend(keys.flat_map(|file| ["--identity".into(), quoted(file)]));

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
 use postgres::{Major, tablespace};
-use store::internal::Provenance;
 use store::{Cluster, Kind};
 
 use super::inherited::{Inheritance, TLS_FILES};
@@ -15,6 +14,8 @@ use crate::{Error, Result, Warning, WarningCode};
 
 /// The server's own for `ControlFile::limits`, in that order.
 const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
+/// The place of `max_prepared_transactions` among them.
+const PREPARED: usize = 3;
 const DEFAULT_ORIGINS: u32 = 10;
 
 /// Something that the source did, and that its copy does not.
@@ -54,7 +55,6 @@ impl Settings {
         if !job.options.archives {
             chooser.turn_off("archiving", "archive_mode", "off");
         }
-        warnings.extend(chooser.silence());
         match job.options.role {
             Role::Copy => chooser.isolate(cluster.major),
             _ => warnings.extend(chooser.missing_paths()),
@@ -65,6 +65,10 @@ impl Settings {
         }
         if recovers {
             chooser.match_wal(cluster)?;
+        } else {
+            // Its source may have had this on the command line.
+            let (name, needed) = cluster.control.limits[PREPARED];
+            chooser.raise(name, needed, DEFAULT_LIMITS[PREPARED]);
         }
         let given =
             job.options.settings.iter().filter(|(name, _)| !name.starts_with("recovery_target"));
@@ -88,7 +92,7 @@ impl Chooser<'_> {
             return;
         }
         self.settings.set(setting, value);
-        let undo = match self.inheritance.source_auto.get(setting) {
+        let undo = match self.inheritance.source_auto.get(setting).filter(|old| *old != value) {
             Some(old) => {
                 format!(
                     "ALTER SYSTEM SET {setting} = '{}'",
@@ -144,22 +148,6 @@ impl Chooser<'_> {
         if self.socket_directories().iter().any(|path| !self.exists(path)) {
             self.turn_off("a socket directory that is missing", "unix_socket_directories", "/tmp");
         }
-    }
-
-    /// The source may have been a copy, or a standby that only took backups.
-    fn silence(&self) -> Option<Warning> {
-        let Job { options, backup, course, .. } = self.job;
-        let archived = backup.record().and_then(Provenance::of).and_then(|it| it.archives);
-        let is_off = match (self.inheritance.present.is_on("archive_mode"), archived) {
-            (Some(true), _) | (_, Some(true)) | (None, None) => false,
-            (_, Some(false)) => true,
-            (Some(false), None) => options.role == Role::Replacement,
-        };
-        let is_expected = options.archives
-            && options.setting("archive_mode").is_none()
-            && course.is_some_and(|course| course.is_fed_by_primary);
-        let text = "the server of this backup had archive_mode = off, so this one will not archive its WAL either; restore with --set archive_mode=on";
-        (is_off && is_expected).then(|| Warning::new(WarningCode::NotArchiving, text))
     }
 
     /// A replacement or a standby keeps the source's paths, which this host should have.
@@ -233,6 +221,16 @@ impl Chooser<'_> {
         paths.map(|path| self.inheritance.source.path(path)).collect()
     }
 
+    fn raise(&mut self, name: &str, needed: u32, default: u32) {
+        let Inheritance { values, present, is_uncertain, .. } = self.inheritance;
+        let [saved, present] = [values, present].map(|it| it.number(name).unwrap_or(default));
+        // Debian starts another cluster with that cluster's own file.
+        let may_be_default = *is_uncertain && !self.job.is_in_place;
+        if saved.min(present) < needed || may_be_default && default < needed {
+            self.settings.set(name, needed.max(present).to_string());
+        }
+    }
+
     /// Recovery stops at WAL from a server that had higher limits, or tablespaces of another kind.
     fn match_wal(&mut self, cluster: &Cluster) -> Result<()> {
         let (plan, options) = (self.job.course.map(|course| &course.plan), self.job.options);
@@ -245,11 +243,7 @@ impl Chooser<'_> {
             if given.is_some_and(|given| given < needed) && is_checked {
                 return Err(Error::LimitTooLow { name, needed });
             }
-            let found = [&self.inheritance.values, &self.inheritance.present]
-                .map(|values| values.number(name).unwrap_or(DEFAULT_LIMITS[at]));
-            if found.iter().any(|found| *found < needed) {
-                self.settings.set(name, needed.max(found[1]).to_string());
-            }
+            self.raise(name, needed, DEFAULT_LIMITS[at]);
         }
         // A change that waits for a restart.
         if self.inherited("wal_level").is_some_and(|it| it.eq_ignore_ascii_case("minimal")) {

@@ -1,0 +1,98 @@
+//! What would keep a restored server from fetching or archiving its WAL, and is not ours to change.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use blockio::internal::Owner;
+use blockio::{Disk, if_exists};
+use nix::unistd::{Gid, Uid, User, getgrouplist};
+use store::internal::Provenance;
+
+use super::inherited::Inheritance;
+use super::{Job, Role};
+use crate::{Warning, WarningCode};
+
+const READ: u32 = 4;
+const RUN: u32 = 1;
+
+/// For a server that is to archive, and will not.
+pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<Warning> {
+    let (options, Inheritance { values, present, .. }) = (job.options, inheritance);
+    let is_replacement = options.role == Role::Replacement;
+    let archived = job.backup.record().and_then(Provenance::of).and_then(|it| it.archives);
+    let is_expected = job.course.is_some_and(|course| course.is_fed_by_primary);
+    let mode = options.setting("archive_mode").map(|_| true).or(present.is_on("archive_mode"));
+    let text = match (mode, archived) {
+        _ if !options.archives => return None,
+        (Some(true), _) => {
+            let command = present.get("archive_command")?.to_str()?;
+            let lost = lost_repository(options.setting("archive_command").unwrap_or(command), job)?;
+            format!(
+                "archive_command names the repository {lost:?}, which this host lacks; mount it, or give another with --set archive_command=…"
+            )
+        }
+        _ if is_replacement && values.is_on("archive_mode") == Some(true) => {
+            "the server will read this host's configuration, which has archive_mode = off, unlike the source's. Put the source's files back from saved-config in the data directory before you start it".into()
+        }
+        // The source may have been a copy, or a standby that only took backups.
+        (_, Some(false)) | (Some(false), None)
+            if is_expected && (is_replacement || archived.is_some()) =>
+        {
+            "the server of this backup had archive_mode = off, so this one will not archive its WAL either; restore with --set archive_mode=on. If that server was a copy, see postgresql.auto.conf for what else is off".into()
+        }
+        _ => return None,
+    };
+    Some(Warning::new(WarningCode::NotArchiving, text))
+}
+
+/// The first member that a plain `wal-push` names, if none of them is there.
+fn lost_repository<'c>(command: &'c str, job: &Job<'_>) -> Option<&'c str> {
+    let words: Vec<_> = command.split_once("wal-push")?.1.split([' ', '=']).collect();
+    let members: Vec<_> = words.windows(2).filter(|it| it[0] == "--repo").map(|it| it[1]).collect();
+    let is_lost = |member: &&str| {
+        member.starts_with('/')
+            && !member.contains(['$', '\\', '\'', '"', '%', ';'])
+            && matches!(if_exists(job.context.disk.metadata(member.as_ref())), Ok(None))
+    };
+    members.first().copied().filter(|_| members.iter().all(is_lost))
+}
+
+/// For a backup that cannot become consistent.
+pub(super) fn lack_of_wal(job: &Job<'_>) -> Option<Warning> {
+    let facts = job.backup.origin().cluster.as_ref().filter(|facts| !facts.wal_included)?;
+    let text = format!(
+        "the backup holds no WAL; to start, it needs {} to {} from your archive. Give --repo, or --set restore_command=…",
+        facts.start_lsn, facts.end_lsn
+    );
+    let has_source = job.repository.is_some() || job.options.has_own_wal_source();
+    (!has_source).then(|| Warning::new(WarningCode::NoWal, text))
+}
+
+/// For what root has named in `restore_command`, and the server's user cannot reach.
+pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
+    job.course.filter(|course| course.plan.uses_archive)?;
+    let user = User::from_uid(Uid::from_raw(owner.user)).ok()??;
+    let groups = getgrouplist(&CString::new(user.name.clone()).ok()?, user.gid).ok()?;
+    let keys = job.context.keys.files().iter().map(|file| (file, READ));
+    let mut needed = keys.chain([(&job.options.program, RUN)]);
+    let is_closed = |path: &Path, right| is_closed(path, right, owner, &groups, job.context.disk);
+    let (path, _) = needed.find(|(path, right)| {
+        is_closed(path, *right) || path.ancestors().skip(1).any(|folder| is_closed(folder, RUN))
+    })?;
+    let text = format!(
+        "recovery needs {path:?}, which the user {} cannot reach; allow that before you start the server",
+        user.name
+    );
+    Some(Warning::new(WarningCode::PathMissing, text))
+}
+
+fn is_closed(path: &Path, right: u32, owner: Owner, groups: &[Gid], disk: &Disk) -> bool {
+    disk.metadata(path).is_ok_and(|found| {
+        let shift = match () {
+            () if found.uid() == owner.user => 6,
+            () if groups.contains(&Gid::from_raw(found.gid())) => 3,
+            () => 0,
+        };
+        found.mode() >> shift & right == 0
+    })
+}
