@@ -128,8 +128,8 @@ impl Planner<'_> {
 
     /// The tail of `route`, unless it would hide a longer copy that the backup brings.
     ///
-    /// It is named after the timeline that it ends on. A standby dies if it has to stream an
-    /// earlier timeline than that of its last file.
+    /// It gets the earliest timeline that the server prefers to the archive's files. A standby dies
+    /// if it has to stream an earlier timeline than that of its last file.
     pub(super) fn tail_to_supply(
         &self,
         position: &Position,
@@ -145,9 +145,14 @@ impl Planner<'_> {
                 return Ok(None);
             }
         }
-        let spans = self[route.branch].history.spans();
-        let next = spans.filter(|span| !file.is_partial && Some(span.start) == end).last();
-        let timeline = next.map_or(file.segment.timeline, |span| span.timeline);
+        let history = &self[route.branch].history;
+        let is_archived = |timeline: &Timeline| {
+            self.facts.segments.contains_key(&Segment { timeline: *timeline, ..tail.segment })
+        };
+        let preferred = history.ends().map(|(timeline, _)| timeline).filter(is_archived).max();
+        let mut names = history.spans().map(|span| span.timeline);
+        let timeline = names.find(|it| *it >= file.segment.timeline && Some(*it) > preferred);
+        let timeline = timeline.unwrap_or(tail.segment.timeline).min(tail.segment.timeline);
         Ok(Some(Tail { segment: Segment { timeline, ..tail.segment }, ..tail }))
     }
 

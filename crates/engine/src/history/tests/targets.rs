@@ -139,6 +139,16 @@ fn a_commit_during_a_drop_is_left_out_unless_a_crash_cut_the_drop_off() {
 }
 
 #[test]
+fn a_commit_between_the_two_records_of_a_drop_is_left_out() {
+    let mut world = production(&[1]);
+    world.write(DB, Event::SharedOverwrite(Oid(1262)));
+    world.commit(DB, 3);
+    world.write(DB, Event::SharedDelete(Oid(1262), Xid(2)));
+    world.publish(DB, 2);
+    world.expect(&[("restore latest --xid=3", "base along 1: [1], ends-before-drop")]);
+}
+
+#[test]
 fn the_plan_has_the_limits_and_tablespaces_of_the_wal_that_it_replays() {
     let mut world = production(&[]);
     world.write(DB, Event::Limits([200, 8, 10, 0, 64]));
