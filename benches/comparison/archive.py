@@ -35,6 +35,8 @@ def wal(bench: Bench) -> None:
             "pgBackRest, asynchronous": (f"{peer} --archive-async archive-push", f"{peer} --archive-async archive-get"),
             "pbackup": (f"pbackup wal-push --repo {home}/ours", f"pbackup wal-get --repo {home}/ours"),
         }
+        if older := shutil.which("pbackup-1"):
+            tools["pbackup, release 1"] = (f"{older} wal-push --repo {home}/ours", f"{older} wal-get --repo {home}/ours")
         seconds: dict[str, list[float]] = {}
         for _ in range(bench.runs):
             for tool, commands in tools.items():

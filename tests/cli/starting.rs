@@ -196,3 +196,14 @@ fn a_long_setting_of_the_source_is_back_after_recovery() {
         command
     );
 }
+
+#[test]
+fn a_backup_without_wal_recovers_where_its_timeline_was_left_at_its_very_end() {
+    let Some(site) = site() else { return };
+    Site::commit(&site.source, "kept");
+    site.take(&site.source, "-X none");
+    site.source.stop();
+    let heir = site.restore("latest --target-immediate --replace");
+    Site::wait_for_archiver(&heir);
+    assert_eq!(Site::notes(&site.restore("latest --target-immediate")), "kept");
+}

@@ -117,14 +117,14 @@ impl Included {
         let (Include::File(named) | Include::IfExists(named) | Include::Directory(named)) =
             directive;
         let path = normalize(&from.with_file_name("").join(named));
-        let is_read = |path: &PathBuf| {
+        let is_read = |path: &&PathBuf| {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             name.ends_with(b".conf") && !name.starts_with(b".")
         };
         let (paths, is_missing) = match directive {
             Include::Directory(_) => {
                 let listed = files.list(&path)?;
-                let mut paths: Vec<_> = listed.iter().flatten().cloned().filter(is_read).collect();
+                let mut paths: Vec<_> = listed.iter().flatten().filter(is_read).cloned().collect();
                 paths.sort();
                 (paths, listed.is_none())
             }

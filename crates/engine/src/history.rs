@@ -19,6 +19,7 @@ mod liveness;
 #[cfg(test)]
 mod model;
 mod pause;
+mod plan;
 mod recovery;
 mod retention;
 mod route;
@@ -42,7 +43,7 @@ pub use self::facts::{
     Stretch, WalFile, WalReader,
 };
 pub use self::health::Problem;
-pub use self::recovery::{RecoveryPlan, RecoveryRequest, TargetTimeline};
+pub use self::plan::{RecoveryPlan, RecoveryRequest, TargetTimeline};
 pub use self::retention::{Expiry, RetentionRules};
 pub use self::route::{Tail, Window};
 pub use self::stop::{RecoveryEnd, Target};

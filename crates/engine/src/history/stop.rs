@@ -54,7 +54,9 @@ pub(super) struct Search<'a> {
     /// Where the records begin, if the archive lacks the rest of the backup's own last segment.
     unseen_until: Option<Lsn>,
     found: Option<RecoveryEnd>,
-    /// The last record of any kind.
+    /// The last record of the backup, if it was read.
+    last_of_backup: Option<Lsn>,
+    /// The last record of any kind after that.
     last: Option<Lsn>,
     /// The last that ended or prepared a transaction, and is included.
     last_transaction: Option<Lsn>,
@@ -96,6 +98,7 @@ impl<'a> Search<'a> {
             backup_end,
             unseen_until: Some(start).filter(|start| *start > backup_end),
             found: None,
+            last_of_backup: None,
             last: None,
             last_transaction: None,
             last_commit: None,
@@ -107,7 +110,9 @@ impl<'a> Search<'a> {
     }
 
     pub fn visit(&mut self, lsn: Lsn, event: Event) -> ControlFlow<()> {
-        if self.found.is_none() && lsn >= self.backup_end {
+        if lsn < self.backup_end {
+            self.last_of_backup = Some(lsn);
+        } else if self.found.is_none() {
             self.last = Some(lsn);
             self.found = self.judge(lsn, &event);
         }
@@ -221,6 +226,12 @@ impl<'a> Search<'a> {
             Some(Target::Time(_)) => self.after_last_transaction(),
             _ => self.last.map_or(RecoveryEnd::EndOfBackup, RecoveryEnd::After),
         }
+    }
+
+    /// The server finds the end of a backup only by the record after it, and there may be none.
+    pub fn by_position(&self, end: RecoveryEnd) -> RecoveryEnd {
+        let last = self.last_of_backup.filter(|_| end == RecoveryEnd::EndOfBackup);
+        last.map_or(end, RecoveryEnd::After)
     }
 
     pub fn findings(self, end: &RecoveryEnd) -> Findings {
