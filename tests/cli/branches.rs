@@ -295,3 +295,31 @@ fn a_standby_streams_on_from_a_segment_that_two_failovers_share() {
     standby.wait_for_replay(&third);
     assert_eq!(Site::notes(&standby), "first shared second");
 }
+
+#[test]
+fn a_recovery_that_ends_before_a_fork_leaves_the_timeline_that_it_ends_on() {
+    let Some(site) = production() else { return };
+    Site::commit(&site.source, "early");
+    site.source.sql("SELECT pg_create_restore_point('early')");
+    site.note(&site.source, "late");
+    site.source.stop();
+    let second = site.restore("latest --replace");
+    site.note(&second, "second");
+    second.stop();
+    let third = site.restore("latest --replace --target-name early");
+    let history = third.sql("SELECT pg_read_file('pg_wal/00000003.history')");
+    assert!(history.starts_with("1\t") && history.lines().count() == 1, "{history}");
+
+    // Its standby streams into the very segment that the restore supplies.
+    let (host, port) = (third.socket_dir().display(), third.port());
+    Site::wait_for_archiver(&third);
+    let mut restore = site.command("restore latest -N -o standby --standby --primary-conninfo");
+    testkit::run(restore.arg(format!("host={host} port={port} user=postgres")));
+    let standby = site.start("standby");
+    Site::commit(&third, "third");
+    standby.wait_for_replay(&third);
+    third.crash();
+    standby.promote();
+    Site::wait_for_archiver(&standby);
+    assert_eq!(Site::notes(&site.restore("latest")), "early third");
+}

@@ -194,10 +194,13 @@ fn a_standby_keeps_the_commits_of_a_primary_that_is_being_replaced() {
     let site = Site::new(&postgres);
     site.take(&site.source, "");
     let standby = site.source.standby();
+    standby.set("archive_mode", "off");
     Site::commit(&site.source, "streamed");
     standby.wait_for_replay(&site.source);
     site.source.crash();
     standby.stop();
+    site.run(&Site::over(&standby, "latest --replace -n")).fails("never archived");
+    standby.set("archive_mode", "always");
     site.ok(&Site::over(&standby, "latest --standby -n"));
     push_and_restore(&site, &standby, "--replace");
     assert_eq!(Site::notes(&standby), "streamed");

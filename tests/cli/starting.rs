@@ -207,3 +207,15 @@ fn a_backup_without_wal_recovers_where_its_timeline_was_left_at_its_very_end() {
     Site::wait_for_archiver(&heir);
     assert_eq!(Site::notes(&site.restore("latest --target-immediate")), "kept");
 }
+
+#[test]
+fn damage_after_the_target_does_no_harm() {
+    let Some(site) = site() else { return };
+    site.take(&site.source, "");
+    site.source.sql("VACUUM FREEZE");
+    Site::commit(&site.source, "wanted");
+    let time = Site::now(&site.source);
+    let names = ["one", "two", "three"].map(|note| site.note(&site.source, note));
+    site.stored(&names[2]).iter().for_each(|copy| crate::support::flip(copy, 20));
+    assert_eq!(Site::notes(&site.restore(&format!("latest --target-time {time}"))), "wanted");
+}

@@ -229,7 +229,7 @@ impl Job<'_> {
         inheritance.protect_key(&mut edited)?;
         recovery::write(recovery.as_ref(), &settings, &inheritance, &mut edited);
         if recovery.is_some() {
-            wal::supply(self.course, &mut edited);
+            wal::supply(self, &mut edited);
         }
         let outside = places.locations.iter().chain(&places.created).chain(links.wal());
         let ownership = prepared.ownership.insert(self.ownership(outside, warnings)?);

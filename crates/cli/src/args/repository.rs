@@ -100,7 +100,7 @@ pub struct Expire {
     /// Give up a timeline, by its number or the id of a backup on it (repeats)
     #[arg(long, value_name = "TIMELINE", group = "rule", value_parser = values::branch)]
     pub timeline: Vec<BranchName>,
-    /// Remove every backup that cannot be restored
+    /// Remove every backup that has lost a part, or the WAL that it needs
     #[arg(long, group = "rule")]
     pub unrestorable: bool,
     /// How long to wait for other commands to leave the repository

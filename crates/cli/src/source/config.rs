@@ -26,7 +26,8 @@ pub fn save<'a>(
     let (disk, console) = (&reader.context.disk, &reader.context.console);
     let mut waiting = if named.is_empty() { guess(reader)? } else { named.to_vec() };
     let (mut seen, mut saved) = (BTreeSet::new(), Vec::new());
-    let access_files: Vec<_> = waiting.iter().skip(1).map(|it| tablespace::normalize(it)).collect();
+    let mut access_files: Vec<_> =
+        waiting.iter().skip(1).map(|it| tablespace::normalize(it)).collect();
     if let [main, hba, ident] = &waiting[..] {
         let recorded = &mut *reader.provenance.lock();
         [recorded.config_file, recorded.hba_file, recorded.ident_file] =
@@ -50,6 +51,7 @@ pub fn save<'a>(
             }
         };
         let beside = path.parent().unwrap_or(&path);
+        let known = waiting.len();
         for include in config::includes(&text) {
             waiting.extend(match include {
                 Include::File(name) => vec![beside.join(name)],
@@ -61,6 +63,7 @@ pub fn save<'a>(
         }
         if access_files.contains(&path) {
             waiting.extend(listed_files(&text).map(|name| beside.join(name)));
+            access_files.extend(waiting[known..].iter().map(|it| tablespace::normalize(it)));
         }
         if !is_inside {
             console.step(format!("saving {path:?}"));

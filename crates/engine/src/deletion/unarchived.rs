@@ -53,11 +53,15 @@ pub fn require_none(
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     // One that still has its label was never started, so it has no transactions of its own.
     let has_run = options.is_some() && if_exists(disk.metadata(&root.join(label::PATH)))?.is_none();
-    let is_standby = !is_replacement
-        && matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
-    let archives_all = has_run && archives(root, &options.unwrap_or_default(), is_standby, disk);
+    let is_standby = matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
+    let archives_all = has_run
+        && match is_standby {
+            // Its primary may still be writing its last segment.
+            true => is_replacement && segments().next().is_some(),
+            false => archives(root, &options.unwrap_or_default(), disk),
+        };
     let wal = Wal {
         statuses: if_exists(disk.list(&folder.join("archive_status")))?
             .into_iter()
@@ -84,14 +88,10 @@ pub fn require_none(
     if lost.is_empty() { Ok(()) } else { Err(Error::Unarchived(lost)) }
 }
 
-/// Says yes for a primary whose configuration cannot be read.
-fn archives(root: &Path, options: &[u8], is_standby: bool, disk: &Disk) -> bool {
-    let is_on = |mode: &[u8]| match is_standby {
-        true => mode.eq_ignore_ascii_case(b"always"),
-        false => configuration::is_on(mode),
-    };
+/// Says yes where the configuration cannot be read.
+fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
     if let Some(mode) = given_setting(options, "archive_mode") {
-        return is_on(mode);
+        return configuration::is_on(mode);
     }
     let main = postmaster::config_file(options).filter(|path| path.is_absolute());
     // The directory may have been moved or copied since.
@@ -99,10 +99,8 @@ fn archives(root: &Path, options: &[u8], is_standby: bool, disk: &Disk) -> bool 
         given_setting(options, "config_file").is_some() || disk.metadata(&root.join(MAIN)).is_err()
     });
     let files = [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| File::read(disk, &it));
-    let [Ok(main), Ok(auto)] = files else { return !is_standby };
-    let values = Values::of(main.iter().chain(&auto));
-    let mode = values.get("archive_mode").map(OsStr::as_encoded_bytes);
-    mode.map_or(main.is_none() && !is_standby, is_on)
+    let [Ok(main), Ok(auto)] = files else { return true };
+    Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
 }
 
 fn in_backup(folder: &Path, backup: &Backup, disk: &Disk) -> Vec<(Timeline, Lsn)> {

@@ -43,6 +43,9 @@ pub struct RecoveryPlan {
     pub backup: BackupIndex,
     /// The one to follow.
     pub timeline: Timeline,
+    /// The one that the server is told: an ancestor, if recovery ends there. Otherwise the history
+    /// that it writes would run backwards, which stalls the WAL summarizer of each later server.
+    pub last_timeline: Timeline,
     /// Whether a standby may go on to later timelines.
     pub follows_promotions: bool,
     /// Whether the server may fetch from the archive.

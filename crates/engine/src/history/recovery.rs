@@ -9,8 +9,8 @@ use store::repository::Selector;
 use super::route::Route;
 use super::stop::Search;
 use super::{
-    BackupIndex, BranchIndex, Place, Planner, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest,
-    State, Target, TargetTimeline, WalFile,
+    BackupIndex, BranchIndex, Place, Planner, Position, Reading, RecoveryEnd, RecoveryPlan,
+    RecoveryRequest, State, Target, TargetTimeline, WalFile,
 };
 use crate::{Error, Result, Warning, WarningCode, words};
 
@@ -67,10 +67,14 @@ impl Planner<'_> {
         } else {
             (route.branch, route.tail, files) = (self.home(backup), None, Vec::new());
         }
+        let (history, stop) = (&self[route.branch].history, end.position());
+        let last = history.spans().take_while(|span| Some(span.start) <= stop).last();
         Ok(RecoveryPlan {
             backup,
-            timeline: self[route.branch].timeline(),
-            follows_promotions: self.follows_promotions(request, branch, &mut warnings),
+            timeline: history.timeline(),
+            last_timeline: last.map_or(history.timeline(), |span| span.timeline),
+            follows_promotions: stop.is_none()
+                && self.follows_promotions(request, branch, &mut warnings),
             uses_archive,
             fits_archive: self[branch].place != Place::Foreign,
             end,
@@ -187,7 +191,11 @@ impl Planner<'_> {
         if position.has_wal && request.target == Some(&Target::Immediate) && !request.is_standby {
             stretch.files.clear();
         }
-        let reading = self.wal.read(&stretch, &mut |lsn, event| search.visit(lsn, event))?;
+        let reading = self.wal.read(&stretch, &mut |lsn, event| search.visit(lsn, event));
+        // Damage after the target matters only to a drop that is known to be under way.
+        let nothing = Reading { end: position.end, broken_at: None, last_origin: 0 };
+        let reading =
+            reading.or_else(|error| search.is_settled().then_some(nothing).ok_or(error))?;
         let reached = if stretch.files.is_empty() { position.end } else { reading.end };
         if search.found().is_none() {
             if let Some(broken) = reading.broken_at {

@@ -332,7 +332,9 @@ impl Planner<'_> {
         let has_no_backup = |branch: &&BranchIndex| self.usable(**branch).next().is_none();
         let forks = guarded.iter().filter(has_no_backup);
         let forks = forks.map(|it| self[*it].history.fork().map_or(Lsn(0), |(_, switch)| switch));
-        self.size().segment_of(forks.fold(start, Lsn::min))
+        // The last segment stays, as the sign that a server archives here.
+        let last = self.facts.segments.keys().map(|segment| segment.number).max();
+        last.into_iter().fold(self.size().segment_of(forks.fold(start, Lsn::min)), Ord::min)
     }
 
     fn cuts(&self) -> BTreeMap<Timeline, SegmentNumber> {

@@ -122,10 +122,15 @@ impl<'a> Search<'a> {
         }
         // Only its commit shows that a drop which is under way was not cut off by a crash.
         self.mark.take_if(|(_, mark)| lsn.0 - mark.0 > MARK_DISTANCE_BYTES_MAX);
-        if self.found.is_some() && self.drops.is_empty() && self.mark.is_none() {
+        if self.is_settled() && self.mark.is_none() {
             return ControlFlow::Break(());
         }
         ControlFlow::Continue(())
+    }
+
+    /// Whether the target was found, and no drop is known to be under way there.
+    pub fn is_settled(&self) -> bool {
+        self.found.is_some() && self.drops.is_empty()
     }
 
     fn judge(&mut self, lsn: Lsn, event: &Event) -> Option<RecoveryEnd> {
@@ -258,6 +263,14 @@ impl<'a> Search<'a> {
 }
 
 impl RecoveryEnd {
+    /// Of the record that it ends at, if that is known.
+    pub fn position(&self) -> Option<Lsn> {
+        match self {
+            Self::After(end) | Self::Before(end) => Some(*end),
+            _ => None,
+        }
+    }
+
     /// Whether recovery gets to the record at `lsn`.
     pub(super) fn replays(&self, lsn: Lsn, backup_end: Lsn) -> bool {
         match self {

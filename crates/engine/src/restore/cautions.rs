@@ -1,19 +1,19 @@
 //! What would keep a restored server from fetching or archiving its WAL, and is not ours to change.
 
 use std::ffi::CString;
-use std::path::Path;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::PathBuf;
 
 use blockio::internal::Owner;
-use blockio::{Disk, if_exists};
-use nix::unistd::{Gid, Uid, User, getgrouplist};
+use blockio::{if_exists, is_object};
+use nix::unistd::{Uid, User, getgrouplist, setfsgid, setfsuid};
 use store::internal::Provenance;
 
 use super::inherited::Inheritance;
 use super::{Job, Role};
+use crate::configuration::is_on;
 use crate::{Warning, WarningCode};
-
-const READ: u32 = 4;
-const RUN: u32 = 1;
 
 /// For a server that is to archive, and will not.
 pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<Warning> {
@@ -21,9 +21,10 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
     let is_replacement = options.role == Role::Replacement;
     let archived = job.backup.record().and_then(Provenance::of).and_then(|it| it.archives);
     let is_expected = job.course.is_some_and(|course| course.is_fed_by_primary);
-    let mode = options.setting("archive_mode").map(|_| true).or(present.is_on("archive_mode"));
+    let given = options.setting("archive_mode").map(|mode| is_on(mode.as_bytes()));
+    let mode = given.or(present.is_on("archive_mode"));
     let text = match (mode, archived) {
-        _ if !options.archives => return None,
+        _ if !options.archives || given == Some(false) => return None,
         (Some(true), _) => {
             let command = present.get("archive_command")?.to_str()?;
             let lost = lost_repository(options.setting("archive_command").unwrap_or(command), job)?;
@@ -73,26 +74,25 @@ pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
     job.course.filter(|course| course.plan.uses_archive)?;
     let user = User::from_uid(Uid::from_raw(owner.user)).ok()??;
     let groups = getgrouplist(&CString::new(user.name.clone()).ok()?, user.gid).ok()?;
-    let keys = job.context.keys.files().iter().map(|file| (file, READ));
-    let mut needed = keys.chain([(&job.options.program, RUN)]);
-    let is_closed = |path: &Path, right| is_closed(path, right, owner, &groups, job.context.disk);
-    let (path, _) = needed.find(|(path, right)| {
-        is_closed(path, *right) || path.ancestors().skip(1).any(|folder| is_closed(folder, RUN))
+    let members = job.repository?.present().filter(|member| !is_object(member));
+    let files = job.context.keys.files().iter().chain([&job.options.program]);
+    let mut needed = files.map(PathBuf::as_path).chain(members);
+    // The kernel knows ACLs too. The change of user holds for this thread only.
+    let closed = std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            setfsuid(user.uid);
+            needed.find(|path| {
+                groups.iter().all(|group| {
+                    setfsgid(*group);
+                    File::open(path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
+                })
+            })
+        });
+        thread.join().ok()?
     })?;
     let text = format!(
-        "recovery needs {path:?}, which the user {} cannot reach; allow that before you start the server",
+        "recovery needs {closed:?}, which the user {} cannot reach; allow that before you start the server",
         user.name
     );
     Some(Warning::new(WarningCode::PathMissing, text))
-}
-
-fn is_closed(path: &Path, right: u32, owner: Owner, groups: &[Gid], disk: &Disk) -> bool {
-    disk.metadata(path).is_ok_and(|found| {
-        let shift = match () {
-            () if found.uid() == owner.user => 6,
-            () if groups.contains(&Gid::from_raw(found.gid())) => 3,
-            () => 0,
-        };
-        found.mode() >> shift & right == 0
-    })
 }

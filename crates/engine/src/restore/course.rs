@@ -1,5 +1,7 @@
 //! The way that recovery takes through a repository.
 
+use std::ops::ControlFlow;
+
 use postgres::Timeline;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
@@ -7,10 +9,14 @@ use store::repository::Selector;
 
 use super::{Options, Role, TargetAction};
 use crate::history::{
-    BackupIndex, Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Tail, WalFile, WalReader,
+    BackupIndex, Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, WalReader,
 };
 use crate::survey::Survey;
 use crate::{Result, Warning, WarningCode};
+
+/// More than fit into the usual `wal_decode_buffer_size`.
+const RECORDS_AHEAD_MAX: u32 = 8192;
+const FILES_AHEAD_MAX: usize = 16;
 
 /// A recovery that was planned, and whose WAL was read.
 pub struct Course {
@@ -19,7 +25,7 @@ pub struct Course {
     pub(super) segments: Vec<(FileName, Vec<u8>)>,
     /// Whether the archive gets its WAL from the primary's `archive_command`.
     pub(super) is_fed_by_primary: bool,
-    /// Whether the server can read the file after its target, as it tries to when it prefetches.
+    /// Whether the server can read on after its target, as it tries to when it prefetches.
     pub(super) can_read_ahead: bool,
     files: Vec<FileName>,
 }
@@ -60,22 +66,12 @@ impl Course {
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
         }
         let size = survey.facts.segment_size;
-        let next = match plan.end {
-            RecoveryEnd::After(end) | RecoveryEnd::Before(end) => Some(end),
-            RecoveryEnd::EndOfBackup => {
-                survey.facts.backups[plan.backup.0].position.as_ref().map(|at| at.end)
-            }
-            _ => None,
-        };
-        let is_next =
-            |file: &&WalFile| next.is_some_and(|end| file.segment.number > size.segment_of(end));
-        let next: Vec<_> = plan.files.iter().filter(is_next).take(1).copied().collect();
         let segments = plan.forks.iter().chain(&plan.tail).map(|it| tail_content(survey, *it));
         Ok(Self {
             segments: segments.collect::<Result<_>>()?,
             is_fed_by_primary: survey.segment_count() > 0
                 && !survey.planner().is_fed_otherwise(plan.timeline),
-            can_read_ahead: survey.wal.require_readable(&next).is_ok(),
+            can_read_ahead: can_read_ahead(survey, &plan),
             files: plan.files.iter().map(|file| file.name(size)).collect(),
             plan,
         })
@@ -107,6 +103,25 @@ impl Course {
     pub fn warnings(&self) -> &[Warning] {
         &self.plan.warnings
     }
+}
+
+fn can_read_ahead(survey: &Survey<'_>, plan: &RecoveryPlan) -> bool {
+    let position = survey.facts.backups[plan.backup.0].position.as_ref();
+    let of_backup = position.map(|at| at.end).filter(|_| plan.end == RecoveryEnd::EndOfBackup);
+    let Some(start) = plan.end.position().or(of_backup) else { return true };
+    let size = survey.facts.segment_size;
+    let later =
+        &plan.files[plan.files.partition_point(|it| it.segment.number < size.segment_of(start))..];
+    let Some(first) = later.first() else { return true };
+    let files = later.iter().take(FILES_AHEAD_MAX).copied().collect();
+    let stretch =
+        Stretch { files, start: start.max(size.start_of(first.segment.number)), end: None };
+    let mut records = 0;
+    let reading = survey.wal.read(&stretch, &mut |_, _| {
+        records += 1;
+        if records < RECORDS_AHEAD_MAX { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    reading.is_ok() && (records == RECORDS_AHEAD_MAX || later.len() <= FILES_AHEAD_MAX)
 }
 
 fn tail_content(survey: &Survey<'_>, tail: Tail) -> Result<(FileName, Vec<u8>)> {

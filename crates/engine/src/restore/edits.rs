@@ -48,6 +48,11 @@ impl<'a> Edited<'a> {
         self.backup.find(Area::Data, path).filter(|_| !is_dropped)
     }
 
+    /// Whether the output will.
+    pub fn has(&self, path: &Path) -> bool {
+        self.entry(path).is_some() || self.made.contains_key(path)
+    }
+
     /// The names of the files in a folder of the output.
     pub fn names_in(&self, folder: &Path) -> Vec<String> {
         let items = self.backup.items().iter().filter(|item| item.entry.area == Area::Data);

@@ -18,7 +18,7 @@ use super::edits::Edited;
 use super::links::Links;
 use super::source::{Present, Source};
 use super::{Job, Role};
-use crate::configuration::{AUTO, File, Files, Included, Line, MAIN, Values};
+use crate::configuration::{AUTO, File, Included, Line, MAIN, Values};
 use crate::directory::is_same;
 use crate::{Result, Warning, WarningCode};
 
@@ -179,27 +179,38 @@ impl Writer<'_, '_> {
                 set.as_deref().and_then(|path| self.source.inside(path)).unwrap_or(usual.as_ref());
             let from = recorded.map(|place| place.0).or(set.clone());
             let from = from.unwrap_or(self.source.main.with_file_name(usual));
-            self.write(File::read(self.source, &from)?.as_ref(), &from, place, otherwise)?;
-            self.write_lists(&from, place)?;
+            let file = File::read(self.source, &from)?;
+            self.write(file.as_ref(), &from, place, otherwise)?;
+            file.iter().try_for_each(|file| self.write_lists(file, place))?;
         }
         Ok(())
     }
 
-    /// Those that the access file at `from` names as `@file` go along to its new `place`.
-    fn write_lists(&mut self, from: &Path, place: &Path) -> Result<()> {
-        let text = Files::read(self.source, from)?.unwrap_or_default();
+    /// Those that an access `file` names as `@file` go along to its new `place`.
+    fn write_lists(&mut self, file: &File, place: &Path) -> Result<()> {
         let is_below = |name: &&Path| {
             name.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
         };
-        for name in listed_files(&text).filter(is_below) {
-            let (from, place) = (normalize(&from.with_file_name(name)), place.with_file_name(name));
+        let included = file.lines.iter().flat_map(|line| &line.included).flat_map(|it| &it.files);
+        for other in included.filter(|other| self.source.own(&other.path).is_none()) {
+            self.write_lists(other, place)?;
+        }
+        let names = file.lines.iter().flat_map(|line| listed_files(&line.text));
+        for name in names.filter(is_below) {
+            let place = place.with_file_name(name);
             let place: PathBuf = place.components().filter(|it| *it != Component::CurDir).collect();
-            if self.edited.entry(&place).is_none() && self.links.follow(&place).is_none() {
-                let list = Files::read(self.source, &from)?;
-                self.missing.extend(list.is_none().then_some(from));
-                // The server refuses an empty one.
-                self.edited.put(place, list.unwrap_or("\"not in the backup\"\n".into()));
+            if self.edited.has(&place) || self.links.follow(&place).is_some() {
+                continue;
             }
+            let from = normalize(&file.path.with_file_name(name));
+            let Some(list) = File::read(self.source, &from)? else {
+                // The server refuses an empty one.
+                self.edited.put(place, "\"not in the backup\"\n".into());
+                self.missing.push(from);
+                continue;
+            };
+            self.edited.put(&place, list.lines.iter().flat_map(|it| it.text.clone()).collect());
+            self.write_lists(&list, &place)?;
         }
         Ok(())
     }

@@ -196,7 +196,7 @@ fn timeline(job: &Job<'_>) -> String {
     let follows = job.options.role == Role::Standby || job.has_wal_source();
     let chosen = match (job.course, job.options.timeline) {
         (Some(course), _) if course.plan.follows_promotions => return "latest".into(),
-        (Some(course), _) => course.plan.timeline,
+        (Some(course), _) => course.plan.last_timeline,
         (None, Some(TargetTimeline::Number(timeline))) => timeline,
         (None, None | Some(TargetTimeline::Latest)) if follows => return "latest".into(),
         (None, _) => facts.last_range().map_or(facts.timeline, |range| range.timeline),

@@ -63,9 +63,9 @@ impl Repository {
         if plan.uses_archive {
             histories.extend(self.facts.histories.clone());
         }
-        let history = histories.get(&plan.timeline).cloned();
+        let history = histories.get(&plan.last_timeline).cloned();
         let mut server = Server {
-            history: history.unwrap_or(HistoryFile::alone(plan.timeline)),
+            history: history.unwrap_or(HistoryFile::alone(plan.last_timeline)),
             log: source.log.iter().take_while(|it| it.lsn < position.start).cloned().collect(),
             checkpoint: position.start,
             is_standby: true,
@@ -153,7 +153,7 @@ impl Repository {
         {
             return Some(records);
         }
-        if let Some(tail) = plan.tail.filter(|tail| tail.segment == segment) {
+        if let Some(tail) = plan.tail.iter().chain(&plan.forks).find(|it| it.segment == segment) {
             let records = tail.source.map_or(&[][..], |file| &self.files[&file]);
             let end = tail.end.unwrap_or(Lsn(u64::MAX));
             return Some(&records[..records.partition_point(|record| record.lsn < end)]);
