@@ -113,7 +113,9 @@ fn the_backup_of_a_staging_clone_is_neither_latest_nor_a_parent() {
 
     site.run("restore latest -o x").fails("Choose one");
     assert_eq!(Site::notes(&site.restore("latest --target-timeline 1")), "shared production");
-    site.ok(&format!("expire --timeline {clone}"));
+    for _ in 0..2 {
+        site.ok(&format!("expire --timeline {clone}"));
+    }
     assert_eq!(Site::notes(&site.restore("latest")), "shared production");
     site.ok("check");
 }

@@ -248,3 +248,49 @@ fn wal_without_a_backup_and_a_backup_whose_wal_may_still_come_are_kept() {
         1
     );
 }
+
+#[test]
+fn a_partial_segment_stays_until_a_longer_one_is_in_its_place() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    let mut name = String::new();
+    for note in ["short", "long"] {
+        Site::commit(&site.source, note);
+        name = site.source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+        fs::create_dir(site.lab.path(note)).unwrap();
+        site.lab.copy(
+            site.source.data_dir().join("pg_wal").join(&name),
+            &format!("{note}/{name}.partial"),
+        );
+    }
+    let push = |which: &str| format!("wal-push --repo @a/pg @{which}/{name}.partial");
+    site.ok(&push("short"));
+    let fail = |call: blockio::Call<'_>| match call.operation {
+        blockio::Operation::Write => Err(std::io::Error::from_raw_os_error(28)),
+        _ => Ok(()),
+    };
+    site.lab.run_with(&push("long"), fail).exits(1);
+    assert_eq!(Site::notes(&site.restore("latest")), "short");
+    site.ok(&push("long"));
+    site.ok(&push("short")).says("[partial-kept]");
+    assert_eq!(Site::notes(&site.restore("latest")), "short long");
+}
+
+#[test]
+fn what_was_given_up_never_takes_the_last_backup_of_a_copy_along() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    let trial = site.source.standby();
+    trial.promote();
+    site.take(&trial, "");
+    site.note(&site.source, "production");
+    site.ok("init far");
+    site.ok("copy --to far");
+    site.run("expire --timeline 2").exits(3);
+    site.note(&trial, "it lives after all");
+    site.ok("copy --to far");
+    site.ok("expire --repo @far --keep-full 1");
+    assert_eq!(Site::notes(&site.restore("latest --repo @far --target-timeline 1")), "production");
+}

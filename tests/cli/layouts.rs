@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
+use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres, give_to_server_user};
 
 use crate::support::{Runner, Site};
@@ -143,4 +144,28 @@ END
     // The host is lost, and the package makes the cluster's configuration anew.
     site.shell(&format!("pg_ctl -D {etc} stop; sed -i /^archive_/d {etc}/postgresql.conf"));
     site.run(&Site::over(&site.source, "latest --replace")).exits(3).says("saved-config");
+}
+
+#[test]
+fn a_delta_that_was_cut_off_still_knows_the_link_to_the_wal() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    site.note(source, "kept");
+    source.stop();
+    move_out(&site, "pg_wal");
+    let line = Site::over(source, "latest --repo @a/pg --standby");
+    for (operation, name) in [(Operation::Write, "backup_label"), (Operation::MakeLink, "pg_wal")] {
+        let fail =
+            move |call: Call<'_>| match call.operation == operation && call.path.ends_with(name) {
+                true => Err(std::io::Error::from_raw_os_error(5)),
+                false => Ok(()),
+            };
+        site.lab.run_with(&line, fail).exits(1);
+    }
+    site.ok(&line);
+    assert!(is_link(source, "pg_wal") && !source.data_dir().join("pbackup-links").exists());
+    source.start();
+    source.wait_for("SELECT count(*) = 1 FROM log");
 }

@@ -14,7 +14,7 @@ use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::timeline_of;
 use postgres::wal::{FileName, Segment, SegmentNumber};
-use store::internal::copies;
+use store::internal::{GivenUp, copies};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError, Source};
 
 use crate::history::HistoryFile;
@@ -55,9 +55,7 @@ impl Admission<'_> {
             Err(store::Error::Repository(RepositoryError::Conflict { .. }))
                 if name.has_pages() && !name.is_segment() =>
             {
-                let is_removed =
-                    deletion::remove_shorter(self.repository, name, &path, self.context)?;
-                Ok(is_removed.then(|| archive.push(&path, name, self.packing)).transpose()?)
+                deletion::replace_shorter(self.repository, name, &path, self.packing, self.context)
             }
             result => Ok(Some(result?)),
         }
@@ -156,4 +154,16 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
 /// The timelines of the archive `from` that are other branches than those in the archive `to`.
 pub fn unfit_timelines(from: &Survey<'_>, to: &Survey<'_>) -> BTreeSet<Timeline> {
     from.facts.timelines_unfit_for(&to.facts)
+}
+
+/// Gives up in the repository `to` what was given up in `from`, as far as it is the same thing.
+pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
+    let is_same = |mark: &&GivenUp| match mark {
+        GivenUp::Backup(_) => true,
+        GivenUp::Timeline(timeline, _) => to.facts.histories.get(timeline).is_none_or(|theirs| {
+            from.facts.histories.get(timeline).and_then(|ours| ours.is_born_with(theirs))
+                == Some(true)
+        }),
+    };
+    Ok(from.facts.given_up.iter().filter(is_same).try_for_each(|mark| mark.write(to.repository))?)
 }

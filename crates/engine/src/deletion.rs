@@ -12,8 +12,8 @@ use std::path::Path;
 use jiff::Timestamp;
 use postgres::wal::FileName;
 use store::BackupId;
-use store::internal::{Commit, copies, remove_wal, tidy_wal};
-use store::repository::Repository;
+use store::internal::{Commit, copies, push_beside, remove_wal, tidy_wal};
+use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
 use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
@@ -106,25 +106,29 @@ fn remove(
     })
 }
 
-/// Removes the archive's `.partial` segment `name`, if the one at `path` has all its commits and
-/// more. Says whether it did. An absent member would come back with the old one.
-pub fn remove_shorter(
+/// Puts the `.partial` segment at `path` in place of the archive's, if it has all the commits of
+/// that and more. An absent member would come back with the old one.
+pub fn replace_shorter(
     repository: &Repository,
     name: &FileName,
     path: &Path,
+    packing: Packing<'_>,
     context: Context<'_>,
-) -> Result<bool> {
-    let (content, archived) =
-        (context.disk.read(path, SEGMENT_BYTES_MAX)?, copies(repository.archive(), name)?);
-    let ours: Vec<_> = Commit::all_in(&content).collect();
-    let is_shorter = repository.require_all().is_ok()
-        && archived.iter().all(|copy| {
-            Commit::last_archived(repository, copy).is_ok_and(|theirs| {
-                theirs.as_ref() != ours.last() && theirs.is_none_or(|theirs| ours.contains(&theirs))
-            })
-        });
-    if is_shorter {
-        remove_wal(repository.archive(), &Vec::from_iter(&archived), false)?;
+) -> Result<Option<Pushed>> {
+    let content = context.disk.read(path, SEGMENT_BYTES_MAX)?;
+    let (ours, fingerprint): (Vec<_>, _) =
+        (Commit::all_in(&content).collect(), Fingerprint::of(&content));
+    let is_shorter = |copy: &StoredWal| {
+        Commit::last_archived(repository, copy).is_ok_and(|theirs| {
+            theirs.as_ref() != ours.last() && theirs.is_none_or(|theirs| ours.contains(&theirs))
+        })
+    };
+    let mut others = copies(repository.archive(), name)?;
+    others.retain(|copy| copy.facts.fingerprint != fingerprint);
+    if repository.require_all().is_err() || !others.iter().all(is_shorter) {
+        return Ok(None);
     }
-    Ok(is_shorter)
+    let pushed = push_beside(repository.archive(), &others, path, name, packing)?;
+    remove_wal(repository.archive(), &Vec::from_iter(&others), false)?;
+    Ok(Some(pushed))
 }

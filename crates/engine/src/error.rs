@@ -20,7 +20,9 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error("could not write a temporary file: {0}")]
     Scratch(std::io::Error),
-    #[error("the history of timeline {0} cannot be read: {1}")]
+    #[error(
+        "the history of timeline {0} cannot be read: {1}. Push that file again from a server's pg_wal, or move it out of the archive. Until then, only a named backup restores, with --target-immediate"
+    )]
     UnreadableHistory(Timeline, String),
 
     #[error("the repository has no timeline {0}; `pbackup list` shows those that it has")]

@@ -30,7 +30,7 @@ use self::warning::{Warning, WarningCode};
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::admission::{Admission, supply_histories, unfit_timelines};
+    pub use crate::admission::{Admission, pass_on_given_up, supply_histories, unfit_timelines};
     pub use crate::context::Context;
     pub use crate::deletion::{Clearance, Expired, ExpiryOptions, expire, is_copy_of};
     pub use crate::directory::link;

@@ -231,6 +231,9 @@ impl Job<'_> {
         if recovery.is_some() {
             wal::supply(self, &mut edited);
         }
+        if let Some((name, text)) = links.note().filter(|_| self.overwrites) {
+            edited.put(name, text);
+        }
         let outside = places.locations.iter().chain(&places.created).chain(links.wal());
         let ownership = prepared.ownership.insert(self.ownership(outside, warnings)?);
         warnings.extend(ownership.owner().and_then(|owner| cautions::access(self, owner)));
@@ -276,7 +279,10 @@ impl Job<'_> {
 impl Prepared {
     /// Call it before the tree is written.
     pub fn begin(&self, context: Context<'_>) -> Result<()> {
-        self.ownership.as_ref().map_or(Ok(()), |ownership| ownership.apply(context.disk))
+        self.ownership.iter().try_for_each(|ownership| ownership.apply(context.disk))?;
+        self.clearance
+            .iter()
+            .try_for_each(|_| self.links.write_note(self.permissions, context.disk))
     }
 
     /// Call it after the tree is written.

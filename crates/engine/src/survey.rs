@@ -67,8 +67,9 @@ impl<'a> Survey<'a> {
             given_up: GivenUp::read(repository)?,
         };
         let mut unreadable_histories = Vec::new();
-        for (timeline, copies) in
-            files.iter().filter_map(|(name, it)| Some((name.history_of()?, it)))
+        for (timeline, copies) in files
+            .iter()
+            .filter_map(|(name, it)| Some((name.history_of().filter(|it| *it != Timeline(1))?, it)))
         {
             let history = read_history(timeline, copies, context).unwrap_or_else(|error| {
                 unreadable_histories.push((timeline, error));

@@ -11,7 +11,7 @@ pub use crate::record::{Link, Provenance, WholeSegment};
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
 pub use crate::repository::presence::{has_whole_catalog, lost_volumes};
-use crate::repository::{Archive, StoredWal};
+use crate::repository::{Archive, Packing, Pushed, StoredWal};
 use crate::{Item, Outputs, Result};
 
 /// The most backups that a chain may have.
@@ -25,6 +25,17 @@ pub fn crc(item: &Item) -> Option<Crc> {
 /// Every copy of an archived file.
 pub fn copies(archive: Archive<'_>, name: &FileName) -> Result<Vec<StoredWal>> {
     archive.copies(name)
+}
+
+/// Archives a file beside the `others` of its name, which the caller then removes.
+pub fn push_beside<'a>(
+    archive: Archive<'a>,
+    others: &'a [StoredWal],
+    path: &Path,
+    name: &FileName,
+    packing: Packing<'_>,
+) -> Result<Pushed> {
+    archive.ignoring(others).push(path, name, packing)
 }
 
 /// The history files, each with its copies.

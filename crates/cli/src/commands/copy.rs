@@ -6,11 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
-use engine::internal::{BackupIndex, Survey, WarningCode, unfit_timelines};
+use engine::internal::{BackupIndex, Survey, WarningCode, pass_on_given_up, unfit_timelines};
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use serde_json::json;
-use store::internal::GivenUp;
 use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
@@ -97,9 +96,9 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
         copied.wal(&copier, &wal, present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
-    // They let the target's `expire` delete, so only once it has all else, and the same timelines.
+    // They let the target's `expire` delete, so only once it has all else.
     if copied.problems.is_empty() && copied.unencrypted == 0 {
-        GivenUp::copy(&from.repository, &to.repository)?;
+        pass_on_given_up(&source, &target)?;
     }
     if from.repository.is_encrypted()? && copied.problems.is_empty() {
         to.repository.admit_encryption(true)?;

@@ -30,7 +30,7 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
     if !init.add_to.is_empty() {
         context.console.step("copying the WAL to the new members");
         repository.archive().spread(&context.stop)?;
-        GivenUp::copy(&repository, &repository)?;
+        GivenUp::spread(&repository)?;
     }
     let mut report = Report::saying("The repository is ready.");
     report.members(&repository);

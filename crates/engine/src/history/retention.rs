@@ -89,6 +89,17 @@ impl Keeping {
 impl Planner<'_> {
     /// What has to be recorded to give a branch up.
     pub fn give_up(&self, name: &BranchName) -> Result<Vec<GivenUp>> {
+        // A run that was cut off may have removed it already.
+        if let BranchName::Backup(id) = name
+            && self.named_backup(id).is_err()
+            && self
+                .facts
+                .given_up
+                .iter()
+                .any(|it| matches!(it, GivenUp::Backup(gone) if gone.as_str().starts_with(id)))
+        {
+            return Ok(Vec::new());
+        }
         let branch = self.named_branch(name)?;
         if let BranchName::Backup(id) = name
             && self[branch].place == Place::Archived
@@ -100,8 +111,7 @@ impl Planner<'_> {
         }
         let stays = |other: &BranchIndex| *other != branch && self[*other].state != State::GivenUp;
         let others: Vec<_> = self.branches().filter(stays).collect();
-        let has_backup =
-            |other: &BranchIndex| self[*other].backups.iter().any(|it| self.is_usable(*it, *other));
+        let has_backup = |other: &BranchIndex| self.usable(*other).next().is_some();
         if !others.iter().any(has_backup) {
             return Err(Error::LastBranch(self[branch].timeline()));
         }
@@ -191,7 +201,7 @@ impl Planner<'_> {
             debris,
             relied_on: keeping.relied_on,
             first_segment,
-            cuts: self.cuts(),
+            cuts: if is_hopeless { BTreeMap::new() } else { self.cuts() },
         })
     }
 
@@ -228,9 +238,10 @@ impl Planner<'_> {
         matches!(state, State::Live | State::PerhapsEnded(_))
     }
 
-    /// Newest first.
+    /// Newest first. One that was given up is about to go, even if its branch is live again.
     fn usable(&self, branch: BranchIndex) -> impl Iterator<Item = BackupIndex> {
-        self[branch].backups.iter().rev().copied().filter(move |it| self.is_usable(*it, branch))
+        let backups = self[branch].backups.iter().rev().copied();
+        backups.filter(move |it| !self.facts.is_given_up(*it) && self.is_usable(*it, branch))
     }
 
     /// Newest first: the backups that count for the rules.

@@ -1,5 +1,7 @@
 //! A timeline's history file, which tells two timelines of one number apart.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use jiff::Timestamp;
 use postgres::manifest::WalRange;
 use postgres::wal::{History, Segment, SegmentNumber, SegmentSize};
@@ -15,6 +17,8 @@ pub struct HistoryFile {
     history: History,
     /// Oldest first: each ancestor, and its line.
     lines: Vec<(Timeline, Lsn, String)>,
+    /// Of the lines up to each, since every history is compared with every other.
+    digests: Vec<u64>,
 }
 
 impl HistoryFile {
@@ -30,14 +34,20 @@ impl HistoryFile {
             let (ancestor, switch) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
             Some((Timeline(ancestor), switch, line.trim().to_owned()))
         };
-        let lines = text.lines().filter_map(line).collect();
-        Ok(Self { text: text.into_owned(), written, history, lines })
+        let (lines, mut hasher): (Vec<_>, _) =
+            (text.lines().filter_map(line).collect(), DefaultHasher::new());
+        let digest = |line: &(Timeline, Lsn, String)| {
+            line.2.hash(&mut hasher);
+            hasher.finish()
+        };
+        let digests = lines.iter().map(digest).collect();
+        Ok(Self { text: text.into_owned(), written, history, lines, digests })
     }
 
     /// A timeline whose ancestors are unknown, or that has none.
     pub fn alone(timeline: Timeline) -> Self {
         let (text, history) = (String::new(), History::alone(timeline));
-        Self { text, written: None, history, lines: Vec::new() }
+        Self { text, written: None, history, lines: Vec::new(), digests: Vec::new() }
     }
 
     /// The timeline that it is the history of.
@@ -68,14 +78,15 @@ impl HistoryFile {
     /// Whether this history has the number of `other` in it, and tells another past for it.
     pub fn contradicts(&self, other: &Self) -> bool {
         let timeline = other.timeline();
-        let before = &self.lines[..self.lines.partition_point(|line| line.0 < timeline)];
-        let passes_through = self.ends().any(|(ancestor, _)| ancestor == timeline);
-        passes_through && other.is_known() && !before.is_empty() && before != other.lines
+        let before = self.lines.partition_point(|line| line.0 < timeline);
+        let next = self.lines.get(before).map_or(self.timeline(), |line| line.0);
+        let digests = self.digests[..before].last().zip(other.digests.last());
+        next == timeline && digests.is_some_and(|(ours, theirs)| ours != theirs)
     }
 
     /// Whether one server wrote both files at one moment, if their times are known. A standby's
     /// copy has a time of its own.
-    pub(super) fn is_born_with(&self, other: &Self) -> Option<bool> {
+    pub fn is_born_with(&self, other: &Self) -> Option<bool> {
         Some(self.written?.as_millisecond() == other.written?.as_millisecond())
     }
 

@@ -37,7 +37,6 @@ impl Course {
         selector: Selector<'_>,
         options: &Options,
     ) -> Result<Self> {
-        survey.unreadable_histories().next().map_or(Ok(()), Err)?;
         let request = RecoveryRequest {
             selector,
             target: options.target.as_ref(),
@@ -57,7 +56,12 @@ impl Course {
                 false => Ok(plan),
             }
         };
-        let mut plan = survey.settle(ask, |_, plan| vec![plan.backup])?;
+        let plan = survey.settle(ask, |_, plan| vec![plan.backup]);
+        // The server fetches every history file, when it chooses its timeline.
+        if selector.is_automatic() || !plan.as_ref().is_ok_and(|plan| !plan.uses_archive) {
+            survey.unreadable_histories().next().map_or(Ok(()), Err)?;
+        }
+        let mut plan = plan?;
         if options.archives && !plan.fits_archive {
             let text = format!(
                 "the archive has another history under the number of timeline {}, and will refuse this server's WAL; give the server a new repository",

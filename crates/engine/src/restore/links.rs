@@ -3,18 +3,21 @@
 //! A copy gets none. Any other server keeps the links that its directory had, and a replacement
 //! gets those of its source, wherever no other cluster uses the target.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use blockio::{Disk, if_exists};
+use blockio::{Disk, Durability, StagedFile, if_exists};
 use store::internal::{Link, Provenance, create_durably};
 use store::{Area, Kind, Permissions};
 
 use super::{Job, Role};
-use crate::configuration::{File, Files, Values};
+use crate::configuration::{FILE_BYTES_MAX, File, Files, Values};
 use crate::deletion::Clearance;
 use crate::{Result, Warning, WarningCode, directory};
 
 const WAL: &str = "pg_wal";
+const NOTE: &str = "pbackup-links";
 const LOST_AND_FOUND: &str = "lost+found";
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
@@ -32,7 +35,13 @@ impl Links {
         let own = found.filter(|link| link.parent() == Some(root));
         let own =
             own.filter_map(|link| directory::link(root, link.file_name()?.as_ref(), disk).ok()?);
-        let own: Vec<_> = own.collect();
+        let mut own: Vec<_> = own.collect();
+        let noted = disk.read(&root.join(NOTE), FILE_BYTES_MAX).unwrap_or_default();
+        let mut paths =
+            noted.split(|byte| *byte == 0).map(|it| PathBuf::from(OsStr::from_bytes(it)));
+        while let Some((path, target)) = paths.next().zip(paths.next()) {
+            own.extend(own.iter().all(|it| it.path != path).then_some(Link { path, target }));
+        }
         let recorded =
             job.backup.record().and_then(Provenance::of).filter(|_| role == Role::Replacement);
         let recorded = recorded.iter().flat_map(|recorded| &recorded.links);
@@ -51,6 +60,20 @@ impl Links {
             }
         }
         Self { root: root.clone(), links }
+    }
+
+    /// `--delta` removes the links first. With this file, a second run knows them too.
+    pub fn note(&self) -> Option<(&'static str, Vec<u8>)> {
+        let paths = self.links.iter().flat_map(|link| [&link.path, &link.target]);
+        let text = paths.flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat());
+        (!self.links.is_empty()).then(|| (NOTE, text.collect()))
+    }
+
+    pub fn write_note(&self, permissions: Permissions, disk: &Disk) -> Result<()> {
+        let Some((name, text)) = self.note() else { return Ok(()) };
+        let staged =
+            StagedFile::with_content(disk, &self.root.join(name), permissions.file(), &text)?;
+        Ok(staged.publish(Durability::Fsync)?)
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
@@ -93,6 +116,7 @@ impl Links {
             if_exists(disk.remove_tree(&old))?;
             disk.sync_directory(link.parent().unwrap_or(&self.root))?;
         }
+        if_exists(disk.remove_file(&self.root.join(NOTE)))?;
         Ok(())
     }
 }

@@ -21,6 +21,8 @@ const STALE_SECONDS: i64 = 24 * 3600;
 #[derive(Clone, Copy)]
 pub struct Archive<'a> {
     repository: &'a Repository,
+    /// Copies that a push takes no notice of.
+    ignored: &'a [StoredWal],
 }
 
 /// What [`Archive::push`] did.
@@ -33,7 +35,11 @@ pub struct Pushed {
 
 impl<'a> Archive<'a> {
     pub(super) fn new(repository: &'a Repository) -> Self {
-        Self { repository }
+        Self { repository, ignored: &[] }
+    }
+
+    pub(crate) fn ignoring(self, ignored: &'a [StoredWal]) -> Self {
+        Self { ignored, ..self }
     }
 
     /// After `Ok`, the file at `path` is durable on every member that is present.
@@ -164,7 +170,8 @@ impl<'a> Archive<'a> {
         name: &FileName,
         fingerprint: Fingerprint,
     ) -> Result<Vec<StoredWal>> {
-        let copies = self.copies_on(member, name)?;
+        let mut copies = self.copies_on(member, name)?;
+        copies.retain(|copy| self.ignored.iter().all(|other| other.path != copy.path));
         match copies.iter().find(|copy| copy.facts.fingerprint != fingerprint) {
             Some(other) => {
                 Err(RepositoryError::Conflict { name: name.clone(), stored: other.path.clone() }

@@ -40,9 +40,9 @@ impl GivenUp {
         })
     }
 
-    /// Gives every member of `to` all that `from` has.
-    pub fn copy(from: &Repository, to: &Repository) -> Result<()> {
-        Self::read(from)?.iter().try_for_each(|given_up| given_up.write(to))
+    /// Gives every member what only others have.
+    pub fn spread(repository: &Repository) -> Result<()> {
+        Self::read(repository)?.iter().try_for_each(|given_up| given_up.write(repository))
     }
 
     fn parse(name: &str) -> Option<Self> {
