@@ -4,9 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Runner, Site, Tree, file_of, flip, noise, once};
+use crate::support::{Lab, Run, Runner, Site, Tree, file_of, flip, noise, once};
 
 /// Follows the advice of a refusal, and restores again.
 fn push_and_restore(site: &Site, server: &Cluster, flags: &str) {
@@ -109,7 +110,10 @@ fn a_damaged_backup_overwrites_nothing() {
             fs::write(lab.path("source").join(name), noise(seed as u64, 6_000_000)).unwrap();
         }
         lab.ok(&format!("take source -o backup -j1 -N -Z {codec}"));
+        fs::write(lab.path("pbackup-links"), "outside the output").unwrap();
         lab.ok("restore backup -N -o copy");
+        lab.ok("restore backup -N -o copy --delta");
+        assert!(lab.has("pbackup-links"));
         flip(&volumes(&lab, "backup")[0], 100_000);
         lab.run("restore backup -o copy --delta -j1").fails("damaged");
         Tree::of(lab.path("copy")).assert_equals(&Tree::of(lab.path("source")), codec);
@@ -192,7 +196,7 @@ fn after_a_lost_disk_the_backups_with_a_second_copy_stay() {
 fn a_standby_keeps_the_commits_of_a_primary_that_is_being_replaced() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
-    site.take(&site.source, "");
+    let id = site.take(&site.source, "");
     let standby = site.source.standby();
     standby.set("archive_mode", "off");
     Site::commit(&site.source, "streamed");
@@ -202,6 +206,9 @@ fn a_standby_keeps_the_commits_of_a_primary_that_is_being_replaced() {
     site.run(&Site::over(&standby, "latest --replace -n")).fails("never archived");
     standby.set("archive_mode", "always");
     site.ok(&Site::over(&standby, "latest --standby -n"));
+    let mut lone = site.command(&Site::over(&standby, &format!("@a/pg/backups/{id} --replace -n")));
+    let lone = lone.env_remove("PBACKUP_REPO").output().unwrap();
+    Run::of("restore of a lone backup", lone).fails("never archived");
     push_and_restore(&site, &standby, "--replace");
     assert_eq!(Site::notes(&standby), "streamed");
 }
@@ -266,12 +273,17 @@ fn a_partial_segment_stays_until_a_longer_one_is_in_its_place() {
     }
     let push = |which: &str| format!("wal-push --repo @a/pg @{which}/{name}.partial");
     site.ok(&push("short"));
-    let fail = |call: blockio::Call<'_>| match call.operation {
-        blockio::Operation::Write => Err(std::io::Error::from_raw_os_error(28)),
-        _ => Ok(()),
-    };
-    site.lab.run_with(&push("long"), fail).exits(1);
-    assert_eq!(Site::notes(&site.restore("latest")), "short");
+    for (step, kept) in [(Operation::Write, "short"), (Operation::Remove, "short long")] {
+        let fail = move |call: Call<'_>| match call.operation == step {
+            true => Err(std::io::Error::from_raw_os_error(5)),
+            false => Ok(()),
+        };
+        site.lab.run_with(&push("long"), fail).exits(1);
+        assert_eq!(Site::notes(&site.restore("latest")), kept);
+    }
+    site.ok("init far");
+    site.ok("copy --to far");
+    assert_eq!(Site::notes(&site.restore("latest --repo @far")), "short long");
     site.ok(&push("long"));
     site.ok(&push("short")).says("[partial-kept]");
     assert_eq!(Site::notes(&site.restore("latest")), "short long");

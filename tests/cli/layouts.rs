@@ -7,7 +7,7 @@ use std::path::Path;
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres, give_to_server_user};
 
-use crate::support::{Runner, Site};
+use crate::support::{Runner, Site, flip};
 
 /// Moves a part of the stopped server into the lab, and leaves a link.
 fn move_out(site: &Site, name: &str) {
@@ -151,11 +151,18 @@ fn a_delta_that_was_cut_off_still_knows_the_link_to_the_wal() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
     let source = &site.source;
-    site.take(source, "");
+    let id = site.take(source, "");
     site.note(source, "kept");
     source.stop();
     move_out(&site, "pg_wal");
     let line = Site::over(source, "latest --repo @a/pg --standby");
+    let files = ["a", "b"].map(|it| site.lab.path(format!("{it}/pg/backups/{id}")));
+    let files = files.iter().flat_map(|folder| fs::read_dir(folder).unwrap().flatten());
+    let volume = files.max_by_key(|file| file.metadata().unwrap().len()).unwrap().path();
+    flip(&volume, 100_000);
+    site.run(&line).fails("damaged");
+    assert!(!source.data_dir().join("pbackup-links").exists());
+    flip(&volume, 100_000);
     for (operation, name) in [(Operation::Write, "backup_label"), (Operation::MakeLink, "pg_wal")] {
         let fail =
             move |call: Call<'_>| match call.operation == operation && call.path.ends_with(name) {

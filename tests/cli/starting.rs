@@ -73,6 +73,16 @@ fn recovery_fails_if_its_wal_has_expired_since_the_restore() {
     assert!(log.contains("perhaps expired") && !log.contains("selected new timeline"), "{log}");
 }
 
+/// Commits a row. The vacuum looks like the start of a DROP DATABASE, so `restore` reads on.
+fn time_before_damage(site: &Site) -> String {
+    site.source.sql("VACUUM FREEZE");
+    Site::commit(&site.source, "wanted");
+    let time = Site::now(&site.source);
+    let names = ["one", "two", "three"].map(|note| site.note(&site.source, note));
+    site.stored(&names[2]).iter().for_each(|copy| crate::support::flip(copy, 20));
+    time
+}
+
 #[test]
 fn replay_gets_room_for_its_replication_origins() {
     for postgres in Postgres::all() {
@@ -90,6 +100,8 @@ fn replay_gets_room_for_its_replication_origins() {
         }
         site.switch(&site.source);
         assert_eq!(site.restore("latest").sql("SELECT count(*) FROM log"), "11");
+        let copy = site.restore(&format!("latest --target-time {}", time_before_damage(&site)));
+        assert_eq!(copy.sql("SELECT count(*) FROM log"), "12");
     }
 }
 
@@ -212,10 +224,12 @@ fn a_backup_without_wal_recovers_where_its_timeline_was_left_at_its_very_end() {
 fn damage_after_the_target_does_no_harm() {
     let Some(site) = site() else { return };
     site.take(&site.source, "");
-    site.source.sql("VACUUM FREEZE");
-    Site::commit(&site.source, "wanted");
-    let time = Site::now(&site.source);
-    let names = ["one", "two", "three"].map(|note| site.note(&site.source, note));
-    site.stored(&names[2]).iter().for_each(|copy| crate::support::flip(copy, 20));
+    let time = time_before_damage(&site);
+    Site::commit(&site.source, "four");
+    let last = site.source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    let partial = format!("{last}.partial");
+    site.lab.copy(site.source.data_dir().join("pg_wal").join(last), &partial);
+    site.ok(&format!("wal-push @{partial}"));
+    site.stored(&partial).iter().for_each(|copy| crate::support::flip(copy, 20));
     assert_eq!(Site::notes(&site.restore(&format!("latest --target-time {time}"))), "wanted");
 }

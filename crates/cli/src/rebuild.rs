@@ -93,8 +93,8 @@ pub fn restore(
     began: Instant,
 ) -> Result<Report> {
     let (edits, is_real) = (std::mem::take(&mut prepared.edits), !request.dry_run);
-    is_real.then(|| prepared.begin(context.for_engine())).transpose()?;
-    let report = write(chain, inputs, request, edits, context, began)?;
+    is_real.then(|| prepared.become_owner(context.for_engine())).transpose()?;
+    let report = write(chain, inputs, request, edits, Some(prepared), context, began)?;
     is_real.then(|| prepared.finish(context.for_engine())).transpose()?;
     Ok(report)
 }
@@ -104,13 +104,13 @@ pub fn write(
     chain: &Chain,
     inputs: &Inputs,
     request: &Request,
-    mut edits: Edits,
+    edits: Edits,
+    prepared: Option<&Prepared>,
     context: &Context,
     began: Instant,
 ) -> Result<Report> {
     let (output, newest) = (&Output::new(&request.writing, Format::Plain), chain.newest());
-    let clearance = edits.clearance.take();
-    let delta = clearance.as_ref().map(Clearance::overwriting);
+    let delta = prepared.and_then(Prepared::clearance).map(Clearance::overwriting);
     let (judges_wal, origin) = (edits.judges_wal, origin(chain, output)?);
     if output.format == Format::Plain {
         tablespaces::require_places(newest, &origin, output, &edits.cleared, context)?;
@@ -139,10 +139,10 @@ pub fn write(
         return Ok(report(chain, &origin, &planned, None, request, began));
     }
 
-    if let Some(clearance) = &clearance {
+    if let Some(prepared) = prepared.filter(|_| delta.is_some()) {
         output.check(&tree, context)?;
         check_all(chain, &planned, request, context)?;
-        clearance.confirm(context.for_engine())?;
+        prepared.begin(context.for_engine())?;
     }
     let mut sink = output.create(&tree, context)?;
     if let Some(provenance) = newest.record().and_then(Provenance::of) {

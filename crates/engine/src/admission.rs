@@ -12,12 +12,12 @@ use blockio::if_exists;
 use compress::{Codec, Spec};
 use postgres::Timeline;
 use postgres::control::{self, ControlFile};
-use postgres::internal::timeline_of;
-use postgres::wal::{FileName, Segment, SegmentNumber};
+use postgres::internal::{SegmentPages, timeline_of};
+use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
 use store::internal::{GivenUp, copies};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError, Source};
 
-use crate::history::HistoryFile;
+use crate::history::{HistoryFile, WalFile};
 use crate::survey::{Survey, read_history};
 use crate::{Context, Error, Result, deletion};
 
@@ -50,6 +50,7 @@ impl Admission<'_> {
     /// Archives a file that was admitted. Gives nothing if the archive keeps another `.partial`.
     pub fn push(&self, name: &FileName) -> Result<Option<Pushed>> {
         let (archive, path) = (self.repository.archive(), self.wal.join(name.as_str()));
+        let name = &self.partial_name(name)?.unwrap_or(name.clone());
         match archive.push(&path, name, self.packing) {
             // Each standby that is promoted in a segment archives as much as it has of it.
             Err(store::Error::Repository(RepositoryError::Conflict { .. }))
@@ -59,6 +60,35 @@ impl Admission<'_> {
             }
             result => Ok(Some(result?)),
         }
+    }
+
+    /// For a segment that ends before the fork in it. A standby that was down during a failover
+    /// goes on with the next timeline's copy, and later offers its own as if that were whole.
+    fn partial_name(&self, name: &FileName) -> Result<Option<FileName>> {
+        let (disk, timeline) = (self.context.disk, timeline_of(name));
+        let control = self.control().filter(|it| name.is_segment() && it.timeline > timeline);
+        let Some(ControlFile { timeline: own, wal_segment_size: size, .. }) = control else {
+            return Ok(None);
+        };
+        let text = disk.read(&self.wal.join(FileName::of_history(own).as_str()), FILE_BYTES_MAX);
+        let history = text.ok().and_then(|text| HistoryFile::parse(own, &text, None).ok());
+        let fork = history.and_then(|it| it.ends().find(|(ancestor, _)| *ancestor == timeline));
+        let found = name.segment(size).zip(fork.map(|(_, fork)| fork));
+        let Some((segment, fork)) = found.filter(|(it, fork)| it.number == size.segment_of(*fork))
+        else {
+            return Ok(None);
+        };
+        let content = disk.read(&self.wal.join(name.as_str()), size.bytes() as usize)?;
+        let Some(mut pages) = SegmentPages::new(&content) else { return Ok(None) };
+        let mut reader = Reader::new(pages.start(), size);
+        while reader.next(&mut pages).is_some() {}
+        Ok((reader.position() < fork).then(|| WalFile { segment, is_partial: true }.name(size)))
+    }
+
+    fn control(&self) -> Option<ControlFile> {
+        let root = self.wal.parent().unwrap_or("..".as_ref());
+        let bytes = self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok()?;
+        ControlFile::parse(&bytes).ok()
     }
 
     fn admit_timeline(&self, timeline: Timeline, asked: &FileName) -> Result<()> {
@@ -97,12 +127,9 @@ impl Admission<'_> {
 
     /// A history file does not name its cluster, as a segment does.
     fn require_same_cluster(&self) -> Result<()> {
-        let root = self.wal.parent().unwrap_or("..".as_ref());
-        let bytes = self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX);
-        let Some(control) = bytes.ok().and_then(|bytes| ControlFile::parse(&bytes).ok()) else {
+        let Some(ControlFile { system_identifier, wal_segment_size, .. }) = self.control() else {
             return Ok(());
         };
-        let ControlFile { system_identifier, wal_segment_size, .. } = control;
         Ok(self.repository.bind(&Source::Cluster { system_identifier, wal_segment_size })?)
     }
 

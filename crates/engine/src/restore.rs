@@ -204,7 +204,6 @@ pub fn prepare(
             neighbours: &job.neighbours,
         };
         prepared.clearance = Some(overwrite.clear(context)?);
-        prepared.edits.clearance = prepared.clearance.clone();
     }
     Ok(prepared)
 }
@@ -277,12 +276,21 @@ impl Job<'_> {
 }
 
 impl Prepared {
-    /// Call it before the tree is written.
+    /// Present if the output is changed in place.
+    pub fn clearance(&self) -> Option<&Clearance> {
+        self.clearance.as_ref()
+    }
+
+    /// Call it first. It changes nothing in the output.
+    pub fn become_owner(&self, context: Context<'_>) -> Result<()> {
+        self.ownership.iter().try_for_each(|ownership| ownership.apply(context.disk))
+    }
+
+    /// Call it once nothing can refuse the restore, just before the tree is written.
     pub fn begin(&self, context: Context<'_>) -> Result<()> {
-        self.ownership.iter().try_for_each(|ownership| ownership.apply(context.disk))?;
-        self.clearance
-            .iter()
-            .try_for_each(|_| self.links.write_note(self.permissions, context.disk))
+        let Some(clearance) = &self.clearance else { return Ok(()) };
+        clearance.confirm(context)?;
+        self.links.write_note(self.permissions, context.disk)
     }
 
     /// Call it after the tree is written.

@@ -46,7 +46,8 @@ impl<'a> Survey<'a> {
         context: Context<'a>,
     ) -> Result<Self> {
         let size = repository.wal_segment_size()?;
-        let files = size.map(|_| repository.archive().list()).transpose()?.unwrap_or_default();
+        let mut files = size.map(|_| repository.archive().list()).transpose()?.unwrap_or_default();
+        archive::hide_replaced(repository, &mut files);
         let segment_size =
             size.unwrap_or(SegmentSize::new(USUAL_SEGMENT_BYTES).expect("it is a power of two"));
         let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |held| {

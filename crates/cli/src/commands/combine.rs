@@ -42,7 +42,8 @@ pub fn run(combine: &Combine, context: &Context) -> Result<Report> {
                 .warn(WarningCode::Unencrypted, "the backup is encrypted, and the output is not");
         }
     }
-    let mut report = rebuild::write(&chain, &inputs, &request, Edits::default(), context, began)?;
+    let mut report =
+        rebuild::write(&chain, &inputs, &request, Edits::default(), None, context, began)?;
     let verb = if combine.dry_run { "Would combine" } else { "Combined" };
     let backups = units::count(chain.members().len() as u64, "backup");
     report.headline(format!("{verb} {backups} into {}.", units::path(&writing.outputs[0])));

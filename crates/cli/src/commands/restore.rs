@@ -33,7 +33,7 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
     request.writing.mappings = prepared.mappings.clone();
     Output::new(&request.writing, Format::Plain).require_outside_backups(context)?;
     course.iter().for_each(|course| context.console.tell_all(course.warnings()));
-    if let Some((count, example)) = prepared.edits.clearance.as_ref().and_then(|it| it.deleted()) {
+    if let Some((count, example)) = prepared.clearance().and_then(|it| it.deleted()) {
         context.console.notice(format!(
             "--delta deletes {} that the backup lacks, such as {example:?}",
             units::count(count, "file")
@@ -169,6 +169,10 @@ fn describe_course(course: &Course, report: &mut Report) {
             None => format!("adds nothing to the backup, on timeline {timeline}"),
         },
     );
+    if let Some(earlier) = course.earlier_timeline() {
+        let text = format!("{earlier}, where the target is. To go on to {timeline}, restore again");
+        report.row("timeline", text);
+    }
     report.extend(json!({"archive": {
         "timeline": timeline,
         "first_segment": first.map(|name| name.as_str()),

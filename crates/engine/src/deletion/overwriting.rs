@@ -31,7 +31,6 @@ pub struct Overwrite<'a> {
 }
 
 /// The proof that nothing is lost by overwriting a directory.
-#[derive(Clone)]
 pub struct Clearance {
     overwriting: Overwriting,
     deleted: Option<(u64, PathBuf)>,
@@ -46,7 +45,7 @@ impl Clearance {
     }
 
     /// Fails if a server has run since. Call it just before the first write.
-    pub fn confirm(&self, context: Context<'_>) -> Result<()> {
+    pub(crate) fn confirm(&self, context: Context<'_>) -> Result<()> {
         for (root, holding) in &self.clusters {
             require_stopped(root, holding, context.disk)?;
             if Holding::of(root, context.disk)? != *holding {

@@ -56,11 +56,12 @@ pub fn require_none(
     let is_standby = matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
+    let archives = || archives(root, options.as_deref().unwrap_or_default(), disk);
     let archives_all = has_run
         && match is_standby {
             // Its primary may still be writing its last segment.
-            true => is_replacement && segments().next().is_some(),
-            false => archives(root, &options.unwrap_or_default(), disk),
+            true => is_replacement && (segments().next().is_some() || archives()),
+            false => archives(),
         };
     let wal = Wal {
         statuses: if_exists(disk.list(&folder.join("archive_status")))?

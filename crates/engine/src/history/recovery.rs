@@ -9,8 +9,8 @@ use store::repository::Selector;
 use super::route::Route;
 use super::stop::Search;
 use super::{
-    BackupIndex, BranchIndex, Place, Planner, Position, Reading, RecoveryEnd, RecoveryPlan,
-    RecoveryRequest, State, Target, TargetTimeline, WalFile,
+    BackupIndex, BranchIndex, Place, Planner, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest,
+    State, Stretch, Target, TargetTimeline, WalFile,
 };
 use crate::{Error, Result, Warning, WarningCode, words};
 
@@ -192,10 +192,13 @@ impl Planner<'_> {
             stretch.files.clear();
         }
         let reading = self.wal.read(&stretch, &mut |lsn, event| search.visit(lsn, event));
-        // Damage after the target matters only to a drop that is known to be under way.
-        let nothing = Reading { end: position.end, broken_at: None, last_origin: 0 };
-        let reading =
-            reading.or_else(|error| search.is_settled().then_some(nothing).ok_or(error))?;
+        let reading = reading.or_else(|error| {
+            // Damage after the target matters only to a drop that is known to be under way.
+            let end = search.found().filter(|_| search.is_settled()).ok_or(error)?;
+            let end = Some(end.position().map_or(position.end, |last| Lsn(last.0 + 1)));
+            let replayed = Stretch { files: stretch.files.clone(), start: stretch.start, end };
+            self.wal.read(&replayed, &mut |_, _| ControlFlow::Continue(()))
+        })?;
         let reached = if stretch.files.is_empty() { position.end } else { reading.end };
         if search.found().is_none() {
             if let Some(broken) = reading.broken_at {

@@ -91,7 +91,7 @@ impl Planner<'_> {
     pub fn give_up(&self, name: &BranchName) -> Result<Vec<GivenUp>> {
         // A run that was cut off may have removed it already.
         if let BranchName::Backup(id) = name
-            && self.named_backup(id).is_err()
+            && self.facts.backups.iter().all(|it| !it.id.as_str().starts_with(id))
             && self
                 .facts
                 .given_up
@@ -238,10 +238,14 @@ impl Planner<'_> {
         matches!(state, State::Live | State::PerhapsEnded(_))
     }
 
-    /// Newest first. One that was given up is about to go, even if its branch is live again.
+    /// One that was given up is about to go, even if its branch is live again.
+    fn can_rely_on(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
+        !self.facts.is_given_up(backup) && self.is_usable(backup, branch)
+    }
+
+    /// Newest first.
     fn usable(&self, branch: BranchIndex) -> impl Iterator<Item = BackupIndex> {
-        let backups = self[branch].backups.iter().rev().copied();
-        backups.filter(move |it| !self.facts.is_given_up(*it) && self.is_usable(*it, branch))
+        self[branch].backups.iter().rev().copied().filter(move |it| self.can_rely_on(*it, branch))
     }
 
     /// Newest first: the backups that count for the rules.
@@ -250,7 +254,7 @@ impl Planner<'_> {
     }
 
     fn is_good(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
-        self.is_usable(backup, branch) && !self.chain(backup).any(|it| self[it].has_damaged_pages)
+        self.can_rely_on(backup, branch) && !self.chain(backup).any(|it| self[it].has_damaged_pages)
     }
 
     fn keep_newest(

@@ -2,9 +2,9 @@
 
 use std::ops::ControlFlow;
 
-use postgres::Timeline;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
+use postgres::{Lsn, Timeline};
 use store::repository::Selector;
 
 use super::{Options, Role, TargetAction};
@@ -70,7 +70,11 @@ impl Course {
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
         }
         let size = survey.facts.segment_size;
-        let segments = plan.forks.iter().chain(&plan.tail).map(|it| tail_content(survey, *it));
+        let last = last_record(survey, &plan).map(|lsn| size.segment_of(lsn));
+        let segments = plan.forks.iter().chain(&plan.tail).filter_map(|tail| {
+            let is_replayed = last.is_none_or(|last| tail.segment.number <= last);
+            Some(tail_content(survey, *tail)).filter(|content| is_replayed || content.is_ok())
+        });
         Ok(Self {
             segments: segments.collect::<Result<_>>()?,
             is_fed_by_primary: survey.segment_count() > 0
@@ -91,6 +95,11 @@ impl Course {
         self.plan.timeline
     }
 
+    /// The ancestor of that which the server is told, if recovery ends before their fork.
+    pub fn earlier_timeline(&self) -> Option<Timeline> {
+        Some(self.plan.last_timeline).filter(|last| *last != self.plan.timeline)
+    }
+
     /// What the archive has on the way, in order.
     pub fn files(&self) -> &[FileName] {
         &self.files
@@ -109,10 +118,15 @@ impl Course {
     }
 }
 
-fn can_read_ahead(survey: &Survey<'_>, plan: &RecoveryPlan) -> bool {
+/// Where recovery ends, if that is known.
+fn last_record(survey: &Survey<'_>, plan: &RecoveryPlan) -> Option<Lsn> {
     let position = survey.facts.backups[plan.backup.0].position.as_ref();
     let of_backup = position.map(|at| at.end).filter(|_| plan.end == RecoveryEnd::EndOfBackup);
-    let Some(start) = plan.end.position().or(of_backup) else { return true };
+    plan.end.position().or(of_backup)
+}
+
+fn can_read_ahead(survey: &Survey<'_>, plan: &RecoveryPlan) -> bool {
+    let Some(start) = last_record(survey, plan) else { return true };
     let size = survey.facts.segment_size;
     let later =
         &plan.files[plan.files.partition_point(|it| it.segment.number < size.segment_of(start))..];

@@ -7,7 +7,6 @@ use store::{Area, Attributes, Backup, Entry, Item, Kind};
 
 use crate::Result;
 use crate::configuration::FILE_BYTES_MAX;
-use crate::deletion::Clearance;
 
 /// How a tree differs from its backup. By default it does not.
 #[derive(Default)]
@@ -16,8 +15,6 @@ pub struct Edits {
     pub made: Vec<(Entry, Vec<u8>)>,
     /// Paths that are left out, with all below them.
     pub dropped: Vec<PathBuf>,
-    /// Present if the output is changed in place.
-    pub clearance: Option<Clearance>,
     /// Folders behind its tablespace links that are then deleted.
     pub cleared: Vec<PathBuf>,
     /// Whether the caller has seen to the WAL that the backup lacks.

@@ -116,7 +116,9 @@ impl Links {
             if_exists(disk.remove_tree(&old))?;
             disk.sync_directory(link.parent().unwrap_or(&self.root))?;
         }
-        if_exists(disk.remove_file(&self.root.join(NOTE)))?;
+        if clearance.is_some() && !self.links.is_empty() {
+            if_exists(disk.remove_file(&self.root.join(NOTE)))?;
+        }
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! What `expire` keeps.
 
 use jiff::SignedDuration;
+use store::internal::GivenUp;
 
 use super::{DB, INCREMENTAL, WITHOUT_WAL, World, production};
 
@@ -195,4 +196,24 @@ fn the_backup_of_a_clone_does_not_push_out_an_idle_production() {
         ("expire --keep-full=1", "keeps base staging"),
         ("restore latest --timeline=1", "base along 1: [1]"),
     ]);
+}
+
+#[test]
+fn a_backup_that_was_given_up_counts_for_no_rule() {
+    for rules in ["--keep-full=2", "--keep-within=1500"] {
+        let mut world = three_chains();
+        for name in ["b0", "b1"] {
+            let mark = GivenUp::Backup(world.backup(name).id.clone());
+            world.repository.facts.given_up.insert(mark);
+        }
+        world.expect(&[(&format!("expire {rules}"), "keeps a0 a1 c0 c1")]);
+    }
+}
+
+#[test]
+fn an_old_mark_does_not_excuse_an_ambiguous_id() {
+    let mut world = three_chains();
+    let mark = GivenUp::Backup(world.backup("a1").id.clone());
+    world.repository.facts.given_up.insert(mark);
+    world.expect(&[("expire --timeline=a", "AmbiguousBackup")]);
 }
