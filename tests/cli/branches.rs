@@ -344,10 +344,16 @@ fn a_standby_that_missed_a_failover_does_not_pass_its_short_segment_off_as_whole
     heir.crash();
 
     let absent = site.start("absent");
+    if absent.postgres().major() >= 17 {
+        // The summarizer would hold the segment back.
+        absent.set("summarize_wal", "off");
+        absent.reload();
+    }
     absent.wait_for("SELECT count(*) = 1 FROM log WHERE note = 'second'");
     absent.promote();
     absent.sql("CHECKPOINT");
     site.note(&absent, "third");
+    absent.sql("CHECKPOINT");
     Site::wait_for_archiver(&absent);
     assert_eq!(Site::notes(&site.restore("latest --target-name wanted")), "early wanted");
     assert_eq!(Site::notes(&site.restore("latest")), "early wanted late second third");
