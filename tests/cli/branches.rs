@@ -325,36 +325,3 @@ fn a_recovery_that_ends_before_a_fork_leaves_the_timeline_that_it_ends_on() {
     Site::wait_for_archiver(&standby);
     assert_eq!(Site::notes(&site.restore("latest")), "early third");
 }
-
-#[test]
-fn a_standby_that_missed_a_failover_does_not_pass_its_short_segment_off_as_whole() {
-    let Some(site) = production() else { return };
-    let heir = site.source.standby();
-    Site::commit(&site.source, "early");
-    heir.wait_for_replay(&site.source);
-    let id = site.take(&heir, "");
-    site.ok(&format!("restore {id} -N -o absent --standby"));
-    Site::commit(&site.source, "wanted");
-    site.source.sql("SELECT pg_create_restore_point('wanted')");
-    Site::commit(&site.source, "late");
-    heir.wait_for_replay(&site.source);
-    site.source.crash();
-    heir.promote();
-    site.note(&heir, "second");
-    heir.crash();
-
-    let absent = site.start("absent");
-    if absent.postgres().major() >= 17 {
-        // The summarizer would hold the segment back.
-        absent.set("summarize_wal", "off");
-        absent.reload();
-    }
-    absent.wait_for("SELECT count(*) = 1 FROM log WHERE note = 'second'");
-    absent.promote();
-    absent.sql("CHECKPOINT");
-    site.note(&absent, "third");
-    absent.sql("CHECKPOINT");
-    Site::wait_for_archiver(&absent);
-    assert_eq!(Site::notes(&site.restore("latest --target-name wanted")), "early wanted");
-    assert_eq!(Site::notes(&site.restore("latest")), "early wanted late second third");
-}

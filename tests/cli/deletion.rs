@@ -281,6 +281,7 @@ fn a_partial_segment_stays_until_a_longer_one_is_in_its_place() {
         site.lab.run_with(&push("long"), fail).exits(1);
         assert_eq!(Site::notes(&site.restore("latest")), kept);
     }
+    site.ok("check --mend");
     site.ok("init far");
     site.ok("copy --to far");
     assert_eq!(Site::notes(&site.restore("latest --repo @far")), "short long");
@@ -305,4 +306,21 @@ fn what_was_given_up_never_takes_the_last_backup_of_a_copy_along() {
     site.ok("copy --to far");
     site.ok("expire --repo @far --keep-full 1");
     assert_eq!(Site::notes(&site.restore("latest --repo @far --target-timeline 1")), "production");
+}
+
+#[test]
+fn a_standby_keeps_what_it_streamed_from_a_primary_that_never_archived() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    site.ok("init a/pg b/pg");
+    let standby = site.source.standby();
+    site.run(&Lab::take_line(&site.source, "--accept-warnings all")).exits(0);
+    Site::commit(&site.source, "streamed");
+    site.source.sql("SELECT pg_switch_wal(); CHECKPOINT");
+    standby.wait_for_replay(&site.source);
+    site.source.crash();
+    standby.crash();
+    fs::remove_file(standby.data_dir().join("postmaster.pid")).ok();
+    push_and_restore(&site, &standby, "--replace");
+    assert_eq!(Site::notes(&standby), "streamed");
 }

@@ -23,6 +23,7 @@ mod hostile;
 mod json;
 mod layouts;
 mod manual;
+mod missed_failover;
 mod mistakes;
 mod objects;
 mod online;

@@ -62,7 +62,7 @@ impl Admission<'_> {
         }
     }
 
-    /// For a segment that ends before the fork in it. A standby that was down during a failover
+    /// For an unfinished segment with a fork in it. A standby that was down during a failover
     /// goes on with the next timeline's copy, and later offers its own as if that were whole.
     fn partial_name(&self, name: &FileName) -> Result<Option<FileName>> {
         let (disk, timeline) = (self.context.disk, timeline_of(name));
@@ -82,7 +82,10 @@ impl Admission<'_> {
         let Some(mut pages) = SegmentPages::new(&content) else { return Ok(None) };
         let mut reader = Reader::new(pages.start(), size);
         while reader.next(&mut pages).is_some() {}
-        Ok((reader.position() < fork).then(|| WalFile { segment, is_partial: true }.name(size)))
+        let is_finished =
+            reader.position() >= size.start_of(segment.next().number) || pages.has_last_page();
+        let is_whole = is_finished && reader.position() >= fork;
+        Ok((!is_whole).then(|| WalFile { segment, is_partial: true }.name(size)))
     }
 
     fn control(&self) -> Option<ControlFile> {

@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use blockio::in_parallel;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentSize};
-use store::internal::{GivenUp, Provenance, lost_volumes};
+use store::internal::{GivenUp, Provenance, current_wal, lost_volumes};
 use store::repository::{Held, Inventory, Repository, StoredWal};
 
 pub use self::archive::{ArchivedWal, Files};
@@ -46,8 +46,8 @@ impl<'a> Survey<'a> {
         context: Context<'a>,
     ) -> Result<Self> {
         let size = repository.wal_segment_size()?;
-        let mut files = size.map(|_| repository.archive().list()).transpose()?.unwrap_or_default();
-        archive::hide_replaced(repository, &mut files);
+        let files =
+            size.map(|_| current_wal(repository.archive())).transpose()?.unwrap_or_default();
         let segment_size =
             size.unwrap_or(SegmentSize::new(USUAL_SEGMENT_BYTES).expect("it is a power of two"));
         let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |held| {

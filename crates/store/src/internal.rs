@@ -27,6 +27,11 @@ pub fn copies(archive: Archive<'_>, name: &FileName) -> Result<Vec<StoredWal>> {
     archive.copies(name)
 }
 
+/// Every archived file with its copies, but for those that a longer one has replaced.
+pub fn current_wal(archive: Archive<'_>) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
+    archive.current()
+}
+
 /// Archives a file beside the `others` of its name, which the caller then removes.
 pub fn push_beside<'a>(
     archive: Archive<'a>,

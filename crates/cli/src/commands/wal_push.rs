@@ -65,7 +65,10 @@ pub fn run(push: &WalPush, context: &Context) -> Result<Report> {
     let pushed = pushed.with_context(|| format!("could not archive {name}"))?;
     let ahead = pushed[1..].iter().flatten().count();
     let Some(own) = &pushed[0] else {
-        let text = format!("the archive has {name} from an earlier promotion, and keeps that one");
+        let segment = name.as_str().trim_end_matches(".partial");
+        let text = format!(
+            "the archive has {segment}.partial from an earlier promotion, and keeps that one"
+        );
         context.console.warn(WarningCode::PartialKept, text);
         return Ok(report(&name, &Pushed { bytes, stored_bytes: None }, ahead));
     };

@@ -63,11 +63,13 @@ pub fn require_none(
             true => is_replacement && (segments().next().is_some() || archives()),
             false => archives(),
         };
+    let mut statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();
+    if is_standby && segments().next().is_none() {
+        // A standby marks what it has streamed as done, whether or not its primary archived that.
+        statuses.retain(|name| !name.as_encoded_bytes().ends_with(b".done"));
+    }
     let wal = Wal {
-        statuses: if_exists(disk.list(&folder.join("archive_status")))?
-            .into_iter()
-            .flatten()
-            .collect(),
+        statuses: statuses.into_iter().collect(),
         in_backup: in_backup(&folder, backup, disk),
         timelines: segments().map(|segment| segment.timeline).collect(),
         first: segments().map(|segment| segment.number).min(),

@@ -12,7 +12,7 @@ use crate::history::{
     BackupIndex, Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, WalReader,
 };
 use crate::survey::Survey;
-use crate::{Result, Warning, WarningCode};
+use crate::{Error, Result, Warning, WarningCode};
 
 /// More than fit into the usual `wal_decode_buffer_size`.
 const RECORDS_AHEAD_MAX: u32 = 8192;
@@ -73,7 +73,10 @@ impl Course {
         let last = last_record(survey, &plan).map(|lsn| size.segment_of(lsn));
         let segments = plan.forks.iter().chain(&plan.tail).filter_map(|tail| {
             let is_replayed = last.is_none_or(|last| tail.segment.number <= last);
-            Some(tail_content(survey, *tail)).filter(|content| is_replayed || content.is_ok())
+            match tail_content(survey, *tail) {
+                Err(Error::Store(store::Error::Damaged { .. })) if !is_replayed => None,
+                content => Some(content),
+            }
         });
         Ok(Self {
             segments: segments.collect::<Result<_>>()?,

@@ -72,24 +72,6 @@ impl<'a> ArchivedWal<'a> {
     }
 }
 
-/// A push that was cut off leaves a `.partial` segment beside the longer one that replaces it.
-pub(super) fn hide_replaced(repository: &Repository, files: &mut Files) {
-    let partials = files.iter_mut().filter(|(name, _)| name.has_pages() && !name.is_segment());
-    for (_, copies) in partials {
-        if copies.iter().all(|copy| copy.facts.fingerprint == copies[0].facts.fingerprint) {
-            continue;
-        }
-        let end = |copy: &StoredWal| {
-            let last = Commit::last_archived(repository, copy).ok()?;
-            Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
-        };
-        let ends: Option<Vec<_>> = copies.iter().map(end).collect();
-        if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
-            copies.retain(|copy| copy.facts.fingerprint == longest);
-        }
-    }
-}
-
 /// What `wal-get` would deliver, of a file that has `copies`.
 pub(super) fn read_any(
     copies: &[StoredWal],

@@ -29,6 +29,12 @@ impl<'a> SegmentPages<'a> {
     pub fn start(&self) -> Lsn {
         Lsn(u64_at(self.0, 8))
     }
+
+    /// Whether its last page was written, and is not empty or left from an earlier use of the file.
+    pub fn has_last_page(&self) -> bool {
+        let offset = self.0.len().saturating_sub(PAGE_BYTES as usize);
+        u64_at(self.0, offset + 8).checked_sub(self.start().0) == Some(offset as u64)
+    }
 }
 
 impl Pages for SegmentPages<'_> {

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
 use postgres::{Lsn, Timeline};
 
+use super::last_commit::Commit;
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
 use super::{
     Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, Source, StoredWal, WAL,
@@ -119,7 +120,7 @@ impl<'a> Archive<'a> {
     pub fn spread(&self, stop: &Stop) -> Result<u64> {
         let (from, mut count) = (self.repository, 0);
         let copier = Copier { from, to: from, stop, jobs: 1, advance: &drop };
-        for copies in self.list()?.values() {
+        for copies in self.current()?.values() {
             count += u64::from(copier.wal(copies, copies)?.is_some());
         }
         Ok(count)
@@ -254,6 +255,26 @@ impl<'a> Archive<'a> {
         for stored in listed?.into_iter().flatten() {
             let copies = files.entry(stored.name.clone());
             copies.or_insert_with(|| Vec::with_capacity(members)).push(stored);
+        }
+        Ok(files)
+    }
+
+    /// A push that was cut off leaves a `.partial` segment beside the longer one that replaces it.
+    pub(crate) fn current(&self) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
+        let mut files = self.list()?;
+        for (name, copies) in &mut files {
+            let differs = |copy: &StoredWal| copy.facts.fingerprint != copies[0].facts.fingerprint;
+            if !name.has_pages() || name.is_segment() || !copies.iter().any(differs) {
+                continue;
+            }
+            let end = |copy: &StoredWal| {
+                let last = Commit::last_archived(self.repository, copy).ok()?;
+                Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
+            };
+            let ends: Option<Vec<_>> = copies.iter().map(end).collect();
+            if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
+                copies.retain(|copy| copy.facts.fingerprint == longest);
+            }
         }
         Ok(files)
     }
