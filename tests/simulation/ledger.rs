@@ -121,10 +121,11 @@ impl Ledger {
         self.productions.iter().copied().rfind(has_trace).expect("the first one archives")
     }
 
-    /// The branch that has `timeline` in the archive.
+    /// The branch that has `timeline` in the archive. A server brings its ancestors' histories.
     pub fn in_archive(&self, timeline: Timeline) -> Option<BranchId> {
-        let is_it = |branch: &Branch| branch.archives && branch.timeline == timeline;
-        self.branches.iter().position(is_it).map(BranchId)
+        let archiving = (0..self.branches.len()).map(BranchId).filter(|id| self[*id].archives);
+        let mut known = archiving.flat_map(|id| self.lineage(id)).map(|(id, _)| id);
+        known.find(|id| self[*id].timeline == timeline)
     }
 
     /// Whether no branch in the archive has this number, or a higher one.

@@ -115,7 +115,10 @@ impl World<'_> {
             let answer = self.restore(request, &directory, &["--delta"])?;
             if answer.status != Status::Refused {
                 let branch = &self.ledger[id];
-                let lost = &branch.commits[branch.archived_commits().len()..];
+                // The backup of a standby may have what the archive lacks.
+                let restored = self.ledger.backups_on(id).find(|it| answer.json["id"] == *it.id);
+                let kept = restored.map_or(0, |backup| branch.count_until(backup.end));
+                let lost = &branch.commits[branch.archived_commits().len().max(kept)..];
                 let own = lost.iter().filter(|commit| commit.branch == id);
                 let values: Vec<_> = own.map(|commit| commit.value).collect();
                 require(values.is_empty(), Fault::DeltaLosesCommits, format!("{values:?}"))?;

@@ -41,12 +41,13 @@ impl World<'_> {
     pub fn restore(&mut self, request: Request, output: &Path, flags: &[&str]) -> Result<Answer> {
         let branch = &self.ledger[request.branch];
         // A number means the archive's branch. Any other is named by one of its backups.
+        let has_number = self.ledger.in_archive(branch.timeline) == Some(request.branch);
         let own_backup = self.ledger.backups_on(request.branch).next_back();
-        let own_backup = own_backup.filter(|_| request.names_branch && !branch.archives);
+        let own_backup = own_backup.filter(|_| request.names_branch && !has_number);
         let backup = own_backup.map_or("latest", |backup| &backup.id);
         let mut words = ["restore", backup, "-o"].map(String::from).to_vec();
         words.push(output.display().to_string());
-        if request.names_branch && branch.archives {
+        if request.names_branch && has_number {
             words.push(format!("--target-timeline={}", branch.timeline));
         }
         words.extend(match request.target {
