@@ -83,7 +83,7 @@ pub fn open(inputs: &Inputs, request: &Request, context: &Context) -> Result<Cha
     })
 }
 
-/// Like [`write`], with all that a restore does before and after.
+/// Like [`write()`], with all that a restore does before and after.
 pub fn restore(
     chain: &Chain,
     inputs: &Inputs,

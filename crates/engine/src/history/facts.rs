@@ -17,7 +17,7 @@ use crate::Result;
 /// The kernel stamps files by its last tick, so a commit can be later than the file that has it.
 const FILE_CLOCK_LAG_MAX: SignedDuration = SignedDuration::from_millis(10);
 
-/// A place in [`Facts::backups`].
+/// A place in the list of a repository's backups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BackupIndex(pub usize);
 
