@@ -91,16 +91,7 @@ fn a_copy_that_is_cut_off_at_any_step_shows_nothing_broken_and_can_be_rerun() {
 fn a_damaged_backup_is_not_copied_and_nor_are_its_children() {
     let lab = Lab::new();
     let ids = two_backups(&lab);
-    let files = ["a", "b"]
-        .into_iter()
-        .flat_map(|member| fs::read_dir(lab.path(format!("{member}/backups/{}", ids[0]))).unwrap());
-    flip(
-        files
-            .map(|file| file.unwrap().path())
-            .max_by_key(|path| path.metadata().unwrap().len())
-            .unwrap(),
-        50_000,
-    );
+    flip(lab.fullest_volume(&format!("a/backups/{0} b/backups/{0}", ids[0])), 50_000);
     lab.ok("init far");
     lab.run("copy --repo a --to far").exits(1).says("does not match").says("its parent was not");
     assert_eq!(fs::read_dir(lab.path("far/backups")).unwrap().count(), 0);

@@ -149,7 +149,7 @@ fn names_and_labels_stay_text() {
         .map(|output| assert_eq!(output.status.code(), Some(2)))
         .unwrap();
     assert!(lab.command("take source -l \u{9b}1m -q -o").arg(name).status().unwrap().success());
-    flip(lab.path(name).join("volume-0001.tar.zst"), 30);
+    flip(lab.fullest_volume(name), 30);
     for line in ["info", "verify", "verify --json", "info --json", "combine -o restored"] {
         let run = crate::support::Run::of(line, lab.command(line).arg(name).output().unwrap());
         let said = format!("{}{}", run.out, run.log);

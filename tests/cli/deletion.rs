@@ -1,7 +1,6 @@
 //! Nothing is deleted or overwritten without proof that it is kept elsewhere.
 
 use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use blockio::{Call, Operation};
@@ -19,11 +18,6 @@ fn push_and_restore(site: &Site, server: &Cluster, flags: &str) {
     }
     site.ok(&line);
     server.start();
-}
-
-fn volumes(lab: &Lab, backup: &str) -> Vec<PathBuf> {
-    let files = fs::read_dir(lab.path(backup)).unwrap().map(|file| file.unwrap().path());
-    files.filter(|path| path.to_str().unwrap().contains("/volume-")).collect()
 }
 
 #[test]
@@ -114,7 +108,7 @@ fn a_damaged_backup_overwrites_nothing() {
         lab.ok("restore backup -N -o copy");
         lab.ok("restore backup -N -o copy --delta");
         assert!(lab.has("pbackup-links"));
-        flip(&volumes(&lab, "backup")[0], 100_000);
+        flip(lab.fullest_volume("backup"), 100_000);
         lab.run("restore backup -o copy --delta -j1").fails("damaged");
         Tree::of(lab.path("copy")).assert_equals(&Tree::of(lab.path("source")), codec);
     }
@@ -170,7 +164,7 @@ fn a_backup_counts_for_retention_only_if_it_is_whole() {
         |volume| fs::remove_file(volume.with_file_name("catalog.jsonl.zst")).unwrap(),
     ];
     for harm in harms {
-        harm(&volumes(&lab, &format!("repo/backups/{}", take()))[0]);
+        harm(&lab.fullest_volume(&format!("repo/backups/{}", take())));
         let kept = lab.run("expire --repo repo --keep-full 1 --json").json()["kept"].clone();
         assert!(kept.as_array().unwrap().contains(&good.as_str().into()), "{kept}");
     }

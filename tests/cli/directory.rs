@@ -181,7 +181,7 @@ fn nothing_is_trusted_where_no_manifest_would_show_the_damage() {
     fs::create_dir(lab.path("source")).unwrap();
     fs::write(lab.path("source/file"), noise(1, 2 << 20)).unwrap();
     lab.ok("take source -Z none --writers 1 -o full");
-    crate::support::flip(lab.path("full/volume-0001.tar"), 1 << 20);
+    crate::support::flip(lab.fullest_volume("full"), 1 << 20);
     lab.run("combine full --copy-file-range --trust-inputs -o out")
         .fails("is damaged")
         .says("has no effect");

@@ -73,12 +73,7 @@ fn any_changed_byte_is_found_with_the_key_or_without() {
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "the restore");
     lab.ok("verify out").says("not decrypted");
 
-    let tree = Tree::of(lab.path("out"));
-    let volumes = tree
-        .files()
-        .filter(|name| name.extension() == Some("age".as_ref()))
-        .map(|name| lab.path("out").join(name));
-    let volume = volumes.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    let volume = lab.fullest_volume("out");
     let (whole, name) = (fs::read(&volume).unwrap(), volume.file_name().unwrap().to_str().unwrap());
     for offset in [3, 50, 400, whole.len() / 2, whole.len() - 1] {
         flip(&volume, offset as u64);

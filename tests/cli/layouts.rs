@@ -156,9 +156,7 @@ fn a_delta_that_was_cut_off_still_knows_the_link_to_the_wal() {
     source.stop();
     move_out(&site, "pg_wal");
     let line = Site::over(source, "latest --repo @a/pg --standby");
-    let files = ["a", "b"].map(|it| site.lab.path(format!("{it}/pg/backups/{id}")));
-    let files = files.iter().flat_map(|folder| fs::read_dir(folder).unwrap().flatten());
-    let volume = files.max_by_key(|file| file.metadata().unwrap().len()).unwrap().path();
+    let volume = site.lab.fullest_volume(&format!("a/pg/backups/{id} b/pg/backups/{id}"));
     flip(&volume, 100_000);
     site.run(&line).fails("damaged");
     assert!(!source.data_dir().join("pbackup-links").exists());

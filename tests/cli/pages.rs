@@ -29,8 +29,9 @@ fn a_filtered_chain_is_smaller_and_restores_tables_and_indexes_of_every_kind() {
     lab.ok("verify next");
     lab.ok("combine next -N -F striped -Z zstd:pages -o again");
     lab.assert_restores(&source, "again");
-    flip(lab.path("again/volume-0001.pbv"), 100_000);
-    lab.run("combine again -o spoiled").fails("volume-0001.pbv");
+    let volume = lab.fullest_volume("again");
+    flip(&volume, 100_000);
+    lab.run("combine again -o spoiled").fails(volume.file_name().unwrap().to_str().unwrap());
 }
 
 #[test]

@@ -163,7 +163,7 @@ fn the_record_the_catalog_and_the_frames_each_have_their_own_checksum() {
     lab.run("verify record").fails("its checksum does not match");
     edit_catalog(&lab, "catalog", "\"file\",", "\"other\",", 1);
     lab.run("combine catalog -N -o out").fails("does not match its checksum");
-    flip(lab.path("frame/volume-0001.tar"), 3);
+    flip(lab.fullest_volume("frame"), 3);
     lab.run("verify frame").exits(1).says("the frame at offset");
 
     flip(lab.path("source/file"), 5);

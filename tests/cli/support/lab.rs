@@ -88,6 +88,18 @@ impl Lab {
         self.path(name).symlink_metadata().is_ok()
     }
 
+    /// The largest volume in these destinations. Timing decides how many volumes there are and
+    /// which gets each frame, so any other may be all but empty.
+    pub fn fullest_volume(&self, destinations: &str) -> PathBuf {
+        let files = destinations.split(' ').flat_map(|name| fs::read_dir(self.path(name)).unwrap());
+        files
+            .map(Result::unwrap)
+            .filter(|file| file.file_name().to_string_lossy().starts_with("volume-"))
+            .max_by_key(|file| file.metadata().unwrap().len())
+            .unwrap()
+            .path()
+    }
+
     pub fn remove(&self, names: &str) {
         for path in names.split(' ').map(|name| self.path(name)).filter(|path| path.exists()) {
             fs::remove_dir_all(path).unwrap();
