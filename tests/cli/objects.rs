@@ -12,7 +12,8 @@ use crate::support::{
     Fault, Lab, ObjectStore, Proxy, Runner, Site, Tree, fill, noise, sample_tree, touch,
 };
 
-/// With a source whose volume takes several parts.
+/// With a source that compresses to three parts. A test that counts on parts gives `--writers 1`:
+/// more writers would share them out among volumes by chance.
 fn lab_on(port: u16) -> Lab {
     let mut lab = Lab::new();
     lab.environment = ObjectStore::environment(port);
@@ -44,8 +45,8 @@ fn backups_lie_in_a_bucket_alone_or_beside_a_disk() {
     lab.run("info s3://bucket/nothing").fails("s3://bucket/nothing");
 
     lab.environment.push(("PBACKUP_S3_PARTS_MAX", "2".into()));
-    lab.ok("take source -j 1 -o s3://bucket/small");
-    assert!(store.keys("small").iter().filter(|key| key.contains("volume-")).count() >= 3);
+    lab.ok("take source -j 1 --writers 1 -o s3://bucket/small");
+    assert_eq!(store.keys("small").iter().filter(|key| key.contains("volume-")).count(), 2);
     assert_restores(&lab, "s3://bucket/small");
     let volume = store.keys("small").into_iter().find(|key| key.contains("volume-")).unwrap();
     store.request("DELETE", &format!("/{volume}")).unwrap();
@@ -91,7 +92,7 @@ fn passing_faults_are_retried_and_a_lasting_one_aborts_the_uploads() {
     });
     let mut lab = lab_on(flaky.port);
     lab.environment.push(("AWS_TIMEOUT", "10s".into()));
-    lab.ok("take source -o s3://bucket/flaky");
+    lab.ok("take source --writers 1 -o s3://bucket/flaky");
     assert_restores(&lab, "s3://bucket/flaky");
 
     let tries = Arc::new(AtomicUsize::new(0));
@@ -102,7 +103,7 @@ fn passing_faults_are_retried_and_a_lasting_one_aborts_the_uploads() {
             .map(|_| Fault::Status(503))
     });
     lab.environment = ObjectStore::environment(broken.port);
-    lab.run("take source -o s3://bucket/broken").fails("503");
+    lab.run("take source --writers 1 -o s3://bucket/broken").fails("503");
     assert!((2..100).contains(&tries.load(Ordering::SeqCst)));
     assert_eq!((store.open_uploads(), store.keys("broken")), (0, vec![]));
 }
@@ -187,7 +188,7 @@ fn a_silent_store_counts_as_an_absent_member_and_never_holds_up_a_signal() {
     });
     lab.environment = ObjectStore::environment(proxy.port);
     let mut take = lab
-        .command("take source -q -o s3://bucket/cut")
+        .command("take source -q --writers 1 -o s3://bucket/cut")
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
