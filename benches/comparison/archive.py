@@ -24,6 +24,8 @@ def wal(bench: Bench) -> None:
         home, peer = cluster.home, set_up_pgbackrest(cluster)
         wal_directory = cluster.data / "pg_wal"
         cluster.sql("ALTER SYSTEM SET archive_mode = on; ALTER SYSTEM SET max_wal_size = '8GB'")
+        # A checkpoint would recycle the segments that are marked as archived.
+        cluster.sql("ALTER SYSTEM SET checkpoint_timeout = '1d'")
         cluster.control("restart")
         while len(ready := sorted(wal_directory.glob("archive_status/*.ready"))) < SEGMENTS:
             cluster.sql("CREATE TABLE more AS TABLE sales LIMIT 500000; DELETE FROM more WHERE id % 3 = 0; DROP TABLE more")
