@@ -1,8 +1,10 @@
 //! pbackup as its users run it: the real program, real servers and real filesystems.
 
+mod archiving;
 mod branches;
 mod chain_refusals;
 mod chains;
+mod checks;
 mod clocks;
 mod commit;
 mod copy_methods;
@@ -14,6 +16,7 @@ mod delta;
 mod destinations;
 mod directory;
 mod drill;
+mod durability;
 mod encryption;
 mod expiry;
 mod faults;
@@ -22,13 +25,18 @@ mod histories;
 mod hostile;
 mod json;
 mod layouts;
+mod limits;
 mod manual;
+mod members;
 mod missed_failover;
 mod mistakes;
+mod moving;
 mod objects;
 mod online;
 mod pages;
 mod prefetch;
+mod production;
+mod promises;
 mod recovery;
 mod refusals;
 mod remote;

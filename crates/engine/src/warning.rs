@@ -78,6 +78,8 @@ pub enum WarningCode {
     NotPrinted,
     /// Some bytes could not be checked.
     NotVerified,
+    /// The backup builds on one that is encrypted to another key.
+    OldKeyNeeded,
     /// The backup builds on one that cannot be restored.
     ParentDamaged,
     /// The archive keeps the `.partial` segment that it had.

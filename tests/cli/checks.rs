@@ -1,0 +1,1 @@
+//! `check` and `verify` fail on what is broken, and only on that.

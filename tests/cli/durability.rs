@@ -1,0 +1,1 @@
+//! No error of a write, a close or a sync is lost, on any filesystem.

@@ -1,0 +1,1 @@
+//! pbackup fits the limits of its container and its user, or says which one is in the way.

@@ -1,0 +1,1 @@
+//! Members that hang, locks between hosts, and changes to the marker.

@@ -1,0 +1,1 @@
+//! Files and databases that change their shape while they are read.

@@ -1,0 +1,1 @@
+//! `take` on servers with the settings of production.

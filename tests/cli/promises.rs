@@ -1,0 +1,1 @@
+//! `take` exits with 0 only for a backup that is what it says.
