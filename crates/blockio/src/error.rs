@@ -1,5 +1,5 @@
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use nix::errno::Errno;
 use nix::unistd::{User, geteuid};
@@ -13,17 +13,45 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failed call, with the operation, the path and the way out that `io::Error` lacks.
 #[derive(Debug, thiserror::Error)]
-#[error("could not {operation} {path:?}: {}", describe(cause, path))]
 pub struct Error {
-    operation: Operation,
+    /// Absent if the process lacks threads, memory or the like, and no file is to blame.
+    operation: Option<Operation>,
     path: PathBuf,
     cause: io::Error,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(operation) = self.operation {
+            write!(f, "could not {operation} {:?}: ", self.path)?;
+        }
+        f.write_str(&describe(&self.cause, &self.path))
+    }
 }
 
 impl Error {
     pub(crate) fn new(operation: Operation, path: &Path, cause: io::Error) -> Self {
         let path = path.to_owned();
-        Self { operation, path, cause }
+        Self { operation: Some(operation), path, cause }
+    }
+
+    pub(crate) fn limit(text: String) -> Self {
+        let cause = io::Error::new(io::ErrorKind::OutOfMemory, text);
+        Self { operation: None, path: PathBuf::new(), cause }
+    }
+
+    pub(crate) fn at_start(cause: io::Error) -> Self {
+        Self::limit(format!("could not start: {}", describe(&cause, Path::new(""))))
+    }
+
+    /// This process has run into one of its own limits, which says nothing about any file.
+    pub fn is_limit(&self) -> bool {
+        self.operation.is_none() || self.is_any_of(&[Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM])
+    }
+
+    /// The file was read, and ends too soon. Every other error says nothing about its content.
+    pub fn is_cut_short(&self) -> bool {
+        self.errno().is_none() && self.kind() == io::ErrorKind::UnexpectedEof
     }
 
     /// What the call was made on.
@@ -57,7 +85,7 @@ impl Error {
             Some(code) => io::Error::from_raw_os_error(code),
             None => io::Error::new(self.cause.kind(), self.cause.to_string()),
         };
-        Self::new(self.operation, &self.path, cause)
+        Self { operation: self.operation, path: self.path.clone(), cause }
     }
 
     pub(crate) fn errno(&self) -> Option<Errno> {

@@ -25,6 +25,7 @@ mod disk;
 mod error;
 mod file;
 mod hook;
+mod limits;
 mod lock;
 mod metadata;
 mod object;
@@ -36,11 +37,24 @@ mod rate;
 mod stop;
 mod sync_queue;
 mod sys;
+mod threads;
 
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::owner::Owner;
+
+    /// What the cgroup and the rlimits leave to this process.
+    pub mod limits {
+        pub use crate::limits::{cores, fit, fit_descriptors, memory_budget, require_memory};
+    }
+
+    /// Starting threads without a panic at a limit.
+    pub mod threads {
+        pub use crate::threads::{
+            refusal, runtime, spare, spawn, spawn_scoped, spawn_spare, spawn_spare_scoped,
+        };
+    }
 }
 
 pub use append::Appender;

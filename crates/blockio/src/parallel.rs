@@ -3,8 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use crate::threads::spawn_spare_scoped;
+
 /// Applies `task` to every item on up to `threads` threads, and returns the results in order.
-/// After a failure no more tasks start.
+/// After a failure no more tasks start. The caller is one of the threads, and under a limit the only
+/// one, so no task may wait for another.
 pub fn in_parallel<'a, T: Sync, U: Send, E: Send>(
     items: &'a [T],
     threads: usize,
@@ -24,8 +27,10 @@ pub fn in_parallel<'a, T: Sync, U: Send, E: Send>(
         }
     };
     let mut results: Vec<_> = thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.min(items.len())).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().expect("a task panicked")).collect()
+        let helpers = spawn_spare_scoped(scope, threads.min(items.len()) - 1, |_| work);
+        let mut results = work();
+        results.extend(helpers.into_iter().flat_map(|it| it.join().expect("a task panicked")));
+        results
     });
     results.sort_unstable_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
