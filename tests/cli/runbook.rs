@@ -14,7 +14,7 @@ port() { [[ $2 == "$PGDATA" || $2 == *upgraded ]] && echo "$PGPORT" || echo 1; }
 
 #[test]
 fn the_runbook_works_from_set_up_to_a_major_upgrade() {
-    let all = Postgres::all();
+    let all = Postgres::with_stock_tools_since(15);
     let (Some(old), Some(new)) = (all.iter().rev().nth(1).or(all.last()), all.last()) else {
         return;
     };

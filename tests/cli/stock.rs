@@ -10,7 +10,7 @@ const OURS_ALONE: [&str; 2] = ["backup_manifest", "pg_wal/pbackup"];
 
 #[test]
 fn on_stock_inputs_the_output_equals_that_of_pg_combinebackup() {
-    for postgres in Postgres::since(17) {
+    for postgres in Postgres::with_stock_tools_since(17) {
         let (lab, source) = (Lab::new(), Cluster::new(&postgres));
         fill(&source);
         lab.tablespace(&source, "space");
@@ -62,7 +62,7 @@ fn on_stock_inputs_the_output_equals_that_of_pg_combinebackup() {
 
 #[test]
 fn each_tool_builds_on_and_combines_the_backups_of_the_other() {
-    for postgres in Postgres::since(17) {
+    for postgres in Postgres::with_stock_tools_since(17) {
         let (lab, source) = (Lab::new(), Cluster::new(&postgres));
         fill(&source);
         lab.take(&source, "-F plain -o 0");
@@ -94,7 +94,7 @@ fn each_tool_builds_on_and_combines_the_backups_of_the_other() {
 
 #[test]
 fn a_full_backup_by_pg_basebackup_in_any_form_is_a_parent() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let (lab, source) = (Lab::new(), Cluster::new(&postgres));
         fill(&source);
         let forms = [

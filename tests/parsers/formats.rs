@@ -141,6 +141,6 @@ fn control(body: &[u8]) -> bool {
     assert!(control.segment_blocks > 0 && control.block_bytes.is_power_of_two());
     let size = control.wal_segment_size;
     assert!(size.bytes().is_power_of_two() && (1 << 20..=1 << 30).contains(&size.bytes()));
-    assert!((15..=18).filter(|major| control.matches(Major(*major))).count() <= 1);
+    assert!((15..=19).filter(|major| control.matches(Major(*major))).count() <= 1);
     true
 }

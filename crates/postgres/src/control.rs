@@ -4,14 +4,21 @@ use std::fmt;
 
 use crate::decode::{u32_at, u64_at};
 use crate::error::{Result, invalid, require};
+use crate::version::Version;
 use crate::wal::SegmentSize;
 use crate::{Lsn, Major, SystemIdentifier, Timeline};
 
 /// Where the control file lies in a data directory.
 pub const PATH: &str = "global/pg_control";
 
-/// Covers the CRC of every known version. The rest of the file is padding.
-const USED_BYTES_MAX: usize = 296;
+const VERSION_OFFSET: usize = 8;
+const LIMITS: [&str; 5] = [
+    "max_connections",
+    "max_worker_processes",
+    "max_wal_senders",
+    "max_prepared_transactions",
+    "max_locks_per_transaction",
+];
 
 /// What the cluster was doing when the control file was last written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,27 +105,30 @@ impl ControlFile {
     /// A running server rewrites it in place, so a read that fails the CRC may
     /// only have been torn, and is worth repeating.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        require!(
-            bytes.len() >= USED_BYTES_MAX,
-            "the control file has {} bytes, but needs at least {USED_BYTES_MAX}",
-            bytes.len()
-        );
-        let crc_offset = match u32_at(bytes, 8) {
-            1300 | 1700 => 288,
-            1800 => 292,
-            other => {
-                return Err(invalid!(
-                    "control file version {other} is not 1300, 1700 or 1800 (PostgreSQL 15 to 18)"
-                ));
-            }
+        let require_bytes = |needed: usize| {
+            let has = bytes.len();
+            require!(
+                has >= needed,
+                "the control file has {has} bytes, but needs at least {needed}"
+            );
+            Ok(())
         };
-        let (stored, computed) = (u32_at(bytes, crc_offset), crc32c::crc32c(&bytes[..crc_offset]));
+        require_bytes(VERSION_OFFSET + 4)?;
+        require!(!raw::is_big_endian(bytes), "it is from a big-endian machine");
+        let number = u32_at(bytes, VERSION_OFFSET);
+        let version = Version::of_control_version(number).ok_or_else(|| {
+            invalid!("control file version {number} is not that of {}", Version::known())
+        })?;
+        let at = &version.control;
+        require_bytes(at.crc + 4)?;
+        let (stored, computed) = (u32_at(bytes, at.crc), crc32c::crc32c(&bytes[..at.crc]));
         require!(
             stored == computed,
             "the control file's CRC is {computed:08x}, but it records {stored:08x}"
         );
 
-        let (block_bytes, segment_blocks) = (u32_at(bytes, 216), u32_at(bytes, 220));
+        let (block_bytes, segment_blocks) =
+            (u32_at(bytes, at.block_bytes), u32_at(bytes, at.block_bytes + 4));
         require!(
             block_bytes.is_power_of_two() && (1024..=32768).contains(&block_bytes),
             "block size {block_bytes} is not a power of two from 1024 to 32768"
@@ -131,36 +141,43 @@ impl ControlFile {
             checkpoint: Lsn(u64_at(bytes, 32)),
             redo: Lsn(u64_at(bytes, 40)),
             timeline: Timeline(u32_at(bytes, 48)),
-            min_recovery_point: Lsn(u64_at(bytes, 136)),
-            min_recovery_timeline: Timeline(u32_at(bytes, 144)),
+            min_recovery_point: Lsn(u64_at(bytes, at.min_recovery_point)),
+            min_recovery_timeline: Timeline(u32_at(bytes, at.min_recovery_point + 8)),
             block_bytes,
             segment_blocks,
-            wal_segment_size: SegmentSize::new(u32_at(bytes, 228))?,
-            data_checksums: u32_at(bytes, 252) != 0,
-            limits: [
-                ("max_connections", 180),
-                ("max_worker_processes", 184),
-                ("max_wal_senders", 188),
-                ("max_prepared_transactions", 192),
-                ("max_locks_per_transaction", 196),
-            ]
-            .map(|(name, offset)| (name, u32_at(bytes, offset))),
+            wal_segment_size: SegmentSize::new(u32_at(bytes, at.wal_segment_size))?,
+            data_checksums: u32_at(bytes, at.data_checksums) != 0,
+            limits: std::array::from_fn(|index| {
+                (LIMITS[index], u32_at(bytes, at.limits + 4 * index))
+            }),
         })
     }
 
     /// Whether a server of this supported major version wrote the file.
-    ///
-    /// 13 to 16 share one control version, but every catalog version starts
-    /// with the year of its release: 2022 for 15, and so on.
     pub fn matches(&self, major: Major) -> bool {
-        major.is_supported() && self.catalog_version / 100_000 == 2007 + major.0
+        Version::of(major)
+            .is_some_and(|version| self.catalog_version / 100_000 == version.catalog_year)
     }
 }
 
-pub(crate) mod level {
-    /// Whether the server of this control file last ran with `wal_level = minimal`.
+/// What the bytes of a control file tell, beside a [`ControlFile`].
+pub(crate) mod raw {
+    use super::{VERSION_OFFSET, Version};
+
+    fn field(control: &[u8], offset: usize) -> Option<u32> {
+        Some(u32::from_le_bytes(*control.get(offset..)?.first_chunk()?))
+    }
+
+    /// Whether its server last ran with `wal_level = minimal`.
     pub fn has_minimal_wal(control: &[u8]) -> bool {
-        control.get(172..176) == Some(&[0; 4])
+        let version = field(control, VERSION_OFFSET).and_then(Version::of_control_version);
+        version.and_then(|version| field(control, version.control.wal_level)) == Some(0)
+    }
+
+    /// Whether a big-endian machine wrote it, which is no damage.
+    pub fn is_big_endian(control: &[u8]) -> bool {
+        let swapped = field(control, VERSION_OFFSET).map(u32::swap_bytes);
+        swapped.and_then(Version::of_control_version).is_some()
     }
 }
 
@@ -191,6 +208,7 @@ mod tests {
     fn impossible_values_are_refused_despite_a_good_crc() {
         for (edit, words) in [
             ((8, 1201), "version 1201"),
+            ((8, 1800_u32.swap_bytes()), "big-endian"),
             ((16, 7), "state 7"),
             ((216, 8191), "block size 8191"),
             ((220, 0), "0 blocks"),
@@ -214,9 +232,13 @@ mod tests {
 
     #[test]
     fn a_catalog_version_matches_one_major() {
-        for (major, catalog) in
-            [(15, 202_209_061), (16, 202_307_071), (17, 202_406_281), (18, 202_506_291)]
-        {
+        for (major, catalog) in [
+            (15, 202_209_061),
+            (16, 202_307_071),
+            (17, 202_406_281),
+            (18, 202_506_291),
+            (19, 202_610_061),
+        ] {
             let control = ControlFile::parse(&sealed(body(&[(12, catalog)]))).unwrap();
             assert!(
                 (0..30)

@@ -1,6 +1,6 @@
 //! PostgreSQL's backup formats and wire protocol, for pbackup.
 //!
-//! The format modules cover PostgreSQL 15 to 18 on 64-bit little-endian
+//! The format modules cover PostgreSQL 15 to 19 on 64-bit little-endian
 //! machines. They parse and render bytes and never open a file. Input is not
 //! trusted: whatever is wrong with it comes back as a [`FormatError`].
 //!
@@ -35,13 +35,15 @@ mod error;
 #[cfg(test)]
 mod testing;
 mod types;
+mod version;
 
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::config::lines::{assignment, include, listed_files};
-    pub use crate::control::level::has_minimal_wal;
+    pub use crate::control::raw::{has_minimal_wal, is_big_endian};
     pub use crate::postmaster::given_setting;
+    pub use crate::version::Version;
     pub use crate::wal::event::{Event, Xid, origin, previous, timestamp};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::reader::SegmentPages;

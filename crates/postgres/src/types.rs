@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::decode::{decimal, split_once};
 use crate::error::{FormatError, Result, invalid, quoted};
+use crate::version::Version;
 
 /// A position in the write-ahead log, written `HI/LO`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -132,12 +133,12 @@ impl Major {
 
     /// Whether this crate knows the version's formats.
     pub fn is_supported(self) -> bool {
-        (15..=18).contains(&self.0)
+        Version::of(self).is_some()
     }
 
     /// Whether the version has WAL summaries and incremental backups of its own.
     pub fn has_summaries(self) -> bool {
-        self.0 >= 17
+        Version::nearest(self).has_summaries
     }
 }
 
@@ -179,7 +180,7 @@ mod tests {
         assert_eq!(Major::parse(b"18\n"), Ok(Major(18)));
         assert_eq!(Major::parse(b"9.6\n"), Ok(Major(9)));
         assert_refused(Major::parse(b"17.2\n"), "not a major version");
-        assert!((0..30).filter(|&number| Major(number).is_supported()).eq(15..=18));
+        assert!((0..30).filter(|&number| Major(number).is_supported()).eq(15..=19));
         assert!(Major(17).has_summaries() && !Major(16).has_summaries());
     }
 

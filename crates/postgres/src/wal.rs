@@ -13,6 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use crate::decode::{hex_groups, u16_at, u32_at, u64_at};
 use crate::error::{Result, invalid, require};
 use crate::types::display_as_number;
+use crate::version::Version;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
 pub use history::{History, is_history_file};
@@ -28,12 +29,8 @@ pub const HEADER_BYTES: usize = 40;
 const SHORT_HEADER_BYTES: u64 = 24;
 const LONG_HEADER_FLAG: u16 = 0x0002;
 const CONTINUATION_FLAG: u16 = 0x0001;
-/// The record that the page before left unfinished was given up after a crash.
-const OVERWRITES_CONTINUATION_FLAG: u16 = 0x0008;
 /// The size of a WAL page.
 pub const PAGE_BYTES: u64 = 8192;
-/// The page magic of PostgreSQL 15, 16, 17 and 18.
-const MAGICS: [u16; 4] = [0xD110, 0xD113, 0xD116, 0xD118];
 const RECORD_HEADER_BYTES: u32 = 24;
 const RECORD_ALIGNMENT: u64 = 8;
 
@@ -131,8 +128,9 @@ impl Segment {
 /// The cluster and the segment size that a file which starts with `bytes` claims.
 pub fn identify(bytes: &[u8]) -> Result<(SystemIdentifier, SegmentSize)> {
     require!(
-        bytes.len() >= HEADER_BYTES && MAGICS.contains(&u16_at(bytes, 0)),
-        "it does not start as a WAL segment of PostgreSQL 15 to 18 does"
+        bytes.len() >= HEADER_BYTES && Version::of_wal_magic(u16_at(bytes, 0)).is_some(),
+        "it does not start as a WAL segment of {} does",
+        Version::known()
     );
     Ok((SystemIdentifier(u64_at(bytes, 24)), SegmentSize::new(u32_at(bytes, 32))?))
 }
@@ -153,7 +151,15 @@ pub fn check_header(
         bytes.len()
     );
     let magic = u16_at(bytes, 0);
-    require!(MAGICS.contains(&magic), "WAL magic {magic:04X} is not that of PostgreSQL 15 to 18");
+    require!(
+        Version::of_wal_magic(magic.swap_bytes()).is_none(),
+        "the WAL is from a big-endian machine"
+    );
+    require!(
+        Version::of_wal_magic(magic).is_some(),
+        "WAL magic {magic:04X} is not that of {}",
+        Version::known()
+    );
     require!(u16_at(bytes, 2) & LONG_HEADER_FLAG != 0, "the first WAL page lacks a segment header");
     let (found, wanted) = (SystemIdentifier(u64_at(bytes, 24)), system_identifier);
     require!(found == wanted, "the WAL segment has system identifier {found}, not {wanted}");

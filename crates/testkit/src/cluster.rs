@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use crate::process::{PATIENCE, try_run, wait_until};
-use crate::{ClusterBuilder, Postgres, Scratch, give_to_server_user, run};
+use crate::{ClusterBuilder, Postgres, Scratch, base_backup, give_to_server_user};
 
 /// Without TCP a port only names the socket. Each cluster gets its own, and never 5432, so
 /// that a client which loses the port fails instead of reaching some other server.
@@ -80,18 +80,7 @@ impl Cluster {
     /// Starts a streaming standby of this server, with its own copies of the tablespaces.
     pub fn standby(&self) -> Self {
         let scratch = Scratch::new();
-        let data_dir = scratch.join("data");
-        let mut backup = self.client("pg_basebackup");
-        backup.args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]);
-        let locations = self.sql("SELECT pg_tablespace_location(oid) FROM pg_tablespace");
-        for (index, old) in locations.lines().enumerate() {
-            if old.starts_with('/') {
-                let new = scratch.join(format!("tablespace-{index}"));
-                let old = old.replace('=', "\\=");
-                backup.arg(format!("--tablespace-mapping={old}={}", new.display()));
-            }
-        }
-        run(backup.arg("--pgdata").arg(&data_dir));
+        let data_dir = base_backup::for_standby(self, &scratch);
         let standby = Self::stopped(&self.postgres, scratch, data_dir, false);
         standby.start();
         standby

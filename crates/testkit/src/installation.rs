@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use crate::process::{as_server_user, skip, test_name, try_run};
 
-const MAJORS: RangeInclusive<u32> = 15..=18;
+const MAJORS: RangeInclusive<u32> = 15..=19;
 
 static INSTALLED: LazyLock<Vec<Postgres>> = LazyLock::new(|| {
     let mut by_major = BTreeMap::new();
@@ -47,14 +47,25 @@ impl Postgres {
         found
     }
 
-    /// The newest installation.
-    pub fn newest() -> Option<Self> {
-        Self::all().pop()
+    /// Like [`Self::since`], of those with [stock tools](Self::has_stock_tools).
+    pub fn with_stock_tools_since(major: u32) -> Vec<Self> {
+        Self::since(major).into_iter().filter(Self::has_stock_tools).collect()
     }
 
-    /// The newest installation, if it is at least `major`.
+    /// The newest installation, of those with [stock tools](Self::has_stock_tools) if there are any.
+    pub fn newest() -> Option<Self> {
+        Self::newest_since(*MAJORS.start())
+    }
+
+    /// Like [`Self::newest`], if that is at least `major`.
     pub fn newest_since(major: u32) -> Option<Self> {
-        Self::since(major).pop()
+        Self::since(major).into_iter().max_by_key(Self::has_stock_tools)
+    }
+
+    /// Whether it has pg_basebackup and the other programs that only work on their own version.
+    /// One without them has an older version's psql and pgbench.
+    pub fn has_stock_tools(&self) -> bool {
+        self.bindir.join("pg_basebackup").exists()
     }
 
     /// The major version, such as 17.

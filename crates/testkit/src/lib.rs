@@ -14,6 +14,7 @@
 //! }
 //! ```
 
+mod base_backup;
 mod builder;
 mod cluster;
 mod installation;

@@ -144,8 +144,12 @@ impl Lab {
         run(cluster.client(&words[0]).args(&words[1..]).current_dir(&self.root))
     }
 
+    /// Where the version has pg_verifybackup.
     #[track_caller]
     pub fn verify_with_stock(&self, postgres: &Postgres, name: &str) {
+        if !postgres.has_stock_tools() {
+            return;
+        }
         // Not as the servers' user, who cannot read what root wrote.
         run(Command::new(postgres.bindir().join("pg_verifybackup")).arg(self.path(name)));
     }

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, bail};
 use blockio::if_exists;
 use jiff::Timestamp;
 use postgres::control::{self, ControlFile};
+use postgres::internal::{Version, is_big_endian};
 use postgres::wal::History;
 use postgres::{BLOCK_BYTES, Major, Timeline, tablespace};
 
@@ -29,11 +30,12 @@ impl Cluster {
             .with_context(|| format!("{root:?} is no data directory ({way_out})"))?;
         if !major.is_supported() {
             bail!(
-                "{root:?} is a cluster of PostgreSQL {major}, and pbackup reads 15 to 18; {way_out}"
+                "{root:?} is a cluster of PostgreSQL {major}, and pbackup reads {}; {way_out}",
+                Version::known()
             );
         }
         let (control, _) = read_control(root, context)
-            .with_context(|| format!("{root:?} is no whole data directory ({way_out})"))?;
+            .with_context(|| format!("{root:?} cannot be backed up as a cluster ({way_out})"))?;
         if !control.matches(major) {
             bail!(
                 "in {root:?}, {} is not of the version that PG_VERSION names; {way_out}",
@@ -63,6 +65,11 @@ pub fn read_control(root: &Path, context: &Context) -> Result<(ControlFile, Vec<
         reads += 1;
         match ControlFile::parse(&bytes) {
             Ok(control) => return Ok((control, bytes)),
+            Err(_) if is_big_endian(&bytes) => {
+                bail!(
+                    "the cluster is from a big-endian machine, and pbackup reads only little-endian ones"
+                )
+            }
             Err(_) if reads < CONTROL_READS_MAX => context.stop.sleep(Duration::from_millis(10))?,
             Err(error) => bail!("{path:?} is damaged: {error}"),
         }

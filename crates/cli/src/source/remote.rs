@@ -88,7 +88,8 @@ impl<'a> Remote<'a> {
         let major = session.major();
         if !major.is_supported() || show("block_size")? != BLOCK_BYTES.to_string() {
             bail!(
-                "the server is PostgreSQL {major}, and pbackup reads 15 to 18 with blocks of {BLOCK_BYTES} bytes"
+                "the server is PostgreSQL {major}, and pbackup reads {} with blocks of {BLOCK_BYTES} bytes",
+                postgres::internal::Version::known()
             );
         }
         let size = show("wal_segment_size")?;

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::{MAGICS, RECORD_HEADER_BYTES, Record};
+use super::{RECORD_HEADER_BYTES, Record};
 use crate::decode::{u32_at, u64_at};
+use crate::version::Version;
 use crate::{Lsn, Oid};
 
 const XLOG: u8 = 0;
@@ -131,17 +132,17 @@ fn of_transaction(record: &Record<'_>, xid: Xid, info: u8) -> Option<Event> {
         0x00 => Some(Event::Commit(xid, time(data)?)),
         0x10 => Some(Event::Prepare(time(data.get(16..)?)?)),
         0x20 => Some(Event::Abort(xid, time(data)?)),
-        0x30 => Some(Event::Commit(prepared_xid(data, record.magic)?, time(data)?)),
-        0x40 => Some(Event::Abort(prepared_xid(data, record.magic)?, time(data)?)),
+        0x30 => Some(Event::Commit(prepared_xid(data, record.version)?, time(data)?)),
+        0x40 => Some(Event::Abort(prepared_xid(data, record.version)?, time(data)?)),
         _ => None,
     }
 }
 
 /// It follows the time, a word of flags, and the parts that those announce.
-fn prepared_xid(data: &[u8], magic: u16) -> Option<Xid> {
+fn prepared_xid(data: &[u8], version: &Version) -> Option<Xid> {
     let word = |at: usize| Some(u32::from_le_bytes(*data.get(at..)?.first_chunk()?));
     let flags = word(8)?;
-    let statistics_bytes = if magic >= MAGICS[3] { 16 } else { 12 };
+    let statistics_bytes = version.dropped_statistics_bytes;
     let mut at = if flags & 1 == 0 { 12 } else { 20 };
     // Subtransactions, dropped relations, dropped statistics and invalidations.
     for (bit, item_bytes) in [(1, 4), (2, 12), (8, statistics_bytes), (3, 16)] {
@@ -199,7 +200,7 @@ mod tests {
             data in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
         ) {
             let bytes = [&[0; 16][..], &[info, manager], &[0; 6], &[255, 0], &data].concat();
-            let record = Record { lsn: Lsn(0), bytes: &bytes, magic: MAGICS[3] };
+            let record = Record { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[3] };
             let event = Event::of(&record);
             prop_assert!(origin(&record).is_none() || manager == ORIGIN);
             prop_assert!(data.len() >= 8 || !matches!(event, Event::Commit(..) | Event::Abort(..)));

@@ -1,11 +1,12 @@
 //! Following the records of a WAL that may still be growing.
 
 use super::{
-    CONTINUATION_FLAG, HEADER_BYTES, MAGICS, OVERWRITES_CONTINUATION_FLAG, PAGE_BYTES,
-    RECORD_ALIGNMENT, RECORD_HEADER_BYTES, Record, SHORT_HEADER_BYTES, SegmentSize,
+    CONTINUATION_FLAG, HEADER_BYTES, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES, Record,
+    SHORT_HEADER_BYTES, SegmentSize,
 };
 use crate::Lsn;
 use crate::decode::{u16_at, u32_at, u64_at};
+use crate::version::Version;
 
 /// One page of WAL.
 pub type Page = [u8; PAGE_BYTES as usize];
@@ -64,20 +65,20 @@ impl Reader {
 
     /// Gives nothing where the valid WAL ends. It can be asked again once there may be more.
     pub fn next(&mut self, pages: &mut impl Pages) -> Option<Record<'_>> {
-        let (start, end, magic) = loop {
+        let (start, end, version) = loop {
             if let Some(gathered) = self.gather(pages)? {
                 break gathered;
             }
         };
-        let record = Record::new(start, &self.record, magic)?;
+        let record = Record::new(start, &self.record, version)?;
         let unit = if record.is_switch() { self.size.bytes() } else { RECORD_ALIGNMENT };
         self.position = end.0.checked_next_multiple_of(unit)?;
         Some(record)
     }
 
-    /// Joins the parts of the next record, and returns its start, its end and its pages' magic.
+    /// Joins the parts of the next record, and returns its start, its end and its server's version.
     /// The inner result is empty after passing over a record that a crash cut short.
-    fn gather(&mut self, pages: &mut impl Pages) -> Option<Option<(Lsn, Lsn, u16)>> {
+    fn gather(&mut self, pages: &mut impl Pages) -> Option<Option<(Lsn, Lsn, &'static Version)>> {
         while self.position.is_multiple_of(PAGE_BYTES) {
             let (header_bytes, page) = self.page(self.position, pages)?;
             let skipped = (header_bytes + u64::from(continued_bytes(page)))
@@ -87,7 +88,7 @@ impl Reader {
         let (start, mut offset) = (self.position, (self.position % PAGE_BYTES) as usize);
         let mut address = start - offset as u64;
         let (_, mut page) = self.page(address, pages)?;
-        let (magic, mut left) = (u16_at(page, 0), u32_at(page, offset));
+        let (version, mut left) = (Version::of_wal_magic(u16_at(page, 0))?, u32_at(page, offset));
         if left < RECORD_HEADER_BYTES {
             return None;
         }
@@ -98,7 +99,7 @@ impl Reader {
             left -= (page.len() - offset) as u32;
             address = address.checked_add(PAGE_BYTES)?;
             let (header_bytes, next) = self.page(address, pages)?;
-            if u16_at(next, 2) & OVERWRITES_CONTINUATION_FLAG != 0 {
+            if u16_at(next, 2) & version.overwrites_continuation_flag != 0 {
                 self.position = address;
                 return Some(None);
             }
@@ -108,14 +109,18 @@ impl Reader {
             (page, offset) = (next, header_bytes as usize);
         }
         self.record.extend_from_slice(&page[offset..][..left as usize]);
-        Some(Some((Lsn(start), Lsn(address.checked_add(offset as u64 + u64::from(left))?), magic)))
+        Some(Some((
+            Lsn(start),
+            Lsn(address.checked_add(offset as u64 + u64::from(left))?),
+            version,
+        )))
     }
 
     /// With the length of its header. A recycled file holds pages with older addresses.
     fn page<'p>(&self, address: u64, pages: &'p mut impl Pages) -> Option<(u64, &'p Page)> {
         let page = pages.page(Lsn(address))?;
         let is_first = address.is_multiple_of(self.size.bytes());
-        (MAGICS.contains(&u16_at(page, 0)) && u64_at(page, 8) == address)
+        (Version::of_wal_magic(u16_at(page, 0)).is_some() && u64_at(page, 8) == address)
             .then_some((if is_first { HEADER_BYTES as u64 } else { SHORT_HEADER_BYTES }, page))
     }
 }

@@ -4,6 +4,7 @@ use super::RECORD_HEADER_BYTES;
 use crate::decode::u32_at;
 use crate::error::{Result, invalid, require};
 use crate::relation::{Fork, RelationFork};
+use crate::version::Version;
 use crate::{BlockNumber, Lsn, Oid};
 
 const CRC_OFFSET: usize = 20;
@@ -25,8 +26,8 @@ pub struct Record<'a> {
     /// Where it starts.
     pub lsn: Lsn,
     pub(super) bytes: &'a [u8],
-    /// That of its pages, which tells the major version.
-    pub(super) magic: u16,
+    /// As its pages say.
+    pub(super) version: &'static Version,
 }
 
 /// A block that a record changes.
@@ -51,10 +52,10 @@ impl BlockReference {
 
 impl<'a> Record<'a> {
     /// Gives nothing unless `bytes` carry their checksum.
-    pub(super) fn new(lsn: Lsn, bytes: &'a [u8], magic: u16) -> Option<Self> {
+    pub(super) fn new(lsn: Lsn, bytes: &'a [u8], version: &'static Version) -> Option<Self> {
         let (header, body) = bytes.split_at_checked(RECORD_HEADER_BYTES as usize)?;
         let crc = crc32c::crc32c_append(crc32c::crc32c(body), &header[..CRC_OFFSET]);
-        (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes, magic })
+        (crc == u32_at(header, CRC_OFFSET)).then_some(Self { lsn, bytes, version })
     }
 
     /// Whether the rest of its segment is unused.

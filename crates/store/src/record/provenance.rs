@@ -34,6 +34,9 @@ pub struct Provenance {
     pub hba_file: Option<Place>,
     /// Its `ident_file`.
     pub ident_file: Option<Place>,
+    /// Its `hosts_file`, from PostgreSQL 19.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hosts_file: Option<Place>,
 }
 
 /// A segment that the server had finished.

@@ -13,7 +13,7 @@ enum Support {
 }
 use Support::{Any, Only};
 
-/// Every keyword of PostgreSQL 18, with its environment variable if it has one.
+/// Every keyword of PostgreSQL 19, with its environment variable if it has one.
 const KEYWORDS: &[(&str, &str, Support)] = &[
     ("application_name", "PGAPPNAME", Any),
     ("channel_binding", "PGCHANNELBINDING", Any),
@@ -34,6 +34,7 @@ const KEYWORDS: &[(&str, &str, Support)] = &[
     ("load_balance_hosts", "PGLOADBALANCEHOSTS", Only(&["disable"])),
     ("max_protocol_version", "PGMAXPROTOCOLVERSION", Only(&["3.0", "3.2", "latest"])),
     ("min_protocol_version", "PGMINPROTOCOLVERSION", Only(&["3.0"])),
+    ("oauth_ca_file", "", Only(&[])),
     ("oauth_client_id", "", Only(&[])),
     ("oauth_client_secret", "", Only(&[])),
     ("oauth_issuer", "", Only(&[])),
@@ -48,6 +49,7 @@ const KEYWORDS: &[(&str, &str, Support)] = &[
     ("scram_client_key", "", Only(&[])),
     ("scram_server_key", "", Only(&[])),
     ("service", "PGSERVICE", Any),
+    ("servicefile", "PGSERVICEFILE", Any),
     ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION", Any),
     ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION", Any),
     ("sslcert", "PGSSLCERT", Any),
@@ -98,9 +100,12 @@ impl Values {
             values.offer(keyword, text, None);
         }
         values.offer_variable("service", "PGSERVICE", environment)?;
+        values.offer_variable("servicefile", "PGSERVICEFILE", environment)?;
         values.refuse_stray_passwords()?;
         if let Some(name) = values.get("service") {
-            for (keyword, text) in service::load(name, environment, home)? {
+            for (keyword, text) in
+                service::load(name, values.get("servicefile"), environment, home)?
+            {
                 values.offer(keyword, text, Some("the service file"));
             }
         }

@@ -13,10 +13,11 @@ const SYSTEM_DIRECTORIES: [&str; 3] = ["/etc/postgresql-common", "/etc/sysconfig
 /// The settings of the service `name`, from the first file that defines it.
 pub(super) fn load(
     name: &str,
+    file: Option<&str>,
     environment: Environment<'_>,
     home: &Path,
 ) -> Result<Pairs, Problem> {
-    let own = match environment("PGSERVICEFILE") {
+    let own = match file {
         Some(path) => Some(PathBuf::from(path)),
         None => Some(home.join(".pg_service.conf")).filter(|path| path.exists()),
     };
@@ -73,7 +74,7 @@ fn parse_line(text: &[u8]) -> Result<(&'static str, String), &'static str> {
     }
     let (name, value) = text.split_once('=').ok_or("is not keyword=value")?;
     match keywords::find(name) {
-        Some("service") => Err("names another service; services cannot be nested"),
+        Some("service" | "servicefile") => Err("names another service; services cannot be nested"),
         Some(keyword) => Ok((keyword, value.to_owned())),
         None if name.ends_with(is_space) => Err("has a space before \"=\"; remove it"),
         None => Err("has an unknown keyword; check its spelling, which is in lower case"),
