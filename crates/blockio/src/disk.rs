@@ -35,6 +35,7 @@ pub struct Disk {
     pub(crate) borrowed: Option<Arc<Borrowed>>,
     pub(crate) objects: Arc<Objects>,
     pub(crate) owners: Arc<Owners>,
+    pub(crate) guard: crate::guard::Guard,
 }
 
 impl Disk {
@@ -61,6 +62,7 @@ impl Disk {
         mut action: impl FnMut() -> std::result::Result<T, E>,
     ) -> Result<T> {
         let fail = |cause| Error::new(call.operation, call.path, cause);
+        let _watched = self.guard.admit(call).map_err(fail)?;
         if let Some(hook) = &self.hook {
             hook.before(call).map_err(fail)?;
         }

@@ -19,12 +19,15 @@ mod buffer;
 mod cache;
 pub mod copy;
 mod crc;
+mod detach;
 mod device;
 mod direct;
 mod disk;
 mod error;
 mod file;
+mod guard;
 mod hook;
+mod lease;
 mod limits;
 mod lock;
 mod metadata;
@@ -36,13 +39,20 @@ mod publish;
 mod rate;
 mod stop;
 mod sync_queue;
+mod synced;
 mod sys;
 mod threads;
 
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::detach::Detached;
+    pub use crate::guard::{Attempt, CallId, Pending, Watched, end_leases, forget_members};
+    pub use crate::lease::Rival;
+    pub use crate::lock::{await_directory, lock_across_hosts, refresh_listing};
+    pub use crate::object::empty_files;
     pub use crate::owner::Owner;
+    pub use crate::synced::SyncedFile;
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {

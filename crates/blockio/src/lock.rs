@@ -1,14 +1,22 @@
 //! Advisory locks, which end with their process.
+//!
+//! `flock` holds within one host, and between NFS clients. A file server and its clients need a
+//! lease as well.
 
 use std::fs::{OpenOptions, TryLockError};
 use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 
 use crate::error::tolerate;
 use crate::file::Inner;
-use crate::object::Lease;
-use crate::{Disk, File, Operation, Result, is_object};
+use crate::lease::{Lease, PREFIX, Rival};
+use crate::{Disk, Error, File, Operation, Result, is_object, object};
 
 /// Whom a lock keeps out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,9 +28,13 @@ pub enum Sharing {
 }
 
 /// Held until it is dropped.
-pub struct Lock(File);
+pub struct Lock(Arc<File>, Option<Lease>);
 
 impl Lock {
+    fn new(file: File) -> Self {
+        Self(Arc::new(file), None)
+    }
+
     /// What is locked.
     pub fn file(&self) -> &File {
         &self.0
@@ -32,7 +44,9 @@ impl Lock {
 impl Drop for Lock {
     /// Closing would not do while a child that is being started shares the descriptor.
     fn drop(&mut self) {
-        let _ = self.0.raw().map(std::fs::File::unlock);
+        if self.1.is_none() {
+            let _ = self.0.raw().map(std::fs::File::unlock);
+        }
     }
 }
 
@@ -50,7 +64,7 @@ impl Disk {
         options.read(true).write(sharing == Sharing::Exclusive);
         let file =
             File::new(self, path, self.on_path(Operation::Open, path, || options.open(path))?);
-        Ok(try_flock(&file, sharing)?.then(|| Lock(file)))
+        Ok(try_flock(&file, sharing)?.then(|| Lock::new(file)))
     }
 
     /// Locks a directory, unless another process has. A filesystem without locks grants it.
@@ -62,7 +76,7 @@ impl Disk {
         let unsupported = [Errno::EBADF, Errno::ENOLCK, Errno::EOPNOTSUPP, Errno::ENOSYS];
         let granted =
             tolerate(try_flock(&directory, Sharing::Exclusive), &unsupported)?.unwrap_or(true);
-        Ok(granted.then(|| Lock(directory)))
+        Ok(granted.then(|| Lock::new(directory)))
     }
 
     fn try_lease(
@@ -73,10 +87,84 @@ impl Disk {
         sharing: Sharing,
     ) -> Result<Option<Lock>> {
         let lease = self.on_path(Operation::Lock, path, || {
-            Lease::take(self.objects.locate(directory)?, name, sharing)
+            object::Lease::take(self.objects.locate(directory)?, name, sharing)
         })?;
-        Ok(lease.map(|lease| Lock(File::of(self, path, Inner::Leased { _lease: lease }))))
+        Ok(lease.map(|lease| Lock::new(File::of(self, path, Inner::Leased { _lease: lease }))))
     }
+}
+
+/// Locks the file at `path` against every host. While it is held, what is renamed or removed in
+/// its directory fails if the lock was lost.
+pub fn lock_across_hosts(
+    disk: &Disk,
+    path: &Path,
+    sharing: Sharing,
+) -> Result<std::result::Result<Lock, Rival>> {
+    if sharing == Sharing::Exclusive && !is_object(path) && is_locked_by_client(disk, path)? {
+        return Ok(Err(Rival::Alive));
+    }
+    let (directory, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+    with_lease(disk, disk.try_lock(path, sharing)?, directory, &name.to_string_lossy(), sharing)
+}
+
+/// Locks a directory against every host, for a change that takes a moment.
+pub fn await_directory(disk: &Disk, path: &Path, patience: Duration) -> Result<Lock> {
+    let began = Instant::now();
+    loop {
+        let lock = disk.try_lock_directory(path)?;
+        if let Ok(lock) = with_lease(disk, lock, path, "directory", Sharing::Exclusive)? {
+            return Ok(lock);
+        }
+        if began.elapsed() > patience {
+            let text = "another pbackup is changing it; try again when that has ended";
+            let cause = std::io::Error::new(std::io::ErrorKind::TimedOut, text);
+            return Err(Error::new(Operation::Lock, path, cause));
+        }
+        // Two who have both given way must not meet again.
+        std::thread::sleep(Duration::from_millis(fastrand::u64(5..200)));
+    }
+}
+
+fn with_lease(
+    disk: &Disk,
+    lock: Option<Lock>,
+    directory: &Path,
+    name: &str,
+    sharing: Sharing,
+) -> Result<std::result::Result<Lock, Rival>> {
+    match lock {
+        None => Ok(Err(Rival::Alive)),
+        Some(lock) if is_object(directory) => Ok(Ok(lock)),
+        Some(mut lock) => Ok(Lease::take(disk, directory, name, sharing, &lock.0)?.map(|lease| {
+            lock.1 = Some(lease);
+            lock
+        })),
+    }
+}
+
+/// A file server has a client's `flock` as a lock on a range. That is the only sign of a client
+/// that writes no lease: one with a read-only mount, or with release 1.
+fn is_locked_by_client(disk: &Disk, path: &Path) -> Result<bool> {
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    let mut range = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
+    disk.open(path)?.perform(Operation::Lock, 0, |file| {
+        let is_known = fcntl(file, FcntlArg::F_OFD_GETLK(&mut range)).is_ok();
+        nix::Result::Ok(is_known && i32::from(range.l_type) != libc::F_UNLCK)
+    })
+}
+
+/// Makes the next listing of `directory` show what other hosts have done. NFS and CIFS ask their
+/// server anyway, but sshfs keeps a listing for 20 seconds unless it changes the directory itself.
+pub fn refresh_listing(disk: &Disk, directory: &Path) -> Result<()> {
+    disk.on_path(Operation::Lock, directory, || {
+        if !is_object(directory)
+            && statfs(directory).is_ok_and(|it| it.filesystem_type() == FUSE_SUPER_MAGIC)
+        {
+            let path = directory.join(format!("{PREFIX}{:x}", fastrand::u64(..)));
+            let _ = std::fs::File::create_new(&path).map(drop).and(std::fs::remove_file(&path));
+        }
+        nix::Result::Ok(())
+    })
 }
 
 fn try_flock(file: &File, sharing: Sharing) -> Result<bool> {

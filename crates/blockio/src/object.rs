@@ -7,6 +7,7 @@
 mod bucket;
 mod download;
 mod lease;
+mod sizes;
 mod upload;
 
 use std::collections::{HashMap, HashSet};
@@ -24,6 +25,7 @@ use parking_lot::Mutex;
 use self::bucket::Bucket;
 pub use self::download::Download;
 pub use self::lease::Lease;
+pub use self::sizes::empty_files;
 pub use self::upload::Upload;
 use crate::{Metadata, Stop};
 

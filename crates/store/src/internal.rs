@@ -8,10 +8,16 @@ use postgres::Timeline;
 use postgres::wal::{FileName, SegmentNumber, SegmentSize};
 
 pub use crate::record::{Link, Provenance, WholeSegment};
+use crate::repository::binding::Marks;
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
+pub use crate::repository::locking::Obstacle;
+pub use crate::repository::odd::{OddFile, OddForm};
+pub use crate::repository::origin::server_beside;
 pub use crate::repository::presence::{has_whole_catalog, lost_volumes};
-use crate::repository::{Archive, Packing, Pushed, StoredWal};
+pub use crate::repository::push::StagedWal;
+pub use crate::repository::recovery::{RecoveringServer, Recovery};
+use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};
 use crate::{Item, Outputs, Result};
 
 /// The most backups that a chain may have.
@@ -41,6 +47,55 @@ pub fn push_beside<'a>(
     packing: Packing<'_>,
 ) -> Result<Pushed> {
     archive.ignoring(others).push(path, name, packing)
+}
+
+/// Does all the work of a push that no other command can see.
+pub fn stage_wal<'a>(
+    archive: Archive<'a>,
+    path: &Path,
+    name: &FileName,
+    packing: Packing<'_>,
+) -> Result<StagedWal<'a>> {
+    archive.stage(path, name, packing)
+}
+
+/// Publishes each file after the one before it. Fails only for the first, and may leave out later ones.
+pub fn publish_wal<'a>(archive: Archive<'a>, files: Vec<StagedWal<'a>>) -> Result<Vec<Pushed>> {
+    archive.publish_in_order(files)
+}
+
+/// The archive's files that are empty, or have a form that we do not know.
+pub fn odd_wal(archive: Archive<'_>) -> Result<Vec<OddFile>> {
+    archive.odd_files()
+}
+
+/// Only those of a form that we do not know, for which a listing is enough.
+pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<OddFile>> {
+    archive.unknown_files()
+}
+
+/// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
+pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
+    repository.require_fit(Marks { source: Some(source), is_encrypted: Some(is_encrypted) })
+}
+
+/// Binds and marks the repository, and runs `commit`. If that fails, the new marks go again.
+/// The first `wal-push` waits for it, so it should be brief.
+pub fn adopt<T, E: From<crate::Error>>(
+    repository: &Repository,
+    source: &Source,
+    is_encrypted: bool,
+    commit: impl FnOnce() -> std::result::Result<T, E>,
+) -> std::result::Result<T, E> {
+    repository.adopt(Marks { source: Some(source), is_encrypted: Some(is_encrypted) }, |_| commit())
+}
+
+/// Like [`Repository::lock`], with what is known of a command that is in the way.
+pub fn try_lock(
+    repository: &Repository,
+    purpose: Purpose,
+) -> Result<std::result::Result<Vec<blockio::Lock>, Obstacle>> {
+    repository.try_lock(purpose)
 }
 
 /// The history files, each with its copies.

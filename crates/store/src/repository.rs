@@ -6,42 +6,45 @@
 //! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
 //! - `wal/`, a whole copy of the [`Archive`];
 //! - `given-up/`, which names the branches that were given up;
-//! - the files that [`Repository::lock`] locks.
+//! - the files and the leases of `locking`, and a word from each server in `recovery`.
 
 mod archive;
-mod binding;
+pub(crate) mod binding;
 mod copy;
 mod error;
 pub(crate) mod given_up;
 mod inventory;
 pub(crate) mod last_commit;
+pub(crate) mod locking;
 mod marker;
+mod membership;
+pub(crate) mod odd;
+pub(crate) mod origin;
 pub(crate) mod presence;
+pub(crate) mod push;
+pub(crate) mod recovery;
 mod stored_wal;
 
 use std::path::{Path, PathBuf};
 
-use blockio::internal::Owner;
-use blockio::{Disk, Lock, Mode, Sharing, if_exists};
+use blockio::internal::{Owner, Watched};
+use blockio::{Disk, Mode, if_exists};
 
-pub use self::archive::{Archive, Pushed};
+pub use self::archive::Archive;
 pub use self::binding::Source;
 pub use self::copy::Copier;
 pub use self::error::RepositoryError;
 pub use self::inventory::{Held, Inventory, Selector, Unfinished};
 pub use self::marker::MARKER;
 use self::marker::Marker;
+pub use self::push::Pushed;
 pub use self::stored_wal::{Facts, Fingerprint, Packing, StoredWal};
 #[expect(deprecated, reason = "release 1 had them here")]
 pub use crate::compat::{Coverage, Expiry, Reach, Rules};
-use crate::outputs::resolve;
 use crate::{BackupId, Keys, Permissions, Result};
 
 const BACKUPS: &str = "backups";
 const WAL: &str = "wal";
-/// Shared by all that read or write backups, and exclusive for `expire`.
-const USE_LOCK: &str = "use.lock";
-const TAKE_LOCK: &str = "take.lock";
 /// On NFS and S3, each folder and each record of a listing costs a round trip.
 const LOOKUPS_AT_ONCE: usize = 8;
 
@@ -89,9 +92,10 @@ pub struct Repository {
 impl Repository {
     /// Finds the members from `given`, of which one is enough unless they have moved.
     pub fn open(disk: &Disk, given: &[PathBuf], without: &[PathBuf]) -> Result<Self> {
+        without.iter().for_each(|path| Watched::at(disk, path).suspect());
         let (marker, mut members) = marker::locate(disk, given)?;
         for path in without {
-            let path = resolve(disk, path).unwrap_or(path.clone());
+            let path = marker::place_of(disk, path);
             let has_other = members
                 .iter()
                 .any(|other| other.path != path && other.presence == Presence::Present);
@@ -171,26 +175,6 @@ impl Repository {
     /// Its WAL.
     pub fn archive(&self) -> Archive<'_> {
         Archive::new(self)
-    }
-
-    /// Locks every member that is present. Gives nothing while `expire` keeps a reader or a `take` out.
-    pub fn lock(&self, purpose: Purpose) -> Result<Option<Vec<Lock>>> {
-        let sharing = if purpose == Purpose::Expire { Sharing::Exclusive } else { Sharing::Shared };
-        let mut locks = Vec::new();
-        for member in self.present() {
-            match self.disk.try_lock(&member.join(USE_LOCK), sharing)? {
-                Some(lock) => locks.push(lock),
-                None if purpose == Purpose::Expire => {
-                    return Err(RepositoryError::InUse(member.into()).into());
-                }
-                None => return Ok(None),
-            }
-            if purpose == Purpose::Take {
-                let lock = self.disk.try_lock(&member.join(TAKE_LOCK), Sharing::Exclusive)?;
-                locks.push(lock.ok_or_else(|| RepositoryError::SecondTake(member.into()))?);
-            }
-        }
-        Ok(Some(locks))
     }
 
     /// The names in a folder that is made when it is first needed.

@@ -8,8 +8,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use nix::errno::Errno;
-use nix::unistd::Pid;
 use object_store::path::Path as Key;
 use object_store::{ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
@@ -18,8 +16,8 @@ use tokio::task::JoinHandle;
 use super::Location;
 use super::bucket::RUNTIME;
 use crate::Sharing;
+use crate::lease::{PREFIX, is_gone, machine};
 
-const PREFIX: &str = ".pbackup-lease.";
 const RENEWAL: Duration = Duration::from_secs(30);
 /// A holder who has not renewed for this long changes nothing more.
 const HELD_FOR: Duration = Duration::from_secs(180);
@@ -57,13 +55,6 @@ fn has_lapsed(renewed: SystemTime, now: SystemTime) -> bool {
 
 pub fn is_lease(name: &str) -> bool {
     name.starts_with(PREFIX)
-}
-
-/// The same for processes that can see each other: those of one boot and one PID namespace.
-fn machine() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
-    Some(boot.chars().chain(namespace.to_str()?.chars()).filter(char::is_ascii_hexdigit).collect())
 }
 
 impl Lease {
@@ -110,10 +101,7 @@ impl Lease {
             let [kind, machine, process, ..] = rest.split('.').collect::<Vec<_>>()[..] else {
                 continue;
             };
-            let is_gone = |pid| {
-                pid > 0 && nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)
-            };
-            let has_died = here.as_deref() == Some(machine) && process.parse().is_ok_and(is_gone);
+            let has_died = here.as_deref() == Some(machine) && is_gone(process);
             if has_died || (now - other.last_modified).num_seconds() > LAPSES_AFTER_SECONDS {
                 let _ = bucket.ask(|| bucket.store.delete(&other.location));
             } else if kind != "shared" || sharing == Sharing::Exclusive {

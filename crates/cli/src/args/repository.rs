@@ -68,7 +68,7 @@ pub struct Check {
     /// Fail if the newest backup is older than this, such as 26h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub max_age: Option<Duration>,
-    /// First give each member the WAL that only others have, and archive lacking history files
+    /// First read each member's WAL, mend it from the others, and archive lacking history files
     #[arg(long)]
     pub mend: bool,
     /// With a connection, how long to wait for the server to archive a segment

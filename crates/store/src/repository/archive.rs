@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use blockio::{Durability, StagedFile, Stop, if_exists, in_parallel, is_object};
+use blockio::{StagedFile, Stop, if_exists, in_parallel, is_object};
 use jiff::Timestamp;
-use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
-use postgres::{Lsn, Timeline};
+use postgres::Timeline;
+use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 
 use super::last_commit::Commit;
-use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
+use super::odd::OddFile;
 use super::{
-    Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, Source, StoredWal, WAL,
+    Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, StoredWal, WAL, stored_wal,
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// A file under a temporary name for this long was left by a crash.
 const STALE_SECONDS: i64 = 24 * 3600;
@@ -21,17 +21,15 @@ const STALE_SECONDS: i64 = 24 * 3600;
 /// The WAL of a repository.
 #[derive(Clone, Copy)]
 pub struct Archive<'a> {
-    repository: &'a Repository,
+    pub(super) repository: &'a Repository,
     /// Copies that a push takes no notice of.
-    ignored: &'a [StoredWal],
+    pub(super) ignored: &'a [StoredWal],
 }
 
-/// What [`Archive::push`] did.
-pub struct Pushed {
-    /// The size of the file.
-    pub bytes: u64,
-    /// Its size on each member that got it now; absent if they all had it.
-    pub stored_bytes: Option<u64>,
+/// What a member has under one name.
+pub(super) struct Copies {
+    pub known: Vec<StoredWal>,
+    pub unknown: Vec<OddFile>,
 }
 
 impl<'a> Archive<'a> {
@@ -41,73 +39,6 @@ impl<'a> Archive<'a> {
 
     pub(crate) fn ignoring(self, ignored: &'a [StoredWal]) -> Self {
         Self { ignored, ..self }
-    }
-
-    /// After `Ok`, the file at `path` is durable on every member that is present.
-    pub fn push(&self, path: &Path, name: &FileName, packing: Packing<'_>) -> Result<Pushed> {
-        let (disk, bytes) = (&self.repository.disk, self.repository.disk.metadata(path)?.len());
-        // After working ahead this is the usual case, and the server waits for it.
-        if self.has(name)?
-            && self
-                .lacking(name, Fingerprint::of_file(disk, path)?)
-                .is_ok_and(|lacking| lacking.is_empty())
-        {
-            return Ok(Pushed { bytes, stored_bytes: None });
-        }
-        let content = disk.read(path, CONTENT_BYTES_MAX)?;
-        let start = name.has_pages().then(|| self.admit(path, name, &content)).transpose()?;
-        let fingerprint = Fingerprint::of(&content);
-        let lacking = self.lacking(name, fingerprint)?;
-        let creates_tablespace = start.is_some_and(|start| {
-            let mut finder = TablespaceFinder::new(start);
-            finder.read(start, &content);
-            finder.suspects_any()
-        });
-        let written = disk.metadata(path)?;
-        let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
-            .unwrap_or_else(|_| Timestamp::now());
-        let facts = Facts { fingerprint, finished, creates_tablespace };
-        // A history file is never encrypted.
-        if name.history_of().is_none() || !packing.recipients.is_empty() {
-            self.repository.admit_encryption(!packing.recipients.is_empty())?;
-        }
-        let (file_name, stored) = stored_wal::pack(name, &content, facts, packing)?;
-        drop(content);
-        in_parallel(&lacking, lacking.len(), |(member, damaged)| {
-            let path = self.publish(member, name, &file_name, &stored)?;
-            // A rival may have published other content meanwhile. Then neither succeeds.
-            self.require_alike(member, name, fingerprint)
-                .inspect_err(|_| drop(disk.remove_file(&path)))?;
-            let mut replaced = damaged.iter().filter(|copy| copy.path != path);
-            Result::Ok(replaced.try_for_each(|copy| disk.remove_file(&copy.path))?)
-        })?;
-        Ok(Pushed { bytes, stored_bytes: Some(stored.len() as u64) })
-    }
-
-    /// The members without a whole and durable copy, each with its damaged ones.
-    fn lacking(
-        &self,
-        name: &FileName,
-        fingerprint: Fingerprint,
-    ) -> Result<Vec<(&'a Path, Vec<StoredWal>)>> {
-        let mut lacking = Vec::new();
-        for member in self.repository.present() {
-            let copies = self.require_alike(member, name, fingerprint)?;
-            match copies.iter().find(|copy| copy.read_stored(&self.repository.disk).is_ok()) {
-                // Whoever renamed it may have died before syncing its folder.
-                Some(_) => self.sync_folder(member, name)?,
-                None => lacking.push((member, copies)),
-            }
-        }
-        Ok(lacking)
-    }
-
-    /// Puts a file of another archive, as it is, on `members`.
-    pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
-        let file_name = original.path.file_name().unwrap_or_default().to_string_lossy();
-        members.iter().try_for_each(|member| {
-            self.publish(member, &original.name, &file_name, stored).map(drop)
-        })
     }
 
     /// The members that are present and have none of `copies`.
@@ -126,70 +57,15 @@ impl<'a> Archive<'a> {
         Ok(count)
     }
 
-    /// Fails unless `content` is that segment of the repository's cluster. Returns where it starts.
-    fn admit(&self, path: &Path, name: &FileName, content: &[u8]) -> Result<Lsn> {
-        let not_wal = |detail: String| RepositoryError::NotWal { path: path.to_owned(), detail };
-        let (system_identifier, size) =
-            wal::identify(content).map_err(|error| not_wal(error.to_string()))?;
-        let segment = name.segment(size).filter(|_| content.len() as u64 == size.bytes());
-        let segment = segment.ok_or_else(|| {
-            not_wal(format!("it has {} bytes, in a WAL with segments of {size}", content.len()))
-        })?;
-        wal::check_header(content, segment.number, size, system_identifier)
-            .map_err(|error| not_wal(error.to_string()))?;
-        self.repository.bind(&Source::Cluster { system_identifier, wal_segment_size: size })?;
-        Ok(size.start_of(segment.number))
-    }
-
-    fn publish(
-        &self,
-        member: &Path,
-        name: &FileName,
-        file_name: &str,
-        stored: &[u8],
-    ) -> Result<PathBuf> {
-        let Repository { disk, permissions, .. } = self.repository;
-        let folder = stored_wal::folder(&member.join(WAL), name);
-        disk.ensure_directory(&folder, permissions.directory())?;
-        let staged =
-            StagedFile::with_content(disk, &folder.join(file_name), permissions.file(), stored)?;
-        staged.publish(Durability::Fsync)?;
-        disk.sync_directory(&member.join(WAL))?;
-        Ok(folder.join(file_name))
-    }
-
-    fn sync_folder(&self, member: &Path, name: &FileName) -> Result<()> {
-        let (disk, wal) = (&self.repository.disk, member.join(WAL));
-        disk.sync_directory(&stored_wal::folder(&wal, name))?;
-        Ok(disk.sync_directory(&wal)?)
-    }
-
-    /// The copies of `name` on `member`, unless one has other content.
-    fn require_alike(
-        &self,
-        member: &Path,
-        name: &FileName,
-        fingerprint: Fingerprint,
-    ) -> Result<Vec<StoredWal>> {
-        let mut copies = self.copies_on(member, name)?;
-        copies.retain(|copy| self.ignored.iter().all(|other| other.path != copy.path));
-        match copies.iter().find(|copy| copy.facts.fingerprint != fingerprint) {
-            Some(other) => {
-                Err(RepositoryError::Conflict { name: name.clone(), stored: other.path.clone() }
-                    .into())
-            }
-            None => Ok(copies),
-        }
-    }
-
     /// Every copy of `name`.
     pub(crate) fn copies(&self, name: &FileName) -> Result<Vec<StoredWal>> {
-        let copies = self.repository.present().map(|member| self.copies_on(member, name));
+        let copies =
+            self.repository.present().map(|member| Ok(self.copies_on(member, name)?.known));
         Ok(copies.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    fn copies_on(&self, member: &Path, name: &FileName) -> Result<Vec<StoredWal>> {
-        let (wal, prefix) = (member.join(WAL), format!("{name}-"));
+    pub(super) fn copies_on(&self, member: &Path, name: &FileName) -> Result<Copies> {
+        let (wal, prefix) = (member.join(WAL), name.as_str());
         let folder = stored_wal::folder(&wal, name);
         let names = self.repository.names(&folder)?;
         if names.is_empty() && !is_object(&wal) {
@@ -198,13 +74,18 @@ impl<'a> Archive<'a> {
         }
         let named =
             names.iter().filter(|found| found.as_encoded_bytes().starts_with(prefix.as_bytes()));
-        Ok(named.filter_map(|found| StoredWal::parse(folder.join(found))).collect())
+        let paths = named.map(|found| folder.join(found));
+        let known = paths.clone().filter_map(StoredWal::parse).filter(|it| it.name == *name);
+        let unknown = paths.filter_map(OddFile::unknown).filter(|it| it.name == *name);
+        Ok(Copies { known: known.collect(), unknown: unknown.collect() })
     }
 
-    /// Whether a member that is present lists `name`.
+    /// Whether a member that is present lists `name`, in a form that we know.
     pub fn has(&self, name: &FileName) -> Result<bool> {
         let mut members = self.repository.present();
-        members.try_fold(false, |has, member| Ok(has || !self.copies_on(member, name)?.is_empty()))
+        members.try_fold(false, |has, member| {
+            Ok(has || !self.copies_on(member, name)?.known.is_empty())
+        })
     }
 
     /// The content of `name` from the first whole copy; `warn` hears of the others. Gives nothing
@@ -214,10 +95,13 @@ impl<'a> Archive<'a> {
         name: &FileName,
         warn: impl Fn(String),
     ) -> Result<Option<(Fingerprint, Vec<u8>)>> {
-        let (mut copies, mut failures) = (Vec::new(), Vec::new());
+        let (mut copies, mut unknown, mut failures) = (Vec::new(), Vec::new(), Vec::new());
         for member in self.repository.present() {
             match self.copies_on(member, name) {
-                Ok(found) => copies.extend(found),
+                Ok(found) => {
+                    copies.extend(found.known);
+                    unknown.extend(found.unknown);
+                }
                 Err(error) => failures.push(error),
             }
         }
@@ -244,6 +128,9 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
+        failures.extend(unknown.into_iter().map(Error::from));
+        // While a copy is out of reach, the file is not known to be damaged.
+        failures.sort_by_key(|failure| matches!(failure, Error::Io(_)));
         failures.pop().map_or_else(|| self.repository.require_all().map(|()| None), Err)
     }
 
@@ -298,7 +185,7 @@ impl<'a> Archive<'a> {
     }
 
     /// Each member's `wal`, and the groups in it.
-    fn folders(&self) -> Result<Vec<PathBuf>> {
+    pub(super) fn folders(&self) -> Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
         for wal in self.repository.present().map(|member| member.join(WAL)) {
             let names = self.repository.disk.list(&wal)?;
@@ -345,6 +232,10 @@ impl<'a> Archive<'a> {
     fn remove_stale(&self, folder: &Path) -> Result<()> {
         let disk = &self.repository.disk;
         for name in disk.list(folder)?.iter().filter(|name| StagedFile::is_staging_name(name)) {
+            // The server's own unfinished segments end as our temporary files do.
+            if OddFile::unknown(folder.join(name)).is_some() {
+                continue;
+            }
             let found = if_exists(disk.metadata(&folder.join(name)))?;
             if found
                 .is_some_and(|found| found.mtime() < Timestamp::now().as_second() - STALE_SECONDS)

@@ -1,7 +1,7 @@
 //! What a repository takes: the backups of one source, and perhaps only encrypted ones.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
 use postgres::SystemIdentifier;
@@ -10,13 +10,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{Repository, RepositoryError};
 use crate::record::{FORMAT_VERSION, Sealed, read_sealed, seal};
-use crate::{Place, Result};
+use crate::{Error, Place, Result};
 
 /// Apart from the marker, since any command may be the first to write it.
 const BINDING: &str = "pbackup-source.json";
 
 /// There from the first encrypted write on.
 const ENCRYPTED: &str = "pbackup-encrypted";
+const ENCRYPTED_TEXT: &str =
+    "While this file is here, pbackup refuses to write what is not encrypted.\n";
+
+/// What a write says of the repository that takes it. What is absent, it leaves open.
+#[derive(Clone, Copy)]
+pub(crate) struct Marks<'a> {
+    pub source: Option<&'a Source>,
+    pub is_encrypted: Option<bool>,
+}
 
 /// The one thing that a repository holds backups of.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,20 +80,7 @@ impl Repository {
 
     /// Fails if the repository is another source's. From now on it is this one's.
     pub fn bind(&self, offered: &Source) -> Result<()> {
-        let mut unbound = Vec::new();
-        for member in self.present() {
-            match self.source_in(member)? {
-                Some(held) if held != *offered => {
-                    return Err(
-                        RepositoryError::OtherSource { held, offered: offered.clone() }.into()
-                    );
-                }
-                Some(_) => {}
-                None => unbound.push(member.join(BINDING)),
-            }
-        }
-        let binding = seal(&Binding { format_version: FORMAT_VERSION, source: offered.clone() });
-        unbound.iter().try_for_each(|path| self.publish(path, &binding))
+        self.adopt(Marks { source: Some(offered), is_encrypted: None }, |_| Ok(()))
     }
 
     /// Whether it takes only what is encrypted.
@@ -95,22 +91,63 @@ impl Repository {
 
     /// Call it before a write. One job that forgets its key must not give the data away.
     pub fn admit_encryption(&self, is_encrypted: bool) -> Result<()> {
-        if !is_encrypted {
-            return if self.is_encrypted()? {
-                Err(RepositoryError::Unencrypted.into())
-            } else {
-                Ok(())
-            };
+        self.adopt(Marks { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
+    }
+
+    /// Fails if the repository would not take such a write. It changes nothing.
+    pub(crate) fn require_fit(&self, marks: Marks<'_>) -> Result<()> {
+        self.lacking_marks(marks).map(drop)
+    }
+
+    /// Marks the repository for a write, and has `commit` make that visible. If that fails, the
+    /// new marks go again. `commit` is told whether there are any, and others wait for it then.
+    pub(crate) fn adopt<T, E: From<Error>>(
+        &self,
+        marks: Marks<'_>,
+        commit: impl FnOnce(bool) -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        if self.lacking_marks(marks)?.is_empty() {
+            return commit(false);
         }
-        for path in self.present().map(|member| member.join(ENCRYPTED)) {
-            if if_exists(self.disk.metadata(&path))?.is_none() {
-                self.publish(
-                    &path,
-                    b"While this file is here, pbackup refuses to write what is not encrypted.\n",
-                )?;
+        let _locks = self.lock_marks()?;
+        // The look above has left "not found" in an NFS client's cache, which listing the
+        // directory for its lock has cleared.
+        let lacking = self.lacking_marks(marks)?;
+        let written = lacking.iter().try_for_each(|(path, bytes)| self.publish(path, bytes));
+        written.map_err(E::from).and_then(|()| commit(!lacking.is_empty())).inspect_err(|_| {
+            for (path, _) in &lacking {
+                let _ = self.disk.remove_file(path);
+                let _ = path.parent().map(|member| self.disk.sync_directory(member));
+            }
+        })
+    }
+
+    /// The files that members lack for such a write, each with its content.
+    pub(super) fn lacking_marks(&self, marks: Marks<'_>) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+        let mut lacking = Vec::new();
+        for (member, offered) in self.present().filter_map(|it| Some((it, marks.source?))) {
+            match self.source_in(member)? {
+                Some(held) if held != *offered => {
+                    let offered = offered.clone();
+                    return Err(RepositoryError::OtherSource { held, offered }.into());
+                }
+                Some(_) => {}
+                None => {
+                    let binding =
+                        Binding { format_version: FORMAT_VERSION, source: offered.clone() };
+                    lacking.push((member.join(BINDING), seal(&binding)));
+                }
             }
         }
-        Ok(())
+        if marks.is_encrypted == Some(false) && self.is_encrypted()? {
+            return Err(RepositoryError::Unencrypted.into());
+        }
+        for member in self.present().filter(|_| marks.is_encrypted == Some(true)) {
+            if if_exists(self.disk.metadata(&member.join(ENCRYPTED)))?.is_none() {
+                lacking.push((member.join(ENCRYPTED), ENCRYPTED_TEXT.into()));
+            }
+        }
+        Ok(lacking)
     }
 
     /// That of its cluster, if it has one yet.

@@ -237,7 +237,7 @@ impl Repository {
     fn examine(&self, id: &BackupId, directories: &[PathBuf]) -> Option<Found> {
         let mut doubt = self.absences().next().map(|absence| absence.to_string());
         let record = directories.iter().find_map(|directory| {
-            match read_sealed::<Record>(&self.disk, &directory.join(RECORD)) {
+            match self.read_record(directory) {
                 Ok(record) if record.id == *id => return Some(record),
                 Ok(_) => doubt = Some(format!("{directory:?} holds another backup")),
                 Err(Error::Io(cause)) if cause.is_not_found() => {}
@@ -254,6 +254,18 @@ impl Repository {
         });
         let unfinished = Unfinished { id: id.clone(), directories: directories.to_vec(), doubt };
         (!is_gone).then_some(Found::Unfinished(unfinished))
+    }
+
+    /// An NFS client remembers for a minute that a file was not there, unless it lists the
+    /// directory. `expire` would take a backup that another host has just committed for debris.
+    fn read_record(&self, directory: &Path) -> Result<Record> {
+        match read_sealed(&self.disk, &directory.join(RECORD)) {
+            Err(Error::Io(cause)) if cause.is_not_found() && !is_object(directory) => {
+                self.disk.list(directory)?;
+                read_sealed(&self.disk, &directory.join(RECORD))
+            }
+            result => result,
+        }
     }
 
     /// With those of `directories` that are its destinations: one that had no room may be empty.

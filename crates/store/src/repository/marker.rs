@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use blockio::internal::Watched;
 use blockio::{Disk, Durability, StagedFile};
 use serde::{Deserialize, Serialize};
 
-use super::{BACKUPS, Member, Presence, Repository, RepositoryError, TAKE_LOCK, USE_LOCK, WAL};
-use crate::outputs::{create_durably, resolve};
+use super::{Member, Presence, Repository, RepositoryError};
+use crate::outputs::resolve;
 use crate::record::{FORMAT_VERSION, Sealed, at_most, read_sealed, seal};
-use crate::{BackupId, Error, Keys, Outputs, Permissions, Place, Record, Result};
+use crate::{BackupId, Error, Place, Record, Result};
 
 /// The file that makes a directory a member.
 pub const MARKER: &str = "pbackup-repository.json";
@@ -27,14 +28,43 @@ pub struct Marker {
     given_up: Vec<usize>,
 }
 
+impl Marker {
+    /// That of a new repository, which has no members yet.
+    pub fn new() -> Self {
+        let (id, members, given_up) = (BackupId::generate(), Vec::new(), Vec::new());
+        Self { format_version: FORMAT_VERSION, id, member: 0, members, given_up }
+    }
+
+    /// Records where the `members` are now, and which are lost.
+    pub fn list(&mut self, members: &[Member]) {
+        self.members = members.iter().map(|member| Place(member.path.clone())).collect();
+        let is_lost = |index: &usize| members[*index].presence == Presence::GivenUp;
+        self.given_up = (0..members.len()).filter(is_lost).collect();
+    }
+
+    /// The file for the member at `index`.
+    pub fn sealed_for(&self, index: usize) -> Vec<u8> {
+        seal(&Self { member: index, ..self.clone() })
+    }
+}
+
 impl Sealed for Marker {
     fn contradiction(&self) -> Option<&'static str> {
         (self.member >= self.members.len()).then_some("it is none of its members")
     }
 }
 
+/// Without links, as far as they can be followed. A mount on the way may hang.
+pub fn place_of(disk: &Disk, path: &Path) -> PathBuf {
+    let watched = Watched::at(disk, path);
+    resolve(&watched.disk(disk), path).unwrap_or_else(|_| watched.path().to_owned())
+}
+
 /// The marker of `directory`, or why it has none.
 fn read(disk: &Disk, directory: &Path) -> Result<std::result::Result<Marker, String>> {
+    if let Some(verdict) = Watched::at(disk, directory).verdict() {
+        return Ok(Err(verdict.into()));
+    }
     match read_sealed(disk, &directory.join(MARKER)) {
         Ok(marker) => Ok(Ok(marker)),
         Err(Error::Io(cause)) if cause.is_not_found() => Ok(Err(format!("it has no {MARKER}"))),
@@ -46,7 +76,7 @@ fn read(disk: &Disk, directory: &Path) -> Result<std::result::Result<Marker, Str
 /// The newest marker, and every member that it lists.
 pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
     let (mut found, mut strays) = (Vec::<(PathBuf, Marker)>::new(), Vec::new());
-    for path in given.iter().map(|path| resolve(disk, path).unwrap_or(path.clone())) {
+    for path in given.iter().map(|path| place_of(disk, path)) {
         let marker = match read(disk, &path)? {
             Ok(marker) => marker,
             Err(why) => {
@@ -72,12 +102,15 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
     // A copy of a repository must never read or delete the members of its original.
     let is_copy = found.iter().any(|(path, marker)| {
         let Place(home) = &marker.members[marker.member];
-        resolve(disk, home).is_ok_and(|home| home != *path)
+        home != path && place_of(disk, home) != *path
             && matches!(read(disk, home), Ok(Ok(there)) if there.id == marker.id && there.member == marker.member)
     });
     let mut members = Vec::new();
     while let Some(Place(home)) = newest.members.get(members.len()).cloned() {
         let given = found.iter().find(|(_, marker)| marker.member == members.len());
+        if newest.given_up.contains(&members.len()) {
+            Watched::at(disk, &home).suspect();
+        }
         let presence = match given {
             Some(_) => Presence::Present,
             None if is_copy => Presence::Absent("that is the original, and this is a copy".into()),
@@ -109,62 +142,6 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
 }
 
 impl Repository {
-    /// Makes a new repository of `directories`, which are new or empty.
-    pub fn create(disk: &Disk, directories: &[PathBuf]) -> Result<Self> {
-        let (id, permissions) = (BackupId::generate(), Permissions::Owner);
-        let marker = Marker {
-            format_version: FORMAT_VERSION,
-            id,
-            member: 0,
-            members: Vec::new(),
-            given_up: Vec::new(),
-        };
-        Self { disk: disk.clone(), marker, members: Vec::new(), permissions, keys: Keys::default() }
-            .add_members(directories)
-    }
-
-    /// Adds members, and records where the others are now. Old backups and WAL stay where they are.
-    pub fn add_members(mut self, directories: &[PathBuf]) -> Result<Self> {
-        let disk = &self.disk.clone();
-        self.require_all()?;
-        if let Some(taken) = directories.iter().find(|path| Self::is_member(disk, path)) {
-            return Err(RepositoryError::AlreadyMember(taken.clone()).into());
-        }
-        let present: Vec<_> = self.present().map(Path::to_owned).collect();
-        let (outputs, source) = (Outputs::check(disk, directories, &present)?, self.source()?);
-        directories.iter().try_for_each(|path| Outputs::require_outside_backups(disk, path))?;
-        for path in outputs.paths() {
-            create_durably(disk, path, self.permissions.directory())?;
-            match disk.set_mode(path, self.permissions.directory()) {
-                Err(error) if error.is_permission_denied() => {}
-                result => result?,
-            }
-            for folder in [BACKUPS, WAL] {
-                disk.make_directory(&path.join(folder), self.permissions.directory())?;
-            }
-            for lock in [USE_LOCK, TAKE_LOCK] {
-                self.publish(&path.join(lock), b"\n")?;
-            }
-            self.members.push(Member { path: path.clone(), presence: Presence::Present });
-        }
-        self.marker.members =
-            self.members.iter().map(|member| Place(member.path.clone())).collect();
-        let is_lost = |index: &usize| self.members[*index].presence == Presence::GivenUp;
-        self.marker.given_up = (0..self.members.len()).filter(is_lost).collect();
-        // The new ones first, so that no marker ever names a member that has none.
-        for (index, member) in self.members.iter().enumerate().rev() {
-            if member.presence == Presence::Present {
-                self.publish(
-                    &member.path.join(MARKER),
-                    &seal(&Marker { member: index, ..self.marker.clone() }),
-                )?;
-            }
-        }
-        source.map_or(Ok(()), |source| self.bind(&source))?;
-        self.admit_encryption(self.is_encrypted()?)?;
-        Ok(self)
-    }
-
     pub(super) fn publish(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         let staged = StagedFile::with_content(&self.disk, path, self.permissions.file(), bytes)?;
         Ok(staged.publish(Durability::Fsync)?)

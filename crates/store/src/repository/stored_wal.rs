@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use blockio::{Crc, Disk, in_parallel, roomy_vec};
 use compress::{Codec, Encoder, Envelope, Spec};
 use jiff::Timestamp;
-use postgres::wal::FileName;
+use postgres::wal::{self, FileName};
 
 use super::last_commit::Commit;
 use crate::encryption;
@@ -63,8 +63,8 @@ pub struct StoredWal {
     /// Whether it is an age file.
     pub is_encrypted: bool,
     /// Of the stored bytes.
-    crc: Crc,
-    codec: Codec,
+    pub(super) crc: Crc,
+    pub(super) codec: Codec,
 }
 
 /// What a stored file's name says of its content.
@@ -104,6 +104,9 @@ impl StoredWal {
     /// The bytes as they lie there, if they are whole.
     pub fn read_stored(&self, disk: &Disk) -> Result<Vec<u8>> {
         let stored = disk.read(&self.path, Encoder::bound(CONTENT_BYTES_MAX))?;
+        if stored.is_empty() && self.facts.fingerprint != Fingerprint::of(&[]) {
+            return Err(Error::damaged(&self.path, "it is empty"));
+        }
         if Crc::of(&stored) != self.crc {
             return Err(Error::damaged(&self.path, "it does not match the checksum in its name"));
         }
@@ -143,7 +146,7 @@ pub struct Packing<'a> {
 /// What to store of a file, and under which name.
 pub fn pack(
     name: &FileName,
-    content: &[u8],
+    content: Vec<u8>,
     facts: Facts,
     packing: Packing<'_>,
 ) -> Result<(String, Vec<u8>)> {
@@ -152,7 +155,7 @@ pub fn pack(
     let recipients = if name.history_of().is_some() { &[] } else { recipients };
     // An empty file still needs a frame.
     let pieces: Vec<_> =
-        content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(content)).collect();
+        content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(&content[..])).collect();
     let shares: Vec<_> = pieces.chunks(pieces.len().div_ceil(threads)).collect();
     let frames = in_parallel(&shares, threads, |share| {
         let (mut encoder, mut room) = (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
@@ -163,16 +166,18 @@ pub fn pack(
         };
         share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
     });
-    let mut envelope = Envelope::new(spec.codec());
-    let mut stored = roomy_vec(Encoder::bound(content.len()));
+    // Of a major that we cannot read, we do not claim that it has no commit.
+    let is_noted = !recipients.is_empty() && name.has_pages() && wal::identify(&content).is_ok();
+    let note = is_noted.then(|| Commit::note(Commit::last_in(&content)));
+    let bytes_max = Encoder::bound(content.len());
+    drop(content);
+    let (mut envelope, mut stored) = (Envelope::new(spec.codec()), roomy_vec(bytes_max));
     stored.extend(envelope.header());
     for (frame, tally) in frames.map_err(Error::compress)?.into_iter().flatten() {
         stored.extend(frame);
         envelope.add(&tally);
     }
     stored.extend(envelope.trailer());
-    let is_noted = name.has_pages() && !recipients.is_empty();
-    let note = is_noted.then(|| Commit::note(Commit::last_in(content)));
     let stored = encryption::encrypt(stored, recipients, note);
     let (crc, time) = (Crc::of(&stored), facts.finished.as_millisecond().max(0));
     let mark = if facts.creates_tablespace { TABLESPACE_MARK } else { "" };

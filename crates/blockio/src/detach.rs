@@ -1,0 +1,118 @@
+//! Giving an exit status although a thread is stuck.
+//!
+//! A thread that waits for a frozen filesystem, a dead SAN or a FUSE server cannot be killed, and
+//! the kernel reports no exit while it lasts. So a child does the work, and the process that the
+//! caller waits for only passes on signals and the result.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{PipeReader, PipeWriter, Read, Write};
+use std::process::exit;
+use std::time::Duration;
+
+use nix::sys::prctl;
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, raise, signal};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, fork, getpid, getppid};
+
+const PASSED_ON: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+/// Tells the parent that the status is in the pipe.
+const REPORTED: Signal = Signal::SIGUSR1;
+/// A child that can end does so within this many pauses.
+const PAUSES: u32 = 100;
+const PAUSE: Duration = Duration::from_millis(2);
+
+/// The child's way to its parent.
+pub struct Detached {
+    parent: Pid,
+    pipe: PipeWriter,
+}
+
+impl Detached {
+    /// Returns only in the child, or with nothing if there can be none.
+    ///
+    /// The process must not have started a thread yet.
+    pub fn begin() -> Option<Self> {
+        let ((reader, pipe), parent) = (std::io::pipe().ok()?, getpid());
+        let awaited: SigSet = PASSED_ON.into_iter().chain([REPORTED, Signal::SIGCHLD]).collect();
+        set_default(Signal::SIGCHLD);
+        let usual = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK).ok()?;
+        // SAFETY: There is no other thread, so the child inherits no lock that is held.
+        let forked = unsafe { fork() };
+        if let Ok(ForkResult::Parent { child }) = forked {
+            drop(pipe);
+            attend(child, &awaited, reader);
+        }
+        let _ = usual.thread_set_mask();
+        forked.ok()?;
+        if prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() != parent {
+            exit(1);
+        }
+        Some(Self { parent, pipe })
+    }
+
+    /// Has the parent exit with `status`, whether or not this process can.
+    pub fn exit(mut self, status: u8) -> ! {
+        // Whoever reads them would wait for their end.
+        if let Ok(nothing) = File::options().write(true).open("/dev/null") {
+            let _ = dup2_stdout(&nothing).and(dup2_stderr(&nothing));
+        }
+        let is_told = self.pipe.write_all(&[status]).is_ok() && kill(self.parent, REPORTED).is_ok();
+        // A postmaster that is process 1 takes a failed orphan for a crash.
+        exit(if is_told { 0 } else { status.into() })
+    }
+}
+
+fn attend(child: Pid, awaited: &SigSet, mut pipe: PipeReader) -> ! {
+    let ended = || waitpid(child, Some(WaitPidFlag::WNOHANG)).ok().filter(|it| it.pid().is_some());
+    let ended_soon = || {
+        (0..PAUSES).find_map(|_| {
+            std::thread::sleep(PAUSE);
+            ended()
+        })
+    };
+    let mut reported = || {
+        let mut status = [0];
+        pipe.read_exact(&mut status).ok().map(|()| i32::from(status[0]))
+    };
+    loop {
+        let end = match awaited.wait().unwrap_or(Signal::SIGCHLD) {
+            Signal::SIGCHLD => ended(),
+            REPORTED => {
+                if let Some(status) = reported() {
+                    ended_soon();
+                    exit(status);
+                }
+                ended_soon()
+            }
+            other => {
+                let _ = kill(child, other);
+                ended_soon().or_else(|| {
+                    // It is stuck, or we both ignore that signal.
+                    suffer(other);
+                    None
+                })
+            }
+        };
+        match end {
+            Some(WaitStatus::Exited(_, status)) => exit(reported().unwrap_or(status)),
+            Some(WaitStatus::Signaled(_, cause, _)) => {
+                set_default(cause);
+                suffer(cause);
+                exit(128 + cause as i32);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Lets the signal have its usual effect on this process.
+fn suffer(cause: Signal) {
+    let only = SigSet::from(cause);
+    let _ = only.thread_unblock().and(raise(cause)).and(only.thread_block());
+}
+
+fn set_default(cause: Signal) {
+    // SAFETY: No handler is installed, and the old one is not used.
+    let _ = unsafe { signal(cause, SigHandler::SigDfl) };
+}

@@ -1,0 +1,74 @@
+//! Who keeps whom out of a repository. Members are always locked in their order.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use blockio::internal::{Rival, await_directory, lock_across_hosts, refresh_listing};
+use blockio::{Lock, Sharing};
+
+use super::{BACKUPS, Purpose, Repository, RepositoryError};
+use crate::Result;
+
+/// Shared by all that read or write backups, and exclusive for `expire`.
+pub(super) const USE_LOCK: &str = "use.lock";
+pub(super) const TAKE_LOCK: &str = "take.lock";
+/// A change to the marker takes a moment, unless its host has died.
+const MARKER_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Another command that has locked a member.
+pub struct Obstacle {
+    /// Where it was met.
+    pub member: PathBuf,
+    /// What is known of it.
+    pub rival: Rival,
+    /// Whether it adds a backup, as we want to.
+    pub is_second_take: bool,
+}
+
+impl From<Obstacle> for RepositoryError {
+    fn from(Obstacle { member, is_second_take, .. }: Obstacle) -> Self {
+        if is_second_take { Self::SecondTake(member) } else { Self::InUse(member) }
+    }
+}
+
+impl Repository {
+    /// Locks every member that is present. Gives nothing while `expire` keeps a reader or a `take` out.
+    pub fn lock(&self, purpose: Purpose) -> Result<Option<Vec<Lock>>> {
+        match self.try_lock(purpose)? {
+            Ok(locks) => Ok(Some(locks)),
+            Err(obstacle) if purpose != Purpose::Expire && !obstacle.is_second_take => Ok(None),
+            Err(obstacle) => Err(RepositoryError::from(obstacle).into()),
+        }
+    }
+
+    pub(crate) fn try_lock(
+        &self,
+        purpose: Purpose,
+    ) -> Result<std::result::Result<Vec<Lock>, Obstacle>> {
+        let wanted: &[_] = match purpose {
+            Purpose::Read => &[(USE_LOCK, Sharing::Shared)],
+            Purpose::Take => &[(USE_LOCK, Sharing::Shared), (TAKE_LOCK, Sharing::Exclusive)],
+            Purpose::Expire => &[(USE_LOCK, Sharing::Exclusive)],
+        };
+        let mut locks = Vec::new();
+        for member in self.present() {
+            for (name, sharing) in wanted {
+                match lock_across_hosts(&self.disk, &member.join(name), *sharing)? {
+                    Ok(lock) => locks.push(lock),
+                    Err(rival) => {
+                        let (member, is_second_take) = (member.to_owned(), *name == TAKE_LOCK);
+                        return Ok(Err(Obstacle { member, rival, is_second_take }));
+                    }
+                }
+            }
+            refresh_listing(&self.disk, &member.join(BACKUPS))?;
+        }
+        Ok(Ok(locks))
+    }
+
+    /// For changing the marker, the binding or the mark of encryption. Read them again afterwards.
+    pub(super) fn lock_marks(&self) -> Result<Vec<Lock>> {
+        let lock = |member| Ok(await_directory(&self.disk, member, MARKER_PATIENCE)?);
+        self.present().map(lock).collect()
+    }
+}

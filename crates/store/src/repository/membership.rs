@@ -1,0 +1,120 @@
+//! Making a repository, and adding members to one.
+
+use std::path::{Path, PathBuf};
+
+use blockio::{Disk, Lock};
+
+use super::binding::Marks;
+use super::locking::{TAKE_LOCK, USE_LOCK};
+use super::marker::{self, MARKER, Marker};
+use super::{BACKUPS, Member, Presence, Repository, RepositoryError, WAL};
+use crate::outputs::create_durably;
+use crate::{Error, Keys, Outputs, Permissions, Result};
+
+/// Directories that are becoming members. Dropping it removes what was made in them.
+struct Founding<'a> {
+    disk: &'a Disk,
+    made: Vec<PathBuf>,
+    locks: Vec<Lock>,
+}
+
+impl Drop for Founding<'_> {
+    fn drop(&mut self) {
+        self.made.iter().rev().for_each(|path| _ = self.disk.remove_tree(path));
+    }
+}
+
+impl Repository {
+    /// Makes a new repository of `directories`, which are new or empty.
+    pub fn create(disk: &Disk, directories: &[PathBuf]) -> Result<Self> {
+        let (marker, permissions) = (Marker::new(), Permissions::Owner);
+        Self { disk: disk.clone(), marker, members: Vec::new(), permissions, keys: Keys::default() }
+            .add_members(directories)
+    }
+
+    /// Adds members, and records where the others are now. Old backups and WAL stay where they are.
+    pub fn add_members(mut self, directories: &[PathBuf]) -> Result<Self> {
+        let disk = &self.disk.clone();
+        self.require_all()?;
+        let _locks = self.lock_marks()?;
+        self.read_again()?;
+        self.require_all()?;
+        let outputs = self.check_new(directories)?;
+        let (source, is_encrypted) = (self.source()?, self.is_encrypted()?.then_some(true));
+        let (mut founding, old) =
+            (Founding { disk, made: Vec::new(), locks: Vec::new() }, self.members.len());
+        for path in outputs.paths() {
+            self.found(path, &mut founding)?;
+        }
+        let new = outputs.paths().iter().cloned();
+        self.members.extend(new.map(|path| Member { path, presence: Presence::Present }));
+        self.marker.list(&self.members);
+        for (path, bytes) in self.lacking_marks(Marks { source: source.as_ref(), is_encrypted })? {
+            let is_new = outputs.paths().iter().any(|member| path.starts_with(member));
+            founding.made.extend(is_new.then(|| path.clone()));
+            self.publish(&path, &bytes)?;
+        }
+        // The new ones first, so that no marker ever names a member that has none.
+        for (index, member) in self.members.iter().enumerate().rev() {
+            match index < old {
+                true => founding.made.clear(),
+                false => founding.made.push(member.path.join(MARKER)),
+            }
+            if member.presence == Presence::Present {
+                self.publish(&member.path.join(MARKER), &self.marker.sealed_for(index))?;
+            }
+        }
+        founding.made.clear();
+        Ok(self)
+    }
+
+    /// Another command may have added members since we opened the repository.
+    fn read_again(&mut self) -> Result<()> {
+        let present: Vec<_> = self.present().map(Path::to_owned).collect();
+        if present.is_empty() {
+            return Ok(());
+        }
+        let (marker, mut members) = marker::locate(&self.disk, &present)?;
+        for (now, before) in members.iter_mut().zip(&self.members) {
+            if before.presence == Presence::GivenUp {
+                now.presence = Presence::GivenUp;
+            }
+        }
+        (self.marker, self.members) = (marker, members);
+        Ok(())
+    }
+
+    fn check_new(&self, directories: &[PathBuf]) -> Result<Outputs> {
+        if let Some(taken) = directories.iter().find(|path| Self::is_member(&self.disk, path)) {
+            return Err(RepositoryError::AlreadyMember(taken.clone()).into());
+        }
+        let present: Vec<_> = self.present().map(Path::to_owned).collect();
+        let outputs = Outputs::check(&self.disk, directories, &present)?;
+        directories.iter().try_for_each(|it| Outputs::require_outside_backups(&self.disk, it))?;
+        Ok(outputs)
+    }
+
+    /// Gives a new member all but its marker.
+    fn found(&self, path: &Path, founding: &mut Founding<'_>) -> Result<()> {
+        let (disk, mode) = (&self.disk, self.permissions.directory());
+        let in_use = || Error::OutputInUse(path.to_owned());
+        create_durably(disk, path, mode)?;
+        founding.locks.push(disk.try_lock_directory(path)?.ok_or_else(in_use)?);
+        self.check_new(&[path.to_owned()])?;
+        match disk.set_mode(path, mode) {
+            Err(error) if error.is_permission_denied() => {}
+            result => result?,
+        }
+        for folder in [BACKUPS, WAL].map(|name| path.join(name)) {
+            // Between hosts, the directory is whose `mkdir` came first.
+            if !disk.ensure_directory(&folder, mode)? {
+                return Err(in_use());
+            }
+            founding.made.push(folder);
+        }
+        for lock in [USE_LOCK, TAKE_LOCK].map(|name| path.join(name)) {
+            self.publish(founding.made.push_mut(lock), b"\n")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,248 @@
+//! Putting files into the archive: written in any order, and given their names in the server's.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use blockio::internal::SyncedFile;
+use blockio::{Durability, StagedFile, if_exists, in_parallel, is_object};
+use jiff::Timestamp;
+use postgres::wal::{FileName, TablespaceFinder};
+
+use super::archive::Copies;
+use super::binding::Marks;
+use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
+use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origin};
+use crate::{Error, Result};
+
+/// What [`Archive::push`] did.
+pub struct Pushed {
+    /// The size of the file.
+    pub bytes: u64,
+    /// Its size on each member that got it now; absent if they all had it.
+    pub stored_bytes: Option<u64>,
+}
+
+/// A file that lacks only its name in the archive. Dropping it leaves nothing.
+pub struct StagedWal<'a> {
+    name: FileName,
+    fingerprint: Fingerprint,
+    pushed: Pushed,
+    source: Option<Source>,
+    /// Absent if any repository takes it.
+    is_encrypted: Option<bool>,
+    targets: Vec<Target<'a>>,
+    /// Kept only for a member on S3, where to write is to publish.
+    stored: Vec<u8>,
+}
+
+/// A member that lacks a whole copy.
+struct Target<'a> {
+    member: &'a Path,
+    path: PathBuf,
+    file: Option<SyncedFile>,
+    damaged: Vec<StoredWal>,
+}
+
+impl<'a> Archive<'a> {
+    /// After `Ok`, the file at `path` is durable on every member that is present.
+    pub fn push(&self, path: &Path, name: &FileName, packing: Packing<'_>) -> Result<Pushed> {
+        Ok(self.publish_in_order(vec![self.stage(path, name, packing)?])?.swap_remove(0))
+    }
+
+    /// Does all the work of a push that no other command can see.
+    pub(crate) fn stage(
+        &self,
+        path: &Path,
+        name: &FileName,
+        packing: Packing<'_>,
+    ) -> Result<StagedWal<'a>> {
+        let (disk, written) = (&self.repository.disk, self.repository.disk.metadata(path)?);
+        let unchanged = |fingerprint| StagedWal {
+            name: name.clone(),
+            fingerprint,
+            pushed: Pushed { bytes: written.len(), stored_bytes: None },
+            source: None,
+            is_encrypted: None,
+            targets: Vec::new(),
+            stored: Vec::new(),
+        };
+        // After working ahead this is the usual case, and the server waits for it.
+        if self.has(name)?
+            && let fingerprint = Fingerprint::of_file(disk, path)?
+            && self.lacking(name, fingerprint).is_ok_and(|lacking| lacking.is_empty())
+        {
+            return Ok(unchanged(fingerprint));
+        }
+        let content = disk.read(path, CONTENT_BYTES_MAX)?;
+        let origin = origin::of(self.repository, path, name, &content)?;
+        // A history file is never encrypted.
+        let is_encrypted = Some(!packing.recipients.is_empty())
+            .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
+        self.repository.require_fit(Marks { source: origin.source.as_ref(), is_encrypted })?;
+        let fingerprint = Fingerprint::of(&content);
+        let lacking = self.lacking(name, fingerprint)?;
+        // Records that we cannot read may be of any kind.
+        let creates_tablespace = origin.start.map_or(name.has_pages(), |start| {
+            let mut finder = TablespaceFinder::new(start);
+            finder.read(start, &content);
+            finder.suspects_any()
+        });
+        let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
+            .unwrap_or_else(|_| Timestamp::now());
+        let facts = Facts { fingerprint, finished, creates_tablespace };
+        let (file_name, stored) = stored_wal::pack(name, content, facts, packing)?;
+        let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
+            let path = self.make_folder(member, name)?.join(&file_name);
+            let mode = self.repository.permissions.file();
+            let write = || SyncedFile::with_content(disk, &path, mode, &stored);
+            let file = (!is_object(member)).then(write).transpose()?;
+            Result::Ok(Target { member, path, file, damaged: damaged.clone() })
+        })?;
+        let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
+        let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
+        let source = origin.source;
+        Ok(StagedWal { pushed, source, is_encrypted, targets, stored, ..unchanged(fingerprint) })
+    }
+
+    /// Publishes each file only after the one before it, so that a kill leaves no hole. Fails if
+    /// the first fails. After another's failure it returns those before it, which are durable.
+    pub(crate) fn publish_in_order(&self, mut files: Vec<StagedWal<'a>>) -> Result<Vec<Pushed>> {
+        let first = files.iter().find(|file| file.pushed.stored_bytes.is_some());
+        let (source, is_encrypted) =
+            first.map_or((None, None), |it| (it.source.clone(), it.is_encrypted));
+        let fits = |file: &&StagedWal<'_>| file.targets.is_empty() || file.source == source;
+        files.truncate(files.iter().take_while(fits).count());
+        self.repository.adopt(Marks { source: source.as_ref(), is_encrypted }, |is_first| {
+            let mut placed = Vec::new();
+            let result = self.place_all(&mut files, &mut placed);
+            // The marks are taken back then, and another source may come.
+            if result.is_err() && is_first {
+                placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
+            }
+            result
+        })?;
+        for Target { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
+            for copy in damaged.iter().filter(|copy| copy.path != *path) {
+                if_exists(self.repository.disk.remove_file(&copy.path))?;
+            }
+        }
+        Ok(files.into_iter().map(|file| file.pushed).collect())
+    }
+
+    /// Leaves in `files` those that are durable.
+    fn place_all(&self, files: &mut Vec<StagedWal<'a>>, placed: &mut Vec<PathBuf>) -> Result<()> {
+        for index in 0..files.len() {
+            match self.place(&mut files[index], placed) {
+                Ok(()) => {}
+                Err(error) if index == 0 => return Err(error),
+                Err(_) => {
+                    files.truncate(index);
+                    break;
+                }
+            }
+        }
+        let targets = files.iter().flat_map(|file| &file.targets);
+        let folders: BTreeSet<_> = targets.map(|it| (it.member, it.path.parent())).collect();
+        let folders = Vec::from_iter(folders);
+        in_parallel(&folders, folders.len(), |(member, folder)| {
+            self.sync_folder(member, folder.unwrap_or(member))
+        })?;
+        Ok(())
+    }
+
+    fn place(&self, staged: &mut StagedWal<'a>, placed: &mut Vec<PathBuf>) -> Result<()> {
+        let StagedWal { name, fingerprint, targets, stored, .. } = staged;
+        for Target { member, path, file, .. } in targets {
+            match file.take() {
+                Some(file) => file.rename()?,
+                None => self.write(path, stored)?,
+            }
+            placed.push(path.clone());
+            // A rival may have published other content meanwhile. Then neither succeeds.
+            self.require_alike(member, name, *fingerprint).inspect_err(|error| {
+                if matches!(error, Error::Repository(RepositoryError::Conflict { .. })) {
+                    let _ = self.repository.disk.remove_file(path);
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The members without a whole and durable copy, each with its damaged ones.
+    fn lacking(
+        &self,
+        name: &FileName,
+        fingerprint: Fingerprint,
+    ) -> Result<Vec<(&'a Path, Vec<StoredWal>)>> {
+        let (mut lacking, mut doubt, mut is_known) = (Vec::new(), None, false);
+        for member in self.repository.present() {
+            let Copies { known, unknown } = self.require_alike(member, name, fingerprint)?;
+            is_known |= !known.is_empty();
+            doubt = doubt.or(unknown.into_iter().find(|odd| odd.fingerprint().is_none()));
+            match self.has_whole(&known)? {
+                // Whoever renamed it may have died before syncing its folder.
+                true => self.sync_folder(member, &stored_wal::folder(&member.join(WAL), name))?,
+                false => lacking.push((member, known)),
+            }
+        }
+        // It may have other content, and would then be hidden by ours.
+        doubt.filter(|_| !is_known).map_or(Ok(lacking), |odd| Err(odd.into()))
+    }
+
+    /// Only bytes that were read and are wrong are damage. Any other failure proves nothing.
+    fn has_whole(&self, copies: &[StoredWal]) -> Result<bool> {
+        let mut trouble = None;
+        for copy in copies {
+            match copy.read_stored(&self.repository.disk) {
+                Ok(_) => return Ok(true),
+                Err(Error::Damaged { .. }) => {}
+                Err(Error::Io(cause)) if cause.is_not_found() => {}
+                Err(error) => trouble = Some(error),
+            }
+        }
+        trouble.map_or(Ok(false), Err)
+    }
+
+    /// The copies of `name` on `member`, unless one has other content.
+    fn require_alike(
+        &self,
+        member: &Path,
+        name: &FileName,
+        fingerprint: Fingerprint,
+    ) -> Result<Copies> {
+        let mut copies = self.copies_on(member, name)?;
+        copies.known.retain(|copy| self.ignored.iter().all(|other| other.path != copy.path));
+        let known = copies.known.iter().map(|copy| (copy.facts.fingerprint, &copy.path));
+        let unknown = copies.unknown.iter().filter_map(|odd| Some((odd.fingerprint()?, &odd.path)));
+        if let Some((_, path)) = known.chain(unknown).find(|(other, _)| *other != fingerprint) {
+            let (name, stored) = (name.clone(), path.clone());
+            return Err(RepositoryError::Conflict { name, stored }.into());
+        }
+        Ok(copies)
+    }
+
+    /// Puts a file of another archive, as it is, on `members`.
+    pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
+        members.iter().try_for_each(|member| {
+            let folder = self.make_folder(member, &original.name)?;
+            self.write(&folder.join(original.path.file_name().unwrap_or_default()), stored)?;
+            Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
+        })
+    }
+
+    fn make_folder(&self, member: &Path, name: &FileName) -> Result<PathBuf> {
+        let folder = stored_wal::folder(&member.join(WAL), name);
+        self.repository.disk.ensure_directory(&folder, self.repository.permissions.directory())?;
+        Ok(folder)
+    }
+
+    fn write(&self, path: &Path, stored: &[u8]) -> Result<()> {
+        let (disk, mode) = (&self.repository.disk, self.repository.permissions.file());
+        Ok(StagedFile::with_content(disk, path, mode, stored)?.publish(Durability::Fsync)?)
+    }
+
+    fn sync_folder(&self, member: &Path, folder: &Path) -> Result<()> {
+        self.repository.disk.sync_directory(folder)?;
+        Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
+    }
+}

@@ -1,0 +1,120 @@
+//! Servers that are recovering: a file `pbackup-recovery.<server>.<segment>` on one member.
+//!
+//! A server holds no lock between two fetches, so it leaves word of how far it has got.
+
+use std::path::{Path, PathBuf};
+
+use blockio::{Durability, StagedFile, if_exists};
+use jiff::Timestamp;
+use postgres::wal::FileName;
+
+use super::{Fingerprint, Repository};
+use crate::Result;
+
+const PREFIX: &str = "pbackup-recovery.";
+const DESCRIPTION_BYTES_MAX: usize = 8192;
+
+/// A data directory on a host.
+pub struct RecoveringServer(String);
+
+/// The word that such a server has left.
+#[derive(Clone, Debug)]
+pub struct Recovery {
+    /// The first that it may still fetch.
+    pub segment: FileName,
+    /// When it was last heard of.
+    pub heard: Timestamp,
+    path: PathBuf,
+}
+
+impl RecoveringServer {
+    /// The one in `directory` of this host. The path is absolute and without links.
+    pub fn at(directory: &Path) -> Self {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        Self(format!("{}:{}", host.trim(), directory.display()))
+    }
+
+    fn prefix(&self) -> String {
+        format!("{PREFIX}{}.", Fingerprint::of(self.0.as_bytes()))
+    }
+
+    /// Says that it may fetch `segment` and later ones, on the first member that takes a file.
+    pub fn announce(&self, repository: &Repository, segment: &FileName) -> Result<()> {
+        let (name, mode) = (format!("{}{segment}", self.prefix()), repository.permissions.file());
+        let mut result = Ok(());
+        for member in repository.present() {
+            let (path, text) = (member.join(&name), format!("{}\n", self.0));
+            result = StagedFile::with_content(&repository.disk, &path, mode, text.as_bytes())
+                .and_then(|staged| staged.publish(Durability::None));
+            if result.is_ok() {
+                return self.withdraw_but(repository, Some(&path));
+            }
+        }
+        Ok(result?)
+    }
+
+    /// Says that it needs nothing more.
+    pub fn withdraw(&self, repository: &Repository) -> Result<()> {
+        self.withdraw_but(repository, None)
+    }
+
+    fn withdraw_but(&self, repository: &Repository, kept: Option<&Path>) -> Result<()> {
+        for (path, _) in files(repository, &self.prefix())? {
+            if Some(&*path) != kept {
+                if_exists(repository.disk.remove_file(&path))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Recovery {
+    /// All that any member has.
+    pub fn read(repository: &Repository) -> Result<Vec<Self>> {
+        // A server that moves on replaces its file, perhaps just after our listing.
+        'listing: loop {
+            let mut all = Vec::new();
+            for (path, segment) in files(repository, PREFIX)? {
+                let heard = match if_exists(repository.disk.symlink_metadata(&path))? {
+                    Some(found) => Timestamp::from_second(found.mtime()).unwrap_or_default(),
+                    None if files(repository, PREFIX)?.iter().all(|it| it.0 != path) => {
+                        continue 'listing;
+                    }
+                    None => Timestamp::now(),
+                };
+                all.push(Self { segment, heard, path });
+            }
+            return Ok(all);
+        }
+    }
+
+    /// Its host and directory, for a message.
+    pub fn server(&self, repository: &Repository) -> String {
+        let text = repository.disk.read(&self.path, DESCRIPTION_BYTES_MAX).unwrap_or_default();
+        match String::from_utf8_lossy(&text).trim() {
+            "" => self.path.display().to_string(),
+            text => text.into(),
+        }
+    }
+
+    /// Removes the word.
+    pub fn forget(&self, repository: &Repository) -> Result<()> {
+        Ok(if_exists(repository.disk.remove_file(&self.path)).map(drop)?)
+    }
+}
+
+/// Those whose names start with `prefix`, each with its segment.
+fn files(repository: &Repository, prefix: &str) -> Result<Vec<(PathBuf, FileName)>> {
+    let mut found = Vec::new();
+    for member in repository.present() {
+        let names = repository.disk.list(member)?;
+        let ours =
+            names.iter().filter_map(|name| name.to_str()).filter(|it| it.starts_with(prefix));
+        found.extend(
+            ours.filter_map(|name| {
+                Some((member.join(name), name.rsplit_once('.')?.1.parse().ok()?))
+            }),
+        );
+    }
+    Ok(found)
+}
