@@ -174,3 +174,57 @@ fn cut_off_at_any_step_it_leaves_only_backups_that_restore_and_the_next_run_ends
         }
     }
 }
+
+#[test]
+fn it_spares_the_wal_of_a_server_that_is_restored_until_its_recovery_ends() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (source, expire) = (&site.source, "expire --keep-full 1");
+    site.take(source, "-N");
+    let segments = ["one", "two"].map(|note| site.note(source, note));
+    let target = Site::now(source);
+    site.note(source, "three");
+    site.ok(&format!("restore latest -N -o later --target-time {target}"));
+    site.take(source, "-N");
+    site.note(source, "four");
+    site.ok(expire).says("stays for the recovery of").says("later");
+    assert_eq!(site.ids().len(), 1);
+
+    let server = site.start("later");
+    assert_eq!(Site::notes(&server), "one two");
+    assert_eq!(site.ok(expire).log, "");
+    assert!(segments.iter().all(|name| site.stored(name).is_empty()));
+}
+
+#[test]
+fn a_server_holds_wal_from_where_it_fetches_and_not_once_it_has_caught_up_or_is_abandoned() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let segments = [(); 4].map(|()| site.note(&site.source, "x"));
+    site.take(&site.source, "-N");
+    Site::wait_for_archiver(&site.source);
+    let get = |server: &str, name: &str| {
+        site.shell(&format!("mkdir -p {server}/pg_wal"));
+        site.run(&format!("wal-get {name} {server}/pg_wal/RECOVERYXLOG --ahead 0"))
+    };
+    let kept_after = |flags: &str| {
+        site.ok(&format!("expire --keep-full 1 {flags}"));
+        segments.iter().filter(|name| !site.stored(name).is_empty()).count()
+    };
+    for (server, name) in ["standby", "abandoned", "slow"].iter().zip(&segments[1..]) {
+        get(server, name).exits(0);
+    }
+    assert_eq!(kept_after(""), 3);
+
+    // One that has read ahead to the end may still pause, and go on later.
+    site.shell("touch abandoned/recovery.signal standby/standby.signal");
+    get("abandoned", "0000000100000000000000FF").exits(1);
+    get("standby", "0000000100000000000000FF").exits(1);
+    let before = Tree::exactly(site.lab.path("a"));
+    get("standby", "0000000100000000000000FF").exits(1);
+    Tree::exactly(site.lab.path("a")).assert_equals(&before, "after a miss");
+    assert_eq!(kept_after(""), 2);
+
+    site.shell(&format!("touch -d '25 hours ago' a/pg/pbackup-recovery.*.{}", segments[2]));
+    assert_eq!((kept_after(""), kept_after("--ignore-recoveries")), (1, 0));
+}

@@ -12,16 +12,23 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, RwLock};
 
 use crate::lease::Leases;
-use crate::{Call, Disk, Operation};
+use crate::{Call, Disk, Operation, StagedFile};
 
 /// A part of each [`Disk`].
 #[derive(Clone, Default)]
 pub(crate) struct Guard {
     shared: Arc<Shared>,
-    /// Set when the [`Attempt`] that the calls belong to was abandoned.
-    pub attempt: Arc<AtomicBool>,
+    /// Present for the calls of an [`Attempt`].
+    pub attempt: Option<Arc<Trail>>,
     /// All calls count as this member's, whatever their path.
     member: Option<Arc<Watched>>,
+}
+
+/// What an [`Attempt`] has done.
+#[derive(Default)]
+pub(crate) struct Trail {
+    is_abandoned: AtomicBool,
+    temporary_files: Mutex<Vec<PathBuf>>,
 }
 
 #[derive(Default)]
@@ -37,6 +44,7 @@ pub struct Watched {
     path: PathBuf,
     calls: Mutex<BTreeMap<CallId, Pending>>,
     written_bytes: AtomicU64,
+    is_member: AtomicBool,
     is_suspect: AtomicBool,
     /// Why it was given up.
     verdict: OnceLock<String>,
@@ -69,8 +77,15 @@ impl Drop for Admitted {
 impl Guard {
     /// An error takes the place of the call.
     pub fn admit(&self, call: Call<'_>) -> io::Result<Option<Admitted>> {
-        if self.attempt.load(Ordering::SeqCst) {
-            return Err(io::Error::other("this attempt was abandoned"));
+        if let Some(trail) = &self.attempt {
+            if trail.is_abandoned.load(Ordering::SeqCst) {
+                return Err(io::Error::other("this attempt was abandoned"));
+            }
+            if call.operation == Operation::Create
+                && StagedFile::is_staging_name(call.path.as_ref())
+            {
+                trail.temporary_files.lock().push(call.path.to_owned());
+            }
         }
         let member = self.member.clone().or_else(|| self.member_at(call.path));
         let admitted = member.map(|member| self.record(member, call)).transpose()?;
@@ -122,6 +137,18 @@ impl Watched {
         })
     }
 
+    /// The same for what a repository is looked for in.
+    pub fn member(disk: &Disk, path: &Path) -> Arc<Self> {
+        let watched = Self::at(disk, path);
+        watched.is_member.store(true, Ordering::Relaxed);
+        watched
+    }
+
+    /// Whether a repository was looked for in it.
+    pub fn is_member(&self) -> bool {
+        self.is_member.load(Ordering::Relaxed)
+    }
+
     /// All that `disk` watches.
     pub fn all(disk: &Disk) -> Vec<Arc<Self>> {
         disk.guard.shared.members.read().clone()
@@ -149,6 +176,11 @@ impl Watched {
         self.is_suspect.store(true, Ordering::Relaxed);
     }
 
+    /// Notes that it has come back.
+    pub fn acquit(&self) {
+        self.is_suspect.store(false, Ordering::Relaxed);
+    }
+
     /// Whether it has failed before.
     pub fn is_suspect(&self) -> bool {
         self.is_suspect.load(Ordering::Relaxed)
@@ -166,14 +198,14 @@ impl Watched {
 }
 
 /// Work on another thread, which may get stuck and be left behind.
-pub struct Attempt(Disk);
+pub struct Attempt(Disk, Arc<Trail>);
 
 impl Attempt {
     /// One on the same files as `disk`.
     pub fn new(disk: &Disk) -> Self {
-        let mut disk = disk.clone();
-        disk.guard.attempt = Arc::default();
-        Self(disk)
+        let (mut disk, trail) = (disk.clone(), Arc::default());
+        disk.guard.attempt = Some(Arc::clone(&trail));
+        Self(disk, trail)
     }
 
     /// For all its calls.
@@ -181,11 +213,12 @@ impl Attempt {
         &self.0
     }
 
-    /// Releases its locks. If its thread ever wakes, it can do nothing more.
-    pub fn abandon(self) {
-        let guard = &self.0.guard;
-        guard.attempt.store(true, Ordering::SeqCst);
-        guard.leases().end_those_of(&guard.attempt);
+    /// Releases its locks, and returns the temporary files that it may have left. If its thread
+    /// ever wakes, it can do nothing more.
+    pub fn abandon(self) -> Vec<PathBuf> {
+        self.1.is_abandoned.store(true, Ordering::SeqCst);
+        self.0.guard.leases().end_those_of(&self.1);
+        std::mem::take(&mut self.1.temporary_files.lock())
     }
 }
 

@@ -16,7 +16,6 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
@@ -26,6 +25,7 @@ use self::holder::Holder;
 pub(crate) use self::holder::{is_gone, machine};
 pub use self::rivals::Rival;
 use self::rivals::Sightings;
+use crate::guard::Trail;
 use crate::{Call, Disk, File, Operation, Result, Sharing, threads};
 
 pub(crate) const PREFIX: &str = ".pbackup-lease.";
@@ -134,8 +134,10 @@ impl Leases {
         above.try_for_each(|(held, _)| held.confirm(call.operation == Operation::Rename))
     }
 
-    pub fn end_those_of(&self, attempt: &Arc<AtomicBool>) {
-        self.end(|held| Arc::ptr_eq(&held.disk.guard.attempt, attempt));
+    pub fn end_those_of(&self, attempt: &Arc<Trail>) {
+        self.end(|held| {
+            held.disk.guard.attempt.as_ref().is_some_and(|it| Arc::ptr_eq(it, attempt))
+        });
     }
 
     pub fn end_all(&self) {

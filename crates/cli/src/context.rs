@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use blockio::{Disk, Stop};
 use store::{Access, Keys, Opener};
@@ -12,7 +13,7 @@ use crate::ui::Console;
 pub struct Context {
     pub disk: Disk,
     pub stop: Stop,
-    pub console: Console,
+    pub console: Arc<Console>,
     pub keys: Keys,
     /// For sockets, signals and timers. Files and compression have plain threads.
     pub runtime: Runtime,
@@ -21,7 +22,7 @@ pub struct Context {
 impl Context {
     pub fn new(disk: Disk, console: Console) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let stop = Stop::default();
+        let (stop, console) = (Stop::default(), Arc::new(console));
         Ok(Self { disk: disk.stopping_at(&stop), stop, console, keys: Keys::default(), runtime })
     }
 

@@ -17,6 +17,7 @@ mod commands;
 mod context;
 mod damage;
 mod output;
+mod patience;
 mod pipeline;
 mod rebuild;
 mod repo;
@@ -44,7 +45,8 @@ pub fn main() -> ExitCode {
     // Files are created with exact modes, of which 0750 is the widest.
     umask(Mode::from_bits_truncate(0o027));
     let streams = Streams { out: &mut io::stdout(), log: Box::new(io::stderr()), is_process: true };
-    ExitCode::from(execute(std::env::args_os().collect(), Disk::default(), streams) as u8)
+    let words = std::env::args_os().collect();
+    ExitCode::from(patience::as_process(|| execute(words, Disk::default(), streams) as u8))
 }
 
 /// Runs one command line, without the program's name, and returns its exit status.

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use blockio::Lock;
+use blockio::internal::Rival;
 use engine::internal::{BackupIndex, Course, Options, Survey, WarningCode};
+use store::internal::{Obstacle, RecoveringServer};
 use store::repository::{Held, Inventory, Purpose, Repository, RepositoryError, Selector};
 use store::{Access, BackupId, Opener};
 
 use crate::args::{Repo, Search, Usage};
 use crate::context::Context;
+use crate::patience::{self, Tools};
 
 /// A repository that `expire` leaves alone for as long as this lives.
 pub struct Locked {
@@ -28,11 +31,50 @@ pub struct Inputs {
     pub locked: Option<Locked>,
 }
 
+/// Passes over a member that hangs. If one starts to later, the command fails.
 pub fn open(flags: &Repo, context: &Context) -> Result<Repository> {
+    let flags = flags.clone();
+    let repository = patience::persevere(context, move |tools| open_and_probe(&flags, tools))?;
+    patience::keep_watch(&repository, None, context)?;
+    Ok(repository)
+}
+
+/// For work that `patience` runs.
+pub fn open_with(flags: &Repo, tools: &Tools) -> Result<Repository> {
     if flags.repo.is_empty() {
         bail!(Usage("name the repository with --repo, or in PBACKUP_REPO".into()));
     }
-    Ok(Repository::open(&context.disk, &flags.repo, &flags.without)?.with_keys(&context.keys))
+    Ok(Repository::open(&tools.disk, &flags.repo, &flags.without)?.with_keys(&tools.keys))
+}
+
+/// A cache may still have the marker of a member that hangs. Errors show later.
+fn open_and_probe(flags: &Repo, tools: &Tools) -> Result<Repository> {
+    let repository = open_with(flags, tools)?;
+    for folder in repository.backup_folders().iter().filter(|it| !blockio::is_object(it)) {
+        let _ = tools.disk.list(folder);
+    }
+    Ok(repository)
+}
+
+/// What one try to lock a repository has met.
+enum Try {
+    Locked(Box<Locked>),
+    Blocked(Obstacle),
+    /// Members were added meanwhile, and a backup on them would look damaged.
+    Outdated,
+}
+
+fn try_to_lock(flags: &Repo, purpose: Purpose, tools: &Tools) -> Result<Try> {
+    let repository = open_with(flags, tools)?;
+    let locks = match store::internal::try_lock(&repository, purpose)? {
+        Ok(locks) => locks,
+        Err(obstacle) => return Ok(Try::Blocked(obstacle)),
+    };
+    if open_with(flags, tools)?.members().len() > repository.members().len() {
+        return Ok(Try::Outdated);
+    }
+    let inventory = repository.inventory()?;
+    Ok(Try::Locked(Box::new(Locked { repository, inventory, _locks: locks })))
 }
 
 impl Locked {
@@ -48,29 +90,39 @@ impl Locked {
         patience: Duration,
         context: &Context,
     ) -> Result<Self> {
-        let (repository, began, mut has_waited) = (open(flags, context)?, Instant::now(), false);
+        let (began, mut has_waited) = (Instant::now(), false);
         loop {
-            let other = match repository.lock(purpose) {
-                Ok(Some(locks)) => {
-                    return Ok(Self {
-                        inventory: repository.inventory()?,
-                        repository,
-                        _locks: locks,
-                    });
+            let flags = flags.clone();
+            let obstacle =
+                match patience::persevere(context, move |it| try_to_lock(&flags, purpose, it))? {
+                    Try::Locked(locked) => return locked.watched(purpose, context),
+                    Try::Blocked(obstacle) => obstacle,
+                    Try::Outdated => continue,
+                };
+            let (other, gives_up) = match obstacle.rival {
+                Rival::Overdue => ("an old lock of another host", false),
+                rival if obstacle.is_second_take => {
+                    ("a `take` on another host", rival == Rival::Alive)
                 }
-                Ok(None) => "`pbackup expire`",
-                Err(store::Error::Repository(RepositoryError::InUse(_)))
-                    if began.elapsed() < patience =>
-                {
-                    "another pbackup"
-                }
-                Err(error) => return Err(error.into()),
+                _ if purpose == Purpose::Expire => ("another pbackup", began.elapsed() >= patience),
+                _ => ("`pbackup expire`", false),
             };
+            if gives_up {
+                return Err(store::Error::from(RepositoryError::from(obstacle)).into());
+            }
             if !std::mem::replace(&mut has_waited, true) {
                 context.console.notice(format!("waiting for {other} to end"));
             }
-            context.stop.sleep(Duration::from_millis(100))?;
+            // Two who have both given way must not meet again.
+            context.stop.sleep(Duration::from_millis(fastrand::u64(50..250)))?;
         }
+    }
+
+    fn watched(self, purpose: Purpose, context: &Context) -> Result<Self> {
+        let known = self.inventory.backups.iter().flat_map(|held| held.directories.clone());
+        let known = (purpose == Purpose::Take).then(|| known.collect());
+        patience::keep_watch(&self.repository, known, context)?;
+        Ok(self)
     }
 
     pub fn survey<'a>(&'a self, context: &'a Context) -> Result<Survey<'a>> {
@@ -133,6 +185,23 @@ impl Locked {
 pub fn alarm_absences(repository: &Repository, context: &Context) {
     for absence in repository.absences() {
         context.console.alarm(WarningCode::MemberAbsent, absence.to_string());
+    }
+}
+
+/// Has `expire` spare the WAL that a server in the restored `directory` will fetch.
+pub fn announce_recovery(
+    inputs: &Inputs,
+    course: Option<&Course>,
+    directory: &Path,
+    context: &Context,
+) {
+    let first = course.and_then(|it| it.files().first()).filter(|it| it.is_segment());
+    let Some((locked, first)) = inputs.locked.as_ref().zip(first) else { return };
+    let announced = store::internal::resolve(&context.disk, directory)
+        .and_then(|it| RecoveringServer::at(&it).announce(&locked.repository, first));
+    if announced.is_err() {
+        let text = "the repository cannot be written from here, so `expire` will not know of this recovery; let it end before this backup expires";
+        context.console.notice(text);
     }
 }
 

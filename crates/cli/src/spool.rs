@@ -9,13 +9,16 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use blockio::internal::limits;
 use blockio::{Disk, Mode, in_parallel};
+use jiff::Timestamp;
+use postgres::internal::timeline_of;
 use postgres::wal::{FileName, Segment, SegmentSize};
+use store::internal::RecoveringServer;
 use store::repository::{Fingerprint, Repository};
 use store::{Keys, Permissions};
 
 use crate::args::WalGet;
-use crate::context::Context;
 
 const DIRECTORY: &str = "pbackup-spool";
 /// Marks a segment that the filler has promised.
@@ -23,6 +26,10 @@ const COMING: &str = "coming";
 /// After this long, fetching it a second time is the better bet.
 const PATIENCE: Duration = Duration::from_secs(5);
 const SPOOL_BYTES_MAX: u64 = 2 << 30;
+/// Starts the name of an empty directory, which says what the repository was last told, and when.
+const NOTED: &str = "noted.";
+/// So that telling the repository costs a fetch next to nothing.
+const NOTED_FOR: Duration = Duration::from_secs(60);
 
 pub struct Spool<'a> {
     disk: &'a Disk,
@@ -116,8 +123,7 @@ impl<'a> Spool<'a> {
         if self.is_being_filled() || !repository.archive().has(first_lacking)? {
             return Ok(());
         }
-        let directory = self.path.parent().unwrap_or(&self.path);
-        self.disk.ensure_directory(&self.path, permissions(directory, self.disk).directory())?;
+        self.make()?;
         let mut filler = Command::new(std::env::current_exe()?);
         filler.args([
             "wal-get",
@@ -139,7 +145,53 @@ impl<'a> Spool<'a> {
         Ok(())
     }
 
-    pub fn remove(&self) {
+    /// Has `expire` spare `name` and what follows. Recovery goes on if that fails, as it does from a
+    /// read-only mount.
+    pub fn note_recovery(&self, name: &FileName, repository: &Repository) {
+        let stamp = |name: &FileName| self.path.join(format!("{NOTED}{name}"));
+        if let Some(noted) = self.noted() {
+            let written = self.disk.metadata(&stamp(&noted)).map_or(0, |found| found.mtime());
+            let is_fresh = Timestamp::now().as_second().abs_diff(written) < NOTED_FOR.as_secs();
+            // A server goes back to its redo point when it starts.
+            if is_fresh && timeline_of(&noted) == timeline_of(name) && noted <= *name {
+                return;
+            }
+            let _ = self.disk.remove_directory(&stamp(&noted));
+        }
+        let _ = self.server().and_then(|server| server.announce(repository, name));
+        let _ = self.make().and_then(|mode| self.disk.make_directory(&stamp(name), mode));
+    }
+
+    fn noted(&self) -> Option<FileName> {
+        let names = self.disk.list(&self.path).ok()?;
+        names.iter().find_map(|name| name.to_str()?.strip_prefix(NOTED)?.parse().ok())
+    }
+
+    fn data_directory(&self) -> &Path {
+        self.path.ancestors().nth(2).unwrap_or(Path::new(""))
+    }
+
+    fn server(&self) -> store::Result<RecoveringServer> {
+        Ok(RecoveringServer::at(&store::internal::resolve(self.disk, self.data_directory())?))
+    }
+
+    /// Returns the mode of its directory.
+    fn make(&self) -> blockio::Result<Mode> {
+        let mode = permissions(self.path.parent().unwrap_or(&self.path), self.disk).directory();
+        self.disk.ensure_directory(&self.path, mode).map(|_| mode)
+    }
+
+    /// After the archive has not had `missed`. A standby has then caught up, and one that has
+    /// fetched nothing since the last time costs the repository nothing.
+    pub fn end_recovery(&self, missed: &FileName, repository: &Repository) {
+        // Any other server reads ahead, and may yet pause. It ends by asking for a history file.
+        let has = |signal| self.disk.metadata(&self.data_directory().join(signal)).is_ok();
+        if missed.is_segment() && has("recovery.signal") && !has("standby.signal") {
+            return self.files().iter().for_each(|file| _ = self.disk.remove_file(&file.path));
+        }
+        if self.noted().is_some() {
+            let _ = self.server().and_then(|server| server.withdraw(repository));
+        }
         // A filler may add a file between the listing and the end.
         for _ in 0..3 {
             if self.disk.remove_tree(&self.path).is_ok() || self.disk.metadata(&self.path).is_err()
@@ -151,13 +203,16 @@ impl<'a> Spool<'a> {
 }
 
 /// Fetches into the spool at `get.path` what it lacks from `get.name` on.
-pub fn fill(get: &WalGet, repository: &Repository, context: &Context) -> Result<()> {
-    let (disk, spool) = (&context.disk, Spool { disk: &context.disk, path: get.path.clone() });
+pub fn fill(get: &WalGet, repository: &Repository, disk: &Disk) -> Result<()> {
+    let spool = Spool { disk, path: get.path.clone() };
     let (Some(_lock), Some(size)) =
         (disk.try_lock_directory(&spool.path)?, repository.wal_segment_size()?)
     else {
         return Ok(());
     };
+    // Each is in memory as it is stored, decrypted and decoded. The server's own fetch needs as much.
+    let each_bytes = 3 * size.bytes();
+    limits::require_memory(2 * each_bytes, "fetching ahead")?;
     let (mut files, mut promised) = (spool.files(), Vec::new());
     for abandoned in files.extract_if(.., |file| file.state == COMING) {
         disk.remove_file(&abandoned.path)?;
@@ -167,16 +222,17 @@ pub fn fill(get: &WalGet, repository: &Repository, context: &Context) -> Result<
         if !repository.archive().has(&name)? {
             break;
         }
-        let file = disk.create(
-            &spool.path.join(format!("{name}-{COMING}")),
-            permissions(&spool.path, disk).file(),
-        )?;
-        promised.push((name, file));
+        let path = spool.path.join(format!("{name}-{COMING}"));
+        disk.create(&path, permissions(&spool.path, disk).file())?;
+        promised.push((name, path));
     }
-    let fetched = in_parallel(&promised, get.jobs.count().min(promised.len()), |(name, file)| {
+    let at_once = limits::fit(get.jobs.count().min(promised.len()), each_bytes);
+    let fetched = in_parallel(&promised, at_once, |(name, path)| {
         if let Some((fingerprint, content)) = repository.archive().get(name, drop)? {
+            let file = disk.open_to_change(path)?;
             file.write_all(&content, 0)?;
-            disk.rename(file.path(), &spool.path.join(format!("{name}-{fingerprint}")))?;
+            file.close()?;
+            disk.rename(path, &spool.path.join(format!("{name}-{fingerprint}")))?;
         }
         anyhow::Ok(())
     });

@@ -8,20 +8,22 @@ use std::io::Write;
 use std::path::Path;
 use std::time::SystemTime;
 
-use blockio::if_exists;
+use blockio::{if_exists, in_parallel, is_object};
 use compress::{Codec, Spec};
 use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::{SegmentPages, timeline_of};
 use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
-use store::internal::{GivenUp, copies};
-use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError, Source};
+use store::internal::{GivenUp, copies, publish_wal, server_beside, stage_wal};
+use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
 use crate::history::{HistoryFile, WalFile};
 use crate::survey::{Survey, read_history};
 use crate::{Context, Error, Result, deletion};
 
 const FILE_BYTES_MAX: usize = 1 << 20;
+/// The most files that are written before the first is published.
+const WAITING_MAX: usize = 32;
 
 /// The way from one server's `pg_wal` into the archive.
 #[derive(Clone, Copy)]
@@ -47,19 +49,63 @@ impl Admission<'_> {
         if name.has_pages() { self.require_same_past(name) } else { Ok(()) }
     }
 
-    /// Archives a file that was admitted. Gives nothing if the archive keeps another `.partial`.
-    pub fn push(&self, name: &FileName) -> Result<Option<Pushed>> {
-        let (archive, path) = (self.repository.archive(), self.wal.join(name.as_str()));
-        let name = &self.partial_name(name)?.unwrap_or(name.clone());
-        match archive.push(&path, name, self.packing) {
-            // Each standby that is promoted in a segment archives as much as it has of it.
-            Err(store::Error::Repository(RepositoryError::Conflict { .. }))
-                if name.has_pages() && !name.is_segment() =>
+    /// Archives the first of `names`, which was admitted, and as many of the rest as it can, in
+    /// order. Gives nothing if the archive keeps another `.partial` in place of the first.
+    pub fn push(&self, names: &[FileName], at_once: usize) -> Result<Vec<Pushed>> {
+        // What waits for its turn lies on the members, but for one on S3 in memory.
+        let waiting_max = if self.repository.present().any(is_object) {
+            at_once
+        } else {
+            at_once.max(WAITING_MAX)
+        };
+        let mut batches = names.chunks(waiting_max);
+        let mut pushed = match self.push_batch(batches.next().unwrap_or_default(), at_once) {
+            // The later ones may have taken the last room.
+            Err(Error::Store(store::Error::Io(cause)))
+                if cause.is_out_of_space() && names.len() > 1 =>
             {
-                deletion::replace_shorter(self.repository, name, &path, self.packing, self.context)
+                return self.push(&names[..1], 1);
             }
-            result => Ok(Some(result?)),
+            Err(Error::Store(store::Error::Repository(
+                conflict @ RepositoryError::Conflict { .. },
+            ))) => {
+                return self.replace_partial(&names[0], conflict);
+            }
+            result => result?,
+        };
+        for (done, batch) in (1..).zip(batches) {
+            if pushed.len() < done * waiting_max {
+                break;
+            }
+            // Its own turn will come, and say what is wrong.
+            pushed.extend(self.push_batch(batch, at_once).unwrap_or_default());
         }
+        Ok(pushed)
+    }
+
+    /// Fails only for the first.
+    fn push_batch(&self, names: &[FileName], at_once: usize) -> Result<Vec<Pushed>> {
+        let archive = self.repository.archive();
+        let stage = |name: &FileName| {
+            let stored_as = self.partial_name(name)?.unwrap_or(name.clone());
+            Ok(stage_wal(archive, &self.wal.join(name.as_str()), &stored_as, self.packing)?)
+        };
+        let staged = in_parallel(names, at_once, |name| match stage(name) {
+            Err(error) if *name == names[0] => Result::Err(error),
+            staged => Ok(staged.ok()),
+        })?;
+        Ok(publish_wal(archive, staged.into_iter().map_while(|it| it).collect())?)
+    }
+
+    /// Each standby that is promoted in a segment archives as much as it has of it.
+    fn replace_partial(&self, name: &FileName, conflict: RepositoryError) -> Result<Vec<Pushed>> {
+        let path = self.wal.join(name.as_str());
+        let name = &self.partial_name(name)?.unwrap_or(name.clone());
+        if name.is_segment() || !name.has_pages() {
+            return Err(conflict.into());
+        }
+        deletion::replace_shorter(self.repository, name, &path, self.packing, self.context)
+            .map(Vec::from_iter)
     }
 
     /// For an unfinished segment with a fork in it. A standby that was down during a failover
@@ -88,10 +134,17 @@ impl Admission<'_> {
         Ok((!is_whole).then(|| WalFile { segment, is_partial: true }.name(size)))
     }
 
-    fn control(&self) -> Option<ControlFile> {
+    fn control_bytes(&self) -> Option<Vec<u8>> {
         let root = self.wal.parent().unwrap_or("..".as_ref());
-        let bytes = self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok()?;
-        ControlFile::parse(&bytes).ok()
+        self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok()
+    }
+
+    fn control(&self) -> Option<ControlFile> {
+        ControlFile::parse(&self.control_bytes()?).ok()
+    }
+
+    fn is_of_unknown_major(&self) -> bool {
+        self.control_bytes().is_some_and(|bytes| ControlFile::parse(&bytes).is_err())
     }
 
     fn admit_timeline(&self, timeline: Timeline, asked: &FileName) -> Result<()> {
@@ -105,9 +158,15 @@ impl Admission<'_> {
             return Ok(());
         }
         let not_wal = |detail: String| RepositoryError::NotWal { path: path.clone(), detail };
-        let history =
-            HistoryFile::parse(timeline, &text, None).map_err(|it| not_wal(it.to_string()))?;
-        self.require_same_cluster()?;
+        let history = match HistoryFile::parse(timeline, &text, None) {
+            Ok(history) if history.ends().count() > 1 => history,
+            // A crash can leave one empty. That is no reason to refuse the segments.
+            Ok(_) if *asked != name => return Ok(()),
+            Ok(_) => return Err(not_wal("it is empty, or names no earlier timeline".into()).into()),
+            Err(_) if self.is_of_unknown_major() => return Ok(()),
+            Err(error) => return Err(not_wal(error.to_string()).into()),
+        };
+        self.require_same_cluster(&path)?;
         for (theirs, copies) in store::internal::histories(archive)? {
             // One that cannot be read must not stop the archiver.
             if read_history(theirs, &copies, self.context).is_ok_and(|it| it.clashes_with(&history))
@@ -121,7 +180,8 @@ impl Admission<'_> {
         let way: BTreeSet<_> = history.ends().map(|(it, _)| FileName::of_history(it)).collect();
         for name in way.iter().filter(|name| *name != asked) {
             let path = self.wal.join(name.as_str());
-            if !archive.has(name)? && if_exists(self.context.disk.metadata(&path))?.is_some() {
+            let found = if_exists(self.context.disk.metadata(&path))?;
+            if found.is_some_and(|found| found.len() > 0) && !archive.has(name)? {
                 archive.push(&path, name, self.packing)?;
             }
         }
@@ -129,11 +189,13 @@ impl Admission<'_> {
     }
 
     /// A history file does not name its cluster, as a segment does.
-    fn require_same_cluster(&self) -> Result<()> {
-        let Some(ControlFile { system_identifier, wal_segment_size, .. }) = self.control() else {
-            return Ok(());
-        };
-        Ok(self.repository.bind(&Source::Cluster { system_identifier, wal_segment_size })?)
+    fn require_same_cluster(&self, path: &Path) -> Result<()> {
+        match self.repository.source()?.zip(server_beside(self.repository, path)?) {
+            Some((held, offered)) if held != offered => {
+                Err(RepositoryError::OtherSource { held, offered }.into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A server that has had archiving off has earlier segments without a status file.

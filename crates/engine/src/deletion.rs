@@ -4,6 +4,7 @@
 //! - `--delta` takes a [`Clearance`], which `overwriting` makes, with `unarchived` for the WAL.
 
 mod overwriting;
+mod sparing;
 mod unarchived;
 
 use std::collections::BTreeSet;
@@ -16,6 +17,7 @@ use store::internal::{Commit, copies, push_beside, remove_wal, tidy_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
+use self::sparing::Spared;
 use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
 use crate::survey::Survey;
 use crate::{Context, Result, Warning};
@@ -28,6 +30,8 @@ pub struct ExpiryOptions {
     pub rules: RetentionRules,
     /// The branches to give up.
     pub branches: Vec<BranchName>,
+    /// Whether to remove also the WAL that a recovering server may still fetch.
+    pub ignores_recoveries: bool,
     /// Whether only to count.
     pub is_dry: bool,
     /// By this host's clock.
@@ -45,6 +49,8 @@ pub struct Expired {
     pub wal_files: u64,
     /// The size of all their copies.
     pub wal_bytes: u64,
+    /// The servers for which WAL has stayed.
+    pub spared: Vec<Spared>,
     /// What the user should know.
     pub warnings: Vec<Warning>,
 }
@@ -64,17 +70,19 @@ pub fn expire(
         marks.extend(given_up.iter().cloned());
         survey.facts.given_up.extend(given_up);
     }
-    let expiry = survey.settle(
+    let mut expiry = survey.settle(
         |planner| planner.expiry(&options.rules, options.now),
         |_, expiry| expiry.relied_on().into(),
     )?;
+    sparing::require_no_unknown_file(&survey, &expiry, options)?;
+    let spared = sparing::spare_recoveries(&survey, &mut expiry, options)?;
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.
     for mark in marks.iter().filter(|_| !options.is_dry) {
         mark.write(survey.repository)?;
     }
     let expired = remove(&survey, &expiry, options.is_dry, context)?;
-    Ok(Expired { warnings: Vec::from_iter(warning), ..expired })
+    Ok(Expired { spared, warnings: Vec::from_iter(warning), ..expired })
 }
 
 /// The backups go before their WAL.
@@ -102,6 +110,7 @@ fn remove(
         debris: expiry.debris().into(),
         wal_files: files.len() as u64,
         wal_bytes,
+        spared: Vec::new(),
         warnings: Vec::new(),
     })
 }

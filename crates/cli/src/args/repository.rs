@@ -10,7 +10,7 @@ use compress::Spec;
 use engine::internal::BranchName;
 use postgres::wal::FileName;
 
-use super::{Connect, Encryption, Jobs, values};
+use super::{Connect, Encryption, Jobs, Usage, values};
 
 #[derive(Args, Clone, Default)]
 #[group(id = "repository")]
@@ -25,6 +25,16 @@ pub struct Repo {
 }
 
 impl Repo {
+    /// After this long without an answer, a member is absent.
+    pub fn member_timeout() -> Result<Duration, Usage> {
+        const NAME: &str = "PBACKUP_MEMBER_TIMEOUT";
+        match std::env::var_os(NAME).filter(|text| !text.is_empty()) {
+            Some(text) => values::duration(&text.to_string_lossy())
+                .map_err(|advice| Usage(format!("{NAME} is {text:?}; {advice}"))),
+            None => Ok(Duration::from_secs(30)),
+        }
+    }
+
     /// PBACKUP_REPO may be set for good, so unlike --repo it gives way to a path.
     pub fn is_on_command_line(&self) -> bool {
         !self.repo.is_empty()
@@ -103,6 +113,9 @@ pub struct Expire {
     /// Remove every backup that has lost a part, or the WAL that it needs
     #[arg(long, group = "rule")]
     pub unrestorable: bool,
+    /// Also remove WAL that a recovering server may still fetch
+    #[arg(long)]
+    pub ignore_recoveries: bool,
     /// How long to wait for other commands to leave the repository
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration_or_zero)]
     pub wait: Duration,
@@ -111,7 +124,7 @@ pub struct Expire {
     pub dry_run: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(after_help = "Examples:\n  archive_command = 'pbackup wal-push --repo /mnt/a/pg %p'")]
 pub struct WalPush {
     /// The file, which is %p
@@ -130,7 +143,7 @@ pub struct WalPush {
     pub jobs: Jobs,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(after_help = "\
 Examples:
   restore_command = 'pbackup wal-get --repo /mnt/a/pg %f %p'

@@ -25,12 +25,21 @@ pub fn run(expire: &Expire, context: &Context) -> Result<Report> {
             removes_broken: expire.unrestorable,
         },
         branches: expire.timeline.clone(),
+        ignores_recoveries: expire.ignore_recoveries,
         is_dry: expire.dry_run,
         now: Timestamp::now(),
     };
-    let Expired { backups, debris, wal_files, wal_bytes, warnings, .. } =
+    let Expired { backups, debris, wal_files, wal_bytes, spared, warnings, .. } =
         engine::internal::expire(survey, &options, context.for_engine())?;
     context.console.tell_all(&warnings);
+    for spared in &spared {
+        context.console.notice(format!(
+            "the WAL from {} on stays for the recovery of {}, until that ends or {}. If it was abandoned, give --ignore-recoveries",
+            spared.segment,
+            spared.server,
+            spared.until.strftime("%Y-%m-%d %H:%M UTC"),
+        ));
+    }
 
     let removed: Vec<_> = backups.iter().map(|backup| locked.held(*backup)).collect();
     let bytes =

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use engine::internal::Ownership;
 use store::internal::GivenUp;
-use store::repository::Repository;
+use store::repository::{Purpose, Repository};
 
-use crate::args::Init;
+use crate::args::{Init, Repo};
 use crate::context::Context;
+use crate::repo::{self, Locked};
 use crate::ui::{Report, units};
 
 pub fn run(init: &Init, context: &Context) -> Result<Report> {
@@ -23,15 +24,8 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
     }
     let repository = match &init.add_to[..] {
         [] => Repository::create(&context.disk, &init.directories)?,
-        given => {
-            Repository::open(&context.disk, given, &init.without)?.add_members(&init.directories)?
-        }
+        _ => add(init, context)?,
     };
-    if !init.add_to.is_empty() {
-        context.console.step("copying the WAL to the new members");
-        repository.archive().spread(&context.stop)?;
-        GivenUp::spread(&repository)?;
-    }
     let mut report = Report::saying("The repository is ready.");
     report.members(&repository);
     if init.add_to.is_empty() {
@@ -43,4 +37,16 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
         report.cells([format!("  archive_command = '{program} wal-push {flags}%p'")]);
     }
     Ok(report)
+}
+
+fn add(init: &Init, context: &Context) -> Result<Repository> {
+    let flags = Repo { repo: init.add_to.clone(), without: init.without.clone() };
+    let grown = repo::open(&flags, context)?.add_members(&init.directories)?;
+    // `expire` must not remove what is being copied.
+    let flags = Repo { repo: grown.present().map(Into::into).collect(), without: Vec::new() };
+    let locked = Locked::open(&flags, Purpose::Read, context)?;
+    context.console.step("copying the WAL to the new members");
+    locked.repository.archive().spread(&context.stop)?;
+    GivenUp::spread(&locked.repository)?;
+    Ok(locked.repository)
 }

@@ -52,6 +52,9 @@ pub fn run(restore: &Restore, context: &Context) -> Result<Report> {
         _ => error,
     })?;
     context.console.tell_all(&prepared.warnings);
+    if prepared.recovers && !restore.dry_run {
+        repo::announce_recovery(&inputs, course.as_ref(), &restore.output, context);
+    }
     let verb = if restore.dry_run { "Would restore" } else { "Restored" };
     let id = backup.record().map(|record| &record.id);
     let what = id.map_or(units::path(backup.path()), ToString::to_string);

@@ -11,6 +11,7 @@ use store::repository::RepositoryError;
 
 use crate::args::WalGet;
 use crate::context::Context;
+use crate::patience::{self, Tools};
 use crate::repo;
 use crate::spool::{self, Spool};
 use crate::ui::Report;
@@ -21,19 +22,21 @@ pub fn is_recovery_path(path: &Path) -> bool {
 }
 
 pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
+    let own = get.clone();
     if get.fill_spool {
         // It is only ever a saving. And a postmaster that is process 1 takes a failed orphan for a crash.
-        let _ = repo::open(&get.repo, context)
-            .and_then(|repository| spool::fill(get, &repository, context));
+        let _ = patience::persevere_for_server(context, move |tools| {
+            spool::fill(&own, &repo::open_with(&own.repo, tools)?, &tools.disk)
+        });
         return Ok(Report::default());
     }
-    match fetch(get, context) {
-        Err(error) if get.standby && is_outage(&error) => {
-            context.console.warn(WarningCode::MemberAbsent, format!("{error:#}"));
-            Ok(miss(format!("{} cannot be fetched now", get.name)))
+    patience::persevere_for_server(context, move |tools| match fetch(&own, tools) {
+        Err(error) if own.standby && is_outage(&error) => {
+            tools.console.warn(WarningCode::MemberAbsent, format!("{error:#}"));
+            Ok(miss(format!("{} cannot be fetched now", own.name)))
         }
         result => result,
-    }
+    })
 }
 
 /// Whether the repository could not be reached. Nothing is known to be wrong with it.
@@ -51,10 +54,10 @@ fn miss(message: String) -> Report {
     report
 }
 
-fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
-    let (repository, name) = (repo::open(&get.repo, context)?, &get.name);
+fn fetch(get: &WalGet, tools: &Tools) -> Result<Report> {
+    let (repository, name) = (repo::open_with(&get.repo, tools)?, &get.name);
     let is_for_server = is_recovery_path(&get.path);
-    let spool = Spool::of(get.path.parent().unwrap_or(Path::new("")), &context.disk);
+    let spool = Spool::of(get.path.parent().unwrap_or(Path::new("")), &tools.disk);
     let size = repository
         .wal_segment_size()
         .unwrap_or(None)
@@ -63,7 +66,7 @@ fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
     if !was_ready {
         let found = repository
             .archive()
-            .get(name, |warning| context.console.warn(WarningCode::WalCopyDamaged, warning));
+            .get(name, |warning| tools.console.warn(WarningCode::WalCopyDamaged, warning));
         let Some((_, content)) = found.with_context(|| format!("could not fetch {name}"))? else {
             if name.is_segment() && get.expect.iter().any(|range| range.contains(name)) {
                 bail!(
@@ -72,23 +75,26 @@ fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
             }
             // Recovery ends with a miss, so nothing is left behind.
             if is_for_server {
-                spool.remove();
+                spool.end_recovery(name, &repository);
             }
             return Ok(miss(format!("{name} is not in the archive")));
         };
         // The server syncs what it keeps.
         let staged = StagedFile::with_content(
-            &context.disk,
+            &tools.disk,
             &get.path,
-            file_mode(&get.path, context),
+            file_mode(&get.path, tools),
             &content,
         )?;
         staged.publish(Durability::None)?;
     }
+    if is_for_server && name.is_segment() {
+        spool.note_recovery(name, &repository);
+    }
     if let Some(size) = size
-        && let Err(error) = spool.keep_filled(get, size, &repository, &context.keys)
+        && let Err(error) = spool.keep_filled(get, size, &repository, &tools.keys)
     {
-        context.console.warn(WarningCode::FetchAhead, format!("could not fetch ahead: {error:#}"));
+        tools.console.warn(WarningCode::FetchAhead, format!("could not fetch ahead: {error:#}"));
     }
     let mut report = Report::default();
     report.extend(json!({"name": name.as_str(), "was_ready": was_ready}));
@@ -96,6 +102,6 @@ fn fetch(get: &WalGet, context: &Context) -> Result<Report> {
 }
 
 /// That of the other files in the directory of `path`, in a cluster.
-fn file_mode(path: &Path, context: &Context) -> Mode {
-    spool::permissions(path.parent().unwrap_or(path), &context.disk).file()
+fn file_mode(path: &Path, tools: &Tools) -> Mode {
+    spool::permissions(path.parent().unwrap_or(path), &tools.disk).file()
 }

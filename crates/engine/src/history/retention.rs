@@ -64,6 +64,19 @@ impl Expiry {
         segment.number < self.first_segment
             || self.cuts.get(&segment.timeline).is_some_and(|cut| segment.number >= *cut)
     }
+
+    /// Whether a server that fetches `first` may go on to `segment`. It is not taken to enter a
+    /// timeline that was given up.
+    pub fn is_on_the_way(&self, first: Segment, segment: Segment) -> bool {
+        let is_cut = self.cuts.get(&segment.timeline).is_some_and(|cut| segment.number >= *cut);
+        segment.number >= first.number && (!is_cut || segment.timeline == first.timeline)
+    }
+
+    /// Keeps all that is on the way of a server that fetches `first`.
+    pub fn spare_from(&mut self, first: Segment) {
+        self.first_segment = self.first_segment.min(first.number);
+        self.cuts.remove(&first.timeline);
+    }
 }
 
 /// For each backup that stays, why.

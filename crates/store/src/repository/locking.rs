@@ -61,7 +61,8 @@ impl Repository {
                     }
                 }
             }
-            refresh_listing(&self.disk, &member.join(BACKUPS))?;
+            // The listing itself will say what is wrong.
+            let _ = refresh_listing(&self.disk, &member.join(BACKUPS));
         }
         Ok(Ok(locks))
     }

@@ -56,13 +56,13 @@ impl Sealed for Marker {
 
 /// Without links, as far as they can be followed. A mount on the way may hang.
 pub fn place_of(disk: &Disk, path: &Path) -> PathBuf {
-    let watched = Watched::at(disk, path);
+    let watched = Watched::member(disk, path);
     resolve(&watched.disk(disk), path).unwrap_or_else(|_| watched.path().to_owned())
 }
 
 /// The marker of `directory`, or why it has none.
 fn read(disk: &Disk, directory: &Path) -> Result<std::result::Result<Marker, String>> {
-    if let Some(verdict) = Watched::at(disk, directory).verdict() {
+    if let Some(verdict) = Watched::member(disk, directory).verdict() {
         return Ok(Err(verdict.into()));
     }
     match read_sealed(disk, &directory.join(MARKER)) {

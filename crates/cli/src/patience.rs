@@ -1,0 +1,163 @@
+//! Members that hang: naming them, giving them up, and ending although a thread is stuck.
+//!
+//! Work that can be done twice runs on a thread of its own, and starts again without a member that
+//! hangs: opening a repository, `wal-push` and `wal-get`. Other work can only fail.
+
+mod notes;
+mod stopwatch;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use blockio::internal::{Attempt, Detached, Pending, Watched, end_leases, forget_members, threads};
+use blockio::{Disk, Operation, Stop};
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use store::Keys;
+use store::repository::{Repository, RepositoryError};
+
+use self::notes::Notes;
+use self::stopwatch::{Stopwatch, TICK};
+use crate::context::Context;
+use crate::ui::{Console, Status};
+
+/// A command that has run for hours waits out the restart of a file server.
+const LATE_PATIENCE_MAX: Duration = Duration::from_secs(300);
+/// For a command to fail by itself, if the stuck thread is not one that it waits for.
+const GRACE: Duration = Duration::from_secs(5);
+
+static IS_PROCESS: AtomicBool = AtomicBool::new(false);
+static HAS_STUCK_THREAD: AtomicBool = AtomicBool::new(false);
+
+/// What an attempt works with. It owns them, since it may outlive the command.
+pub struct Tools {
+    pub disk: Disk,
+    pub stop: Stop,
+    pub keys: Keys,
+    pub console: Arc<Console>,
+}
+
+/// Runs the program. A server waits for the status of its commands, so they give it in any case.
+pub fn as_process(program: impl FnOnce() -> u8) -> u8 {
+    IS_PROCESS.store(true, Ordering::Relaxed);
+    let command =
+        std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    let is_run_by_server = command.is_some_and(|word| word == "wal-push" || word == "wal-get");
+    let (detached, status) = (is_run_by_server.then(Detached::begin).flatten(), program());
+    match detached.filter(|_| HAS_STUCK_THREAD.load(Ordering::Relaxed)) {
+        Some(detached) => detached.exit(status),
+        None => status,
+    }
+}
+
+/// Runs `work`, and again each time that a member was given up, which is then absent.
+pub fn persevere<T: Send + 'static>(
+    context: &Context,
+    work: impl Fn(&Tools) -> Result<T> + Send + Sync + 'static,
+) -> Result<T> {
+    attempts(context, &Arc::new(work), &drop)
+}
+
+/// The same for a command that a server runs for each file. It must not wait anew each time.
+pub fn persevere_for_server<T: Send + 'static>(
+    context: &Context,
+    work: impl Fn(&Tools) -> Result<T> + Send + Sync + 'static,
+) -> Result<T> {
+    let work = Arc::new(work);
+    if !IS_PROCESS.load(Ordering::Relaxed) {
+        return attempts(context, &work, &drop);
+    }
+    loop {
+        let notes = Notes::recall(&context.disk);
+        let result = attempts(context, &work, &|member| notes.add(&member));
+        // A member that has come back slow must not fail a command that needs it.
+        if !notes.review(result.is_ok()) {
+            return result;
+        }
+        forget_members(&context.disk);
+    }
+}
+
+fn attempts<T: Send + 'static>(
+    context: &Context,
+    work: &Arc<impl Fn(&Tools) -> Result<T> + Send + Sync + 'static>,
+    on_hang: &dyn Fn(Arc<Watched>),
+) -> Result<T> {
+    let (mut stopwatch, mut litter) = (Stopwatch::new(&context.console)?, Vec::<PathBuf>::new());
+    let tools = |disk: &Disk| Tools {
+        disk: disk.clone(),
+        stop: context.stop.clone(),
+        keys: context.keys.clone(),
+        console: Arc::clone(&context.console),
+    };
+    loop {
+        let (attempt, (sender, answer)) = (Attempt::new(&context.disk), bounded(1));
+        let (own, task, left) = (tools(attempt.disk()), Arc::clone(work), litter.clone());
+        let Ok(thread) = threads::spawn(move || {
+            left.iter().for_each(|path| _ = own.disk.remove_file(path));
+            _ = sender.send(task(&own));
+        }) else {
+            return work(&tools(&context.disk));
+        };
+        let hung = loop {
+            match answer.recv_timeout(TICK) {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Disconnected) => {
+                    std::panic::resume_unwind(thread.join().expect_err("it gave no answer"))
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            let hung = stopwatch.tick(&Watched::all(&context.disk), Duration::ZERO, |_| true);
+            if hung.is_some() || context.stop.check().is_err() && stopwatch.has_named() {
+                break hung;
+            }
+        };
+        HAS_STUCK_THREAD.store(true, Ordering::Relaxed);
+        litter.extend(attempt.abandon());
+        context.stop.check()?;
+        hung.into_iter().for_each(on_hang);
+    }
+}
+
+/// From now on the command fails if a member hangs. With `known` backups it writes another, and
+/// sees to the destinations of that itself.
+pub fn keep_watch(
+    repository: &Repository,
+    known: Option<Vec<PathBuf>>,
+    context: &Context,
+) -> Result<()> {
+    let (disk, stop, console) =
+        (context.disk.clone(), context.stop.clone(), Arc::clone(&context.console));
+    let members: Vec<_> = repository.present().map(|path| Watched::at(&disk, path)).collect();
+    members.iter().for_each(|member| member.acquit());
+    let (folders, mut stopwatch) = (repository.backup_folders(), Stopwatch::new(&console)?);
+    let is_ours = move |call: &Pending| {
+        let is_below = |tops: &[PathBuf]| tops.iter().any(|top| call.path.starts_with(top));
+        known.as_ref().is_none_or(|known| {
+            let is_listing = call.operation == Operation::List && folders.contains(&call.path);
+            !is_below(&folders) || is_below(known) || is_listing
+        })
+    };
+    context.runtime.spawn(async move {
+        let began = Instant::now();
+        let hung = loop {
+            tokio::time::sleep(TICK).await;
+            let earned = began.elapsed().saturating_sub(stopwatch.longest()).min(LATE_PATIENCE_MAX);
+            if let Some(hung) = stopwatch.tick(&members, earned, &is_ours) {
+                break hung;
+            }
+        };
+        let (member, why) = (hung.path().to_owned(), hung.verdict().unwrap_or_default().into());
+        let message = RepositoryError::Absent { member, why }.to_string();
+        stop.raise(message.clone());
+        tokio::time::sleep(GRACE).await;
+        if IS_PROCESS.load(Ordering::Relaxed) && !hung.pending().is_empty() {
+            end_leases(&disk);
+            let status = console.conclude(Err((Status::Failed, message)), &mut std::io::stdout());
+            std::process::exit(status as i32);
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Real hangs: a mount whose server never answers, and a frozen filesystem.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use testkit::{is_root, run, skip};
+
+use super::two_backups;
+use crate::archiving::{CLUSTER, archived, name, segment};
+use crate::support::{Lab, Mount, Runner};
+
+/// Every call below it waits until it is dropped.
+struct Silence(PathBuf, Option<File>);
+
+impl Silence {
+    fn over(path: PathBuf) -> Option<Self> {
+        let device = File::options().read(true).write(true).open("/dev/fuse").ok();
+        let is_mounted = |device: &File| {
+            let mut mount = Command::new("mount");
+            mount.args(["-inc", "-t", "fuse", "-o", "fd=0,rootmode=40000,user_id=0,group_id=0"]);
+            mount.arg("silence").arg(&path).stdin(device.try_clone().unwrap());
+            is_root() && mount.output().is_ok_and(|output| output.status.success())
+        };
+        let Some(device) = device.filter(is_mounted) else {
+            skip("needs root and /dev/fuse to make a mount hang");
+            return None;
+        };
+        Some(Self(path, Some(device)))
+    }
+}
+
+impl Drop for Silence {
+    fn drop(&mut self) {
+        drop(self.1.take());
+        let _ = Command::new("umount").arg("-incl").arg(&self.0).status();
+    }
+}
+
+/// Every write to it waits, and cannot be killed, until it is dropped.
+struct Frost<'a>(&'a Path);
+
+impl Drop for Frost<'_> {
+    fn drop(&mut self) {
+        let _ = Command::new("fsfreeze").arg("-u").arg(self.0).status();
+    }
+}
+
+fn impatient(mut lab: Lab) -> Lab {
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "3s".into()));
+    lab
+}
+
+#[test]
+fn every_command_names_a_member_that_hangs_and_takes_it_for_absent() {
+    let lab = impatient(two_backups());
+    let Some(_silence) = Silence::over(lab.path("b")) else { return };
+    std::thread::scope(|scope| {
+        for (line, status) in [
+            ("list --repo b --repo a", 3),
+            ("take source --repo a", 3),
+            ("check --repo a", 1),
+            ("expire --repo a --keep-full 1", 1),
+            ("restore latest --repo a -o refused", 1),
+            ("init c --add-to a", 1),
+            ("list --repo b", 1),
+        ] {
+            let (lab, named) = (&lab, format!("{:?} does not answer", lab.path("b")));
+            scope.spawn(move || lab.run(line).exits(status).says(&named).says("has not answered"));
+        }
+    });
+    lab.ok("restore latest --repo a --without b -o out");
+    assert_eq!(fs::read(lab.path("out/file")).unwrap(), b"content");
+}
+
+#[test]
+fn a_hang_behind_the_marker_is_passed_over_with_the_locks_kept_or_fails_the_command() {
+    let lab = impatient(two_backups());
+    let Some(silence) = Silence::over(lab.path("b/backups")) else { return };
+    lab.run("take source --repo a").exits(3).says("is absent (it has not answered");
+    drop(silence);
+
+    lab.ok("init c d");
+    lab.ok(&format!("wal-push --repo c {}", segment(&lab, "db", 1, CLUSTER)));
+    let _silence = Silence::over(lab.path("d/wal")).unwrap();
+    let run = lab.run("check --repo c --json").fails("is absent (it has not answered");
+    assert!(run.json().is_object());
+}
+
+#[test]
+fn wal_push_and_wal_get_go_on_with_the_members_that_answer() {
+    for place in ["b", "b/wal"] {
+        let lab = impatient(Lab::new());
+        lab.ok("init a b");
+        let push =
+            |number| format!("wal-push --repo b --repo a {}", segment(&lab, "db", number, CLUSTER));
+        let get = |number| format!("wal-get --repo a {} got", name(number));
+        let Some(silence) = Silence::over(lab.path(place)) else { return };
+        lab.ok(&push(1)).says("does not answer").says("[member-absent]");
+        // The next ones know of it.
+        assert!(!lab.ok(&push(2)).says("[member-absent]").log.contains("does not answer"));
+        lab.ok(&get(2));
+        lab.run(&get(3)).exits(126).says("is absent");
+        lab.run(&format!("{} --standby", get(3))).exits(1);
+        drop(silence);
+        assert_eq!(lab.ok(&push(3)).log, "");
+        assert_eq!(["a", "b"].map(|member| archived(&lab, member).len()), [3, 1]);
+    }
+}
+
+#[test]
+fn wal_push_gives_its_status_although_a_thread_cannot_be_killed() {
+    let Some(mount) = Mount::new("ext4", 64) else { return };
+    let (lab, frozen) = (impatient(Lab::new()), mount.path.join("b"));
+    lab.ok(&format!("init a {}", frozen.display()));
+    let push =
+        |number| lab.ok(&format!("wal-push --repo a {}", segment(&lab, "db", number, CLUSTER)));
+    push(1);
+    let frost = Frost(&mount.path);
+    run(Command::new("fsfreeze").arg("-f").arg(&mount.path));
+    push(2).says("it has not answered for");
+    push(3).says("it has not answered an earlier command yet");
+    assert_eq!(fs::read_dir(archived(&lab, "a")[0].parent().unwrap()).unwrap().count(), 3);
+    drop(frost);
+    // The stuck process has to be scheduled before it is gone.
+    let number = (4..1000).find(|number| push(*number).log.is_empty()).unwrap();
+    let last = archived(&lab, frozen.to_str().unwrap()).pop().unwrap();
+    assert!(last.to_str().unwrap().contains(&name(number)));
+}
