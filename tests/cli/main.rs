@@ -15,6 +15,7 @@ mod deletion;
 mod delta;
 mod destinations;
 mod directory;
+mod disks;
 mod drill;
 mod durability;
 mod encryption;

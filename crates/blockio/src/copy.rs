@@ -7,8 +7,9 @@ use nix::errno::Errno;
 use crate::{File, Operation, Result, sys};
 
 /// The errors that mean "not between these two files". A full or failing disk is never one.
-const UNSUPPORTED: [Errno; 5] =
-    [Errno::EOPNOTSUPP, Errno::ENOTTY, Errno::EXDEV, Errno::ENOSYS, Errno::EINVAL];
+const UNSUPPORTED: [Errno; 4] = [Errno::EOPNOTSUPP, Errno::ENOTTY, Errno::ENOSYS, Errno::EINVAL];
+/// Both files are open, so this is a filter on system calls, or a security module.
+const FORBIDDEN: [Errno; 2] = [Errno::EPERM, Errno::EACCES];
 
 /// How a copy that may be unsupported ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +64,10 @@ pub fn try_copy_range(span: Span<'_>, target: &File) -> Result<Attempt> {
             )
         });
         match result {
+            // Some filesystems answer so in place of an error.
+            Ok(0) if span.source.metadata()?.len() > from as u64 => {
+                return Ok(Attempt::Unsupported("the filesystem copies nothing"));
+            }
             Ok(0) => {
                 return Err(span.source.ended_early(
                     span.bytes - left,
@@ -85,6 +90,13 @@ fn attempt(result: Result<()>) -> Result<Attempt> {
         }
         Err(error) if error.is_any_of(&UNSUPPORTED) => {
             Ok(Attempt::Unsupported("the filesystem cannot share blocks"))
+        }
+        Err(error) if error.is_any_of(&FORBIDDEN) => {
+            Ok(Attempt::Unsupported("the system does not allow the call"))
+        }
+        // ZFS, for blocks that it has not yet written.
+        Err(error) if error.is_any_of(&[Errno::EAGAIN]) => {
+            Ok(Attempt::Unsupported("the filesystem cannot share these blocks yet"))
         }
         Err(error) => Err(error),
     }

@@ -17,6 +17,7 @@ use crate::error::tolerate;
 use crate::file::Inner;
 use crate::object::{self, Download, Objects, Upload};
 use crate::owner::Owners;
+use crate::space::Space;
 use crate::{Call, Error, File, Hook, Metadata, Operation, Result, Stop, is_object};
 
 /// A user namespace answers EINVAL for an owner that it does not map.
@@ -135,7 +136,7 @@ impl Disk {
         let too_long = |size: u64| {
             let cause =
                 format!("it has {size} bytes, and the limit for such a file is {bytes_max}");
-            Error::new(Operation::Read, path, io::Error::other(cause))
+            Error::new(Operation::Read, path, io::Error::new(io::ErrorKind::InvalidData, cause))
         };
         if is_object(path) {
             let read = || Download::new(self.objects.locate(path)?).read_all(bytes_max as u64);
@@ -308,14 +309,6 @@ impl Disk {
 
     /// The bytes that this user can still write on the filesystem of `path`.
     pub fn free_bytes(&self, path: &Path) -> Result<u64> {
-        if is_object(path) {
-            return Ok(u64::MAX);
-        }
-        let stats = self.on_path(Operation::Stat, path, || nix::sys::statvfs::statvfs(path))?;
-        // A FUSE filesystem that does not know its size reports none at all.
-        if stats.blocks() == 0 {
-            return Ok(u64::MAX);
-        }
-        Ok(stats.blocks_available().saturating_mul(stats.fragment_size()))
+        Ok(Space::of(path, self)?.map_or(u64::MAX, |space| space.free_bytes))
     }
 }

@@ -2,9 +2,10 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use nix::errno::Errno;
+use nix::sys::resource::Resource;
 use nix::unistd::{User, geteuid};
 
-use crate::{Operation, is_object};
+use crate::{Operation, is_object, limits};
 
 const NOT_FOUND: [Errno; 2] = [Errno::ENOENT, Errno::ENOTDIR];
 
@@ -25,7 +26,12 @@ impl fmt::Display for Error {
         if let Some(operation) = self.operation {
             write!(f, "could not {operation} {:?}: ", self.path)?;
         }
-        f.write_str(&describe(&self.cause, &self.path))
+        f.write_str(&describe(&self.cause, &self.path))?;
+        f.write_str(if self.is_trouble() {
+            " (trouble with reading; the data may be whole)"
+        } else {
+            ""
+        })
     }
 }
 
@@ -46,12 +52,21 @@ impl Error {
 
     /// This process has run into one of its own limits, which says nothing about any file.
     pub fn is_limit(&self) -> bool {
-        self.operation.is_none() || self.is_any_of(&[Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM])
+        self.kind() == io::ErrorKind::OutOfMemory || self.is_any_of(&[Errno::EMFILE, Errno::ENFILE])
     }
 
-    /// The file was read, and ends too soon. Every other error says nothing about its content.
+    /// The file was read, and ends too soon.
     pub fn is_cut_short(&self) -> bool {
         self.errno().is_none() && self.kind() == io::ErrorKind::UnexpectedEof
+    }
+
+    /// A read failed for a reason that says nothing about the bytes: a time-out, an outage, a
+    /// permission, cold storage or a lease. A file that is missing, short or too long is no trouble.
+    pub fn is_trouble(&self) -> bool {
+        use Operation::{List, Open, Read, ReadLink, Stat};
+        matches!(self.operation, Some(Open | Read | Stat | List | ReadLink))
+            && !(self.is_not_found() || self.is_cut_short() || self.is_limit())
+            && self.kind() != io::ErrorKind::InvalidData
     }
 
     /// What the call was made on.
@@ -66,7 +81,7 @@ impl Error {
 
     /// The filesystem or the user's quota is full.
     pub fn is_out_of_space(&self) -> bool {
-        self.is_any_of(&[Errno::ENOSPC, Errno::EDQUOT])
+        matches!(self.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
     }
 
     /// The user lacks the right.
@@ -113,6 +128,15 @@ fn describe(cause: &io::Error, path: &Path) -> String {
         Errno::ENOSPC | Errno::EDQUOT => "free some space there, or write somewhere else".into(),
         Errno::EROFS => "mount it for writing, or write somewhere else".into(),
         Errno::EMFILE => "raise the limit with `ulimit -n`, or lower -j".into(),
+        Errno::EFBIG => match limits::rlimit(Resource::RLIMIT_FSIZE) {
+            Some(bytes) => format!(
+                "the limit on a file's size (`ulimit -f`) is {} KiB; raise that limit",
+                bytes >> 10
+            ),
+            None => "the filesystem limits the size of a file, so write somewhere else".into(),
+        },
+        Errno::ENOMEM => limits::OutOfMemory(*limits::ADDRESS_SPACE).to_string(),
+        Errno::EAGAIN => "another process may hold a lease on it, so try again".into(),
         Errno::EIO => "the disk or the mount is failing, so see the kernel's log".into(),
         _ => return words.into(),
     };

@@ -80,10 +80,20 @@ impl File {
     }
 
     /// Ends the writing, which an object needs in order to appear. A file is not yet synced.
+    ///
+    /// NFS, CIFS and FUSE report a delayed write's failure here, and dropping the file would lose that.
     pub fn close(self) -> Result<()> {
-        let Inner::Local(file) = &self.inner else { return self.sync() };
-        // NFS reports a delayed write's failure to any `close`, and dropping the file would lose that.
-        self.call(Operation::Close, 0, || io::Result::Ok(nix::unistd::close(file.try_clone()?)?))
+        if !matches!(self.inner, Inner::Local(_)) {
+            return self.sync();
+        }
+        let Self { disk, path, inner, residency } = self;
+        drop(residency);
+        let mut open = Some(inner);
+        disk.on_path(Operation::Close, &path, || match open.take() {
+            Some(Inner::Local(file)) => nix::unistd::close(file),
+            // It was interrupted. The descriptor is gone, and so is the answer.
+            _ => Err(Errno::EIO),
+        })
     }
 
     /// The path by which it was opened.
@@ -220,13 +230,13 @@ impl File {
         })
     }
 
-    /// Syncs a file that we wrote, and are done with.
-    pub(crate) fn sync_for_good(&self) -> Result<()> {
+    /// Syncs and closes a file that we wrote.
+    pub(crate) fn sync_for_good(self) -> Result<()> {
         self.sync()?;
         if self.disk.borrowed.is_some() {
             self.drop_from_cache(0..i64::MAX as u64);
         }
-        Ok(())
+        self.close()
     }
 
     /// Syncs a directory, unless the filesystem has no such call and commits names by itself.

@@ -37,6 +37,7 @@ mod parallel;
 mod probe;
 mod publish;
 mod rate;
+mod space;
 mod stop;
 mod sync_queue;
 mod synced;
@@ -52,17 +53,23 @@ pub mod internal {
     pub use crate::lock::{await_directory, lock_across_hosts, refresh_listing};
     pub use crate::object::empty_files;
     pub use crate::owner::Owner;
+    pub use crate::space::{Space, belongs_to_filesystem, no_room, try_reserve};
     pub use crate::synced::SyncedFile;
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {
-        pub use crate::limits::{cores, fit, fit_descriptors, memory_budget, require_memory};
+        pub use crate::limits::{
+            Lifetime, cores, fit, fit_descriptors, memory_budget, out_of_memory, prepare,
+            require_headroom, require_memory,
+        };
+        pub use crate::sys::Allocator;
     }
 
     /// Starting threads without a panic at a limit.
     pub mod threads {
         pub use crate::threads::{
-            refusal, runtime, spare, spawn, spawn_scoped, spawn_spare, spawn_spare_scoped,
+            Lookups, refusal, runtime, spare, spare_for_waiting, spawn, spawn_scoped, spawn_spare,
+            spawn_spare_scoped,
         };
     }
 }

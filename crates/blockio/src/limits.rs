@@ -3,6 +3,7 @@
 //! Work is fitted to half of what is left, since the server often lives under the same limit.
 
 mod cgroup;
+mod process;
 mod tasks;
 
 use std::num::NonZeroUsize;
@@ -12,6 +13,8 @@ use std::{fmt, fs};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use self::cgroup::Cgroups;
+pub(crate) use self::process::OutOfMemory;
+pub use self::process::{Lifetime, out_of_memory, prepare, require_headroom};
 use crate::{Error, Result};
 
 const MEBIBYTE: u64 = 1 << 20;
@@ -60,9 +63,11 @@ pub(crate) static ADDRESS_SPACE: LazyLock<Option<Limit>> = LazyLock::new(|| {
 });
 
 /// Past it, the kernel kills a process of the cgroup, which may be the server.
-static FATAL_MEMORY: LazyLock<Option<Limit>> = LazyLock::new(|| {
+static FATAL_MEMORY: LazyLock<Option<Limit>> = LazyLock::new(fatal_memory);
+
+fn fatal_memory() -> Option<Limit> {
     CGROUPS.memory_without_swap(|| kibibytes_in("/proc/meminfo", "SwapTotal:") != Some(0))
-});
+}
 
 static MEMORY_BYTES: LazyLock<u64> = LazyLock::new(|| {
     let machine = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |found| found.ram_total());
@@ -113,6 +118,16 @@ pub fn fit_descriptors(wanted: usize, descriptors_each: u64) -> usize {
     let most = rlimit(Resource::RLIMIT_NOFILE).unwrap_or(u64::MAX);
     let fitting = most.saturating_sub(FIXED_DESCRIPTORS) / 4 / descriptors_each.max(1);
     fitting.min(wanted as u64).max(1) as usize
+}
+
+/// Fails if not even a runtime could be set up, at which tokio would panic.
+pub(crate) fn require_descriptors() -> Result<()> {
+    match rlimit(Resource::RLIMIT_NOFILE).filter(|most| *most < FIXED_DESCRIPTORS) {
+        None => Ok(()),
+        Some(most) => Err(Error::limit(format!(
+            "the limit on open files (`ulimit -n`) is {most}; raise that limit"
+        ))),
+    }
 }
 
 /// Fails, and names the limit, if `bytes` cannot be held at all. `what` is the sentence's subject.

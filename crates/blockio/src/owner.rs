@@ -24,10 +24,23 @@ impl Owner {
         self.user == 0
     }
 
+    /// Whether this process is root's.
+    pub fn is_process_root() -> bool {
+        nix::unistd::geteuid().is_root()
+    }
+
+    /// From now on, what root creates in `directory` goes to the owner of that.
+    pub fn inherit(directory: &Path, disk: &Disk) {
+        let found = Self::is_process_root().then(|| disk.metadata(&directory.join(".")));
+        if let Some(Ok(found)) = found {
+            Self::of(&found).give(directory, disk);
+        }
+    }
+
     /// From now on, all that `disk` and its clones create at or below the absolute path `top` is
     /// this owner's. It has no effect unless the process is root's.
     pub fn give(self, top: &Path, disk: &Disk) {
-        if nix::unistd::geteuid().is_root() && !self.is_root() {
+        if Self::is_process_root() && !self.is_root() {
             disk.owners.write().push((top.to_owned(), self));
         }
     }

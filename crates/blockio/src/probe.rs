@@ -36,7 +36,7 @@ fn try_with(
         syncs_directories = disk.open(directory)?.try_sync_as_directory()?;
     }
     // CIFS renames no open file, and NFS keeps a removed one under another name.
-    drop(file);
+    file.close()?;
     disk.rename(first, second)?;
     disk.remove_file(second)?;
     let features = [

@@ -54,6 +54,10 @@ impl StagedFile {
         &self.file
     }
 
+    pub(crate) fn into_file(self) -> File {
+        self.file
+    }
+
     /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.
     /// After a failure, the temporary name is gone.
     pub fn publish(self, durability: Durability) -> Result<()> {
@@ -63,8 +67,7 @@ impl StagedFile {
         let (Self { disk, file, final_path }, is_durable) = (self, durability != Durability::None);
         let staging_path = file.path().to_owned();
         // CIFS renames no open file.
-        let ended =
-            if is_durable { file.sync_for_good().map(|()| drop(file)) } else { file.close() };
+        let ended = if is_durable { file.sync_for_good() } else { file.close() };
         ended
             .and_then(|()| disk.rename(&staging_path, &final_path))
             .inspect_err(|_| drop(disk.remove_file(&staging_path)))?;

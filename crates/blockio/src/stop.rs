@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::sys::Allocator;
+
 /// How long a waiting thread may take to notice a [`Stop`].
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -36,8 +38,11 @@ impl Stop {
         self.0.1.lock().take()
     }
 
-    /// Fails once raised.
+    /// Fails once raised, or once memory has run out.
     pub fn check(&self) -> Result<(), Stopped> {
+        if Allocator::has_run_out() {
+            self.raise(crate::limits::out_of_memory());
+        }
         if self.0.0.load(Ordering::SeqCst) { Err(Stopped) } else { Ok(()) }
     }
 

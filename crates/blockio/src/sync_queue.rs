@@ -1,20 +1,26 @@
 //! Making many files durable without holding up the writers.
+//!
+//! A file stays open from its first write to its sync. Once it is closed, the kernel may forget
+//! that its writeback failed, and a sync through a new descriptor would then succeed.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
 
-use crossbeam_channel::{Sender, TrySendError};
+use crossbeam_channel::Sender;
+use nix::sys::statfs::{self, FsType};
 use parking_lot::Mutex;
 
 use crate::sys::Writeback;
-use crate::{Disk, Error, File, Result, in_parallel, is_object};
+use crate::{Disk, Error, File, Operation, Result, in_parallel, is_object, limits, threads};
 
 /// Syncs that are in flight together share one journal commit.
 const THREADS: usize = 8;
-/// Files that wait with their descriptor open. With [`THREADS`], this is the descriptor budget.
-const WAITING_OPEN_MAX: usize = 32;
+/// Files that wait with their descriptor open. By the time that one's turn comes, its writeback is
+/// over, and one journal commit has served them all.
+pub(crate) const WAITING_MAX: usize = 4000;
 
 /// How written files are made durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,33 +29,41 @@ pub enum Durability {
     None,
     /// One `fsync` for each file and directory.
     Fsync,
-    /// One `syncfs` for each filesystem, which also waits for other programs' writes.
+    /// One `syncfs` for each filesystem, which also waits for other programs' writes. Where that
+    /// call cannot be trusted, as [`Durability::Fsync`].
     Syncfs,
 }
 
 enum Request {
-    Open(File),
-    Closed(PathBuf),
+    File(File),
     Directory(PathBuf),
 }
 
 #[derive(Default)]
 struct State {
     requested: HashSet<PathBuf>,
-    /// Directories, which can gain names until the end, and files that found the queue full.
-    deferred: Vec<Request>,
+    /// They can gain names until the end.
+    directories: Vec<PathBuf>,
     /// A descriptor from before the first write, so that `syncfs` reports every error since.
-    filesystems: BTreeMap<u64, File>,
+    /// There is none where each file needs its own sync.
+    filesystems: BTreeMap<u64, Option<File>>,
     failure: Option<Error>,
+}
+
+struct Shared {
+    disk: Disk,
+    state: Mutex<State>,
+    is_abandoned: AtomicBool,
 }
 
 /// Collects requests to sync, each keyed by its path, and serves each path once.
 ///
-/// A request never blocks on the disk. Nothing is known to be durable before [`SyncQueue::finish`].
+/// A request waits only when thousands of files do, or as many as the limit on open files allows.
+/// Nothing is known to be durable before [`SyncQueue::finish`].
 pub struct SyncQueue {
-    disk: Disk,
     durability: Durability,
-    state: Arc<Mutex<State>>,
+    shared: Arc<Shared>,
+    /// Absent if no thread could be started.
     sender: Option<Sender<Request>>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -57,21 +71,19 @@ pub struct SyncQueue {
 impl SyncQueue {
     /// Starts the threads that sync.
     pub fn new(disk: &Disk, durability: Durability) -> Self {
-        let state = Arc::new(Mutex::new(State::default()));
-        let (sender, receiver) = crossbeam_channel::bounded(WAITING_OPEN_MAX);
-        let count = if durability == Durability::Fsync { THREADS } else { 0 };
-        let threads = (0..count).map(|_| {
-            let (disk, state, receiver) = (disk.clone(), Arc::clone(&state), receiver.clone());
-            thread::spawn(move || {
-                for request in receiver {
-                    if let Err(error) = serve(&disk, request) {
-                        state.lock().failure.get_or_insert(error);
-                    }
-                }
-            })
-        });
-        let threads = threads.collect();
-        Self { disk: disk.clone(), durability, state, sender: Some(sender), threads }
+        let (state, is_abandoned) = Default::default();
+        let shared = Arc::new(Shared { disk: disk.clone(), state, is_abandoned });
+        let (mut sender, mut threads) = (None, Vec::new());
+        if durability != Durability::None {
+            let channel = crossbeam_channel::bounded(limits::fit_descriptors(WAITING_MAX, 1));
+            let count = threads::spare_for_waiting(limits::fit_descriptors(THREADS, 2));
+            threads = threads::spawn_spare(count, |_| {
+                let (shared, requests) = (Arc::clone(&shared), channel.1.clone());
+                move || requests.into_iter().for_each(|request| shared.serve(request))
+            });
+            sender = (!threads.is_empty()).then_some(channel.0);
+        }
+        Self { durability, shared, sender, threads }
     }
 
     /// What it was made with.
@@ -86,59 +98,72 @@ impl SyncQueue {
             return file.close();
         }
         file.write_back(Writeback::Start)?;
-        if self.durability == Durability::Syncfs {
-            return Ok(());
-        }
-        let mut state = self.state.lock();
+        let device =
+            (self.durability == Durability::Syncfs).then(|| file.metadata()).transpose()?;
+        let mut state = self.shared.state.lock();
         if let Some(failure) = &state.failure {
             return Err(failure.duplicate());
         }
-        if !state.requested.insert(file.path().to_owned()) {
-            return Ok(());
+        let filesystem = device.and_then(|found| state.filesystems.get(&found.dev()));
+        let is_covered =
+            filesystem.is_some_and(Option::is_some) || !state.requested.insert(file.path().into());
+        drop(state);
+        if is_covered {
+            return file.close();
         }
-        let sender = self.sender.as_ref().expect("present until the queue is consumed");
-        if let Err(TrySendError::Full(Request::Open(file))) = sender.try_send(Request::Open(file)) {
-            state.deferred.push(Request::Closed(file.path().to_owned()));
-        }
+        self.request(Request::File(file));
         Ok(())
     }
 
     /// Notes a directory whose names change. Call it before writing the files in it.
     pub fn directory(&self, path: &Path) -> Result<()> {
-        let mut state = self.state.lock();
-        match self.durability {
-            Durability::None => {}
-            _ if is_object(path) => {}
-            _ if !state.requested.insert(path.to_owned()) => {}
-            Durability::Fsync => state.deferred.push(Request::Directory(path.to_owned())),
-            Durability::Syncfs => {
-                let directory = self.disk.open(path)?;
-                state.filesystems.entry(directory.metadata()?.dev()).or_insert(directory);
+        let mut state = self.shared.state.lock();
+        if self.durability == Durability::None
+            || is_object(path)
+            || !state.requested.insert(path.to_owned())
+        {
+            return Ok(());
+        }
+        if self.durability == Durability::Syncfs {
+            let directory = self.shared.disk.open(path)?;
+            let device = directory.metadata()?.dev();
+            let kind = directory.perform(Operation::Stat, 0, |file| statfs::fstatfs(file))?;
+            let filesystem = state.filesystems.entry(device).or_insert_with(|| {
+                syncfs_is_enough(kind.filesystem_type(), &kernel_release()).then_some(directory)
+            });
+            if filesystem.is_some() {
+                return Ok(());
             }
         }
+        state.directories.push(path.to_owned());
         Ok(())
+    }
+
+    fn request(&self, request: Request) {
+        match &self.sender {
+            Some(sender) => sender.send(request).expect("the threads outlive the sender"),
+            None => self.shared.serve(request),
+        }
     }
 
     /// After `Ok`, all that was requested survives power loss. A failure is final.
     pub fn finish(mut self) -> Result<()> {
-        let deferred = std::mem::take(&mut self.state.lock().deferred);
-        let sender = self.sender.take().expect("present until the queue is consumed");
-        for request in deferred {
-            sender.send(request).expect("the threads outlive the sender");
-        }
-        drop(sender);
+        let directories = std::mem::take(&mut self.shared.state.lock().directories);
+        directories.into_iter().for_each(|path| self.request(Request::Directory(path)));
+        self.sender = None;
         self.threads.drain(..).for_each(|thread| thread.join().expect("a sync thread panicked"));
-        let state = std::mem::take(&mut *self.state.lock());
+        let state = std::mem::take(&mut *self.shared.state.lock());
         if let Some(failure) = state.failure {
             return Err(failure);
         }
-        let filesystems: Vec<_> = state.filesystems.into_values().collect();
+        let filesystems: Vec<_> = state.filesystems.into_values().flatten().collect();
         in_parallel(&filesystems, THREADS, File::sync_filesystem).map(drop)
     }
 }
 
 impl Drop for SyncQueue {
     fn drop(&mut self) {
+        self.shared.is_abandoned.store(true, Ordering::Relaxed);
         self.sender = None;
         for thread in self.threads.drain(..) {
             let _ = thread.join();
@@ -146,10 +171,52 @@ impl Drop for SyncQueue {
     }
 }
 
-fn serve(disk: &Disk, request: Request) -> Result<()> {
-    match request {
-        Request::Open(file) => file.sync_for_good(),
-        Request::Closed(path) => disk.open(&path)?.sync_for_good(),
-        Request::Directory(path) => disk.sync_directory(&path),
+impl Shared {
+    fn serve(&self, request: Request) {
+        let result = match request {
+            _ if self.is_abandoned.load(Ordering::Relaxed) => return,
+            Request::File(file) => file.sync_for_good(),
+            Request::Directory(path) => self.disk.sync_directory(&path),
+        };
+        if let Err(error) = result {
+            self.state.lock().failure.get_or_insert(error);
+            self.is_abandoned.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+fn kernel_release() -> String {
+    let names = nix::sys::utsname::uname();
+    names.map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+/// FUSE, NFS and CIFS do not pass `syncfs` on to their server, and ZFS and overlays have ignored it.
+/// Linux reports failed writeback to it from 5.8 on, and a failed journal commit from 5.17 on.
+fn syncfs_is_enough(filesystem: FsType, kernel_release: &str) -> bool {
+    use statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC};
+    let mut numbers = kernel_release.split(['.', '-']).map(|word| word.parse().unwrap_or(0u32));
+    [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, TMPFS_MAGIC].contains(&filesystem)
+        && (numbers.next(), numbers.next()) >= (Some(5), Some(17))
+}
+
+#[cfg(test)]
+mod tests {
+    use statfs::{FUSE_SUPER_MAGIC, NFS_SUPER_MAGIC, XFS_SUPER_MAGIC};
+
+    use super::*;
+
+    #[test]
+    fn syncfs_is_trusted_only_on_a_local_filesystem_and_a_kernel_that_reports_its_errors() {
+        for (filesystem, release, expected) in [
+            (XFS_SUPER_MAGIC, "6.1.0-18-amd64", true),
+            (XFS_SUPER_MAGIC, "5.17-rc3", true),
+            (XFS_SUPER_MAGIC, "5.9.1", false),
+            (XFS_SUPER_MAGIC, "4.18.0-553.el8", false),
+            (XFS_SUPER_MAGIC, "", false),
+            (FUSE_SUPER_MAGIC, "6.1.0", false),
+            (NFS_SUPER_MAGIC, "6.1.0", false),
+        ] {
+            assert_eq!(syncfs_is_enough(filesystem, release), expected, "{filesystem:?} {release}");
+        }
     }
 }

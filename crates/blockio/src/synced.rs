@@ -16,10 +16,10 @@ impl SyncedFile {
     /// Holds `bytes`, beside `final_path`.
     pub fn with_content(disk: &Disk, final_path: &Path, mode: Mode, bytes: &[u8]) -> Result<Self> {
         let staged = StagedFile::with_content(disk, final_path, mode, bytes)?;
-        let (ended, staging_path) =
-            (staged.file().sync_for_good(), Some(staged.file().path().to_owned()));
+        let file = staged.into_file();
+        let staging_path = Some(file.path().to_owned());
         // CIFS renames no open file.
-        drop(staged);
+        let ended = file.sync_for_good();
         let synced = Self { disk: disk.clone(), staging_path, final_path: final_path.to_owned() };
         ended.map(|()| synced)
     }

@@ -1,6 +1,8 @@
 //! The system calls that nix does not wrap safely.
 #![allow(unsafe_code)]
 
+mod allocator;
+
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -9,6 +11,18 @@ use std::os::fd::AsRawFd;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+pub use self::allocator::Allocator;
+
+/// Makes a write past `ulimit -f` fail, where it would kill us. Unlike ignoring the signal, a
+/// handler does not pass to our children.
+pub fn survive_file_size_limit() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::SA_RESTART, SigSet::empty());
+    // SAFETY: the handler does nothing.
+    let _ = unsafe { sigaction(Signal::SIGXFSZ, &action) };
+}
 
 pub enum Writeback {
     /// Start writing the whole file, and return.
@@ -57,20 +71,21 @@ pub fn prefer_huge_pages(memory: &mut [u8]) {
     unsafe { libc::madvise(memory.as_mut_ptr().cast(), memory.len(), libc::MADV_HUGEPAGE) };
 }
 
-/// A file in our address space, only to ask which of its pages are cached. It is never read.
+/// A part of a file in our address space, only to ask which of its pages are cached. It is never read.
 pub struct Mapping {
     address: usize,
-    bytes: usize,
+    range: Range<u64>,
 }
 
 impl Mapping {
-    /// Gives nothing for an empty file, or one that cannot be mapped.
-    pub fn of(file: &File) -> Option<Self> {
-        let bytes = NonZeroUsize::new(file.metadata().ok()?.len().try_into().ok()?)?;
+    /// Gives nothing for an empty range, or a file that cannot be mapped.
+    pub fn of(file: &File, range: Range<u64>) -> Option<Self> {
+        let range = Self::whole_pages(range.clone()).start..range.end;
+        let bytes = NonZeroUsize::new(range.end.checked_sub(range.start)?.try_into().ok()?)?;
+        let (access, offset) = (ProtFlags::PROT_READ, range.start.try_into().ok()?);
         // SAFETY: the kernel chooses the place, so nothing is replaced, and nothing reads from it.
-        let address =
-            unsafe { mmap(None, bytes, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, file, 0) };
-        Some(Self { address: address.ok()?.as_ptr().expose_provenance(), bytes: bytes.get() })
+        let address = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, file, offset) };
+        Some(Self { address: address.ok()?.as_ptr().expose_provenance(), range })
     }
 
     pub fn whole_pages(range: Range<u64>) -> Range<u64> {
@@ -80,13 +95,15 @@ impl Mapping {
 
     /// To a user who neither owns the file nor may write it, the kernel says that none is absent.
     pub fn absent(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        let end = range.end.min(self.bytes as u64);
-        if range.start >= end {
+        let end = range.end.min(self.range.end);
+        if !(self.range.start..end).contains(&range.start) {
             return Vec::new();
         }
         let (Range { start, end }, page) = (Self::whole_pages(range.start..end), page_bytes());
         let mut flags = vec![0u8; ((end - start) / page) as usize];
-        let address = std::ptr::with_exposed_provenance_mut(self.address + start as usize);
+        let address = std::ptr::with_exposed_provenance_mut(
+            self.address + (start - self.range.start) as usize,
+        );
         // SAFETY: the range lies in the mapping, and `flags` has a byte for each of its pages.
         if unsafe { libc::mincore(address, (end - start) as usize, flags.as_mut_ptr()) } != 0 {
             return Vec::new();
@@ -103,8 +120,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        let bytes = (self.range.end - self.range.start) as usize;
         // SAFETY: this is the whole mapping, and no reference into it was ever made.
-        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.address), self.bytes) };
+        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.address), bytes) };
     }
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::runtime::{self, Runtime};
 
-use crate::limits::{ADDRESS_SPACE, InMebibytes, TASKS};
+use crate::limits::{self, ADDRESS_SPACE, InMebibytes, TASKS};
 use crate::{Error, Result};
 
 /// More than any command needs with one destination.
@@ -55,6 +55,11 @@ pub fn spare(wanted: usize) -> usize {
         return 0;
     }
     ROOM.saturating_sub(RUNNING.load(Ordering::Relaxed)).div_ceil(2).min(wanted as u64) as usize
+}
+
+/// As [`spare`], for threads that mostly wait for a device. They give way to those that compute.
+pub fn spare_for_waiting(wanted: usize) -> usize {
+    spare(wanted.saturating_mul(4)).div_ceil(4)
 }
 
 /// Starts a thread that the work needs.
@@ -134,15 +139,24 @@ pub fn refusal() -> Error {
     Error::limit(format!("could not start a thread: {reason}"))
 }
 
+/// Whether a runtime is going to look up the names of hosts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lookups {
+    /// It is not.
+    None,
+    /// tokio starts a thread for each, and panics or hangs if it cannot. So near a limit, one is
+    /// started at once and kept.
+    Some,
+}
+
 /// A runtime with up to `workers` threads. With none, it runs only inside `block_on`.
-///
-/// tokio starts one more whenever it looks up a host's name, and panics or hangs if it cannot.
-/// So near a limit that one is started now, and kept.
-pub fn runtime(workers: usize) -> Result<Runtime> {
-    let workers = workers.min(1 + spare(workers.saturating_sub(1)));
-    let is_tight = spare(NEEDED_MAX as usize) < NEEDED_MAX as usize;
+pub fn runtime(workers: usize, lookups: Lookups) -> Result<Runtime> {
+    limits::require_descriptors()?;
+    let workers = workers.min(1 + spare_for_waiting(workers.saturating_sub(1)));
+    let is_tight = lookups == Lookups::Some && spare(NEEDED_MAX as usize) < NEEDED_MAX as usize;
     let count = workers as u64 + u64::from(is_tight);
-    if TASKS.is_some_and(|limit| limit.left < RUNNING.load(Ordering::Relaxed) + count) {
+    if count > 0 && TASKS.is_some_and(|limit| limit.left < RUNNING.load(Ordering::Relaxed) + count)
+    {
         return Err(refusal());
     }
     let mut builder = match workers {

@@ -107,25 +107,34 @@ fn each_file_and_directory_is_synced_exactly_once() {
 }
 
 #[test]
-fn stalled_syncs_hold_up_no_writer_and_few_descriptors() {
-    let scratch = tempfile::tempdir().unwrap();
-    let gate = Arc::new(Mutex::new(()));
+fn more_files_than_the_queue_holds_are_each_synced_before_they_are_closed() {
+    let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
+    let (gate, log) = (Arc::new(Mutex::new(())), Log::default());
     let closed = gate.lock().unwrap();
-    let waiting = Arc::clone(&gate);
+    let (waiting, writer) = (Arc::clone(&gate), Arc::clone(&log));
     let disk = hooked(move |call| {
         if call.operation == Operation::Sync {
             drop(waiting.lock());
         }
+        writer.lock().unwrap().push((call.operation, call.path.to_owned()));
         Ok(())
     });
     let queue = SyncQueue::new(&disk, Durability::Fsync);
-    queue_files(&disk, &queue, scratch.path(), 500).unwrap();
-    let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    let targets = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
-    let open = targets.filter(|target| target.starts_with(scratch.path())).count();
+    // Syncs that stall hold up no writer at first.
+    queue_files(&disk, &queue, scratch.path(), 100).unwrap();
     drop(closed);
+    let more = scratch.path().join("more");
+    fs::create_dir(&more).unwrap();
+    queue_files(&disk, &queue, &more, 5000).unwrap();
     queue.finish().unwrap();
-    assert!((1..=40).contains(&open), "{open} descriptors");
+
+    let mut calls = BTreeMap::<PathBuf, Vec<Operation>>::new();
+    for (operation, path) in log.lock().unwrap().iter().filter(|call| call.1.is_file()) {
+        calls.entry(path.clone()).or_default().push(*operation);
+    }
+    use Operation::{Close, Create, Sync, Write, Writeback};
+    assert_eq!(calls.len(), 5100);
+    assert!(calls.values().all(|calls| calls == &[Create, Write, Writeback, Sync, Close]));
 }
 
 #[test]
@@ -163,7 +172,8 @@ fn publishing_syncs_then_renames_then_syncs_the_directory() {
     log.lock().unwrap().clear();
     staged.publish(Durability::Fsync).unwrap();
     let expected = [
-        (Operation::Sync, staging_path),
+        (Operation::Sync, staging_path.clone()),
+        (Operation::Close, staging_path),
         (Operation::Rename, path.clone()),
         (Operation::Open, scratch.path().into()),
         (Operation::Sync, scratch.path().into()),
@@ -188,6 +198,10 @@ fn a_copy_falls_back_only_for_named_reasons() {
 
     let elsewhere = target(failing(Operation::Clone, Errno::EXDEV), "elsewhere");
     assert!(matches!(copy::try_clone(span, &elsewhere), Ok(Attempt::Unsupported(_))));
+    for errno in [Errno::EAGAIN, Errno::EPERM] {
+        let refusing = target(failing(Operation::CopyRange, errno), &format!("{errno:?}"));
+        assert!(matches!(copy::try_copy_range(span, &refusing), Ok(Attempt::Unsupported(_))));
+    }
     for errno in [Errno::EIO, Errno::ENOSPC, Errno::EDQUOT] {
         assert!(
             copy::try_clone(span, &target(failing(Operation::Clone, errno), &format!("{errno:?}")))

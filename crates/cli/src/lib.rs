@@ -9,6 +9,7 @@
 //! - `output` opens the sink that takes them, and `bottleneck` says which part was the slowest.
 //! - `repo` finds backups in a repository, `spool` keeps WAL ready, and `session` talks to a server.
 //! - `commands` join these, and never use each other. Each gets a `Context`, and returns a `Report`.
+//! - `signals` and `watchdog` stop a command from outside, and name a destination that hangs.
 //! - `args` and `ui` are the edge that faces the user.
 
 mod args;
@@ -26,17 +27,21 @@ mod signals;
 mod source;
 mod spool;
 mod ui;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use blockio::Disk;
+use blockio::internal::limits::{self, Allocator, Lifetime};
+use blockio::internal::threads::Lookups;
 use nix::sys::stat::{Mode, umask};
 use store::Keys;
 
-use crate::args::{Arguments, Usage};
+use crate::args::{Arguments, Command, Usage};
 use crate::context::Context;
 use crate::ui::{Console, Screens, Status};
 
@@ -92,21 +97,28 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
         Ok(arguments) => arguments,
         Err(refusal) => return refusal.show(words, screens, out, &mut log),
     };
-    let console = Console::new(log, arguments.reporting.clone(), screens);
-    let disk = if arguments.command.spares_cache() { disk.sparing_cache() } else { disk };
-    let mut context = match Context::new(disk, console) {
-        Ok(context) => context,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "pbackup: error: could not start: {error}");
-            return failed;
-        }
+    let (command, is_brief) = (&arguments.command, arguments.command.is_run_by_server());
+    if is_process {
+        Allocator::exit_with(failed as u8);
+        limits::prepare(if is_brief { Lifetime::Brief } else { Lifetime::Long });
+    }
+    let console = Arc::new(Console::new(log, arguments.reporting.clone(), screens));
+    let disk = if command.spares_cache() { disk.sparing_cache() } else { disk };
+    let lookups = if matches!(command, Command::Take(_)) { Lookups::Some } else { Lookups::None };
+    let started = Context::new(disk, Arc::clone(&console), lookups).and_then(|context| {
+        let driver = (!is_brief).then(|| context.drive()).transpose()?;
+        Ok((context, driver))
+    });
+    let (mut context, driver) = match started {
+        Ok(started) => started,
+        Err(error) => return console.conclude(Err((failed, error.to_string())), out),
     };
-    if is_process && !arguments.command.is_run_by_server() {
-        signals::watch(&context, arguments.command.when_interrupted());
+    if is_process && !is_brief {
+        signals::watch(&context, command.when_interrupted());
+        watchdog::start(&context);
     }
     let loaded = Keys::load(&context.disk, &arguments.identity).map(|keys| context.keys = keys);
-    let outcome =
-        loaded.map_err(Into::into).and_then(|()| commands::run(&arguments.command, &context));
+    let outcome = loaded.map_err(Into::into).and_then(|()| commands::run(command, &context));
     let outcome = outcome.map_err(|error| {
         if error.is::<Usage>() {
             return (Status::WrongUsage, error.to_string());
@@ -116,7 +128,16 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
         let cause = context.stop.take_cause().expect("it was just raised");
         let causes =
             std::iter::successors(Some(&*cause as &dyn std::error::Error), |cause| cause.source());
-        (failed, causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        (failed, name_limit(causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")))
     });
+    drop(driver);
     context.console.conclude(outcome, out)
+}
+
+/// libzstd has its own allocator, and only these words for a failure of that.
+fn name_limit(message: String) -> String {
+    match message.contains("Allocation error : not enough memory") {
+        true => limits::out_of_memory().to_string(),
+        false => message,
+    }
 }

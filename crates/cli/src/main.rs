@@ -1,5 +1,10 @@
 //! The `pbackup` program.
 
+use blockio::internal::limits::Allocator;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
 fn main() -> std::process::ExitCode {
     pbackup::main()
 }

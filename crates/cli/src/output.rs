@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
+use blockio::internal::Owner;
 use compress::{Codec, Spec};
-use engine::internal::WarningCode;
+use engine::internal::{Ownership, WarningCode};
+use nix::unistd::User;
 use postgres::tablespace::Tablespace;
 use store::internal::cluster_outputs;
 use store::sink::{self, Overwriting, Sink, Written};
@@ -102,6 +104,7 @@ impl<'a> Output<'a> {
     /// For the places that the user named. A tablespace may always go back to where it was.
     pub fn require_outside_backups(&self, context: &Context) -> Result<()> {
         let moved = self.writing.mappings.iter().filter(|mapping| mapping.old != mapping.new);
+        watch(&self.writing.outputs, context);
         let mut paths = self.writing.outputs.iter().chain(moved.map(|mapping| &mapping.new));
         Ok(paths.try_for_each(|path| Outputs::require_outside_backups(&context.disk, path))?)
     }
@@ -167,16 +170,23 @@ impl<'a> Output<'a> {
                 );
             }
         }
-        Ok(match tree.manifest {
+        watch(&paths, context);
+        let outputs = match tree.manifest {
             true => Outputs::check(&context.disk, &paths, tree.inputs),
             false => cluster_outputs(&context.disk, &paths, tree.inputs, tree.delta.is_some()),
-        }?)
+        }?;
+        // Without their links, they may have other names.
+        watch(outputs.paths(), context);
+        Ok(outputs)
     }
 
     pub fn create(&self, tree: &Tree<'_>, context: &Context) -> Result<Box<dyn Sink>> {
         let mut outputs = self.check(tree, context)?;
         if self.format == Format::Striped && outputs.paths().len() > self.writing.copies {
             report_left_out(&outputs.leave_out_full(self.writing.copies)?, context);
+        }
+        if tree.manifest && tree.source != SourceKind::Directory {
+            give_to_server_user(outputs.paths(), tree.inputs, context)?;
         }
         let settings = sink::Settings {
             disk: context.disk.clone(),
@@ -215,6 +225,27 @@ impl<'a> Output<'a> {
         }
         Ok(sink)
     }
+}
+
+fn watch(outputs: &[PathBuf], context: &Context) {
+    outputs.iter().for_each(|output| context.watchlist.add(output, &context.disk));
+}
+
+/// What root writes into a directory of the server's user is that user's. Nobody else gets a
+/// backup that way, since it holds all of the data.
+fn give_to_server_user(outputs: &[PathBuf], inputs: &[PathBuf], context: &Context) -> Result<()> {
+    let disk = &context.disk;
+    let is_servers = |Owner { user, .. }| match inputs {
+        [] => User::from_name("postgres").ok().flatten().is_some_and(|it| it.uid.as_raw() == user),
+        _ => inputs.iter().any(|input| disk.metadata(input).is_ok_and(|it| it.uid() == user)),
+    };
+    for output in outputs {
+        let ownership = Ownership::like(output, None, std::slice::from_ref(output), disk)?;
+        if ownership.owner().is_some_and(is_servers) {
+            ownership.apply(disk)?;
+        }
+    }
+    Ok(())
 }
 
 fn warn_of_shared_devices(paths: &[PathBuf], context: &Context) -> Result<()> {

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use blockio::internal::{limits, threads};
 use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use nix::unistd::{getegid, geteuid};
@@ -32,6 +33,8 @@ use crate::ui::Progress;
 
 /// Batches that wait for each worker. Their reading ahead has begun.
 const QUEUED_PER_WORKER: usize = 2;
+/// What a worker holds beside its packer: the pieces that wait for it, and one being decoded.
+const WORKER_BYTES: u64 = (QUEUED_PER_WORKER as u64 + 2) * store::PIECE_BYTES as u64;
 /// More streams than this would make a spinning disk seek more than it reads.
 const FEEDERS_MAX: usize = 4;
 
@@ -167,6 +170,10 @@ pub fn run<'a, T>(
     setup: Setup<'_>,
     produce: impl FnOnce(&Pipeline<'_, 'a>) -> Result<T>,
 ) -> Result<(Vec<Stored>, T, Timings)> {
+    let job_bytes = setup.sink.packer_bytes() + WORKER_BYTES;
+    limits::require_memory(job_bytes, "one job")?;
+    let jobs = limits::fit(setup.jobs, job_bytes);
+    let setup = Setup { jobs: 1 + threads::spare(jobs - 1), ..setup };
     let shared = Shared {
         setup,
         stored: Mutex::default(),
@@ -176,10 +183,12 @@ pub fn run<'a, T>(
     };
     let (sender, receiver) = crossbeam_channel::bounded(setup.jobs * QUEUED_PER_WORKER);
     let produced = std::thread::scope(|scope| {
-        for _ in 0..setup.jobs {
+        let worker = |_| {
             let (shared, receiver) = (&shared, receiver.clone());
-            scope.spawn(move || setup.stop.guard(|| worker::work(shared, &receiver)));
-        }
+            move || setup.stop.guard(|| worker::work(shared, &receiver))
+        };
+        setup.stop.guard(|| threads::spawn_scoped(scope, worker(0)))?;
+        threads::spawn_spare_scoped(scope, setup.jobs - 1, worker);
         drop(receiver);
         let pipeline = Pipeline {
             shared: &shared,

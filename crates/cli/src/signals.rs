@@ -1,9 +1,8 @@
 //! Turning signals into an orderly stop.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::context::Context;
@@ -11,21 +10,23 @@ use crate::context::Context;
 /// The first signal makes the command clean up and fail. A second one ends it at once.
 pub fn watch(context: &Context, consequence: &'static str) {
     let _entered = context.runtime.enter();
-    let was_asked = Arc::new(AtomicBool::new(false));
     let hangup = (!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP);
     for kind in [Signal::SIGINT, Signal::SIGTERM].into_iter().chain(hangup) {
         let Ok(mut arrivals) = signal(SignalKind::from_raw(kind as i32)) else { continue };
-        let (stop, was_asked) = (context.stop.clone(), Arc::clone(&was_asked));
+        let (stop, watchlist) = (context.stop.clone(), Arc::clone(&context.watchlist));
         context.runtime.spawn(async move {
             while arrivals.recv().await.is_some() {
                 // A closing terminal sends SIGHUP more than once.
-                if was_asked.swap(true, Ordering::SeqCst) && kind != Signal::SIGHUP {
+                if !watchlist.interrupt() && kind != Signal::SIGHUP {
                     std::process::exit(1);
                 }
                 stop.raise(format!("interrupted by {kind}; {consequence}"));
             }
         });
     }
+    // The kernel picks any thread that does not block a signal, even one that hangs on a disk. The
+    // threads to come inherit this, which leaves the runtime's. A server that we start sets its own.
+    let _ = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block();
 }
 
 /// A handler would undo `nohup`.

@@ -13,15 +13,34 @@ pub struct SingleFrame(zstd::stream::write::Encoder<'static, Vec<u8>>);
 impl SingleFrame {
     /// Uses the workers that `spec` names, or else `default_workers`.
     pub fn new(spec: Spec, default_workers: usize) -> io::Result<Self> {
+        Self::with_workers(spec, Self::workers_wanted(spec, default_workers))
+    }
+
+    #[doc(hidden)]
+    pub fn workers_wanted(spec: Spec, default_workers: usize) -> usize {
+        if spec.workers > 0 { spec.workers as usize } else { default_workers }
+    }
+
+    /// With none, the caller's thread compresses.
+    #[doc(hidden)]
+    pub fn with_workers(spec: Spec, workers: usize) -> io::Result<Self> {
         let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), spec.level)?;
-        encoder.multithread(if spec.workers > 0 {
-            spec.workers
-        } else {
-            default_workers as u32
-        })?;
+        encoder.multithread(workers as u32)?;
         encoder.long_distance_matching(spec.long)?;
         encoder.include_checksum(true)?;
         Ok(Self(encoder))
+    }
+
+    /// About what each worker takes: its tables, and a few times four windows of input.
+    #[doc(hidden)]
+    pub fn worker_bytes(spec: Spec) -> u64 {
+        let mebibytes = match spec.level {
+            ..=8 if !spec.long => 48,
+            ..=16 => 160,
+            17..=19 => 512,
+            _ => 2560,
+        };
+        mebibytes << 20
     }
 
     /// Takes more input, and returns the output that is ready.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use blockio::internal::Owner;
+use blockio::internal::{Owner, belongs_to_filesystem};
 use blockio::{Disk, if_exists, is_object};
 use store::internal::resolve;
 
@@ -53,8 +53,7 @@ impl Ownership {
             let is_missing = |path: &&Path| disk.metadata(path).is_err();
             owner.give(place.ancestors().take_while(is_missing).last().unwrap_or(place), disk);
             // One with files in it is about to be refused, or has its owner.
-            let is_empty =
-                || disk.list(place).is_ok_and(|it| it.iter().all(|name| name == "lost+found"));
+            let is_empty = || disk.list(place).is_ok_and(|it| it.iter().all(belongs_to_filesystem));
             if if_exists(disk.metadata(place))?.is_some_and(|it| Owner::of(&it).is_root())
                 && is_empty()
             {

@@ -6,10 +6,11 @@
 
 use std::path::{Path, PathBuf};
 
+use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, Durability, Lock, Mode, StagedFile, Stop, SyncQueue, if_exists, in_parallel};
 use parking_lot::Mutex;
 
-use crate::layout::{BEGIN, LOST_AND_FOUND, MANIFEST, RECORD};
+use crate::layout::{BEGIN, MANIFEST, RECORD};
 use crate::outputs::{identity, require_empty};
 use crate::{Error, Outputs, Result};
 
@@ -19,6 +20,8 @@ pub struct Claim {
     /// Directories that we made, parents first.
     created: Vec<PathBuf>,
     held: Vec<Lock>,
+    /// What the filesystem had put in them, such as `lost+found`.
+    found: Vec<PathBuf>,
 }
 
 /// A claim on directories in which all is durable that the commit records vouch for.
@@ -32,13 +35,16 @@ pub struct Durable {
 impl Claim {
     /// Creates and locks the directories, and asks `sync` to make them durable.
     pub fn new(disk: &Disk, outputs: &Outputs, mode: Mode, sync: &SyncQueue) -> Result<Self> {
-        let mut claim = Self { disk: disk.clone(), created: Vec::new(), held: Vec::new() };
+        let (created, held, found) = Default::default();
+        let mut claim = Self { disk: disk.clone(), created, held, found };
         for path in outputs.paths() {
             claim.create(path, mode, sync)?;
             let lock =
                 disk.try_lock_directory(path)?.ok_or_else(|| Error::OutputInUse(path.clone()))?;
             // Only now, under the lock, is all that appears in it ours to delete.
             require_empty(disk, path, outputs.paths())?;
+            let own = disk.list(path)?.into_iter().filter(|name| belongs_to_filesystem(name));
+            claim.found.extend(own.map(|name| path.join(name)));
             claim.held.push(lock);
             match disk.set_mode(path, mode) {
                 // A mount point may be another user's. What we put in it is private all the same.
@@ -104,7 +110,12 @@ impl Claim {
     /// Gives one directory up, and removes what is ours of it.
     pub fn release(&mut self, path: &Path) {
         let held = self.held.extract_if(.., |held| held.file().path() == path).collect();
-        drop(Self { disk: self.disk.clone(), created: Vec::new(), held });
+        drop(Self {
+            disk: self.disk.clone(),
+            created: Vec::new(),
+            held,
+            found: self.found.clone(),
+        });
     }
 }
 
@@ -157,8 +168,9 @@ impl Drop for Claim {
         for directory in ours {
             let mut names = self.disk.list(directory.path()).unwrap_or_default();
             names.sort_by_key(|name| name == BEGIN);
-            for name in names.iter().filter(|name| *name != LOST_AND_FOUND) {
-                let _ = self.disk.remove_tree(&directory.path().join(name));
+            let paths = names.iter().map(|name| directory.path().join(name));
+            for path in paths.filter(|path| !self.found.contains(path)) {
+                let _ = self.disk.remove_tree(&path);
             }
         }
         for path in self.created.iter().rev() {

@@ -29,6 +29,7 @@ mod outputs;
 mod path;
 mod record;
 pub mod repository;
+mod room;
 pub mod sink;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};

@@ -2,12 +2,13 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use blockio::internal::{Space, belongs_to_filesystem};
 use blockio::{Disk, Mode, if_exists, is_object};
 use postgres::{label, postmaster};
 
-use crate::layout::{Archive, BEGIN, CATALOG, LOST_AND_FOUND, MANIFEST, META_DIRECTORY, RECORD};
+use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, META_DIRECTORY, RECORD};
 use crate::repository::MARKER;
-use crate::{Error, Result};
+use crate::{Error, PIECE_BYTES, Result, room};
 
 /// With less, a destination could hold its catalog and hardly a piece.
 const FREE_BYTES_MIN: u64 = 8 << 20;
@@ -110,14 +111,12 @@ impl Outputs {
     pub fn leave_out_full(&mut self, needed: usize) -> Result<Vec<PathBuf>> {
         let (mut roomy, mut full) = (Vec::new(), Vec::new());
         for path in &self.paths {
-            let mut free_bytes = None;
-            for ancestor in ancestors(path) {
-                free_bytes = if_exists(self.disk.free_bytes(ancestor))?;
-                if free_bytes.is_some() {
-                    break;
-                }
-            }
-            let is_full = free_bytes.is_some_and(|bytes| bytes < FREE_BYTES_MIN);
+            let exists = |path| if_exists(Space::of(path, &self.disk)).transpose();
+            let space = ancestors(path).find_map(exists).transpose()?.flatten();
+            let is_full = space.is_some_and(|space| {
+                let kept_bytes = room::kept_bytes(path, space, &self.disk);
+                space.free_bytes < FREE_BYTES_MIN.max(kept_bytes + PIECE_BYTES as u64)
+            });
             if is_full { &mut full } else { &mut roomy }.push(path.clone());
         }
         if roomy.len() < needed {
@@ -170,13 +169,19 @@ fn require_outside(disk: &Disk, id: (u64, u64), output: &Path, inputs: &[PathBuf
     Ok(())
 }
 
-/// `lost+found` aside, and the ways to those of `outputs` that lie inside it.
+/// `lost+found` and its kin aside, and the ways to those of `outputs` that lie inside it.
 pub(crate) fn require_empty(disk: &Disk, path: &Path, outputs: &[PathBuf]) -> Result<()> {
     let names = disk.list(path)?;
     if names.iter().any(|name| name == MARKER) {
         return Err(Error::OutputIsRepository(path.to_owned()));
     }
-    for inner in names.iter().filter(|name| *name != LOST_AND_FOUND).map(|name| path.join(name)) {
+    for name in names {
+        let inner = path.join(&name);
+        if belongs_to_filesystem(name)
+            && !disk.symlink_metadata(&inner).is_ok_and(|it| it.is_file())
+        {
+            continue;
+        }
         if !outputs.iter().any(|output| output.starts_with(&inner)) {
             return Err(Error::OutputNotEmpty(path.to_owned()));
         }

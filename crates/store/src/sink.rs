@@ -117,6 +117,12 @@ pub trait Sink: Sync {
     /// One for each worker.
     fn packer(&self) -> Result<Box<dyn Packer + '_>>;
 
+    /// About how much memory each packer takes.
+    #[doc(hidden)]
+    fn packer_bytes(&self) -> u64 {
+        2 * crate::PIECE_BYTES as u64
+    }
+
     /// After `Ok`, the output is complete and as durable as was asked.
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written>;
 

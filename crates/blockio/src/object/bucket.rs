@@ -1,20 +1,22 @@
 //! The client for one bucket: its settings, its retries and its errors.
 
 use std::io;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path as Key;
 use object_store::{BackoffConfig, ClientConfigKey, ListResult, ObjectStore, RetryConfig};
-use tokio::runtime::{Builder, Runtime};
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
 use super::download::Prefetched;
 use super::lease::Renewals;
-use crate::{Stop, Stopped};
+use crate::{Stop, Stopped, limits, threads};
 
 pub const REQUESTS_AT_ONCE: usize = 16;
 /// With the pauses below, a store that keeps failing is given up after about half a minute.
@@ -30,16 +32,34 @@ const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(15);
 const GRACE: Duration = Duration::from_secs(5);
 const PARTS_MAX: u64 = 10_000;
 const OPT_IN: &str = "PBACKUP_S3_INSTANCE_CREDENTIALS";
+const RUNTIME_THREADS_MAX: usize = 8;
 
 /// Requests move while the threads that made them do other work.
-pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-    Builder::new_multi_thread()
-        .worker_threads(threads)
-        .enable_all()
-        .build()
-        .expect("threads can be started")
-});
+pub static RUNTIME: SharedRuntime = SharedRuntime(OnceLock::new());
+
+/// It is there once a [`Bucket`] is.
+pub struct SharedRuntime(OnceLock<Runtime>);
+
+impl SharedRuntime {
+    fn start(&self) -> crate::Result<()> {
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _alone = STARTING.lock();
+        if self.0.get().is_none() {
+            let runtime =
+                threads::runtime(limits::cores().min(RUNTIME_THREADS_MAX), threads::Lookups::Some)?;
+            self.0.get_or_init(|| runtime);
+        }
+        Ok(())
+    }
+}
+
+impl Deref for SharedRuntime {
+    type Target = Runtime;
+
+    fn deref(&self) -> &Runtime {
+        self.0.get().expect("a bucket has started it")
+    }
+}
 
 pub struct Bucket {
     pub store: Arc<AmazonS3>,
@@ -55,6 +75,7 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn new(name: &str, stop: Stop) -> io::Result<Self> {
+        RUNTIME.start().map_err(|error| io::Error::new(error.kind(), error))?;
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name);
         let has = |builder: &AmazonS3Builder, setting| {
             builder.get_config_value(&setting).filter(|value| !value.is_empty())

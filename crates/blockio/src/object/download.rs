@@ -96,7 +96,7 @@ impl Download {
         }
         waiting.push_back(Arc::clone(&fetch));
         while waiting.iter().map(|fetch| fetch.range.end - fetch.range.start).sum::<u64>()
-            > PREFETCHED_BYTES_MAX
+            > PREFETCHED_BYTES_MAX.min(crate::limits::memory_budget() / 4)
         {
             waiting.pop_front();
         }

@@ -1,7 +1,7 @@
 //! Writing an object in order, several parts at a time.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use nix::errno::Errno;
@@ -12,14 +12,15 @@ use tokio::task::JoinHandle;
 
 use super::Location;
 use super::bucket::{RUNTIME, patiently};
-use crate::ALIGNMENT;
+use crate::{ALIGNMENT, limits};
 
 const MEBIBYTE: usize = 1 << 20;
 /// Every part but the last has one size, as some stores demand.
 const PART_BYTES_MIN: usize = 8 * MEBIBYTE;
 /// Of all uploads together. A writer waits for room, which is how the balancer learns the speed.
-const IN_FLIGHT_MEBIBYTES: usize = 96;
-static IN_FLIGHT: Semaphore = Semaphore::const_new(IN_FLIGHT_MEBIBYTES);
+static IN_FLIGHT_MEBIBYTES: LazyLock<usize> =
+    LazyLock::new(|| limits::fit(96, 4 * MEBIBYTE as u64));
+static IN_FLIGHT: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*IN_FLIGHT_MEBIBYTES));
 
 /// Nothing shows before [`Upload::finish`]. Dropping it instead aborts it.
 pub struct Upload {
@@ -113,7 +114,7 @@ impl Upload {
         if index as u64 == self.location.bucket.parts_max {
             return Err(Errno::EFBIG.into());
         }
-        let weight = part.len().div_ceil(MEBIBYTE).min(IN_FLIGHT_MEBIBYTES) as u32;
+        let weight = part.len().div_ceil(MEBIBYTE).min(*IN_FLIGHT_MEBIBYTES) as u32;
         let room = bucket.wait(IN_FLIGHT.acquire_many(weight))?.expect("it is never closed");
         let (store, part) = (Arc::clone(&bucket.store), Bytes::from(part));
         self.sending.push_back(RUNTIME.spawn(async move {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use blockio::internal::threads;
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
@@ -74,7 +75,7 @@ impl Console {
         let began = Instant::now();
         let (running, ended) = crossbeam_channel::bounded::<()>(0);
         let result = std::thread::scope(|scope| {
-            scope.spawn(|| {
+            let draw = || {
                 // A slow checkpoint is not part of the rate.
                 let (mut waited, mut last_done) = (Duration::ZERO, 0);
                 while ended.recv_timeout(self.interval(began)) == Err(RecvTimeoutError::Timeout) {
@@ -83,7 +84,9 @@ impl Console {
                     }
                     self.draw(&progress, began.elapsed() - waited, &mut last_done);
                 }
-            });
+            };
+            // The work matters more than its progress.
+            let _ = threads::spawn_scoped(scope, draw);
             let _running = running;
             work(&progress)
         });

@@ -103,6 +103,11 @@ impl<T: Load> Balancer<T> {
         &self.meters[device.0]
     }
 
+    /// There are only this many threads to write to `device` with.
+    pub fn restrict(&mut self, device: DeviceId, writers: usize) {
+        self.meters[device.0].restrict(writers);
+    }
+
     /// The oldest frame that `device` should write now.
     pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Task<T>> {
         let meter = self.meter(device);

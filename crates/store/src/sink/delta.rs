@@ -7,9 +7,10 @@ mod prune;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use blockio::{Buffer, Crc, Disk, Durability, Lock, StagedFile, SyncQueue, if_exists};
+use blockio::{Buffer, Crc, Disk, Durability, File, Lock, StagedFile, SyncQueue, if_exists};
 use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 
@@ -45,6 +46,9 @@ pub struct Delta {
     /// Of the top directory. What is new in a cluster gets the same, whoever restores.
     owner: (u32, u32),
     wanted: Mutex<HashMap<PathBuf, Shape>>,
+    /// With the number of bytes for which no piece has come yet. A file stays open until it is
+    /// synced, or a failure of its writeback could be forgotten.
+    open_files: Mutex<HashMap<PathBuf, (Arc<File>, u64)>>,
     control: Mutex<Vec<u8>>,
     unchanged_bytes: AtomicU64,
     sync: SyncQueue,
@@ -83,6 +87,7 @@ impl Delta {
             tablespaces,
             owner: (top.uid(), top.gid()),
             wanted: Mutex::default(),
+            open_files: Mutex::default(),
             control: Mutex::default(),
             unchanged_bytes: AtomicU64::new(0),
             sync,
@@ -144,32 +149,33 @@ impl Delta {
         if old != new && !(allocates && file.try_allocate(old..new)?) {
             file.set_len(new)?;
         }
-        Ok(())
+        Ok(file.close()?)
+    }
+
+    /// The file of `piece`, opened for the first that comes.
+    fn open_for(&self, piece: &Piece) -> Result<Arc<File>> {
+        let path = self.root.join(&piece.entry.path);
+        if piece.is_whole() {
+            return Ok(Arc::new(self.disk().open_to_change(&path)?));
+        }
+        let mut open_files = self.open_files.lock();
+        let (file, left) = match open_files.remove(&path) {
+            Some(open) => open,
+            None => (Arc::new(self.disk().open_to_change(&path)?), piece.entry.size()),
+        };
+        if left > piece.bytes as u64 {
+            open_files.insert(path, (Arc::clone(&file), left - piece.bytes as u64));
+        }
+        Ok(file)
     }
 
     /// Even what is unchanged is synced: an attempt that was killed may have written it.
-    fn finish(&self, entry: &Entry) -> Result<()> {
-        let (disk, path) = (self.disk(), self.root.join(&entry.path));
-        match &entry.kind {
-            Kind::File(_) if self.cluster.is_some() => self.sync.file(disk.open(&path)?)?,
-            Kind::File(_) => {
-                let file = disk.open(&path)?;
-                tree::apply_owner_and_time(disk, &path, entry.attributes)?;
-                file.set_mode(entry.attributes.mode)?;
-                // The queue may have to open the file again.
-                if entry.attributes.mode.0 & 0o400 == 0 {
-                    file.sync()
-                } else {
-                    self.sync.file(file)
-                }?;
-            }
-            Kind::Symlink(target) => {
-                disk.symlink(target, &path)?;
-                tree::apply_owner_and_time(disk, &path, entry.attributes)?;
-            }
-            Kind::Directory | Kind::Tablespace(_) => {}
+    fn finish(&self, entry: &Entry, file: File) -> Result<()> {
+        if self.cluster.is_none() {
+            tree::apply_owner_and_time(self.disk(), file.path(), entry.attributes)?;
+            file.set_mode(entry.attributes.mode)?;
         }
-        Ok(())
+        Ok(self.sync.file(file)?)
     }
 }
 
@@ -218,9 +224,14 @@ impl Sink for Delta {
 
     fn commit(mut self: Box<Self>, contents: Contents) -> Result<Written> {
         let entries = || contents.entries.iter().map(|stored| &stored.cataloged.entry);
-        entries()
-            .filter(|entry| !self.is_control(entry))
-            .try_for_each(|entry| self.finish(entry))?;
+        assert!(self.open_files.lock().is_empty(), "every piece of a file is kept");
+        for entry in entries() {
+            if let Kind::Symlink(target) = &entry.kind {
+                let path = self.root.join(&entry.path);
+                self.disk().symlink(target, &path)?;
+                tree::apply_owner_and_time(self.disk(), &path, entry.attributes)?;
+            }
+        }
         let (idle, durability) =
             (SyncQueue::new(self.disk(), Durability::None), self.settings.durability);
         std::mem::replace(&mut self.sync, idle).finish()?;
@@ -260,8 +271,8 @@ impl Packer for DeltaPacker<'_> {
         let Self { sink, new, old } = self;
         if sink.is_control(&piece.entry) {
             *sink.control.lock() = new.to_vec();
-        } else if piece.bytes > 0 {
-            let file = sink.disk().open_to_change(&sink.root.join(&piece.entry.path))?;
+        } else if piece.entry.file().is_some() {
+            let file = sink.open_for(piece)?;
             file.read_exact(old.reset_to(piece.bytes), piece.offset)?;
             let pairs = new.chunks(BLOCK_BYTES).zip(old.chunks(BLOCK_BYTES));
             let (differs, mut start): (Vec<_>, _) =
@@ -275,6 +286,7 @@ impl Packer for DeltaPacker<'_> {
                 }
                 start = end;
             }
+            Arc::into_inner(file).map_or(Ok(()), |file| sink.finish(&piece.entry, file))?;
         }
         Ok(None)
     }

@@ -15,6 +15,17 @@ pub fn pool() -> BufferPool {
     BufferPool::new(BUFFER_BYTES)
 }
 
+/// About what a [`FrameBuilder`] takes: three buffers, the filter's, and zstd's tables for a piece.
+pub fn builder_bytes(spec: Spec) -> u64 {
+    let tables_mebibytes = match (spec.codec(), spec.level()) {
+        (Codec::Zstd, 12..) => 72,
+        (Codec::Zstd, 7..) => 24,
+        _ => 2,
+    };
+    let filter_mebibytes = if spec.encoding().filter.is_some() { 12 } else { 0 };
+    3 * BUFFER_BYTES as u64 + ((tables_mebibytes + filter_mebibytes) << 20)
+}
+
 /// A frame on its way to a volume.
 pub struct Sealed {
     pub frame: Frame,

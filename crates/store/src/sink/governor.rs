@@ -27,6 +27,7 @@ struct Period {
 
 pub struct Governor {
     is_fixed: bool,
+    ceiling: usize,
     settled: usize,
     /// The number of writers on trial.
     trial: Option<usize>,
@@ -46,6 +47,7 @@ impl Governor {
     pub fn new(chosen: Option<usize>, usual: usize) -> Self {
         Self {
             is_fixed: chosen.is_some(),
+            ceiling: chosen.unwrap_or(WRITERS_MAX),
             settled: chosen.unwrap_or(usual),
             trial: None,
             speed: 0.0,
@@ -64,7 +66,13 @@ impl Governor {
 
     /// The most that [`Governor::limit`] can ever be.
     pub fn ceiling(&self) -> usize {
-        if self.is_fixed { self.settled } else { WRITERS_MAX }
+        self.ceiling
+    }
+
+    /// Lowers the ceiling. Call it before the first write.
+    pub fn restrict(&mut self, writers: usize) {
+        self.ceiling = self.ceiling.min(writers).max(1);
+        self.settled = self.settled.min(self.ceiling);
     }
 
     /// The best number so far.
@@ -123,7 +131,7 @@ impl Governor {
 
     fn step(&self) -> Option<usize> {
         let next = if self.tries_more { self.settled * 2 } else { self.settled / 2 };
-        (1..=WRITERS_MAX).contains(&next).then_some(next)
+        (1..=self.ceiling).contains(&next).then_some(next)
     }
 }
 

@@ -46,6 +46,11 @@ impl Meter {
         &self.governor
     }
 
+    /// There are only this many threads to write with.
+    pub fn restrict(&mut self, writers: usize) {
+        self.governor.restrict(writers);
+    }
+
     pub fn begin(&mut self, bytes: usize, now: Instant) {
         if self.writes_in_flight == 0 {
             self.mark = Some(now);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use blockio::{ALIGNMENT, BufferPool, Crc, StagedFile, SyncQueue, in_parallel};
+use blockio::{ALIGNMENT, BufferPool, Crc, File, StagedFile, SyncQueue, in_parallel};
 use parking_lot::Mutex;
 use postgres::BLOCK_BYTES;
 
@@ -26,6 +26,8 @@ pub struct Striped {
     // Dropped in this order: nothing may still write when the claim cleans up.
     started: OnceLock<Started>,
     sync: SyncQueue,
+    /// Each destination's first file, which stays open until it is synced.
+    begun: Mutex<Vec<File>>,
     claim: Mutex<Claim>,
     offered: Vec<PathBuf>,
     pool: BufferPool,
@@ -51,8 +53,16 @@ impl Striped {
             &sync,
         )?);
         let (offered, started) = (outputs.paths().to_vec(), OnceLock::new());
-        let striped =
-            Self { started, sync, claim, offered, pool: frame::pool(), settings, provenance: None };
+        let striped = Self {
+            started,
+            sync,
+            begun: Mutex::default(),
+            claim,
+            offered,
+            pool: frame::pool(),
+            settings,
+            provenance: None,
+        };
         striped.begin(&striped.offered)?;
         Ok(striped)
     }
@@ -60,7 +70,10 @@ impl Striped {
     fn begin(&self, paths: &[PathBuf]) -> Result<()> {
         let Settings { disk, id, permissions, .. } = &self.settings;
         for destination in 0..paths.len() {
-            Begin::write(disk, id, paths, destination, permissions.file())?.close()?;
+            let file = Begin::write(disk, id, paths, destination, permissions.file())?;
+            self.begun.lock().push(disk.open(file.path())?);
+            // Only this shows it to the other clients of a file server.
+            file.close()?;
         }
         Ok(())
     }
@@ -82,14 +95,17 @@ impl Sink for Striped {
         // Without a spare destination, a full one ends the backup anyway.
         let has_spare = self.offered.len() > settings.copies;
         let (mut paths, mut closing, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        let mut ballasts = Vec::new();
         self.claim.lock().confirm()?;
         for path in &self.offered {
             match ClosingFiles::create(path, has_spare.then_some(outlook), settings) {
-                Ok(files) => {
+                Ok((files, ballast)) => {
+                    ballasts.push(ballast);
                     closing.push(files);
                     paths.push(path.clone());
                 }
                 Err(error) if error.is_out_of_space() => {
+                    self.begun.lock().clear();
                     self.claim.lock().release(path);
                     left_out.push(path.clone());
                 }
@@ -103,11 +119,15 @@ impl Sink for Striped {
             paths.iter().try_for_each(|path| disk.remove_file(&path.join(BEGIN)))?;
             self.begin(&paths)?;
         }
-        paths.iter().try_for_each(|path| self.sync.file(disk.open(&path.join(BEGIN))?))?;
-        let writers = Writers::start(&paths, settings)?;
+        self.begun.lock().drain(..).try_for_each(|file| self.sync.file(file))?;
+        let writers = Writers::start(&paths, ballasts, settings)?;
         writers.expect(outlook.bytes);
         self.started.get_or_init(|| Started { writers, paths, closing, left_out });
         Ok(())
+    }
+
+    fn packer_bytes(&self) -> u64 {
+        frame::builder_bytes(self.settings.compression)
     }
 
     fn packer(&self) -> Result<Box<dyn Packer + '_>> {

@@ -43,7 +43,7 @@ impl Tar {
         let root = outputs.paths()[0].clone();
         let meta = Tree::new(&root, &settings, sync);
         meta.ensure_directory(&root.join(META_DIRECTORY))?;
-        let archives = Archives::start(&root, &settings);
+        let archives = Archives::start(&root, &settings)?;
         Ok(Self {
             provenance: None,
             archives,
@@ -99,6 +99,10 @@ impl Sink for Tar {
 
     fn announce(&self, entry: &Entry) -> Result<Lane> {
         Ok(Lane((entry.area == Area::Data).then(|| self.place(entry).0)))
+    }
+
+    fn packer_bytes(&self) -> u64 {
+        frame::builder_bytes(self.settings.compression)
     }
 
     fn packer(&self) -> Result<Box<dyn Packer + '_>> {

@@ -1,10 +1,20 @@
 //! The threads of a sink.
 
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
+use blockio::internal::{limits, threads};
 use blockio::{Stop, Stopped};
 
-use crate::Result;
+use crate::{PIECE_BYTES, Result};
+
+/// A piece, and an appender's copy of it.
+const WRITER_BYTES: u64 = 2 * (PIECE_BYTES as u64 + (1 << 20));
+
+/// How many of `wanted` writers each of `devices` may have. Together they get half of the budget.
+pub fn fit_writers(wanted: usize, devices: usize) -> usize {
+    let by_memory = limits::fit(wanted, 2 * WRITER_BYTES * devices as u64);
+    limits::fit_descriptors(by_memory, devices as u64)
+}
 
 /// Threads that are joined before the output is committed or cleaned up.
 pub struct Threads<T = ()> {
@@ -18,9 +28,25 @@ impl<T: Send + 'static> Threads<T> {
     }
 
     /// A failure of `body` raises the stop.
-    pub fn spawn(&mut self, body: impl FnOnce() -> Result<T> + Send + 'static) {
+    pub fn spawn(&mut self, body: impl FnOnce() -> Result<T> + Send + 'static) -> Result<()> {
         let stop = self.stop.clone();
-        self.handles.push(thread::spawn(move || stop.guard(body)));
+        self.handles.push(threads::spawn(move || stop.guard(body))?);
+        Ok(())
+    }
+
+    /// Starts up to `wanted` more writers, as the limits allow, and says how many.
+    pub fn spawn_writers<F: FnOnce() -> Result<T> + Send + 'static>(
+        &mut self,
+        wanted: usize,
+        mut body: impl FnMut(usize) -> F,
+    ) -> usize {
+        let started = threads::spawn_spare(threads::spare_for_waiting(wanted), |rank| {
+            let (stop, body) = (self.stop.clone(), body(rank));
+            move || stop.guard(body)
+        });
+        let count = started.len();
+        self.handles.extend(started);
+        count
     }
 
     pub fn join(&mut self) -> Result<Vec<T>> {

@@ -27,7 +27,7 @@ const DIRECT_BYTES_MIN: u64 = 256 << 10;
 
 pub struct Tree {
     // Dropping the sender ends the threads.
-    sender: Sender<Write>,
+    sender: Option<Sender<Write>>,
     threads: Threads,
     shared: Arc<Shared>,
     root: PathBuf,
@@ -246,10 +246,9 @@ impl Packer for TreePacker<'_> {
             let bytes = self.buffer.take().expect("the piece was reserved");
             let file = self.target.take().map_or_else(|| tree.open_for(piece, false), Ok)?;
             let write = Write { file, offset: piece.offset, bytes, parts };
-            if write.parts.is_empty() {
-                tree.shared.write(write)?;
-            } else {
-                tree.sender.send(write).map_err(|_| Stopped)?;
+            match tree.sender.as_ref().filter(|_| !write.parts.is_empty()) {
+                Some(sender) => sender.send(write).map_err(|_| Stopped)?,
+                None => tree.shared.write(write)?,
             }
         } else if let (Some(_), Some(bytes)) = (entry.file(), &self.buffer) {
             let file = tree.create(entry)?;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use blockio::internal::belongs_to_filesystem;
 use blockio::{Mode, if_exists};
 use postgres::tablespace;
 
@@ -46,6 +47,9 @@ pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, Shape>, directory: &Path) ->
         };
         match wanted.get(&path) {
             _ if name == LOST_AND_FOUND && found.is_dir() && found.uid() == 0 => {}
+            None if belongs_to_filesystem(&name)
+                && !found.is_file()
+                && (directory == "" || found.uid() == 0) => {}
             None if is_shared => {}
             // A tablespace inside the data directory is reached through its link.
             _ if delta.tablespaces.values().any(|location| *location == real) => {}

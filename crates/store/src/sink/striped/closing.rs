@@ -3,7 +3,9 @@
 
 use std::path::Path;
 
-use blockio::{File, Result, StagedFile};
+use blockio::internal::try_reserve;
+use blockio::{Disk, File, Mode, Result, StagedFile};
+use parking_lot::Mutex;
 
 use crate::PIECE_BYTES;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
@@ -11,6 +13,8 @@ use crate::sink::{Outlook, Settings};
 
 /// For the record with its warnings, and for the entries that come unplanned, such as WAL.
 const SPARE_BYTES: u64 = 512 << 10;
+/// A filesystem that copies on write does so in records of up to this size.
+const RECORD_BYTES: u64 = 1 << 20;
 
 pub struct ClosingFiles {
     pub catalog: File,
@@ -18,32 +22,84 @@ pub struct ClosingFiles {
     pub record: StagedFile,
 }
 
+/// Noise that makes way for the end of the backup, on a filesystem that cannot reserve room.
+/// On ZFS, even writing in place needs new room.
+pub struct Ballast {
+    /// With its length.
+    file: Mutex<(File, u64)>,
+    /// What it takes to close one volume.
+    volume_bytes: u64,
+}
+
 impl ClosingFiles {
     /// With an outlook, they get room for it.
-    pub fn create(directory: &Path, outlook: Option<Outlook>, settings: &Settings) -> Result<Self> {
+    pub fn create(
+        directory: &Path,
+        outlook: Option<Outlook>,
+        settings: &Settings,
+    ) -> Result<(Self, Option<Ballast>)> {
         let (disk, mode) = (&settings.disk, settings.permissions.file());
         let files = Self {
             catalog: disk.create(&directory.join(CATALOG), mode)?,
             manifest: disk.create(&directory.join(MANIFEST), mode)?,
             record: StagedFile::create(disk, &directory.join(RECORD), mode)?,
         };
-        if let Some(Outlook { entries, bytes, path_bytes }) = outlook {
-            // The catalog is compressed. A manifest line with SHA-512 has 260 bytes beside its path.
-            let frames = bytes / PIECE_BYTES as u64 * settings.copies as u64;
-            occupy(&files.catalog, 2 * SPARE_BYTES + entries * 80 + path_bytes + frames * 64)?;
-            occupy(&files.manifest, SPARE_BYTES + entries * 260 + path_bytes * 2)?;
-            occupy(files.record.file(), SPARE_BYTES)?;
+        let Some(Outlook { entries, bytes, path_bytes }) = outlook else {
+            return Ok((files, None));
+        };
+        // The catalog is compressed. A manifest line with SHA-512 has 260 bytes beside its path.
+        let frames = bytes / PIECE_BYTES as u64 * settings.copies as u64;
+        let mut unreserved_bytes = 0;
+        for (file, bytes) in [
+            (&files.catalog, 2 * SPARE_BYTES + entries * 80 + path_bytes + frames * 64),
+            (&files.manifest, SPARE_BYTES + entries * 260 + path_bytes * 2),
+            (files.record.file(), SPARE_BYTES),
+        ] {
+            if !try_reserve(file, bytes)? {
+                unreserved_bytes += bytes;
+            }
         }
-        Ok(files)
+        let ballast = (unreserved_bytes > 0)
+            .then(|| Ballast::create(directory, unreserved_bytes, mode, settings));
+        Ok((files, ballast.transpose()?))
     }
 }
 
-fn occupy(file: &File, bytes: u64) -> Result<()> {
-    if file.try_allocate(0..bytes)? {
-        return Ok(());
+impl Ballast {
+    /// It covers `bytes`, and the first volume.
+    fn create(directory: &Path, bytes: u64, mode: Mode, settings: &Settings) -> Result<Self> {
+        let file = settings.disk.create(&directory.join("pbackup.ballast"), mode)?;
+        // An encrypted volume still has to take the frame that did not fit.
+        let owed_bytes = if settings.recipients.is_empty() { 0 } else { PIECE_BYTES as u64 };
+        let ballast = Self { file: Mutex::new((file, 0)), volume_bytes: RECORD_BYTES + owed_bytes };
+        ballast.grow(bytes + ballast.volume_bytes)?;
+        Ok(ballast)
     }
-    // Noise, since the filesystem may compress.
-    let mut noise = vec![0; SPARE_BYTES as usize];
-    fastrand::fill(&mut noise);
-    (0..bytes).step_by(noise.len()).try_for_each(|offset| file.write_all(&noise, offset))
+
+    pub fn cover_another_volume(&self) -> Result<()> {
+        self.grow(self.volume_bytes)
+    }
+
+    fn grow(&self, bytes: u64) -> Result<()> {
+        let (file, length) = &mut *self.file.lock();
+        let (mut noise, end) = (vec![0; SPARE_BYTES as usize], *length + bytes);
+        while *length < end {
+            // The filesystem may compress, or store equal blocks once.
+            fastrand::fill(&mut noise);
+            file.write_all(&noise, *length)?;
+            *length += SPARE_BYTES;
+        }
+        // Only now has a file server given the room.
+        file.sync()
+    }
+
+    pub fn remove(self, disk: &Disk) -> Result<()> {
+        let (file, _) = self.file.into_inner();
+        // ZFS frees the blocks of a removed file at its leisure.
+        file.set_len(0)?;
+        file.sync()?;
+        let path = file.path().to_owned();
+        file.close()?;
+        disk.remove_file(&path)
+    }
 }

@@ -7,13 +7,15 @@ use std::time::Instant;
 
 use blockio::{Disk, Durability, Mode, Stop, SyncQueue, in_parallel};
 use compress::Encoding;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 
+use super::closing::Ballast;
 use crate::catalog::Volume;
 use crate::layout::volume_name;
+use crate::room::Room;
 use crate::sink::balancer::{Balancer, DeviceId, Load, Task};
 use crate::sink::frame::{self, Sealed};
-use crate::sink::threads::Threads;
+use crate::sink::threads::{Threads, fit_writers};
 use crate::sink::volume::VolumeWriter;
 use crate::sink::{Settings, destination};
 use crate::{Destination, Error, Recipient, Result};
@@ -47,6 +49,8 @@ struct Shared {
     stop: Stop,
     disk: Disk,
     paths: Vec<PathBuf>,
+    rooms: Vec<Room>,
+    ballasts: RwLock<Vec<Option<Ballast>>>,
     mode: Mode,
     encoding: Encoding,
     recipients: Vec<Recipient>,
@@ -67,7 +71,11 @@ pub struct Writers {
 pub struct Drained(Arc<Shared>);
 
 impl Writers {
-    pub fn start(paths: &[PathBuf], settings: &Settings) -> Result<Self> {
+    pub fn start(
+        paths: &[PathBuf],
+        ballasts: Vec<Option<Ballast>>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
         for path in paths {
             let device = settings.disk.device(path)?;
@@ -91,6 +99,8 @@ impl Writers {
             stop: settings.stop.clone(),
             disk: settings.disk.clone(),
             paths: paths.to_vec(),
+            rooms: Room::of_each(paths, &settings.disk)?,
+            ballasts: RwLock::new(ballasts),
             mode: settings.permissions.file(),
             encoding: settings.compression.encoding(),
             recipients: settings.recipients.clone(),
@@ -104,15 +114,26 @@ impl Writers {
             let volume = shared.create_volume(destination)?;
             shared.state.lock().idle_volumes[destination].push(volume);
         }
-        let mut threads = Threads::new(&settings.stop);
-        for device in (0..distinct.len()).map(DeviceId) {
-            let ceiling = shared.state.lock().balancer.meter(device).governor().ceiling();
-            for rank in 0..ceiling {
-                let shared = Arc::clone(&shared);
-                threads.spawn(move || shared.write_frames(device, rank));
-            }
+        // From here on, dropping it ends the threads.
+        let mut writers = Self { shared, threads: Threads::new(&settings.stop) };
+        writers.spawn(distinct.len())?;
+        Ok(writers)
+    }
+
+    /// Each device needs one, and gets more as the limits allow.
+    fn spawn(&mut self, devices: usize) -> Result<()> {
+        let writer = |device, rank| {
+            let shared = Arc::clone(&self.shared);
+            move || shared.write_frames(device, rank)
+        };
+        (0..devices).try_for_each(|device| self.threads.spawn(writer(DeviceId(device), 0)))?;
+        for device in (0..devices).map(DeviceId) {
+            let ceiling = self.shared.state.lock().balancer.meter(device).governor().ceiling();
+            let wanted = fit_writers(ceiling, devices) - 1;
+            let more = self.threads.spawn_writers(wanted, |rank| writer(device, 1 + rank));
+            self.shared.state.lock().balancer.restrict(device, 1 + more);
         }
-        Ok(Self { shared, threads })
+        Ok(())
     }
 
     pub fn expect(&self, source_bytes: u64) {
@@ -153,6 +174,9 @@ impl Drop for Writers {
 impl Drained {
     /// Ends every volume, and hands it to `sync`.
     pub fn close(self, sync: &SyncQueue) -> Result<(Vec<Volume>, Vec<Destination>)> {
+        for ballast in self.0.ballasts.write().drain(..).flatten() {
+            ballast.remove(&self.0.disk)?;
+        }
         let mut state = self.0.state.lock();
         let open: Vec<_> =
             state.idle_volumes.drain(..).flatten().map(|volume| Mutex::new(Some(volume))).collect();
@@ -223,9 +247,14 @@ impl Shared {
     }
 
     fn write(&self, task: &Task<Sealed>, volume: &mut Option<VolumeWriter>) -> blockio::Result<()> {
+        let _admitted = self.rooms[task.destination].admit(task.frame.bytes.len() as u64)?;
         let volume = match volume {
             Some(volume) => volume,
-            None => volume.insert(self.create_volume(task.destination)?),
+            None => {
+                let ballasts = self.ballasts.read();
+                ballasts[task.destination].iter().try_for_each(Ballast::cover_another_volume)?;
+                volume.insert(self.create_volume(task.destination)?)
+            }
         };
         if self.has_spare {
             volume.make_room(task.frame.bytes.len())?;
@@ -258,9 +287,13 @@ impl Shared {
     }
 
     fn no_room(&self, state: &State) -> Error {
-        let shares = state.balancer.shares().iter().zip(&self.paths);
-        Error::DestinationsFull {
-            full: shares.filter(|(share, _)| share.full).map(|(_, path)| path.clone()).collect(),
+        let shares = state.balancer.shares().iter().enumerate();
+        let full: Vec<_> = shares.filter(|(_, share)| share.full).map(|(at, _)| at).collect();
+        match full.iter().find_map(|at| self.rooms[*at].explanation()) {
+            Some(error) => error.into(),
+            None => Error::DestinationsFull {
+                full: full.iter().map(|at| self.paths[*at].clone()).collect(),
+            },
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use blockio::internal::{limits, threads};
 use blockio::{Disk, Mode, Stop, SyncQueue};
 use compress::stream::SingleFrame;
 use compress::{Codec, Spec};
@@ -44,7 +45,7 @@ pub struct Archives {
 }
 
 impl Archives {
-    pub fn start(root: &Path, settings: &Settings) -> Self {
+    pub fn start(root: &Path, settings: &Settings) -> Result<Self> {
         let (stop, window) = (settings.stop.clone(), settings.jobs as u32 + 2);
         let shared =
             Arc::new(Shared { queue: Mutex::default(), changed: Condvar::new(), stop, window });
@@ -54,14 +55,15 @@ impl Archives {
             mode: settings.permissions.file(),
             spec: settings.compression,
             jobs: settings.jobs,
+            zstd_workers: 0,
             open: BTreeMap::new(),
             // An archive is one stream.
             meter: Meter::new(Some(1), 1),
         };
         let mut thread = Threads::new(&settings.stop);
         let source = Arc::clone(&shared);
-        thread.spawn(move || source.write_in_order(writer));
-        Self { shared, thread }
+        thread.spawn(move || source.write_in_order(writer))?;
+        Ok(Self { shared, thread })
     }
 
     pub fn push(&self, number: FrameNumber, turn: Turn) -> Result<()> {
@@ -131,6 +133,8 @@ struct Writer {
     mode: Mode,
     spec: Spec,
     jobs: usize,
+    /// The threads that libzstd has for all open archives together.
+    zstd_workers: usize,
     open: BTreeMap<Archive, OpenArchive>,
     meter: Meter,
 }
@@ -148,8 +152,11 @@ impl Writer {
             Entry::Vacant(vacant) => {
                 let name = archive.file_name(self.spec.codec());
                 let file = self.disk.create(&self.root.join(&name), self.mode)?;
-                let single_frame =
-                    self.spec.wants_single_frame().then(|| SingleFrame::new(self.spec, self.jobs));
+                let single_frame = self.spec.wants_single_frame().then(|| {
+                    let workers = fit_zstd_workers(self.spec, self.jobs, self.zstd_workers);
+                    self.zstd_workers += workers;
+                    SingleFrame::with_workers(self.spec, workers)
+                });
                 vacant.insert(OpenArchive {
                     volume: VolumeWriter::new(file, name, 0, self.spec.codec(), &[])?,
                     single_frame: single_frame.transpose().map_err(Error::compress)?,
@@ -158,6 +165,13 @@ impl Writer {
         };
         open.append(frame, &mut self.meter)
     }
+}
+
+/// Each archive gets at most half of what the earlier ones have left, which may be none.
+fn fit_zstd_workers(spec: Spec, jobs: usize, taken: usize) -> usize {
+    let by_memory = limits::memory_budget() / SingleFrame::worker_bytes(spec);
+    let left = threads::spare(by_memory as usize).saturating_sub(taken);
+    SingleFrame::workers_wanted(spec, jobs).min(left.div_ceil(2))
 }
 
 impl OpenArchive {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use blockio::{ALIGNMENT, Buffer, DirectFile, Disk, Durability, File, Stop, SyncQueue};
+use blockio::{ALIGNMENT, Buffer, DirectFile, Disk, File, Stop, SyncQueue};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::{Condvar, Mutex};
 
@@ -12,7 +12,7 @@ use super::apply_owner_and_time;
 use crate::sink::Settings;
 use crate::sink::meter::Meter;
 use crate::sink::share::Sharer;
-use crate::sink::threads::Threads;
+use crate::sink::threads::{Threads, fit_writers};
 use crate::{Entry, Permissions, Result, SourceKind};
 
 /// Nothing is compressed, so the device is the bottleneck from the start.
@@ -26,7 +26,6 @@ pub struct Shared {
     pub sharer: Sharer,
     /// Whether files get the mode, time and owner of their entries.
     keeps_attributes: bool,
-    durability: Durability,
     stop: Stop,
     /// Whether the queue has ended. Writers beyond the limit wait for that, or for a higher limit.
     has_ended: Mutex<bool>,
@@ -47,8 +46,11 @@ pub struct Write {
     pub parts: Vec<Range<u64>>,
 }
 
-/// Dropping the sender ends the threads.
-pub fn start(settings: &Settings, sync: SyncQueue) -> (Sender<Write>, Threads, Arc<Shared>) {
+/// Dropping the sender ends the threads. There is none if no thread could be started.
+pub fn start(
+    settings: &Settings,
+    sync: SyncQueue,
+) -> (Option<Sender<Write>>, Threads, Arc<Shared>) {
     let meter = Meter::new(settings.writers, USUAL_WRITERS);
     let ceiling = meter.governor().ceiling();
     let shared = Arc::new(Shared {
@@ -58,18 +60,18 @@ pub fn start(settings: &Settings, sync: SyncQueue) -> (Sender<Write>, Threads, A
         meter: Mutex::new(meter),
         sharer: Sharer::new(settings.copies_in_kernel),
         keeps_attributes: settings.source == SourceKind::Directory,
-        durability: settings.durability,
         stop: settings.stop.clone(),
         has_ended: Mutex::new(false),
         changed: Condvar::new(),
     });
     let (sender, receiver) = crossbeam_channel::bounded(1);
     let mut threads = Threads::new(&settings.stop);
-    for rank in 0..ceiling {
+    let count = threads.spawn_writers(fit_writers(ceiling, 1), |rank| {
         let (shared, receiver) = (Arc::clone(&shared), receiver.clone());
-        threads.spawn(move || shared.serve(rank, &receiver));
-    }
-    (sender, threads, shared)
+        move || shared.serve(rank, &receiver)
+    });
+    shared.meter.lock().restrict(count);
+    ((count > 0).then_some(sender), threads, shared)
 }
 
 impl Shared {
@@ -116,10 +118,6 @@ impl Shared {
         if self.keeps_attributes {
             apply_owner_and_time(&self.disk, file.path(), entry.attributes)?;
             file.set_mode(entry.attributes.mode)?;
-            // The queue may have to open the file again.
-            if entry.attributes.mode.0 & 0o400 == 0 && self.durability == Durability::Fsync {
-                return Ok(file.sync()?);
-            }
         }
         Ok(self.sync.file(file)?)
     }
