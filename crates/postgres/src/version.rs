@@ -125,6 +125,11 @@ impl Version {
         Self::ALL.iter().find(|version| version.wal_magic == magic)
     }
 
+    /// Whether WAL with this magic could be of a version after all that we know.
+    pub fn is_later_wal_magic(magic: u16) -> bool {
+        magic > Self::nearest(Major(u32::MAX)).wal_magic && magic < 0xD200
+    }
+
     /// 13 to 16 share a control version, and its layout.
     pub(crate) fn of_control_version(number: u32) -> Option<&'static Self> {
         Self::ALL.iter().find(|version| version.control_version == number)

@@ -2,30 +2,35 @@
 
 mod cache;
 mod cluster;
+mod defects;
 mod file;
 mod framed;
 mod ledger;
 mod listing;
 mod overview;
 mod plain;
+pub(crate) mod standing;
+pub(crate) mod stream;
 mod striped;
 mod tar;
+pub(crate) mod wal;
 mod whole;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use blockio::{Crc, Disk, File, Stop};
-use parking_lot::Mutex;
+use compress::Codec;
 use postgres::checksum::Checksum;
 use postgres::manifest::{Digest, Manifest};
 use postgres::tablespace::Tablespace;
 
 use self::cache::{Decoded, FrameCache};
 pub use self::cluster::Cluster;
+pub use self::defects::Defect;
+use self::defects::Defects;
 pub use self::file::StoredFile;
 pub(crate) use self::file::Window;
 use self::framed::Volumes;
@@ -59,6 +64,8 @@ pub struct Opener {
     search: Vec<PathBuf>,
     access: Access,
     keys: Keys,
+    /// Whether WAL that is missing counts as a loss.
+    requires_wal: bool,
     pub(crate) cache: Arc<FrameCache>,
 }
 
@@ -91,6 +98,9 @@ struct Streamed {
     head: Vec<u8>,
     crc: Crc,
     checksum: Option<Checksum>,
+    archive: (Arc<File>, Codec),
+    /// Where they start in the decoded archive.
+    offset: u64,
 }
 
 impl Item {
@@ -108,19 +118,6 @@ impl Item {
             Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),
             _ => self.crc,
         }
-    }
-}
-
-/// Something wrong with a backup that may still leave every file readable.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Defect(pub String);
-
-#[derive(Default)]
-struct Defects(Mutex<BTreeSet<Defect>>);
-
-impl Defects {
-    fn add(&self, what: impl ToString) {
-        self.0.lock().insert(Defect(what.to_string()));
     }
 }
 
@@ -157,6 +154,7 @@ impl Opener {
             search: search.to_vec(),
             access,
             keys: Keys::default(),
+            requires_wal: true,
             cache: Arc::default(),
         }
     }
@@ -192,7 +190,9 @@ impl Opener {
         let mut backup = self.list(path)?;
         backup.require_key()?;
         backup.identity = Some(cluster::identify(&backup)?);
-        cluster::require_wal(&mut backup);
+        if self.requires_wal {
+            cluster::require_wal(&mut backup);
+        }
         backup.unverified_bytes = AtomicU64::new(0);
         Ok(backup)
     }
@@ -329,6 +329,7 @@ impl Backup {
         let loss = match (&item.place, &self.volumes) {
             (Place::Lost(reason), _) => Some(reason.clone()),
             (Place::Pieces(pieces), Some(volumes)) => {
+                pieces.iter().try_for_each(|piece| volumes.require_reachable(piece.frame))?;
                 pieces.iter().find_map(|piece| volumes.loss(piece.frame))
             }
             _ => None,
@@ -360,6 +361,11 @@ impl Backup {
         self.overview.defects()
     }
 
+    /// Those of its [`Backup::defects`] that are only [trouble](Error::is_trouble) with reading.
+    pub fn troubles(&self) -> Vec<Defect> {
+        self.overview.troubles()
+    }
+
     /// Whether our record or catalog is damaged, which leaves only the manifest's checksums.
     pub fn has_lost_metadata(&self) -> bool {
         self.overview.has_lost_metadata
@@ -368,6 +374,14 @@ impl Backup {
     /// How many bytes were read for which the backup has no checksum.
     pub fn unverified_bytes(&self) -> u64 {
         self.unverified_bytes.load(Ordering::Relaxed)
+    }
+
+    /// For an error from reading `item`. Trouble stays what it is.
+    fn blame(&self, item: &Item, error: impl Into<Error>) -> Error {
+        match error.into() {
+            error if error.is_trouble() => error,
+            error => self.unreadable(item, error),
+        }
     }
 
     pub(crate) fn unreadable(&self, item: &Item, detail: impl ToString) -> Error {

@@ -1,6 +1,6 @@
 //! A full backup and the incremental ones on top of it, read as one tree.
 
-mod ancestors;
+pub(crate) mod ancestors;
 mod file;
 mod links;
 mod plan;

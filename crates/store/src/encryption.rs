@@ -73,18 +73,19 @@ impl std::fmt::Debug for Recipient {
     }
 }
 
+#[derive(Clone)]
 struct Identity {
     public: Recipient,
-    secret: Box<dyn age::Identity + Send + Sync>,
+    secret: Arc<dyn age::Identity + Send + Sync>,
 }
 
 impl Identity {
     fn parse(line: &str) -> Option<Self> {
         if let Ok(key) = line.parse::<x25519::Identity>() {
-            return Some(Self { public: Recipient::new(key.to_public()), secret: Box::new(key) });
+            return Some(Self { public: Recipient::new(key.to_public()), secret: Arc::new(key) });
         }
         let key = line.parse::<pq::Identity>().ok()?;
-        Some(Self { public: Recipient::new(key.to_public()), secret: Box::new(key) })
+        Some(Self { public: Recipient::new(key.to_public()), secret: Arc::new(key) })
     }
 }
 
@@ -133,6 +134,13 @@ impl Keys {
         }
     }
 
+    /// Those of them that belong to `recipients`, if any does.
+    pub(crate) fn of(&self, recipients: &[String]) -> Option<Self> {
+        let identities = self.identities.iter().filter(|it| recipients.contains(&it.public.text));
+        let identities: Vec<_> = identities.cloned().collect();
+        (!identities.is_empty()).then(|| Self { identities: identities.into(), files: Vec::new() })
+    }
+
     fn refusal(&self, path: &Path) -> Error {
         if self.identities.is_empty() {
             Error::NoKey(path.into())
@@ -141,7 +149,11 @@ impl Keys {
         }
     }
 
-    fn reader<R: Read>(&self, stored: R, path: &Path) -> Result<age::stream::StreamReader<R>> {
+    pub(crate) fn reader<R: Read>(
+        &self,
+        stored: R,
+        path: &Path,
+    ) -> Result<age::stream::StreamReader<R>> {
         let identities = self.identities.iter().map(|identity| &*identity.secret as _);
         Decryptor::new(stored).and_then(|decryptor| decryptor.decrypt(identities)).map_err(
             |error| match error {

@@ -4,6 +4,10 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use blockio::internal::limits;
+
+const ZSTD_WINDOW_BYTES_MAX: u64 = 128 << 20;
+
 /// The result of writing or reading a backup.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -92,7 +96,8 @@ pub enum Error {
     #[error("{path:?} needs a newer pbackup: {what}")]
     TooNew { path: PathBuf, what: String },
     #[error(
-        "{path:?} is a backup of a cluster with {what}; pbackup reads PostgreSQL 15 to 18 with blocks of 8192 bytes"
+        "{path:?} is a backup of a cluster with {what}; pbackup reads {} with blocks of 8192 bytes, from little-endian machines",
+        postgres::internal::Version::known()
     )]
     Unsupported { path: PathBuf, what: String },
     #[error("{path:?} is damaged: {detail}")]
@@ -106,16 +111,48 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a read failed, as by a time-out, an outage, a permission, cold storage or a lease.
+    /// That says nothing about the bytes, so nothing may be deleted, mended or given up for it.
+    pub fn is_trouble(&self) -> bool {
+        match self {
+            Self::Io(cause) => cause.is_trouble() || cause.is_limit(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn damaged(path: &Path, detail: impl Display) -> Self {
         Self::Damaged { path: path.to_owned(), detail: detail.to_string() }
     }
 
     /// For an error from a stream over the file at `path`: a failed call, or else bad content.
     pub(crate) fn in_stream(path: &Path, error: io::Error) -> Self {
-        error.downcast().map_or_else(|error| Self::damaged(path, error), Self::Io)
+        let error = match error.downcast() {
+            Ok(cause) => return Self::Io(cause),
+            Err(error) => error.to_string(),
+        };
+        // libzstd says so in words only.
+        let window = || limits::require_memory(ZSTD_WINDOW_BYTES_MAX, "a zstd window").err();
+        let limit = error.contains("Allocation error").then(window).flatten();
+        limit.map_or_else(|| Self::damaged(path, error), Self::Io)
     }
 
     pub(crate) fn compress(error: impl Display) -> Self {
         Self::Compress(error.to_string())
     }
+}
+
+/// The first of `copies`, which is not empty, that `read` succeeds on. If there is none, trouble
+/// counts before damage, since that copy may be whole.
+pub fn first_whole<'a, C, T>(
+    copies: &'a [C],
+    mut read: impl FnMut(&'a C) -> Result<T>,
+) -> Result<T> {
+    let mut failures = Vec::new();
+    for copy in copies {
+        match read(copy) {
+            Ok(value) => return Ok(value),
+            Err(error) => failures.push(error),
+        }
+    }
+    Err(failures.into_iter().min_by_key(|error| !error.is_trouble()).expect("there is a copy"))
 }

@@ -7,6 +7,11 @@ use blockio::{Crc, Disk};
 use postgres::Timeline;
 use postgres::wal::{FileName, SegmentNumber, SegmentSize};
 
+pub use crate::backup::standing::Standing;
+pub use crate::backup::stream::{crc_of, hash_of, stream_file};
+pub use crate::backup::wal::{not_requiring_wal, parse_wal, unchecked_wal_bytes};
+pub use crate::chain::ancestors::ancestry;
+pub use crate::error::first_whole;
 pub use crate::record::{Link, Provenance, WholeSegment};
 use crate::repository::binding::Marks;
 pub use crate::repository::given_up::GivenUp;
@@ -14,7 +19,10 @@ pub use crate::repository::last_commit::Commit;
 pub use crate::repository::locking::Obstacle;
 pub use crate::repository::odd::{OddFile, OddForm};
 pub use crate::repository::origin::server_beside;
-pub use crate::repository::presence::{has_whole_catalog, lost_volumes};
+pub use crate::repository::presence::archived::{
+    is_encrypted_to, mend_wal, stream_stored, stream_wal,
+};
+pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
 pub use crate::repository::push::StagedWal;
 pub use crate::repository::recovery::{RecoveringServer, Recovery};
 use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::available_parallelism;
 
+use blockio::internal::limits;
 use parking_lot::Mutex;
 
 use crate::FrameNumber;
@@ -39,7 +39,7 @@ struct State {
 
 impl Default for FrameCache {
     fn default() -> Self {
-        let bytes_max = available_parallelism().map_or(1, usize::from) * BYTES_PER_USER;
+        let bytes_max = capped(limits::cores() * BYTES_PER_USER);
         Self(Mutex::new(State { slots: VecDeque::new(), bytes_max, spares: Vec::new() }))
     }
 }
@@ -47,7 +47,8 @@ impl Default for FrameCache {
 impl FrameCache {
     /// Makes room for one more backup, and returns its part of a [`Key`].
     pub fn join(&self) -> u64 {
-        self.0.lock().bytes_max += BYTES_PER_USER;
+        let mut state = self.0.lock();
+        state.bytes_max = capped(state.bytes_max + BYTES_PER_USER);
         fastrand::u64(..)
     }
 
@@ -56,7 +57,7 @@ impl FrameCache {
         let known = slots.iter().rposition(|slot| slot.0 == key).and_then(|at| slots.remove(at));
         let slot = known.map_or_else(Slot::default, |(_, _, slot)| slot);
         let mut total = slots.iter().map(|slot| slot.1).sum::<usize>() + decoded_bytes;
-        while (total > BYTES_MAX.min(*bytes_max) || slots.len() == FRAMES_MAX)
+        while (total > *bytes_max || slots.len() == FRAMES_MAX)
             && let Some((_, bytes, evicted)) = slots.pop_front()
         {
             total -= bytes;
@@ -76,4 +77,8 @@ impl FrameCache {
         buffer.resize(bytes, 0);
         buffer
     }
+}
+
+fn capped(bytes: usize) -> usize {
+    bytes.min(BYTES_MAX).min((limits::memory_budget() / 4) as usize)
 }

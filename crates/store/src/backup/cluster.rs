@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use blockio::Mode;
 use postgres::control::{self, ControlFile};
+use postgres::internal::is_big_endian;
 use postgres::label::{self, Label, Start};
 use postgres::manifest::{Digest, Manifest};
 use postgres::wal::{self, Segment, TablespaceFinder};
 use postgres::{BLOCK_BYTES, FormatError, Lsn, Major};
 
+use super::wal::is_of_later_major;
 use super::{Backup, Item, Place, listing};
 use crate::{
     Area, ClusterFacts, Entry, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
@@ -55,6 +57,10 @@ pub fn identify(backup: &Backup) -> Result<(Origin, Option<Cluster>)> {
             path: backup.path().to_owned(),
             what: format!("PostgreSQL {major}"),
         });
+    }
+    if key_file(backup, control::PATH, |bytes| Ok(is_big_endian(bytes)))? == Some(true) {
+        let (path, what) = (backup.path().to_owned(), "big-endian byte order".into());
+        return Err(Error::Unsupported { path, what });
     }
     let parse_control =
         |bytes: &[u8]| ControlFile::parse(bytes).map(|control| (control, Digest::of(bytes)));
@@ -181,7 +187,6 @@ impl Backup {
 }
 
 /// Marks the segments that recovery needs, and that are missing or are not what their name says.
-/// pg_basebackup gives WAL no checksum, so this is all that can be checked of its WAL.
 pub fn require_wal(backup: &mut Backup) {
     let (Some(cluster), Some(facts)) = (backup.cluster(), &backup.origin().cluster) else { return };
     let size = cluster.control.wal_segment_size;
@@ -198,6 +203,9 @@ pub fn require_wal(backup: &mut Backup) {
             Some(item) => {
                 let mut header = [0; wal::HEADER_BYTES];
                 match backup.open_file(item).and_then(|file| file.read(0, &mut header)) {
+                    // Parsing tells that from damage.
+                    Ok(()) if is_of_later_major(&header) => return None,
+                    Err(error) if error.is_trouble() => return None,
                     Ok(()) => {
                         wal::check_header(&header, segment.number, size, facts.system_identifier)
                             .err()?

@@ -201,10 +201,10 @@ impl<'a> StoredFile<'a> {
         match &self.bytes {
             Bytes::Tree => open_in_tree(self.backup, self.item)?
                 .read_exact(out, offset)
-                .map_err(|error| fail(&error)),
-            Bytes::Range { file, start } => {
-                file.read_exact(out, start + offset).map_err(|error| fail(&error))
-            }
+                .map_err(|error| self.backup.blame(self.item, error)),
+            Bytes::Range { file, start } => file
+                .read_exact(out, start + offset)
+                .map_err(|error| self.backup.blame(self.item, error)),
             Bytes::Head(head) => {
                 let kept = head.get(range.start as usize..range.end as usize);
                 kept.map(|kept| out.copy_from_slice(kept))
@@ -218,7 +218,7 @@ impl<'a> StoredFile<'a> {
                     let part = &mut out[(from - offset) as usize..(to - offset) as usize];
                     volumes
                         .read(piece, (from - start) as usize, part, &self.backup.overview.defects)
-                        .map_err(|error| fail(&error))
+                        .map_err(|error| self.backup.blame(self.item, error))
                 })
             }
         }
@@ -256,7 +256,7 @@ fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
             )),
         }
     };
-    open().map_err(|error: Error| backup.unreadable(item, error))
+    open().map_err(|error: Error| backup.blame(item, error))
 }
 
 /// The pieces that overlap `range`, each with the offset at which it starts.

@@ -33,6 +33,8 @@ struct FoundVolume {
     path: PathBuf,
     /// Its length on disk, or why it has none.
     size: std::result::Result<u64, String>,
+    /// It could not be measured, and is taken to be whole until a read shows more.
+    has_trouble: bool,
     /// Present if it is encrypted, with its header once that has been read.
     encrypted: Option<(Layout, OnceLock<Vec<u8>>)>,
     whole: Whole,
@@ -62,7 +64,7 @@ pub struct Volumes {
     cache_id: u64,
     encoding: Encoding,
     volumes: Vec<FoundVolume>,
-    /// Sorted by frame number.
+    /// Sorted by frame number, and then those with trouble last.
     copies: Vec<Copy>,
 }
 
@@ -73,11 +75,11 @@ impl Volumes {
         encoding: Encoding,
         listed: &[Volume],
         overview: &Overview,
-        place: impl Fn(&Volume) -> Result<Option<PathBuf>>,
+        place: impl Fn(&Volume) -> Option<PathBuf>,
     ) -> Result<Self> {
         let (mut volumes, mut copies) = (Vec::new(), Vec::new());
         for volume in listed {
-            let path = place(volume)?;
+            let (path, mut has_trouble) = (place(volume), false);
             let size = match &path {
                 None => {
                     let destination = overview
@@ -88,12 +90,21 @@ impl Volumes {
                         destination.map(|destination| destination.path.clone()).unwrap_or_default();
                     Err(format!("it needs the destination {recorded:?}, which is not available"))
                 }
-                Some(path) => measure(opener, path, volume.bytes())
-                    .inspect_err(|reason| overview.defects.add(reason)),
+                Some(path) => match if_exists(opener.disk.metadata(path)) {
+                    Ok(found) => found
+                        .map(|found| found.len())
+                        .ok_or_else(|| format!("{path:?} ({} bytes) is missing", volume.bytes()))
+                        .inspect_err(|reason| overview.defects.add_damage(reason.clone())),
+                    Err(trouble) => {
+                        overview.defects.add(&trouble.into());
+                        has_trouble = true;
+                        Ok(volume.bytes())
+                    }
+                },
             };
             let path = path.unwrap_or_default();
             if let Some(size) = size.as_ref().ok().filter(|size| **size != volume.bytes()) {
-                overview.defects.add(Error::damaged(
+                overview.defects.add(&Error::damaged(
                     &path,
                     format!("it has {size} bytes instead of {}", volume.bytes()),
                 ));
@@ -120,9 +131,10 @@ impl Volumes {
                 encrypted: encrypted.transpose()?,
                 path,
                 size,
+                has_trouble,
             });
         }
-        copies.sort_by_key(|copy| copy.frame.number);
+        copies.sort_by_key(|copy| (copy.frame.number, volumes[copy.volume as usize].has_trouble));
         Ok(Self {
             opener: opener.clone(),
             cache_id: opener.cache.join(),
@@ -152,6 +164,14 @@ impl Volumes {
         let reasons: Option<Vec<_>> =
             self.copies_of(number).iter().map(|copy| self.absence(copy)).collect();
         reasons.map(|reasons| reasons.join("; "))
+    }
+
+    /// Fails if the best copy of a frame had trouble, and still has.
+    pub fn require_reachable(&self, number: FrameNumber) -> Result<()> {
+        let best = self.copies_of(number).iter().find(|copy| self.absence(copy).is_none());
+        let volume = best.map(|copy| &self.volumes[copy.volume as usize]);
+        let measure = |volume: &FoundVolume| if_exists(self.opener.disk.metadata(&volume.path));
+        Ok(volume.filter(|volume| volume.has_trouble).map(measure).transpose().map(drop)?)
     }
 
     fn absence(&self, copy: &Copy) -> Option<String> {
@@ -228,15 +248,18 @@ impl Volumes {
     }
 
     pub fn audit(&self, defects: &Defects, jobs: usize) -> Result<()> {
-        let is_due =
-            |copy: &&Copy| !copy.is_checked.load(Ordering::Relaxed) && self.absence(copy).is_none();
+        let is_due = |copy: &&Copy| {
+            !copy.is_checked.load(Ordering::Relaxed)
+                && self.absence(copy).is_none()
+                && !self.volumes[copy.volume as usize].has_trouble
+        };
         let due: Vec<_> = self.copies.iter().filter(is_due).collect();
         let checked = in_parallel(&due, jobs, |copy| {
             self.opener.stop.check()?;
             let result = SCRATCH.with_borrow_mut(|scratch| {
                 self.read_stored(copy, scratch.stored.reset_to(copy.frame.bytes as usize))
             });
-            result.unwrap_or_else(|error| defects.add(error));
+            result.unwrap_or_else(|error| defects.add(&error));
             Ok(())
         });
         checked.map(drop)
@@ -250,7 +273,7 @@ impl Volumes {
             let file = disk.open(&volume.path).map_err(Error::from);
             let result = file.and_then(|file| volume.whole.read(&file, stop, |_| Ok(())));
             stop.check()?;
-            result.unwrap_or_else(|error| defects.add(error));
+            result.unwrap_or_else(|error| defects.add(&error));
             Ok(())
         });
         checked.map(drop)
@@ -264,12 +287,16 @@ impl Volumes {
     ) -> Result<()> {
         let mut failure: Option<Error> = None;
         for copy in self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none()) {
-            failure.take().inspect(|error| defects.add(error));
+            failure.iter().for_each(|error| defects.add(error));
             match read(copy) {
                 Ok(()) => return Ok(()),
                 Err(error) => {
                     copy.is_suspect.store(true, Ordering::Relaxed);
-                    failure = Some(error);
+                    // The copy that had trouble may be whole, so nothing is known to be lost.
+                    match failure.as_ref().is_some_and(Error::is_trouble) {
+                        true => defects.add(&error),
+                        false => failure = Some(error),
+                    }
                 }
             }
         }
@@ -291,7 +318,7 @@ impl Volumes {
             });
             match decoded {
                 // The damage may be in a tar header, which a restore never reads.
-                Err(error) if self.are_verbatim() => defects.add(error),
+                Err(error) if self.are_verbatim() && !error.is_trouble() => defects.add(&error),
                 decoded => return decoded.and_then(|()| self.check(copy, out, piece.crc)),
             }
         }
@@ -363,17 +390,4 @@ impl Volumes {
 
 fn span(piece: &StoredPiece) -> Range<usize> {
     piece.at as usize..piece.at as usize + piece.bytes as usize
-}
-
-/// A failing disk is a reason like any other, since another copy may be whole.
-fn measure(
-    opener: &Opener,
-    path: &std::path::Path,
-    expected: u64,
-) -> std::result::Result<u64, String> {
-    match if_exists(opener.disk.metadata(path)) {
-        Ok(Some(metadata)) => Ok(metadata.len()),
-        Ok(None) => Err(format!("{path:?} ({expected} bytes) is missing")),
-        Err(error) => Err(error.to_string()),
-    }
 }

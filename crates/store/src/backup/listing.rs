@@ -84,7 +84,7 @@ pub fn apply_catalog(items: &mut Vec<Item>, entries: Vec<Cataloged>, overview: &
                 more.push(Item::new(entry, Place::Lost("it is missing".into())))
             }
             None => {
-                overview.defects.add(format!(
+                overview.defects.add_damage(format!(
                     "the directory {:?} is missing from {:?}",
                     entry.path, overview.path
                 ));
@@ -127,7 +127,7 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
             || entry.is_in_wal()
             || WRITTEN_LATER.iter().any(|name| entry.path == Path::new(name));
         if entry.file().is_some() && !may_be_unlisted && manifest.find(&entry.path).is_none() {
-            overview.defects.add(format!(
+            overview.defects.add_damage(format!(
                 "{:?} in {:?} is not listed in the manifest",
                 entry.path, overview.path
             ));

@@ -1,7 +1,7 @@
 //! What a directory holds: which format, whether it is complete, and where its other parts are.
 
 use std::ffi::OsString;
-use std::io::{self, BufReader, Read};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
@@ -9,6 +9,7 @@ use postgres::SystemIdentifier;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
 
+use super::stream::Watched;
 use super::{Defect, Defects, Opener, striped};
 use crate::catalog::{self, Catalog};
 use crate::digest::Digesting;
@@ -31,6 +32,8 @@ pub struct Overview {
     pub located: Vec<Option<PathBuf>>,
     /// The record of the last input, in a backup that pg_combinebackup made.
     carried: Option<Record>,
+    /// Places that could not be read, in which a destination that was not found may lie.
+    pub(super) unreachable: Vec<PathBuf>,
     pub(super) has_lost_metadata: bool,
     pub(super) defects: Defects,
 }
@@ -50,6 +53,7 @@ impl Overview {
             manifest: None,
             located,
             carried: None,
+            unreachable: Vec::new(),
             has_lost_metadata: false,
             defects,
         };
@@ -100,7 +104,12 @@ impl Overview {
 
     /// What has been found wrong so far.
     pub fn defects(&self) -> Vec<Defect> {
-        self.defects.0.lock().iter().cloned().collect()
+        self.defects.all()
+    }
+
+    /// Those of its defects that are only [trouble](Error::is_trouble) with reading.
+    pub fn troubles(&self) -> Vec<Defect> {
+        self.defects.troubles()
     }
 
     fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
@@ -120,7 +129,7 @@ impl Overview {
                 Ok(record) if record.manifest_checksum == manifest.checksum => {
                     if record.manifest_sha256 != sha256 {
                         self.defects
-                            .add(Error::damaged(&manifest_path, "its last line was changed"));
+                            .add(&Error::damaged(&manifest_path, "its last line was changed"));
                     }
                     self.record = Some(record);
                 }
@@ -131,7 +140,7 @@ impl Overview {
                 // pg_combinebackup carries its last input's folder along, and lists it.
                 Ok(stale) => match read_catalog(disk, &meta, &stale) {
                     Ok(_) => self.carried = Some(stale),
-                    Err(error) => self.defects.add(error),
+                    Err(error) => self.defects.add(&error),
                 },
                 Err(error @ Error::TooNew { .. }) => return Err(error),
                 Err(error) => self.lose_metadata(error)?,
@@ -153,8 +162,8 @@ impl Overview {
     /// The manifest is enough to restore from, so damage to our own files is only a defect.
     fn lose_metadata(&mut self, error: Error) -> Result<()> {
         match error {
-            Error::Io(cause) if !cause.is_not_found() => return Err(cause.into()),
-            error => self.defects.add(error),
+            error if error.is_trouble() => return Err(error),
+            error => self.defects.add(&error),
         }
         self.has_lost_metadata = true;
         Ok(())
@@ -184,7 +193,7 @@ fn detect(names: &[OsString]) -> Option<Format> {
 /// Also returns the SHA-256 of the whole file.
 pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let file = disk.open(path)?;
-    let mut watched = Watched { input: file.cursor(), failure: None };
+    let mut watched = Watched::new(file.cursor(), |_| ());
     let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut watched));
     let manifest = match Manifest::parse(&mut input) {
         Ok(manifest) => manifest,
@@ -199,18 +208,6 @@ pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
         manifest,
         digest.map_err(|error| Error::in_stream(path, watched.failure.unwrap_or(error)))?,
     ))
-}
-
-/// Keeps the failure of a read, which a parser would report as damage.
-struct Watched<R> {
-    input: R,
-    failure: Option<io::Error>,
-}
-
-impl<R: Read> Read for Watched<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.read(buffer).map_err(|error| self.failure.insert(error).kind().into())
-    }
 }
 
 /// Fails unless the file at `path` is the one that the record vouches for.

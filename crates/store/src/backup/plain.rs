@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, if_exists};
 use postgres::tablespace;
 
 use super::{Container, Item, Opener, Overview, Place, listing};
-use crate::layout::{LOST_AND_FOUND, MANIFEST, META_DIRECTORY};
+use crate::layout::{MANIFEST, META_DIRECTORY};
 use crate::{Entry, Kind, Result};
 
 pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
@@ -32,7 +33,12 @@ fn walk(
 ) -> Result<()> {
     for name in disk.list(&overview.path.join(directory))? {
         let path = directory.join(name);
-        if [MANIFEST, META_DIRECTORY, LOST_AND_FOUND].iter().any(|ours| path == Path::new(ours)) {
+        let is_listed = || {
+            overview.manifest.iter().flat_map(|it| &it.files).any(|it| it.path.starts_with(&path))
+        };
+        if [MANIFEST, META_DIRECTORY].iter().any(|ours| path == Path::new(ours))
+            || belongs_to_filesystem(&path) && !is_listed()
+        {
             continue;
         }
         let real = overview.path.join(&path);
@@ -51,7 +57,7 @@ fn walk(
                 Some(behind) => metadata = behind,
                 None => overview
                     .defects
-                    .add(format!("{real:?} links to {target:?}, which does not exist")),
+                    .add_damage(format!("{real:?} links to {target:?}, which does not exist")),
             }
             container.linked_directories.push(target);
         } else if metadata.is_file() {
@@ -59,7 +65,7 @@ fn walk(
         } else if !metadata.is_dir() {
             overview
                 .defects
-                .add(format!("{real:?} is a link or a special file, and is passed over"));
+                .add_damage(format!("{real:?} is a link or a special file, and is passed over"));
             continue;
         }
         container.items.push(Item::new(Entry::new(&path, kind, (&metadata).into()), Place::Tree));

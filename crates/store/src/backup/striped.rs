@@ -1,13 +1,14 @@
 //! Finding the destinations of a striped backup, and reading its catalog.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use blockio::{Disk, if_exists};
+use blockio::Disk;
 
 use super::framed::Volumes;
 use super::overview::{read_catalog, read_manifest, require_digest};
 use super::{Access, Container, Opener, Overview, listing};
+use crate::error::first_whole;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
 use crate::record::{Begin, read_sealed};
 use crate::{BackupId, Error, Record, Result};
@@ -87,19 +88,21 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         ));
     };
     let mut found: Vec<Option<(PathBuf, Markers)>> = recorded.iter().map(|_| None).collect();
-    let mut unreadable = HashMap::new();
+    let mut troubles = BTreeMap::new();
     // The given directory comes first, so that a copy is never checked by reading its original.
     let hints =
         [path.clone()].into_iter().chain(opener.namesakes(&path)).chain(recorded.iter().cloned());
-    for directory in hints.chain(opener.neighbourhood(&path)) {
+    let hints: Vec<_> = hints.collect();
+    for directory in hints.iter().cloned().chain(opener.neighbourhood(&path)) {
+        if troubles.contains_key(&directory) {
+            continue;
+        }
         let markers = Markers::read(disk, &directory);
-        if markers.identity().is_none() && recorded.contains(&directory) {
-            let failed = [&markers.begin.as_ref().err(), &markers.record.as_ref().err()];
-            let cause = failed
-                .into_iter()
-                .flatten()
-                .find(|error| matches!(error, Error::Io(cause) if !cause.is_not_found()));
-            unreadable.extend(cause.map(|cause| (directory.clone(), cause.to_string())));
+        if markers.identity().is_none() {
+            let mut failures = markers.begin.err().into_iter().chain(markers.record.err());
+            let trouble = failures.find(Error::is_trouble).filter(|_| hints.contains(&directory));
+            troubles.extend(trouble.map(|trouble| (directory, trouble)));
+            continue;
         }
         let is_ours = markers.identity().is_some_and(|(other, _)| other == id);
         if let Some(slot) =
@@ -117,7 +120,9 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         recorded.into_iter().zip(&found).filter(|(_, slot)| slot.is_none()).map(|(path, _)| path);
     let missing: Vec<_> = missing.collect();
 
-    let mut problems = Vec::new();
+    troubles.retain(|_, _| !missing.is_empty());
+    overview.unreachable = troubles.keys().cloned().collect();
+    let mut problems: Vec<_> = troubles.into_values().collect();
     for (directory, markers) in found.into_iter().flatten() {
         problems.extend(markers.begin.err());
         match markers.record {
@@ -139,14 +144,11 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     {
         return Err(unusable(&path, problems, missing));
     }
-    problems.into_iter().for_each(|problem| overview.defects.add(problem));
-    for path in missing {
-        overview.defects.add(match unreadable.get(&path) {
-            Some(cause) => format!("the destination {path:?} cannot be read: {cause}"),
-            None => format!(
-                "the destination {path:?} was not found; mount it, or name its place with --search"
-            ),
-        });
+    problems.into_iter().for_each(|problem| overview.defects.add(&problem));
+    for path in missing.iter().filter(|_| overview.unreachable.is_empty()) {
+        overview.defects.add_damage(format!(
+            "the destination {path:?} was not found; mount it, or name its place with --search"
+        ));
     }
     Ok(())
 }
@@ -157,7 +159,8 @@ fn unusable(path: &Path, problems: Vec<Error>, missing: Vec<PathBuf>) -> Error {
     // A crash can leave a torn `begin`, which does not make the backup more than incomplete.
     let is_torn_begin =
         |problem: &Error| matches!(problem, Error::Damaged { path, .. } if path.ends_with(BEGIN));
-    match problems.into_iter().find(|problem| !is_absence(problem) && !is_torn_begin(problem)) {
+    let causes = problems.into_iter().filter(|it| !is_absence(it) && !is_torn_begin(it));
+    match causes.min_by_key(|cause| !cause.is_trouble()) {
         Some(problem) => problem,
         None if missing.is_empty() => {
             Error::Incomplete { path: path.to_owned(), commit_record: RECORD }
@@ -195,17 +198,22 @@ pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
     let mut directories: Vec<_> = overview.located.iter().flatten().collect();
     directories.sort_by_key(|directory| **directory != overview.path);
 
-    let catalog =
-        first_whole(overview, &directories, |directory| read_catalog(disk, directory, record))?;
+    // Each destination has a copy.
+    let catalog = first_whole(&directories, |directory| {
+        read_catalog(disk, directory, record).inspect_err(|error| overview.defects.add(error))
+    })?;
     let volumes = Volumes::new(opener, record.encoding(), &catalog.volumes, overview, |volume| {
-        // Destinations that were copied into one directory have lost their identity, not their volumes.
-        let own = overview.located.get(volume.destination).and_then(Option::as_ref);
-        for directory in own.map_or(directories.clone(), |own| vec![own]) {
-            if own.is_some() || if_exists(disk.metadata(&directory.join(&volume.name)))?.is_some() {
-                return Ok(Some(directory.join(&volume.name)));
-            }
+        if let Some(Some(own)) = overview.located.get(volume.destination) {
+            return Some(own.join(&volume.name));
         }
-        Ok(None)
+        // Destinations that were copied into one directory have lost their identity, not their volumes.
+        let places = directories.iter().copied().chain(&overview.unreachable);
+        let paths = places.map(|directory| directory.join(&volume.name));
+        let possible = paths.filter_map(|path| match disk.metadata(&path) {
+            Err(error) if error.is_not_found() => None,
+            found => Some((found.is_err(), path)),
+        });
+        possible.min_by_key(|(has_trouble, _)| *has_trouble).map(|(_, path)| path)
     })?;
     let mut items = listing::from_frames(catalog.entries, &volumes)
         .map_err(|detail| Error::damaged(&overview.path, detail))?;
@@ -217,7 +225,7 @@ pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
                 [(CATALOG, record.catalog_sha256), (MANIFEST, record.manifest_sha256)]
             {
                 require_digest(disk, &directory.join(name), digest)
-                    .unwrap_or_else(|error| overview.defects.add(error));
+                    .unwrap_or_else(|error| overview.defects.add(&error));
             }
         }
         let mut manifests = directories
@@ -229,23 +237,4 @@ pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
         }
     }
     Ok(Container { items, volumes: Some(volumes), linked_directories: Vec::new() })
-}
-
-/// Reads a file of which every destination has a copy.
-fn first_whole<T>(
-    overview: &Overview,
-    directories: &[&PathBuf],
-    read: impl Fn(&Path) -> Result<T>,
-) -> Result<T> {
-    let mut first_error = None;
-    for directory in directories {
-        match read(directory) {
-            Ok(value) => return Ok(value),
-            Err(error) => {
-                overview.defects.add(&error);
-                first_error.get_or_insert(error);
-            }
-        }
-    }
-    Err(first_error.expect("the record came from one of them"))
 }

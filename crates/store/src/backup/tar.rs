@@ -18,8 +18,7 @@ pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
     let mut container = Container::default();
     match catalog.zip(overview.record.as_ref()) {
         Some((catalog, record)) => {
-            let place =
-                |volume: &crate::catalog::Volume| Ok(Some(overview.path.join(&volume.name)));
+            let place = |volume: &crate::catalog::Volume| Some(overview.path.join(&volume.name));
             let volumes =
                 Volumes::new(opener, record.encoding(), &catalog.volumes, overview, place)?;
             if catalog.entries.iter().any(|entry| !entry.pieces.is_empty()) {

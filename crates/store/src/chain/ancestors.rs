@@ -23,7 +23,8 @@ pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) ->
         found = candidates(opener, child.path(), recorded).filter(fits).take(wanted).collect();
     }
     let Some(parent) = found.first() else {
-        return Err(not_found(child, descendants, recorded).into());
+        let trouble = trouble(opener, child.path(), recorded, hints);
+        return Err(trouble.unwrap_or_else(|| not_found(child, descendants, recorded).into()));
     };
     if let Some(other) =
         found.iter().find(|other| recorded.is_none() && other.state_id() != parent.state_id())
@@ -41,17 +42,35 @@ fn candidates<'a>(
     child: &'a Path,
     recorded: Option<&Path>,
 ) -> impl Iterator<Item = Overview> + use<'a> {
+    let places = likely_places(opener, child, recorded).chain(opener.neighbourhood(child));
+    places.filter_map(|path| opener.overview(&path).ok())
+}
+
+/// What keeps a likely place of the parent from being read, so that it may lie there.
+fn trouble(
+    opener: &Opener,
+    child: &Path,
+    recorded: Option<&Path>,
+    hints: &[PathBuf],
+) -> Option<Error> {
+    let places = hints.iter().cloned().chain(likely_places(opener, child, recorded));
+    places.filter_map(|path| opener.overview(&path).err()).find(Error::is_trouble)
+}
+
+fn likely_places(
+    opener: &Opener,
+    child: &Path,
+    recorded: Option<&Path>,
+) -> impl Iterator<Item = PathBuf> + use<> {
     // A chain that was copied as a whole is read from the copy, not from where it came from.
     let beside = recorded.and_then(|recorded| {
         let here = opener.disk.canonicalize(child).ok()?;
         Some(here.parent()?.join(recorded.file_name()?))
     });
-    let places = beside
+    beside
         .into_iter()
         .chain(recorded.map(|recorded| opener.namesakes(recorded)).unwrap_or_default())
         .chain(recorded.map(Path::to_owned))
-        .chain(opener.neighbourhood(child));
-    places.filter_map(|path| opener.overview(&path).ok())
 }
 
 /// Says all that is known to be missing.
@@ -92,7 +111,16 @@ impl Backup {
 
     /// Follows our records back. A backup by pg_basebackup names no parent, and ends the search.
     pub fn ancestry(&self) -> Ancestry {
-        let (mut ancestry, mut found) = (Ancestry::default(), Vec::<Overview>::new());
+        let mut ancestry = Ancestry::default();
+        if let Err(trouble) = self.trace(&mut ancestry) {
+            ancestry.problems.push(trouble.to_string());
+        }
+        ancestry
+    }
+
+    /// Fails at the first trouble.
+    fn trace(&self, ancestry: &mut Ancestry) -> Result<()> {
+        let mut found = Vec::<Overview>::new();
         while found.len() < MEMBERS_MAX {
             let child = found.last().unwrap_or(&self.overview);
             let Some(named) =
@@ -110,6 +138,7 @@ impl Backup {
                 });
             let Some(mut parent) = parent else {
                 let path = &named.path;
+                trouble(&self.opener, &child.path, Some(path), &[]).map_or(Ok(()), Err)?;
                 ancestry.problems.push(format!(
                     "its ancestor {path:?} was not found; name its place with --search"
                 ));
@@ -125,13 +154,22 @@ impl Backup {
                     .opener
                     .open_as_parent(&parent.path)
                     .and_then(|opened| opened.require_data());
-                ancestry.problems.extend(loss.err().map(|loss| loss.to_string()));
+                match loss {
+                    Err(trouble) if trouble.is_trouble() => return Err(trouble),
+                    loss => ancestry.problems.extend(loss.err().map(|loss| loss.to_string())),
+                }
             }
             if let Some(manifest) = &mut parent.manifest {
                 manifest.files = Vec::new();
             }
             found.push(parent);
         }
-        ancestry
+        Ok(())
     }
+}
+
+/// Like [`Backup::ancestry`], but fails if trouble with reading hides an ancestor.
+pub fn ancestry(backup: &Backup) -> Result<Ancestry> {
+    let mut ancestry = Ancestry::default();
+    backup.trace(&mut ancestry).map(|()| ancestry)
 }

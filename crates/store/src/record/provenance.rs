@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Place, Record, at_most};
+use crate::backup::standing::Standing;
 use crate::repository::Fingerprint;
 
 /// A part of the commit record. It is never encrypted. Release 1 neither writes nor reads it.
@@ -23,6 +24,9 @@ pub struct Provenance {
     pub server_time: Option<Timestamp>,
     /// Whether a primary was archiving its WAL.
     pub archives: Option<bool>,
+    /// How its archiver and its replay stood when the backup ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standing: Option<Standing>,
     /// Rises with each backup of a repository, even if the clock does not.
     pub order: Option<Timestamp>,
     /// The symbolic links of the data directory, other than those to tablespaces.

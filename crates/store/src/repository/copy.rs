@@ -11,8 +11,10 @@ use crate::backup::read_catalog;
 use crate::catalog::{self, Catalog, Volume, Whole};
 use crate::commit::Claim;
 use crate::digest::Digesting;
+use crate::error::first_whole;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
 use crate::record::{Begin, seal};
+use crate::room::Room;
 use crate::{Destination, Error, Outputs, PIECE_BYTES, Record, Result};
 
 /// Copies from one repository into another, which the caller has locked.
@@ -96,6 +98,7 @@ impl Copier<'_> {
         let sync = SyncQueue::new(disk, Durability::Fsync);
         let outputs = Outputs::check(disk, &paths, &[])?;
         let claim = Claim::new(disk, &outputs, self.to.permissions.directory(), &sync)?;
+        let rooms = Room::of_each(&paths, disk)?;
         for destination in 0..paths.len() {
             sync.file(Begin::write(disk, &record.id, &paths, destination, mode)?)?;
         }
@@ -105,6 +108,7 @@ impl Copier<'_> {
         })?;
         catalog.volumes.iter_mut().for_each(|volume| volume.destination %= paths.len());
         in_parallel(&catalog.volumes, self.jobs, |volume| {
+            let _admitted = rooms[volume.destination].admit(volume.bytes())?;
             let target = disk.create(&paths[volume.destination].join(&volume.name), mode)?;
             Result::Ok(sync.file(self.volume(
                 &self.open_volume(held, volume)?,
@@ -194,10 +198,4 @@ fn moved(record: &Record, paths: &[PathBuf], volumes: &[Volume], catalog_sha256:
     // On fewer members, two copies of a piece may lie together.
     let copies = if paths.len() < record.destinations.len() { 1 } else { record.copies };
     Record { destinations: destinations.collect(), copies, catalog_sha256, ..record.clone() }
-}
-
-/// The first of `copies`, which is not empty, that `read` succeeds on.
-fn first_whole<'a, C, T>(copies: &'a [C], read: impl Fn(&'a C) -> Result<T>) -> Result<T> {
-    read(&copies[0])
-        .or_else(|error| copies[1..].iter().find_map(|copy| read(copy).ok()).ok_or(error))
 }

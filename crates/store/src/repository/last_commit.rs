@@ -2,12 +2,16 @@
 //!
 //! An encrypted segment says it in its age header, so that `list`, `check` and `expire` need no key.
 
+use std::io::Read;
+
 use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::internal::{Event, SegmentPages};
-use postgres::wal::{self, Reader};
+use postgres::wal::{self, Pages, Reader};
 
+use super::presence::archived::stream_wal;
 use super::{Repository, StoredWal};
+use crate::backup::stream::PageStream;
 use crate::{Result, encryption};
 
 /// Enough for the notes of an age header, which come first.
@@ -30,9 +34,20 @@ impl Commit {
 
     /// Those that lie wholly in `content`, which is one segment or several in a row.
     pub fn all_in(content: &[u8]) -> impl Iterator<Item = Self> {
-        let mut state = SegmentPages::new(content)
+        let state = SegmentPages::new(content)
             .zip(wal::identify(content).ok())
             .map(|(pages, (_, size))| (Reader::new(pages.start(), size), pages));
+        Self::all(state)
+    }
+
+    /// The last one that lies wholly in the segment that `input` delivers, and starts before `end`.
+    pub fn last_before(input: &mut dyn Read, end: Lsn) -> Option<Self> {
+        let pages = PageStream::new(input)?;
+        let reader = Reader::new(pages.address, wal::identify(&pages.page[..]).ok()?.1);
+        Self::all(Some((reader, pages))).take_while(|commit| commit.lsn < end).last()
+    }
+
+    fn all(mut state: Option<(Reader, impl Pages)>) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let (reader, pages) = state.as_mut()?;
             loop {
@@ -54,7 +69,7 @@ impl Commit {
                 return Ok(noted);
             }
         }
-        Ok(Self::last_in(&stored.read(disk, keys, 0)?))
+        Ok(stream_wal(stored, disk, keys, |input| Self::last_before(input, Lsn(u64::MAX)))?.0)
     }
 
     /// The words for an age header.

@@ -1,11 +1,15 @@
 //! Whether the files of a backup are all there, short of reading its data.
 
+pub(crate) mod archived;
+
 use blockio::if_exists;
 
-use super::{Held, Repository};
+use super::{Held, Repository, Unfinished};
 use crate::backup::require_digest;
-use crate::layout::{CATALOG, is_volume_name};
-use crate::{Error, Result};
+use crate::error::first_whole;
+use crate::layout::{CATALOG, RECORD, is_volume_name};
+use crate::record::read_sealed;
+use crate::{Error, Record, Result};
 
 /// What `held` has lost, by the sizes of its volumes. An error leaves that unknown.
 pub fn lost_volumes(repository: &Repository, held: &Held) -> Result<Option<String>> {
@@ -36,13 +40,20 @@ pub fn lost_volumes(repository: &Repository, held: &Held) -> Result<Option<Strin
 
 /// Whether any destination of `held` has the catalog that its record vouches for.
 pub fn has_whole_catalog(repository: &Repository, held: &Held) -> Result<bool> {
-    let mut trouble = None;
-    for path in held.directories.iter().map(|directory| directory.join(CATALOG)) {
-        match require_digest(&repository.disk, &path, held.record.catalog_sha256) {
-            Ok(()) => return Ok(true),
-            Err(Error::Io(cause)) if !cause.is_not_found() => trouble = Some(cause.into()),
-            Err(_) => {}
-        }
+    let whole = first_whole(&held.directories, |directory| {
+        require_digest(&repository.disk, &directory.join(CATALOG), held.record.catalog_sha256)
+    });
+    match whole {
+        Err(trouble) if trouble.is_trouble() => Err(trouble),
+        whole => Ok(whole.is_ok()),
     }
-    trouble.map_or(Ok(false), Err)
+}
+
+/// The trouble that hides the record of one of these, if any does. It may be a missing parent.
+pub fn hidden_record(repository: &Repository, unfinished: &[Unfinished]) -> Option<Error> {
+    let doubtful = unfinished.iter().filter(|other| other.doubt.is_some());
+    let paths = doubtful.flat_map(|other| &other.directories).map(|path| path.join(RECORD));
+    paths
+        .filter_map(|path| read_sealed::<Record>(&repository.disk, &path).err())
+        .find(Error::is_trouble)
 }

@@ -47,13 +47,14 @@ pub struct Scanner<'a> {
 
 enum Input<'a> {
     Direct { file: &'a Arc<File>, offset: u64, size: u64 },
-    Decoded(Box<dyn Read + 'a>),
+    Decoded { stream: Box<dyn Read + 'a>, file: &'a Arc<File>, codec: Codec, offset: u64 },
 }
 
 impl Input<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         match self {
-            Self::Decoded(stream) => {
+            Self::Decoded { stream, offset, .. } => {
+                *offset += buffer.len() as u64;
                 stream.read_exact(buffer).map_err(|error| match error.kind() {
                     io::ErrorKind::UnexpectedEof => io::Error::other("it is cut short"),
                     _ => error,
@@ -94,13 +95,9 @@ impl<'a> Scanner<'a> {
             Input::Direct { file: &file, offset: 0, size: file.metadata()?.len() }
         } else {
             self.prepare_scratch(path)?;
-            Input::Decoded(
-                compress::stream::decode(
-                    codec,
-                    BufReader::with_capacity(CHUNK_BYTES, file.cursor()),
-                )
-                .map_err(broken)?,
-            )
+            let stored = BufReader::with_capacity(CHUNK_BYTES, file.cursor());
+            let stream = compress::stream::decode(codec, stored).map_err(broken)?;
+            Input::Decoded { stream, file: &file, codec, offset: 0 }
         };
         let mut block = [0; TAR_BLOCK_BYTES];
         loop {
@@ -120,7 +117,7 @@ impl<'a> Scanner<'a> {
             self.items.push(Item::new(entry, place));
         }
         // The codec's own checksum comes last.
-        if let Input::Decoded(stream) = input
+        if let Input::Decoded { stream, .. } = input
             && io::copy(&mut stream.take(TRAILING_BYTES_MAX), &mut io::sink()).map_err(broken)?
                 == TRAILING_BYTES_MAX
         {
@@ -210,6 +207,7 @@ impl<'a> Scanner<'a> {
             return Ok(place);
         }
 
+        let Input::Decoded { file, codec, offset, .. } = *input else { unreachable!("see above") };
         let listed = self.manifest.find(&entry.path).and_then(|listed| listed.checksum.as_ref());
         let mut hasher =
             Hasher::new(listed.map_or(Algorithm::None, |checksum| checksum.algorithm()));
@@ -238,6 +236,8 @@ impl<'a> Scanner<'a> {
                 head,
                 crc,
                 checksum: hasher.finish(),
+                archive: (Arc::clone(file), codec),
+                offset,
             })));
         };
         let offset = std::mem::replace(used, (*used + size).next_multiple_of(ALIGNMENT as u64));
