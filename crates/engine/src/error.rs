@@ -24,6 +24,8 @@ pub enum Error {
         "the history of timeline {0} cannot be read: {1}. Push that file again from a server's pg_wal, or move it out of the archive. Until then, only a named backup restores, with --target-immediate"
     )]
     UnreadableHistory(Timeline, String),
+    #[error("the state of timeline {0} is unknown: {1}")]
+    Trouble(Timeline, String),
 
     #[error("the repository has no timeline {0}; `pbackup list` shows those that it has")]
     UnknownTimeline(Timeline),

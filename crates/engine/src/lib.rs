@@ -41,8 +41,8 @@ pub mod internal {
     };
     pub use crate::owner::Ownership;
     pub use crate::restore::{
-        Course, Edits, Options, Prepared, Role, TablespacePlaces, TargetAction, TurnedOff,
-        occupied_folder, prepare,
+        Course, Edits, Options, Prepared, PushCommand, Role, TablespacePlaces, TargetAction,
+        TurnedOff, occupied_folder, prepare,
     };
     pub use crate::survey::Survey;
     pub use crate::warning::{Warning, WarningCode};

@@ -7,8 +7,9 @@
 //! - `inherited` makes the source's configuration the output's own, as `source` shows it.
 //! - `settings` has what each role changes for good, and `recovery` what lasts until recovery ends.
 //! - `tablespaces` and `links` are about places outside the output.
-//! - `cautions` has what only the user can put right.
+//! - `cautions` has what only the user can put right, and `archive_command` a part of that.
 
+mod archive_command;
 mod cautions;
 mod course;
 mod edits;
@@ -23,13 +24,14 @@ mod wal;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use blockio::internal::Owner;
+use blockio::internal::{Owner, belongs_to_filesystem};
 use postgres::postmaster;
 use postgres::tablespace::Mapping;
 use store::internal::{create_durably, resolve};
 use store::repository::Repository;
 use store::{Area, Backup, Cluster, Permissions};
 
+pub use self::archive_command::PushCommand;
 pub use self::course::Course;
 use self::edits::Edited;
 pub use self::edits::Edits;
@@ -166,7 +168,7 @@ pub fn prepare(
     let job = Job {
         is_in_place: source.is_absolute()
             && is_same(&resolve(disk, source).unwrap_or_default(), &output, disk),
-        overwrites: names.is_some_and(|names| names.iter().any(|name| name != "lost+found")),
+        overwrites: names.is_some_and(|names| !names.iter().all(belongs_to_filesystem)),
         neighbours: Neighbours::find(&output, &known_clusters(&output, source, context), disk),
         options,
         backup,

@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use blockio::in_parallel;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentSize};
-use store::internal::{GivenUp, Provenance, current_wal, lost_volumes};
+use store::internal::{GivenUp, Provenance, current_wal, hidden_record, lost_volumes};
 use store::repository::{Held, Inventory, Repository, StoredWal};
 
 pub use self::archive::{ArchivedWal, Files};
@@ -31,7 +31,7 @@ pub struct Survey<'a> {
     pub(crate) facts: Facts,
     pub(crate) wal: ArchivedWal<'a>,
     is_of_cluster: bool,
-    unreadable_histories: Vec<(Timeline, String)>,
+    unreadable_histories: Vec<(Timeline, Error)>,
     examined: BTreeSet<BackupIndex>,
     catalogs_read: BTreeSet<BackupIndex>,
     checks_wal: bool,
@@ -50,8 +50,10 @@ impl<'a> Survey<'a> {
             size.map(|_| current_wal(repository.archive())).transpose()?.unwrap_or_default();
         let segment_size =
             size.unwrap_or(SegmentSize::new(USUAL_SEGMENT_BYTES).expect("it is a power of two"));
+        let hidden = hidden_record(repository, &inventory.unfinished);
         let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |held| {
-            Ok::<_, Infallible>(backup_facts(repository, held, segment_size))
+            let state = loss_or_doubt(repository, inventory, held, hidden.as_ref());
+            Ok::<_, Infallible>(backup_facts(held, state, segment_size))
         });
         mark_announced(&mut backups, inventory, &files, segment_size);
         let mut facts = Facts {
@@ -108,7 +110,11 @@ impl<'a> Survey<'a> {
     ) -> Result<T> {
         loop {
             let planner = self.planner();
-            let answer = ask(&planner)?;
+            // A timeline that cannot be read counts as live, which it may not be.
+            let answer = ask(&planner).map_err(|error| match error {
+                Error::SeveralLive { .. } => self.wal.trouble().unwrap_or(error),
+                error => error,
+            })?;
             let mut named = rests_on(&planner, &answer);
             named.extend(planner.decisive_backups());
             named.retain(|backup| !self.examined.contains(backup));
@@ -142,12 +148,20 @@ impl<'a> Survey<'a> {
     /// An error for each history file that cannot be read. No answer about its timeline holds.
     pub fn unreadable_histories(&self) -> impl Iterator<Item = Error> {
         let unreadable = self.unreadable_histories.iter();
-        unreadable.map(|(timeline, why)| Error::UnreadableHistory(*timeline, why.clone()))
+        unreadable.map(|(timeline, why)| match why {
+            Error::Store(it) if it.is_trouble() => Error::Trouble(*timeline, why.to_string()),
+            _ => Error::UnreadableHistory(*timeline, why.to_string()),
+        })
     }
 
     /// What has kept the planner from reading a segment, so far.
     pub fn unreadable_segments(&self) -> Vec<String> {
-        self.wal.troubles()
+        self.wal.failures()
+    }
+
+    /// The trouble that has kept the planner from telling whether a timeline is still in use.
+    pub fn trouble(&self) -> Option<Error> {
+        self.wal.trouble()
     }
 
     /// Fails unless every member is there, and every history file can be read.
@@ -172,10 +186,12 @@ pub fn read_history(
     timeline: Timeline,
     copies: &[StoredWal],
     context: Context<'_>,
-) -> std::result::Result<HistoryFile, String> {
-    let text = archive::read_any(copies, 0, context).map_err(|error| error.to_string())?;
+) -> Result<HistoryFile> {
+    let text = archive::read_any(copies, 0, context)?;
     let written = copies.iter().map(|copy| copy.facts.finished).min();
-    HistoryFile::parse(timeline, &text, written).map_err(|error| error.to_string())
+    HistoryFile::parse(timeline, &text, written).map_err(|error| {
+        store::Error::Damaged { path: copies[0].path.clone(), detail: error.to_string() }.into()
+    })
 }
 
 fn segments(
@@ -191,15 +207,35 @@ fn segments(
     described.collect()
 }
 
-fn backup_facts(repository: &Repository, held: &Held, size: SegmentSize) -> BackupFacts {
-    let (loss, doubt) = match held
-        .problem
-        .clone()
-        .map_or_else(|| lost_volumes(repository, held), |it| Ok(Some(it)))
-    {
-        Ok(loss) => (loss, held.doubt.clone()),
-        Err(trouble) => (None, Some(trouble.to_string())),
+/// What `held` has lost, and what leaves that unknown. `hidden` keeps some record from being read.
+fn loss_or_doubt(
+    repository: &Repository,
+    inventory: &Inventory,
+    held: &Held,
+    hidden: Option<&store::Error>,
+) -> (Option<String>, Option<String>) {
+    let doubt = |held: &Held| {
+        let hidden = hidden.filter(|_| held.parent.is_none() && !held.is_full());
+        held.doubt.clone().or(hidden.map(|why| format!("its parent may be out of reach: {why}")))
     };
+    if let Some(doubt) = doubt(held) {
+        return (held.problem.clone().filter(|_| held.directories.is_empty()), Some(doubt));
+    }
+    let mut ancestors = held.parent.into_iter().flat_map(|parent| inventory.chain(parent));
+    match &held.problem {
+        Some(problem) if ancestors.all(|it| doubt(&inventory.backups[it]).is_none()) => {
+            (Some(problem.clone()), None)
+        }
+        _ => lost_volumes(repository, held)
+            .map_or_else(|trouble| (None, Some(trouble.to_string())), |loss| (loss, None)),
+    }
+}
+
+fn backup_facts(
+    held: &Held,
+    (loss, doubt): (Option<String>, Option<String>),
+    size: SegmentSize,
+) -> BackupFacts {
     BackupFacts {
         id: held.id().clone(),
         is_full: held.is_full(),
@@ -238,6 +274,7 @@ fn position(held: &Held, size: SegmentSize) -> Option<Position> {
             .collect(),
         server_time: recorded.and_then(|recorded| recorded.server_time),
         archives: recorded.and_then(|recorded| recorded.archives),
+        standing: recorded.and_then(|recorded| recorded.standing).unwrap_or_default(),
         is_announced: false,
         compared: None,
         last_commit: None,

@@ -106,6 +106,8 @@ pub enum WarningCode {
     TargetNotArchived,
     /// Standbys have to name the live timeline.
     TimelinePinned,
+    /// Something could not be read, and may be whole.
+    Trouble,
     /// Something is not encrypted, although the rest is.
     Unencrypted,
     /// Recovery empties the unlogged tables of a stopped cluster.

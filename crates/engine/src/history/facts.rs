@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use postgres::internal::Event;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
-use store::internal::{Commit, GivenUp};
+use store::internal::{Commit, GivenUp, Standing};
 use store::repository::Fingerprint;
 use store::{BackupId, SourceKind};
 
@@ -95,6 +95,8 @@ pub struct Position {
     pub server_time: Option<Timestamp>,
     /// Whether its server archived, if that was a primary.
     pub archives: Option<bool>,
+    /// How its server's archiver and replay stood.
+    pub standing: Standing,
     /// Whether the archive has a `.backup` file that only this backup can have caused.
     pub is_announced: bool,
     /// What reading its last segment and the archive's has shown.

@@ -1,8 +1,8 @@
 //! What stands between a repository and a right restore of its latest commit.
 
 use jiff::{SignedDuration, Timestamp};
-use postgres::Timeline;
-use postgres::wal::FileName;
+use postgres::wal::{FileName, SegmentNumber};
+use postgres::{Lsn, Timeline};
 use store::{BackupId, SourceKind};
 
 use super::{
@@ -35,8 +35,20 @@ pub enum Problem {
     )]
     Gap(FileName, BackupId),
     /// The archiver has not delivered the end of this backup.
-    #[error("the archive ends before {0} does, so archiving has stopped; see pg_stat_archiver")]
+    #[error(
+        "the archive ends before {0} does, so archiving has stopped; see pg_stat_archiver on the primary. If this repository is a copy, run `pbackup copy` again"
+    )]
     ArchiveBehind(BackupId),
+    /// The server of this backup was to archive, and the archive is empty.
+    #[error(
+        "the server of {0} has archiving on, but no WAL has arrived; see pg_stat_archiver, and the server's log"
+    )]
+    NoWalArrived(BackupId),
+    /// The newest backup has damaged pages, or builds on the second, which has.
+    #[error(
+        "the newest backup, {0}, has damaged pages; `pbackup info {1}` names them. Repair the server, and take a full backup"
+    )]
+    DamagedPages(BackupId, BackupId),
     /// The server of this backup sends no WAL.
     #[error(
         "the server of {0} does not archive its WAL here. If it is production, set archive_mode = on and restart it. If it is a copy, run `pbackup expire --timeline {0}`"
@@ -82,6 +94,11 @@ impl Planner<'_> {
         if usable.is_empty() && self.order.iter().any(|backup| self.problem(*backup).is_none()) {
             problems.push(Problem::NoBackup(timeline));
         }
+        if let Some(&newest) = usable.last()
+            && let Some(damaged) = self.chain(newest).find(|it| self[*it].has_damaged_pages)
+        {
+            problems.push(Problem::DamagedPages(self[newest].id.clone(), self[damaged].id.clone()));
+        }
         let mut last_gap = None;
         for &backup in usable.iter().rev() {
             let Some(position) = &self[backup].position else { return };
@@ -93,12 +110,8 @@ impl Planner<'_> {
         }
         if let Some(backup) = self.silent_server(branch) {
             problems.push(Problem::NotArchiving(self[backup].id.clone()));
-        } else if let Some(backup) = self.newest_beyond_archive(branch)
-            && self[backup].position.as_ref().is_some_and(|at| at.kind == SourceKind::Primary)
-            && now.duration_since(self.time(backup)) > ARCHIVER_LAG_MAX
-        {
-            // A primary archives the last segment of a backup as soon as that has ended.
-            problems.push(Problem::ArchiveBehind(self[backup].id.clone()));
+        } else {
+            problems.extend(self.stalled_archiver(branch, now));
         }
         if self[branch].place == Place::Archived
             && timeline != Timeline(1)
@@ -106,6 +119,55 @@ impl Planner<'_> {
         {
             problems.push(Problem::NoHistoryFile(FileName::of_history(timeline)));
         }
+    }
+
+    /// By any backup of `branch`, since a check right after each take never finds the newest overdue.
+    fn stalled_archiver(&self, branch: BranchIndex, now: Timestamp) -> Option<Problem> {
+        let own = || self[branch].own.iter().rev().filter(|it| !self.facts.is_given_up(**it));
+        if self.facts.has_wal() {
+            // What lies before its fork was another server's to send, and before all else has expired.
+            let fork = self[branch].history.fork().map(|(_, lsn)| self.size().segment_of(lsn));
+            let first = self.facts.segments.keys().map(|segment| segment.number).min();
+            let end = self[branch].runs.last().map(|run| run.end).max(fork).max(first);
+            let backup = own().find(|backup| self.overdue(**backup, now) > end)?;
+            return Some(Problem::ArchiveBehind(self[*backup].id.clone()));
+        }
+        // Without a sign of that, another tool may have the WAL.
+        let should_arrive = |backup: &&BackupIndex| {
+            let standing = self[**backup].position.as_ref().map(|at| at.standing);
+            standing.is_some_and(|it| it.archives_here || it.archiver_fails)
+        };
+        let backup =
+            own().take_while(should_arrive).find(|it| self.overdue(**it, now).is_some())?;
+        Some(Problem::NoWalArrived(self[*backup].id.clone()))
+    }
+
+    /// The segment before which, as `backup` shows, a working archiver has delivered all by `now`.
+    fn overdue(&self, backup: BackupIndex, now: Timestamp) -> Option<SegmentNumber> {
+        let (position, size) = (self[backup].position.as_ref()?, self.size());
+        let (ended, unfinished) = match position.kind {
+            // It finishes its segment when the backup ends.
+            SourceKind::Primary => (self.time(backup), position.last_segment(size).next().number),
+            _ => (
+                position.server_time.unwrap_or(self[backup].client_time),
+                size.segment_of(position.standing.received.unwrap_or(Lsn(0)).max(position.end)),
+            ),
+        };
+        match now.duration_since(ended) > ARCHIVER_LAG_MAX {
+            true => Some(unfinished),
+            false => position.standing.archiver_fails.then(|| size.segment_of(position.start)),
+        }
+    }
+
+    /// Whether the archiver is still on its way to the end of a backup that has just been taken.
+    pub fn awaits_wal(&self, now: Timestamp) -> bool {
+        let is_stalled = |branch, time| self.stalled_archiver(branch, time).is_some();
+        let later = now.saturating_add(ARCHIVER_LAG_MAX * 2).unwrap_or(now);
+        self.live().into_iter().any(|branch| {
+            self.silent_server(branch).is_none()
+                && !is_stalled(branch, now)
+                && is_stalled(branch, later)
+        })
     }
 
     /// Those that the archive lacks, although a backup proves that their server archives here.
@@ -161,11 +223,14 @@ impl Planner<'_> {
 
     /// The time from which the age of `backup` counts.
     ///
-    /// The backup of a standby or a stopped cluster is as old as its data if the archive had newer
-    /// commits by then. Otherwise the cluster was merely idle.
+    /// The backup of a standby or a stopped cluster is as old as its data if its primary or the
+    /// archive had newer commits by then. Otherwise the cluster was merely idle.
     pub fn fresh_at(&self, backup: BackupIndex) -> Timestamp {
         let (facts, time, home) = (&self[backup], self.time(backup), self.home(backup));
         let Some(position) = &facts.position else { return time };
+        if let Some(since) = position.standing.stale_since {
+            return since.min(time);
+        }
         let taken = match position.kind {
             SourceKind::Primary => return time,
             SourceKind::Standby => position.server_time.unwrap_or(facts.client_time),

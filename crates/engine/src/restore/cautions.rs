@@ -1,17 +1,17 @@
 //! What would keep a restored server from fetching or archiving its WAL, and is not ours to change.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use blockio::internal::Owner;
-use blockio::{if_exists, is_object};
+use blockio::internal::{Owner, threads};
+use blockio::is_object;
 use nix::unistd::{Uid, User, getgrouplist, setfsgid, setfsuid};
 use store::internal::Provenance;
 
 use super::inherited::Inheritance;
-use super::{Job, Role};
+use super::{Job, Role, archive_command};
 use crate::configuration::is_on;
 use crate::{Warning, WarningCode};
 
@@ -23,14 +23,11 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
     let is_expected = job.course.is_some_and(|course| course.is_fed_by_primary);
     let given = options.setting("archive_mode").map(|mode| is_on(mode.as_bytes()));
     let mode = given.or(present.is_on("archive_mode"));
-    let text = match (mode, archived) {
+    let text: String = match (mode, archived) {
         _ if !options.archives || given == Some(false) => return None,
         (Some(true), _) => {
-            let command = present.get("archive_command")?.to_str()?;
-            let lost = lost_repository(options.setting("archive_command").unwrap_or(command), job)?;
-            format!(
-                "archive_command names the repository {lost:?}, which this host lacks; mount it, or give another with --set archive_command=…"
-            )
+            let command = present.get("archive_command").and_then(OsStr::to_str).unwrap_or_default();
+            return archive_command::misfit(options.setting("archive_command").unwrap_or(command), job);
         }
         _ if is_replacement && values.is_on("archive_mode") == Some(true) => {
             "the server will read this host's configuration, which has archive_mode = off, unlike the source's. Put the source's files back from saved-config in the data directory before you start it".into()
@@ -44,18 +41,6 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
         _ => return None,
     };
     Some(Warning::new(WarningCode::NotArchiving, text))
-}
-
-/// The first member that a plain `wal-push` names, if none of them is there.
-fn lost_repository<'c>(command: &'c str, job: &Job<'_>) -> Option<&'c str> {
-    let words: Vec<_> = command.split_once("wal-push")?.1.split([' ', '=']).collect();
-    let members: Vec<_> = words.windows(2).filter(|it| it[0] == "--repo").map(|it| it[1]).collect();
-    let is_lost = |member: &&str| {
-        member.starts_with('/')
-            && !member.contains(['$', '\\', '\'', '"', '%', ';'])
-            && matches!(if_exists(job.context.disk.metadata(member.as_ref())), Ok(None))
-    };
-    members.first().copied().filter(|_| members.iter().all(is_lost))
 }
 
 /// For a backup that cannot become consistent.
@@ -79,7 +64,7 @@ pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
     let mut needed = files.map(PathBuf::as_path).chain(members);
     // The kernel knows ACLs too. The change of user holds for this thread only.
     let closed = std::thread::scope(|scope| {
-        let thread = scope.spawn(|| {
+        let thread = threads::spawn_scoped(scope, || {
             setfsuid(user.uid);
             needed.find(|path| {
                 groups.iter().all(|group| {
@@ -88,7 +73,7 @@ pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
                 })
             })
         });
-        thread.join().ok()?
+        thread.ok()?.join().ok()?
     })?;
     let text = format!(
         "recovery needs {closed:?}, which the user {} cannot reach; allow that before you start the server",

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use blockio::Mode;
 use postgres::config;
-use postgres::internal::listed_files;
+use postgres::internal::{Version, listed_files};
 use postgres::tablespace::normalize;
 use store::SAVED_CONFIG;
 use store::internal::Provenance;
@@ -45,8 +45,11 @@ pub(super) const TLS_FILES: [&str; 6] = [
 /// The server takes these relative to its data directory.
 const OTHER_PATHS: [&str; 3] = ["log_directory", "krb_server_keyfile", "unix_socket_directories"];
 /// Each with its usual name, and what stands in where the backup lacks it.
-const ACCESS_FILES: [(&str, &str, &str); 2] =
-    [("hba_file", "pg_hba.conf", "local all all peer\n"), ("ident_file", "pg_ident.conf", "")];
+const ACCESS_FILES: [(&str, &str, &str); 3] = [
+    ("hba_file", "pg_hba.conf", "local all all peer\n"),
+    ("ident_file", "pg_ident.conf", ""),
+    ("hosts_file", "pg_hosts.conf", ""),
+];
 
 /// What the restored server reads before our own settings.
 pub(super) struct Inheritance<'a> {
@@ -151,8 +154,8 @@ impl Writer<'_, '_> {
             Some(file) => self.render(file, self.source.inside(from) == Some(place))?,
             None if old.is_some() || self.links.follow(place).is_some() => return Ok(()),
             None => {
-                // A server does without that one.
-                if !place.ends_with("pg_ident.conf") {
+                // A server does without those.
+                if !place.ends_with("pg_ident.conf") && !place.ends_with("pg_hosts.conf") {
                     self.missing.push(from.into());
                 }
                 otherwise.into()
@@ -168,8 +171,14 @@ impl Writer<'_, '_> {
     fn write_access_files(&mut self, values: &Values) -> Result<()> {
         let recorded =
             self.job.backup.record().and_then(Provenance::of).cloned().unwrap_or_default();
+        let version = Version::nearest(self.job.backup.cluster().expect("it is a cluster").major);
+        let files = ACCESS_FILES.into_iter().zip([
+            recorded.hba_file,
+            recorded.ident_file,
+            recorded.hosts_file,
+        ]);
         for ((name, usual, otherwise), recorded) in
-            ACCESS_FILES.into_iter().zip([recorded.hba_file, recorded.ident_file])
+            files.filter(|(it, _)| version.has_setting(it.0))
         {
             let set = values.get(name).map(|path| self.source.path(path));
             if set.as_ref().is_some_and(|path| self.stays_on_host(path)) {

@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, Durability, StagedFile, if_exists};
 use store::internal::{Link, Provenance, create_durably};
 use store::{Area, Kind, Permissions};
@@ -18,7 +19,6 @@ use crate::{Result, Warning, WarningCode, directory};
 
 const WAL: &str = "pg_wal";
 const NOTE: &str = "pbackup-links";
-const LOST_AND_FOUND: &str = "lost+found";
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
 /// Those that are made once the tree is written.
@@ -145,7 +145,7 @@ fn obstacle(job: &Job<'_>, link: &Link, is_own: bool) -> Option<String> {
     let is_wal = link.path == Path::new(WAL);
     let exists = |path: &Path| disk.metadata(path).is_ok();
     let is_free = match if_exists(disk.list(target)) {
-        Ok(Some(names)) => names.iter().all(|name| name == LOST_AND_FOUND),
+        Ok(Some(names)) => names.iter().all(belongs_to_filesystem),
         found => found.is_ok() && target.parent().is_some_and(exists),
     };
     let why = match () {
@@ -182,6 +182,7 @@ fn copy_durably(from: &Path, to: &Path, permissions: Permissions, disk: &Disk) -
             let file = disk.create(&to, permissions.file())?;
             file.write_all(&disk.read(&from, SEGMENT_BYTES_MAX)?, 0)?;
             file.sync()?;
+            file.close()?;
         }
     }
     Ok(disk.sync_directory(to)?)

@@ -5,16 +5,15 @@ use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use postgres::{Major, tablespace};
+use postgres::internal::Version;
+use postgres::tablespace;
 use store::{Cluster, Kind};
 
 use super::inherited::{Inheritance, TLS_FILES};
 use super::{Job, Role};
 use crate::{Error, Result, Warning, WarningCode};
 
-/// The server's own for `ControlFile::limits`, in that order.
-const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
-/// The place of `max_prepared_transactions` among them.
+/// The place of `max_prepared_transactions` among `ControlFile::limits`.
 const PREPARED: usize = 3;
 const DEFAULT_ORIGINS: u32 = 10;
 
@@ -51,12 +50,13 @@ impl Settings {
         recovers: bool,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
+        let version = Version::nearest(cluster.major);
         let mut chooser = Chooser { job, inheritance, settings: Self::default() };
         if !job.options.archives {
             chooser.turn_off("archiving", "archive_mode", "off");
         }
         match job.options.role {
-            Role::Copy => chooser.isolate(cluster.major),
+            Role::Copy => chooser.isolate(version),
             _ => warnings.extend(chooser.missing_paths()),
         }
         // The source's slot is the source's, if that was a standby too.
@@ -68,7 +68,7 @@ impl Settings {
         } else {
             // Its source may have had this on the command line.
             let (name, needed) = cluster.control.limits[PREPARED];
-            chooser.raise(name, needed, DEFAULT_LIMITS[PREPARED]);
+            chooser.raise(name, needed, version.default_limits[PREPARED]);
         }
         let given =
             job.options.settings.iter().filter(|(name, _)| !name.starts_with("recovery_target"));
@@ -105,14 +105,16 @@ impl Chooser<'_> {
     }
 
     /// A copy waits for no other server, takes nothing from one, and uses no path of its source.
-    fn isolate(&mut self, major: Major) {
+    fn isolate(&mut self, version: &Version) {
         let values = &self.inheritance.values;
         // It would move the publisher's slot past rows that the source has not got.
         self.turn_off("subscriptions", "max_logical_replication_workers", "0");
         if self.inheritance.may_have("synchronous_standby_names") {
             self.turn_off("waiting for standbys", "synchronous_standby_names", "");
         }
-        if major >= Major(17) && values.get("synchronized_standby_slots").is_some() {
+        if version.has_setting("synchronized_standby_slots")
+            && values.get("synchronized_standby_slots").is_some()
+        {
             self.turn_off("waiting for slots", "synchronized_standby_slots", "");
         }
         if values.is_on("huge_pages") == Some(true)
@@ -234,6 +236,7 @@ impl Chooser<'_> {
     /// Recovery stops at WAL from a server that had higher limits, or tablespaces of another kind.
     fn match_wal(&mut self, cluster: &Cluster) -> Result<()> {
         let (plan, options) = (self.job.course.map(|course| &course.plan), self.job.options);
+        let version = Version::nearest(cluster.major);
         for (at, (name, of_backup)) in cluster.control.limits.into_iter().enumerate() {
             let needed = of_backup.max(plan.map_or(0, |plan| plan.limits[at]));
             let given = options.setting(name).and_then(|value| value.parse::<u32>().ok());
@@ -243,17 +246,14 @@ impl Chooser<'_> {
             if given.is_some_and(|given| given < needed) && is_checked {
                 return Err(Error::LimitTooLow { name, needed });
             }
-            self.raise(name, needed, DEFAULT_LIMITS[at]);
+            self.raise(name, needed, version.default_limits[at]);
         }
         // A change that waits for a restart.
         if self.inherited("wal_level").is_some_and(|it| it.eq_ignore_ascii_case("minimal")) {
             self.settings.set("wal_level", "replica");
         }
         // No record announces this limit. Those in the backup fit the old one.
-        let name = match cluster.major {
-            Major(18..) => "max_active_replication_origins",
-            _ => "max_replication_slots",
-        };
+        let name = version.origins_setting;
         let limit = self.inheritance.present.number(name).unwrap_or(DEFAULT_ORIGINS);
         if let Some(last) = plan.map(|it| u32::from(it.last_origin)).filter(|last| *last > limit) {
             self.settings.set(name, (limit + last).to_string());

@@ -5,15 +5,16 @@ use std::convert::Infallible;
 use std::ops::ControlFlow;
 
 use blockio::in_parallel;
+use blockio::internal::limits;
 use parking_lot::Mutex;
 use postgres::Lsn;
 use postgres::internal::{Event, origin, previous};
 use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize};
-use store::internal::Commit;
+use store::internal::{Commit, first_whole};
 use store::repository::{Repository, RepositoryError, StoredWal};
 
 use crate::history::{LastCommit, Reading, Stretch, WalFile, WalReader};
-use crate::{Context, Result};
+use crate::{Context, Error, Result};
 
 /// Of the segments that are decoded at once.
 const IN_MEMORY_BYTES_MAX: u64 = 512 << 20;
@@ -28,7 +29,7 @@ pub struct ArchivedWal<'a> {
     size: SegmentSize,
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
     /// Why a copy of each of these could not be read, when its last commit was wanted.
-    troubles: Mutex<BTreeMap<WalFile, String>>,
+    failures: Mutex<BTreeMap<WalFile, store::Error>>,
     context: Context<'a>,
 }
 
@@ -44,7 +45,7 @@ impl<'a> ArchivedWal<'a> {
             files,
             size,
             last_commits: Mutex::default(),
-            troubles: Mutex::default(),
+            failures: Mutex::default(),
             context,
         }
     }
@@ -53,8 +54,14 @@ impl<'a> ArchivedWal<'a> {
         &self.files
     }
 
-    pub(super) fn troubles(&self) -> Vec<String> {
-        self.troubles.lock().values().cloned().collect()
+    pub(super) fn failures(&self) -> Vec<String> {
+        self.failures.lock().values().map(ToString::to_string).collect()
+    }
+
+    pub(super) fn trouble(&self) -> Option<Error> {
+        let failures = self.failures.lock();
+        let (file, why) = failures.iter().find(|(_, why)| why.is_trouble())?;
+        Some(Error::Trouble(file.segment.timeline, why.to_string()))
     }
 
     pub fn copies(&self, file: WalFile) -> &[StoredWal] {
@@ -68,7 +75,9 @@ impl<'a> ArchivedWal<'a> {
     }
 
     fn at_once(&self) -> usize {
-        self.context.jobs.min((IN_MEMORY_BYTES_MAX / self.size.bytes()) as usize).max(1)
+        let wanted = self.context.jobs.min((IN_MEMORY_BYTES_MAX / self.size.bytes()) as usize);
+        // Each is there as it is stored, and decoded.
+        limits::fit(wanted, 2 * self.size.bytes()).max(1)
     }
 }
 
@@ -84,8 +93,7 @@ pub(super) fn read_any(
         return Err(RepositoryError::Conflict { name, stored }.into());
     }
     let read = |copy: &StoredWal| copy.read(context.disk, context.keys, usual_bytes);
-    let other = |error| copies[1..].iter().find_map(|copy| read(copy).ok()).ok_or(error);
-    Ok(read(first).or_else(other)?)
+    Ok(first_whole(copies, read)?)
 }
 
 impl WalReader for ArchivedWal<'_> {
@@ -98,7 +106,7 @@ impl WalReader for ArchivedWal<'_> {
                     Err(store::Error::NoKey(_) | store::Error::WrongKey(_)) => {
                         found = LastCommit::Unknown
                     }
-                    Err(error) => _ = self.troubles.lock().insert(file, error.to_string()),
+                    Err(error) => _ = self.failures.lock().insert(file, error),
                 }
             }
             found

@@ -2,16 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::io::Read;
 use std::path::Path;
 
 use blockio::{Crc, in_parallel};
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment};
-use store::internal::{Commit, crc, has_whole_catalog};
+use store::internal::{
+    Commit, crc, crc_of, first_whole, has_whole_catalog, hash_of, stream_file, stream_stored,
+    stream_wal,
+};
 use store::repository::Held;
 use store::{Access, Area, Backup, Item, Opener};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
+use crate::Context;
 use crate::history::{Agreement, BackupIndex, HistoryFile, Position, WalFile};
 
 const HISTORY_BYTES_MAX: usize = 1 << 20;
@@ -20,7 +25,8 @@ impl Survey<'_> {
     /// Says whether any has turned out lost, or unreadable.
     pub(super) fn check_catalogs(&mut self, mut backups: BTreeSet<BackupIndex>) -> bool {
         backups.retain(|backup| {
-            self.facts.backups[backup.0].loss.is_none() && self.catalogs_read.insert(*backup)
+            let facts = &self.facts.backups[backup.0];
+            facts.loss.is_none() && facts.doubt.is_none() && self.catalogs_read.insert(*backup)
         });
         let backups = Vec::from_iter(backups);
         let Ok(results) = in_parallel(&backups, LOOKUPS_AT_ONCE, |backup| {
@@ -89,19 +95,27 @@ impl Survey<'_> {
 
     fn compare_last_segment(&self, backup: &Backup, position: &mut Position) {
         let size = self.facts.segment_size;
-        let (file, bytes) = (WalFile::whole(position.last_segment(size)), size.bytes() as usize);
+        let file = WalFile::whole(position.last_segment(size));
         let Some(item) = in_wal(backup, &file.name(size)) else { return };
-        let Ok(archived) = self.wal.content(file) else { return };
-        let valid = (position.end.0 - size.start_of(file.segment.number).0) as usize;
-        let Ok(mut own) = backup.read_small(item, bytes) else {
-            let is_same = crc(item) == Some(Crc::of(&archived));
+        let valid = position.end.0 - size.start_of(file.segment.number).0;
+        let Ok(own) = stream_file(backup, item, |own| hash_of(own, valid)) else {
+            let is_same = self.look_into(file, crc_of).is_some_and(|it| Some(it) == crc(item));
             position.compared = is_same.then_some(Agreement::Agrees);
             return;
         };
-        let is_same = own.get(..valid) == archived.get(..valid);
-        position.compared = Some(if is_same { Agreement::Agrees } else { Agreement::Differs });
-        own.iter_mut().skip(valid).for_each(|byte| *byte = 0);
-        position.last_commit = Commit::last_in(&own).map(|commit| commit.time);
+        let Some(archived) = self.look_into(file, |it| hash_of(it, valid)) else { return };
+        position.compared =
+            Some(if own == archived { Agreement::Agrees } else { Agreement::Differs });
+        let commit = stream_file(backup, item, |own| Commit::last_before(own, position.end));
+        position.last_commit = commit.ok().flatten().map(|commit| commit.time);
+    }
+
+    /// What `consume` makes of an archived file, if the members agree on that and one has it whole.
+    fn look_into<T>(&self, file: WalFile, consume: impl Fn(&mut dyn Read) -> T) -> Option<T> {
+        let (copies, Context { disk, keys, .. }) = (self.wal.copies(file), self.context);
+        let fingerprint = copies.first()?.facts.fingerprint;
+        copies.iter().all(|copy| copy.facts.fingerprint == fingerprint).then_some(())?;
+        Some(first_whole(copies, |copy| stream_wal(copy, disk, keys, &consume)).ok()?.0)
     }
 
     /// A backup without WAL is no better than the archive's copies of that.
@@ -110,9 +124,12 @@ impl Survey<'_> {
             held.cluster().into_iter().flat_map(|it| it.needed_segments(self.facts.segment_size));
         let needed: Vec<Segment> = needed.collect();
         let checked = in_parallel(&needed, self.context.jobs, |segment| {
-            let copies = self.wal.copies(WalFile::whole(*segment)).iter();
-            let results = copies.map(|copy| copy.read_stored(self.context.disk).map(drop));
-            results.reduce(Result::or).unwrap_or(Ok(()))
+            match self.wal.copies(WalFile::whole(*segment)) {
+                [] => Ok(()),
+                copies => {
+                    first_whole(copies, |it| stream_stored(it, self.context.disk, |_| ())).map(drop)
+                }
+            }
         });
         let facts = &mut self.facts.backups[index.0];
         match checked {

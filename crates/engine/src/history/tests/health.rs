@@ -107,3 +107,27 @@ fn a_partial_segment_after_the_end_shows_a_gap() {
     world.expire("--timeline=2").unwrap();
     world.expect(&[("check", "Gap"), ("restore latest", "Gap")]);
 }
+
+#[test]
+fn a_check_right_after_each_take_still_finds_a_stalled_archiver() {
+    let mut world = production(&[1]);
+    world[DB].is_stalled = true;
+    world.take(DB, "monday");
+    world.wait(86_400);
+    world.take(DB, "tuesday");
+    world.expect(&[("check", "ArchiveBehind")]);
+}
+
+#[test]
+fn the_backup_of_a_standby_shows_a_stalled_archiver_but_not_an_unfinished_segment() {
+    for (is_stalled, wanted) in [(false, "passes"), (true, "ArchiveBehind")] {
+        let mut world = production(&[1]);
+        world[DB].is_stalled = is_stalled;
+        world.publish(DB, 2);
+        world.commit(DB, 3);
+        let standby = world.standby_of(DB);
+        world.take(standby, "replica");
+        world.wait(3600);
+        world.expect(&[("check", wanted)]);
+    }
+}

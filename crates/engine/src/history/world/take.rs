@@ -1,6 +1,7 @@
 //! Taking a backup, and what a survey then knows of it.
 
 use postgres::internal::Event;
+use store::internal::Standing;
 use store::repository::Selector;
 use store::{BackupId, SourceKind};
 
@@ -122,6 +123,7 @@ impl World {
             segments: whole.filter(|_| has_wal).map(described).collect(),
             server_time: Some(self.moment()),
             archives: (kind == SourceKind::Primary).then_some(server.archives),
+            standing: Standing::default(),
             is_announced: false,
             compared: None,
             last_commit: None,

@@ -1,0 +1,140 @@
+//! Whether the `archive_command` in a backup still fits its repository, whose members and keys
+//! may have changed since.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use blockio::is_object;
+use store::internal::{Provenance, is_encrypted_to};
+use store::repository::{Held, Repository, RepositoryError};
+
+use super::Job;
+use crate::{Warning, WarningCode};
+
+const ADVICE: &str = "give the one that production had last with --set archive_command=…";
+
+/// What an `archive_command` tells `wal-push`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct PushCommand {
+    /// Empty if only the server's shell can tell them.
+    pub members: Vec<PathBuf>,
+    /// Absent for the same reason.
+    recipients: Option<Vec<String>>,
+}
+
+impl PushCommand {
+    /// One for each time that `command` runs `wal-push`.
+    pub fn all_in(command: &str) -> Vec<Self> {
+        let words = shlex::split(command).unwrap_or_default();
+        let steps = words.split(|word| ["&&", "||", ";", "|"].contains(&word.as_str()));
+        steps.filter(|step| step.iter().any(|word| word == "wal-push")).map(Self::of).collect()
+    }
+
+    fn of(words: &[String]) -> Self {
+        let is_literal = |value: &str| !value.contains(['$', '`', '%', ';', '~']);
+        let values = |flag: &str| {
+            let apart = words.windows(2).filter(|pair| pair[0] == flag).map(|pair| &*pair[1]);
+            let joined = words.iter().filter_map(|word| word.strip_prefix(flag)?.strip_prefix('='));
+            let values = apart.chain(joined).map(|it| is_literal(it).then(|| it.to_owned()));
+            values.collect::<Option<Vec<_>>>()
+        };
+        let mut members: Vec<_> =
+            values("--repo").into_iter().flatten().map(PathBuf::from).collect();
+        if !members.iter().all(|member| member.is_absolute() || is_object(member)) {
+            members.clear();
+        }
+        let may_hide_flags = words.iter().any(|word| word.starts_with(['$', '`']));
+        let recipients = values("--encrypt-to").filter(|it| !it.is_empty() || !may_hide_flags);
+        Self { members, recipients }
+    }
+}
+
+/// For a server that is to archive with `command`.
+pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
+    PushCommand::all_in(command).iter().find_map(|push| {
+        let first = push.members.first();
+        let is_ours = |it: &&Repository| {
+            first.is_none() || push.members.iter().all(|path| it.present().any(|it| it == path))
+        };
+        if let Some(repository) = job.repository.filter(is_ours) {
+            return other_key(push, repository, job);
+        }
+        // The server may have credentials that we lack.
+        first.filter(|_| !push.members.iter().any(|member| is_object(member)))?;
+        let text = match Repository::open(job.context.disk, &push.members, &[]) {
+            Ok(named) => return other_key(push, &named.with_keys(job.context.keys), job),
+            Err(store::Error::Repository(RepositoryError::NotFound { path, why })) => format!(
+                "archive_command names the repository {path:?}, which this host lacks ({why}); mount it, or {ADVICE}"
+            ),
+            Err(error) if error.is_trouble() => return None,
+            Err(error) => format!("archive_command would fail: {error}; {ADVICE}"),
+        };
+        Some(Warning::new(WarningCode::NotArchiving, text))
+    })
+}
+
+fn other_key(push: &PushCommand, repository: &Repository, job: &Job<'_>) -> Option<Warning> {
+    let recipients = push.recipients.as_ref()?;
+    repository.is_encrypted().ok().filter(|is_encrypted| *is_encrypted)?;
+    let Some(first) = recipients.first() else {
+        let text = format!(
+            "the repository is encrypted, and archive_command lacks --encrypt-to, so it would fail; {ADVICE}"
+        );
+        return Some(Warning::new(WarningCode::NotArchiving, text));
+    };
+    let text = format!(
+        "archive_command encrypts to {first}, and the repository has moved on to other keys; {ADVICE}"
+    );
+    has_moved_on(recipients, repository, job)?
+        .then(|| Warning::new(WarningCode::OldKeyNeeded, text))
+}
+
+/// An age file does not name its keys. So the newest segment tells only of those whose secret half
+/// we have, and the newest backup tells of the rest.
+fn has_moved_on(recipients: &[String], repository: &Repository, job: &Job<'_>) -> Option<bool> {
+    let files = repository.archive().list().ok()?;
+    let segments = files.values().flatten().filter(|it| it.is_encrypted && it.name.is_segment());
+    let last = segments.max_by_key(|copy| (copy.facts.finished, &copy.name));
+    let fits = |recipient| is_encrypted_to(repository, last?, std::slice::from_ref(recipient));
+    if recipients.iter().any(|recipient| fits(recipient) == Some(false)) {
+        return Some(true);
+    }
+    let order = |held: &&Held| {
+        Provenance::of(&held.record).and_then(|it| it.order).unwrap_or(held.started())
+    };
+    let inventory = repository.inventory().ok()?;
+    let newest =
+        BTreeSet::from_iter(&inventory.backups.iter().max_by_key(order)?.record.recipients);
+    // WAL may have had keys of its own all along.
+    let were_alike =
+        BTreeSet::from_iter(&job.backup.record()?.recipients) == BTreeSet::from_iter(recipients);
+    Some(were_alike && newest != BTreeSet::from_iter(recipients))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_is_read_as_far_as_no_shell_is_needed() {
+        let push = |members: &[&str], recipients: Option<&[&str]>| PushCommand {
+            members: members.iter().map(PathBuf::from).collect(),
+            recipients: recipients.map(|all| all.iter().map(|it| it.to_string()).collect()),
+        };
+        for (command, wanted) in [
+            ("cp %p /wal/%f", vec![]),
+            (
+                "p wal-push --repo '/a b' --repo=s3://c %p",
+                vec![push(&["/a b", "s3://c"], Some(&[]))],
+            ),
+            ("p wal-push --repo $R --encrypt-to $K %p", vec![push(&[], None)]),
+            ("p wal-push --repo /a $FLAGS %p", vec![push(&["/a"], None)]),
+            (
+                "p --repo /a wal-push %p && p wal-push --repo b --encrypt-to k %p",
+                vec![push(&["/a"], Some(&[])), push(&[], Some(&["k"]))],
+            ),
+        ] {
+            assert_eq!(PushCommand::all_in(command), wanted, "{command}");
+        }
+    }
+}
