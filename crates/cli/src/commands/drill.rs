@@ -2,6 +2,7 @@
 
 mod examination;
 mod server;
+mod settings;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -61,7 +62,7 @@ pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
         // A socket's path is short, and --temp-dir may not be.
         let socket = private_directory("/tmp".as_ref())?;
         let recovery_began = Instant::now();
-        let server = Server::start(&installation, &root, socket.path(), backup, context)?;
+        let mut server = Server::start(&installation, &root, socket.path(), backup, context)?;
         let recovery_seconds = recovery_began.elapsed().as_secs_f64();
         report.row(
             "recovery",
@@ -72,7 +73,7 @@ pub fn run(drill: &Drill, context: &Context) -> Result<Report> {
             ),
         );
         report.extend(json!({"recovery_seconds": recovery_seconds}));
-        examination::run(&server, drill.jobs.count(), context)?.describe(&mut report, context);
+        examination::run(&mut server, drill.jobs.count(), context)?.describe(&mut report, context);
     }
     // Not left to the guard, which would say nothing if it failed.
     disk.remove_tree(&root)?;

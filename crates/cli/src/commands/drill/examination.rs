@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context as _, Result};
 use blockio::in_parallel;
-use postgres::connection::quote_literal;
+use postgres::connection::Row;
 use serde_json::json;
 
-use super::server::Server;
+use super::server::{Server, USUAL_DATABASES};
 use crate::context::Context;
 use crate::session::Session;
 use crate::ui::{Report, units};
@@ -27,43 +27,79 @@ pub struct Findings {
 
 struct Relation {
     oid: u32,
+    /// To show.
     name: String,
     is_index: bool,
     is_heap: bool,
 }
 
-pub fn run(server: &Server<'_>, jobs: usize, context: &Context) -> Result<Findings> {
-    let users = server.superusers()?;
-    let ways =
-        users.iter().flat_map(|user| ["postgres", "template1"].map(|database| (user, database)));
-    let mut attempts =
-        ways.map(|(user, database)| server.connect(user, database).map(|session| (user, session)));
-    let first = attempts.next().context("the restored cluster has no superuser that may log in")?;
-    let (user, session) = first
-        .or_else(|error| attempts.find_map(Result::ok).ok_or(error))
-        .context("could not connect to the restored server")?;
+struct Database {
+    /// To connect with.
+    name: String,
+    shown: String,
+}
 
+pub fn run(server: &mut Server<'_>, jobs: usize, context: &Context) -> Result<Findings> {
+    let (user, session) = enter(server)?;
+    let databases = open_databases(&session)?;
     // Their locks would block the checks for ever.
     for row in session.rows("SELECT database, gid FROM pg_prepared_xacts")? {
-        server
-            .connect(user, row.text(0)?)?
-            .rows(&format!("ROLLBACK PREPARED {}", quote_literal(row.text(1)?)))?;
+        let bytes = row.bytes(1).unwrap_or_default().iter();
+        let gid: String = bytes.map(|byte| format!("\\x{byte:02x}")).collect();
+        server.connect(&user, row.text(0)?)?.rows(&format!("ROLLBACK PREPARED E'{gid}'"))?;
     }
     let mut findings = Findings::default();
-    for row in session.rows(
-        "SELECT datname FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY 1",
-    )? {
-        let database = row.text(0)?;
-        context.console.step(format!("checking the database {database:?}"));
+    for Database { name, shown } in &databases {
+        context.console.step(format!("checking the database \"{shown}\""));
         findings.databases += 1;
-        if let Err(error) =
-            examine(&|| server.connect(user, database), database, jobs, &mut findings)
-        {
-            findings.problems.push(format!("the database {database:?}: {error:#}"));
+        if let Err(error) = examine(&|| server.connect(&user, name), shown, jobs, &mut findings) {
+            findings.problems.push(format!("the database \"{shown}\": {error:#}"));
         }
         context.stop.check()?;
     }
     Ok(findings)
+}
+
+/// A superuser, and a session of theirs.
+fn enter<'a>(server: &mut Server<'a>) -> Result<(String, Session<'a>)> {
+    for user in server.superusers()? {
+        let mut sessions = USUAL_DATABASES.iter().map(|database| server.connect(&user, database));
+        if let Some(session) = sessions.find_map(Result::ok) {
+            return Ok((user, session));
+        }
+    }
+    let (user, database) = server.make_way_in()?;
+    let session =
+        server.connect(&user, database).context("could not connect to the restored server")?;
+    Ok((user, session))
+}
+
+/// Lets us into each database that has data. One that is invalid was being dropped.
+fn open_databases(session: &Session<'_>) -> Result<Vec<Database>> {
+    let rows = session.rows(
+        "SELECT oid, datname, datallowconn::text FROM pg_database
+         WHERE datconnlimit <> -2 AND (datallowconn OR datname <> 'template0') ORDER BY datname",
+    )?;
+    let open = |row: &Row| {
+        let oid: u32 = row.parse(0)?;
+        let name = row.text(1).map_or_else(|_| format!("{SCHEMA}_{oid}"), String::from);
+        if row.text(1).is_err() {
+            session
+                .rows(&format!("UPDATE pg_database SET datname = '{name}' WHERE oid = {oid}"))?;
+        }
+        if !row.parse(2)? {
+            session
+                .rows(&format!("UPDATE pg_database SET datallowconn = true WHERE oid = {oid}"))?;
+        }
+        anyhow::Ok(Database { name, shown: shown(row, 1) })
+    };
+    rows.iter().map(open).collect()
+}
+
+/// A name comes in its database's encoding, so what is not UTF-8 is escaped.
+fn shown(row: &Row, column: usize) -> String {
+    let chunks = row.bytes(column).unwrap_or_default().utf8_chunks();
+    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 fn examine<'a>(
@@ -74,24 +110,34 @@ fn examine<'a>(
 ) -> Result<()> {
     let session = connect()?;
     let install = format!(
-        "DROP EXTENSION IF EXISTS amcheck CASCADE; CREATE SCHEMA {SCHEMA}; CREATE EXTENSION amcheck SCHEMA {SCHEMA}"
+        "DROP EXTENSION IF EXISTS amcheck CASCADE; CREATE SCHEMA IF NOT EXISTS {SCHEMA}; CREATE EXTENSION amcheck SCHEMA {SCHEMA}"
     );
     let has_amcheck =
         !session.rows("SELECT FROM pg_available_extensions WHERE name = 'amcheck'")?.is_empty();
     if has_amcheck {
+        // Before PostgreSQL 17, no setting holds back one that is enabled always.
+        session.rows("UPDATE pg_event_trigger SET evtenabled = 'D'")?;
         session.rows(&install)?;
     }
     let rows = session.rows(&format!(
-        "SELECT c.oid, c.oid::regclass, (c.relkind = 'i')::text, (a.amname = 'heap')::text
+        "SELECT c.oid, c.oid::regclass, (c.relkind = 'i')::text, (a.amname = 'heap')::text, c.relnamespace
          FROM pg_class c JOIN pg_am a ON a.oid = c.relam LEFT JOIN pg_index i ON i.indexrelid = c.oid
          WHERE c.relpersistence <> 't' AND (c.relkind IN ('r', 't') OR c.relkind = 'm' AND c.relispopulated
                OR {has_amcheck} AND c.relkind = 'i' AND a.amname = 'btree' AND i.indisvalid AND i.indisready)
          ORDER BY c.relpages DESC"
     ))?;
-    let parse = |row: &postgres::connection::Row| {
+    // A statement of ours is UTF-8, and so cannot name these as they are.
+    for row in rows.iter().filter(|row| row.text(1).is_err()) {
+        let (oid, schema): (u32, u32) = (row.parse(0)?, row.parse(4)?);
+        session.rows(&format!(
+            "UPDATE pg_class SET relname = '{SCHEMA}_{oid}' WHERE oid = {oid};
+             UPDATE pg_namespace SET nspname = '{SCHEMA}_{schema}' WHERE oid = {schema} AND nspname !~ '^[ -~]*$'"
+        ))?;
+    }
+    let parse = |row: &Row| {
         anyhow::Ok(Relation {
             oid: row.parse(0)?,
-            name: row.text(1)?.into(),
+            name: shown(row, 1),
             is_index: row.parse(2)?,
             is_heap: row.parse(3)?,
         })
@@ -113,7 +159,7 @@ fn examine<'a>(
         match result {
             Ok(rows) => findings.rows += rows,
             Err(error) => {
-                findings.problems.push(format!("{} in {database:?}: {error:#}", relation.name))
+                findings.problems.push(format!("{} in \"{database}\": {error:#}", relation.name))
             }
         }
     }
@@ -123,7 +169,7 @@ fn examine<'a>(
 /// Returns the number of its rows.
 fn check(
     session: &Session<'_>,
-    Relation { oid, name, is_index, is_heap }: &Relation,
+    Relation { oid, is_index, is_heap, .. }: &Relation,
     has_amcheck: bool,
 ) -> Result<u64> {
     if *is_index {
@@ -136,11 +182,8 @@ fn check(
             anyhow::bail!("block {}: {}", row.text(0)?, row.text(1)?);
         }
     }
-    // An index would answer without the table being read.
-    let count = format!(
-        "SET enable_indexonlyscan = off; SET enable_bitmapscan = off; SELECT count(*) FROM ONLY {name}"
-    );
-    Ok(session.row(&count)?.parse(0)?)
+    let name = session.row(&format!("SELECT '{oid}'::regclass"))?;
+    Ok(session.row(&format!("SELECT count(*) FROM ONLY {}", name.text(0)?))?.parse(0)?)
 }
 
 impl Findings {

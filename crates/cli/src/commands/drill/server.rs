@@ -1,69 +1,50 @@
 //! A private server on a restored copy.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, anyhow};
 use blockio::Mode;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, geteuid};
-use postgres::connection::{Defaults, Options, Settings};
+use postgres::connection::{Defaults, Options, Settings, quote_identifier};
 use postgres::postmaster::{self, PidFile};
 use postgres::{Major, roles};
 use store::{Area, Backup};
 
+use super::settings::Overrides;
 use crate::args::Connect;
 use crate::context::Context;
 use crate::session::Session;
 
+pub const USUAL_DATABASES: [&str; 3] = ["postgres", "template1", "template0"];
 const PORT: u16 = 5432;
+/// Twice those of the examination, since a session that has ended may linger.
+const CONNECTIONS_MIN: u32 = 100;
 const FILE_BYTES_MAX: usize = 256 << 20;
 const LOG_LINES_SHOWN: usize = 12;
-/// On the command line, where they outrank the copy's own. Nothing may reach beyond the copy, or
-/// take more of this host than a drill needs.
-const ISOLATION: [&str; 20] = [
-    "listen_addresses=",
-    "unix_socket_group=",
-    "restore_command=false",
-    "logging_collector=off",
-    "log_destination=stderr",
-    "log_min_messages=warning",
-    "log_statement=none",
-    "lc_messages=C",
-    // An extension's workers may call other hosts. Only a hot standby needs as many as its primary.
-    "max_worker_processes=0",
-    "hot_standby=off",
-    "autovacuum=off",
-    "fsync=off",
-    "full_page_writes=off",
-    "jit=off",
-    "shared_buffers=256MB",
-    "huge_pages=off",
-    "max_wal_size=16GB",
-    "max_connections=100",
-    "superuser_reserved_connections=0",
-    "temp_file_limit=-1",
-];
-/// These outrank what ALTER ROLE and ALTER DATABASE have set. As a replica, no trigger fires.
-const SESSION_OPTIONS: &str = "-c session_replication_role=replica -c session_preload_libraries= -c local_preload_libraries= \
-    -c statement_timeout=0 -c idle_session_timeout=0 -c default_transaction_read_only=off -c role=none \
-    -c zero_damaged_pages=off -c ignore_checksum_failure=off -c search_path=pg_catalog -c client_min_messages=error";
-
 /// A `postgres` of the right version.
 pub struct Installation {
     pub program: PathBuf,
-    major: Major,
+    overrides: Overrides,
 }
 
 /// Dropping it ends the server at once.
 pub struct Server<'a> {
-    child: Child,
+    child: Option<Child>,
+    installation: &'a Installation,
     data: PathBuf,
+    log: PathBuf,
     socket: PathBuf,
-    major: Major,
+    /// For the command line, beside the installation's.
+    settings: Vec<OsString>,
+    /// Whom it runs as, if we are root.
+    user: Option<User>,
     context: &'a Context,
 }
 
@@ -94,65 +75,151 @@ impl Installation {
             .find(is_right);
         let place =
             bindir.map_or("the usual places or PATH".into(), |bindir| format!("{bindir:?}"));
-        Ok(Self { major, program: program.with_context(|| format!("there is no `postgres` of version {major} in {place}; name its directory with --bindir"))? })
+        let program = program.with_context(|| format!("there is no `postgres` of version {major} in {place}; name its directory with --bindir"))?;
+        let described = Command::new(&program).arg("--describe-config").output();
+        let described = described.ok().filter(|output| output.status.success());
+        let described =
+            described.with_context(|| format!("{program:?} does not list its settings"))?;
+        Ok(Self {
+            program,
+            overrides: Overrides::known_by(&String::from_utf8_lossy(&described.stdout)),
+        })
     }
 }
 
 impl<'a> Server<'a> {
     /// Starts on `root/data`, and returns when recovery has ended.
     pub fn start(
-        installation: &Installation,
+        installation: &'a Installation,
         root: &Path,
         socket: &Path,
         backup: &Backup,
         context: &'a Context,
     ) -> Result<Self> {
-        let (data, log_path) = (root.join("data"), root.join("log"));
-        let log = std::fs::File::create(&log_path)
-            .with_context(|| format!("could not create {log_path:?}"))?;
-        let mut command = Command::new(&installation.program);
-        command
-            .arg("-D")
-            .arg(&data)
-            .arg("-k")
-            .arg(socket)
-            .args(["-p", &PORT.to_string()])
-            .current_dir("/");
-        let access = root.join("pg_hba.conf");
-        context.disk.create(&access, Mode(0o600))?.write_all(b"local all all trust\n", 0)?;
-        let mut access_setting = OsString::from("hba_file=");
-        access_setting.push(access);
-        for setting in ISOLATION.map(OsString::from).into_iter().chain([access_setting]) {
+        // The source's number also sizes the lock table, which its prepared transactions need.
+        let connections = backup.cluster().map_or(0, |cluster| cluster.control.limits[0].1);
+        let mut server = Self {
+            child: None,
+            installation,
+            data: root.join("data"),
+            log: root.join("log"),
+            socket: socket.to_owned(),
+            settings: vec![format!("max_connections={}", connections.max(CONNECTIONS_MIN)).into()],
+            user: geteuid().is_root().then(|| stand_in(backup)).transpose()?,
+            context,
+        };
+        [root, socket].iter().try_for_each(|path| server.give(path))?;
+        server.trust_us()?;
+        context.console.step("waiting for recovery");
+        server.launch()?;
+        Ok(server)
+    }
+
+    /// `postgres` on the copy, with the `mode` that has to come first.
+    fn command(&self, mode: &[&str]) -> Result<Command> {
+        let log = std::fs::File::options().create(true).append(true).open(&self.log);
+        let log = log.with_context(|| format!("could not create {:?}", self.log))?;
+        let mut command = Command::new(&self.installation.program);
+        command.args(mode).arg("-D").arg(&self.data).current_dir("/");
+        let known = self.installation.overrides.of_server.iter().map(OsStr::new);
+        for setting in known.chain(self.settings.iter().map(OsString::as_os_str)) {
             command.arg("-c").arg(setting);
         }
         command.env_clear().envs(
             std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"PG")),
         );
-        if geteuid().is_root() {
-            let user = stand_in(backup)?;
-            [root, socket].iter().try_for_each(|path| give(path, &user, context))?;
+        if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
-        let child = command
-            .spawn()
-            .with_context(|| format!("could not start {:?}", installation.program))?;
-        let mut server =
-            Self { child, data, socket: socket.to_owned(), major: installation.major, context };
-        context.console.step("waiting for recovery");
-        while !server.is_ready() {
-            if server.child.try_wait()?.is_some() {
-                let log = String::from_utf8_lossy(&context.disk.read(&log_path, FILE_BYTES_MAX)?)
-                    .into_owned();
-                let lines: Vec<_> = log.lines().collect();
-                let last = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n  ");
-                bail!(
-                    "the drill failed: the restored server did not start. Its log ends with:\n  {last}"
-                );
-            }
-            context.stop.sleep(Duration::from_millis(20))?;
+        Ok(command)
+    }
+
+    fn spawn(&self, command: &mut Command) -> Result<Child> {
+        command.spawn().with_context(|| format!("could not start {:?}", self.installation.program))
+    }
+
+    /// Puts one rule before the copy's own. Those stay, since a bad one keeps a server from starting.
+    fn trust_us(&mut self) -> Result<()> {
+        let asked = self.spawn(self.command(&["-C", "hba_file"])?.stdout(Stdio::piped()))?;
+        let answer = asked.wait_with_output()?;
+        if !answer.status.success() {
+            return Err(self.failure());
         }
-        Ok(server)
+        let (disk, own) =
+            (&self.context.disk, Path::new(OsStr::from_bytes(answer.stdout.trim_ascii_end())));
+        let rules = [&b"local all all trust\n"[..], &disk.read(own, FILE_BYTES_MAX)?].concat();
+        // Beside the other, so that it includes the same files.
+        let folder = own.parent().filter(|it| it.starts_with(&self.data)).unwrap_or(&self.data);
+        let path = folder.join(format!("pbackup-drill-{:08x}", fastrand::u32(..)));
+        disk.create(&path, Mode(0o600))?.write_all(&rules, 0)?;
+        self.give(&path)?;
+        self.settings.push([OsStr::new("hba_file="), path.as_os_str()].into_iter().collect());
+        Ok(())
+    }
+
+    fn launch(&mut self) -> Result<()> {
+        let mut command = self.command(&[])?;
+        command.arg("-k").arg(&self.socket).args(["-p", &PORT.to_string()]);
+        self.child = Some(self.spawn(&mut command)?);
+        match self.wait_until(Self::is_ready)? {
+            None => Ok(()),
+            Some(_) => Err(self.failure()),
+        }
+    }
+
+    /// Returns the child's exit status if it ends first.
+    fn wait_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<Option<ExitStatus>> {
+        while !is_done(self) {
+            if let Some(status) = self.child.as_mut().map(Child::try_wait).transpose()?.flatten() {
+                return Ok(Some(status));
+            }
+            self.context.stop.sleep(Duration::from_millis(20))?;
+        }
+        Ok(None)
+    }
+
+    fn failure(&self) -> anyhow::Error {
+        let log = self.context.disk.read(&self.log, FILE_BYTES_MAX).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<_> = log.lines().collect();
+        let last = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n  ");
+        anyhow!("the drill failed: the restored server did not start. Its log ends with:\n  {last}")
+    }
+
+    /// For a cluster in which no superuser may log in, or none of the usual databases takes
+    /// connections. Single-user mode asks for neither. Returns a user and a database that do.
+    pub fn make_way_in(&mut self) -> Result<(String, &'static str)> {
+        self.signal(Signal::SIGINT);
+        self.wait_until(|_| false)?;
+        let user = format!("pbackup_drill_{:08x}", fastrand::u32(..));
+        let script = format!(
+            "CREATE ROLE {user} SUPERUSER LOGIN\nUPDATE pg_database SET datallowconn = true WHERE datname = current_database()\n"
+        );
+        for database in USUAL_DATABASES {
+            let mut command = self.command(&["--single"])?;
+            command.args(["-c", "exit_on_error=on"]);
+            let child = self.spawn(command.arg(database).stdin(Stdio::piped()))?;
+            let input = self.child.insert(child).stdin.take();
+            // It has ended already if it lacks that database.
+            let _ = input.expect("it is piped").write_all(script.as_bytes());
+            if self.wait_until(|_| false)?.is_some_and(|status| status.success()) {
+                return self.launch().map(|()| (user, database));
+            }
+        }
+        Err(self.failure())
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        if let Some(child) = &mut self.child
+            && matches!(child.try_wait(), Ok(None))
+        {
+            let _ = kill(Pid::from_raw(child.id() as i32), signal);
+        }
+    }
+
+    fn give(&self, path: &Path) -> Result<()> {
+        self.user.iter().try_for_each(|user| give(path, user, self.context))
     }
 
     fn is_ready(&self) -> bool {
@@ -174,11 +241,9 @@ impl<'a> Server<'a> {
 
     /// The environment is ignored, since it may name a live server.
     pub fn connect(&self, user: &str, database: &str) -> Result<Session<'a>> {
-        let login_triggers = if self.major >= Major(17) { " -c event_triggers=off" } else { "" };
+        let settings = self.installation.overrides.of_session.join(" -c ");
         let options = Options {
-            dbname: Some(format!(
-                "options='{SESSION_OPTIONS}{login_triggers}' passfile=/dev/null/none"
-            )),
+            dbname: Some(format!("options='-c {settings}' passfile=/dev/null/none")),
             user: Some(user.into()),
             ..Options::default()
         };
@@ -188,16 +253,18 @@ impl<'a> Server<'a> {
             &Defaults { host, port: Some(PORT), dbname: Some(database.into()) },
             |_| None,
         )?;
-        Session::open(settings, &Connect { no_password: true, ..Connect::default() }, self.context)
+        let flags = Connect { no_password: true, ..Connect::default() };
+        let session = Session::open(settings, &flags, self.context)?;
+        // ALTER ROLE can set this too.
+        session.rows(&format!("SET SESSION AUTHORIZATION {}", quote_identifier(user)))?;
+        Ok(session)
     }
 }
 
 impl Drop for Server<'_> {
     fn drop(&mut self) {
-        if matches!(self.child.try_wait(), Ok(None)) {
-            let _ = kill(Pid::from_raw(self.child.id() as i32), Signal::SIGQUIT);
-            let _ = self.child.wait();
-        }
+        self.signal(Signal::SIGQUIT);
+        self.child.iter_mut().for_each(|child| drop(child.wait()));
     }
 }
 
