@@ -110,3 +110,13 @@ fn a_closed_pipe_is_no_failure_and_a_full_one_is() {
     }
     lab.ok("verify kept");
 }
+
+#[test]
+fn a_long_message_breaks_between_its_words() {
+    let lab = lab_with(&[("NO_COLOR", "1")]);
+    let (piped, narrow) =
+        (lab.run("list --repo nowhere").log, shown(lab.command("list --repo nowhere"), 40));
+    assert_eq!(piped.lines().count(), 1);
+    assert!(narrow.split_whitespace().eq(piped.split_whitespace()), "{narrow}");
+    assert!(narrow.lines().all(|line| line.len() <= 40 || !line.trim().contains(' ')), "{narrow}");
+}

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use blockio::Call;
+use nix::errno::Errno;
 
-use crate::support::{Lab, Run, Runner, Tree};
+use crate::support::{Lab, Run, Runner, Site, Tree, flip};
 
 /// A full backup and an incremental one in `repo`, with their ids.
 fn chain(flags: &str) -> (Lab, [String; 2]) {
@@ -26,7 +27,7 @@ fn run_without(lab: &Lab, folders: &[String], line: &str) -> Run {
     lab.run_with(line, move |call: Call<'_>| {
         let is_inside = folders.iter().any(|folder| call.path.starts_with(folder));
         match is_inside && call.operation != blockio::Operation::Remove {
-            true => Err(nix::errno::Errno::EIO.into()),
+            true => Err(Errno::EIO.into()),
             false => Ok(()),
         }
     })
@@ -74,4 +75,92 @@ fn a_member_whose_backups_cannot_be_listed_can_be_done_without() {
 
     assert!(lab.has("out"), "{run:?}");
     Tree::of(lab.path("out")).assert_equals(&Tree::of(lab.path("source")), "the restore");
+}
+
+#[test]
+fn trouble_is_named_by_every_command_and_never_taken_for_damage() {
+    use blockio::Operation::{Open, Read, Stat};
+    let (lab, [full, newest]) = chain("");
+    lab.ok("init far");
+    let before = Tree::of(lab.path("repo"));
+    let kinds =
+        [(Errno::ETIMEDOUT, &[Read][..]), (Errno::EAGAIN, &[Open]), (Errno::EACCES, &[Open, Stat])];
+    let lines = [
+        "verify",
+        "verify latest",
+        "check",
+        "list",
+        "info latest",
+        "restore latest -o @out",
+        "combine latest -o @out",
+        "copy --to @far",
+        "expire --unrestorable",
+    ];
+    let parts = ["volume-", "catalog", "pbackup.json", "b/backups/2"];
+    for ((errno, operations), id) in kinds.into_iter().flat_map(|it| [(it, &full), (it, &newest)]) {
+        for (part, line) in parts.into_iter().flat_map(|part| lines.map(|line| (part, line))) {
+            let (root, id) = (lab.path("repo"), id.clone());
+            let run = lab.run_with(&format!("{line} --repo @repo/a"), move |call: Call<'_>| {
+                let path = call.path.to_string_lossy();
+                let is_hit =
+                    call.path.starts_with(&root) && path.contains(&id) && path.contains(part);
+                match is_hit && operations.contains(&call.operation) {
+                    true => Err(errno.into()),
+                    false => Ok(()),
+                }
+            });
+            let said = format!("{}{}", run.out, run.log);
+            let is_blamed = ["damage", "cannot be restored", "is missing", "broken", "not found"];
+            let is_named = run.status == 0 || said.contains("trouble");
+            assert!(
+                is_named && !is_blamed.iter().any(|it| said.contains(it)),
+                "{errno} on {part}: {run:#?}"
+            );
+            assert!(run.status == 1 || line != "verify", "{errno} on {part}: {run:#?}");
+            lab.remove("out");
+        }
+    }
+    Tree::of(lab.path("repo")).assert_equals(&before, "the repository");
+}
+
+#[test]
+fn trouble_with_one_copy_costs_nothing_and_hides_no_damage_elsewhere() {
+    let (lab, [full, newest]) = chain("--copies 2");
+    let folders = [format!("repo/a/backups/{full}")];
+    let restore =
+        run_without(&lab, &folders, "restore latest --repo @repo/a -o @out --json").exits(0);
+    let codes = restore.json()["warning_codes"].as_array().unwrap().clone();
+    assert!(!codes.is_empty() && codes.iter().all(|code| code == "trouble"), "{}", restore.log);
+    Tree::of(lab.path("out")).assert_equals(&Tree::of(lab.path("source")), "the restore");
+
+    let verify = |folders: &[String]| {
+        run_without(&lab, folders, "verify --repo @repo/a --json").exits(1).json()
+    };
+    let report = verify(&folders);
+    assert_eq!(report["problems"], report["troubles"]);
+    assert!(report["backups"][0]["restorable"] == true && report["backups"][0]["intact"].is_null());
+
+    flip(lab.fullest_volume(&format!("repo/b/backups/{newest}")), 5);
+    assert_eq!(verify(&folders)["backups"][1]["intact"], false);
+}
+
+#[test]
+fn wal_that_cannot_be_read_is_not_mended() {
+    let Some(postgres) = testkit::Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "-N");
+    let copies = site.stored(&site.note(&site.source, "one"));
+    site.source.stop();
+    let (before, closed) = (Tree::exactly(site.lab.path("a/pg/wal")), copies[0].clone());
+    for line in ["check --mend", "verify"] {
+        let closed = closed.clone();
+        let run = site.lab.run_with(&format!("{line} --repo @a/pg"), move |call: Call<'_>| {
+            match call.path == closed && call.operation == blockio::Operation::Open {
+                true => Err(Errno::ETIMEDOUT.into()),
+                false => Ok(()),
+            }
+        });
+        assert!(!run.fails("trouble").log.contains("damage"));
+    }
+    Tree::exactly(site.lab.path("a/pg/wal")).assert_equals(&before, "the archive");
 }

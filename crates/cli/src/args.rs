@@ -13,10 +13,10 @@ mod values;
 mod writing;
 
 use std::ffi::OsString;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use blockio::internal::limits;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 use engine::internal::WarningCode;
@@ -27,6 +27,9 @@ pub use self::refusal::{Refusal, Usage};
 pub use self::repository::{Check, Copy, Expire, Init, List, Repo, WalGet, WalPush};
 pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
 pub use self::writing::{Encryption, Syncing, Writing};
+
+/// A piece as it is read, decoded and encoded.
+const JOB_BYTES: u64 = 16 << 20;
 
 const OPENING: &str = "\
 Fast, parallel physical backups for PostgreSQL. Start with:
@@ -46,7 +49,7 @@ Exit status:
 
 #[derive(Parser)]
 #[command(name = "pbackup", version, propagate_version = true, about = OPENING, after_help = CLOSING)]
-#[command(disable_help_flag = true, args_override_self = true, max_term_width = 100)]
+#[command(disable_help_flag = true, args_override_self = true, max_term_width = 95)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -87,6 +90,9 @@ pub enum Command {
     /// Check, from metadata alone, that a repository is whole and current
     Check(Check),
     /// Remove old backups, and the WAL that only they need
+    #[command(
+        override_usage = "pbackup expire [OPTIONS] <BACKUP|--keep-full|--keep-within|--timeline|--unrestorable>"
+    )]
     Expire(Expire),
     /// Bring another repository up to date with backups and WAL
     Copy(Copy),
@@ -143,6 +149,12 @@ pub struct Verify {
     /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
     #[arg(required_unless_present = "repo", value_name = "BACKUP")]
     pub backups: Vec<PathBuf>,
+    /// Do not check the WAL records of a backup by pg_basebackup
+    #[arg(short = 'n', long)]
+    pub no_parse_wal: bool,
+    /// Check the WAL records that the backup needs in this directory, in place of its own
+    #[arg(short = 'w', long, value_name = "DIR", alias = "wal-path", requires = "backups")]
+    pub wal_directory: Option<PathBuf>,
     #[command(flatten)]
     pub repo: Repo,
     #[command(flatten)]
@@ -273,11 +285,12 @@ impl Command {
 }
 
 impl Jobs {
+    /// As many as were asked for, or as the limits on memory and open files allow.
     pub fn count(&self) -> usize {
-        self.jobs.unwrap_or_else(cores)
+        limits::fit_descriptors(limits::fit(self.jobs.unwrap_or_else(cores), JOB_BYTES), 2)
     }
 }
 
 pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
+    limits::cores()
 }

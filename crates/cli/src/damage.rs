@@ -3,17 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use blockio::Crc;
+use engine::internal::WarningCode;
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
 use store::sink::Discard;
-use store::{Area, Backup, Entry, Error, Opener, StoredFile};
+use store::{Area, Backup, Defect, Entry, Error, Opener, StoredFile};
 
 use crate::context::Context;
 use crate::pipeline::{self, Content, Job, Setup};
 use crate::ui::{Progress, units};
+
+/// Each may be a long time-out, so a backup is left after this many failed reads.
+const TROUBLES_MAX: usize = 20;
 
 /// What is wrong with each file that cannot be read. One reason for each is enough.
 pub type Losses = BTreeMap<(Area, PathBuf), String>;
@@ -67,8 +72,18 @@ pub fn in_backup(
     progress: &Progress,
     context: &Context,
 ) -> Result<Losses> {
+    read_all(backup, jobs, progress, context).map(|(losses, _)| losses)
+}
+
+/// The same, with the trouble that has kept files from being read, which may be whole.
+pub fn read_all(
+    backup: &Backup,
+    jobs: usize,
+    progress: &Progress,
+    context: &Context,
+) -> Result<(Losses, BTreeSet<String>)> {
     context.console.step(format!("reading {:?}", backup.path()));
-    let ledger = Ledger::default();
+    let (ledger, troubles) = (Ledger::default(), Mutex::default());
     let setup =
         Setup { sink: &Discard, stop: &context.stop, progress, jobs, algorithm: Algorithm::None };
     pipeline::run(setup, |pipeline| {
@@ -77,10 +92,10 @@ pub fn in_backup(
         pipeline.plan([].into_iter(), to_read.map(|item| item.entry.size()).sum())?;
         let mut feeder = pipeline.feeder();
         for item in files() {
-            let (entry, ledger) = (&item.entry, &ledger);
+            let (entry, ledger, troubles) = (&item.entry, &ledger, &troubles);
             let open = move || {
-                let file = ledger.note(entry, backup.open_file(item))?;
-                Ok(file.map(|file| Checked { file, entry, ledger }))
+                let attempts = Attempts { entry, ledger, troubles, has_trouble: false.into() };
+                Ok(attempts.make(|| backup.open_file(item))?.map(|file| Checked { file, attempts }))
             };
             if !item.was_streamed() {
                 feeder.feed(Job::file(entry.clone(), open))?;
@@ -90,19 +105,61 @@ pub fn in_backup(
         }
         feeder.settle()
     })?;
-    backup.audit(jobs)?;
-    Ok(ledger.take())
+    let mut troubles: Vec<String> = troubles.into_inner();
+    if troubles.len() < TROUBLES_MAX {
+        backup.audit(jobs)?;
+    } else {
+        troubles
+            .push(format!("after so much trouble, the rest of {:?} was not read", backup.path()));
+    }
+    Ok((ledger.take(), troubles.into_iter().collect()))
+}
+
+/// For a command that can do without the parts that these are about.
+pub fn warn_of_defects(backup: &Backup, context: &Context) {
+    let troubles = backup.troubles();
+    for defect in backup.defects() {
+        context.console.warn(code_of(&defect, &troubles), defect.0);
+    }
+}
+
+pub fn code_of(defect: &Defect, troubles: &[Defect]) -> WarningCode {
+    if troubles.contains(defect) { WarningCode::Trouble } else { WarningCode::BackupDefect }
+}
+
+/// The reads of one file.
+struct Attempts<'a> {
+    entry: &'a Entry,
+    ledger: &'a Ledger,
+    troubles: &'a Mutex<Vec<String>>,
+    has_trouble: AtomicBool,
+}
+
+impl Attempts<'_> {
+    /// Gives nothing after damage or trouble.
+    fn make<T>(&self, read: impl FnOnce() -> store::Result<T>) -> Result<Option<T>> {
+        if self.has_trouble.load(Ordering::Relaxed) || self.troubles.lock().len() >= TROUBLES_MAX {
+            return Ok(None);
+        }
+        match read() {
+            Err(trouble) if trouble.is_trouble() => {
+                self.has_trouble.store(true, Ordering::Relaxed);
+                self.troubles.lock().push(trouble.to_string());
+                Ok(None)
+            }
+            result => self.ledger.note(self.entry, result),
+        }
+    }
 }
 
 struct Checked<'a> {
     file: StoredFile<'a>,
-    entry: &'a Entry,
-    ledger: &'a Ledger,
+    attempts: Attempts<'a>,
 }
 
 impl Content for Checked<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.ledger.note(self.entry, self.file.read(offset, out)).map(drop)
+        self.attempts.make(|| self.file.read(offset, out)).map(drop)
     }
 
     fn read_ahead(&self, range: Range<u64>) {
@@ -110,6 +167,6 @@ impl Content for Checked<'_> {
     }
 
     fn finish(&self) -> Result<Option<Crc>> {
-        self.ledger.note(self.entry, self.file.finish()).map(|_| None)
+        self.attempts.make(|| self.file.finish()).map(|_| None)
     }
 }

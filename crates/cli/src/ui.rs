@@ -73,8 +73,8 @@ impl Console {
 
     /// A log that cannot be written must not fail a backup.
     fn log(&self, label: &str, style: Style, text: &str) {
-        let line =
-            format!("pbackup: {}{}\n", self.screens.log.paint(label, style), printable(text));
+        let line = format!("pbackup: {}{}", self.screens.log.paint(label, style), printable(text));
+        let line = report::wrap(&line, self.screens.log.columns) + "\n";
         let write = || drop(self.log.lock().write_all(line.as_bytes()));
         match &*self.bar.lock() {
             Some(bar) => bar.suspend(write),

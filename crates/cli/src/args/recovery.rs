@@ -16,7 +16,7 @@ Examples:
   pbackup restore latest --repo /mnt/a/pg -o new
   pbackup restore latest --repo /mnt/a/pg -o new --target-time '2026-12-24 18:00+01'
   pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --replace
-  pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --standby --primary-conninfo 'host=db1'
+  pbackup restore latest --repo /mnt/a/pg -o new --standby --primary-conninfo 'host=db1'
   pbackup restore /mnt/a/tue -o new";
 
 #[derive(Args)]

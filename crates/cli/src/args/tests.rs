@@ -44,8 +44,24 @@ fn a_flag_is_spelt_and_meant_alike_in_every_command() {
             (flag.get_short(), flag.get_value_names().filter(|_| flag.get_action().takes_values()));
         assert_eq!(*longs.entry(long).or_insert(spelling), spelling, "--{long}");
         // As in PostgreSQL's tools, -d is pg_combinebackup's --debug, and elsewhere the database.
-        if let Some(short) = flag.get_short().filter(|_| long != "debug") {
+        // So too with pg_verifybackup's -n and -w.
+        let is_stock = ["debug", "no-parse-wal", "wal-directory"].contains(&long);
+        if let Some(short) = flag.get_short().filter(|_| !is_stock) {
             assert_eq!(*shorts.entry(short).or_insert(long), long);
         }
+    }
+}
+
+#[test]
+fn all_help_fits_95_columns() {
+    let mut definition = Arguments::command().term_width(95);
+    definition.build();
+    let mut helps = vec![definition.render_long_help()];
+    helps.extend(definition.get_subcommands_mut().map(clap::Command::render_long_help));
+    let examples = definition.get_subcommands().filter_map(clap::Command::get_after_help);
+    // An example that is wrapped cannot be copied.
+    for help in helps.iter().chain(examples).map(ToString::to_string) {
+        let long: Vec<_> = help.lines().filter(|line| line.chars().count() > 95).collect();
+        assert!(long.is_empty(), "{long:#?}");
     }
 }

@@ -1,19 +1,24 @@
 //! `pbackup check`: whether a repository is whole and current, from its metadata alone.
 
+mod wal;
+
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
-use engine::internal::{WarningCode, supply_histories};
+use engine::internal::WarningCode;
 use jiff::Timestamp;
 use postgres::SystemIdentifier;
 use postgres::connection::{Defaults, Settings};
 use postgres::wal::FileName;
 use serde_json::json;
+use store::SourceKind;
 use store::repository::{Purpose, Repository, Selector, Source};
 
 use crate::args::Check;
 use crate::context::Context;
-use crate::repo::{Locked, health};
+use crate::repo::Locked;
+use crate::repo::health::{self, Health};
 use crate::session::Session;
 use crate::ui::{Report, units};
 
@@ -31,14 +36,16 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
         context.stop.check()?;
     }
     if check.mend {
-        let supplied = supply_histories(&locked.survey(context)?)?.len() as u64;
-        let files = repository.archive().spread(&context.stop)? + supplied;
+        let (files, left) = wal::mend(&locked, context)?;
         report.row("mended", units::count(files, "WAL file"));
         report.extend(json!({"wal_files": files}));
+        found.extend(left);
     }
     let mut survey = locked.survey(context)?;
+    found.extend(wal::faults(repository, &survey, context)?);
     found.extend(health::holes(repository, &survey, context)?);
-    found.extend(health::problems(repository, &mut survey)?);
+    let Health { problems, troubles, damaged_pages } = Health::of(repository, &mut survey)?;
+    found.extend([problems, troubles, damaged_pages].concat());
     let planner = survey.planner();
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
     let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
@@ -55,15 +62,25 @@ pub fn run(check: &Check, context: &Context) -> Result<Report> {
         }
         (Some((held, age)), max_age) => {
             let said = format!("{}, which is {} old", held.id(), units::duration(age));
-            found.extend(max_age.filter(|max| age > max.as_secs_f64()).map(|_| {
-                format!("the newest backup is {said}; take one, and see why the job has not")
+            found.extend(max_age.filter(|max| age > max.as_secs_f64()).map(|max| {
+                let since = Timestamp::now().duration_since(held.finished()).as_secs_f64();
+                match held.record.origin.kind == SourceKind::Standby && since <= max.as_secs_f64() {
+                    true => format!("the newest backup is {said}, because its standby is stale; see why that does not follow its primary"),
+                    false => format!("the newest backup is {said}; take one, and see why the job has not"),
+                }
             }));
             report.row("newest", said);
         }
     }
-    if survey.is_of_cluster() && survey.segment_count() == 0 {
+    if survey.is_of_cluster()
+        && survey.segment_count() == 0
+        && found.is_empty()
+        && !planner.awaits_wal(Timestamp::now())
+    {
         context.console.warn(WarningCode::NoWal, "the repository has no WAL, so a backup restores only to its own end; set archive_command");
     }
+    let mut said = HashSet::new();
+    found.retain(|problem| said.insert(problem.clone()));
     if found.is_empty() {
         report.headline("The repository is in order.");
     }

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
 use engine::internal::{BackupIndex, Survey, WarningCode, pass_on_given_up, unfit_timelines};
+use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use serde_json::json;
+use store::internal::{OddForm, odd_wal};
 use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
@@ -20,6 +22,8 @@ use crate::ui::{Report, units};
 
 /// Most of the time is spent waiting for the other end.
 const FILES_PER_JOB: usize = 4;
+
+const ARCHIVER_PATIENCE: Duration = Duration::from_secs(5);
 
 type Files = BTreeMap<FileName, Vec<StoredWal>>;
 
@@ -43,10 +47,12 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
         ));
     }
     [&from, &to].iter().for_each(|locked| repo::alarm_absences(&locked.repository, context));
-    let (source, target) = (from.survey(context)?, to.survey(context)?);
+    let (source, target) = (settled_survey(&from, copy, context)?, to.survey(context)?);
     let wanted = wanted_backups(copy, &source)?;
-    let (backups, mut copied) = plan(copy, &wanted, &from, &to)?;
-    let (mut wal, present) = (wanted_wal(copy, &wanted, &from, &source)?, target.files());
+    let (backups, mut copied) = plan(copy, &wanted, &source, &from, &to)?;
+    let (mut wal, mut present) =
+        (wanted_wal(copy, &wanted, &from, &source)?, target.files().clone());
+    copied.sort_out_odd_files(&mut wal, &mut present, &from, &to)?;
     let unreadable = source.unreadable_histories().chain(target.unreadable_histories());
     copied.problems.extend(unreadable.map(|error| error.to_string()));
     for timeline in unfit_timelines(&source, &target) {
@@ -93,7 +99,7 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             let loss = || copier.require_volumes(held).err().map(|error| error.to_string());
             copied.problems.extend(held.doubt.clone().or_else(loss));
         }
-        copied.wal(&copier, &wal, present)?;
+        copied.wal(&copier, &wal, &present)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
     // They let the target's `expire` delete, so only once it has all else.
@@ -106,10 +112,30 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
     Ok(copied.report(copy, began, context))
 }
 
+/// Right after a take, the archiver gets a moment to deliver the end of that backup. Without that
+/// WAL, the target would look as if archiving had stopped.
+fn settled_survey<'a>(from: &'a Locked, copy: &Copy, context: &'a Context) -> Result<Survey<'a>> {
+    let began = Instant::now();
+    loop {
+        let survey = from.survey(context)?;
+        if copy.dry_run || !survey.planner().awaits_wal(Timestamp::now()) {
+            return Ok(survey);
+        }
+        if began.elapsed() > ARCHIVER_PATIENCE {
+            context
+                .console
+                .notice("the last WAL of the newest backup is not archived yet; copy again later");
+            return Ok(survey);
+        }
+        context.stop.sleep(began.elapsed() + Duration::from_millis(50))?;
+    }
+}
+
 /// The backups that the target lacks, each after its parent.
 fn plan<'a>(
     copy: &Copy,
     wanted: &BTreeSet<BackupIndex>,
+    source: &Survey<'_>,
     from: &'a Locked,
     to: &Locked,
 ) -> Result<(Vec<&'a Held>, Copied<'a>)> {
@@ -122,11 +148,20 @@ fn plan<'a>(
     if backups.iter().any(|held| held.problem.is_none() && doubts.contains_key(held.id())) {
         to.repository.require_all()?;
     }
-    let mut left_out = BTreeSet::new();
+    let (mut left_out, planner) = (BTreeSet::new(), source.planner());
+    let own_doubts: BTreeMap<_, _> = planner.doubts().collect();
+    let hidden = inventory
+        .unfinished
+        .iter()
+        .filter(|_| copy.backups.is_empty() && from.repository.require_all().is_ok());
+    let hidden =
+        hidden.filter_map(|it| Some(format!("{} was not copied: {}", it.id, it.doubt.as_ref()?)));
+    copied.problems.extend(hidden);
     backups.retain(|held| {
         let (id, parent) = (held.id(), held.parent.map(|parent| inventory.backups[parent].id()));
         let why = match (&held.problem, doubts.get(id)) {
-            (Some(why), _) => why.clone(),
+            (Some(_), _) if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
+            (Some(why), _) => own_doubts.get(id).map_or(why.clone(), ToString::to_string),
             (None, Some(why)) => format!(
                 "its state in the target is unknown: {why}; mend that, or remove it with `pbackup expire --repo {} {id}`",
                 units::path(&copy.to[0])
@@ -171,6 +206,38 @@ fn wanted_wal(
 }
 
 impl<'a> Copied<'a> {
+    /// An empty file of the source is not spread, and one of the target is copied again.
+    fn sort_out_odd_files(
+        &mut self,
+        wal: &mut Files,
+        present: &mut Files,
+        from: &Locked,
+        to: &Locked,
+    ) -> Result<()> {
+        let odd =
+            odd_wal(from.repository.archive()).map_err(|it| self.problems.push(it.to_string()));
+        for file in odd.unwrap_or_default() {
+            wal.get_mut(&file.name)
+                .into_iter()
+                .for_each(|copies| copies.retain(|it| it.path != file.path));
+            self.problems.push(file.to_string());
+        }
+        wal.retain(|_, copies| !copies.is_empty());
+        for file in odd_wal(to.repository.archive())? {
+            let is_same = |copy: &StoredWal| copy.path.file_name() == file.path.file_name();
+            let has_original = wal.get(&file.name).is_some_and(|copies| copies.iter().all(is_same));
+            match present
+                .get_mut(&file.name)
+                .filter(|_| file.form == OddForm::Empty && has_original)
+            {
+                Some(copies) => copies.retain(|copy| copy.path != file.path),
+                None => self.problems.push(file.to_string()),
+            }
+        }
+        present.retain(|_, copies| !copies.is_empty());
+        Ok(())
+    }
+
     fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files) -> Result<()> {
         let files: Vec<_> = wal.iter().collect();
         let copy = |(name, copies): &(&FileName, &Vec<StoredWal>)| {
@@ -183,7 +250,7 @@ impl<'a> Copied<'a> {
                     (self.wal_files, self.bytes) = (self.wal_files + 1, self.bytes + bytes)
                 }
                 Err(Left::Unencrypted) => self.unencrypted += 1,
-                Err(Left::Damaged(problem)) => self.problems.push(problem),
+                Err(Left::Failed(problem)) => self.problems.push(problem),
             }
         }
         Ok(())
@@ -203,7 +270,7 @@ impl<'a> Copied<'a> {
         // The child of an unencrypted backup is counted as that too, and not as damage.
         let result = match parent.is_some_and(has_failed) {
             true if held.record.is_encrypted() || !copier.to.is_encrypted()? => {
-                Err(Left::Damaged("its parent was not".into()))
+                Err(Left::Failed("its parent was not".into()))
             }
             _ => sort(copier, copier.backup(held))?,
         };
@@ -213,7 +280,7 @@ impl<'a> Copied<'a> {
                 self.bytes += held.record.stored_bytes();
             }
             Err(Left::Unencrypted) => self.unencrypted += 1,
-            Err(Left::Damaged(why)) => {
+            Err(Left::Failed(why)) => {
                 self.problems.push(format!("{} was not copied: {why}", held.id()))
             }
         }
@@ -247,7 +314,8 @@ impl<'a> Copied<'a> {
 
 /// Why one backup or file was left out.
 enum Left {
-    Damaged(String),
+    /// By damage, or by trouble with the source.
+    Failed(String),
     Unencrypted,
 }
 
@@ -259,9 +327,9 @@ fn sort<T>(copier: &Copier<'_>, result: store::Result<T>) -> store::Result<Resul
         Err(Error::Repository(RepositoryError::Unencrypted)) => Ok(Err(Left::Unencrypted)),
         Err(
             error @ (Error::Damaged { .. } | Error::Repository(RepositoryError::Conflict { .. })),
-        ) => Ok(Err(Left::Damaged(error.to_string()))),
+        ) => Ok(Err(Left::Failed(error.to_string()))),
         Err(Error::Io(cause)) if is_source(cause.path()) => {
-            Ok(Err(Left::Damaged(cause.to_string())))
+            Ok(Err(Left::Failed(cause.to_string())))
         }
         result => result.map(Ok),
     }

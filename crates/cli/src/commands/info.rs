@@ -7,6 +7,7 @@ use store::{Access, Area, Backup, Overview, Record};
 
 use crate::args::Info;
 use crate::context::Context;
+use crate::damage;
 use crate::repo::Inputs;
 use crate::ui::{Report, units};
 
@@ -22,7 +23,7 @@ pub fn run(info: &Info, context: &Context) -> Result<Report> {
         None => describe_stock(&opener.open(&overview.path)?, &mut report),
     }
     for defect in overview.defects() {
-        context.console.alarm(WarningCode::BackupDefect, defect.0);
+        context.console.alarm(damage::code_of(&defect, &overview.troubles()), defect.0);
     }
     Ok(report)
 }
@@ -47,7 +48,10 @@ fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, cont
                 "moved",
                 format!("{} is now {}", units::path(&place.path), units::path(found)),
             ),
-            None => report.row("missing", units::path(&place.path)),
+            None if overview.troubles().is_empty() => {
+                report.row("missing", units::path(&place.path))
+            }
+            None => report.row("not read", units::path(&place.path)),
         }
         report.json["destinations"][index]["found_at"] =
             found.map_or(Value::Null, |found| found.to_string_lossy().into());

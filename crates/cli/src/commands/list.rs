@@ -1,17 +1,21 @@
 //! `pbackup list`: a repository's chains and timelines, and the times that they can be recovered to.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use engine::internal::{
     BackupIndex, BranchIndex, BranchName, Place, Planner, State, Survey, WarningCode, Window,
 };
 use jiff::SignedDuration;
 use serde_json::{Value, json};
-use store::repository::{Inventory, Source};
+use store::repository::{Held, Inventory, Source};
 
 use crate::args::List;
 use crate::context::Context;
 use crate::repo;
 use crate::ui::{Report, units};
+
+const KEY_CHARS: usize = 12;
 
 pub fn run(list: &List, context: &Context) -> Result<Report> {
     let repository = repo::open(&list.repo, context)?;
@@ -19,13 +23,17 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
     let (inventory, source) = (repository.inventory()?, repository.source()?);
     let mut survey = Survey::gather(&repository, &inventory, context.for_engine())?;
     for error in survey.unreadable_histories() {
-        context.console.alarm(WarningCode::WalCopyDamaged, error.to_string());
+        let is_trouble = matches!(error, engine::internal::Error::Trouble(..));
+        let code = if is_trouble { WarningCode::Trouble } else { WarningCode::WalCopyDamaged };
+        context.console.alarm(code, error.to_string());
     }
     let windows = survey.settle(
         |planner| Ok(planner.windows()),
         |_, windows| windows.iter().map(|window| window.backup).collect(),
     )?;
     let (planner, segments) = (survey.planner(), survey.segment_count());
+    let trouble = survey.trouble().filter(|_| planner.live().len() > 1);
+    trouble.iter().for_each(|it| context.console.alarm(WarningCode::Trouble, it.to_string()));
     let what = source.as_ref().map_or("no source yet".into(), ToString::to_string);
     let mut report = Report::saying(format!("Repository for {what}")).answering_if(true);
     report.members(&repository);
@@ -40,7 +48,7 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
         report.say(format!("{}  ({state})", other.id));
     }
     let branches: Vec<_> = planner.branches().filter(|_| survey.is_of_cluster()).collect();
-    describe_branches(&branches, &planner, &mut report);
+    describe_branches(&branches, &planner, trouble.is_none(), &mut report);
     describe_windows(&windows, &mut report);
     report.extend(json!({
         "source": source.map(source_as_json),
@@ -55,13 +63,19 @@ pub fn run(list: &List, context: &Context) -> Result<Report> {
     Ok(report)
 }
 
-fn describe_branches(branches: &[BranchIndex], planner: &Planner<'_>, report: &mut Report) {
+fn describe_branches(
+    branches: &[BranchIndex],
+    planner: &Planner<'_>,
+    is_certain: bool,
+    report: &mut Report,
+) {
     if branches.len() < 2 {
         return;
     }
     report.say("");
     report.say(match planner.live().len() {
         ..2 => "Timelines",
+        _ if !is_certain => "Timelines: one that cannot be read counts as live.",
         _ => "Timelines: more than one is live. Give up all but production's with `pbackup expire --timeline`.",
     });
     for &branch in branches {
@@ -130,13 +144,17 @@ fn tree(inventory: &Inventory, planner: &Planner<'_>, report: &mut Report) {
         }
     }
     let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(200);
-    let mut line = |[name, kind, finished, stored, timeline]: [&str; 5], note: Option<String>| {
-        let cells =
-            [format!("{name:width$} "), format!("{kind}  {finished:19}  {stored:>8}  {timeline}")];
-        let words = note.iter().flat_map(|note| note.split(' ')).map(String::from);
-        report.cells(cells.into_iter().chain(words));
+    let key_width = backups.iter().map(|held| keys(held).chars().count()).max().unwrap_or(0).max(3);
+    let mut line = |[name, kind, finished, stored, timeline, copies, key]: [&str; 7],
+                    rest: &str| {
+        let cells = [
+            format!("{name:width$} "),
+            format!("{kind}  {finished:19}  {stored:>8}  {timeline:8} "),
+            format!("{copies:6}  {key:key_width$} "),
+        ];
+        report.cells(cells.into_iter().chain(rest.split(' ').map(String::from)));
     };
-    line(["backup", "kind", "finished (UTC)", "stored", "timeline"], None);
+    line(["backup", "kind", "finished (UTC)", "stored", "timeline", "copies", "key"], "label");
     for (name, backup) in rows {
         let (held, home) = (&backups[backup.0], &planner[planner.home(backup)]);
         let kind = if held.is_full() { "full" } else { "incr" };
@@ -146,12 +164,30 @@ fn tree(inventory: &Inventory, planner: &Planner<'_>, report: &mut Report) {
             .filter(|facts| facts.damaged_pages > 0)
             .map(|_| "has damaged pages".to_owned());
         let stranger = (home.place == Place::Foreign).then(|| "not the archive's timeline".into());
-        let note =
-            planner.problem(backup).or(planner[backup].doubt.clone()).or(damage).or(stranger);
-        let note = note.map(|note| format!(" ({note})"));
+        let doubt = planner[backup].doubt.as_ref().map(|why| format!("state unknown: {why}"));
+        let note = planner.problem(backup).or(doubt).or(damage).or(stranger);
+        let note = note.map(|note| format!("  ({note})")).unwrap_or_default();
         let finished = held.finished().strftime("%Y-%m-%d %H:%M:%S").to_string();
-        line([&name, kind, &finished, &units::bytes(held.record.stored_bytes()), &timeline], note);
+        let (stored, copies) =
+            (units::bytes(held.record.stored_bytes()), held.record.copies.to_string());
+        let rest = format!("{:?}{note}", held.record.origin.label);
+        line([&name, kind, &finished, &stored, &timeline, &copies, &keys(held)], &rest);
     }
+    let recipients = BTreeSet::from_iter(backups.iter().flat_map(|held| &held.record.recipients));
+    for (index, recipient) in recipients.into_iter().enumerate() {
+        if index == 0 {
+            report.say("");
+            report.say("Keys");
+        }
+        report.cells([format!("  {recipient}")]);
+    }
+}
+
+/// Enough of each to tell it among those that are listed below.
+fn keys(held: &Held) -> String {
+    let short = |key: &String| format!("{}…", &key[..key.floor_char_boundary(KEY_CHARS)]);
+    let keys: Vec<_> = held.record.recipients.iter().map(short).collect();
+    if keys.is_empty() { "none".into() } else { keys.join(",") }
 }
 
 fn branch_as_json(branch: BranchIndex, planner: &Planner<'_>) -> Value {
@@ -189,7 +225,8 @@ fn as_json(backup: BackupIndex, planner: &Planner<'_>, inventory: &Inventory) ->
     described.storage(&held.record);
     described.extend(json!({
         "parent_id": held.parent.map(|parent| inventory.backups[parent].id()),
-        "restorable": problem.is_none(),
+        "restorable": (problem.is_some() || planner[backup].doubt.is_none()).then_some(problem.is_none()),
+        "doubt": planner[backup].doubt,
         "problem": problem,
         "consistent_at": planner.time(backup),
     }));

@@ -118,10 +118,7 @@ impl<'a> Copying<'a> {
     pub fn warn(&self, chain: &Chain, origin: &Origin, judges_wal: bool) {
         let console = &self.context.console;
         for member in chain.members() {
-            member
-                .defects()
-                .into_iter()
-                .for_each(|defect| console.warn(WarningCode::BackupDefect, defect.0));
+            damage::warn_of_defects(member, self.context);
             if member.unverified_bytes() > 0 && !self.request.dry_run {
                 let bytes = units::bytes(member.unverified_bytes());
                 let text =

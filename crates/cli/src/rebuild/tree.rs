@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use engine::internal::Edits;
 use postgres::{control, label, tablespace};
+use store::internal::parse_wal;
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::Request;
@@ -52,6 +53,7 @@ impl<'a> Planned<'a> {
             };
             match is_wanted.then(|| chain.restorable(item)) {
                 Some(Ok(restorable)) => entries.push(restorable),
+                Some(Err(trouble)) if trouble.is_trouble() => return Err(trouble.into()),
                 Some(Err(problem)) => problems.push(problem),
                 None => {}
             }
@@ -60,6 +62,7 @@ impl<'a> Planned<'a> {
             let problems = problems.iter().map(ToString::to_string);
             return Err(damage::listing(problems.collect(), chain.members()));
         }
+        parse_wal(newest, None)?;
         entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
         // Whoever unpacks a tar backup and is cut off gets nothing that starts.
         entries.sort_by_key(|restorable| {

@@ -1,13 +1,16 @@
 //! What metadata alone shows to be wrong with a repository.
 
+mod standing;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use engine::internal::{Problem, Survey};
+use engine::internal::{Error, Problem, Survey};
 use jiff::Timestamp;
-use store::repository::Repository;
+use store::repository::{Repository, StoredWal};
 
+pub use self::standing::{pushes_to, standing};
 use crate::context::Context;
 use crate::ui::units;
 
@@ -42,15 +45,50 @@ pub fn holes(
 }
 
 /// Absent members, and all that stands between the rest and a restore of the latest commit.
-pub fn problems(repository: &Repository, survey: &mut Survey<'_>) -> Result<Vec<String>> {
-    let now = Timestamp::now();
-    let mut found =
-        survey.settle(|planner| Ok(planner.problems(now)), |it, _| it.newest_of_each())?;
-    let mut problems: Vec<_> = repository.absences().map(|absence| absence.to_string()).collect();
-    // Those only follow from the absence.
-    found.retain(|problem| problems.is_empty() || !matches!(problem, Problem::Unreadable(..)));
-    problems.extend(survey.unreadable_histories().map(|error| error.to_string()));
-    problems.extend(survey.unreadable_segments());
-    problems.extend(found.iter().map(ToString::to_string));
-    Ok(problems)
+#[derive(Default)]
+pub struct Health {
+    pub problems: Vec<String>,
+    /// What could not be read, and may be whole.
+    pub troubles: Vec<String>,
+    /// That the newest backup has them. They are as the source had them.
+    pub damaged_pages: Vec<String>,
+}
+
+impl Health {
+    pub fn of(repository: &Repository, survey: &mut Survey<'_>) -> Result<Self> {
+        let now = Timestamp::now();
+        let found =
+            survey.settle(|planner| Ok(planner.problems(now)), |it, _| it.newest_of_each())?;
+        let mut health = Self::default();
+        health.problems.extend(repository.absences().map(|absence| absence.to_string()));
+        let has_absence = !health.problems.is_empty();
+        for error in survey.unreadable_histories() {
+            let is_trouble = matches!(error, Error::Trouble(..));
+            if is_trouble { &mut health.troubles } else { &mut health.problems }
+                .push(error.to_string());
+        }
+        let has_trouble = survey.trouble().is_some();
+        let is_uncertain = has_trouble || !health.troubles.is_empty();
+        if has_trouble { &mut health.troubles } else { &mut health.problems }
+            .extend(survey.unreadable_segments());
+        for problem in found {
+            let list = match problem {
+                // These only follow from the absence, or from the trouble.
+                Problem::Unreadable(..) if has_absence => continue,
+                Problem::SeveralLive(_) | Problem::NoBackup(_) if is_uncertain => continue,
+                Problem::Unreadable(..) => &mut health.troubles,
+                Problem::DamagedPages(..) => &mut health.damaged_pages,
+                _ => &mut health.problems,
+            };
+            list.push(problem.to_string());
+        }
+        let is_split = |copies: &[StoredWal]| {
+            copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
+        };
+        let split = survey.files().iter().filter(|(_, copies)| is_split(copies));
+        health.problems.extend(
+            split.map(|(name, _)| format!("the members have different files called {name}")),
+        );
+        Ok(health)
+    }
 }

@@ -84,8 +84,19 @@ impl Report {
     }
 
     pub(super) fn text(&self, columns: Option<usize>) -> String {
-        self.lines.iter().map(|line| line.fit(columns.unwrap_or(usize::MAX)) + "\n").collect()
+        let fit = |line: &Line| {
+            let cells = line.cells.iter().map(|cell| printable(cell)).collect();
+            Line { cells, ..*line }.fit(columns.unwrap_or(usize::MAX)) + "\n"
+        };
+        self.lines.iter().map(fit).collect()
     }
+}
+
+/// Breaks a message between its words, where a terminal would break inside one.
+pub(super) fn wrap(message: &str, columns: Option<usize>) -> String {
+    let Some(columns) = columns else { return message.into() };
+    let lines = message.split('\n').map(|line| Line::of_prose(line).fit(columns));
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 impl Line {
@@ -95,8 +106,8 @@ impl Line {
 
     fn fit(&self, columns: usize) -> String {
         let (mut text, mut used) = (String::new(), 0);
-        for (index, cell) in self.cells.iter().map(|cell| printable(cell)).enumerate() {
-            let width = measure_text_width(&cell);
+        for (index, cell) in self.cells.iter().enumerate() {
+            let width = measure_text_width(cell);
             if index > 0 && used + 1 + measure_text_width(cell.trim_end()) > columns {
                 // A cell that is too long for the margin does without.
                 used = if self.indent + width <= columns { self.indent } else { 0 };
@@ -104,7 +115,7 @@ impl Line {
             } else if index > 0 {
                 (text, used) = (text + " ", used + 1);
             }
-            (text, used) = (text + &cell, used + width);
+            (text, used) = (text + cell, used + width);
         }
         text.trim_end().into()
     }

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use blockio::in_parallel;
 use serde_json::json;
+use store::internal::{OddForm, odd_wal, stream_stored, stream_wal};
 
 use crate::context::Context;
-use crate::repo::{Locked, health};
+use crate::repo::Locked;
+use crate::repo::health::{self, Health};
 use crate::ui::{Report, units};
 
 #[derive(Default)]
@@ -13,8 +15,11 @@ pub struct Checked {
     files: u64,
     pub bytes: u64,
     pub problems: Vec<String>,
+    pub troubles: Vec<String>,
     /// Whether something has no whole copy.
     pub has_loss: bool,
+    /// Whether trouble leaves that unknown.
+    pub has_doubt: bool,
 }
 
 pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked> {
@@ -25,31 +30,37 @@ pub fn check(locked: &Locked, jobs: usize, context: &Context) -> Result<Checked>
         context.stop.check()?;
         let read = copies.iter().map(|copy| {
             let read = if copy.is_encrypted && context.keys.files().is_empty() {
-                copy.read_stored(&context.disk)
+                stream_stored(copy, &context.disk, |_| ())
             } else {
-                copy.read(&context.disk, &context.keys, 0)
+                stream_wal(copy, &context.disk, &context.keys, |_| ())
             };
-            read.map(|content| content.len() as u64)
+            read.map(|((), bytes)| bytes)
         });
         anyhow::Ok(read.collect::<Vec<_>>())
     })?;
     let mut checked = Checked { files: files.len() as u64, ..Checked::default() };
-    for ((name, copies), results) in files.iter().zip(results) {
-        let is_split =
-            copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint);
-        checked
-            .problems
-            .extend(is_split.then(|| format!("the members have different files called {name}")));
+    for results in results {
         checked.bytes += results.iter().flatten().next().unwrap_or(&0);
-        checked.has_loss |= is_split || results.iter().all(Result::is_err);
-        checked
-            .problems
-            .extend(results.iter().filter_map(|result| Some(result.as_ref().err()?.to_string())));
+        let (troubles, damage): (Vec<_>, Vec<_>) =
+            results.iter().filter_map(|it| it.as_ref().err()).partition(|it| it.is_trouble());
+        checked.has_loss |= damage.len() == results.len();
+        checked.has_doubt |= !troubles.is_empty() && results.iter().all(Result::is_err);
+        checked.problems.extend(damage.iter().map(ToString::to_string));
+        checked.troubles.extend(troubles.iter().map(ToString::to_string));
     }
     checked.problems.extend(health::holes(repository, &survey, context)?);
-    let missing = health::problems(repository, &mut survey)?;
-    checked.has_loss |= !missing.is_empty();
-    checked.problems.extend(missing);
+    let odd =
+        odd_wal(repository.archive()).map_err(|error| checked.troubles.push(error.to_string()));
+    let unknown = odd.into_iter().flatten().filter(|file| file.form == OddForm::Unknown);
+    for file in unknown {
+        checked.has_doubt = true;
+        checked.problems.push(file.to_string());
+    }
+    let health = Health::of(repository, &mut survey)?;
+    checked.has_loss |= !health.problems.is_empty();
+    checked.has_doubt |= !health.troubles.is_empty();
+    checked.problems.extend(health.problems);
+    checked.troubles.extend(health.troubles);
     Ok(checked)
 }
 

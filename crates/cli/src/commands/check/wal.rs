@@ -1,0 +1,101 @@
+//! The files of the archive: those that cannot be right, and mending them from other members.
+
+use anyhow::Result;
+use blockio::in_parallel;
+use blockio::internal::limits;
+use engine::internal::{Survey, supply_histories};
+use store::Error;
+use store::internal::{mend_wal, odd_wal, stream_stored};
+use store::repository::{Repository, StoredWal};
+
+use crate::args::cores;
+use crate::context::Context;
+use crate::repo::Locked;
+
+/// Most of the time is spent waiting for the storage.
+const FILES_PER_CORE: usize = 4;
+
+/// Files that are empty or unknown, and damage to the few that are read: those at the ends of a
+/// timeline, which a crash or a failover is likeliest to have cut short.
+pub fn faults(
+    repository: &Repository,
+    survey: &Survey<'_>,
+    context: &Context,
+) -> Result<Vec<String>> {
+    let odd = match odd_wal(repository.archive()) {
+        Err(trouble) if trouble.is_trouble() => return Ok(vec![trouble.to_string()]),
+        odd => odd?,
+    };
+    let last = survey.files().keys().rfind(|name| name.is_segment());
+    let ends = survey.files().values().flatten().filter(|StoredWal { name, path, .. }| {
+        (name.history_of().is_some()
+            || name.has_pages() && !name.is_segment()
+            || Some(name) == last)
+            && odd.iter().all(|file| file.path != *path)
+    });
+    let ends: Vec<_> = ends.collect();
+    let results = in_parallel(&ends, cores() * FILES_PER_CORE, |copy| {
+        context.stop.check().map(|()| read(copy, context))
+    })?;
+    // `wal-push` may just have replaced it.
+    let is_there = |error: &Error| !matches!(error, Error::Io(cause) if cause.is_not_found());
+    let failures = results.into_iter().filter_map(Result::err).filter(is_there);
+    Ok(odd.iter().map(ToString::to_string).chain(failures.map(|it| it.to_string())).collect())
+}
+
+/// Gives each member a whole copy of every file that has one. Returns the number of files that
+/// were mended, and what stood in the way of the others.
+pub fn mend(locked: &Locked, context: &Context) -> Result<(u64, Vec<String>)> {
+    let (repository, survey) = (&locked.repository, locked.survey(context)?);
+    let (mut mended, mut left) = (0, Vec::new());
+    match supply_histories(&survey) {
+        Ok(names) => mended += names.len() as u64,
+        Err(error) => left.push(format!("could not archive a history file: {error}")),
+    }
+    let files: Vec<_> =
+        survey.files().values().filter(|_| repository.present().count() > 1).collect();
+    // A file is in memory while it is copied.
+    let bytes = repository.wal_segment_size()?.map_or(1, |size| size.bytes());
+    let results = in_parallel(&files, limits::fit(cores() * FILES_PER_CORE, bytes), |copies| {
+        context.stop.check().map(|()| mend_file(repository, copies, context))
+    })?;
+    for (is_mended, failures) in results {
+        mended += u64::from(is_mended);
+        left.extend(failures.iter().map(ToString::to_string));
+    }
+    Ok((mended, left))
+}
+
+fn mend_file(
+    repository: &Repository,
+    copies: &[StoredWal],
+    context: &Context,
+) -> (bool, Vec<Error>) {
+    // Nothing tells which is right. The check that follows reports it.
+    if copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint) {
+        return (false, Vec::new());
+    }
+    let mut results: Vec<_> = copies.iter().map(|copy| (copy, read(copy, context))).collect();
+    let whole = results.iter().find(|(_, result)| result.is_ok()).map(|(copy, _)| *copy);
+    let (mut is_mended, mut failures) = (false, Vec::new());
+    for member in repository.present() {
+        let own: Vec<_> =
+            results.extract_if(.., |(copy, _)| copy.path.starts_with(member)).collect();
+        // Trouble with a copy is no reason to replace it.
+        let is_needed = own.iter().all(|(_, it)| it.as_ref().is_err_and(|it| !it.is_trouble()));
+        let Some(whole) = whole.filter(|_| is_needed) else {
+            failures.extend(own.into_iter().filter_map(|(_, result)| result.err()));
+            continue;
+        };
+        let damaged: Vec<_> = own.iter().map(|(copy, _)| *copy).collect();
+        match mend_wal(repository, whole, member, &damaged) {
+            Ok(()) => is_mended = true,
+            Err(error) => failures.push(error),
+        }
+    }
+    (is_mended, failures)
+}
+
+fn read(copy: &StoredWal, context: &Context) -> store::Result<()> {
+    stream_stored(copy, &context.disk, |_| ()).map(drop)
+}
