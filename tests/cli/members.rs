@@ -109,3 +109,15 @@ fn of_two_first_writers_only_one_binds_the_repository() {
         assert_eq!(a, b);
     }
 }
+
+#[test]
+fn a_new_member_gets_the_wal_that_follows_a_damaged_file() {
+    let lab = Lab::in_memory();
+    lab.ok("init a");
+    (1..=3).for_each(|it| {
+        _ = lab.ok(&format!("wal-push --repo a {}", segment(&lab, "db", it, CLUSTER)))
+    });
+    fs::write(&archived(&lab, "a")[0], "rubbish").unwrap();
+    lab.run("init b --add-to a").fails("is damaged");
+    assert_eq!(archived(&lab, "b").len(), 2);
+}

@@ -3,6 +3,7 @@
 //! `flock` holds within one host, and between NFS clients. A file server and its clients need a
 //! lease as well.
 
+use std::ffi::OsString;
 use std::fs::{OpenOptions, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
@@ -153,18 +154,20 @@ fn is_locked_by_client(disk: &Disk, path: &Path) -> Result<bool> {
     })
 }
 
-/// Makes the next listing of `directory` show what other hosts have done. NFS and CIFS ask their
-/// server anyway, but sshfs keeps a listing for 20 seconds unless it changes the directory itself.
-pub fn refresh_listing(disk: &Disk, directory: &Path) -> Result<()> {
-    disk.on_path(Operation::Lock, directory, || {
-        if !is_object(directory)
-            && statfs(directory).is_ok_and(|it| it.filesystem_type() == FUSE_SUPER_MAGIC)
-        {
-            let path = directory.join(format!("{PREFIX}{:x}", fastrand::u64(..)));
-            let _ = std::fs::File::create_new(&path).map(drop).and(std::fs::remove_file(&path));
-        }
-        nix::Result::Ok(())
-    })
+/// Lists `directory` as other hosts have left it, which also renews what this one has cached of
+/// the files in it. Gives nothing for a directory that has no such cache.
+pub fn refresh_listing(disk: &Disk, directory: &Path) -> Result<Vec<OsString>> {
+    let is_fuse = !is_object(directory)
+        && disk.on_path(Operation::Lock, directory, || {
+            let is_fuse = statfs(directory)?.filesystem_type() == FUSE_SUPER_MAGIC;
+            // sshfs keeps a listing for 20 seconds, unless it changes the directory itself.
+            if is_fuse {
+                let path = directory.join(format!("{PREFIX}{:x}", fastrand::u64(..)));
+                let _ = std::fs::File::create_new(&path).map(drop).and(std::fs::remove_file(&path));
+            }
+            nix::Result::Ok(is_fuse)
+        })?;
+    if is_fuse || disk.is_remote(directory)? { disk.list(directory) } else { Ok(Vec::new()) }
 }
 
 fn try_flock(file: &File, sharing: Sharing) -> Result<bool> {

@@ -111,11 +111,13 @@ impl Repository {
         let first = present.next().expect("one had the marker");
         let found = disk.metadata(&first.path)?;
         let mode = Mode(found.mode());
-        // What root adds must be as usable as the rest.
-        [first]
-            .into_iter()
-            .chain(present)
-            .for_each(|member| Owner::of(&found).give(&member.path, disk));
+        // What root adds must be as usable as the rest. A mount point may itself be root's.
+        for member in [first].into_iter().chain(present).filter(|_| Owner::is_process_root()) {
+            let places = [member.path.clone(), member.path.join(BACKUPS)];
+            let owners = places.iter().filter_map(|it| disk.metadata(it).ok());
+            let owner = owners.map(|it| Owner::of(&it)).find(|it| !it.is_root());
+            owner.unwrap_or(Owner::of(&found)).give(&member.path, disk);
+        }
         Ok(Self {
             disk: disk.clone(),
             marker,

@@ -1,12 +1,16 @@
 //! Real hangs: a mount whose server never answers, and a frozen filesystem.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use testkit::{is_root, run, skip};
 
-use super::two_backups;
+use super::{start, two_backups};
 use crate::archiving::{CLUSTER, archived, name, segment};
 use crate::support::{Lab, Mount, Runner};
 
@@ -74,6 +78,35 @@ fn every_command_names_a_member_that_hangs_and_takes_it_for_absent() {
 }
 
 #[test]
+fn ctrl_c_ends_the_wait_for_a_member() {
+    let mut lab = two_backups();
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "1h".into()));
+    let Some(_silence) = Silence::over(lab.path("b")) else { return };
+    let mut take = start(&lab, "take source --repo a");
+    let mut log = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.next().unwrap().contains("does not answer"));
+    kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
+    assert!(log.collect::<String>().contains("interrupted by SIGINT"));
+    assert_eq!(take.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn wal_get_dies_of_the_signal_that_its_server_sends() {
+    let mut lab = two_backups();
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "1h".into()));
+    let Some(_silence) = Silence::over(lab.path("b")) else { return };
+    let signals = [Signal::SIGTERM, Signal::SIGKILL];
+    let gets = signals.map(|_| start(&lab, "wal-get --repo a 00000002.history got"));
+    for (signal, mut get) in signals.into_iter().zip(gets) {
+        let mut log = BufReader::new(get.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(log.next().unwrap().contains("does not answer"));
+        kill(Pid::from_raw(get.id() as i32), signal).unwrap();
+        // The log ends only when the process that does the work has ended too.
+        assert_eq!((log.count(), get.wait().unwrap().signal()), (0, Some(signal as i32)));
+    }
+}
+
+#[test]
 fn a_hang_behind_the_marker_is_passed_over_with_the_locks_kept_or_fails_the_command() {
     let lab = impatient(two_backups());
     let Some(silence) = Silence::over(lab.path("b/backups")) else { return };
@@ -103,7 +136,8 @@ fn wal_push_and_wal_get_go_on_with_the_members_that_answer() {
         lab.run(&get(3)).exits(126).says("is absent");
         lab.run(&format!("{} --standby", get(3))).exits(1);
         drop(silence);
-        assert_eq!(lab.ok(&push(3)).log, "");
+        // The last process that was stuck may not have ended yet.
+        assert!((0..1000).any(|_| lab.ok(&push(3)).log.is_empty()));
         assert_eq!(["a", "b"].map(|member| archived(&lab, member).len()), [3, 1]);
     }
 }

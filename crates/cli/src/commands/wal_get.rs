@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail};
+use blockio::internal::Owner;
 use blockio::{Durability, Mode, StagedFile};
 use engine::internal::WarningCode;
 use serde_json::json;
@@ -23,6 +24,7 @@ pub fn is_recovery_path(path: &Path) -> bool {
 
 pub fn run(get: &WalGet, context: &Context) -> Result<Report> {
     let own = get.clone();
+    Owner::inherit(get.path.parent().unwrap_or(Path::new("")), &context.disk);
     if get.fill_spool {
         // It is only ever a saving. And a postmaster that is process 1 takes a failed orphan for a crash.
         let _ = patience::persevere_for_server(context, move |tools| {

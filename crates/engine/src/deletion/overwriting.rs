@@ -146,7 +146,7 @@ impl Overwrite<'_> {
             context.stop.check()?;
             let names = disk.list(&self.output.join(&directory))?;
             let paths = names.iter().map(|name| directory.join(name));
-            for path in paths.filter(|path| path != Path::new("lost+found")) {
+            for path in paths.filter(|path| !blockio::internal::belongs_to_filesystem(path)) {
                 let stays = self.has(&path)
                     || self.backup.cluster().is_some()
                         && self.has(&incremental::stored_path(&path))

@@ -51,10 +51,18 @@ impl<'a> Archive<'a> {
     pub fn spread(&self, stop: &Stop) -> Result<u64> {
         let (from, mut count) = (self.repository, 0);
         let copier = Copier { from, to: from, stop, jobs: 1, advance: &drop };
+        // One file that cannot be copied is no reason to leave out all that follow it.
+        let mut failure = None;
         for copies in self.current()?.values() {
-            count += u64::from(copier.wal(copies, copies)?.is_some());
+            match copier.wal(copies, copies) {
+                Ok(copied) => count += u64::from(copied.is_some()),
+                Err(error @ (Error::Damaged { .. } | Error::Repository(_))) => {
+                    failure = failure.or(Some(error))
+                }
+                Err(error) => return Err(error),
+            }
         }
-        Ok(count)
+        failure.map_or(Ok(count), Err)
     }
 
     /// Every copy of `name`.

@@ -256,12 +256,12 @@ impl Repository {
         (!is_gone).then_some(Found::Unfinished(unfinished))
     }
 
-    /// An NFS client remembers for a minute that a file was not there, unless it lists the
-    /// directory. `expire` would take a backup that another host has just committed for debris.
+    /// An NFS client remembers for a minute that a file was not there, unless it opens the
+    /// directory. Listing it would cache the sizes of files that are still growing.
     fn read_record(&self, directory: &Path) -> Result<Record> {
         match read_sealed(&self.disk, &directory.join(RECORD)) {
             Err(Error::Io(cause)) if cause.is_not_found() && !is_object(directory) => {
-                self.disk.list(directory)?;
+                self.disk.open(directory)?;
                 read_sealed(&self.disk, &directory.join(RECORD))
             }
             result => result,

@@ -1,12 +1,12 @@
 //! Who keeps whom out of a repository. Members are always locked in their order.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blockio::internal::{Rival, await_directory, lock_across_hosts, refresh_listing};
 use blockio::{Lock, Sharing};
 
-use super::{BACKUPS, Purpose, Repository, RepositoryError};
+use super::{BACKUPS, Purpose, Repository, RepositoryError, WAL};
 use crate::Result;
 
 /// Shared by all that read or write backups, and exclusive for `expire`.
@@ -61,10 +61,22 @@ impl Repository {
                     }
                 }
             }
-            // The listing itself will say what is wrong.
-            let _ = refresh_listing(&self.disk, &member.join(BACKUPS));
         }
+        self.present().for_each(|member| self.forget_cached(member, purpose));
         Ok(Ok(locks))
+    }
+
+    /// With an old listing or size, `expire` would take a backup that another host has just
+    /// committed for debris, or for lost. The listings that follow report any error.
+    fn forget_cached(&self, member: &Path, purpose: Purpose) {
+        let refresh = |folder: &Path| refresh_listing(&self.disk, folder).unwrap_or_default();
+        if purpose != Purpose::Expire {
+            refresh(&member.join(BACKUPS));
+            return;
+        }
+        for folder in [BACKUPS, WAL].map(|name| member.join(name)) {
+            refresh(&folder).iter().for_each(|name| _ = refresh(&folder.join(name)));
+        }
     }
 
     /// For changing the marker, the binding or the mark of encryption. Read them again afterwards.
