@@ -243,7 +243,7 @@ fn wal_without_a_backup_and_a_backup_whose_wal_may_still_come_are_kept() {
     assert_eq!(site.stored(&first).len(), 2);
 
     site.ok("init other");
-    site.take(&heir, "--repo @other -X none");
+    site.take(&heir, "--repo @other -X none --accept-warnings no-wal");
     assert_eq!(
         site.json("expire --repo @other --unrestorable")["kept"].as_array().unwrap().len(),
         1

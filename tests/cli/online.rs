@@ -139,7 +139,7 @@ fn files_may_grow_shrink_vanish_and_appear_after_they_are_listed() {
 
 #[test]
 fn a_plain_backup_holds_the_same_files_as_that_of_pg_basebackup() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let (lab, source) =
             (Lab::new(), Cluster::builder(&postgres).setting("autovacuum", "off").start());
         source.sql("CREATE UNLOGGED TABLE u AS SELECT 1; SELECT pg_create_physical_replication_slot('kept')");
@@ -301,7 +301,7 @@ fn a_backup_is_as_private_as_its_source() {
 
 #[test]
 fn a_tablespace_that_the_wal_creates_is_restored_only_when_asked() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let (lab, primary) = (Lab::new(), Cluster::new(&postgres));
         let standby = primary.standby();
         // The standby's last restartpoint lies before this. On one machine, it shares the directory.

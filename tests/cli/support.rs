@@ -10,6 +10,7 @@ mod mount;
 mod object_store;
 mod proxy;
 mod site;
+mod way;
 
 pub use cache::Cache;
 pub use files::{Tree, flip, noise, sample_tree};
@@ -20,6 +21,7 @@ pub use object_store::ObjectStore;
 pub use proxy::{Fault, Proxy};
 pub use site::Site;
 use testkit::Cluster;
+pub use way::Way;
 
 /// Enough rows for a table of several pieces, with an index and a visibility map.
 pub fn fill(cluster: &Cluster) {

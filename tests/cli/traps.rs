@@ -52,7 +52,7 @@ impl Trap {
             let restored = lab.assert_restores(source, &format!("{method}{}", self.steps));
             assert_eq!(restored.sql(query), expected, "{method} on {}", postgres.major());
         }
-        if postgres.major() >= 17 {
+        if postgres.major() >= 17 && postgres.has_stock_tools() {
             let chain: String = (0..=self.steps).map(|step| format!(" auto{step}")).collect();
             lab.stock(source, &format!("pg_combinebackup -N -o by-stock{chain}"));
             let restored = Cluster::start_on(postgres, lab.path("by-stock"));
@@ -124,7 +124,7 @@ fn deleted_rows_stay_gone_when_the_table_grows_one_backup_later() {
 
 #[test]
 fn a_server_made_chain_with_that_defect_is_combined_rightly_with_a_warning() {
-    for postgres in Postgres::since(17) {
+    for postgres in Postgres::with_stock_tools_since(17) {
         let (lab, source) = (Lab::new(), cluster(&postgres));
         fill(&source);
         lab.stock(&source, "pg_basebackup -c fast -N -D 0");

@@ -1,13 +1,16 @@
 //! What `take` reads.
 
+mod catalog;
 mod cluster;
 mod config;
 mod directory;
+mod hazards;
 mod incremental;
 mod online;
 mod pages;
 mod reader;
 mod remote;
+mod slot_limits;
 mod stopped;
 mod wal;
 mod walk;

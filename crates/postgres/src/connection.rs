@@ -5,6 +5,7 @@
 //! interrupts them. The answer to a replication command comes as [`Event`]s.
 
 mod authentication;
+pub(crate) mod backup;
 mod cancel;
 mod error;
 mod replication;

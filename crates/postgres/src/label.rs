@@ -20,6 +20,7 @@ const START_LSN: &str = "START WAL LOCATION: ";
 const START_TIMELINE: &str = "START TIMELINE: ";
 const PARENT_LSN: &str = "INCREMENTAL FROM LSN: ";
 const PARENT_TIMELINE: &str = "INCREMENTAL FROM TLI: ";
+const TEXT: &str = "LABEL: ";
 const METHOD: &str = "BACKUP METHOD: ";
 /// Our own method. Given `streamed`, a server would wait for an end-of-backup record.
 const METHOD_STOPPED: &str = "stopped";
@@ -95,7 +96,7 @@ impl Label {
 
     /// The text that the user gave the backup; empty if there is none.
     pub fn text(&self) -> String {
-        self.value("LABEL: ").unwrap_or_default()
+        self.value(TEXT).unwrap_or_default()
     }
 
     /// When the backup started, in the server's `log_timezone`.
@@ -148,6 +149,14 @@ impl Label {
         let lines = self.bytes.split_inclusive(|&byte| byte == b'\n');
         let bytes = lines.filter(|line| !names_parent(line)).flatten().copied().collect();
         Self { bytes, start: self.start, parent: None }
+    }
+
+    pub(crate) fn with_text(self, text: &str) -> Self {
+        let own = format!("{TEXT}{text}\n");
+        let lines = self.bytes.split_inclusive(|&byte| byte == b'\n');
+        let lines =
+            lines.map(|line| if line.starts_with(TEXT.as_bytes()) { own.as_bytes() } else { line });
+        Self { bytes: lines.flatten().copied().collect(), ..self }
     }
 
     fn value(&self, prefix: &str) -> Option<String> {

@@ -45,8 +45,18 @@ pub mod internal {
     pub use crate::postmaster::given_setting;
     pub use crate::version::Version;
     pub use crate::wal::event::{Event, Xid, origin, previous, timestamp};
+    pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::reader::SegmentPages;
+
+    /// `label` with other text, which [`check_text`](crate::label::check_text) accepts.
+    pub fn relabel(label: crate::label::Label, text: &str) -> crate::label::Label {
+        label.with_text(text)
+    }
+
+    pub mod session {
+        pub use crate::connection::backup::*;
+    }
 }
 
 pub use error::FormatError;

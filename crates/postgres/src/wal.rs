@@ -1,11 +1,11 @@
 //! The write-ahead log: the names and headers of its files, its records, and timelines.
 
 pub(crate) mod event;
+pub(crate) mod hazards;
 mod history;
 pub(crate) mod name;
 pub(crate) mod reader;
 mod record;
-mod tablespaces;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -16,11 +16,11 @@ use crate::types::display_as_number;
 use crate::version::Version;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
+pub use hazards::TablespaceFinder;
 pub use history::{History, is_history_file};
 pub use name::FileName;
 pub use reader::{Page, Pages, Reader};
 pub use record::{BlockReference, Record};
-pub use tablespaces::TablespaceFinder;
 
 /// The length of the header on a segment's first page.
 pub const HEADER_BYTES: usize = 40;

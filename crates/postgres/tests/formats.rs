@@ -10,6 +10,7 @@ use pbackup_postgres::checksum::Hasher;
 use pbackup_postgres::control::{self, ControlFile};
 use pbackup_postgres::exclusion::{Directory, Treatment};
 use pbackup_postgres::incremental::{self, Header};
+use pbackup_postgres::internal::{Version, has_minimal_wal};
 use pbackup_postgres::label::{self, Label};
 use pbackup_postgres::manifest::{Manifest, Writer};
 use pbackup_postgres::postmaster::{self, PidFile};
@@ -51,7 +52,7 @@ fn table_path(cluster: &Cluster) -> PathBuf {
 #[test]
 fn a_real_manifest_is_rendered_again_byte_for_byte() {
     let algorithms = ["SHA224", "SHA384", "NONE", "CRC32C"].into_iter().cycle();
-    for (postgres, algorithm) in Postgres::all().iter().rev().zip(algorithms) {
+    for (postgres, algorithm) in Postgres::with_stock_tools_since(15).iter().rev().zip(algorithms) {
         let cluster = Cluster::new(postgres);
         for name in [&b"bad\xff"[..], "\"\\\n\t\u{8}\u{c}\u{1f}\u{7f}é😀".as_bytes()] {
             fs::write(cluster.data_dir().join(OsStr::from_bytes(name)), name).unwrap();
@@ -105,7 +106,7 @@ fn assert_agrees_with_pg_controldata(cluster: &Cluster) {
 
 #[test]
 fn control_files_agree_with_pg_controldata() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let primary = Cluster::builder(&postgres).checksums(postgres.major() % 2 == 0).start();
         let standby = primary.standby();
         standby.stop();
@@ -113,6 +114,43 @@ fn control_files_agree_with_pg_controldata() {
         assert_agrees_with_pg_controldata(&primary);
         primary.stop();
         assert_agrees_with_pg_controldata(&primary);
+    }
+}
+
+#[test]
+fn control_files_agree_with_the_server() {
+    for postgres in Postgres::all() {
+        let builder = Cluster::builder(&postgres).checksums(postgres.major() % 2 == 1);
+        let primary = builder.setting("max_prepared_transactions", 3).start();
+        let standby = primary.standby();
+        let control = control_file(standby.data_dir());
+        let ours = [
+            control.min_recovery_timeline.to_string(),
+            control.block_bytes.to_string(),
+            control.segment_blocks.to_string(),
+            control.wal_segment_size.to_string(),
+            u8::from(control.data_checksums).to_string(),
+        ];
+        let theirs = standby.sql(
+            "SELECT min_recovery_end_timeline, database_block_size, blocks_per_segment, bytes_per_wal_segment,
+                    data_page_checksum_version FROM pg_control_init(), pg_control_recovery()",
+        );
+        assert_eq!(ours.join("|"), theirs);
+        assert!(control.min_recovery_point > control.redo);
+        for ((name, value), default) in
+            control.limits.into_iter().zip(Version::nearest(Major(postgres.major())).default_limits)
+        {
+            let query = format!("SELECT setting, boot_val FROM pg_settings WHERE name = '{name}'");
+            assert_eq!(primary.sql(&query), format!("{value}|{default}"));
+        }
+        let is_minimal = || has_minimal_wal(&read(primary.data_dir(), control::PATH));
+        assert!(!is_minimal());
+        primary.sql("ALTER SYSTEM SET wal_level = minimal; ALTER SYSTEM SET max_wal_senders = 0");
+        if postgres.major() >= 17 {
+            primary.set("summarize_wal", "off");
+        }
+        primary.restart();
+        assert!(is_minimal());
     }
 }
 
@@ -152,7 +190,7 @@ fn real_pages_are_valid_only_in_their_place() {
 
 #[test]
 fn pg_waldump_finds_the_shutdown_record_ending_where_we_say() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let cluster = Cluster::new(&postgres);
         cluster.stop();
         let control = control_file(cluster.data_dir());
@@ -190,7 +228,7 @@ fn files_to_copy(root: &Path, directory: &Path, files: &mut BTreeSet<PathBuf>) {
 
 #[test]
 fn we_leave_out_what_the_server_leaves_out() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let cluster = Cluster::builder(&postgres).setting("autovacuum", "off").start();
         cluster.sql("CREATE UNLOGGED TABLE u AS SELECT 1 AS n; VACUUM u");
         for path in
@@ -261,7 +299,7 @@ fn summaries_agree_with_the_servers_reading() {
 
 #[test]
 fn real_incremental_files_and_labels_are_rendered_again() {
-    for postgres in Postgres::since(17) {
+    for postgres in Postgres::with_stock_tools_since(17) {
         let cluster = Cluster::new(&postgres);
         cluster.sql(TABLE);
         let full = base_backup(&cluster, &[]);
@@ -295,7 +333,7 @@ fn real_incremental_files_and_labels_are_rendered_again() {
 
 #[test]
 fn servers_refuse_incremental_labels_until_the_parent_is_removed() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let cluster = Cluster::new(&postgres);
         let backup = base_backup(&cluster, &[]);
         let (full, size) =

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use pbackup_postgres::Lsn;
+use pbackup_postgres::control::{self, ControlFile};
 use pbackup_postgres::wal::{Page, Pages, Reader, Segment, SegmentSize};
 use testkit::{Cluster, Postgres, run};
 
@@ -46,7 +47,7 @@ fn ours(cluster: &Cluster, start: Lsn) -> Vec<String> {
 
 #[test]
 fn every_record_and_block_is_as_pg_waldump_lists_it() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let builder = Cluster::builder(&postgres).setting("wal_keep_size", "1GB");
         let cluster = builder.setting("wal_level", "logical").start();
         let start = size().start_of(
@@ -87,5 +88,23 @@ fn every_record_and_block_is_as_pg_waldump_lists_it() {
             "PostgreSQL {}",
             postgres.major()
         );
+    }
+}
+
+#[test]
+fn a_record_that_a_crash_cut_short_is_passed_over() {
+    for postgres in Postgres::all() {
+        let builder = Cluster::builder(&postgres).setting("wal_keep_size", "1GB");
+        let cluster = builder.setting("autovacuum", "off").start();
+        let start: Lsn = cluster.sql("SELECT pg_current_wal_insert_lsn()").parse().unwrap();
+        let last = cluster
+            .sql("SELECT pg_walfile_name(pg_logical_emit_message(true, '', repeat('x', 1500000)))");
+        cluster.crash();
+        fs::remove_file(cluster.data_dir().join("pg_wal").join(last)).unwrap();
+        cluster.start();
+        cluster.stop();
+        let control = fs::read(cluster.data_dir().join(control::PATH)).unwrap();
+        let shutdown = ControlFile::parse(&control).unwrap().checkpoint;
+        assert_eq!(ours(&cluster, start).pop(), Some(shutdown.to_string()), "{}", postgres.major());
     }
 }

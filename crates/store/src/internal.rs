@@ -12,6 +12,7 @@ pub use crate::backup::stream::{crc_of, hash_of, stream_file};
 pub use crate::backup::wal::{not_requiring_wal, parse_wal, unchecked_wal_bytes};
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
+pub use crate::layout::NAMES;
 pub use crate::record::{Link, Provenance, WholeSegment};
 use crate::repository::binding::Marks;
 pub use crate::repository::given_up::GivenUp;
@@ -88,14 +89,14 @@ pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool)
 }
 
 /// Binds and marks the repository, and runs `commit`. If that fails, the new marks go again.
-/// The first `wal-push` waits for it, so it should be brief.
+/// The first `wal-push` waits for it, so it should be brief. Without `is_encrypted`, that mark stays as it is.
 pub fn adopt<T, E: From<crate::Error>>(
     repository: &Repository,
     source: &Source,
-    is_encrypted: bool,
+    is_encrypted: Option<bool>,
     commit: impl FnOnce() -> std::result::Result<T, E>,
 ) -> std::result::Result<T, E> {
-    repository.adopt(Marks { source: Some(source), is_encrypted: Some(is_encrypted) }, |_| commit())
+    repository.adopt(Marks { source: Some(source), is_encrypted }, |_| commit())
 }
 
 /// Like [`Repository::lock`], with what is known of a command that is in the way.
@@ -141,4 +142,9 @@ pub fn cluster_outputs(
 ) -> Result<Outputs> {
     let outputs = Outputs::locate(disk, outputs, inputs, |one, other| one == other)?;
     if may_hold_files { Ok(outputs) } else { outputs.require_empty() }
+}
+
+/// The commit record in a destination of a striped backup, if it has one that can be read.
+pub fn striped_record(disk: &Disk, directory: &Path) -> Option<crate::Record> {
+    crate::record::read_sealed(disk, &directory.join(crate::RECORD)).ok()
 }

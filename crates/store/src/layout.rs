@@ -17,6 +17,8 @@ pub const META_DIRECTORY: &str = "pg_wal/pbackup";
 pub const LOST_AND_FOUND: &str = "lost+found";
 /// The folder of the meta tree that holds configuration from outside the data directory.
 pub const SAVED_CONFIG: &str = "saved-config";
+/// The folder of the meta tree that holds the names of databases, tablespaces and relations.
+pub const NAMES: &str = "names";
 
 /// A container for the logical tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

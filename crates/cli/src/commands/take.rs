@@ -1,5 +1,7 @@
 //! `pbackup take`: from a source into a new backup.
 
+mod ancestors;
+mod archiving;
 mod placing;
 
 use std::path::{Path, PathBuf};
@@ -7,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use blockio::RateLimit;
-use engine::internal::HistoryFile;
+use engine::internal::{HistoryFile, WarningCode};
 use jiff::Timestamp;
 use postgres::checksum::Checksum;
 use postgres::manifest::Manifest;
@@ -17,6 +19,7 @@ use store::internal::Provenance;
 use store::sink::{Contents, Sink, Stored};
 use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, repository};
 
+use self::ancestors::Ancestors;
 use self::placing::Placement;
 use crate::args::{Checkpoint, Take, Usage};
 use crate::bottleneck::{self, Activity};
@@ -70,7 +73,12 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
                 "the parent is encrypted, and this backup would not be; give --encrypt-to, or take a full one"
             );
         }
-        let inputs = parent.iter().flat_map(|parent| parent.survey(context)).collect();
+        let (inputs, problems) = parent.as_ref().map(Parent::lineage).unwrap_or_default();
+        for problem in problems {
+            let text =
+                format!("the new backup may be of no use, so consider a full one: {problem}");
+            context.console.alarm(WarningCode::ParentDamaged, text);
+        }
         anyhow::Ok(Taking {
             take,
             id,
@@ -198,22 +206,43 @@ impl Taking<'_> {
                 alarms,
             };
             let order = self.placement.as_ref().map(|placement| placement.order);
+            let archives_here = false;
             sink.record_provenance(Provenance { order, ..provenance });
             context.console.phase("making the backup durable");
-            anyhow::Ok((
-                sink.commit(Contents { entries, origin, state_id: None })?,
-                choice,
-                timings,
-            ))
+            let commit = || Ok(sink.commit(Contents { entries, origin, state_id: None })?);
+            let written = match &self.placement {
+                Some(placement) => placement.commit(archives_here, commit)?,
+                None => commit()?,
+            };
+            anyhow::Ok((written, choice, timings))
         })?;
         output::warn_of_full_destinations(&written, context);
         let record = written.record.expect("a backup has a record");
-        self.placement.iter().for_each(|placement| placement.conclude(&record, context));
-        let mut report = report(&record, choice, self.began);
+        match &self.placement {
+            Some(placement) => placement.conclude(&record, context),
+            None => mention_missing_wal(&record, context),
+        }
+        let ancestors = Ancestors::read(choice.as_ref().map_or(&[], |_| &self.inputs), context);
+        context.console.tell_all(&ancestors.warnings(&take.writing));
+        let mut report = report(&record, choice, ancestors.fewer_copies(&take.writing), self.began);
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));
         bottleneck::describe(timings, self.began, circumstances, &mut report);
         Ok(report)
+    }
+}
+
+/// Outside a repository, only the user knows where the WAL goes.
+fn mention_missing_wal(record: &Record, context: &Context) {
+    if record.origin.cluster.as_ref().is_none_or(|facts| facts.wal_included) {
+        return;
+    }
+    match Provenance::of(record).and_then(|recorded| recorded.archives) {
+        Some(false) => context.console.warn(
+            WarningCode::NoWal,
+            "the backup has no WAL, and the server does not archive any; unless you keep its WAL in another way, this backup cannot be restored",
+        ),
+        _ => context.console.notice("with -X none, a restore needs this backup's WAL from your archive"),
     }
 }
 
@@ -252,7 +281,13 @@ fn activity(record: &Record, take: &Take, limit: Option<&RateLimit>) -> Activity
     }
 }
 
-fn report(record: &Record, choice: Option<Choice>, began: Instant) -> Report {
+/// `fewer_copies` are those of its weakest ancestor.
+fn report(
+    record: &Record,
+    choice: Option<Choice>,
+    fewer_copies: Option<usize>,
+    began: Instant,
+) -> Report {
     let kind = if choice.is_some() { "Incremental" } else { "Full" };
     let mut report = Report::saying(format!("{kind} backup {} is complete.", record.id));
     report.origin(&record.origin);
@@ -262,6 +297,12 @@ fn report(record: &Record, choice: Option<Choice>, began: Instant) -> Report {
     let changes = choice.map(|choice| json!({"method": choice.method, "reason": choice.reason}));
     report.extend(json!({"changes": changes}));
     report.storage(record);
+    if let Some(copies) = fewer_copies {
+        report.row(
+            "ancestors",
+            format!("only {copies} of {} copies, so the chain survives less", record.copies),
+        );
+    }
     report.time(record.bytes, began.elapsed().as_secs_f64());
     report
 }

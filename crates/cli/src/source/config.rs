@@ -7,8 +7,8 @@ use anyhow::Result;
 use blockio::if_exists;
 use engine::internal::WarningCode;
 use postgres::config::{self, Include};
-use postgres::internal::listed_files;
-use postgres::{postmaster, tablespace};
+use postgres::internal::{Version, listed_files};
+use postgres::{Major, postmaster, tablespace};
 use store::{Area, Place, SAVED_CONFIG};
 
 use super::Reader;
@@ -16,22 +16,32 @@ use crate::pipeline::Feeder;
 
 pub const FILE_BYTES_MAX: usize = 16 << 20;
 const FILES_MAX: usize = 1000;
+/// Each setting with its usual file.
+const ACCESS_FILES: [(&str, &str); 3] =
+    [("hba_file", "pg_hba.conf"), ("ident_file", "pg_ident.conf"), ("hosts_file", "pg_hosts.conf")];
 
-/// `named` are the main file, the one for access and the one for user names, as the server reported them, if it did.
+/// `named` are the main file and those for access, user names and host names, as the server reported them, if it did.
 pub fn save<'a>(
     reader: &Reader<'a>,
+    major: Major,
     named: &[PathBuf],
     feeder: &mut Feeder<'_, '_, 'a>,
 ) -> Result<()> {
     let (disk, console) = (&reader.context.disk, &reader.context.console);
-    let mut waiting = if named.is_empty() { guess(reader)? } else { named.to_vec() };
+    let mut waiting =
+        if named.is_empty() { guess(reader, Version::nearest(major))? } else { named.to_vec() };
     let (mut seen, mut saved) = (BTreeSet::new(), Vec::new());
     let mut access_files: Vec<_> =
         waiting.iter().skip(1).map(|it| tablespace::normalize(it)).collect();
-    if let [main, hba, ident] = &waiting[..] {
+    if let [main, hba, ident, hosts @ ..] = &waiting[..] {
         let recorded = &mut *reader.provenance.lock();
         [recorded.config_file, recorded.hba_file, recorded.ident_file] =
             [main, hba, ident].map(|path| Some(Place(tablespace::normalize(path))));
+        recorded.hosts_file = hosts.first().map(|path| Place(tablespace::normalize(path)));
+    }
+    // A server does without the file for host names.
+    if waiting.get(3).is_some_and(|hosts| disk.metadata(hosts).is_err_and(|it| it.is_not_found())) {
+        waiting.pop();
     }
     while let Some(path) = waiting.pop().map(|path| tablespace::normalize(&path)) {
         if seen.len() == FILES_MAX || !seen.insert(path.clone()) {
@@ -91,8 +101,8 @@ fn warn_of_links(reader: &Reader<'_>, saved: &[PathBuf]) {
     }
 }
 
-/// Finds the three files as the server would, from the command line that it was last started with.
-fn guess(reader: &Reader<'_>) -> Result<Vec<PathBuf>> {
+/// Finds the files as the server would, from the command line that it was last started with.
+fn guess(reader: &Reader<'_>, version: &Version) -> Result<Vec<PathBuf>> {
     let disk = &reader.context.disk;
     let options =
         if_exists(disk.read(&reader.root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
@@ -100,12 +110,13 @@ fn guess(reader: &Reader<'_>) -> Result<Vec<PathBuf>> {
     let main =
         given.filter(|path| path.is_absolute()).unwrap_or(reader.root.join("postgresql.conf"));
     let text = disk.read(&main, FILE_BYTES_MAX).unwrap_or_default();
-    let others =
-        [("hba_file", "pg_hba.conf"), ("ident_file", "pg_ident.conf")].map(|(name, usual)| {
+    let others = ACCESS_FILES.into_iter().filter(|(name, _)| version.has_setting(name)).map(
+        |(name, usual)| {
             let set = config::setting(&text, name).map(PathBuf::from);
             set.filter(|path| path.is_absolute()).unwrap_or(main.with_file_name(usual))
-        });
-    Ok([main].into_iter().chain(others).collect())
+        },
+    );
+    Ok([main.clone()].into_iter().chain(others).collect())
 }
 
 fn included_files(reader: &Reader<'_>, directory: &Path) -> Vec<PathBuf> {

@@ -105,17 +105,18 @@ impl<'p> Selection<'p> {
         pipeline.plan(listing.iter().map(|listed| &listed.entry), sizes.sum::<Result<u64>>()?)?;
 
         let Basis::Hashes(chain, _) = &self.basis else {
-            return listing
-                .iter()
-                .try_for_each(|listed| feeder.feed(self.job(reader, listed, summarized(listed)?)));
+            return listing.iter().try_for_each(|listed| {
+                self.job(reader, listed, summarized(listed)?)?
+                    .map_or(Ok(()), |job| feeder.feed(job))
+            });
         };
         for window in hashes::windows(listing) {
             for (listed, blocks) in
                 window.iter().zip(hashes::scan(reader, chain, window, pipeline.progress())?)
             {
                 let was_scanned = blocks.is_some();
-                let job =
-                    self.job(reader, listed, blocks.and_then(|blocks| header(listed, blocks)));
+                let header = blocks.and_then(|blocks| header(listed, blocks));
+                let Some(job) = self.job(reader, listed, header)? else { continue };
                 if was_scanned {
                     pipeline.progress().expect(job.size());
                 }
@@ -130,14 +131,18 @@ impl<'p> Selection<'p> {
         Ok(())
     }
 
+    /// Gives nothing for a file that has vanished.
     fn job<'a>(
         &self,
         reader: &'a Reader<'a>,
         listed: &'a Listed,
         header: Option<Header>,
-    ) -> Job<'a> {
+    ) -> Result<Option<Job<'a>>> {
         let entry = listed.entry.clone();
-        let Some(info) = entry.file() else { return Job::bare(entry) };
+        let Some(info) = entry.file() else { return Ok(Some(Job::bare(entry))) };
+        if reader.may_be_replaced(listed) {
+            return Ok(reader.as_it_is_now(listed)?.map(|job| job.paced_by(reader.limit.as_ref())));
+        }
         let header_bytes = header.as_ref().map_or(0, Header::header_bytes);
         let job = match header {
             None => Job::file(entry, || reader.open(listed)),
@@ -154,11 +159,8 @@ impl<'p> Selection<'p> {
             }
         };
         let job = job.paced_by(reader.limit.as_ref());
-        if self.stores_hashes && may_be_incremental(reader, listed) {
-            job.with_hashes(header_bytes)
-        } else {
-            job
-        }
+        let has_hashes = self.stores_hashes && may_be_incremental(reader, listed);
+        Ok(Some(if has_hashes { job.with_hashes(header_bytes) } else { job }))
     }
 }
 

@@ -1,25 +1,49 @@
 //! Backing up a running server by reading its files between `pg_backup_start` and `pg_backup_stop`.
 
 mod follower;
+mod login;
 mod server;
+mod slot;
 
-use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use engine::internal::WarningCode;
+use blockio::if_exists;
 use postgres::label::{self, Label};
 use postgres::manifest::{Digest, WalRange};
+use postgres::tablespace::Tablespace;
+use postgres::wal::Segment;
 use postgres::{Lsn, control, tablespace};
 use store::{Area, ClusterFacts, Format, Place};
 
 pub use self::server::Server;
+use super::catalog::Catalog;
 use super::cluster::{Cluster, read_control, read_history};
+use super::hazards::report_created;
 use super::incremental::{self, Parent, Selection};
 use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
-use crate::context::Context;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Feeder, Pipeline};
+
+const ARCHIVER_REMINDER: Duration = Duration::from_secs(60);
+
+/// One backup, from its checkpoint on.
+struct Online<'o, 's, 'p, 'a> {
+    server: &'o Server<'s>,
+    cluster: &'o Cluster,
+    reader: &'a Reader<'a>,
+    pipeline: &'o Pipeline<'p, 'a>,
+    start: Lsn,
+}
+
+/// What is known once the files and the WAL have been read.
+struct Stopped {
+    label: Label,
+    control_bytes: Vec<u8>,
+    end: Lsn,
+    wal_ranges: Vec<WalRange>,
+}
 
 pub fn read<'a>(
     server: &Server<'_>,
@@ -31,37 +55,21 @@ pub fn read<'a>(
     let (take, context) = (reader.take, reader.context);
     let planned = walk::tablespaces(reader.root, &context.disk)?;
     let start = server.start_backup(take)?;
-    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start));
-    wal.feed_directories(&mut feeder)?;
-
-    let (selection, listed) = follower::beside(server, &mut wal, start, reader, pipeline, || {
-        let selection = Selection::with_server(reader, parent, server, start)?;
-        // Only now: a file that appears later is made by the WAL that we keep.
-        let listing = reader.keep(walk::cluster(reader, cluster, false)?);
-        let listed: Vec<_> =
-            listing.iter().filter_map(|listed| listed.entry.tablespace()).collect();
-        if let Some(new) =
-            listed.iter().find(|space| reader.format == Format::Plain && !planned.contains(space))
-        {
-            report_created(&new.location, reader.format, reader.context)?;
-        }
-        selection.feed(reader, listing, pipeline, &mut feeder)?;
-        config::save(reader, &server.config_files, &mut feeder)?;
-        feeder.settle()?;
-        Ok((selection, listed))
+    let (online, mut wal) =
+        (Online { server, cluster, reader, pipeline, start }, Wal::new(reader, cluster, start));
+    let (selection, tablespaces, stopped) = follower::keeping_slot(server, &context.stop, || {
+        let mut feeder = pipeline.feeder();
+        wal.feed_directories(&mut feeder)?;
+        let (selection, tablespaces) =
+            follower::beside(server, &mut wal, start, reader, pipeline, || {
+                online.feed_files(parent, &planned, &mut feeder)
+            })?;
+        Ok((selection, tablespaces, online.stop(&mut wal)?))
     })?;
-
-    // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
-    let (_, control_bytes) = read_control(reader.root, context)?;
-    let (end, label) = server.stop_backup(take.wal_method == WalMethod::None)?;
-    reader.provenance.lock().server_time = server.time()?;
-    reader.provenance.lock().archives = (!server.is_standby).then_some(server.archives);
-    let wal_ranges = wal_ranges(&label, end, reader)?;
-    wal.feed_rest(&wal_ranges, &mut feeder)?;
+    server.slot.release_all()?;
+    let Stopped { label, control_bytes, end, wal_ranges } = stopped;
     let created = wal.created_tablespaces();
-    created
-        .iter()
-        .try_for_each(|location| report_created(location, reader.format, reader.context))?;
+    created.iter().try_for_each(|location| report_created(location, reader.format, context))?;
     let facts = ClusterFacts {
         system_identifier: cluster.control.system_identifier,
         major: cluster.major,
@@ -76,22 +84,92 @@ pub fn read<'a>(
         summary: incremental::summary_proof(reader, server, label.start())?,
         created_tablespaces: created.into_iter().map(Place).collect(),
     };
+    if let Some(last) = facts.last_range().filter(|_| server.archives && !facts.wal_included) {
+        online.await_archiver(last)?;
+    }
     let label = match parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
         Some(parent) => label.into_incremental(parent, cluster.major),
         None => label,
     };
+    let mut feeder = pipeline.feeder();
     feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
     // Only in a tar backup: elsewhere the map would point a restored server at the live tablespaces.
     if reader.format == Format::Tar {
-        feeder.feed(reader.job(
-            Area::Data,
-            tablespace::MAP_PATH,
-            tablespace::render_map(&listed),
-        ))?;
+        let map = tablespace::render_map(&tablespaces);
+        feeder.feed(reader.job(Area::Data, tablespace::MAP_PATH, map))?;
     }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
     reader.outcome(Some(facts), &selection)
+}
+
+impl<'a> Online<'_, '_, '_, 'a> {
+    /// `planned` are the tablespaces that the output was made for. Returns those that there are.
+    fn feed_files<'b>(
+        &self,
+        parent: Option<&'b Parent>,
+        planned: &[Tablespace],
+        feeder: &mut Feeder<'_, '_, 'a>,
+    ) -> Result<(Selection<'b>, Vec<Tablespace>)> {
+        let Self { server, cluster, reader, pipeline, start } = *self;
+        let catalog =
+            Catalog::new(&server.session, cluster.control.system_identifier, server.context);
+        catalog.store_names_beside(reader.permissions, pipeline, || {
+            let selection = Selection::with_server(reader, parent, server, start)?;
+            // Only now: a file that appears later is made by the WAL that we keep.
+            let listing = reader.keep(walk::cluster(reader, cluster, Some(&catalog))?);
+            let listed: Vec<_> =
+                listing.iter().filter_map(|listed| listed.entry.tablespace()).collect();
+            if let Some(new) = listed
+                .iter()
+                .find(|space| reader.format == Format::Plain && !planned.contains(space))
+            {
+                report_created(&new.location, reader.format, reader.context)?;
+            }
+            selection.feed(reader, listing, pipeline, feeder)?;
+            config::save(reader, cluster.major, &server.config_files, feeder)?;
+            feeder.settle()?;
+            Ok((selection, listed))
+        })
+    }
+
+    /// Ends the backup, and reads the rest of its WAL.
+    fn stop(&self, wal: &mut Wal<'a>) -> Result<Stopped> {
+        let Self { server, reader, .. } = *self;
+        // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
+        let (_, control_bytes) = read_control(reader.root, reader.context)?;
+        let (end, label) = server.stop_backup(reader.take)?;
+        reader.provenance.lock().server_time = server.time()?;
+        reader.provenance.lock().archives = (!server.is_standby).then_some(server.archives);
+        let (wal_ranges, mut feeder) = (wal_ranges(&label, end, reader)?, self.pipeline.feeder());
+        wal.feed_rest(&wal_ranges, &mut feeder)?;
+        feeder.settle()?;
+        Ok(Stopped { label, control_bytes, end, wal_ranges })
+    }
+
+    /// As `pg_backup_stop(true)` would, but without a slot or a query that the server could end meanwhile.
+    fn await_archiver(&self, last: &WalRange) -> Result<()> {
+        let (Reader { root, context, .. }, size) =
+            (self.reader, self.cluster.control.wal_segment_size);
+        let number = size.segment_of(Lsn(last.end.0.saturating_sub(1)));
+        let name = Segment { timeline: last.timeline, number }.file_name(size);
+        let has = |path: String| {
+            anyhow::Ok(if_exists(context.disk.metadata(&root.join("pg_wal").join(path)))?.is_some())
+        };
+        context.console.phase("waiting for the archiver");
+        let mut reminded = Instant::now();
+        while has(name.clone())? && !has(format!("archive_status/{name}.done"))? {
+            self.server.session.rows("")?;
+            if reminded.elapsed() > ARCHIVER_REMINDER {
+                context.console.notice(format!(
+                    "still waiting for the server to archive {name}; check its archive_command"
+                ));
+                reminded = Instant::now();
+            }
+            context.stop.sleep(Duration::from_millis(100))?;
+        }
+        Ok(())
+    }
 }
 
 /// A standby may have followed its primary onto a new timeline meanwhile.
@@ -108,20 +186,4 @@ fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRan
         );
     }
     Ok(ranges)
-}
-
-/// Replay links a new tablespace to its first place, so a plain backup could not be started safely.
-pub(super) fn report_created(location: &Path, format: Format, context: &Context) -> Result<()> {
-    let problem = format!(
-        "the tablespace at {location:?} was created after the checkpoint that the backup starts at, so recovery would write into that very directory"
-    );
-    let way_out = "run CHECKPOINT on the primary and take the backup again";
-    if format == Format::Plain {
-        bail!("{problem}; {way_out}");
-    }
-    context.console.alarm(
-        WarningCode::TablespaceCreated,
-        format!("{problem}; restore it only where that is free, or {way_out}"),
-    );
-    Ok(())
 }

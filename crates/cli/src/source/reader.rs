@@ -24,6 +24,9 @@ use crate::pipeline::{Content, Job, made_up};
 
 /// A record stays small however much went wrong.
 const ALARMS_MAX: usize = 100;
+/// Beside relations, these change in place, and the WAL has each change.
+const LOGGED_TREES: [&str; 3] = ["pg_xact", "pg_multixact", "pg_commit_ts"];
+const HELD_BYTES_MAX: u64 = 1 << 20;
 
 /// What the jobs of one `take` share.
 pub struct Reader<'a> {
@@ -35,7 +38,7 @@ pub struct Reader<'a> {
     /// Absent for an ordinary directory.
     pub(super) segment_blocks: Option<u32>,
     pub(super) pages: Option<PageCheck>,
-    permissions: Permissions,
+    pub(super) permissions: Permissions,
     /// Those of the source's top directory.
     attributes: Attributes,
     pub limit: Option<RateLimit>,
@@ -45,12 +48,13 @@ pub struct Reader<'a> {
     listing: OnceLock<Vec<Listed>>,
 }
 
-/// A file of the source, cut or filled up with zeros to the size that it was listed with.
+/// A file of the source, cut or filled up with zeros to the size that its entry has.
 /// In a running cluster, replay repairs either.
 pub struct SourceFile<'a> {
     reader: &'a Reader<'a>,
     listed: &'a Listed,
     file: File,
+    bytes: u64,
     /// Present if its pages are checked.
     first_block: Option<BlockNumber>,
 }
@@ -145,7 +149,30 @@ impl<'a> Reader<'a> {
             self.pages.as_ref().zip(self.segment_blocks).and_then(|(_, blocks)| {
                 RelationFile::parse(&listed.entry.path)?.first_block(blocks)
             });
-        Ok(Some(SourceFile { reader: self, listed, file, first_block }))
+        Ok(Some(SourceFile { reader: self, listed, file, bytes: listed.entry.size(), first_block }))
+    }
+
+    /// Whether the server may put another file in its place, which replay would not repair.
+    pub(super) fn may_be_replaced(&self, listed: &Listed) -> bool {
+        let path = &listed.entry.path;
+        matches!(self.kind, SourceKind::Primary | SourceKind::Standby)
+            && RelationFile::parse(path).is_none()
+            && !LOGGED_TREES.iter().any(|tree| path.starts_with(tree))
+    }
+
+    /// The file that has the name now, with its own size. Gives nothing if it has vanished.
+    pub(super) fn as_it_is_now(&'a self, listed: &'a Listed) -> Result<Option<Job<'a>>> {
+        let Some(opened) = self.open(listed)? else { return Ok(None) };
+        let (entry, bytes) = (listed.entry.clone(), opened.file.metadata()?.len());
+        if bytes > HELD_BYTES_MAX {
+            let entry = Entry { kind: Kind::file(bytes), ..entry };
+            return Ok(Some(Job::file(entry, move || Ok(Some(SourceFile { bytes, ..opened })))));
+        }
+        // Small files wait in batches, too many to keep each open.
+        let mut content = vec![0; bytes as usize];
+        let read = opened.file.read_up_to(&mut content, 0)?;
+        content.truncate(read);
+        Ok(Some(Job::bytes(entry, content)))
     }
 
     /// Without WAL to repair it, a file must be as it was listed once it has been read.
@@ -170,7 +197,7 @@ impl<'a> Reader<'a> {
 impl Content for SourceFile<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let Reader { context, pages, .. } = self.reader;
-        let wanted = self.listed.entry.size().saturating_sub(offset).min(out.len() as u64) as usize;
+        let wanted = self.bytes.saturating_sub(offset).min(out.len() as u64) as usize;
         let read = self.file.read_up_to(&mut out[..wanted], offset)?;
         out[read..].fill(0);
         match (pages, self.first_block) {

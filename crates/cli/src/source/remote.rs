@@ -4,38 +4,40 @@
 //! the same pieces as local files are.
 
 mod archives;
+mod begin;
+mod incremental;
 mod wal;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context as _, Result, bail};
+use blockio::internal::threads;
 use blockio::{Mode, RateLimit};
 use compress::Codec;
 use engine::internal::{HistoryFile, WarningCode};
-use postgres::connection::{self, Defaults, Event, Row, Settings};
-use postgres::label::Start;
+use postgres::connection::{Defaults, Settings};
+use postgres::internal::{BrokenCopy, Version};
 use postgres::manifest::{Digest, Manifest};
-use postgres::tablespace::{self, Tablespace};
 use postgres::wal::SegmentSize;
-use postgres::{BLOCK_BYTES, Lsn, Major, Oid, SystemIdentifier, Timeline, control};
+use postgres::{BLOCK_BYTES, Lsn, Major, SystemIdentifier, Timeline, control, tablespace};
 use store::{
     ChangeMethod, ClusterFacts, Entry, Format, Kind, Permissions, Place, SourceKind, repository,
 };
 
 use self::archives::{Stream, Unpacker};
-use super::{Choice, Outcome, Parent, online};
-use crate::args::{Changes, Checkpoint, Take, Usage, WalMethod};
+use self::begin::Begun;
+use super::catalog::Use;
+use super::{Choice, Outcome, hazards};
+use crate::args::{Changes, Take, Usage};
 use crate::context::Context;
 use crate::pipeline::{Job, Pipeline, made_up};
-use crate::session::Session;
+use crate::session::{Session, sqlstate};
 
 /// What the server reports after the backup, if pages failed their checksums.
 const DATA_CORRUPTED: &str = "XX001";
 const NOT_ALLOWED: [&str; 2] = ["28000", "42501"];
-const MANIFEST_CHUNK_BYTES: usize = 64 << 10;
 
 /// A server that has answered.
 pub struct Remote<'a> {
@@ -46,6 +48,8 @@ pub struct Remote<'a> {
     major: Major,
     system_identifier: SystemIdentifier,
     segment_size: SegmentSize,
+    /// In a segment of a relation.
+    segment_blocks: u32,
     /// Whether the server would take our word that WAL is flushed for that of a synchronous standby.
     could_be_synchronous: bool,
     /// The one that it was on when we came.
@@ -54,16 +58,6 @@ pub struct Remote<'a> {
     pub kind: SourceKind,
     pub permissions: Permissions,
     pub limit: Option<RateLimit>,
-}
-
-/// A backup that the server has begun.
-pub struct Begun<'a> {
-    start: Start,
-    pub tablespaces: Vec<Tablespace>,
-    bytes: u64,
-    is_incremental: bool,
-    /// With the name of its temporary slot.
-    wal: Option<(Session<'a>, String)>,
 }
 
 impl<'a> Remote<'a> {
@@ -83,22 +77,15 @@ impl<'a> Remote<'a> {
             ),
             _ => error,
         })?;
-        let show =
-            |name: &str| anyhow::Ok(session.row(&format!("SHOW {name}"))?.text(0)?.to_owned());
+        let show = |name: &str| session.show(name);
         let major = session.major();
         if !major.is_supported() || show("block_size")? != BLOCK_BYTES.to_string() {
             bail!(
                 "the server is PostgreSQL {major}, and pbackup reads {} with blocks of {BLOCK_BYTES} bytes",
-                postgres::internal::Version::known()
+                Version::known()
             );
         }
-        let size = show("wal_segment_size")?;
-        let in_unit = |unit: &str, shift: u32| {
-            size.strip_suffix(unit)?.parse::<u32>().ok()?.checked_mul(1 << shift)
-        };
-        let bytes = in_unit("MB", 20)
-            .or(in_unit("GB", 30))
-            .with_context(|| format!("the server's WAL segments are of {size:?}"))?;
+        let bytes_of = |name| anyhow::Ok(session.show_bytes(name)?.unwrap_or(0));
         let identity = session.row("IDENTIFY_SYSTEM")?;
         let standbys = show("synchronous_standby_names")?.to_lowercase();
         Ok(Self {
@@ -109,12 +96,9 @@ impl<'a> Remote<'a> {
             system_identifier: identity.parse(0)?,
             timeline: Timeline(identity.parse(1)?),
             archives: show("archive_mode")? != "off",
-            segment_size: SegmentSize::new(bytes)?,
-            kind: if show("in_hot_standby")? == "on" {
-                SourceKind::Standby
-            } else {
-                SourceKind::Primary
-            },
+            segment_size: SegmentSize::new(bytes_of("wal_segment_size")?.try_into()?)?,
+            segment_blocks: u32::try_from(bytes_of("segment_size")? / BLOCK_BYTES as u64)?.max(1),
+            kind: Self::kind(&session)?,
             permissions: Permissions::of_cluster(Mode(u32::from_str_radix(
                 &show("data_directory_mode")?,
                 8,
@@ -169,97 +153,12 @@ impl<'a> Remote<'a> {
         Ok(())
     }
 
-    /// Returns after the checkpoint.
-    pub fn begin(&self, take: &Take, parent: Option<&Parent>) -> Result<Begun<'a>> {
-        // First, so that it keeps all the WAL from the checkpoint on.
-        let wal = (take.wal_method != WalMethod::None)
-            .then(|| wal::reserve(&self.session))
-            .transpose()?;
-        self.context.console.phase("waiting for the checkpoint");
-        let incremental =
-            parent.map(|parent| self.upload(parent).and_then(|()| self.start(take, true)));
-        let (start, is_incremental) = match incremental {
-            Some(Err(why)) if take.may_be_full && self.context.stop.check().is_ok() => {
-                self.context.console.notice(format!("taking a full backup, because {why:#}"));
-                (self.start(take, false)?, false)
-            }
-            Some(start) => (
-                start.context("the server cannot make an incremental backup; take a full one")?,
-                true,
-            ),
-            None => (self.start(take, false)?, false),
-        };
-        let (mut tablespaces, mut bytes) = (Vec::new(), 0u64);
-        for row in self.result_set()? {
-            bytes = bytes.saturating_add(row.parse::<u64>(2).unwrap_or(0).saturating_mul(1024));
-            let location = PathBuf::from(OsStr::from_bytes(row.bytes(1).unwrap_or_default()));
-            // The data directory has none, and a tablespace inside it a relative one.
-            if location.is_absolute() {
-                tablespaces.push(Tablespace {
-                    oid: Oid(row.parse(0)?),
-                    location: tablespace::normalize(&location),
-                });
-            }
-        }
-        Ok(Begun { start, tablespaces, bytes, is_incremental, wal })
-    }
-
-    fn upload(&self, parent: &Parent) -> Result<()> {
-        if !self.major.has_summaries() {
-            bail!(
-                "PostgreSQL {} has none over a connection; from its data directory, pbackup can compare blocks",
-                self.major
-            );
-        }
-        let (file, mut chunk) =
-            (self.context.disk.open(&parent.manifest_path())?, vec![0; MANIFEST_CHUNK_BYTES]);
-        let (mut read, mut offset) = (file.read_up_to(&mut chunk, 0)?, 0);
-        self.session.command("UPLOAD_MANIFEST")?;
-        self.session.event()?;
-        while read > 0 {
-            self.session.send(Some(&chunk[..read]))?;
-            offset += read as u64;
-            read = file.read_up_to(&mut chunk, offset)?;
-        }
-        self.session.send(None)?;
-        self.session.rest().map(drop)
-    }
-
-    fn start(&self, take: &Take, is_incremental: bool) -> Result<Start> {
-        let checkpoint = if take.checkpoint == Checkpoint::Fast { "fast" } else { "spread" };
-        // The replication grammar knows no backslashes.
-        let mut options = format!(
-            "LABEL '{}', CHECKPOINT '{checkpoint}', PROGRESS, MANIFEST 'yes', WAIT {}, VERIFY_CHECKSUMS {}",
-            take.label.replace('\'', "''"),
-            take.wal_method == WalMethod::None,
-            !take.no_verify_checksums,
-        );
-        if let Some(spec) = take.writing.compress.filter(|spec| spec.is_on_server()) {
-            options += &format!(
-                ", COMPRESSION '{}', COMPRESSION_DETAIL '{}'",
-                spec.codec(),
-                spec.detail_for_server()
-            );
-        }
-        options += if is_incremental { ", INCREMENTAL" } else { "" };
-        self.session.command(&format!("BASE_BACKUP ({options})"))?;
-        self.position()
-    }
-
-    fn result_set(&self) -> Result<Vec<Row>> {
-        let mut rows = Vec::new();
-        loop {
-            match self.session.event()? {
-                Event::Row(row) => rows.push(row),
-                Event::Complete => return Ok(rows),
-                other => bail!("the server sent {other:?} in place of a row"),
-            }
-        }
-    }
-
-    fn position(&self) -> Result<Start> {
-        let row = self.result_set()?.pop().context("the server sent no position")?;
-        Ok(Start { lsn: row.parse(0)?, timeline: Timeline(row.parse(1)?) })
+    fn kind(session: &Session<'_>) -> Result<SourceKind> {
+        Ok(if session.show("in_hot_standby")? == "on" {
+            SourceKind::Standby
+        } else {
+            SourceKind::Primary
+        })
     }
 
     /// An entry that we make up.
@@ -270,31 +169,45 @@ impl<'a> Remote<'a> {
     /// Feeds the whole backup.
     pub fn read<'p>(
         &'p self,
-        begun: &Begun<'_>,
+        begun: &Begun<'_, '_>,
         take: &Take,
         format: Format,
         pipeline: &Pipeline<'_, 'p>,
     ) -> Result<Outcome> {
         let (stop, ended) = (&self.context.stop, OnceLock::new());
         let mut unpacker = Unpacker::start(self, &begun.tablespaces, begun.bytes, pipeline)?;
-        let ((sent, end, damage), (created, mut provenance)) = std::thread::scope(|scope| {
-            let streaming = begun.wal.as_ref().map(|(session, slot)| {
-                scope.spawn(|| {
-                    stop.guard(|| {
-                        wal::stream(self, (session, slot), begun.start, &ended, pipeline.feeder())
-                    })
+        let ((mut sent, end, damage), (created, mut provenance)) = std::thread::scope(|scope| {
+            let stream = |channel| {
+                let ended = &ended;
+                threads::spawn_scoped(scope, move || {
+                    stop.guard(|| wal::stream(self, channel, begun.start, ended, pipeline.feeder()))
                 })
-            });
+            };
+            let streaming = begun.wal.as_ref().map(stream).transpose()?;
+            let receive =
+                || self.receive(&mut unpacker, take).inspect(|(_, end, _)| _ = ended.set(*end));
             let received = stop
-                .guard(|| self.receive(&mut unpacker, take))
-                .inspect(|(_, end, _)| _ = ended.set(*end));
+                .guard(|| begun.catalog.store_names_beside(self.permissions, pipeline, receive));
             let created =
                 streaming.map(|thread| thread.join().unwrap_or(Err(blockio::Stopped))).transpose();
             anyhow::Ok((received?, created?.unwrap_or_default()))
         })?;
+        unpacker.amend(&mut sent);
+        self.require_no_move(begun)?;
         created
             .iter()
-            .try_for_each(|location| online::report_created(location, format, self.context))?;
+            .try_for_each(|location| hazards::report_created(location, format, self.context))?;
+        let mut alarms = Vec::new();
+        for space in begun.tablespaces.iter().filter(|space| unpacker.lacks_folder(space)) {
+            let folder = unpacker.version_directory()?;
+            let found = begun.catalog.use_of(space.oid);
+            match hazards::excuse_empty(space, &folder, &found, self.context) {
+                // The server sees nothing wrong in that.
+                Err(problem) if matches!(found, Use::Unknown) => alarms.push(problem.to_string()),
+                result => result?,
+            }
+        }
+        alarms.iter().for_each(|alarm| self.context.console.alarm(WarningCode::FileLeftOut, alarm));
         if format == Format::Tar {
             let map = tablespace::render_map(&begun.tablespaces);
             unpacker
@@ -302,8 +215,7 @@ impl<'a> Remote<'a> {
                 .feed(Job::bytes(self.entry(tablespace::MAP_PATH, Kind::file(0)), map))?;
         }
         let control_bytes = unpacker.finish()?;
-        let control = control::ControlFile::parse(&control_bytes)
-            .context("the server sent a damaged control file")?;
+        let control = read_control(&control_bytes)?;
         let facts = ClusterFacts {
             system_identifier: control.system_identifier,
             major: self.major,
@@ -324,7 +236,7 @@ impl<'a> Remote<'a> {
             method: ChangeMethod::Summaries,
             reason: "the server chose the blocks".into(),
         };
-        let alarms = damage.map(|(_, alarms)| alarms).unwrap_or_default();
+        alarms.extend(damage.into_iter().flat_map(|(_, alarms)| alarms));
         Ok(Outcome {
             cluster: Some(facts),
             choice: begun.is_incremental.then_some(choice),
@@ -332,6 +244,14 @@ impl<'a> Remote<'a> {
             provenance,
             sent: Some(sent),
         })
+    }
+
+    fn require_no_move(&self, begun: &Begun<'_, '_>) -> Result<()> {
+        let Some(before) = &begun.places else { return Ok(()) };
+        let (before, now) = (BTreeMap::from_iter(before.clone()), begun.catalog.places()?);
+        let moved =
+            now.into_iter().find(|(oid, place)| before.get(oid).is_some_and(|old| old != place));
+        hazards::refuse_copy(moved.map(|(oid, _)| BrokenCopy::Moved(oid)))
     }
 
     /// Returns the server's manifest, where the backup ends, and the damage that the server saw.
@@ -380,8 +300,9 @@ impl<'a> Remote<'a> {
     }
 }
 
-fn sqlstate(error: &anyhow::Error) -> Option<&str> {
-    error.downcast_ref::<connection::Error>()?.sqlstate()
+fn read_control(bytes: &[u8]) -> Result<control::ControlFile> {
+    control::ControlFile::parse(bytes)
+        .context("pbackup cannot use the control file that the server sent")
 }
 
 /// The number of pages, and what to say of them.

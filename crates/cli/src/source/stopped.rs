@@ -60,9 +60,9 @@ pub fn read<'a>(
     let selection = Selection::without_server(reader, parent, "the cluster is stopped")?;
 
     let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start.lsn));
-    let listing = reader.keep(walk::cluster(reader, cluster, true)?);
+    let listing = reader.keep(walk::cluster(reader, cluster, None)?);
     selection.feed(reader, listing, pipeline, &mut feeder)?;
-    config::save(reader, &[], &mut feeder)?;
+    config::save(reader, cluster.major, &[], &mut feeder)?;
     wal.feed_directories(&mut feeder)?;
     wal.feed_rest(&[range], &mut feeder)?;
     if let Some(parent) = parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {

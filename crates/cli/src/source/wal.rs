@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use blockio::{Crc, Disk, File, if_exists};
+use postgres::internal::Hazards;
 use postgres::manifest::WalRange;
-use postgres::wal::{self, Segment, SegmentNumber, SegmentSize, TablespaceFinder};
+use postgres::wal::{self, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, SystemIdentifier, Timeline};
 use store::repository::Fingerprint;
 use store::{Area, Kind, SourceKind};
 
-use super::Reader;
 use super::cluster::Cluster;
+use super::{Reader, hazards};
 use crate::args::WalMethod;
 use crate::pipeline::{Content, Feeder, Job};
 
@@ -31,8 +32,8 @@ pub struct Wal<'a> {
     /// With `-X none`, segments are only looked through.
     stores: bool,
     fed: BTreeSet<(SegmentNumber, Timeline)>,
-    finder: TablespaceFinder,
-    /// The first segment that the finder has not seen.
+    hazards: Hazards,
+    /// The first segment that `hazards` has not seen.
     unscanned: SegmentNumber,
 }
 
@@ -55,7 +56,7 @@ impl<'a> Wal<'a> {
             first_timeline: cluster.control.timeline,
             stores: reader.take.wal_method != WalMethod::None || reader.kind == SourceKind::Stopped,
             fed: BTreeSet::new(),
-            finder: TablespaceFinder::new(start),
+            hazards: Hazards::new(start),
             unscanned: cluster.control.wal_segment_size.segment_of(start),
         }
     }
@@ -116,7 +117,7 @@ impl<'a> Wal<'a> {
 
     /// The locations of the tablespaces that replay will create.
     pub fn created_tablespaces(self) -> Vec<PathBuf> {
-        self.finder.finish()
+        self.hazards.created_tablespaces()
     }
 
     /// Looks through the fed segments up to `end`, which the slot must still keep.
@@ -135,8 +136,9 @@ impl<'a> Wal<'a> {
             for offset in (0..bytes).step_by(SCAN_BYTES) {
                 pages.resize((bytes - offset).min(SCAN_BYTES as u64) as usize, 0);
                 file.read_exact(&mut pages, offset)?;
-                self.finder.read(Lsn(start.0 + offset), &pages);
+                self.hazards.read(Lsn(start.0 + offset), &pages);
             }
+            hazards::refuse_copy(self.hazards.broken_copy())?;
             self.unscanned = SegmentNumber(number.0 + 1);
             // A primary finishes its last segment. Only the first and the last are recorded.
             let whole_before = match self.reader.kind {

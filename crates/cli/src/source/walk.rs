@@ -10,12 +10,13 @@ use globset::{GlobSet, GlobSetBuilder};
 use postgres::exclusion::{Directory, Treatment};
 use postgres::relation::RelationFile;
 use postgres::tablespace::{self, Tablespace};
-use postgres::{control, incremental, postmaster};
+use postgres::{Oid, control, incremental, postmaster};
 use store::internal::Provenance;
 use store::{Entry, FileInfo, Kind};
 
-use super::Reader;
+use super::catalog::{Catalog, Use};
 use super::cluster::Cluster;
+use super::{Reader, hazards};
 
 /// Linux's limit on a path, which is also that of a backup.
 const PATH_BYTES_MAX: usize = 4095;
@@ -82,11 +83,12 @@ pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
     Ok(walk.listed)
 }
 
-/// What PostgreSQL would back up, without `pg_wal` and `global/pg_control`.
+/// What PostgreSQL would back up, without `pg_wal` and `global/pg_control`. A cluster has a
+/// `catalog` if it runs; otherwise its unlogged tables are kept.
 pub fn cluster(
     reader: &Reader<'_>,
     cluster: &Cluster,
-    keeps_unlogged: bool,
+    catalog: Option<&Catalog<'_, '_>>,
 ) -> Result<Vec<Listed>> {
     let mut walk = Walk::new(reader)?;
     let (spaces, version) = (tablespaces(reader.root, walk.disk)?, cluster.version_directory());
@@ -96,16 +98,21 @@ pub fn cluster(
         let inside = if_exists(walk.disk.metadata(&space.location.join(&version)))?;
         linked.extend(inside.map(|metadata| (metadata.dev(), metadata.ino())));
     }
-    walk.cluster_files(Path::new(""), &Rules { spaces, version, linked, keeps_unlogged })?;
+    let use_of = |tablespace| catalog.map_or(Use::Unknown, |it| it.use_of(tablespace));
+    walk.cluster_files(
+        Path::new(""),
+        &Rules { spaces, version, linked, keeps_unlogged: catalog.is_none(), use_of: &use_of },
+    )?;
     Ok(walk.listed)
 }
 
-struct Rules {
+struct Rules<'r> {
     spaces: Vec<Tablespace>,
     version: String,
     /// The tablespaces' directories, in case one lies inside the data directory.
     linked: Vec<(u64, u64)>,
     keeps_unlogged: bool,
+    use_of: &'r dyn Fn(Oid) -> Use,
 }
 
 impl<'a> Walk<'a> {
@@ -190,7 +197,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn cluster_files(&mut self, directory: &Path, rules: &Rules) -> Result<()> {
+    fn cluster_files(&mut self, directory: &Path, rules: &Rules<'_>) -> Result<()> {
         let names = self.names(directory)?;
         let all = names.iter().map(|name| name.as_os_str());
         let exclusions = Directory::new(directory, all, rules.keeps_unlogged);
@@ -238,18 +245,25 @@ impl<'a> Walk<'a> {
     }
 
     /// Other versions of PostgreSQL may share the location, each in a folder of its own.
-    fn tablespace(&mut self, link: PathBuf, space: &Tablespace, rules: &Rules) -> Result<()> {
+    fn tablespace(&mut self, link: PathBuf, space: &Tablespace, rules: &Rules<'_>) -> Result<()> {
         let inside = link.join(&rules.version);
         let Some(metadata) = if_exists(self.disk.metadata(&self.reader.root.join(&inside)))? else {
             // DROP TABLESPACE removes the folder, and then the link.
             self.reader.context.stop.sleep(std::time::Duration::from_secs(1))?;
             if if_exists(self.disk.symlink_metadata(&self.reader.root.join(&link)))?.is_some() {
-                bail!(
-                    "the tablespace {} has no {} in {:?}; mount its disk",
-                    space.oid,
-                    rules.version,
-                    space.location
-                );
+                hazards::excuse_empty(
+                    space,
+                    &rules.version,
+                    &(rules.use_of)(space.oid),
+                    self.reader.context,
+                )?;
+                let like = self.disk.metadata(self.reader.root)?;
+                self.listed.push(Listed::new(
+                    link,
+                    Kind::Tablespace(space.location.clone()),
+                    &like,
+                ));
+                self.listed.push(Listed::new(inside, Kind::Directory, &like));
             }
             return Ok(());
         };

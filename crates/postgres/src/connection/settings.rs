@@ -110,6 +110,8 @@ pub struct Settings {
     password: Option<Password>,
     session: Vec<(&'static str, String)>,
     warnings: Vec<String>,
+    /// The password file, with the host that `localhost` stands for there.
+    passfile: Option<(PathBuf, Defaults)>,
 }
 
 impl Settings {
@@ -148,6 +150,7 @@ impl Settings {
             password: values.get("password").and_then(Password::new),
             session: session_parameters(&values),
             warnings,
+            passfile: None,
         };
         let is_unnamed = |server: &Server| server.host.is_empty();
         if settings.tls.mode == SslMode::VerifyFull && settings.servers.iter().any(is_unnamed) {
@@ -156,7 +159,8 @@ impl Settings {
         }
         if settings.password.is_none() {
             let path = values.get("passfile").map_or(home.join(".pgpass"), PathBuf::from);
-            passfile::apply(&path, &mut settings, defaults);
+            settings.passfile = Some((path, defaults.clone()));
+            settings.look_up_passwords();
         }
         Ok(settings)
     }
@@ -179,6 +183,39 @@ impl Settings {
     /// Files that were ignored, and why.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// `None` takes it out of the start-up packet.
+    pub(super) fn set_parameter(&mut self, name: &'static str, value: Option<&str>) {
+        self.session.retain(|(other, _)| *other != name);
+        self.session.extend(value.map(|value| (name, value.to_owned())));
+    }
+
+    pub(super) fn is_replication(&self) -> bool {
+        self.session.iter().any(|(name, _)| *name == "replication")
+    }
+
+    pub(super) fn database(&self) -> &str {
+        &self.dbname
+    }
+
+    pub(super) fn set_database(&mut self, name: &str) {
+        self.dbname = name.to_owned();
+        self.look_up_passwords();
+    }
+
+    pub(super) fn set_server(&mut self, defaults: &Defaults) -> Result<(), SettingsError> {
+        let password = self.servers[0].password.clone();
+        self.servers = servers::list(&Values::default(), defaults)?;
+        self.servers[0].password = password;
+        self.look_up_passwords();
+        Ok(())
+    }
+
+    fn look_up_passwords(&mut self) {
+        if let Some((path, defaults)) = self.passfile.clone() {
+            passfile::apply(&path, self, &defaults);
+        }
     }
 
     pub(super) fn password_for<'a>(&'a self, server: &'a Server) -> Option<&'a [u8]> {

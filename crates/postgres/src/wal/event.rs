@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use super::record::{first_block, main_data};
 use super::{RECORD_HEADER_BYTES, Record};
 use crate::decode::{u32_at, u64_at};
 use crate::version::Version;
@@ -70,7 +71,7 @@ pub fn previous(record: &Record<'_>) -> Lsn {
 pub fn origin(record: &Record<'_>) -> Option<u16> {
     let bytes = match (record.bytes[17], &record.bytes[RECORD_HEADER_BYTES as usize..]) {
         (TRANSACTION, [253, rest @ ..]) => rest,
-        (ORIGIN, _) if record.bytes[16] & 0xF0 == 0 => main_data(record)?.get(8..)?,
+        (ORIGIN, _) if record.bytes[16] & 0xF0 == 0 => main_data(record.bytes)?.get(8..)?,
         _ => return None,
     };
     // That one stands for "do not replicate".
@@ -91,11 +92,11 @@ impl Event {
         let event = match record.bytes[17] {
             XLOG => of_server(record, info & 0xF0),
             TRANSACTION => of_transaction(record, xid, info),
-            TABLESPACE if info & 0xF0 == 0 => main_data(record)
+            TABLESPACE if info & 0xF0 == 0 => main_data(record.bytes)
                 .and_then(|data| data.get(4..))
                 .map(|path| Self::Tablespace(OsStr::from_bytes(until_nul(path)).into())),
             STANDBY if info & 0xF0 == 0x10 => {
-                main_data(record).and_then(|data| data.get(..20)).map(|data| Self::Running {
+                main_data(record.bytes).and_then(|data| data.get(..20)).map(|data| Self::Running {
                     is_complete: data[8] == 0,
                     next: Xid(u32_at(data, 12)),
                     oldest: Xid(u32_at(data, 16)),
@@ -115,19 +116,19 @@ fn of_server(record: &Record<'_>, kind: u8) -> Option<Event> {
     match kind {
         0x00 | 0x90 => Some(Event::Restart),
         0x60 => {
-            let data = main_data(record)?.get(..24)?;
+            let data = main_data(record.bytes)?.get(..24)?;
             Some(match u32_at(data, 20) {
                 0 => Event::MinimalWal,
                 _ => Event::Limits(std::array::from_fn(|index| u32_at(data, 4 * index))),
             })
         }
-        0x70 => Some(Event::RestorePoint(until_nul(main_data(record)?.get(8..)?).into())),
+        0x70 => Some(Event::RestorePoint(until_nul(main_data(record.bytes)?.get(8..)?).into())),
         _ => None,
     }
 }
 
 fn of_transaction(record: &Record<'_>, xid: Xid, info: u8) -> Option<Event> {
-    let data = main_data(record)?;
+    let data = main_data(record.bytes)?;
     match info & 0x70 {
         0x00 => Some(Event::Commit(xid, time(data)?)),
         0x10 => Some(Event::Prepare(time(data.get(16..)?)?)),
@@ -162,24 +163,9 @@ pub fn timestamp(since_2000: i64) -> Option<Timestamp> {
     Timestamp::from_microsecond(since_2000.checked_add(EPOCH_MICROSECONDS)?).ok()
 }
 
-/// Of a record without blocks. Tagged fields come first, of which the last announces the data.
-fn main_data<'a>(record: &Record<'a>) -> Option<&'a [u8]> {
-    let mut rest = &record.bytes[RECORD_HEADER_BYTES as usize..];
-    loop {
-        match rest.first()? {
-            255 => return rest.get(2..),
-            254 => return rest.get(5..),
-            253 => rest = rest.get(3..)?,
-            252 => rest = rest.get(5..)?,
-            _ => return None,
-        }
-    }
-}
-
 fn shared_catalog(record: &Record<'_>) -> Option<Oid> {
-    let mut first = None;
-    record.blocks(|block| _ = first.get_or_insert(block.relation)).ok()?;
-    first.filter(|relation| relation.tablespace == GLOBAL_TABLESPACE).map(|shared| shared.number)
+    let relation = first_block(record.bytes)?.relation;
+    (relation.tablespace == GLOBAL_TABLESPACE).then_some(relation.number)
 }
 
 fn until_nul(text: &[u8]) -> &[u8] {

@@ -65,23 +65,49 @@ impl<'a> Record<'a> {
 
     /// Calls `each` for its blocks, in order.
     pub fn blocks(&self, mut each: impl FnMut(BlockReference)) -> Result<()> {
-        let mut fields = Fields(&self.bytes[RECORD_HEADER_BYTES as usize..]);
-        // The headers end where only the data that they announce is left.
-        let (mut data_bytes, mut last) = (0, None);
-        while fields.0.len() > data_bytes {
-            match fields.take::<1>()?[0] {
-                ORIGIN_ID => fields.take::<2>().map(drop)?,
-                TOP_TRANSACTION_ID => fields.take::<4>().map(drop)?,
-                // The length of the main data, which is always last.
-                254.. => break,
-                id => {
-                    require!(id <= BLOCK_ID_MAX, "the record at {} has a block {id}", self.lsn);
-                    each(*last.insert(fields.block(last, &mut data_bytes)?));
-                }
+        blocks(self.bytes, self.lsn, &mut each)
+    }
+}
+
+/// The first block of the record that starts with `bytes`.
+pub(super) fn first_block(bytes: &[u8]) -> Option<BlockReference> {
+    let mut first = None;
+    // The later ones may be cut off.
+    let _ = blocks(bytes, Lsn(0), &mut |block| _ = first.get_or_insert(block));
+    first
+}
+
+/// Of a record without blocks. Tagged fields come first, of which the last announces the data.
+pub(super) fn main_data(record: &[u8]) -> Option<&[u8]> {
+    let mut rest = record.get(RECORD_HEADER_BYTES as usize..)?;
+    loop {
+        match *rest.first()? {
+            255 => return rest.get(2..),
+            254 => return rest.get(5..),
+            ORIGIN_ID => rest = rest.get(3..)?,
+            TOP_TRANSACTION_ID => rest = rest.get(5..)?,
+            _ => return None,
+        }
+    }
+}
+
+fn blocks(record: &[u8], lsn: Lsn, each: &mut impl FnMut(BlockReference)) -> Result<()> {
+    let mut fields = Fields(record.get(RECORD_HEADER_BYTES as usize..).unwrap_or_default());
+    // The headers end where only the data that they announce is left.
+    let (mut data_bytes, mut last) = (0, None);
+    while fields.0.len() > data_bytes {
+        match fields.take::<1>()?[0] {
+            ORIGIN_ID => fields.take::<2>().map(drop)?,
+            TOP_TRANSACTION_ID => fields.take::<4>().map(drop)?,
+            // The length of the main data, which is always last.
+            254.. => break,
+            id => {
+                require!(id <= BLOCK_ID_MAX, "the record at {lsn} has a block {id}");
+                each(*last.insert(fields.block(last, &mut data_bytes)?));
             }
         }
-        Ok(())
     }
+    Ok(())
 }
 
 struct Fields<'a>(&'a [u8]);

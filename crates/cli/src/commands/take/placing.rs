@@ -1,17 +1,16 @@
 //! What `--repo` means for a `take`: where the backup goes, and what it builds on.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use engine::internal::{BackupIndex, HistoryFile, Planner, Survey, WarningCode, supply_histories};
+use engine::internal::{BackupIndex, HistoryFile, Planner, Survey, WarningCode};
 use jiff::Timestamp;
-use postgres::Timeline;
-use postgres::wal::FileName;
-use store::internal::Provenance;
+use store::internal::{adopt, require_fit};
 use store::repository::{Purpose, Selector, Source};
 use store::{BackupId, Format, Record};
 
+use super::ancestors::Ancestors;
+use super::archiving::Committed;
 use crate::args::{Take, Usage};
 use crate::context::Context;
 use crate::repo::{self, Locked};
@@ -20,7 +19,6 @@ use crate::ui::units;
 
 /// A nightly job never starts on the same second, which must not make a week eight days.
 const PUNCTUALITY: f64 = 0.98;
-const ARCHIVER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A backup's place in its repository, which stays locked for as long as this lives.
 pub struct Placement {
@@ -29,6 +27,8 @@ pub struct Placement {
     pub order: Timestamp,
     /// Whether the repository counts on the source to archive.
     expects_archiving: bool,
+    source: Source,
+    is_encrypted: bool,
 }
 
 /// `-o` wins over PBACKUP_REPO.
@@ -69,8 +69,8 @@ pub fn in_repository(
             inside.parent().unwrap_or(inside)
         );
     }
-    repository.bind(source)?;
-    repository.admit_encryption(!take.writing.encryption.recipients.is_empty())?;
+    let is_encrypted = !take.writing.encryption.recipients.is_empty();
+    require_fit(repository, source, is_encrypted)?;
     repo::alarm_absences(repository, context);
     placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     if (folders.len() + 1..=repository.members().len()).contains(&take.writing.copies) {
@@ -106,7 +106,10 @@ pub fn in_repository(
             .zip(history)
             .is_some_and(|(it, history)| !it.is_fed_otherwise(history.timeline()));
     drop(survey);
-    Ok((placed, Placement { locked, order, expects_archiving }))
+    Ok((
+        placed,
+        Placement { locked, order, expects_archiving, source: source.clone(), is_encrypted },
+    ))
 }
 
 /// Of those on the way of the server with this `history`.
@@ -144,59 +147,38 @@ fn parent(
         return Err(format!("the last one is {} old", units::duration(age)));
     }
     if take.may_be_full {
-        match Parent::open(held.path(), source, take, context) {
-            Err(error) => return Err(format!("{} is no usable parent: {error:#}", held.id())),
-            Ok(parent) if !parent.is_sound() => {
-                return Err(format!("an ancestor of {} is damaged", held.id()));
-            }
-            Ok(_) if !planner.has_room_for_child(backup) => {
-                return Err("the chain is as long as it may be".into());
-            }
-            Ok(_) => {}
+        let parent = Parent::open(held.path(), source, take, context)
+            .map_err(|error| format!("{} is no usable parent: {error:#}", held.id()))?;
+        let (directories, problems) = parent.lineage();
+        if !problems.is_empty() {
+            return Err(format!("an ancestor of {} is damaged", held.id()));
+        }
+        if !planner.has_room_for_child(backup) {
+            return Err("the chain is as long as it may be".into());
+        }
+        if let Some(why) = Ancestors::read(&directories, context).objection(&take.writing) {
+            return Err(why.into());
         }
     }
     Ok(held.path().to_owned())
 }
 
 impl Placement {
-    /// For the backup that was just committed.
-    pub fn conclude(&self, record: &Record, context: &Context) {
-        match Provenance::of(record).and_then(|recorded| recorded.archives) {
-            Some(false) if self.expects_archiving => context.console.alarm(
-                WarningCode::NotArchiving,
-                format!(
-                    "this server does not archive its WAL, although the repository has WAL. If it is production, set archive_mode = on and restart it. If it is a copy, stop its job, and run `pbackup expire --timeline {}`",
-                    record.id
-                ),
-            ),
-            Some(true) => {
-                if let Err(error) = self.supply_history(record, context) {
-                    context.console.notice(format!("could not archive the timeline's history: {error:#}"));
-                }
-            }
-            _ => {}
-        }
+    /// Runs `commit`. Only with it does the repository become this source's, or an encrypted one.
+    pub fn commit<T>(&self, archives_here: bool, commit: impl FnOnce() -> Result<T>) -> Result<T> {
+        // The mark would stop an archive_command that has no key. One that has makes it itself.
+        let leaves_mark = self.is_encrypted && (self.expects_archiving || archives_here);
+        adopt(
+            &self.locked.repository,
+            &self.source,
+            (!leaves_mark).then_some(self.is_encrypted),
+            commit,
+        )
     }
 
-    /// Release 1's `wal-push` does not make up for a history file that the server never archived.
-    fn supply_history(&self, record: &Record, context: &Context) -> Result<()> {
-        let (repository, began) = (&self.locked.repository, Instant::now());
-        let timeline = record.origin.cluster.as_ref().map_or(Timeline(1), |facts| facts.timeline);
-        let last = Provenance::of(record).and_then(|recorded| recorded.segments.last());
-        let (Some(last), archive) =
-            (last.filter(|_| timeline != Timeline(1)), repository.archive())
-        else {
-            return Ok(());
-        };
-        if archive.has(&FileName::of_history(timeline))? || !self.expects_archiving {
-            return Ok(());
-        }
-        // Only that segment proves that the server archives here.
-        while !archive.has(&last.name.parse()?)? && began.elapsed() < ARCHIVER_PATIENCE {
-            context.stop.sleep(Duration::from_millis(50))?;
-        }
-        let inventory = repository.inventory()?;
-        supply_histories(&Survey::gather(repository, &inventory, context.for_engine())?)?;
-        Ok(())
+    /// For the backup that was just committed.
+    pub fn conclude(&self, record: &Record, context: &Context) {
+        let Self { locked: Locked { repository, .. }, expects_archiving, .. } = self;
+        Committed { repository, record, expects_archiving: *expects_archiving, context }.examine();
     }
 }

@@ -1,5 +1,6 @@
 //! The backup that an incremental one builds on.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
@@ -115,22 +116,11 @@ impl Parent {
         }
     }
 
-    /// Whether metadata shows that it and its ancestors can be restored.
-    pub fn is_sound(&self) -> bool {
-        self.backup().is_none_or(|backup| backup.ancestry().problems.is_empty())
-    }
-
-    /// Looks for the parent's ancestors, and returns the directories of them all.
-    pub fn survey(&self, context: &Context) -> Vec<PathBuf> {
-        let Some(backup) = self.backup() else { return Vec::new() };
+    /// The directories of it and its ancestors, and what metadata shows to be wrong with those.
+    pub fn lineage(&self) -> (Vec<PathBuf>, Vec<String>) {
+        let Some(backup) = self.backup() else { return Default::default() };
         let ancestry = backup.ancestry();
-        for problem in ancestry.problems {
-            context.console.alarm(
-                WarningCode::ParentDamaged,
-                format!("the new backup may be of no use, so consider a full one: {problem}"),
-            );
-        }
-        [backup.directories(), ancestry.directories].concat()
+        ([backup.directories(), ancestry.directories].concat(), ancestry.problems)
     }
 
     /// Absent for an ordinary directory.
@@ -143,9 +133,15 @@ impl Parent {
         }
     }
 
-    /// Its `backup_manifest`, for a server to compare with.
-    pub fn manifest_path(&self) -> PathBuf {
-        self.backup().map_or(self.path.clone(), |backup| backup.path().join("backup_manifest"))
+    /// For a server to compare with.
+    pub fn manifest(&self, context: &Context) -> Result<Cow<'_, Manifest>> {
+        Ok(match &self.known {
+            Known::Backup(backup) => {
+                let path = backup.path().join(store::MANIFEST);
+                Cow::Owned(context.opener(&[], Access::Plan).manifest(&path)?)
+            }
+            Known::Manifest(manifest) => Cow::Borrowed(manifest),
+        })
     }
 
     pub fn is_encrypted(&self) -> bool {
@@ -188,7 +184,7 @@ impl Parent {
     }
 
     /// Unknown for a lone manifest.
-    pub(super) fn has_data_checksums(&self) -> Option<bool> {
+    pub fn has_data_checksums(&self) -> Option<bool> {
         let of_control = self.backup()?.cluster().map(|cluster| cluster.control.data_checksums);
         of_control.or(self.facts()?.data_checksums)
     }

@@ -4,7 +4,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use blockio::Stop;
+use blockio::internal::threads;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use postgres::Lsn;
 use postgres::wal::SegmentNumber;
 
@@ -14,7 +16,6 @@ use crate::pipeline::Pipeline;
 use crate::source::Reader;
 use crate::source::wal::Wal;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The slot moves at least this often while we catch up.
 const SEGMENTS_PER_ROUND_MAX: u64 = 64;
 
@@ -27,28 +28,58 @@ pub fn beside<'a, T>(
     pipeline: &Pipeline<'_, 'a>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let stop = &reader.context.stop;
-    let (working, ended) = crossbeam_channel::bounded::<()>(0);
-    let (reported, positions) = crossbeam_channel::bounded(1);
+    let (stop, (reported, positions)) = (&reader.context.stop, crossbeam_channel::bounded(1));
+    // Apart from the copying, which a slow destination can hold up for long.
+    let watch = move || {
+        // If the last one is still waiting, the next will do.
+        let _ = reported.try_send(server.slot.wal_position()?);
+        Ok(())
+    };
     let result = std::thread::scope(|scope| {
-        // Apart from the copying, which a slow destination can hold up for long.
-        scope.spawn(move || stop.guard(|| watch(server, &reported, &ended)));
-        if reader.take.wal_method != WalMethod::Fetch {
-            scope.spawn(|| stop.guard(|| follow(server, wal, start, pipeline, &positions)));
-        }
-        let _working = working;
-        stop.guard(work)
+        stop.guard(|| {
+            // A standby's slot may have to be made again, and then keeps only recent WAL.
+            if reader.take.wal_method != WalMethod::Fetch || server.is_standby {
+                threads::spawn_scoped(scope, || {
+                    stop.guard(|| follow(server, wal, start, pipeline, &positions))
+                })?;
+            }
+            repeating(server.slot.limits.poll_interval(), watch, stop, work)
+        })
     })?;
     stop.check()?;
     Ok(result)
 }
 
-fn watch(server: &Server<'_>, reported: &Sender<Lsn>, ended: &Receiver<()>) -> Result<()> {
-    while ended.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-        // If the last one is still waiting, the next will do.
-        let _ = reported.try_send(server.wal_position()?);
+/// Keeps the slot from counting as idle for as long as `work` runs.
+pub fn keeping_slot<T>(
+    server: &Server<'_>,
+    stop: &Stop,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    if !server.slot.limits.expires_when_idle {
+        return work();
     }
-    Ok(())
+    repeating(server.slot.limits.poll_interval(), || server.slot.release(Lsn(0)), stop, work)
+}
+
+fn repeating<T>(
+    interval: Duration,
+    mut chore: impl FnMut() -> Result<()> + Send,
+    stop: &Stop,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let (working, ended) = crossbeam_channel::bounded::<()>(0);
+    let repeat = move || {
+        while ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+            chore()?;
+        }
+        anyhow::Ok(())
+    };
+    std::thread::scope(|scope| {
+        let _working = working;
+        threads::spawn_scoped(scope, || stop.guard(repeat))?;
+        Ok(stop.guard(work)?)
+    })
 }
 
 fn follow<'a>(
@@ -66,7 +97,7 @@ fn follow<'a>(
                 size.segment_of(position).min(SegmentNumber(next.0 + SEGMENTS_PER_ROUND_MAX));
             wal.feed_finished(next..until, &mut feeder)?;
             feeder.settle()?;
-            server.release_wal(size.start_of(until))?;
+            server.slot.release(size.start_of(until))?;
             next = until;
         }
     }

@@ -7,12 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
-use blockio::Mode;
+use blockio::{Crc, Mode};
 use bytes::{Buf, Bytes};
 use compress::Codec;
 use engine::internal::WarningCode;
+use postgres::checksum::Checksum;
 use postgres::connection::Event;
 use postgres::incremental::{self, Header};
+use postgres::manifest::Manifest;
 use postgres::tablespace::{self, Tablespace};
 use postgres::{BLOCK_BYTES, Oid, control};
 use store::{Attributes, Entry, FileInfo, Kind};
@@ -22,8 +24,6 @@ use crate::pipeline::{Feeder, Job, Pipeline};
 use crate::session::Session;
 
 const CONTROL_BYTES_MAX: u64 = 1 << 20;
-/// Of 128 GiB, which bounds the header of an incremental file.
-const SEGMENT_BLOCKS_MAX: u32 = 1 << 24;
 
 /// What follows the part that is being read.
 enum Boundary {
@@ -118,6 +118,8 @@ pub struct Unpacker<'f, 'p, 'a> {
     seen: HashMap<PathBuf, bool>,
     /// Held back, since it has to be last.
     control: Option<(Entry, Vec<u8>)>,
+    /// The files that were mended, with the bits in which that changed their CRC.
+    mended: HashMap<PathBuf, Crc>,
 }
 
 impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
@@ -140,6 +142,7 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
             feeder: pipeline.feeder(),
             seen: HashMap::from([(PathBuf::new(), true)]),
             control: None,
+            mended: HashMap::new(),
         };
         entries.into_iter().try_for_each(|entry| unpacker.directory(entry))?;
         Ok(unpacker)
@@ -232,8 +235,12 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
         }
         if incremental::original_path(&entry.path).is_some() {
             read_up_to(Header::PREFIX_BYTES as u64, &mut head)?;
-            read_up_to(Header::length(&head, size, SEGMENT_BLOCKS_MAX)? as u64, &mut head)?;
-            let blocks = Header::parse(&head, size, SEGMENT_BLOCKS_MAX)?.length_blocks();
+            let segment_blocks = self.remote.segment_blocks;
+            read_up_to(Header::length(&head, size, segment_blocks)? as u64, &mut head)?;
+            self.mended.extend(
+                cap_length(&mut head, size, segment_blocks).map(|bits| (entry.path.clone(), bits)),
+            );
+            let blocks = Header::parse(&head, size, segment_blocks)?.length_blocks();
             entry.kind = Kind::File(FileInfo {
                 size,
                 sparse: false,
@@ -247,6 +254,31 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
         )
     }
 
+    /// Makes the server's manifest describe the files as they were fed.
+    pub fn amend(&self, sent: &mut Manifest) {
+        for file in &mut sent.files {
+            if let (Some(bits), Some(Checksum::Crc32c(crc))) =
+                (self.mended.get(&file.path), &mut file.checksum)
+            {
+                *crc ^= bits.0;
+            }
+        }
+    }
+
+    pub fn lacks_folder(&self, space: &Tablespace) -> bool {
+        let link = tablespace::link_path(space.oid);
+        !self.seen.iter().any(|(path, is_directory)| *is_directory && path.parent() == Some(&link))
+    }
+
+    /// The cluster's folder in each tablespace.
+    pub fn version_directory(&self) -> Result<String> {
+        let (_, bytes) = self.control.as_ref().context("the server sent no control file")?;
+        Ok(tablespace::version_directory(
+            self.remote.major,
+            super::read_control(bytes)?.catalog_version,
+        ))
+    }
+
     /// Feeds the control file, and returns it.
     pub fn finish(mut self) -> Result<Vec<u8>> {
         let (entry, bytes) = self.control.context("the server sent no control file")?;
@@ -256,5 +288,34 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
         self.feeder.feed(Job::bytes(entry, bytes.clone()))?;
         self.feeder.settle()?;
         Ok(bytes)
+    }
+}
+
+/// Early releases of 17 and 18 can give an incremental file a length beyond its segment, which no
+/// restore accepts. If `head` has that, returns the bits in which mending it changes the file's CRC.
+fn cap_length(head: &mut [u8], file_bytes: u64, segment_blocks: u32) -> Option<Crc> {
+    let prefix = head.first_chunk_mut::<{ Header::PREFIX_BYTES }>()?;
+    let before = Crc::of(prefix);
+    let length = prefix.last_chunk_mut().filter(|it| u32::from_le_bytes(**it) > segment_blocks)?;
+    *length = segment_blocks.to_le_bytes();
+    let bits = Crc(before.0 ^ Crc::of(prefix).0);
+    Some(bits.followed_by(Crc(0), file_bytes - prefix.len() as u64))
+}
+
+#[cfg(test)]
+mod tests {
+    use postgres::BlockNumber;
+
+    use super::*;
+
+    #[test]
+    fn a_length_beyond_the_segment_is_capped_and_the_checksum_follows() {
+        let header = Header { truncation_blocks: 200_000, blocks: vec![BlockNumber(7)] };
+        let mut file = [header.encode(), vec![9; BLOCK_BYTES]].concat();
+        let (before, size) = (Crc::of(&file), header.file_bytes());
+        let bits = cap_length(&mut file, size, 131_072).unwrap();
+        assert_eq!(Header::parse(&file, size, 131_072).unwrap().length_blocks(), 131_072);
+        assert_eq!(Crc::of(&file).0, before.0 ^ bits.0);
+        assert_eq!(cap_length(&mut file, size, 131_072), None);
     }
 }

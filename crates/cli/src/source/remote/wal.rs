@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 
 use anyhow::{Context as _, Result, bail};
 use postgres::connection::Event;
+use postgres::internal::Hazards;
 use postgres::label::Start;
-use postgres::wal::{self, History, Segment, TablespaceFinder};
+use postgres::wal::{self, History, Segment};
 use postgres::{Lsn, Timeline};
 use store::internal::Provenance;
 use store::repository::Fingerprint;
@@ -15,28 +16,53 @@ use store::{Kind, SourceKind};
 use super::Remote;
 use crate::pipeline::{Feeder, Job};
 use crate::session::Session;
+use crate::source::hazards;
+use crate::source::slot_limits::{SlotLimits, slot_name};
 
 /// A `w` message starts with its kind, where its WAL starts, where the server's ends, and the time.
 const DATA_OFFSET: usize = 25;
 
 /// A second connection, with a temporary slot.
-pub fn reserve<'a>(first: &Session<'a>) -> Result<(Session<'a>, String)> {
-    let session = first
-        .another()
-        .context("the WAL needs a second connection; raise max_wal_senders, or give -X none")?;
-    let slot = format!("pbackup_{:016x}", fastrand::u64(..));
-    let create = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY PHYSICAL (RESERVE_WAL)");
-    session
-        .rows(&create)
-        .context("could not create the temporary slot that keeps the backup's WAL")?;
-    Ok((session, slot))
+pub struct Channel<'a> {
+    session: Session<'a>,
+    limits: SlotLimits,
+    slot: Option<String>,
+}
+
+impl<'a> Channel<'a> {
+    /// Call it before the checkpoint, and [`Self::hold`] after.
+    pub fn open(first: &Session<'a>) -> Result<Self> {
+        let session = first
+            .another()
+            .context("the WAL needs a second connection; raise max_wal_senders, or give -X none")?;
+        let mut channel = Self { limits: SlotLimits::of(&session)?, session, slot: None };
+        if channel.limits.allow_early_slot() {
+            channel.hold()?;
+        }
+        Ok(channel)
+    }
+
+    /// Keeps the WAL from the latest checkpoint on, unless it keeps some already.
+    pub fn hold(&mut self) -> Result<()> {
+        if self.slot.is_none() {
+            let slot = self.slot.insert(slot_name());
+            self.session
+                .rows(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY PHYSICAL (RESERVE_WAL)"))
+                .context("could not create the temporary slot that keeps the backup's WAL")?;
+        }
+        Ok(())
+    }
 }
 
 struct Receiver<'r, 'f, 'p, 'a> {
     remote: &'r Remote<'r>,
     session: &'r Session<'r>,
     feeder: Feeder<'f, 'p, 'a>,
-    finder: TablespaceFinder,
+    /// Until it is given up.
+    slot: Option<&'r str>,
+    /// Where a slot that cannot move comes close to `max_slot_wal_keep_size`.
+    give_up_at: Option<Lsn>,
+    hazards: Hazards,
     provenance: Provenance,
     /// The one that `bytes` are the start of.
     segment: Segment,
@@ -47,26 +73,27 @@ struct Receiver<'r, 'f, 'p, 'a> {
 /// it tells of the server.
 pub fn stream(
     remote: &Remote<'_>,
-    (session, slot): (&Session<'_>, &str),
+    channel: &Channel<'_>,
     start: Start,
     ended: &OnceLock<Lsn>,
     feeder: Feeder<'_, '_, '_>,
 ) -> Result<(Vec<PathBuf>, Provenance)> {
     let segment =
         Segment { timeline: start.timeline, number: remote.segment_size.segment_of(start.lsn) };
+    let kept_bytes = channel.limits.kept_bytes.filter(|_| remote.could_be_synchronous);
     let mut receiver = Receiver {
         remote,
-        session,
+        session: &channel.session,
         feeder,
-        finder: TablespaceFinder::new(start.lsn),
+        slot: channel.slot.as_deref(),
+        give_up_at: kept_bytes.map(|bytes| Lsn(start.lsn.0.saturating_add(bytes / 2))),
+        hazards: Hazards::new(start.lsn),
         provenance: Provenance::default(),
         segment,
         bytes: Vec::new(),
     };
     // A standby may follow its primary onto a new timeline. The segment of the switch starts anew there.
-    while let Some(timeline) =
-        receiver.follow(slot, ended).context("the stream of WAL broke off")?
-    {
+    while let Some(timeline) = receiver.follow(ended).context("the stream of WAL broke off")? {
         if timeline <= receiver.segment.timeline {
             bail!("the server says that timeline {timeline} follows {}", receiver.segment.timeline);
         }
@@ -81,7 +108,7 @@ pub fn stream(
         receiver.feed_segment()?;
     }
     receiver.feeder.settle()?;
-    Ok((receiver.finder.finish(), receiver.provenance))
+    Ok((receiver.hazards.created_tablespaces(), receiver.provenance))
 }
 
 impl Receiver<'_, '_, '_, '_> {
@@ -96,7 +123,7 @@ impl Receiver<'_, '_, '_, '_> {
     }
 
     /// Streams one timeline. Returns the next, if this one ends too early.
-    fn follow(&mut self, slot: &str, ended: &OnceLock<Lsn>) -> Result<Option<Timeline>> {
+    fn follow(&mut self, ended: &OnceLock<Lsn>) -> Result<Option<Timeline>> {
         let (session, timeline) = (self.session, self.segment.timeline);
         if timeline != Timeline(1) {
             let row = session.row(&format!("TIMELINE_HISTORY {timeline}"))?;
@@ -106,14 +133,14 @@ impl Receiver<'_, '_, '_, '_> {
                 true,
             )?;
         }
-        session.command(&format!(
-            "START_REPLICATION SLOT {slot} PHYSICAL {} TIMELINE {timeline}",
-            self.position()
-        ))?;
+        self.start_replication()?;
         while !ended.get().is_some_and(|end| self.has_all(*end)) {
             match session.poll_event()? {
                 Some(Event::Data(message)) if message.first() == Some(&b'w') => {
-                    self.receive(&message)?
+                    self.receive(&message)?;
+                    if self.give_up_at.is_some_and(|lsn| lsn < self.position()) {
+                        self.give_up_slot()?;
+                    }
                 }
                 Some(Event::CopyDone) => session.send(None)?,
                 Some(Event::Row(row)) => {
@@ -126,6 +153,25 @@ impl Receiver<'_, '_, '_, '_> {
             }
         }
         Ok(None)
+    }
+
+    fn start_replication(&self) -> Result<()> {
+        let slot = self.slot.map(|name| format!("SLOT {name}")).unwrap_or_default();
+        let (position, timeline) = (self.position(), self.segment.timeline);
+        self.session
+            .command(&format!("START_REPLICATION {slot} PHYSICAL {position} TIMELINE {timeline}"))
+    }
+
+    /// The server would end the stream with the slot. Without one, it keeps the WAL since its last
+    /// checkpoint, which is enough while we keep up.
+    fn give_up_slot(&mut self) -> Result<()> {
+        self.give_up_at = None;
+        self.session.send(None)?;
+        self.session.rest()?;
+        if let Some(slot) = self.slot.take() {
+            self.session.rows(&format!("DROP_REPLICATION_SLOT {slot}"))?;
+        }
+        self.start_replication()
     }
 
     fn receive(&mut self, message: &[u8]) -> Result<()> {
@@ -169,7 +215,8 @@ impl Receiver<'_, '_, '_, '_> {
         let is_whole = bytes.len() as u64 == size.bytes();
         wal::check_header(&bytes, self.segment.number, size, self.remote.system_identifier)
             .context("the second connection may have reached another server")?;
-        self.finder.read(size.start_of(self.segment.number), &bytes);
+        self.hazards.read(size.start_of(self.segment.number), &bytes);
+        hazards::refuse_copy(self.hazards.broken_copy())?;
         if is_whole {
             self.provenance.add_segment(self.segment.file_name(size), Fingerprint::of(&bytes));
         }

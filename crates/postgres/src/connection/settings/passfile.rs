@@ -28,7 +28,9 @@ pub(super) fn apply(path: &Path, settings: &mut Settings, defaults: &Defaults) {
         }
         let port = server.port.to_string();
         let wanted = [&hosts[..], &[&port], &[&settings.dbname], &[&settings.user]];
-        server.password = find(&contents, wanted).and_then(Password::new);
+        // A role has one password, so that for another database is the best guess.
+        server.password =
+            find(&contents, wanted).and_then(Password::new).or(server.password.take());
     }
 }
 

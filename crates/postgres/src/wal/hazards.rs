@@ -1,12 +1,18 @@
-//! Finding `CREATE TABLESPACE` in the WAL.
+//! Finding the WAL records whose replay depends on more than the backup.
 //!
-//! Replaying that record links the tablespace to the directory that it names, whatever link was
-//! there before. A restored server then writes into its source's tablespace.
+//! Replaying `CREATE TABLESPACE` links the tablespace to the directory that it names, whatever link
+//! was there before. A restored server then writes into its source's tablespace. `copies` has the
+//! other kind.
+
+mod copies;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+pub use self::copies::BrokenCopy;
+use self::copies::Copies;
+use super::record::main_data;
 use super::{
     CONTINUATION_FLAG, HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT,
     RECORD_HEADER_BYTES, SHORT_HEADER_BYTES,
@@ -16,21 +22,47 @@ use crate::decode::{u16_at, u32_at, u64_at};
 
 const TABLESPACE_MANAGER: u8 = 5;
 const CREATE: u8 = 0x00;
-/// Above the size of the record: a path has at most 1024 bytes.
+/// Of each record. The longest that is needed whole has a path of at most 1024 bytes.
 const KEPT_BYTES_MAX: usize = 2048;
 
 /// Takes the WAL in order, and collects the locations of the tablespaces that it creates.
-pub struct TablespaceFinder {
-    from: Lsn,
-    /// The start of a record that goes on in the next page.
-    unfinished: Vec<u8>,
-    found: Vec<PathBuf>,
-}
+pub struct TablespaceFinder(Hazards);
 
 impl TablespaceFinder {
     /// Records that start before `from` do not count.
     pub fn new(from: Lsn) -> Self {
-        Self { from, unfinished: Vec::new(), found: Vec::new() }
+        Self(Hazards::new(from))
+    }
+
+    /// Takes the next pages, which start at `start`. The last may be cut short.
+    pub fn read(&mut self, start: Lsn, pages: &[u8]) {
+        self.0.read(start, pages);
+    }
+
+    /// Whether it has found one, or stands in the middle of a record that may be one.
+    pub fn suspects_any(&self) -> bool {
+        !self.0.tablespaces.is_empty() || self.0.unfinished.get(17) == Some(&TABLESPACE_MANAGER)
+    }
+
+    /// In the order of their creation. A tablespace inside `pg_tblspc` has no location.
+    pub fn finish(self) -> Vec<PathBuf> {
+        self.0.tablespaces
+    }
+}
+
+/// Takes a backup's WAL in order.
+pub struct Hazards {
+    from: Lsn,
+    /// The start of a record that goes on in the next page.
+    unfinished: Vec<u8>,
+    tablespaces: Vec<PathBuf>,
+    copies: Copies,
+}
+
+impl Hazards {
+    /// Records that start before `from` do not count.
+    pub fn new(from: Lsn) -> Self {
+        Self { from, unfinished: Vec::new(), tablespaces: Vec::new(), copies: Copies::default() }
     }
 
     /// Takes the next pages, which start at `start`. The last may be cut short.
@@ -44,14 +76,24 @@ impl TablespaceFinder {
         }
     }
 
-    /// Whether it has found one, or stands in the middle of a record that may be one.
-    pub fn suspects_any(&self) -> bool {
-        !self.found.is_empty() || self.unfinished.get(17) == Some(&TABLESPACE_MANAGER)
+    /// The first so far.
+    pub fn broken_copy(&self) -> Option<BrokenCopy> {
+        self.copies.broken
     }
 
-    /// In the order of their creation. A tablespace inside `pg_tblspc` has no location.
-    pub fn finish(self) -> Vec<PathBuf> {
-        self.found
+    /// The locations of those that replay creates, in that order.
+    pub fn created_tablespaces(self) -> Vec<PathBuf> {
+        self.tablespaces
+    }
+
+    /// Takes the start of a record.
+    fn read_record(&mut self, record: &[u8]) {
+        let Some(&[info, manager]) = record.get(16..18) else { return };
+        if (manager, info & 0xF0) == (TABLESPACE_MANAGER, CREATE) {
+            self.tablespaces
+                .extend(location(record).filter(|path| !self.tablespaces.contains(path)));
+        }
+        self.copies.read(record, manager, info);
     }
 
     /// Each page says where its first record starts, so a broken record costs only itself.
@@ -70,38 +112,26 @@ impl TablespaceFinder {
                     self.unfinished = record;
                     return;
                 }
-                self.found.extend(location(&record).filter(|path| !self.found.contains(path)));
+                self.read_record(&record);
             }
             at = at.saturating_add(length).next_multiple_of(RECORD_ALIGNMENT as usize);
             if at.saturating_add(4) > page.len() || u32_at(page, at) < RECORD_HEADER_BYTES {
                 return;
             }
             length = u32_at(page, at) as usize;
-            counts = length <= KEPT_BYTES_MAX
-                && address.saturating_add(at as u64) >= self.from.0
-                && page.get(at + 17).is_none_or(|manager| *manager == TABLESPACE_MANAGER);
+            counts = address.saturating_add(at as u64) >= self.from.0
+                && page.get(at + 17).is_none_or(|manager| {
+                    *manager == TABLESPACE_MANAGER || self.copies.wants(*manager)
+                });
             record.clear();
         }
     }
 }
 
-/// After the header come tagged fields, of which the last announces the main data: an OID and a path.
+/// The main data is an OID and a path.
 fn location(record: &[u8]) -> Option<PathBuf> {
-    let (header, mut rest) = record.split_at_checked(RECORD_HEADER_BYTES as usize)?;
-    if header[17] != TABLESPACE_MANAGER || header[16] & 0xF0 != CREATE {
-        return None;
-    }
-    loop {
-        let tag = *rest.first()?;
-        // The replication origin, the top transaction, and a long or a short length.
-        let field_bytes =
-            [(253, 2), (252, 4), (254, 4), (255, 1)].iter().find(|(known, _)| *known == tag)?.1;
-        rest = rest.get(1 + field_bytes..)?;
-        if tag >= 254 {
-            let path = rest.get(4..)?.split(|byte| *byte == 0).next()?;
-            return (!path.is_empty()).then(|| OsStr::from_bytes(path).into());
-        }
-    }
+    let path = main_data(record)?.get(4..)?.split(|byte| *byte == 0).next()?;
+    (!path.is_empty()).then(|| OsStr::from_bytes(path).into())
 }
 
 #[cfg(test)]

@@ -1,0 +1,161 @@
+//! Getting an incremental backup from the server that restores rightly.
+//!
+//! The server's own choice of blocks has known defects. It misses bits that were cleared in a
+//! visibility map. After a truncation it misses pages that grew back without WAL, and it can forget
+//! later changes. But it sends whole each file that the parent's manifest lacks. So the manifest
+//! that it gets from us lacks the files that it could get wrong.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context as _, Result, bail};
+use postgres::label::Start;
+use postgres::manifest::{File, Manifest, Writer};
+use postgres::relation::{Fork, RelationFile, RelationFork};
+use postgres::{BlockNumber, Lsn, Oid, Timeline, incremental};
+
+use super::Remote;
+use crate::args::Take;
+use crate::session::{Session, sqlstate};
+use crate::source::Parent;
+use crate::source::catalog::Catalog;
+
+const MANIFEST_CHUNK_BYTES: usize = 64 << 10;
+/// Each start has to deal only with what was truncated since the one before.
+const STARTS_MAX: usize = 5;
+const NOT_ALLOWED: &str = "42501";
+
+/// What the server's WAL summaries say of the time since the parent.
+struct Truncations {
+    since: Start,
+    segment_blocks: u32,
+    /// Each summary that was read: its timeline, its start and its end.
+    read: BTreeSet<(Timeline, Lsn, Lsn)>,
+    /// The shortest length that each relation has had.
+    shortest: BTreeMap<RelationFork, BlockNumber>,
+}
+
+/// Returns after the checkpoint. After a failure, the session is of no further use.
+pub fn start(
+    remote: &Remote<'_>,
+    catalog: &Catalog<'_, '_>,
+    parent: &Parent,
+    take: &Take,
+) -> Result<Start> {
+    if !remote.major.has_summaries() {
+        bail!(
+            "PostgreSQL {} has none over a connection; from its data directory, pbackup can compare blocks",
+            remote.major
+        );
+    }
+    if parent.has_data_checksums() == Some(false) && remote.session.show("data_checksums")? == "on"
+    {
+        bail!("data checksums were turned on since the parent, which rewrote pages without WAL");
+    }
+    let manifest = parent.manifest(remote.context)?;
+    let mut truncations = Truncations {
+        since: parent.start().context("the parent is no backup of a cluster")?,
+        segment_blocks: remote.segment_blocks,
+        read: BTreeSet::new(),
+        shortest: BTreeMap::new(),
+    };
+    let unreadable = match catalog.entrance() {
+        Ok(_) => match catalog.ask(|session| truncations.read(session)) {
+            Err(error) if sqlstate(&error) == Some(NOT_ALLOWED) => Some(error),
+            result => result.map(|()| None)?,
+        },
+        Err(why) => Some(why),
+    };
+    for _ in 0..STARTS_MAX {
+        let safe: Vec<_> = manifest.files.iter().filter(|file| truncations.is_safe(file)).collect();
+        upload(&remote.session, &manifest, &safe)?;
+        let start = remote.start(take, true)?;
+        if let Some(why) = unreadable {
+            remote.context.console.notice(format!(
+                "pbackup cannot check the server's choice of blocks, which can bring deleted rows back after a VACUUM has shortened a table; let this role connect to the database postgres ({why:#})"
+            ));
+            return Ok(start);
+        }
+        // The summary that ends at the checkpoint exists only now.
+        catalog.ask(|session| truncations.read(session))?;
+        truncations.require_same_history()?;
+        if safe.iter().all(|file| truncations.is_safe(file)) {
+            return Ok(start);
+        }
+        remote.context.console.step("starting again, because a table has just been shortened");
+        remote.reconnect()?;
+    }
+    bail!(
+        "VACUUM keeps shortening tables, and the server's incremental backup could get those wrong"
+    )
+}
+
+fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&File]) -> Result<()> {
+    let mut writer = Writer::new(Vec::new(), manifest.system_identifier)?;
+    // The server looks only at the paths.
+    files.iter().try_for_each(|file| {
+        writer.file(&File { checksum: None, modified: None, ..(*file).clone() })
+    })?;
+    let (text, _) = writer.finish(&manifest.wal_ranges)?;
+    session.command("UPLOAD_MANIFEST")?;
+    session.event()?;
+    text.chunks(MANIFEST_CHUNK_BYTES).try_for_each(|chunk| session.send(Some(chunk)))?;
+    session.send(None)?;
+    session.rest().map(drop)
+}
+
+impl Truncations {
+    /// Reads the summaries that are new, on any timeline. One too many costs only room.
+    fn read(&mut self, session: &Session<'_>) -> Result<()> {
+        let available = format!(
+            "SELECT tli, start_lsn, end_lsn FROM pg_available_wal_summaries() WHERE end_lsn > '{}'",
+            self.since.lsn
+        );
+        for row in session.rows(&available)? {
+            let summary @ (timeline, start, end) =
+                (Timeline(row.parse(0)?), row.parse(1)?, row.parse(2)?);
+            if self.read.contains(&summary) {
+                continue;
+            }
+            let limits = format!(
+                "SELECT reltablespace, reldatabase, relfilenode, relblocknumber
+                 FROM pg_wal_summary_contents({timeline}, '{start}', '{end}')
+                 WHERE is_limit_block AND relforknumber = 0 AND relblocknumber > 0"
+            );
+            for row in session.rows(&limits)? {
+                let (tablespace, database, number) =
+                    (Oid(row.parse(0)?), Oid(row.parse(1)?), Oid(row.parse(2)?));
+                let (relation, limit) = (
+                    RelationFork { tablespace, database, number, fork: Fork::Main },
+                    BlockNumber(row.parse(3)?),
+                );
+                self.shortest
+                    .entry(relation)
+                    .and_modify(|it| *it = limit.min(*it))
+                    .or_insert(limit);
+            }
+            self.read.insert(summary);
+        }
+        Ok(())
+    }
+
+    /// Whether the server can be left to choose the blocks of this file of the parent.
+    fn is_safe(&self, file: &File) -> bool {
+        let original = incremental::original_path(&file.path);
+        let Some(file) = RelationFile::parse(original.as_deref().unwrap_or(&file.path)) else {
+            return true;
+        };
+        let is_before = |limit: &BlockNumber| file.segment < limit.0 / self.segment_blocks;
+        file.relation.fork == Fork::Main && self.shortest.get(&file.relation).is_none_or(is_before)
+    }
+
+    /// A summary starts at each checkpoint. A clone on the same timeline has had other checkpoints.
+    fn require_same_history(&self) -> Result<()> {
+        if !self.read.iter().any(|&(timeline, lsn, _)| Start { lsn, timeline } == self.since) {
+            bail!(
+                "the server had no checkpoint at {}, so the parent is a backup of a clone",
+                self.since
+            );
+        }
+        Ok(())
+    }
+}
