@@ -91,7 +91,7 @@ impl Source {
                 }
                 return Ok(Self { root, cluster: Some(cluster), is_running });
             }
-            if names.iter().all(|name| name == "lost+found") {
+            if names.iter().all(blockio::internal::belongs_to_filesystem) {
                 bail!(
                     "the source {given:?} is empty, as a disk that is not mounted would be; mount it, or give --as-directory"
                 );

@@ -73,12 +73,7 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
                 "the parent is encrypted, and this backup would not be; give --encrypt-to, or take a full one"
             );
         }
-        let (inputs, problems) = parent.as_ref().map(Parent::lineage).unwrap_or_default();
-        for problem in problems {
-            let text =
-                format!("the new backup may be of no use, so consider a full one: {problem}");
-            context.console.alarm(WarningCode::ParentDamaged, text);
-        }
+        let inputs = parent.iter().flat_map(|parent| parent.survey(context)).collect();
         anyhow::Ok(Taking {
             take,
             id,
@@ -206,7 +201,7 @@ impl Taking<'_> {
                 alarms,
             };
             let order = self.placement.as_ref().map(|placement| placement.order);
-            let archives_here = false;
+            let archives_here = provenance.standing.is_some_and(|it| it.archives_here);
             sink.record_provenance(Provenance { order, ..provenance });
             context.console.phase("making the backup durable");
             let commit = || Ok(sink.commit(Contents { entries, origin, state_id: None })?);

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use engine::internal::Edits;
 use postgres::{control, label, tablespace};
+use store::internal::NAMES;
 use store::internal::parse_wal;
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
@@ -49,6 +50,10 @@ impl<'a> Planned<'a> {
         for item in newest.items() {
             let is_wanted = match item.entry.area {
                 Area::Data => !is_remade(&item.entry.path),
+                // They belong to a backup, and not to a data directory. None is worth a failure.
+                Area::Meta if item.entry.path.starts_with(NAMES) => {
+                    output.format == Format::Striped && chain.restorable(item).is_ok()
+                }
                 Area::Meta => item.entry.path.starts_with(SAVED_CONFIG) && request.manifest,
             };
             match is_wanted.then(|| chain.restorable(item)) {

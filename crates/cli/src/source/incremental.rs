@@ -6,7 +6,6 @@ mod parent;
 mod summaries;
 
 use anyhow::{Result, bail};
-use engine::internal::WarningCode;
 use postgres::incremental::{Header, stored_path};
 use postgres::relation::{Fork, RelationFile};
 use postgres::{BLOCK_BYTES, BlockNumber, Lsn};
@@ -20,6 +19,7 @@ use super::Reader;
 use super::online::Server;
 use super::walk::Listed;
 use crate::args::Changes;
+use crate::damage::warn_of_defects;
 use crate::pipeline::{Feeder, Job, Pipeline};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -123,11 +123,7 @@ impl<'p> Selection<'p> {
                 feeder.feed(job)?;
             }
         }
-        for member in chain.members() {
-            member.defects().into_iter().for_each(|defect| {
-                reader.context.console.warn(WarningCode::BackupDefect, defect.0)
-            });
-        }
+        chain.members().iter().for_each(|member| warn_of_defects(member, reader.context));
         Ok(())
     }
 

@@ -25,6 +25,7 @@ use super::wal::Wal;
 use super::{Outcome, Reader, config, walk};
 use crate::args::WalMethod;
 use crate::pipeline::{Feeder, Pipeline};
+use crate::repo::health::standing;
 
 const ARCHIVER_REMINDER: Duration = Duration::from_secs(60);
 
@@ -87,6 +88,7 @@ pub fn read<'a>(
     if let Some(last) = facts.last_range().filter(|_| server.archives && !facts.wal_included) {
         online.await_archiver(last)?;
     }
+    reader.provenance.lock().standing = standing(&server.session, &take.writing.outputs, context);
     let label = match parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
         Some(parent) => label.into_incremental(parent, cluster.major),
         None => label,

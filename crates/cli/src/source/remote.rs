@@ -22,6 +22,7 @@ use postgres::internal::{BrokenCopy, Version};
 use postgres::manifest::{Digest, Manifest};
 use postgres::wal::SegmentSize;
 use postgres::{BLOCK_BYTES, Lsn, Major, SystemIdentifier, Timeline, control, tablespace};
+use store::internal::Standing;
 use store::{
     ChangeMethod, ClusterFacts, Entry, Format, Kind, Permissions, Place, SourceKind, repository,
 };
@@ -33,6 +34,7 @@ use super::{Choice, Outcome, hazards};
 use crate::args::{Changes, Take, Usage};
 use crate::context::Context;
 use crate::pipeline::{Job, Pipeline, made_up};
+use crate::repo::health;
 use crate::session::{Session, sqlstate};
 
 /// What the server reports after the backup, if pages failed their checksums.
@@ -232,6 +234,7 @@ impl<'a> Remote<'a> {
         };
         provenance.history = facts.last_range().and_then(|range| self.history_text(range.timeline));
         provenance.archives = (self.kind == SourceKind::Primary).then_some(self.archives);
+        provenance.standing = self.standing(begun, &take.writing.outputs);
         let choice = Choice {
             method: ChangeMethod::Summaries,
             reason: "the server chose the blocks".into(),
@@ -243,6 +246,18 @@ impl<'a> Remote<'a> {
             alarms,
             provenance,
             sent: Some(sent),
+        })
+    }
+
+    fn standing(&self, begun: &Begun<'_, '_>, outputs: &[PathBuf]) -> Option<Standing> {
+        let asked =
+            begun.catalog.ask(|session| Ok(health::standing(session, outputs, self.context)));
+        asked.ok().flatten().or_else(|| {
+            let command = self.session.show("archive_command").ok().filter(|_| self.archives)?;
+            Some(Standing {
+                archives_here: health::pushes_to(&command, outputs, self.context),
+                ..Standing::default()
+            })
         })
     }
 

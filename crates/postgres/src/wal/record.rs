@@ -161,7 +161,7 @@ mod tests {
         #[test]
         fn no_record_panics_and_each_block_takes_bytes(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..99)) {
             let (bytes, mut blocks) = ([&[0; 24][..], &body].concat(), 0);
-            let _ = Record { lsn: Lsn(0), bytes: &bytes, magic: 0 }.blocks(|_| blocks += 1);
+            let _ = Record { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[0] }.blocks(|_| blocks += 1);
             prop_assert!(blocks * 8 <= body.len());
         }
     }

@@ -7,7 +7,7 @@ use engine::internal::{BackupIndex, HistoryFile, Planner, Survey, WarningCode};
 use jiff::Timestamp;
 use store::internal::{adopt, require_fit};
 use store::repository::{Purpose, Selector, Source};
-use store::{BackupId, Format, Record};
+use store::{Ancestry, BackupId, Format, Record};
 
 use super::ancestors::Ancestors;
 use super::archiving::Committed;
@@ -149,7 +149,8 @@ fn parent(
     if take.may_be_full {
         let parent = Parent::open(held.path(), source, take, context)
             .map_err(|error| format!("{} is no usable parent: {error:#}", held.id()))?;
-        let (directories, problems) = parent.lineage();
+        let Ancestry { directories, problems } =
+            parent.ancestry().map_err(|trouble| trouble.to_string())?;
         if !problems.is_empty() {
             return Err(format!("an ancestor of {} is damaged", held.id()));
         }

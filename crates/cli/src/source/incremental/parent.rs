@@ -9,11 +9,13 @@ use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
 use store::{
-    Access, Backup, Chain, ClusterFacts, Error, Opener, SourceKind, SummaryProof, repository,
+    Access, Ancestry, Backup, Chain, ClusterFacts, Error, Opener, SourceKind, SummaryProof,
+    repository,
 };
 
 use crate::args::Take;
 use crate::context::Context;
+use crate::damage::warn_of_defects;
 use crate::source::Reader;
 
 pub struct Parent {
@@ -75,10 +77,7 @@ impl Parent {
             backup
                 .require_data()
                 .context("the parent cannot be restored, so nothing can build on it")?;
-            backup
-                .defects()
-                .into_iter()
-                .for_each(|defect| context.console.warn(WarningCode::BackupDefect, defect.0));
+            warn_of_defects(backup, context);
         }
         Ok(parent)
     }
@@ -116,11 +115,28 @@ impl Parent {
         }
     }
 
-    /// The directories of it and its ancestors, and what metadata shows to be wrong with those.
-    pub fn lineage(&self) -> (Vec<PathBuf>, Vec<String>) {
-        let Some(backup) = self.backup() else { return Default::default() };
-        let ancestry = backup.ancestry();
-        ([backup.directories(), ancestry.directories].concat(), ancestry.problems)
+    /// With the parent's own directories. Fails if trouble hides an ancestor.
+    pub fn ancestry(&self) -> store::Result<Ancestry> {
+        let Some(backup) = self.backup() else { return Ok(Ancestry::default()) };
+        let mut ancestry = store::internal::ancestry(backup)?;
+        ancestry.directories.splice(0..0, backup.directories());
+        Ok(ancestry)
+    }
+
+    /// The directories of it and its ancestors. Warns of what is wrong with those.
+    pub fn survey(&self, context: &Context) -> Vec<PathBuf> {
+        let advice = "the new backup may be of no use, so consider a full one";
+        let ancestry = self.ancestry().unwrap_or_else(|trouble| {
+            context.console.alarm(WarningCode::Trouble, format!("{advice}: {trouble}"));
+            Ancestry {
+                directories: self.backup().iter().flat_map(|it| it.directories()).collect(),
+                problems: Vec::new(),
+            }
+        });
+        for problem in ancestry.problems {
+            context.console.alarm(WarningCode::ParentDamaged, format!("{advice}: {problem}"));
+        }
+        ancestry.directories
     }
 
     /// Absent for an ordinary directory.
