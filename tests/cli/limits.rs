@@ -166,4 +166,8 @@ fn jobs_and_threads_fit_the_cgroup() {
         let (result, ..) = confined.in_cgroup(&memory(6), line);
         assert!(!confined.judge(result, line, "the cgroup's limit on memory"));
     }
+    // The kernel would kill a process next, and perhaps the server.
+    let nearly_full = format!("{}; printf 'anon 62000000' >memory.stat", memory(64));
+    let (result, ..) = confined.in_cgroup(&nearly_full, "take source -r 5M -o out/a");
+    assert!(!confined.judge(result, "take", "out of memory: the cgroup's limit on memory"));
 }

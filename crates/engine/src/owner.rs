@@ -25,9 +25,10 @@ impl Ownership {
         if !nix::unistd::geteuid().is_root() || is_object(model) {
             return Ok(Self { owner: None, places: Vec::new() });
         }
-        let (model, owner) =
-            (resolve(disk, model)?, |path| disk.metadata(path).ok().map(|it| Owner::of(&it)));
-        let owners = [owner(&model), model.ancestors().skip(1).find_map(owner), otherwise];
+        let model = resolve(disk, model)?;
+        let owner = |path| if_exists(disk.metadata(path).map(|it| Owner::of(&it)));
+        let above = model.ancestors().skip(1).find_map(|path| owner(path).transpose());
+        let owners = [owner(&model)?, above.transpose()?, otherwise];
         let places =
             places.iter().filter(|place| !is_object(place)).map(|place| resolve(disk, place));
         Ok(Self {
@@ -50,12 +51,18 @@ impl Ownership {
     pub fn apply(&self, disk: &Disk) -> Result<()> {
         let Some(owner) = self.owner else { return Ok(()) };
         for place in &self.places {
-            let is_missing = |path: &&Path| disk.metadata(path).is_err();
-            owner.give(place.ancestors().take_while(is_missing).last().unwrap_or(place), disk);
+            let mut top = place.as_path();
+            for path in place.ancestors() {
+                match if_exists(disk.metadata(path))? {
+                    Some(_) => break,
+                    None => top = path,
+                }
+            }
+            owner.give(top, disk);
             // One with files in it is about to be refused, or has its owner.
-            let is_empty = || disk.list(place).is_ok_and(|it| it.iter().all(belongs_to_filesystem));
             if if_exists(disk.metadata(place))?.is_some_and(|it| Owner::of(&it).is_root())
-                && is_empty()
+                && if_exists(disk.list(place))?
+                    .is_some_and(|it| it.iter().all(belongs_to_filesystem))
             {
                 disk.try_set_owner(place, owner.user, owner.group)?;
             }

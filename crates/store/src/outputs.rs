@@ -113,10 +113,9 @@ impl Outputs {
         for path in &self.paths {
             let exists = |path| if_exists(Space::of(path, &self.disk)).transpose();
             let space = ancestors(path).find_map(exists).transpose()?.flatten();
-            let is_full = space.is_some_and(|space| {
-                let kept_bytes = room::kept_bytes(path, space, &self.disk);
-                space.free_bytes < FREE_BYTES_MIN.max(kept_bytes + PIECE_BYTES as u64)
-            });
+            let kept_bytes = space.map_or(Ok(0), |it| room::kept_bytes(path, it, &self.disk))?;
+            let needed_bytes = FREE_BYTES_MIN.max(kept_bytes + PIECE_BYTES as u64);
+            let is_full = space.is_some_and(|space| space.free_bytes < needed_bytes);
             if is_full { &mut full } else { &mut roomy }.push(path.clone());
         }
         if roomy.len() < needed {

@@ -3,14 +3,15 @@
 //! `wal-push` writes to every member of a repository. So one that a backup has filled stops the
 //! server's archiving, however much room the others have.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blockio::internal::{Space, no_room};
-use blockio::{Disk, Error, Result, is_object};
+use blockio::{Disk, Error, Result, if_exists, is_object};
 use parking_lot::{Condvar, Mutex};
 
-use crate::repository::Repository;
+use crate::repository::MARKER;
 
 const MEBIBYTE: u64 = 1 << 20;
 const FOR_WAL_BYTES_MIN: u64 = 1 << 30;
@@ -24,10 +25,10 @@ fn for_wal(total_bytes: u64) -> u64 {
 }
 
 /// What a backup at `destination` leaves free of `space`: nothing, unless it lies in a repository.
-pub(crate) fn kept_bytes(destination: &Path, space: Space, disk: &Disk) -> u64 {
-    let member = destination.ancestors().nth(2);
-    let is_in_repository = member.is_some_and(|member| Repository::is_member(disk, member));
-    if is_in_repository { for_wal(space.total_bytes) } else { 0 }
+pub(crate) fn kept_bytes(destination: &Path, space: Space, disk: &Disk) -> Result<u64> {
+    let Some(member) = destination.ancestors().nth(2) else { return Ok(0) };
+    let marker = if_exists(disk.metadata(&member.join(MARKER)))?;
+    Ok(marker.map_or(0, |_| for_wal(space.total_bytes)))
 }
 
 /// Decides whether one destination may take more.
@@ -58,9 +59,10 @@ pub(crate) struct Admitted<'a>(&'a Ledger, u64);
 impl Room {
     /// One for each of `destinations`, which exist.
     pub fn of_each(destinations: &[PathBuf], disk: &Disk) -> Result<Vec<Self>> {
-        let mut ledgers = std::collections::HashMap::<u64, Arc<Ledger>>::new();
+        let mut ledgers = HashMap::<u64, Arc<Ledger>>::new();
         let room = |path: &PathBuf| {
-            let kept_bytes = Space::of(path, disk)?.map_or(0, |it| kept_bytes(path, it, disk));
+            let kept_bytes =
+                Space::of(path, disk)?.map_or(Ok(0), |it| kept_bytes(path, it, disk))?;
             let device = if is_object(path) { 0 } else { disk.metadata(path)?.dev() };
             let ledger = Arc::clone(ledgers.entry(device).or_default());
             Ok(Self { disk: disk.clone(), path: path.clone(), kept_bytes, ledger })
