@@ -36,7 +36,9 @@ fn a_new_key_alone_restores_what_is_taken_with_it() {
     let (old, new) = (lab.key("old"), lab.key("new"));
     let first = lab.json(&format!("take source --repo a --encrypt-to {old}"));
     let take = |parent: &str| {
-        lab.run(&format!("take source --repo a --encrypt-to {new} --identity old -i {parent}"))
+        lab.run(&format!(
+            "take source --repo a --encrypt-to {new} --identity old --identity new -i {parent}"
+        ))
     };
     take(first["id"].as_str().unwrap()).exits(3).says("[old-key-needed]");
     take("latest").exits(0).says("Full backup");

@@ -46,7 +46,7 @@ fn full_and_incremental_backups_restore_with_their_tablespaces() {
             touch(&source);
             lab.take(&source, "-N -i next -o local");
             touch(&source);
-            lab.ok(&line(&source, "-i local -o last -F tar -Z server-lz4"));
+            lab.ok(&line(&source, "-i local -o last -F tar -Z server-gzip:1"));
             lab.assert_restores(&source, "a next local last -T @space=@space-3");
         }
         assert_left_nothing(&source);
@@ -64,6 +64,7 @@ fn every_format_and_each_compression_by_the_server_restores() {
         "-F plain -T @space=@plain-space",
         "-F tar -Z server-gzip:1 --manifest-checksums SHA256",
         "-Z server-zstd:workers=2",
+        "-Z server-lz4",
         "-Z zstd:level=1,pages -X fetch",
     ];
     for (index, flags) in kinds.into_iter().enumerate() {
