@@ -11,6 +11,11 @@ from .cluster import AS_SERVER_USER, Cluster, running
 PAGES = "zstd:level=1,pages"
 
 
+def release_1(name: str, command: str) -> dict[str, str]:
+    """The same command by release 1, if that is on the PATH as pbackup-1."""
+    return {f"{name}, release 1": command.replace("pbackup ", "pbackup-1 ", 1)} if shutil.which("pbackup-1") else {}
+
+
 def codecs(bench: Bench) -> None:
     require("zstd", "pigz")
     with running(bench) as cluster:
@@ -18,13 +23,16 @@ def codecs(bench: Bench) -> None:
         stock, ours = f"{cluster.basebackup} -D {out}", f"{cluster.take} -o {out}"
         tar = f"mkdir {out}; tar -C {cluster.data} --exclude pg_wal -c base global"
         races = [
-            {"pg_basebackup, plain": stock, "pbackup, plain": f"{ours} -F plain"},
+            {"pg_basebackup, plain": stock, "pbackup, plain": f"{ours} -F plain"}
+            | release_1("pbackup, plain", f"{ours} -F plain"),
             {
                 "pg_basebackup, server-zstd:3 with workers": f"{stock} -Ft -Z server-zstd:level=3,workers={CORES}",
                 "pg_basebackup, client-zstd:3 with workers": f"{stock} -Ft -Z client-zstd:level=3,workers={CORES}",
                 "tar | zstd -3": f"{tar} | zstd -3 -T{CORES} >{out}/tar; sync {out}/tar",
                 "pbackup, zstd:3": ours,
+                **release_1("pbackup, zstd:3", ours),
                 f"pbackup, {PAGES}": f"{ours} -Z {PAGES}",
+                **release_1(f"pbackup, {PAGES}", f"{ours} -Z {PAGES}"),
             },
             {
                 "pg_basebackup, server-lz4": f"{stock} -Ft -Z server-lz4",
@@ -54,6 +62,7 @@ def incremental(bench: Bench) -> None:
         commands = {
             "pg_basebackup, 1 % changed": f"{cluster.basebackup} -i {parent}/backup_manifest -D {bench.out}",
             "pbackup, 1 % changed": f"{cluster.take} -i {parent} -o {bench.out}",
+            **release_1("pbackup, 1 % changed", f"{cluster.take} -i {parent} -o {bench.out}"),
             "pbackup, 1 % changed, uncompressed": f"{cluster.take} -i {parent} -Z none -o {bench.out}",
         }
         bench.race(cluster.mebibytes(), commands)
