@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Runner, Site, file_of, fill, flip};
+use crate::support::{Lab, Run, Runner, Site, file_of, fill, flip};
 
 fn cut(path: impl AsRef<Path>, bytes: u64) {
     fs::File::options().write(true).open(path).unwrap().set_len(bytes).unwrap();
@@ -254,4 +255,22 @@ fn an_archive_command_from_before_a_new_key_or_member_gets_a_warning() {
     fs::create_dir(site.lab.path("a/pg")).unwrap();
     site.ok("init c --add-to b/pg --without a/pg");
     restore(&second, "--replace --repo b/pg").exits(3).says("a/pg").says("[not-archiving]");
+}
+
+#[test]
+fn verify_and_check_need_less_memory_than_a_segment_has() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let lab = Lab::new();
+    let source = Cluster::builder(&postgres).initdb_arg("--wal-segsize=128").start();
+    let name = source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    source.stop();
+    lab.ok("init repo");
+    lab.ok(&format!("take {} -N -Z lz4 --repo repo", source.data_dir().display()));
+    lab.ok(&format!("wal-push -Z lz4 --repo repo {}/pg_wal/{name}", source.data_dir().display()));
+    for command in ["verify -j8", "check --mend"] {
+        let line = format!("{command} --repo @repo");
+        let mut limited = Command::new("prlimit");
+        limited.arg(format!("--data={}", 110 << 20)).arg(env!("CARGO_BIN_EXE_pbackup"));
+        Run::of(&line, limited.args(lab.words(&line)).output().unwrap()).exits(0);
+    }
 }

@@ -164,3 +164,25 @@ fn wal_that_cannot_be_read_is_not_mended() {
     }
     Tree::exactly(site.lab.path("a/pg/wal")).assert_equals(&before, "the archive");
 }
+
+#[test]
+fn a_member_that_is_away_has_not_damaged_its_backups() {
+    let (lab, _) = chain("");
+    fs::rename(lab.path("repo/b"), lab.path("away")).unwrap();
+    for line in ["verify", "check"] {
+        let run = lab.run(&format!("{line} --repo repo/a")).fails("absent");
+        assert!(!format!("{}{}", run.out, run.log).contains("damage"), "{run:#?}");
+    }
+}
+
+#[test]
+fn an_incremental_names_the_trouble_with_its_ancestors() {
+    for (unread, parent) in [(0, "latest"), (1, "latest"), (0, "")] {
+        let (lab, ids) = chain("");
+        let folders = ["a", "b"].map(|member| format!("repo/{member}/backups/{}", ids[unread]));
+        let parent = if parent.is_empty() { &ids[1] } else { parent };
+        let line = format!("take @source --repo @repo/a -i {parent}");
+        let run = run_without(&lab, &folders[unread..], &line).says("trouble");
+        assert!(!run.log.contains("damage") && !run.log.contains("cannot be restored"), "{run:#?}");
+    }
+}

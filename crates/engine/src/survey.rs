@@ -154,8 +154,8 @@ impl<'a> Survey<'a> {
         })
     }
 
-    /// What has kept the planner from reading a segment, so far.
-    pub fn unreadable_segments(&self) -> Vec<String> {
+    /// What has kept the planner from reading a segment, so far, and whether that is only trouble.
+    pub fn unreadable_segments(&self) -> Vec<(String, bool)> {
         self.wal.failures()
     }
 
@@ -224,7 +224,11 @@ fn loss_or_doubt(
     let mut ancestors = held.parent.into_iter().flat_map(|parent| inventory.chain(parent));
     match &held.problem {
         Some(problem) if ancestors.all(|it| doubt(&inventory.backups[it]).is_none()) => {
-            (Some(problem.clone()), None)
+            let is_passing = repository.absences().next().is_some();
+            (
+                Some(problem.clone() + if is_passing { ", while a member is absent" } else { "" }),
+                None,
+            )
         }
         _ => lost_volumes(repository, held)
             .map_or_else(|trouble| (None, Some(trouble.to_string())), |loss| (loss, None)),

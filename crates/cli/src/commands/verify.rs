@@ -37,6 +37,8 @@ struct Findings {
     is_restorable: bool,
     /// Whether WAL that a backup lacks is looked for.
     has_archive: bool,
+    /// Whether a member of the repository is absent, so that a missing destination is not lost.
+    has_absence: bool,
     bytes: u64,
 }
 
@@ -47,7 +49,9 @@ pub fn run(verify: &Verify, context: &Context) -> Result<Report> {
     let has_own_wal = !verify.no_parse_wal && verify.wal_directory.is_none();
     let opener = if has_own_wal { opener } else { not_requiring_wal(opener) };
     let has_archive = verify.backups.is_empty();
-    let mut findings = Findings { is_restorable: true, has_archive, ..Findings::default() };
+    let has_absence = inputs.locked.as_ref().is_some_and(|it| it.repository.require_all().is_err());
+    let mut findings =
+        Findings { is_restorable: true, has_archive, has_absence, ..Findings::default() };
     context.console.track(|progress| {
         for path in &inputs.paths {
             let chain = opener.open(path).and_then(|newest| {
@@ -236,15 +240,19 @@ impl Findings {
             files.fold((0, 0), |(count, bytes), file| (count + 1, bytes + file.size));
         let lost_data = losses.keys().filter(|(area, _)| *area == Area::Data);
         let affected: Vec<_> = lost_data.map(|(_, path)| path.to_string_lossy()).collect();
+        let found = backup.directories().len();
+        let is_away =
+            self.has_absence && backup.record().is_some_and(|it| it.destinations.len() > found);
+        let state = if is_away { "has a part on a member that is absent" } else { "is damaged" };
         let verdict = match affected.len() as u64 {
             0 if is_intact && is_in_doubt => NOT_READ.to_owned(),
             0 if is_intact && has_trouble => {
                 "can be restored, but a spare part could not be read".to_owned()
             }
             0 if is_intact => "is intact".to_owned(),
-            0 if is_in_doubt => format!("is damaged, and {NOT_READ}"),
-            0 => "is damaged, but can still be restored".to_owned(),
-            lost => format!("is damaged: {} cannot be restored", units::count(lost, "file")),
+            0 if is_in_doubt => format!("{state}, and {NOT_READ}"),
+            0 => format!("{state}, but can still be restored"),
+            lost => format!("{state}: {} cannot be restored", units::count(lost, "file")),
         };
         let size = format!("{} in {}", units::bytes(bytes), units::count(count, "file"));
         self.report.say(format!("{} {verdict} ({size}).", units::path(path)));
@@ -289,7 +297,9 @@ impl Findings {
             [only] if self.backups.is_empty() => Some(only.clone()),
             problems => {
                 problems.iter().for_each(|problem| context.console.problem(problem));
-                let outlook = if !is_damaged || self.is_restorable && self.is_in_doubt {
+                let outlook = if self.has_absence {
+                    "a member is absent, so verify again once it is back, or accept its loss with --without"
+                } else if !is_damaged || self.is_restorable && self.is_in_doubt {
                     "there was trouble with reading, so verify again once that is over"
                 } else if self.is_restorable {
                     "the backup can still be restored, so make a whole one with `pbackup combine` or take a new one"

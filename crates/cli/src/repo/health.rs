@@ -62,15 +62,14 @@ impl Health {
         let mut health = Self::default();
         health.problems.extend(repository.absences().map(|absence| absence.to_string()));
         let has_absence = !health.problems.is_empty();
-        for error in survey.unreadable_histories() {
-            let is_trouble = matches!(error, Error::Trouble(..));
-            if is_trouble { &mut health.troubles } else { &mut health.problems }
-                .push(error.to_string());
+        let histories = survey.unreadable_histories();
+        let histories = histories.map(|it| (it.to_string(), matches!(it, Error::Trouble(..))));
+        let mut unreadable: Vec<_> = histories.collect();
+        let is_uncertain = survey.trouble().is_some() || unreadable.iter().any(|it| it.1);
+        unreadable.extend(survey.unreadable_segments());
+        for (text, is_trouble) in unreadable {
+            if is_trouble { &mut health.troubles } else { &mut health.problems }.push(text);
         }
-        let has_trouble = survey.trouble().is_some();
-        let is_uncertain = has_trouble || !health.troubles.is_empty();
-        if has_trouble { &mut health.troubles } else { &mut health.problems }
-            .extend(survey.unreadable_segments());
         for problem in found {
             let list = match problem {
                 // These only follow from the absence, or from the trouble.

@@ -54,13 +54,14 @@ impl<'a> ArchivedWal<'a> {
         &self.files
     }
 
-    pub(super) fn failures(&self) -> Vec<String> {
-        self.failures.lock().values().map(ToString::to_string).collect()
+    pub(super) fn failures(&self) -> Vec<(String, bool)> {
+        self.failures.lock().values().map(|it| (it.to_string(), it.is_trouble())).collect()
     }
 
     pub(super) fn trouble(&self) -> Option<Error> {
-        let failures = self.failures.lock();
-        let (file, why) = failures.iter().find(|(_, why)| why.is_trouble())?;
+        let (found, failures) = (self.last_commits.lock(), self.failures.lock());
+        let mut unread = failures.iter().filter(|(file, _)| found[file] == LastCommit::Unreadable);
+        let (file, why) = unread.find(|(_, why)| why.is_trouble())?;
         Some(Error::Trouble(file.segment.timeline, why.to_string()))
     }
 
