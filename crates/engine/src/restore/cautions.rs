@@ -20,7 +20,12 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
     let (options, Inheritance { values, present, .. }) = (job.options, inheritance);
     let is_replacement = options.role == Role::Replacement;
     let archived = job.backup.record().and_then(Provenance::of).and_then(|it| it.archives);
-    let is_expected = job.course.is_some_and(|course| course.is_fed_by_primary);
+    // The WAL of a copy's backup can arrive once it begins to archive, as if another server sent it.
+    let was_copy = inheritance.source_auto.is_on("archive_mode") == Some(false)
+        && inheritance.source_auto.number("max_logical_replication_workers") == Some(0);
+    let is_expected = job
+        .course
+        .is_some_and(|course| course.is_fed_by_primary || was_copy && !course.files().is_empty());
     let given = options.setting("archive_mode").map(|mode| is_on(mode.as_bytes()));
     let mode = given.or(present.is_on("archive_mode"));
     let text: String = match (mode, archived) {
