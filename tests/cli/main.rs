@@ -1,4 +1,5 @@
 //! pbackup as its users run it: the real program, real servers and real filesystems.
+#![allow(clippy::disallowed_methods, reason = "a test may panic")]
 
 mod archiving;
 mod branches;

@@ -10,6 +10,7 @@
 //! | `PBACKUP_TEST_JOBS` | How many seeds run at once. |
 //! | `PBACKUP_TEST_PROGRAM` | The pbackup to judge, in place of the one that was built. |
 //! | `PBACKUP_TEST_KEEP` | If set, a failing seed leaves its directory behind. |
+#![allow(clippy::disallowed_methods, reason = "a test may panic")]
 
 mod backups;
 mod client;

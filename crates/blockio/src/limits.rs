@@ -71,7 +71,10 @@ fn fatal_memory() -> Option<Limit> {
 
 static MEMORY_BYTES: LazyLock<u64> = LazyLock::new(|| {
     let machine = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |found| found.ram_total());
-    tightest([*ADDRESS_SPACE, CGROUPS.memory()]).map_or(machine, |it| it.left.min(machine)) / 2
+    // The allocator's reserve, the stacks and the alignment of buffers take address space too.
+    let addressable = ADDRESS_SPACE.map(|limit| limit.left / 8 * 5);
+    let left = [addressable, CGROUPS.memory().map(|limit| limit.left)];
+    left.into_iter().flatten().fold(machine, u64::min) / 2
 });
 
 fn tightest(limits: impl IntoIterator<Item = Option<Limit>>) -> Option<Limit> {

@@ -136,7 +136,8 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
 
 /// libzstd has its own allocator, and only these words for a failure of that.
 fn name_limit(message: String) -> String {
-    match message.contains("Allocation error : not enough memory") {
+    match message.contains("Allocation error : not enough") || message.ends_with(": out of memory")
+    {
         true => limits::out_of_memory().to_string(),
         false => message,
     }

@@ -169,7 +169,7 @@ impl Writer {
 
 /// Each archive gets at most half of what the earlier ones have left, which may be none.
 fn fit_zstd_workers(spec: Spec, jobs: usize, taken: usize) -> usize {
-    let by_memory = limits::memory_budget() / SingleFrame::worker_bytes(spec);
+    let by_memory = limits::memory_budget() / 2 / SingleFrame::worker_bytes(spec);
     let left = threads::spare(by_memory as usize).saturating_sub(taken);
     SingleFrame::workers_wanted(spec, jobs).min(left.div_ceil(2))
 }
