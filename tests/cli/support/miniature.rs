@@ -31,7 +31,7 @@ impl Scenario {
         "take @in/source -Z lz4 -o OUT/a -o OUT/b",
         "take @in/source -F plain -o OUT/a -T @in/space=OUT/b",
         "take @in/source -F tar -Z zstd:1 -o OUT/a --sync-method syncfs",
-        "take @in/source -i @in/striped0 -Z none --copies 2 -o OUT/a -o OUT/b",
+        "take @in/source -i @in/striped0 -Z none --copies 2 --accept-warnings fewer-copies -o OUT/a -o OUT/b",
         "combine @in/striped0 @in/striped1 -o OUT/a -T @in/space=OUT/b",
         "combine @in/plain0 @in/plain1 --copy-file-range --trust-inputs -o OUT/a -T @in/plain1-space=OUT/b",
         "combine @in/tar0 @in/tar1 -F striped -Z lz4 -o OUT/a -o OUT/b",
