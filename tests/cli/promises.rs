@@ -95,4 +95,12 @@ fn a_backup_without_wal_needs_that_in_its_repository() {
         assert_eq!(site.ok(&way.line(&site.source, "-N -X none")).log, "");
         assert_eq!(site.restore("latest").contents(), site.source.contents());
     }
+    let standby = site.source.standby();
+    for way in Way::BOTH {
+        Site::commit(&site.source, "not archived");
+        site.source.sql("CHECKPOINT");
+        standby.wait_for_replay(&site.source);
+        let id = site.json(&way.line(&standby, "-N -X none"))["id"].as_str().unwrap().to_owned();
+        assert_eq!(site.restore(&id).contents(), site.source.contents());
+    }
 }

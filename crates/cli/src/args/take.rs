@@ -27,6 +27,9 @@ pub struct Take {
     /// Whether the parent was our choice, so that a full backup will do if it is of no use.
     #[arg(skip)]
     pub may_be_full: bool,
+    /// Whether it was our choice to store the WAL, so that the backup may do without.
+    #[arg(skip)]
+    pub may_lack_wal: bool,
     #[command(flatten)]
     pub writing: Writing,
     #[command(flatten)]

@@ -21,7 +21,7 @@ use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind, rep
 
 use self::ancestors::Ancestors;
 use self::placing::Placement;
-use crate::args::{Checkpoint, Take, Usage};
+use crate::args::{Checkpoint, Take, Usage, WalMethod};
 use crate::bottleneck::{self, Activity};
 use crate::context::Context;
 use crate::output::{self, Output, Tree};
@@ -107,11 +107,25 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
 }
 
 impl Taking<'_> {
-    fn local(&self, source: &Source) -> Result<Report> {
-        let (take, context, output) = (&self.take, self.context, self.output());
-        let tablespaces = source.tablespaces(context)?;
+    /// A standby cannot have its last segment archived, and an idle primary never does that.
+    fn choose_wal_method(&mut self, kind: SourceKind) {
+        if kind == SourceKind::Standby
+            && self.placement.is_some()
+            && self.take.wal_method == WalMethod::None
+        {
+            self.context.console.notice(
+                "a standby cannot have the end of its WAL archived, so the backup includes its WAL",
+            );
+            (self.take.wal_method, self.take.may_lack_wal) = (WalMethod::Stream, true);
+        }
+    }
+
+    fn local(mut self, source: &Source) -> Result<Report> {
+        let tablespaces = source.tablespaces(self.context)?;
         let inputs = [source.directories(&tablespaces), self.inputs.clone()].concat();
-        let ready = source.prepare(take, context)?;
+        let ready = source.prepare(&self.take, self.context)?;
+        self.choose_wal_method(ready.kind());
+        let (take, context, output) = (&self.take, self.context, self.output());
         let tree = self.tree(ready.kind(), source.permissions(context)?, &tablespaces, &inputs);
         let sink = output.create(&tree, context)?;
         let reader = Reader::new(source, tree.source, output.format, take, context)?;
@@ -120,7 +134,8 @@ impl Taking<'_> {
         })
     }
 
-    fn remote(&self, remote: &Remote<'_>) -> Result<Report> {
+    fn remote(mut self, remote: &Remote<'_>) -> Result<Report> {
+        self.choose_wal_method(remote.kind);
         let (take, context, output) = (&self.take, self.context, self.output());
         // Before the checkpoint, although only the server's answer names the tablespaces.
         store::Outputs::check(&context.disk, &take.writing.outputs, &self.inputs)?;

@@ -8,13 +8,11 @@ use postgres::Timeline;
 use postgres::wal::FileName;
 use store::internal::Provenance;
 use store::repository::Repository;
-use store::{ClusterFacts, Record, SourceKind};
+use store::{ClusterFacts, Record};
 
 use crate::context::Context;
 
 const ARCHIVER_PATIENCE: Duration = Duration::from_secs(5);
-/// A standby cannot make its primary finish a segment. This outlasts the usual `archive_timeout`.
-const PRIMARY_PATIENCE: Duration = Duration::from_secs(70);
 
 /// A backup that was just committed to `repository`.
 pub struct Committed<'a> {
@@ -47,15 +45,9 @@ impl Committed<'_> {
         if let Some(facts) = record.origin.cluster.as_ref().filter(|facts| !facts.wal_included)
             && let Err(why) = self.require_wal(facts)
         {
-            let way_out = match record.origin.kind {
-                SourceKind::Standby => {
-                    "Run `SELECT pg_switch_wal()` on the primary, which has to archive into this repository"
-                }
-                _ => "Have the server archive into this repository",
-            };
             console.alarm(
                 WarningCode::NoWal,
-                format!("the backup has no WAL, and cannot be restored yet: {why:#}. {way_out}, or leave out -X none"),
+                format!("the backup has no WAL, and cannot be restored yet: {why:#}. Have the server archive into this repository, or leave out -X none"),
             );
         }
         if record.is_encrypted() && self.archives_in_the_clear().unwrap_or(false) {
@@ -70,17 +62,15 @@ impl Committed<'_> {
         Provenance::of(self.record)
     }
 
-    fn await_file(&self, name: &FileName, patience: Duration) -> Result<()> {
-        let began = Instant::now();
-        while !self.repository.archive().has(name)? && began.elapsed() < patience {
+    fn await_last_whole_segment(&self) -> Result<()> {
+        let Some(last) = self.provenance().and_then(|recorded| recorded.segments.last()) else {
+            return Ok(());
+        };
+        let (name, began) = (last.name.parse()?, Instant::now());
+        while !self.repository.archive().has(&name)? && began.elapsed() < ARCHIVER_PATIENCE {
             self.context.stop.sleep(Duration::from_millis(50))?;
         }
         Ok(())
-    }
-
-    fn await_last_whole_segment(&self) -> Result<()> {
-        let last = self.provenance().and_then(|recorded| recorded.segments.last());
-        last.map_or(Ok(()), |last| self.await_file(&last.name.parse()?, ARCHIVER_PATIENCE))
     }
 
     /// Release 1's `wal-push` does not make up for a history file that the server never archived.
@@ -102,19 +92,12 @@ impl Committed<'_> {
         Ok(())
     }
 
-    /// A server that archives has finished that by now, so only a standby's WAL may still come.
+    /// A primary that archives has finished that by now.
     fn require_wal(&self, facts: &ClusterFacts) -> Result<()> {
         let Some(size) = self.repository.wal_segment_size()? else { return Ok(()) };
         let needed: Result<Vec<FileName>, _> =
             facts.needed_segments(size).map(|it| it.file_name(size).parse()).collect();
         let needed = needed?;
-        if let Some(last) = needed.iter().max()
-            && self.record.origin.kind == SourceKind::Standby
-            && self.expects_archiving
-        {
-            self.context.console.step(format!("waiting for the primary to archive {last}"));
-            self.await_file(last, PRIMARY_PATIENCE)?;
-        }
         let archived = self.repository.archive().list()?;
         if let Some(missing) = needed.iter().find(|name| !archived.contains_key(name)) {
             anyhow::bail!("the repository lacks {missing}");

@@ -31,9 +31,16 @@ pub struct Begun<'s, 'a> {
 impl<'a> Remote<'a> {
     /// Returns after the checkpoint.
     pub fn begin(&self, take: &Take, parent: Option<&Parent>) -> Result<Begun<'_, 'a>> {
-        let mut wal = (take.wal_method != WalMethod::None)
-            .then(|| Channel::open(&self.session))
-            .transpose()?;
+        let mut wal =
+            match (take.wal_method != WalMethod::None).then(|| Channel::open(&self.session)) {
+                Some(Err(why)) if take.may_lack_wal => {
+                    self.context
+                        .console
+                        .notice(format!("leaving the WAL out after all: {}", why.root_cause()));
+                    None
+                }
+                opened => opened.transpose()?,
+            };
         let catalog = Catalog::new(&self.session, self.system_identifier, self.context);
         let places = wal.is_none().then(|| catalog.places().ok()).flatten();
         self.context.console.phase("waiting for the checkpoint");
