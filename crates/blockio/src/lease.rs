@@ -197,9 +197,14 @@ impl Held {
     }
 
     fn create(&self, path: &Path) -> io::Result<()> {
-        let file = OpenOptions::new().write(true).create(true).mode(0o640).open(path)?;
-        // Nobody has to open it, and whoever owns the directory can remove it.
-        let _ = self.disk.hand_over_file(path, &file);
+        // Root must follow no link that the directory's owner has put in the next beat's place.
+        match OpenOptions::new().write(true).create_new(true).mode(0o640).open(path) {
+            // Nobody has to open it, and whoever owns the directory can remove it.
+            Ok(file) => _ = self.disk.hand_over_file(path, &file),
+            // A renewal that failed halfway has left it.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 
