@@ -95,9 +95,9 @@ fn wal_get_dies_of_the_signal_that_its_server_sends() {
     let mut lab = two_backups();
     lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "1h".into()));
     let Some(_silence) = Silence::over(lab.path("b")) else { return };
-    let signals = [Signal::SIGTERM, Signal::SIGKILL];
-    let gets = signals.map(|_| start(&lab, "wal-get --repo a 00000002.history got"));
-    for (signal, mut get) in signals.into_iter().zip(gets) {
+    // One at a time: a second lookup of one name waits for the first, and cannot be killed.
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let mut get = start(&lab, "wal-get --repo a 00000002.history got");
         let mut log = BufReader::new(get.stderr.take().unwrap()).lines().map(Result::unwrap);
         assert!(log.next().unwrap().contains("does not answer"));
         kill(Pid::from_raw(get.id() as i32), signal).unwrap();
