@@ -119,11 +119,6 @@ impl World<'_> {
         self.take(&options.arguments(&standby), self.ledger.production())?;
         standby.query("SELECT pg_wal_replay_resume()")?;
         self.standby = Some(standby);
-        // A standby cannot finish the segment that such a backup needs from the archive.
-        if !options.has_wal {
-            self.write(1..=1)?;
-            self.switch_wal()?;
-        }
         Ok(())
     }
 
