@@ -150,6 +150,21 @@ fn a_role_without_sql_gets_the_servers_incremental_with_a_notice() {
 }
 
 #[test]
+fn summaries_that_cannot_be_read_cost_only_room() {
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    fill(&source);
+    source.sql(
+        "SET allow_system_table_mods = on; ALTER FUNCTION pg_wal_summary_contents RENAME TO gone",
+    );
+    lab.ok(&Way::Remote.line(&source, "-N -o full"));
+    touch(&source);
+    lab.ok(&Way::Remote.line(&source, "-N -F plain -i full -o next")).says("every table whole");
+    assert!(lab.has(format!("next/{}", file_of(&source, "t"))));
+    lab.assert_restores(&source, "next");
+}
+
+#[test]
 fn where_the_server_has_no_right_incremental_latest_gives_a_full_backup() {
     let Some(postgres) = Postgres::newest_since(17) else { return };
     let (lab, source) = (Lab::new(), Cluster::builder(&postgres).checksums(false).start());

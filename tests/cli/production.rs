@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
+use blockio::Operation;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use testkit::{Cluster, Postgres, as_server_user, give_to_server_user, skip};
 
-use crate::support::{Lab, Runner, Way, fill};
+use crate::support::{Lab, Runner, Way, fill, once};
 
 const SWITCH: &str = "SELECT pg_logical_emit_message(true, '', ''); SELECT pg_switch_wal();";
 
@@ -55,6 +56,50 @@ fn wal_from_before_the_backup_does_not_count_against_its_slot() {
         lab.assert_restores(&source, "out");
         lab.remove("out");
     }
+}
+
+#[test]
+fn a_generous_limit_does_not_delay_the_slot() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let builder = Cluster::builder(&postgres).setting("max_slot_wal_keep_size", "10GB");
+    let (lab, source) = (
+        Lab::new(),
+        builder.setting("log_statement", "all").setting("log_replication_commands", "on").start(),
+    );
+    for (way, [slot, start]) in Way::BOTH
+        .into_iter()
+        .zip([["pg_create_physical", "SELECT pg_backup_start"], ["CREATE_REPL", "BASE_BACKUP"]])
+    {
+        lab.ok(&way.line(&source, &format!("-N -o {way:?}")));
+        let log = source.log();
+        assert!(log.find(slot).unwrap() < log.find(start).unwrap(), "{log}");
+        assert!(!log.contains("invalidat"), "{log}");
+    }
+}
+
+#[test]
+fn a_checkpoint_that_ends_the_slot_does_not_end_the_backup() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let builder = Cluster::builder(&postgres).setting("max_slot_wal_keep_size", "4MB");
+    let (lab, source) = (Lab::new(), Arc::new(builder.start()));
+    let busy = Arc::clone(&source);
+    // The output is made between the slot and the checkpoint.
+    let hook =
+        once(|call| call.operation == Operation::Write, move || _ = busy.sql(&SWITCH.repeat(12)));
+    lab.run_with(&Way::Local.line(&source, "-N -o @out"), hook).exits(0);
+    assert!(source.log().contains("to release replication slot"), "the trap is not set");
+    lab.assert_restores(&source, "out");
+}
+
+#[test]
+fn a_database_whose_catalog_is_locked_is_not_entered() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) =
+        (Lab::new(), Cluster::builder(&postgres).setting("max_prepared_transactions", 1).start());
+    source.sql("CREATE DATABASE busy");
+    source.sql_in("busy", "BEGIN; LOCK pg_class; PREPARE TRANSACTION 'lock'");
+    lab.ok(&Way::Local.line(&source, "-N -o out"));
+    assert_eq!(source.sql("SELECT count(*) FROM pg_locks l JOIN pg_stat_activity USING (pid) WHERE NOT granted AND backend_type <> 'autovacuum worker'"), "0");
 }
 
 #[test]
@@ -139,7 +184,7 @@ fn a_pooler_is_passed_by_and_keeps_no_slot() {
     let root = root.display();
     fs::write(lab.path("users"), "\"postgres\" \"\"\n").unwrap();
     let settings = format!(
-        "[databases]\n* = host={socket} port={port}\n[pgbouncer]\nlisten_addr =\nunix_socket_dir = {root}\n\
+        "[databases]\nalias = host={socket} port={port} dbname=postgres\n[pgbouncer]\nlisten_addr =\nunix_socket_dir = {root}\n\
          listen_port = 6432\nauth_type = trust\nauth_file = {root}/users\n"
     );
     fs::write(lab.path("pgbouncer.ini"), settings).unwrap();
@@ -156,7 +201,7 @@ fn a_pooler_is_passed_by_and_keeps_no_slot() {
         sleep(Duration::from_millis(10));
     }
     let run = lab.run(&format!(
-        "take {} -h {root} -p 6432 -U postgres -N -o out",
+        "take {} -h {root} -p 6432 -d alias -U postgres -N -o out",
         source.data_dir().display()
     ));
     let slots = source.sql("SELECT count(*) FROM pg_replication_slots");

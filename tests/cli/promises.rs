@@ -72,8 +72,18 @@ fn a_failed_take_neither_binds_nor_marks_the_repository() {
 #[test]
 fn an_encrypted_backup_does_not_stop_an_archiver_without_a_key() {
     let Some(postgres) = Postgres::newest() else { return };
-    let site = Site::new(&postgres);
-    site.note(&site.source, "before");
+    let site = Site::without_repository(&postgres);
+    site.ok("init a/pg b/pg");
+    // The first WAL comes during the backup, from a command that does not say what it runs.
+    let (script, program) = (site.lab.path("archive"), site.program());
+    std::fs::write(
+        &script,
+        format!("{} wal-push --repo {} $1", program.display(), site.lab.path("a/pg").display()),
+    )
+    .unwrap();
+    site.source.set("archive_command", format!("sh {} %p", script.display()));
+    site.source.reload();
+    Site::commit(&site.source, "before");
     let flags = format!("-N --encrypt-to {}", site.lab.key("key"));
     site.ok(&Lab::take_line(&site.source, &flags)).says("[unencrypted]");
     assert!(!site.lab.has("a/pg/pbackup-encrypted"));

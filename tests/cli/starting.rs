@@ -68,7 +68,7 @@ fn recovery_fails_if_its_wal_has_expired_since_the_restore() {
     site.note(&site.source, "planned");
     site.ok("restore latest -N -o late");
     site.take(&site.source, "");
-    site.ok("expire --keep-full 1");
+    site.ok("expire --keep-full 1 --ignore-recoveries");
     let log = Cluster::try_start_on(site.source.postgres(), site.lab.path("late")).unwrap_err();
     assert!(log.contains("perhaps expired") && !log.contains("selected new timeline"), "{log}");
 }

@@ -216,12 +216,12 @@ impl Taking<'_> {
                 alarms,
             };
             let order = self.placement.as_ref().map(|placement| placement.order);
-            let archives_here = provenance.standing.is_some_and(|it| it.archives_here);
+            let archives = provenance.archives == Some(true);
             sink.record_provenance(Provenance { order, ..provenance });
             context.console.phase("making the backup durable");
             let commit = || Ok(sink.commit(Contents { entries, origin, state_id: None })?);
             let written = match &self.placement {
-                Some(placement) => placement.commit(archives_here, commit)?,
+                Some(placement) => placement.commit(archives, commit)?,
                 None => commit()?,
             };
             anyhow::Ok((written, choice, timings))

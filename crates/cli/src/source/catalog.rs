@@ -21,6 +21,9 @@ use crate::session::{Session, outlast_conflicts, sqlstate};
 const CLOSED: [&str; 3] = ["3D000", "42501", "55000"];
 /// A catalog may be locked for long, as by `VACUUM FULL`.
 const IMPATIENT: &str = "SET LOCAL lock_timeout = '2s'; SET LOCAL jit = off;";
+/// A login to these would wait, where no time-out ends it.
+const LOCKED: &str =
+    "SELECT database FROM pg_locks WHERE relation < 16384 AND mode = 'AccessExclusiveLock'";
 const DATABASES: &str =
     "SELECT oid, dattablespace, pg_encoding_to_char(encoding), datname FROM pg_database";
 const TABLESPACES: &str = "SELECT oid, spcname FROM pg_tablespace";
@@ -50,7 +53,7 @@ pub enum Use {
 struct Database {
     oid: Oid,
     tablespace: Oid,
-    /// Absent if this role cannot enter it.
+    /// Absent if this role cannot enter it now.
     name: Option<String>,
 }
 
@@ -107,7 +110,7 @@ impl<'s, 'a> Catalog<'s, 'a> {
     fn databases(session: &Session<'_>) -> Result<Vec<Database>> {
         let rows = session.rows(&format!(
             "{IMPATIENT} SELECT oid, dattablespace, CASE WHEN datallowconn AND datconnlimit <> -2
-               AND has_database_privilege(oid, 'CONNECT') THEN datname END FROM pg_database"
+               AND has_database_privilege(oid, 'CONNECT') AND oid NOT IN ({LOCKED}) THEN datname END FROM pg_database"
         ))?;
         let database = |row: &Row| {
             let name = row.text(2).ok().map(str::to_owned);

@@ -263,7 +263,13 @@ impl<'a> Remote<'a> {
 
     fn require_no_move(&self, begun: &Begun<'_, '_>) -> Result<()> {
         let Some(before) = &begun.places else { return Ok(()) };
-        let (before, now) = (BTreeMap::from_iter(before.clone()), begun.catalog.places()?);
+        let now = begun.catalog.places().unwrap_or_else(|why| {
+            self.context.console.notice(format!(
+                "could not make sure that no database has moved to another tablespace: {why:#}"
+            ));
+            Vec::new()
+        });
+        let before = BTreeMap::from_iter(before.clone());
         let moved =
             now.into_iter().find(|(oid, place)| before.get(oid).is_some_and(|old| old != place));
         hazards::refuse_copy(moved.map(|(oid, _)| BrokenCopy::Moved(oid)))

@@ -31,10 +31,12 @@ impl SlotLimits {
         })
     }
 
-    /// A slot from before the backup's checkpoint leaves no moment in which the next one could
-    /// remove WAL. But it starts at the last checkpoint, so under a limit ours would end it.
-    pub fn allow_early_slot(self) -> bool {
-        self.kept_bytes.is_none() && !self.expires_when_idle
+    /// Whether the backup's own checkpoint can end a slot, and the session that holds it.
+    ///
+    /// The slot is made first all the same. One made afterwards starts too late if the next
+    /// checkpoint has begun by then, so that is only the second choice.
+    pub fn can_end_slot(self) -> bool {
+        self.kept_bytes.is_some() || self.expires_when_idle
     }
 
     /// How often a slot has to move to stay within them.

@@ -52,7 +52,7 @@ pub fn in_database(settings: &Settings, database: &str, patience: Duration) -> S
     settings
 }
 
-/// `settings` for the server that `defaults` name, whichever they named before.
+/// `settings` for the server and the database that `defaults` name, whichever they named before.
 pub fn at_default_server(
     settings: &Settings,
     defaults: &Defaults,

@@ -208,6 +208,7 @@ impl Settings {
         let password = self.servers[0].password.clone();
         self.servers = servers::list(&Values::default(), defaults)?;
         self.servers[0].password = password;
+        self.dbname = defaults.dbname.clone().unwrap_or(std::mem::take(&mut self.dbname));
         self.look_up_passwords();
         Ok(())
     }

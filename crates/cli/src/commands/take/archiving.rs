@@ -50,11 +50,10 @@ impl Committed<'_> {
                 format!("the backup has no WAL, and cannot be restored yet: {why:#}. Have the server archive into this repository, or leave out -X none"),
             );
         }
-        if record.is_encrypted() && self.archives_in_the_clear().unwrap_or(false) {
-            console.warn(
-                WarningCode::Unencrypted,
-                "the server archives its WAL here without encryption; add --encrypt-to to its archive_command",
-            );
+        if record.is_encrypted()
+            && let Err(error) = self.mark_as_encrypted()
+        {
+            console.notice(format!("could not mark the repository as encrypted: {error:#}"));
         }
     }
 
@@ -113,12 +112,24 @@ impl Committed<'_> {
         Ok(())
     }
 
-    /// The first segment that comes with a key marks the repository.
-    fn archives_in_the_clear(&self) -> Result<bool> {
-        if self.repository.is_encrypted()? {
-            return Ok(false);
+    /// Unless that would stop the server's archiving. The first segment that comes with a key does it.
+    fn mark_as_encrypted(&self) -> Result<()> {
+        let repository = self.repository;
+        if !repository.is_encrypted()? {
+            self.await_last_whole_segment()?;
         }
-        self.await_last_whole_segment()?;
-        Ok(!self.repository.is_encrypted()?)
+        if repository.is_encrypted()? {
+            return Ok(());
+        }
+        let standing = self.provenance().and_then(|recorded| recorded.standing);
+        if !repository.archive().list()?.is_empty() {
+            self.context.console.warn(
+                WarningCode::Unencrypted,
+                "the server archives its WAL here without encryption; add --encrypt-to to its archive_command",
+            );
+        } else if standing.is_none_or(|it| !it.archives_here) {
+            repository.admit_encryption(true)?;
+        }
+        Ok(())
     }
 }

@@ -166,9 +166,9 @@ fn parent(
 
 impl Placement {
     /// Runs `commit`. Only with it does the repository become this source's, or an encrypted one.
-    pub fn commit<T>(&self, archives_here: bool, commit: impl FnOnce() -> Result<T>) -> Result<T> {
-        // The mark would stop an archive_command that has no key. One that has makes it itself.
-        let leaves_mark = self.is_encrypted && (self.expects_archiving || archives_here);
+    pub fn commit<T>(&self, archives: bool, commit: impl FnOnce() -> Result<T>) -> Result<T> {
+        // The mark would stop an archive_command that has no key. So then it waits for `conclude`.
+        let leaves_mark = self.is_encrypted && (self.expects_archiving || archives);
         adopt(
             &self.locked.repository,
             &self.source,

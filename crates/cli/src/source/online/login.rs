@@ -39,11 +39,9 @@ pub fn open<'a>(
             format!("could not back up the running server of {root:?} (-h, -p, -U, -d and the PG* variables override its postmaster.pid)")
         }
     })?;
-    if !is_pooled(&session)? {
-        return Ok(session);
-    }
+    let Some(database) = database_behind_pooler(&session)? else { return Ok(session) };
     // It would keep the session open for its next client, with our slot and our backup.
-    let direct = session.at(&defaults).with_context(|| {
+    let direct = session.at(&Defaults { dbname: Some(database), ..defaults }).with_context(|| {
         format!("{address} is a connection pooler, through which no backup can be taken, and the server itself did not let pbackup in; point -h and -p at the server")
     })?;
     context.console.notice(format!(
@@ -67,14 +65,16 @@ fn own_address(root: &Path, pid_file: PidFile) -> Defaults {
     Defaults { host: socket.or(address), port: pid_file.port, dbname: Some("postgres".into()) }
 }
 
-fn is_pooled(session: &Session<'_>) -> Result<bool> {
-    outlast_conflicts(|was_cancelled| {
+/// Gives nothing if the server itself has answered. A pooler may have its own names for databases.
+fn database_behind_pooler(session: &Session<'_>) -> Result<Option<String>> {
+    let row = outlast_conflicts(|was_cancelled| {
         if was_cancelled {
             session.reconnect()?;
         }
-        Ok(Some(session.row("SELECT pg_catalog.pg_backend_pid()")?.parse(0)?)
-            != session.process_id())
-    })
+        session.row("SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_database()")
+    })?;
+    let is_pooled = Some(row.parse(0)?) != session.process_id();
+    Ok(is_pooled.then(|| row.text(1).unwrap_or(session.database()).to_owned()))
 }
 
 pub fn require_rights(session: &Session<'_>) -> Result<()> {

@@ -124,13 +124,24 @@ impl<'a> Server<'a> {
         let is_fast = take.checkpoint == Checkpoint::Fast;
         self.context.console.phase("waiting for the checkpoint");
         let label = take.label.replace(|it: char| !it.is_ascii() && !self.takes_utf8, "?");
-        let start = format!("SELECT pg_backup_start({}, {is_fast})", quote_literal(&label));
-        let start = outlast_conflicts(|was_cancelled| {
-            if was_cancelled {
-                self.session.reconnect()?;
+        let query = format!("SELECT pg_backup_start({}, {is_fast})", quote_literal(&label));
+        let attempt = |is_repeated: bool| {
+            outlast_conflicts(|was_cancelled| {
+                if is_repeated || was_cancelled {
+                    self.session.reconnect()?;
+                }
+                self.session.row(&query)
+            })
+        };
+        let start = match attempt(false) {
+            Err(error) if self.slot.ended_its_session(&error) => {
+                self.context
+                    .console
+                    .step("the checkpoint has ended the slot, so that will be made after another");
+                attempt(true)
             }
-            self.session.row(&start)
-        });
+            start => start,
+        };
         let start = start.context("could not start the backup")?.parse(0)?;
         self.slot.hold()?;
         self.context.console.step(format!("the backup starts at {start}"));

@@ -14,9 +14,10 @@ use postgres::Lsn;
 use postgres::connection::Row;
 
 use crate::context::Context;
-use crate::session::{Session, outlast_conflicts};
+use crate::session::{Session, outlast_conflicts, sqlstate};
 use crate::source::slot_limits::{SlotLimits, slot_name};
 
+const TERMINATED: &str = "57P01";
 const LOST: &str = "the backup lost its session, as it does when the server stops or its WAL passes max_slot_wal_keep_size";
 
 pub struct Slot<'a> {
@@ -55,34 +56,41 @@ impl<'a> Slot<'a> {
             limits,
             is_held: Mutex::new(false),
         };
-        slot.create(limits.allow_early_slot())?;
+        slot.hold()?;
         if if_exists(context.disk.metadata(&slot.directory))?.is_none() {
             return Ok(None);
         }
-        if !limits.allow_early_slot() {
-            slot.release_all()?;
+        // It begins at the last checkpoint. A primary's backup needs none of that WAL.
+        if limits.can_end_slot() && !is_standby {
+            slot.release(slot.wal_position()?)?;
         }
         Ok(Some(slot))
     }
 
-    fn creation(&self, keeps_wal: bool) -> String {
+    fn creation(&self) -> String {
         format!(
-            "SELECT pg_create_physical_replication_slot('{0}', {keeps_wal}, true)
+            "SELECT pg_create_physical_replication_slot('{0}', true, true)
              WHERE NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = '{0}')",
             self.name
         )
     }
 
-    fn create(&self, keeps_wal: bool) -> Result<()> {
-        self.ask(&self.creation(keeps_wal))
-            .context("could not create the temporary slot that keeps the backup's WAL")?;
-        *self.is_held.lock() = keeps_wal;
+    /// Keeps the WAL from the latest checkpoint on, unless it keeps some already.
+    pub fn hold(&self) -> Result<()> {
+        let created = match (self.ask(&self.creation()), &self.own) {
+            (Err(error), Some(own)) if self.ended_its_session(&error) => {
+                own.reconnect().and_then(|()| self.ask(&self.creation()))
+            }
+            (created, _) => created,
+        };
+        created.context("could not create the temporary slot that keeps the backup's WAL")?;
+        *self.is_held.lock() = true;
         Ok(())
     }
 
-    /// Keeps the WAL from the latest checkpoint on, unless it keeps some already.
-    pub fn hold(&self) -> Result<()> {
-        self.create(true)
+    /// Whether `error` may be the server enforcing its limits on this slot.
+    pub fn ended_its_session(&self, error: &anyhow::Error) -> bool {
+        self.limits.can_end_slot() && sqlstate(error) == Some(TERMINATED)
     }
 
     /// Runs a query, in spite of recovery conflicts.
@@ -96,7 +104,7 @@ impl<'a> Slot<'a> {
             if was_cancelled {
                 self.own.iter().try_for_each(Session::reconnect)?;
                 if is_held {
-                    session.rows(&self.creation(true))?;
+                    session.rows(&self.creation())?;
                 }
             }
             session.rows(query)

@@ -15,6 +15,7 @@ use postgres::{BlockNumber, Lsn, Oid, Timeline, incremental};
 
 use super::Remote;
 use crate::args::Take;
+use crate::context::Context;
 use crate::session::{Session, sqlstate};
 use crate::source::Parent;
 use crate::source::catalog::Catalog;
@@ -32,6 +33,16 @@ struct Truncations {
     read: BTreeSet<(Timeline, Lsn, Lsn)>,
     /// The shortest length that each relation has had.
     shortest: BTreeMap<RelationFork, BlockNumber>,
+    reading: Reading,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    Works,
+    /// The role has no SQL session, so the server is trusted.
+    Barred,
+    /// Any relation may have been truncated.
+    Failed,
 }
 
 /// Returns after the checkpoint. After a failure, the session is of no further use.
@@ -57,26 +68,15 @@ pub fn start(
         segment_blocks: remote.segment_blocks,
         read: BTreeSet::new(),
         shortest: BTreeMap::new(),
+        reading: Reading::Works,
     };
-    let unreadable = match catalog.entrance() {
-        Ok(_) => match catalog.ask(|session| truncations.read(session)) {
-            Err(error) if sqlstate(&error) == Some(NOT_ALLOWED) => Some(error),
-            result => result.map(|()| None)?,
-        },
-        Err(why) => Some(why),
-    };
+    truncations.catch_up(catalog, remote.context)?;
     for _ in 0..STARTS_MAX {
         let safe: Vec<_> = manifest.files.iter().filter(|file| truncations.is_safe(file)).collect();
         upload(&remote.session, &manifest, &safe)?;
         let start = remote.start(take, true)?;
-        if let Some(why) = unreadable {
-            remote.context.console.notice(format!(
-                "pbackup cannot check the server's choice of blocks, which can bring deleted rows back after a VACUUM has shortened a table; let this role connect to the database postgres ({why:#})"
-            ));
-            return Ok(start);
-        }
         // The summary that ends at the checkpoint exists only now.
-        catalog.ask(|session| truncations.read(session))?;
+        truncations.catch_up(catalog, remote.context)?;
         truncations.require_same_history()?;
         if safe.iter().all(|file| truncations.is_safe(file)) {
             return Ok(start);
@@ -104,6 +104,29 @@ fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&File]) -> Result
 }
 
 impl Truncations {
+    fn catch_up(&mut self, catalog: &Catalog<'_, '_>, context: &Context) -> Result<()> {
+        if self.reading != Reading::Works {
+            return Ok(());
+        }
+        let mut has_session = false;
+        let read = catalog.ask(|session| {
+            has_session = true;
+            self.read(session)
+        });
+        let Err(why) = read else { return Ok(()) };
+        context.stop.check()?;
+        if has_session && sqlstate(&why) != Some(NOT_ALLOWED) {
+            self.reading = Reading::Failed;
+            context.console.notice(format!("the backup stores every table whole, because the WAL summaries could not be read: {why:#}"));
+        } else {
+            self.reading = Reading::Barred;
+            context.console.notice(format!(
+                "pbackup cannot check the server's choice of blocks, which can bring deleted rows back after a VACUUM has shortened a table; let this role connect to the database postgres ({why:#})"
+            ));
+        }
+        Ok(())
+    }
+
     /// Reads the summaries that are new, on any timeline. One too many costs only room.
     fn read(&mut self, session: &Session<'_>) -> Result<()> {
         let available = format!(
@@ -116,8 +139,10 @@ impl Truncations {
             if self.read.contains(&summary) {
                 continue;
             }
+            // The function has a row for each changed block, and the server keeps them all first.
             let limits = format!(
-                "SELECT reltablespace, reldatabase, relfilenode, relblocknumber
+                "SET LOCAL work_mem = '64MB';
+                 SELECT reltablespace, reldatabase, relfilenode, relblocknumber
                  FROM pg_wal_summary_contents({timeline}, '{start}', '{end}')
                  WHERE is_limit_block AND relforknumber = 0 AND relblocknumber > 0"
             );
@@ -145,12 +170,16 @@ impl Truncations {
             return true;
         };
         let is_before = |limit: &BlockNumber| file.segment < limit.0 / self.segment_blocks;
-        file.relation.fork == Fork::Main && self.shortest.get(&file.relation).is_none_or(is_before)
+        self.reading != Reading::Failed
+            && file.relation.fork == Fork::Main
+            && self.shortest.get(&file.relation).is_none_or(is_before)
     }
 
     /// A summary starts at each checkpoint. A clone on the same timeline has had other checkpoints.
     fn require_same_history(&self) -> Result<()> {
-        if !self.read.iter().any(|&(timeline, lsn, _)| Start { lsn, timeline } == self.since) {
+        if self.reading == Reading::Works
+            && !self.read.iter().any(|&(timeline, lsn, _)| Start { lsn, timeline } == self.since)
+        {
             bail!(
                 "the server had no checkpoint at {}, so the parent is a backup of a clone",
                 self.since

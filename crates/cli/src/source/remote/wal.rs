@@ -26,7 +26,9 @@ const DATA_OFFSET: usize = 25;
 pub struct Channel<'a> {
     session: Session<'a>,
     limits: SlotLimits,
-    slot: Option<String>,
+    slot: String,
+    /// Where the slot began.
+    held_from: Option<Lsn>,
 }
 
 impl<'a> Channel<'a> {
@@ -35,21 +37,34 @@ impl<'a> Channel<'a> {
         let session = first
             .another()
             .context("the WAL needs a second connection; raise max_wal_senders, or give -X none")?;
-        let mut channel = Self { limits: SlotLimits::of(&session)?, session, slot: None };
-        if channel.limits.allow_early_slot() {
-            channel.hold()?;
-        }
+        let channel =
+            Self { limits: SlotLimits::of(&session)?, session, slot: slot_name(), held_from: None };
+        channel.create_slot()?;
         Ok(channel)
     }
 
-    /// Keeps the WAL from the latest checkpoint on, unless it keeps some already.
+    fn create_slot(&self) -> Result<()> {
+        let create =
+            format!("CREATE_REPLICATION_SLOT {} TEMPORARY PHYSICAL (RESERVE_WAL)", self.slot);
+        self.session
+            .rows(&create)
+            .context("could not create the temporary slot that keeps the backup's WAL")
+            .map(drop)
+    }
+
+    /// Makes the slot again if the checkpoint has ended it.
     pub fn hold(&mut self) -> Result<()> {
-        if self.slot.is_none() {
-            let slot = self.slot.insert(slot_name());
-            self.session
-                .rows(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY PHYSICAL (RESERVE_WAL)"))
-                .context("could not create the temporary slot that keeps the backup's WAL")?;
+        if !self.limits.can_end_slot() {
+            return Ok(());
         }
+        let start = || {
+            anyhow::Ok(self.session.row(&format!("READ_REPLICATION_SLOT {}", self.slot))?.parse(1)?)
+        };
+        self.held_from = Some(start().or_else(|_| {
+            self.session.reconnect()?;
+            self.create_slot()?;
+            start()
+        })?);
         Ok(())
     }
 }
@@ -85,8 +100,10 @@ pub fn stream(
         remote,
         session: &channel.session,
         feeder,
-        slot: channel.slot.as_deref(),
-        give_up_at: kept_bytes.map(|bytes| Lsn(start.lsn.0.saturating_add(bytes / 2))),
+        slot: Some(&channel.slot),
+        give_up_at: kept_bytes
+            .zip(channel.held_from)
+            .map(|(bytes, from)| Lsn(from.0.saturating_add(bytes / 2))),
         hazards: Hazards::new(start.lsn),
         provenance: Provenance::default(),
         segment,
@@ -142,6 +159,8 @@ impl Receiver<'_, '_, '_, '_> {
                         self.give_up_slot()?;
                     }
                 }
+                // The slot is older than the backup.
+                Some(Event::CopyStart) => self.release()?,
                 Some(Event::CopyDone) => session.send(None)?,
                 Some(Event::Row(row)) => {
                     return session.rest().and_then(|_| Ok(Some(Timeline(row.parse(0)?))));
