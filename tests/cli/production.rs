@@ -160,13 +160,18 @@ fn a_backup_of_a_standby_outlasts_recovery_conflicts() {
         let busy = Arc::clone(&servers);
         let hook = Way::Local.midway(move || {
             let (primary, standby) = &*busy;
-            while standby.log().matches("STATEMENT:  SELECT pg_last_wal_replay_lsn(), ").count() < 3
-            {
+            let has_conflicts = (0..1000).any(|_| {
                 primary.sql(&format!("UPDATE t SET n = n + 1; VACUUM t; {SWITCH}"));
                 sleep(Duration::from_millis(50));
-            }
-            while standby.try_sql("SELECT n FROM t") != primary.try_sql("SELECT n FROM t") {}
-            standby.wait_for_replay(primary);
+                standby.log().matches("STATEMENT:  SELECT pg_last_wal_replay_lsn(), ").count() >= 3
+            });
+            assert!(has_conflicts, "the trap is not set");
+            // A conflict may cancel this wait too.
+            let replayed = format!(
+                "SELECT replay_lsn() >= '{}'",
+                primary.sql("SELECT pg_current_wal_flush_lsn()")
+            );
+            assert!((0..3000).any(|_| standby.try_sql(&replayed).is_ok_and(|it| it == "t")));
         });
         lab.run_with(&line, hook).exits(0);
         lab.ok("restore out -N -o copy");

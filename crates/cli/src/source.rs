@@ -177,6 +177,11 @@ impl Ready<'_> {
         }
     }
 
+    /// Whether it is a server that archives, as the primary or standby that it is.
+    pub fn archives(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.archives)
+    }
+
     /// Feeds the whole backup, and ends the session.
     pub fn read<'a>(
         self,

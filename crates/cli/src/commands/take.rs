@@ -107,9 +107,10 @@ pub fn run(take: &Take, context: &Context) -> Result<Report> {
 }
 
 impl Taking<'_> {
-    /// A standby cannot have its last segment archived, and an idle primary never does that.
-    fn choose_wal_method(&mut self, kind: SourceKind) {
+    /// A standby that does not archive cannot have its last segment archived, and an idle primary never does that.
+    fn choose_wal_method(&mut self, kind: SourceKind, archives: bool) {
         if kind == SourceKind::Standby
+            && !archives
             && self.placement.is_some()
             && self.take.wal_method == WalMethod::None
         {
@@ -124,7 +125,7 @@ impl Taking<'_> {
         let tablespaces = source.tablespaces(self.context)?;
         let inputs = [source.directories(&tablespaces), self.inputs.clone()].concat();
         let ready = source.prepare(&self.take, self.context)?;
-        self.choose_wal_method(ready.kind());
+        self.choose_wal_method(ready.kind(), ready.archives());
         let (take, context, output) = (&self.take, self.context, self.output());
         let tree = self.tree(ready.kind(), source.permissions(context)?, &tablespaces, &inputs);
         let sink = output.create(&tree, context)?;
@@ -135,7 +136,7 @@ impl Taking<'_> {
     }
 
     fn remote(mut self, remote: &Remote<'_>) -> Result<Report> {
-        self.choose_wal_method(remote.kind);
+        self.choose_wal_method(remote.kind, remote.archives);
         let (take, context, output) = (&self.take, self.context, self.output());
         // Before the checkpoint, although only the server's answer names the tablespaces.
         store::Outputs::check(&context.disk, &take.writing.outputs, &self.inputs)?;

@@ -56,7 +56,8 @@ pub struct Remote<'a> {
     could_be_synchronous: bool,
     /// The one that it was on when we came.
     timeline: Timeline,
-    archives: bool,
+    /// Whether it archives, as the primary or standby that it is.
+    pub archives: bool,
     pub kind: SourceKind,
     pub permissions: Permissions,
     pub limit: Option<RateLimit>,
@@ -88,6 +89,7 @@ impl<'a> Remote<'a> {
             );
         }
         let bytes_of = |name| anyhow::Ok(session.show_bytes(name)?.unwrap_or(0));
+        let (mode, kind) = (show("archive_mode")?, Self::kind(&session)?);
         let identity = session.row("IDENTIFY_SYSTEM")?;
         let standbys = show("synchronous_standby_names")?.to_lowercase();
         Ok(Self {
@@ -97,10 +99,10 @@ impl<'a> Remote<'a> {
             major,
             system_identifier: identity.parse(0)?,
             timeline: Timeline(identity.parse(1)?),
-            archives: show("archive_mode")? != "off",
+            archives: mode == "always" || mode == "on" && kind == SourceKind::Primary,
             segment_size: SegmentSize::new(bytes_of("wal_segment_size")?.try_into()?)?,
             segment_blocks: u32::try_from(bytes_of("segment_size")? / BLOCK_BYTES as u64)?.max(1),
-            kind: Self::kind(&session)?,
+            kind,
             permissions: Permissions::of_cluster(Mode(u32::from_str_radix(
                 &show("data_directory_mode")?,
                 8,
