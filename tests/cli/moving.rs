@@ -70,6 +70,24 @@ fn a_database_that_replay_would_copy_wrongly_fails_the_backup() {
 }
 
 #[test]
+fn a_read_that_marks_a_template_all_visible_changes_it() {
+    for postgres in Postgres::all().into_iter().filter(|it| it.major() >= 19) {
+        let (lab, source) = (
+            Lab::new(),
+            Arc::new(Cluster::builder(&postgres).setting("autovacuum", "off").start()),
+        );
+        source.sql("CREATE DATABASE app");
+        source.sql_in("app", "CREATE TABLE t AS SELECT generate_series(1, 20000) AS n");
+        let busy = Arc::clone(&source);
+        let hook = Way::Local.midway(move || {
+            busy.sql("CREATE DATABASE copy TEMPLATE app STRATEGY file_copy");
+            busy.sql_in("app", "SELECT count(*) FROM t");
+        });
+        lab.run_with(&Way::Local.line(&source, "-N -o @out"), hook).fails("file_copy");
+    }
+}
+
+#[test]
 fn a_move_is_noticed_in_a_remote_backup_without_wal() {
     let Some(postgres) = Postgres::newest() else { return };
     let (lab, source) =

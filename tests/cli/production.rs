@@ -11,11 +11,16 @@ use std::time::Duration;
 use blockio::Operation;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use testkit::{Cluster, Postgres, as_server_user, give_to_server_user, skip};
+use testkit::{Cluster, ClusterBuilder, Postgres, as_server_user, give_to_server_user, skip};
 
 use crate::support::{Lab, Runner, Way, fill, once};
 
 const SWITCH: &str = "SELECT pg_logical_emit_message(true, '', ''); SELECT pg_switch_wal();";
+
+/// The summarizer would keep WAL beyond a slot's limit.
+fn without_summaries(postgres: &Postgres) -> ClusterBuilder {
+    Cluster::builder(postgres).setting("summarize_wal", "off")
+}
 
 #[test]
 fn no_time_out_or_default_of_the_role_ends_a_backup() {
@@ -46,8 +51,8 @@ fn no_time_out_or_default_of_the_role_ends_a_backup() {
 
 #[test]
 fn wal_from_before_the_backup_does_not_count_against_its_slot() {
-    let Some(postgres) = Postgres::newest() else { return };
-    let builder = Cluster::builder(&postgres).setting("max_slot_wal_keep_size", "4MB");
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let builder = without_summaries(&postgres).setting("max_slot_wal_keep_size", "4MB");
     let (lab, source) = (Lab::new(), builder.start());
     fill(&source);
     for way in Way::BOTH {
@@ -79,8 +84,8 @@ fn a_generous_limit_does_not_delay_the_slot() {
 
 #[test]
 fn a_checkpoint_that_ends_the_slot_does_not_end_the_backup() {
-    let Some(postgres) = Postgres::newest() else { return };
-    let builder = Cluster::builder(&postgres).setting("max_slot_wal_keep_size", "4MB");
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let builder = without_summaries(&postgres).setting("max_slot_wal_keep_size", "4MB");
     let (lab, source) = (Lab::new(), Arc::new(builder.start()));
     let busy = Arc::clone(&source);
     // The output is made between the slot and the checkpoint.
@@ -103,6 +108,21 @@ fn a_database_whose_catalog_is_locked_is_not_entered() {
 }
 
 #[test]
+fn a_login_trigger_finds_its_table_and_waits_for_no_standby() {
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let builder = Cluster::builder(&postgres).setting("synchronous_standby_names", "away");
+    let (lab, source) = (Lab::new(), builder.start());
+    source.sql(
+        "SET synchronous_commit = local; CREATE TABLE logins (name text);
+         CREATE FUNCTION audit() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+           IF current_setting('application_name') = 'pbackup' THEN INSERT INTO logins VALUES (user); END IF; END $$;
+         CREATE EVENT TRIGGER audit ON login EXECUTE FUNCTION audit()",
+    );
+    lab.ok(&Way::Local.line(&source, "-N -o out").replace("-d postgres", "-d connect_timeout=60"));
+    assert_eq!(source.sql("SELECT count(*) > 1 FROM logins"), "t");
+}
+
+#[test]
 fn a_slot_that_has_no_wal_to_release_does_not_count_as_idle() {
     let Some(postgres) = Postgres::newest_since(18) else { return };
     let builder = Cluster::builder(&postgres).setting("idle_replication_slot_timeout", "5s");
@@ -115,8 +135,8 @@ fn a_slot_that_has_no_wal_to_release_does_not_count_as_idle() {
 
 #[test]
 fn a_slot_that_may_not_move_is_given_up_before_its_limit() {
-    let Some(postgres) = Postgres::newest() else { return };
-    let builder = Cluster::builder(&postgres).setting("max_slot_wal_keep_size", "8MB");
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let builder = without_summaries(&postgres).setting("max_slot_wal_keep_size", "8MB");
     let builder =
         builder.setting("synchronous_standby_names", "*").setting("synchronous_commit", "local");
     let (lab, source) = (Lab::new(), Arc::new(builder.start()));

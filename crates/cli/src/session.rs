@@ -237,11 +237,14 @@ pub fn sqlstate(error: &anyhow::Error) -> Option<&str> {
     error.downcast_ref::<connection::Error>()?.sqlstate()
 }
 
+/// Whether a standby has cancelled the query, to get on with its replay.
+pub fn is_conflict(error: &anyhow::Error) -> bool {
+    sqlstate(error).is_some_and(|code| RECOVERY_CONFLICT.contains(&code))
+}
+
 /// Tries again while a standby cancels `attempt`, which is told whether it was cancelled before.
 /// By then the session has lost its temporary slot, and may have ended.
 pub fn outlast_conflicts<T>(mut attempt: impl FnMut(bool) -> Result<T>) -> Result<T> {
-    let is_conflict =
-        |error: &_| sqlstate(error).is_some_and(|code| RECOVERY_CONFLICT.contains(&code));
     let mut result = attempt(false);
     for _ in 0..CONFLICTS_MAX {
         if !result.as_ref().is_err_and(is_conflict) {
@@ -263,7 +266,10 @@ fn connect(
             Err(error) if error.sqlstate().is_some_and(|code| UNKNOWN_SETTING.contains(&code)) => {
                 Connection::connect(settings).await
             }
-            result => result,
+            Ok(mut connection) => {
+                session::finish_login(&mut connection, settings).await.map(|()| connection)
+            }
+            Err(error) => Err(error),
         }
     })
 }

@@ -20,7 +20,8 @@ const OVERRIDES: [(&str, &str); 10] = [
     ("tcp_user_timeout", "0"),
     // A standby refuses `serializable`.
     ("default_transaction_isolation", "read committed"),
-    ("search_path", "pg_catalog"),
+    // A login trigger that writes would wait for a synchronous standby that is away.
+    ("synchronous_commit", "local"),
     ("client_min_messages", "warning"),
     // Text comes and goes as it is. Paths and shared names have no encoding to convert from.
     ("client_encoding", "SQL_ASCII"),
@@ -34,6 +35,14 @@ pub fn with_overrides(settings: &Settings, major: Option<Major>) -> Settings {
         settings.set_parameter(name, Some(value));
     }
     settings
+}
+
+/// What cannot be set at the login, where it would hold for the database's login triggers too.
+pub async fn finish_login(connection: &mut Connection, settings: &Settings) -> Result<(), Error> {
+    if !settings.is_replication() {
+        connection.query("SET search_path = pg_catalog").await?;
+    }
+    Ok(())
 }
 
 /// Whether a session on `major` needs more than `with_overrides` sets without knowing that.

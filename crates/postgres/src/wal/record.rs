@@ -72,9 +72,15 @@ impl<'a> Record<'a> {
 /// The first block of the record that starts with `bytes`.
 pub(super) fn first_block(bytes: &[u8]) -> Option<BlockReference> {
     let mut first = None;
-    // The later ones may be cut off.
     let _ = blocks(bytes, Lsn(0), &mut |block| _ = first.get_or_insert(block));
     first
+}
+
+/// Whether the record that starts with `bytes` changes a visibility map.
+pub(super) fn changes_visibility_map(bytes: &[u8]) -> bool {
+    let mut found = false;
+    let _ = blocks(bytes, Lsn(0), &mut |block| found |= block.relation.fork == Fork::VisibilityMap);
+    found
 }
 
 /// Of a record without blocks. Tagged fields come first, of which the last announces the data.
@@ -95,7 +101,9 @@ fn blocks(record: &[u8], lsn: Lsn, each: &mut impl FnMut(BlockReference)) -> Res
     let mut fields = Fields(record.get(RECORD_HEADER_BYTES as usize..).unwrap_or_default());
     // The headers end where only the data that they announce is left.
     let (mut data_bytes, mut last) = (0, None);
-    while fields.0.len() > data_bytes {
+    let length = record.first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes) as usize);
+    let cut_off_bytes = length.saturating_sub(record.len());
+    while fields.0.len() + cut_off_bytes > data_bytes {
         match fields.take::<1>()?[0] {
             ORIGIN_ID => fields.take::<2>().map(drop)?,
             TOP_TRANSACTION_ID => fields.take::<4>().map(drop)?,

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use jiff::Timestamp;
@@ -16,8 +17,10 @@ use super::login;
 use super::slot::Slot;
 use crate::args::{Checkpoint, Take};
 use crate::context::Context;
-use crate::session::{Session, outlast_conflicts};
+use crate::session::{Session, is_conflict, outlast_conflicts};
 use crate::source::cluster::Cluster;
+
+const START_PAUSE_MAX: Duration = Duration::from_secs(2);
 
 /// The server that owns the source.
 pub struct Server<'a> {
@@ -125,22 +128,23 @@ impl<'a> Server<'a> {
         self.context.console.phase("waiting for the checkpoint");
         let label = take.label.replace(|it: char| !it.is_ascii() && !self.takes_utf8, "?");
         let query = format!("SELECT pg_backup_start({}, {is_fast})", quote_literal(&label));
-        let attempt = |is_repeated: bool| {
-            outlast_conflicts(|was_cancelled| {
-                if is_repeated || was_cancelled {
-                    self.session.reconnect()?;
+        let (mut pause, mut has_lost_slot) = (Duration::from_millis(10), false);
+        let start = loop {
+            match self.session.row(&query) {
+                // A restartpoint goes on without us, however long it takes.
+                Err(error) if is_conflict(&error) => {
+                    self.context.stop.sleep(pause)?;
+                    pause = (pause * 2).min(START_PAUSE_MAX);
                 }
-                self.session.row(&query)
-            })
-        };
-        let start = match attempt(false) {
-            Err(error) if self.slot.ended_its_session(&error) => {
-                self.context
-                    .console
-                    .step("the checkpoint has ended the slot, so that will be made after another");
-                attempt(true)
+                Err(error) if !has_lost_slot && self.slot.ended_its_session(&error) => {
+                    self.context.console.step(
+                        "the checkpoint has ended the slot, so that will be made after another",
+                    );
+                    has_lost_slot = true;
+                }
+                start => break start,
             }
-            start => start,
+            self.session.reconnect()?;
         };
         let start = start.context("could not start the backup")?.parse(0)?;
         self.slot.hold()?;

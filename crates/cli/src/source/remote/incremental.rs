@@ -71,7 +71,8 @@ pub fn start(
         reading: Reading::Works,
     };
     truncations.catch_up(catalog, remote.context)?;
-    for _ in 0..STARTS_MAX {
+    let mut starts = 0;
+    loop {
         let safe: Vec<_> = manifest.files.iter().filter(|file| truncations.is_safe(file)).collect();
         upload(&remote.session, &manifest, &safe)?;
         let start = remote.start(take, true)?;
@@ -81,12 +82,16 @@ pub fn start(
         if safe.iter().all(|file| truncations.is_safe(file)) {
             return Ok(start);
         }
+        starts += 1;
+        if starts == STARTS_MAX {
+            truncations.reading = Reading::Failed;
+            remote.context.console.notice(
+                "the backup stores every table whole, because VACUUM keeps shortening tables",
+            );
+        }
         remote.context.console.step("starting again, because a table has just been shortened");
         remote.reconnect()?;
     }
-    bail!(
-        "VACUUM keeps shortening tables, and the server's incremental backup could get those wrong"
-    )
 }
 
 fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&File]) -> Result<()> {

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use crate::Oid;
-use crate::wal::record::{first_block, main_data};
+use crate::wal::record::{changes_visibility_map, first_block, main_data};
 
 const XLOG: u8 = 0;
 const DATABASE: u8 = 4;
@@ -63,8 +63,9 @@ impl Copies {
             }
             DATABASE if info & 0xF0 == DROP => oid(0),
             // A session that only reads sets hint bits and prunes pages, which changes no row.
+            // From 19 on it may also mark a page all-visible, which is wrong for the copy.
             XLOG => None,
-            HEAP2 if info & 0x70 == PRUNE => None,
+            HEAP2 if info & 0x70 == PRUNE && !changes_visibility_map(record) => None,
             _ => first_block(record).map(|block| block.relation.database),
         };
         if let Some((&template, &database)) =
