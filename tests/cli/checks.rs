@@ -79,7 +79,9 @@ fn an_empty_archive_fails_only_if_the_server_was_to_fill_it() {
     let site = Site::without_repository(&postgres);
     site.ok("init a/pg");
     let push = |repo| format!("true wal-push --repo {} %p", site.lab.path(repo).display());
-    for command in ["true".into(), push("elsewhere")] {
+    let variable = |repo| format!("PBACKUP_REPO={} true wal-push %p", site.lab.path(repo).display());
+    let unknown = "true wal-push --repo $R %p".into();
+    for command in ["true".into(), push("elsewhere"), variable("elsewhere"), unknown] {
         archive_with(&site.source, &command);
         site.take(&site.source, "-N");
         site.with_clock("+1h", "check").exits(0).says("[no-wal]");
@@ -91,24 +93,48 @@ fn an_empty_archive_fails_only_if_the_server_was_to_fill_it() {
 }
 
 #[test]
+fn a_standby_shows_an_empty_archive_to_be_wrong_only_once_a_segment_was_finished() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    site.ok("init a/pg");
+    let member = site.lab.path("a/pg");
+    archive_with(&site.source, &format!("true wal-push --repo {} %p", member.display()));
+    let standby = site.source.standby();
+    site.take(&standby, "-N");
+    site.with_clock("+1h", "check").exits(0).says("[no-wal]");
+
+    (0..2).for_each(|_| write_segment(&site.source));
+    standby.wait_for_replay(&site.source);
+    site.take(&standby, "-N");
+    site.with_clock("+1h", "check").fails("no WAL has arrived");
+}
+
+#[test]
 fn the_backup_of_a_standby_that_does_not_follow_is_as_old_as_its_data() {
     let Some(postgres) = Postgres::newest() else { return };
     let (lab, primary) = (Lab::new(), Cluster::new(&postgres));
+    primary.sql(
+        "CREATE ROLE backup LOGIN REPLICATION;
+         GRANT EXECUTE ON FUNCTION pg_backup_start(text, boolean), pg_backup_stop(boolean) TO backup",
+    );
     let standby = primary.standby();
+    standby.set("restore_command", "false");
+    standby.reload();
     lab.ok("init repo");
     // Whether the age of a new backup counts from before its start: perhaps, and for certain.
-    let lag = || {
-        let taken = lab.take(&standby, "-N --repo repo");
+    let lag_for = |role: &str| {
+        let taken = lab.take(&standby, &format!("-N --repo repo {role}"));
         let started: jiff::Timestamp = taken["started"].as_str().unwrap().parse().unwrap();
         let before = jiff::Timestamp::now();
         let age = lab.json("check --repo repo")["age_seconds"].as_f64().unwrap();
         let since = [before, jiff::Timestamp::now()].map(|now| now.duration_since(started));
         (age > since[0].as_secs_f64(), age > since[1].as_secs_f64())
     };
+    let lag = || lag_for("");
     primary.sql("CREATE TABLE t ()");
     standby.wait_for_replay(&primary);
     standby.wait_for("SELECT count(*) = 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'");
-    assert!(!lag().1, "an idle standby is current");
+    assert!(!lag().1 && !lag_for("-U backup").1, "an idle standby is current");
 
     standby.sql("SELECT pg_wal_replay_pause()");
     standby.wait_for("SELECT pg_get_wal_replay_pause_state() = 'paused'");
@@ -121,6 +147,7 @@ fn the_backup_of_a_standby_that_does_not_follow_is_as_old_as_its_data() {
     primary.stop();
     standby.wait_for("SELECT count(*) = 0 FROM pg_stat_wal_receiver");
     assert!(lag().0, "and so is one without its primary");
+    assert!(lag_for("-U backup").0, "also for a role that does not see primary_conninfo");
 }
 
 #[test]
@@ -143,6 +170,7 @@ fn an_empty_unknown_or_truncated_file_is_found_and_never_copied() {
     fs::copy(in_other(&unknown[0]), in_other(&unknown[0]).with_extension("future")).unwrap();
     site.run("check --repo other").fails("does not know");
     site.run("copy --to other").fails("does not know");
+    assert!(!site.run("verify --repo other").fails("does not know").log.contains("trouble"));
     fs::remove_file(in_other(&unknown[0]).with_extension("future")).unwrap();
     site.ok("verify --repo other");
 
@@ -151,6 +179,7 @@ fn an_empty_unknown_or_truncated_file_is_found_and_never_copied() {
     for line in ["check", "verify", "copy --to far"] {
         site.run(line).fails("it is empty").says("does not know");
     }
+    assert_eq!(site.run("check --mend").exits(1).log.matches("it is empty").count(), empty.len());
     for (name, status) in names.iter().zip([1, 1, 0]) {
         site.run(&format!("wal-get --repo far {name} got")).exits(status);
     }
@@ -236,6 +265,8 @@ fn an_archive_command_from_before_a_new_key_or_member_gets_a_warning() {
     let first = take_with(format!("--encrypt-to {old}"));
     restore(&first, "--replace").exits(0);
     restore(&plain, "--replace").exits(3).says("lacks --encrypt-to").says("[not-archiving]");
+    site.take(&site.source, &format!("-N --copies 2 --encrypt-to {old} --encrypt-to {new}"));
+    restore(&first, "--replace").exits(0);
     let second = take_with(format!("--encrypt-to {new}"));
     restore(&first, "--replace").exits(3).says(&old).says("[old-key-needed]");
     restore(&first, "").exits(0);
@@ -255,6 +286,11 @@ fn an_archive_command_from_before_a_new_key_or_member_gets_a_warning() {
     fs::create_dir(site.lab.path("a/pg")).unwrap();
     site.ok("init c --add-to b/pg --without a/pg");
     restore(&second, "--replace --repo b/pg").exits(3).says("a/pg").says("[not-archiving]");
+    let [lost, left] = ["a/pg", "b/pg"].map(|member| site.lab.path(member));
+    let push = format!("p wal-push --repo {} --repo {} %p", left.display(), lost.display());
+    site.run(&format!("restore {second} -n -o out --identity new --replace --repo b/pg --set 'archive_command={push}'"))
+        .exits(3)
+        .says("which the repository has lost");
 }
 
 #[test]
@@ -267,10 +303,17 @@ fn verify_and_check_need_less_memory_than_a_segment_has() {
     lab.ok("init repo");
     lab.ok(&format!("take {} -N -Z lz4 --repo repo", source.data_dir().display()));
     lab.ok(&format!("wal-push -Z lz4 --repo repo {}/pg_wal/{name}", source.data_dir().display()));
-    for command in ["verify -j8", "check --mend"] {
+    let limited = |command: &str| {
         let line = format!("{command} --repo @repo");
         let mut limited = Command::new("prlimit");
         limited.arg(format!("--data={}", 110 << 20)).arg(env!("CARGO_BIN_EXE_pbackup"));
-        Run::of(&line, limited.args(lab.words(&line)).output().unwrap()).exits(0);
-    }
+        Run::of(&line, limited.args(lab.words(&line)).output().unwrap())
+    };
+    limited("verify -j8").exits(0);
+    limited("check --mend").exits(0);
+    let get = format!("wal-get {name} @got");
+    limited(&get).exits(126).says("a WAL segment needs 128 MiB");
+    lab.ok(&format!("{get} --repo repo"));
+    let original = source.data_dir().join("pg_wal").join(&name);
+    assert!(fs::read(lab.path("got")).unwrap() == fs::read(original).unwrap());
 }

@@ -166,6 +166,13 @@ fn wal_that_cannot_be_read_is_not_mended() {
 }
 
 #[test]
+fn a_source_that_cannot_be_read_is_no_trouble_with_stored_data() {
+    let (lab, _) = chain("");
+    let run = run_without(&lab, &["source/file".into()], "take @source -o @out");
+    assert!(!run.fails("Input/output error").log.contains("trouble"));
+}
+
+#[test]
 fn a_member_that_is_away_has_not_damaged_its_backups() {
     let (lab, _) = chain("");
     fs::rename(lab.path("repo/b"), lab.path("away")).unwrap();

@@ -26,12 +26,7 @@ impl fmt::Display for Error {
         if let Some(operation) = self.operation {
             write!(f, "could not {operation} {:?}: ", self.path)?;
         }
-        f.write_str(&describe(&self.cause, &self.path))?;
-        f.write_str(if self.is_trouble() {
-            " (trouble with reading; the data may be whole)"
-        } else {
-            ""
-        })
+        f.write_str(&describe(&self.cause, &self.path))
     }
 }
 
@@ -51,17 +46,19 @@ impl Error {
     }
 
     /// This process has run into one of its own limits, which says nothing about any file.
+    #[doc(hidden)]
     pub fn is_limit(&self) -> bool {
         self.kind() == io::ErrorKind::OutOfMemory || self.is_any_of(&[Errno::EMFILE, Errno::ENFILE])
     }
 
     /// The file was read, and ends too soon.
-    pub fn is_cut_short(&self) -> bool {
+    fn is_cut_short(&self) -> bool {
         self.errno().is_none() && self.kind() == io::ErrorKind::UnexpectedEof
     }
 
     /// A read failed for a reason that says nothing about the bytes: a time-out, an outage, a
     /// permission, cold storage or a lease. A file that is missing, short or too long is no trouble.
+    #[doc(hidden)]
     pub fn is_trouble(&self) -> bool {
         use Operation::{List, Open, Read, ReadLink, Stat};
         matches!(self.operation, Some(Open | Read | Stat | List | ReadLink))

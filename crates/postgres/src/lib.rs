@@ -47,6 +47,7 @@ pub mod internal {
     pub use crate::wal::event::{Event, Xid, origin, previous, timestamp};
     pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;
+    pub use crate::wal::page::PageHeader;
     pub use crate::wal::reader::SegmentPages;
 
     /// `label` with other text, which [`check_text`](crate::label::check_text) accepts.

@@ -12,6 +12,8 @@ pub struct Version {
     pub(crate) control_version: u32,
     pub(crate) control: ControlLayout,
     pub(crate) wal_magic: u16,
+    /// `XLP_ALL_FLAGS`.
+    pub(crate) wal_page_flags: u16,
     /// The page flag `XLP_FIRST_IS_OVERWRITE_CONTRECORD`.
     pub(crate) overwrites_continuation_flag: u16,
     /// The size of `xl_xact_stats_item`, in a commit record.
@@ -55,6 +57,7 @@ const V15: Version = Version {
         crc: 288,
     },
     wal_magic: 0xD110,
+    wal_page_flags: 0xF,
     overwrites_continuation_flag: 8,
     dropped_statistics_bytes: 12,
     has_summaries: false,
@@ -101,6 +104,7 @@ const V19: Version = Version {
         crc: 308,
     },
     wal_magic: 0xD122,
+    wal_page_flags: 0x7,
     overwrites_continuation_flag: 4,
     default_limits: [100, 8, 10, 0, 128],
     new_settings: &["hosts_file"],

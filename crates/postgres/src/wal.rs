@@ -4,6 +4,7 @@ pub(crate) mod event;
 pub(crate) mod hazards;
 mod history;
 pub(crate) mod name;
+pub(crate) mod page;
 pub(crate) mod reader;
 mod record;
 

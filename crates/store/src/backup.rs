@@ -361,7 +361,8 @@ impl Backup {
         self.overview.defects()
     }
 
-    /// Those of its [`Backup::defects`] that are only [trouble](Error::is_trouble) with reading.
+    /// Those of its [`Backup::defects`] that are only trouble with reading.
+    #[doc(hidden)]
     pub fn troubles(&self) -> Vec<Defect> {
         self.overview.troubles()
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use blockio::internal::limits;
 
-const ZSTD_WINDOW_BYTES_MAX: u64 = 128 << 20;
+const TROUBLE: &str = " (trouble with reading; the data may be whole)";
 
 /// The result of writing or reading a backup.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -15,8 +15,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Error {
-    #[error(transparent)]
-    Io(#[from] blockio::Error),
+    #[error("{}{}", .0, if .0.is_trouble() { TROUBLE } else { "" })]
+    Io(blockio::Error),
     #[error(transparent)]
     Stopped(#[from] blockio::Stopped),
     #[error(transparent)]
@@ -110,9 +110,17 @@ pub enum Error {
     NoScratchSpace { archive: PathBuf, directory: PathBuf, needed: u64, free: u64 },
 }
 
+// `#[from]` would make it the source too, which is then printed twice.
+impl From<blockio::Error> for Error {
+    fn from(cause: blockio::Error) -> Self {
+        Self::Io(cause)
+    }
+}
+
 impl Error {
     /// Whether a read failed, as by a time-out, an outage, a permission, cold storage or a lease.
     /// That says nothing about the bytes, so nothing may be deleted, mended or given up for it.
+    #[doc(hidden)]
     pub fn is_trouble(&self) -> bool {
         match self {
             Self::Io(cause) => cause.is_trouble() || cause.is_limit(),
@@ -126,18 +134,21 @@ impl Error {
 
     /// For an error from a stream over the file at `path`: a failed call, or else bad content.
     pub(crate) fn in_stream(path: &Path, error: io::Error) -> Self {
-        let error = match error.downcast() {
-            Ok(cause) => return Self::Io(cause),
-            Err(error) => error.to_string(),
-        };
-        // libzstd says so in words only.
-        let window = || limits::require_memory(ZSTD_WINDOW_BYTES_MAX, "a zstd window").err();
-        let limit = error.contains("Allocation error").then(window).flatten();
-        limit.map_or_else(|| Self::damaged(path, error), Self::Io)
+        match error.downcast() {
+            Ok(cause) => Self::Io(cause),
+            Err(error) => Self::of_memory(&error).unwrap_or_else(|| Self::damaged(path, error)),
+        }
     }
 
     pub(crate) fn compress(error: impl Display) -> Self {
-        Self::Compress(error.to_string())
+        Self::of_memory(&error).unwrap_or_else(|| Self::Compress(error.to_string()))
+    }
+
+    /// For a codec's `error`, if it has run out of memory. libzstd says so in words only.
+    pub(crate) fn of_memory(error: &impl Display) -> Option<Self> {
+        let text = error.to_string();
+        let is_limit = text.contains("Allocation error") || text.ends_with("out of memory");
+        is_limit.then(|| Self::Io(limits::out_of_memory()))
     }
 }
 
@@ -155,4 +166,17 @@ pub fn first_whole<'a, C, T>(
         }
     }
     Err(failures.into_iter().min_by_key(|error| !error.is_trouble()).expect("there is a copy"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decoder_without_memory_has_found_no_damage() {
+        let judge = |error| Error::in_stream("file".as_ref(), error);
+        assert!(judge(io::Error::other("Allocation error : not enough memory")).is_trouble());
+        assert!(judge(io::ErrorKind::OutOfMemory.into()).is_trouble());
+        assert!(matches!(judge(io::Error::other("Data corruption detected")), Error::Damaged { .. }));
+    }
 }

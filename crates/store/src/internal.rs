@@ -21,7 +21,7 @@ pub use crate::repository::locking::Obstacle;
 pub use crate::repository::odd::{OddFile, OddForm};
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::presence::archived::{
-    is_encrypted_to, mend_wal, stream_stored, stream_wal,
+    SMALL_SEGMENT_BYTES_MAX, is_encrypted_to, mend_wal, stream_stored, stream_wal,
 };
 pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
 pub use crate::repository::push::StagedWal;

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use blockio::in_parallel;
+use blockio::internal::limits;
 use engine::internal::{BackupIndex, Survey, WarningCode, pass_on_given_up, unfit_timelines};
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use serde_json::json;
-use store::internal::{OddForm, odd_wal};
+use store::internal::{OddForm, SMALL_SEGMENT_BYTES_MAX, odd_wal};
 use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
@@ -99,7 +100,7 @@ pub fn run(copy: &Copy, context: &Context) -> Result<Report> {
             let loss = || copier.require_volumes(held).err().map(|error| error.to_string());
             copied.problems.extend(held.doubt.clone().or_else(loss));
         }
-        copied.wal(&copier, &wal, &present)?;
+        copied.wal(&copier, &wal, &present, context)?;
         backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
     })?;
     // They let the target's `expire` delete, so only once it has all else.
@@ -238,12 +239,21 @@ impl<'a> Copied<'a> {
         Ok(())
     }
 
-    fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files) -> Result<()> {
+    fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files, context: &Context) -> Result<()> {
         let files: Vec<_> = wal.iter().collect();
+        // A file is in memory while it is copied.
+        let bytes_max = copier.from.wal_segment_size()?.map_or(1, |size| size.bytes());
         let copy = |(name, copies): &(&FileName, &Vec<StoredWal>)| {
+            if bytes_max > SMALL_SEGMENT_BYTES_MAX
+                && !present.contains_key(name)
+                && let Ok(found) = context.disk.metadata(&copies[0].path)
+                && let Err(limit) = limits::require_memory(found.len(), format!("copying {name}"))
+            {
+                return Ok(Err(Left::Failed(limit.to_string())));
+            }
             sort(copier, copier.wal(copies, present.get(name).map_or(&[], Vec::as_slice)))
         };
-        for result in in_parallel(&files, copier.jobs, copy)? {
+        for result in in_parallel(&files, limits::fit(copier.jobs, bytes_max), copy)? {
             match result {
                 Ok(None) => {}
                 Ok(Some(bytes)) => {
@@ -329,7 +339,7 @@ fn sort<T>(copier: &Copier<'_>, result: store::Result<T>) -> store::Result<Resul
             error @ (Error::Damaged { .. } | Error::Repository(RepositoryError::Conflict { .. })),
         ) => Ok(Err(Left::Failed(error.to_string()))),
         Err(Error::Io(cause)) if is_source(cause.path()) => {
-            Ok(Err(Left::Failed(cause.to_string())))
+            Ok(Err(Left::Failed(Error::Io(cause).to_string())))
         }
         result => result.map(Ok),
     }

@@ -299,6 +299,8 @@ impl Findings {
                 problems.iter().for_each(|problem| context.console.problem(problem));
                 let outlook = if self.has_absence {
                     "a member is absent, so verify again once it is back, or accept its loss with --without"
+                } else if self.is_restorable && self.is_in_doubt && self.troubles.is_empty() {
+                    "not all could be checked, so see to what is named above, and verify again"
                 } else if !is_damaged || self.is_restorable && self.is_in_doubt {
                     "there was trouble with reading, so verify again once that is over"
                 } else if self.is_restorable {

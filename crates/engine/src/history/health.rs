@@ -5,6 +5,7 @@ use postgres::wal::{FileName, SegmentNumber};
 use postgres::{Lsn, Timeline};
 use store::{BackupId, SourceKind};
 
+use super::facts::Position;
 use super::{
     Agreement, BackupIndex, BranchIndex, BranchName, HistoryFile, LastCommit, Place, Planner, State,
 };
@@ -137,8 +138,14 @@ impl Planner<'_> {
             let standing = self[**backup].position.as_ref().map(|at| at.standing);
             standing.is_some_and(|it| it.archives_here || it.archiver_fails)
         };
-        let backup =
-            own().take_while(should_arrive).find(|it| self.overdue(**it, now).is_some())?;
+        let expecting: Vec<_> = own().take_while(should_arrive).copied().collect();
+        // A standby's backup finishes no segment, and earlier ones may have gone elsewhere.
+        let first = self[*expecting.last()?].position.as_ref()?;
+        let known_from = self.size().segment_of(match first.kind {
+            SourceKind::Standby if !first.standing.archiver_fails => reach(first),
+            _ => Lsn(0),
+        });
+        let backup = expecting.iter().find(|it| self.overdue(**it, now) > Some(known_from))?;
         Some(Problem::NoWalArrived(self[*backup].id.clone()))
     }
 
@@ -150,7 +157,7 @@ impl Planner<'_> {
             SourceKind::Primary => (self.time(backup), position.last_segment(size).next().number),
             _ => (
                 position.server_time.unwrap_or(self[backup].client_time),
-                size.segment_of(position.standing.received.unwrap_or(Lsn(0)).max(position.end)),
+                size.segment_of(reach(position)),
             ),
         };
         match now.duration_since(ended) > ARCHIVER_LAG_MAX {
@@ -246,4 +253,9 @@ impl Planner<'_> {
         let is_stale = successor.is_some_and(|birth| birth < taken);
         if is_stale || earlier.any(|(file, _)| missed(file)) { time } else { taken.max(time) }
     }
+}
+
+/// How far the cluster had written its WAL when a backup ended, as far as its server knew.
+fn reach(position: &Position) -> Lsn {
+    position.standing.received.unwrap_or(Lsn(0)).max(position.end)
 }

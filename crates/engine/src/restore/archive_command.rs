@@ -6,17 +6,20 @@ use std::path::PathBuf;
 
 use blockio::is_object;
 use store::internal::{Provenance, is_encrypted_to};
-use store::repository::{Held, Repository, RepositoryError};
+use store::repository::{Held, Presence, Repository, RepositoryError};
 
 use super::Job;
 use crate::{Warning, WarningCode};
 
+/// They run a program on this host, with our paths. `ssh`, `docker` and the like do not.
+const LOCAL_LAUNCHERS: [&str; 11] =
+    ["chrt", "env", "envdir", "exec", "flock", "ionice", "nice", "nohup", "sudo", "taskset", "timeout"];
 const ADVICE: &str = "give the one that production had last with --set archive_command=…";
 
 /// What an `archive_command` tells `wal-push`.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct PushCommand {
-    /// Empty if only the server's shell can tell them.
+    /// Empty if only the server's shell can tell them, or if they may be another host's.
     pub members: Vec<PathBuf>,
     /// Absent for the same reason.
     recipients: Option<Vec<String>>,
@@ -38,23 +41,37 @@ impl PushCommand {
             let values = apart.chain(joined).map(|it| is_literal(it).then(|| it.to_owned()));
             values.collect::<Option<Vec<_>>>()
         };
-        let mut members: Vec<_> =
-            values("--repo").into_iter().flatten().map(PathBuf::from).collect();
-        if !members.iter().all(|member| member.is_absolute() || is_object(member)) {
+        let may_hide_flags = words.iter().any(|word| word.starts_with(['$', '`']));
+        let mut named = values("--repo");
+        if !may_hide_flags && let Some(named) = named.as_mut().filter(|it| it.is_empty()) {
+            let variable = words.iter().rev().find_map(|it| it.strip_prefix("PBACKUP_REPO="));
+            named.extend(variable.filter(|it| is_literal(it)).map(str::to_owned));
+        }
+        let mut members: Vec<_> = named.into_iter().flatten().map(PathBuf::from).collect();
+        let is_local = !may_run_elsewhere(words);
+        if !members.iter().all(|member| is_local && member.is_absolute() || is_object(member)) {
             members.clear();
         }
-        let may_hide_flags = words.iter().any(|word| word.starts_with(['$', '`']));
         let recipients = values("--encrypt-to").filter(|it| !it.is_empty() || !may_hide_flags);
         Self { members, recipients }
     }
+}
+
+fn may_run_elsewhere(words: &[String]) -> bool {
+    let before = words.iter().take_while(|word| *word != "wal-push");
+    let mut names = before.filter(|it| !it.contains('=')).filter_map(|it| it.rsplit('/').next());
+    names.next().is_some_and(|first| first != "pbackup" && !LOCAL_LAUNCHERS.contains(&first))
+        && names.any(|name| name == "pbackup")
 }
 
 /// For a server that is to archive with `command`.
 pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
     PushCommand::all_in(command).iter().find_map(|push| {
         let first = push.members.first();
-        let is_ours = |it: &&Repository| {
-            first.is_none() || push.members.iter().all(|path| it.present().any(|it| it == path))
+        let is_ours = |it: &&Repository| match first {
+            Some(_) => push.members.iter().all(|path| it.present().any(|it| it == path)),
+            // One without WAL has only ever had backups.
+            None => it.archive().list().is_ok_and(|files| !files.is_empty()),
         };
         if let Some(repository) = job.repository.filter(is_ours) {
             return other_key(push, repository, job);
@@ -62,7 +79,12 @@ pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
         // The server may have credentials that we lack.
         first.filter(|_| !push.members.iter().any(|member| is_object(member)))?;
         let text = match Repository::open(job.context.disk, &push.members, &[]) {
-            Ok(named) => return other_key(push, &named.with_keys(job.context.keys), job),
+            Ok(named) => match lost_member(push, &named) {
+                Some(path) => format!(
+                    "archive_command names the member {path:?}, which the repository has lost; {ADVICE}"
+                ),
+                None => return other_key(push, &named.with_keys(job.context.keys), job),
+            },
             Err(store::Error::Repository(RepositoryError::NotFound { path, why })) => format!(
                 "archive_command names the repository {path:?}, which this host lacks ({why}); mount it, or {ADVICE}"
             ),
@@ -71,6 +93,12 @@ pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
         };
         Some(Warning::new(WarningCode::NotArchiving, text))
     })
+}
+
+/// One that `push` names, although it was given up for good.
+fn lost_member<'a>(push: &'a PushCommand, repository: &Repository) -> Option<&'a PathBuf> {
+    let lost = repository.members().iter().filter(|it| it.presence == Presence::GivenUp);
+    push.members.iter().find(|path| lost.clone().any(|member| member.path == **path))
 }
 
 fn other_key(push: &PushCommand, repository: &Repository, job: &Job<'_>) -> Option<Warning> {
@@ -96,8 +124,13 @@ fn has_moved_on(recipients: &[String], repository: &Repository, job: &Job<'_>) -
     let segments = files.values().flatten().filter(|it| it.is_encrypted && it.name.is_segment());
     let last = segments.max_by_key(|copy| (copy.facts.finished, &copy.name));
     let fits = |recipient| is_encrypted_to(repository, last?, std::slice::from_ref(recipient));
-    if recipients.iter().any(|recipient| fits(recipient) == Some(false)) {
-        return Some(true);
+    let mut unknown = Vec::new();
+    for recipient in recipients {
+        match fits(recipient) {
+            Some(true) => {}
+            Some(false) => return Some(true),
+            None => unknown.push(recipient),
+        }
     }
     let order = |held: &&Held| {
         Provenance::of(&held.record).and_then(|it| it.order).unwrap_or(held.started())
@@ -108,7 +141,7 @@ fn has_moved_on(recipients: &[String], repository: &Repository, job: &Job<'_>) -
     // WAL may have had keys of its own all along.
     let were_alike =
         BTreeSet::from_iter(&job.backup.record()?.recipients) == BTreeSet::from_iter(recipients);
-    Some(were_alike && newest != BTreeSet::from_iter(recipients))
+    Some(were_alike && unknown.iter().any(|recipient| !newest.contains(recipient)))
 }
 
 #[cfg(test)]
@@ -128,6 +161,10 @@ mod tests {
                 vec![push(&["/a b", "s3://c"], Some(&[]))],
             ),
             ("p wal-push --repo $R --encrypt-to $K %p", vec![push(&[], None)]),
+            ("PBACKUP_REPO=/a nice pbackup wal-push %p", vec![push(&["/a"], Some(&[]))]),
+            ("PBACKUP_REPO=/a p wal-push --repo /b %p", vec![push(&["/b"], Some(&[]))]),
+            ("PBACKUP_REPO=~/a p wal-push %p", vec![push(&[], Some(&[]))]),
+            ("ssh host /bin/pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
             ("p wal-push --repo /a $FLAGS %p", vec![push(&["/a"], None)]),
             (
                 "p --repo /a wal-push %p && p wal-push --repo b --encrypt-to k %p",

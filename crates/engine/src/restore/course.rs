@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use blockio::internal::limits;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use postgres::{Lsn, Timeline};
@@ -71,7 +72,11 @@ impl Course {
         }
         let size = survey.facts.segment_size;
         let last = last_record(survey, &plan).map(|lsn| size.segment_of(lsn));
-        let segments = plan.forks.iter().chain(&plan.tail).filter_map(|tail| {
+        let tails = plan.forks.iter().chain(&plan.tail);
+        // Each is held here, and again while it is written.
+        let bytes = 2 * tails.clone().count() as u64 * size.bytes();
+        limits::require_memory(bytes, "the WAL that the restore puts into pg_wal")?;
+        let segments = tails.filter_map(|tail| {
             let is_replayed = last.is_none_or(|last| tail.segment.number <= last);
             match tail_content(survey, *tail) {
                 Err(Error::Store(store::Error::Damaged { .. })) if !is_replayed => None,

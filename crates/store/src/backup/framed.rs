@@ -340,7 +340,7 @@ impl Volumes {
         self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
         decoder
             .decode(self.encoding, stored, out)
-            .map_err(|error| self.damaged(copy, &error.to_string()))
+            .map_err(|error| Error::of_memory(&error).unwrap_or_else(|| self.damaged(copy, &error.to_string())))
     }
 
     fn read_stored(&self, copy: &Copy, out: &mut [u8]) -> Result<()> {

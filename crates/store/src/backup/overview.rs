@@ -107,7 +107,8 @@ impl Overview {
         self.defects.all()
     }
 
-    /// Those of its defects that are only [trouble](Error::is_trouble) with reading.
+    /// Those of its defects that are only trouble with reading.
+    #[doc(hidden)]
     pub fn troubles(&self) -> Vec<Defect> {
         self.defects.troubles()
     }

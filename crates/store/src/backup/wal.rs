@@ -8,17 +8,13 @@ use std::sync::Arc;
 
 use blockio::File;
 use compress::Codec;
-use postgres::internal::{Version, previous};
+use postgres::internal::{PageHeader, Version, previous};
 use postgres::wal::{self, PAGE_BYTES, Page, Pages, Reader, Segment, SegmentSize};
-use postgres::{Lsn, Timeline};
+use postgres::Lsn;
 
 use super::stream::Sequential;
 use super::{Backup, Opener, Place};
 use crate::{Area, ClusterFacts, Error, Result};
-
-/// The flags that a page may have, and that of the first page of a segment.
-const KNOWN_FLAGS: u16 = 0x000F;
-const LONG_HEADER_FLAG: u16 = 0x0002;
 
 /// The same opener, for which a backup need not have its WAL.
 pub fn not_requiring_wal(opener: Opener) -> Opener {
@@ -86,8 +82,8 @@ struct Segments<'a> {
     open: Option<(Segment, u64)>,
     input: Input<'a>,
     page: Box<Page>,
-    /// The address, the magic and the timeline of `page`.
-    last: Option<(Lsn, u16, Timeline)>,
+    /// The address and the header of `page`.
+    last: Option<(Lsn, PageHeader)>,
     failure: Option<Error>,
 }
 
@@ -181,9 +177,9 @@ impl<'a> Segments<'a> {
 
     /// Damage would not give two pages the same unknown magic.
     fn refuse_later_major(&mut self, start: u64) -> Result<()> {
-        let magic = [self.page[0], self.page[1]];
+        let magic = PageHeader::of(&self.page).magic;
         self.read_page(start + PAGE_BYTES)?;
-        if self.last.is_some() || self.page[..2] != magic && self.page[..2] != [0; 2] {
+        if self.last.is_some() || ![magic, 0].contains(&PageHeader::of(&self.page).magic) {
             return Err(self.broken("the header of its first page is damaged"));
         }
         let what = "its WAL is of a later PostgreSQL, so its records were not checked".into();
@@ -196,26 +192,18 @@ impl<'a> Segments<'a> {
         }
         let ((segment, start), offset) = (self.open.expect("it is"), lsn.0 % self.size.bytes());
         self.read_page(start + offset)?;
-        // No record's checksum covers these, and the server refuses a page for them.
-        let word = |at: usize| u16::from_le_bytes([self.page[at], self.page[at + 1]]);
-        let (magic, flags) = (word(0), word(2));
-        let timeline = Timeline(u32::from(word(4)) | u32::from(word(6)) << 16);
-        let (_, usual, earliest) = self.last.unwrap_or((lsn, magic, Timeline(1)));
-        if magic != usual
-            || flags & !KNOWN_FLAGS != 0
-            || (flags & LONG_HEADER_FLAG != 0) != (offset == 0)
-            || !(earliest..=segment.timeline).contains(&timeline)
-        {
+        let header = PageHeader::of(&self.page);
+        if !header.is_valid(self.last.map(|(_, it)| it), offset == 0, segment.timeline) {
             return Err(self.broken(format!("the WAL page at {lsn} is damaged")));
         }
-        self.last = Some((lsn, magic, timeline));
+        self.last = Some((lsn, header));
         Ok(())
     }
 }
 
 impl Pages for Segments<'_> {
     fn page(&mut self, lsn: Lsn) -> Option<&Page> {
-        if self.last.is_none_or(|(last, ..)| last != lsn) {
+        if self.last.is_none_or(|(last, _)| last != lsn) {
             self.advance(lsn).map_err(|error| self.failure = Some(error)).ok()?;
         }
         Some(&self.page)

@@ -3,20 +3,27 @@
 //! The content is an ordinary compressed file. All else is in the name, so that a listing tells it.
 
 use std::fmt;
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use blockio::internal::limits;
 use blockio::{Crc, Disk, in_parallel, roomy_vec};
 use compress::{Codec, Encoder, Envelope, Spec};
 use jiff::Timestamp;
 use postgres::wal::{self, FileName};
 
 use super::last_commit::Commit;
+use super::odd::{OddFile, OddForm};
+use crate::backup::stream::Watched;
 use crate::encryption;
 use crate::{Error, Keys, Recipient, Result};
 
 /// The largest segment.
 pub const CONTENT_BYTES_MAX: usize = 1 << 30;
+/// A larger one may not fit the limits on memory, so it is not held both stored and decoded.
+pub const SMALL_SEGMENT_BYTES_MAX: u64 = 64 << 20;
+const READ_BYTES: usize = 1 << 20;
+const BUFFER_BYTES: usize = 256 << 10;
 /// Small enough that one segment keeps eight cores busy.
 const FRAME_BYTES: usize = 2 << 20;
 const TABLESPACE_MARK: &str = "-t";
@@ -29,9 +36,9 @@ impl Fingerprint {
     /// That of the file at `path`, which is never in memory as a whole.
     pub fn of_file(disk: &Disk, path: &Path) -> Result<Self> {
         let (file, mut hasher) = (disk.open(path)?, blake3::Hasher::new());
-        let mut reader = BufReader::with_capacity(256 << 10, file.cursor());
+        let mut reader = BufReader::with_capacity(BUFFER_BYTES, file.cursor());
         std::io::copy(&mut reader, &mut hasher).map_err(|error| Error::in_stream(path, error))?;
-        Ok(Self(*hasher.finalize().as_bytes().first_chunk().expect("a digest has 32 bytes")))
+        Ok(Self::of_hash(hasher.finalize()))
     }
 
     pub(crate) fn parse(digits: &str) -> Option<Self> {
@@ -41,7 +48,11 @@ impl Fingerprint {
 
     /// That of `content`.
     pub fn of(content: &[u8]) -> Self {
-        Self(*blake3::hash(content).as_bytes().first_chunk().expect("a digest has 32 bytes"))
+        Self::of_hash(blake3::hash(content))
+    }
+
+    fn of_hash(hash: blake3::Hash) -> Self {
+        Self(*hash.as_bytes().first_chunk().expect("a digest has 32 bytes"))
     }
 }
 
@@ -104,32 +115,99 @@ impl StoredWal {
     /// The bytes as they lie there, if they are whole.
     pub fn read_stored(&self, disk: &Disk) -> Result<Vec<u8>> {
         let stored = disk.read(&self.path, Encoder::bound(CONTENT_BYTES_MAX))?;
-        if stored.is_empty() && self.facts.fingerprint != Fingerprint::of(&[]) {
-            return Err(Error::damaged(&self.path, "it is empty"));
-        }
-        if Crc::of(&stored) != self.crc {
-            return Err(Error::damaged(&self.path, "it does not match the checksum in its name"));
-        }
+        self.require_checksum(Crc::of(&stored), stored.len() as u64)?;
         Ok(stored)
     }
 
-    /// The file as the server wrote it. `usual_bytes` only saves reallocating.
+    /// The file as the server wrote it. `usual_bytes` is what it is likely to have.
     pub fn read(&self, disk: &Disk, keys: &Keys, usual_bytes: usize) -> Result<Vec<u8>> {
-        let (mut stored, mut content) = (self.read_stored(disk)?, roomy_vec(usual_bytes + 1));
-        if self.is_encrypted {
-            stored = keys.decrypt(&stored, &self.path)?;
+        let failed = |error| Error::in_stream(&self.path, error);
+        if usual_bytes as u64 > SMALL_SEGMENT_BYTES_MAX {
+            limits::require_memory(usual_bytes as u64, "a WAL segment")?;
+            let mut content = roomy_vec(usual_bytes + 1);
+            stream_wal(self, disk, keys, |it| it.read_to_end(&mut content))?.0.map_err(failed)?;
+            return Ok(content);
         }
-        compress::stream::decode(self.codec, &stored[..])
-            .and_then(|stream| stream.take(CONTENT_BYTES_MAX as u64).read_to_end(&mut content))
-            .map_err(|error| Error::damaged(&self.path, error))?;
-        if Fingerprint::of(&content) != self.facts.fingerprint {
-            return Err(Error::damaged(
-                &self.path,
-                "its content does not match the fingerprint in its name",
-            ));
-        }
+        // One request and one pass of each checksum are faster than a stream.
+        let (stored, mut content) = (self.read_stored(disk)?, roomy_vec(usual_bytes + 1));
+        self.decoded(&stored[..], keys)?.read_to_end(&mut content).map_err(failed)?;
+        self.require_fingerprint(blake3::hash(&content))?;
         Ok(content)
     }
+
+    /// The content, from the `stored` bytes. It checks neither.
+    fn decoded<'a>(
+        &self,
+        stored: impl BufRead + 'a,
+        keys: &Keys,
+    ) -> Result<impl Read + 'a> {
+        let content = if self.is_encrypted {
+            let packed = BufReader::with_capacity(BUFFER_BYTES, keys.reader(stored, &self.path)?);
+            compress::stream::decode(self.codec, packed)
+        } else {
+            compress::stream::decode(self.codec, stored)
+        };
+        let content = content.map_err(|error| Error::in_stream(&self.path, error))?;
+        Ok(content.take(CONTENT_BYTES_MAX as u64))
+    }
+
+    /// Fails unless stored `bytes` that have `crc` are the right ones.
+    fn require_checksum(&self, crc: Crc, bytes: u64) -> Result<()> {
+        if bytes == 0 && self.facts.fingerprint != Fingerprint::of(&[]) {
+            let (name, path) = (self.name.clone(), self.path.clone());
+            return Err(OddFile { name, path, form: OddForm::Empty }.into());
+        }
+        if crc != self.crc {
+            return Err(Error::damaged(&self.path, "it does not match the checksum in its name"));
+        }
+        Ok(())
+    }
+
+    /// Fails unless content that has `hash` is the right one.
+    fn require_fingerprint(&self, hash: blake3::Hash) -> Result<()> {
+        if Fingerprint::of_hash(hash) != self.facts.fingerprint {
+            let detail = "its content does not match the fingerprint in its name";
+            return Err(Error::damaged(&self.path, detail));
+        }
+        Ok(())
+    }
+}
+
+/// What `consume` makes of an archived file as it is stored, if that matches its checksum.
+pub fn stream_stored<T>(
+    copy: &StoredWal,
+    disk: &Disk,
+    consume: impl FnOnce(&mut dyn Read) -> T,
+) -> Result<(T, u64)> {
+    let (file, mut crc, mut total) = (disk.open(&copy.path)?, Crc::default(), 0);
+    let mut stored = Watched::new(BufReader::with_capacity(READ_BYTES, file.cursor()), |bytes| {
+        crc = crc.followed_by(Crc::of(bytes), bytes.len() as u64);
+        total += bytes.len() as u64;
+    });
+    let value = consume(&mut stored);
+    stored.finish().map_err(|error| Error::in_stream(&copy.path, error))?;
+    copy.require_checksum(crc, total).map(|()| (value, total))
+}
+
+/// The same for the file as the server wrote it. Also returns its length.
+pub fn stream_wal<T>(
+    copy: &StoredWal,
+    disk: &Disk,
+    keys: &Keys,
+    consume: impl FnOnce(&mut dyn Read) -> T,
+) -> Result<(T, u64)> {
+    let (mut hasher, mut total) = (blake3::Hasher::new(), 0);
+    let decode = |stored: &mut dyn Read| {
+        let content = copy.decoded(BufReader::with_capacity(BUFFER_BYTES, stored), keys)?;
+        let mut content = Watched::new(content, |bytes| {
+            hasher.update(bytes);
+            total += bytes.len() as u64;
+        });
+        let value = consume(&mut content);
+        content.finish().map(|()| value).map_err(|error| Error::in_stream(&copy.path, error))
+    };
+    let value = stream_stored(copy, disk, decode)?.0?;
+    copy.require_fingerprint(hasher.finalize()).map(|()| (value, total))
 }
 
 /// How to store a file.

@@ -35,7 +35,7 @@ pub fn faults(
     });
     let ends: Vec<_> = ends.collect();
     let results = in_parallel(&ends, cores() * FILES_PER_CORE, |copy| {
-        context.stop.check().map(|()| read(copy, context))
+        context.stop.check().map(|()| stream_stored(copy, &context.disk, |_| ()))
     })?;
     // `wal-push` may just have replaced it.
     let is_there = |error: &Error| !matches!(error, Error::Io(cause) if cause.is_not_found());
@@ -57,45 +57,11 @@ pub fn mend(locked: &Locked, context: &Context) -> Result<(u64, Vec<String>)> {
     // A file is in memory while it is copied.
     let bytes = repository.wal_segment_size()?.map_or(1, |size| size.bytes());
     let results = in_parallel(&files, limits::fit(cores() * FILES_PER_CORE, bytes), |copies| {
-        context.stop.check().map(|()| mend_file(repository, copies, context))
+        context.stop.check().map(|()| mend_wal(repository, copies))
     })?;
     for (is_mended, failures) in results {
         mended += u64::from(is_mended);
         left.extend(failures.iter().map(ToString::to_string));
     }
     Ok((mended, left))
-}
-
-fn mend_file(
-    repository: &Repository,
-    copies: &[StoredWal],
-    context: &Context,
-) -> (bool, Vec<Error>) {
-    // Nothing tells which is right. The check that follows reports it.
-    if copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint) {
-        return (false, Vec::new());
-    }
-    let mut results: Vec<_> = copies.iter().map(|copy| (copy, read(copy, context))).collect();
-    let whole = results.iter().find(|(_, result)| result.is_ok()).map(|(copy, _)| *copy);
-    let (mut is_mended, mut failures) = (false, Vec::new());
-    for member in repository.present() {
-        let own: Vec<_> =
-            results.extract_if(.., |(copy, _)| copy.path.starts_with(member)).collect();
-        // Trouble with a copy is no reason to replace it.
-        let is_needed = own.iter().all(|(_, it)| it.as_ref().is_err_and(|it| !it.is_trouble()));
-        let Some(whole) = whole.filter(|_| is_needed) else {
-            failures.extend(own.into_iter().filter_map(|(_, result)| result.err()));
-            continue;
-        };
-        let damaged: Vec<_> = own.iter().map(|(copy, _)| *copy).collect();
-        match mend_wal(repository, whole, member, &damaged) {
-            Ok(()) => is_mended = true,
-            Err(error) => failures.push(error),
-        }
-    }
-    (is_mended, failures)
-}
-
-fn read(copy: &StoredWal, context: &Context) -> store::Result<()> {
-    stream_stored(copy, &context.disk, |_| ()).map(drop)
 }

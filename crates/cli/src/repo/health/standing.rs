@@ -10,7 +10,8 @@ use crate::context::Context;
 use crate::session::Session;
 
 /// A standby is stale if it has nowhere to get WAL from, has lost the primary that it should stream
-/// from, or does not replay what it has. Only a privileged role sees `primary_conninfo`.
+/// from, or does not replay what it has. Only a privileged role sees `primary_conninfo`; any other
+/// can tell it by `received`, which is set from the first attempt to stream.
 const QUERY: &str = "
     SELECT CASE WHEN current_setting('archive_mode') <> 'off' THEN current_setting('archive_command') ELSE '' END,
            coalesce(last_failed_time > coalesce(last_archived_time, '-infinity')
@@ -19,7 +20,8 @@ const QUERY: &str = "
            CASE WHEN NOT pg_is_in_recovery() THEN NULL
                 WHEN NOT EXISTS (SELECT FROM pg_stat_wal_receiver WHERE coalesce(status, 'streaming') = 'streaming')
                      AND (current_setting('restore_command') = ''
-                          OR EXISTS (SELECT FROM pg_settings WHERE name = 'primary_conninfo' AND setting <> ''))
+                          OR coalesce((SELECT setting <> '' FROM pg_settings WHERE name = 'primary_conninfo'),
+                                      received IS NOT NULL))
                   OR received - replayed > 2 * pg_size_bytes(current_setting('wal_segment_size'))
                   OR received > replayed AND (pg_is_wal_replay_paused() OR current_setting('recovery_min_apply_delay') <> '0')
                 THEN (extract(epoch FROM greatest(pg_last_xact_replay_timestamp(), checkpoint_time)) * 1000)::bigint END
@@ -40,7 +42,7 @@ pub fn standing(session: &Session<'_>, outputs: &[PathBuf], context: &Context) -
     })
 }
 
-/// Whether an `archive_command` is a `wal-push` into the repository that `outputs` lie in.
+/// Whether an `archive_command` is known to be a `wal-push` into the repository that `outputs` lie in.
 pub fn pushes_to(command: &str, outputs: &[PathBuf], context: &Context) -> bool {
     let holds = |member: &PathBuf| outputs.iter().any(|output| output.starts_with(member));
     let is_here = |member: &PathBuf| {
@@ -48,5 +50,5 @@ pub fn pushes_to(command: &str, outputs: &[PathBuf], context: &Context) -> bool 
     };
     PushCommand::all_in(command)
         .iter()
-        .any(|push| push.members.is_empty() || push.members.iter().any(is_here))
+        .any(|push| push.members.iter().any(is_here))
 }

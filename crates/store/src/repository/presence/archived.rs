@@ -1,68 +1,11 @@
-//! Whether an archived file is whole, found in little memory, and mending one that is not.
+//! Which key an archived file has, and mending one that is not whole.
 
-use std::io::{BufReader, Read};
+use std::io::BufReader;
 use std::path::Path;
 
-use blockio::{Crc, Disk};
-
-use crate::backup::stream::Watched;
-use crate::repository::stored_wal::CONTENT_BYTES_MAX;
+pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
 use crate::repository::{Repository, StoredWal};
-use crate::{Error, Keys, Result};
-
-const BUFFER_BYTES: usize = 1 << 20;
-
-/// What `consume` makes of an archived file as it is stored, if that matches its checksum.
-pub fn stream_stored<T>(
-    copy: &StoredWal,
-    disk: &Disk,
-    consume: impl FnOnce(&mut dyn Read) -> T,
-) -> Result<(T, u64)> {
-    let (file, mut crc, mut total) = (disk.open(&copy.path)?, Crc::default(), 0);
-    let mut stored = Watched::new(BufReader::with_capacity(BUFFER_BYTES, file.cursor()), |bytes| {
-        crc = crc.followed_by(Crc::of(bytes), bytes.len() as u64);
-        total += bytes.len() as u64;
-    });
-    let value = consume(&mut stored);
-    stored.finish().map_err(|error| Error::in_stream(&copy.path, error))?;
-    if crc != copy.crc {
-        let detail =
-            if total == 0 { "it is empty" } else { "it does not match the checksum in its name" };
-        return Err(Error::damaged(&copy.path, detail));
-    }
-    Ok((value, total))
-}
-
-/// The same for the file as the server wrote it. Also returns its length.
-pub fn stream_wal<T>(
-    copy: &StoredWal,
-    disk: &Disk,
-    keys: &Keys,
-    consume: impl FnOnce(&mut dyn Read) -> T,
-) -> Result<(T, u64)> {
-    let (mut hasher, mut total) = (blake3::Hasher::new(), 0);
-    let damaged = |error| Error::in_stream(&copy.path, error);
-    let decode = |stored: &mut dyn Read| {
-        let packed: Box<dyn Read> = match copy.is_encrypted {
-            true => Box::new(keys.reader(stored, &copy.path)?),
-            false => Box::new(stored),
-        };
-        let packed = BufReader::with_capacity(BUFFER_BYTES / 4, packed);
-        let content = compress::stream::decode(copy.codec, packed).map_err(damaged)?;
-        let mut content = Watched::new(content.take(CONTENT_BYTES_MAX as u64), |bytes| {
-            hasher.update(bytes);
-            total += bytes.len() as u64;
-        });
-        let value = consume(&mut content);
-        content.finish().map(|()| value).map_err(damaged)
-    };
-    let value = stream_stored(copy, disk, decode)?.0?;
-    if !hasher.finalize().to_hex().starts_with(&copy.facts.fingerprint.to_string()) {
-        let detail = "its content does not match the fingerprint in its name";
-        return Err(Error::damaged(&copy.path, detail));
-    }
-    Ok((value, total))
-}
+use crate::{Error, Result};
 
 /// Whether `copy` is encrypted to one of `recipients`. Only a secret key of theirs can tell.
 pub fn is_encrypted_to(
@@ -77,8 +20,37 @@ pub fn is_encrypted_to(
     }
 }
 
+/// Gives each member that lacks a whole one of `copies` another member's. Returns whether any got
+/// one, and what stood in the way of the rest.
+pub fn mend_wal(repository: &Repository, copies: &[StoredWal]) -> (bool, Vec<Error>) {
+    // Nothing tells which is right.
+    if copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint) {
+        return (false, Vec::new());
+    }
+    let read = |copy| (copy, stream_stored(copy, &repository.disk, |_| ()));
+    let mut results: Vec<_> = copies.iter().map(read).collect();
+    let whole = results.iter().find(|(_, result)| result.is_ok()).map(|(copy, _)| *copy);
+    let (mut is_mended, mut failures) = (false, Vec::new());
+    for member in repository.present() {
+        let own: Vec<_> =
+            results.extract_if(.., |(copy, _)| copy.path.starts_with(member)).collect();
+        // Trouble with a copy is no reason to replace it.
+        let is_needed = own.iter().all(|(_, it)| it.as_ref().is_err_and(|it| !it.is_trouble()));
+        let Some(whole) = whole.filter(|_| is_needed) else {
+            failures.extend(own.into_iter().filter_map(|(_, result)| result.err()));
+            continue;
+        };
+        let damaged: Vec<_> = own.iter().map(|(copy, _)| *copy).collect();
+        match replace(repository, whole, member, &damaged) {
+            Ok(()) => is_mended = true,
+            Err(error) => failures.push(error),
+        }
+    }
+    (is_mended, failures)
+}
+
 /// Puts `whole` on `member`, in place of its `damaged` copies.
-pub fn mend_wal(
+fn replace(
     repository: &Repository,
     whole: &StoredWal,
     member: &Path,
