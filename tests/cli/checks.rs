@@ -79,7 +79,8 @@ fn an_empty_archive_fails_only_if_the_server_was_to_fill_it() {
     let site = Site::without_repository(&postgres);
     site.ok("init a/pg");
     let push = |repo| format!("true wal-push --repo {} %p", site.lab.path(repo).display());
-    let variable = |repo| format!("PBACKUP_REPO={} true wal-push %p", site.lab.path(repo).display());
+    let variable =
+        |repo| format!("PBACKUP_REPO={} true wal-push %p", site.lab.path(repo).display());
     let unknown = "true wal-push --repo $R %p".into();
     for command in ["true".into(), push("elsewhere"), variable("elsewhere"), unknown] {
         archive_with(&site.source, &command);

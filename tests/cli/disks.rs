@@ -12,7 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use testkit::{Postgres, is_root, run, skip};
 
-use crate::support::{Lab, Mount, Run, Runner, Site, Tree, noise};
+use crate::support::{Lab, Mount, Run, Runner, Site, Tree, noise, wait_until};
 
 fn lab_with_source(mebibytes: usize) -> Lab {
     let lab = Lab::new();
@@ -167,22 +167,6 @@ fn a_user_who_only_may_read_the_source_reads_ahead() {
     );
 }
 
-/// Every write to the mount hangs, for as long as this lives.
-struct Frozen<'a>(&'a Mount);
-
-impl<'a> Frozen<'a> {
-    fn new(mount: &'a Mount) -> Self {
-        run(Command::new("fsfreeze").arg("--freeze").arg(&mount.path));
-        Self(mount)
-    }
-}
-
-impl Drop for Frozen<'_> {
-    fn drop(&mut self) {
-        let _ = Command::new("fsfreeze").arg("--unfreeze").arg(&self.0.path).status();
-    }
-}
-
 #[test]
 fn a_destination_that_hangs_is_named_and_an_interrupt_is_answered() {
     let Some(mount) = Mount::new("ext4", 200) else { return };
@@ -193,10 +177,8 @@ fn a_destination_that_hangs_is_named_and_an_interrupt_is_answered() {
     let has_volume = |mut files: fs::ReadDir| {
         files.any(|it| it.unwrap().file_name().to_string_lossy().starts_with("volume-"))
     };
-    while !fs::read_dir(mount.path.join("take")).is_ok_and(has_volume) {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
-    let frozen = Frozen::new(&mount);
+    wait_until(|| fs::read_dir(mount.path.join("take")).is_ok_and(has_volume));
+    let frozen = mount.freeze();
     let restore = start(format!("restore whole -q -o {place}/restore"));
     let mut children = [("restore", restore), ("take", take)];
     for (name, child) in &mut children {

@@ -218,6 +218,7 @@ fn a_server_holds_wal_from_where_it_fetches_and_not_once_it_has_caught_up_or_is_
 
     // One that has read ahead to the end may still pause, and go on later.
     site.shell("touch abandoned/recovery.signal standby/standby.signal");
+    site.shell("echo 'primary_conninfo = host' > standby/postgresql.auto.conf");
     get("abandoned", "0000000100000000000000FF").exits(1);
     get("standby", "0000000100000000000000FF").exits(1);
     let before = Tree::exactly(site.lab.path("a"));
@@ -227,4 +228,24 @@ fn a_server_holds_wal_from_where_it_fetches_and_not_once_it_has_caught_up_or_is_
 
     site.shell(&format!("touch -d '25 hours ago' a/pg/pbackup-recovery.*.{}", segments[2]));
     assert_eq!((kept_after(""), kept_after("--ignore-recoveries")), (1, 0));
+}
+
+#[test]
+fn a_standby_that_comes_back_to_the_archive_holds_its_wal_until_it_is_promoted() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (source, expire) = (&site.source, "expire --keep-full 1");
+    site.take(source, "-N");
+    site.note(source, "one");
+    let standby = site.restore("latest --standby");
+    standby.wait_for("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'RecoveryRetrieveRetryInterval'");
+    standby.sql("SELECT pg_wal_replay_pause()");
+    standby.wait_for("SELECT pg_get_wal_replay_pause_state() = 'paused'");
+    let segments = ["two", "three"].map(|note| site.note(source, note));
+    site.take(source, "-N");
+    site.ok(expire).says("stays for the recovery of");
+    assert_eq!(standby.sql("SELECT pg_promote()"), "t");
+    assert_eq!(Site::notes(&standby), "one two three");
+    assert_eq!(site.ok(expire).log, "");
+    assert!(site.stored(&segments[0]).is_empty());
 }

@@ -23,6 +23,16 @@ pub use site::Site;
 use testkit::Cluster;
 pub use way::Way;
 
+/// Waits for what another process is about to do.
+#[track_caller]
+pub fn wait_until(mut is_so: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !is_so() {
+        assert!(began.elapsed().as_secs() < 300, "it never happened");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
 /// Enough rows for a table of several pieces, with an index and a visibility map.
 pub fn fill(cluster: &Cluster) {
     cluster.sql(

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
@@ -32,7 +33,7 @@ pub(crate) enum Inner {
     Upload(Box<Mutex<Upload>>),
     /// A prefix that we hold a lock on.
     Leased {
-        _lease: Lease,
+        _lease: Arc<Lease>,
     },
 }
 

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::lease::Leases;
-use crate::{Call, Disk, Operation, StagedFile};
+use crate::{Call, Disk, Operation, StagedFile, object};
 
 /// A part of each [`Disk`].
 #[derive(Clone, Default)]
@@ -29,6 +29,8 @@ pub(crate) struct Guard {
 pub(crate) struct Trail {
     is_abandoned: AtomicBool,
     temporary_files: Mutex<Vec<PathBuf>>,
+    /// Each with the prefix that it locks.
+    pub object_leases: Mutex<Vec<(PathBuf, Weak<object::Lease>)>>,
 }
 
 #[derive(Default)]
@@ -43,6 +45,7 @@ struct Shared {
 pub struct Watched {
     path: PathBuf,
     calls: Mutex<BTreeMap<CallId, Pending>>,
+    answers: AtomicU64,
     written_bytes: AtomicU64,
     is_member: AtomicBool,
     is_suspect: AtomicBool,
@@ -71,6 +74,7 @@ pub(crate) struct Admitted(Arc<Watched>, CallId);
 impl Drop for Admitted {
     fn drop(&mut self) {
         self.0.calls.lock().remove(&self.1);
+        self.0.answers.fetch_add(1, Ordering::Relaxed);
     }
 }
 
@@ -171,6 +175,11 @@ impl Watched {
         self.calls.lock().clone()
     }
 
+    /// How many calls have returned.
+    pub fn answers(&self) -> u64 {
+        self.answers.load(Ordering::Relaxed)
+    }
+
     /// Notes that it has failed before, and deserves little patience.
     pub fn suspect(&self) {
         self.is_suspect.store(true, Ordering::Relaxed);
@@ -218,6 +227,9 @@ impl Attempt {
     pub fn abandon(self) -> Vec<PathBuf> {
         self.1.is_abandoned.store(true, Ordering::SeqCst);
         self.0.guard.leases().end_those_of(&self.1);
+        let leases = std::mem::take(&mut *self.1.object_leases.lock());
+        let reachable = leases.iter().filter(|(path, _)| !self.0.guard.is_given_up(path));
+        reachable.filter_map(|(_, lease)| lease.upgrade()).for_each(|lease| lease.end());
         std::mem::take(&mut self.1.temporary_files.lock())
     }
 }

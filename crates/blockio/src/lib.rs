@@ -19,7 +19,6 @@ mod buffer;
 mod cache;
 pub mod copy;
 mod crc;
-mod detach;
 mod device;
 mod direct;
 mod disk;
@@ -47,7 +46,6 @@ mod threads;
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::detach::Detached;
     pub use crate::guard::{Attempt, CallId, Pending, Watched, end_leases, forget_members};
     pub use crate::lease::Rival;
     pub use crate::lock::{await_directory, lock_across_hosts, refresh_listing};
@@ -55,6 +53,7 @@ pub mod internal {
     pub use crate::owner::Owner;
     pub use crate::space::{Space, belongs_to_filesystem, no_room, try_reserve};
     pub use crate::synced::SyncedFile;
+    pub use crate::sys::Detached;
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {

@@ -90,7 +90,11 @@ impl Disk {
         let lease = self.on_path(Operation::Lock, path, || {
             object::Lease::take(self.objects.locate(directory)?, name, sharing)
         })?;
-        Ok(lease.map(|lease| Lock::new(File::of(self, path, Inner::Leased { _lease: lease }))))
+        let Some(lease) = lease.map(Arc::new) else { return Ok(None) };
+        if let Some(attempt) = &self.guard.attempt {
+            attempt.object_leases.lock().push((directory.to_owned(), Arc::downgrade(&lease)));
+        }
+        Ok(Some(Lock::new(File::of(self, path, Inner::Leased { _lease: lease }))))
     }
 }
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+mod detach;
 
 use std::fs::File;
 use std::num::NonZeroUsize;
@@ -14,6 +15,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 pub use self::allocator::Allocator;
+pub use self::detach::Detached;
 
 /// Makes a write past `ulimit -f` fail, where it would kill us. Unlike ignoring the signal, a
 /// handler does not pass to our children.

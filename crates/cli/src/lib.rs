@@ -9,7 +9,7 @@
 //! - `output` opens the sink that takes them, and `bottleneck` says which part was the slowest.
 //! - `repo` finds backups in a repository, `spool` keeps WAL ready, and `session` talks to a server.
 //! - `commands` join these, and never use each other. Each gets a `Context`, and returns a `Report`.
-//! - `signals` and `watchdog` stop a command from outside, and name a destination that hangs.
+//! - `signals` and `watchdog` stop a command from outside; `patience` gives up a member that hangs.
 //! - `args` and `ui` are the edge that faces the user.
 
 mod args;
@@ -99,6 +99,9 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
     };
     let (command, is_brief) = (&arguments.command, arguments.command.is_run_by_server());
     if is_process {
+        if is_brief {
+            patience::answer_in_any_case();
+        }
         Allocator::exit_with(failed as u8);
         limits::prepare(if is_brief { Lifetime::Brief } else { Lifetime::Long });
     }

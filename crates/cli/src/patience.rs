@@ -12,13 +12,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use blockio::internal::{Attempt, Detached, Pending, Watched, end_leases, forget_members, threads};
-use blockio::{Disk, Operation, Stop};
+use blockio::internal::{Attempt, Detached, Watched, end_leases, forget_members, threads};
+use blockio::{Disk, Stop};
 use crossbeam_channel::{RecvTimeoutError, bounded};
+use parking_lot::Mutex;
 use store::Keys;
 use store::repository::{Repository, RepositoryError};
 
 use self::notes::Notes;
+pub use self::stopwatch::named_after;
 use self::stopwatch::{Stopwatch, TICK};
 use crate::context::Context;
 use crate::ui::{Console, Status};
@@ -29,6 +31,7 @@ const LATE_PATIENCE_MAX: Duration = Duration::from_secs(300);
 const GRACE: Duration = Duration::from_secs(5);
 
 static IS_PROCESS: AtomicBool = AtomicBool::new(false);
+static DETACHED: Mutex<Option<Detached>> = Mutex::new(None);
 static HAS_STUCK_THREAD: AtomicBool = AtomicBool::new(false);
 
 /// What an attempt works with. It owns them, since it may outlive the command.
@@ -39,17 +42,19 @@ pub struct Tools {
     pub console: Arc<Console>,
 }
 
-/// Runs the program. A server waits for the status of its commands, so they give it in any case.
+/// Runs the program.
 pub fn as_process(program: impl FnOnce() -> u8) -> u8 {
     IS_PROCESS.store(true, Ordering::Relaxed);
-    let command =
-        std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
-    let is_run_by_server = command.is_some_and(|word| word == "wal-push" || word == "wal-get");
-    let (detached, status) = (is_run_by_server.then(Detached::begin).flatten(), program());
-    match detached.filter(|_| HAS_STUCK_THREAD.load(Ordering::Relaxed)) {
+    let status = program();
+    match DETACHED.lock().take().filter(|_| HAS_STUCK_THREAD.load(Ordering::Relaxed)) {
         Some(detached) => detached.exit(status),
         None => status,
     }
+}
+
+/// For a command whose status a server waits for. No thread may have been started yet.
+pub fn answer_in_any_case() {
+    *DETACHED.lock() = Detached::begin();
 }
 
 /// Runs `work`, and again each time that a member was given up, which is then absent.
@@ -109,7 +114,7 @@ fn attempts<T: Send + 'static>(
                 }
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            let hung = stopwatch.tick(&Watched::all(&context.disk), Duration::ZERO, |_| true);
+            let hung = stopwatch.tick(&Watched::all(&context.disk), Duration::ZERO);
             if hung.is_some() || context.stop.check().is_err() && stopwatch.has_named() {
                 break hung;
             }
@@ -121,31 +126,19 @@ fn attempts<T: Send + 'static>(
     }
 }
 
-/// From now on the command fails if a member hangs. With `known` backups it writes another, and
-/// sees to the destinations of that itself.
-pub fn keep_watch(
-    repository: &Repository,
-    known: Option<Vec<PathBuf>>,
-    context: &Context,
-) -> Result<()> {
+/// From now on the command fails if a member hangs.
+pub fn keep_watch(repository: &Repository, context: &Context) -> Result<()> {
     let (disk, stop, console) =
         (context.disk.clone(), context.stop.clone(), Arc::clone(&context.console));
     let members: Vec<_> = repository.present().map(|path| Watched::at(&disk, path)).collect();
     members.iter().for_each(|member| member.acquit());
-    let (folders, mut stopwatch) = (repository.backup_folders(), Stopwatch::new(&console)?);
-    let is_ours = move |call: &Pending| {
-        let is_below = |tops: &[PathBuf]| tops.iter().any(|top| call.path.starts_with(top));
-        known.as_ref().is_none_or(|known| {
-            let is_listing = call.operation == Operation::List && folders.contains(&call.path);
-            !is_below(&folders) || is_below(known) || is_listing
-        })
-    };
+    let mut stopwatch = Stopwatch::new(&console)?;
     context.runtime.spawn(async move {
         let began = Instant::now();
         let hung = loop {
             tokio::time::sleep(TICK).await;
             let earned = began.elapsed().saturating_sub(stopwatch.longest()).min(LATE_PATIENCE_MAX);
-            if let Some(hung) = stopwatch.tick(&members, earned, &is_ours) {
+            if let Some(hung) = stopwatch.tick(&members, earned) {
                 break hung;
             }
         };

@@ -35,7 +35,7 @@ pub struct Inputs {
 pub fn open(flags: &Repo, context: &Context) -> Result<Repository> {
     let flags = flags.clone();
     let repository = patience::persevere(context, move |tools| open_and_probe(&flags, tools))?;
-    patience::keep_watch(&repository, None, context)?;
+    patience::keep_watch(&repository, context)?;
     Ok(repository)
 }
 
@@ -95,7 +95,9 @@ impl Locked {
             let flags = flags.clone();
             let obstacle =
                 match patience::persevere(context, move |it| try_to_lock(&flags, purpose, it))? {
-                    Try::Locked(locked) => return locked.watched(purpose, context),
+                    Try::Locked(locked) => {
+                        return patience::keep_watch(&locked.repository, context).map(|()| *locked);
+                    }
                     Try::Blocked(obstacle) => obstacle,
                     Try::Outdated => continue,
                 };
@@ -116,13 +118,6 @@ impl Locked {
             // Two who have both given way must not meet again.
             context.stop.sleep(Duration::from_millis(fastrand::u64(50..250)))?;
         }
-    }
-
-    fn watched(self, purpose: Purpose, context: &Context) -> Result<Self> {
-        let known = self.inventory.backups.iter().flat_map(|held| held.directories.clone());
-        let known = (purpose == Purpose::Take).then(|| known.collect());
-        patience::keep_watch(&self.repository, known, context)?;
-        Ok(self)
     }
 
     pub fn survey<'a>(&'a self, context: &'a Context) -> Result<Survey<'a>> {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use blockio::internal::limits;
 use blockio::{Disk, Mode, in_parallel};
+use engine::internal::streams_when_caught_up;
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::{FileName, Segment, SegmentSize};
@@ -147,7 +148,7 @@ impl<'a> Spool<'a> {
 
     /// Has `expire` spare `name` and what follows. Recovery goes on if that fails, as it does from a
     /// read-only mount.
-    pub fn note_recovery(&self, name: &FileName, repository: &Repository) {
+    fn note_recovery(&self, name: &FileName, repository: &Repository) {
         let stamp = |name: &FileName| self.path.join(format!("{NOTED}{name}"));
         if let Some(noted) = self.noted() {
             let written = self.disk.metadata(&stamp(&noted)).map_or(0, |found| found.mtime());
@@ -181,14 +182,39 @@ impl<'a> Spool<'a> {
         self.disk.ensure_directory(&self.path, mode).map(|_| mode)
     }
 
-    /// After the archive has not had `missed`. A standby has then caught up, and one that has
-    /// fetched nothing since the last time costs the repository nothing.
-    pub fn end_recovery(&self, missed: &FileName, repository: &Repository) {
-        // Any other server reads ahead, and may yet pause. It ends by asking for a history file.
-        let has = |signal| self.disk.metadata(&self.data_directory().join(signal)).is_ok();
-        if missed.is_segment() && has("recovery.signal") && !has("standby.signal") {
-            return self.files().iter().for_each(|file| _ = self.disk.remove_file(&file.path));
+    fn has_signal(&self, name: &str) -> bool {
+        self.disk.metadata(&self.data_directory().join(name)).is_ok()
+    }
+
+    /// After the archive has not had `missed`. A server reads ahead, so it may yet pause or wait
+    /// out a delay, and come back for more.
+    pub fn note_miss(&self, missed: &FileName, repository: &Repository) {
+        let may_come_back = if self.has_signal("standby.signal") {
+            !streams_when_caught_up(self.disk, self.data_directory())
+        } else {
+            // It ends by asking for a history file.
+            missed.is_segment() && self.has_signal("recovery.signal")
+        };
+        if !may_come_back {
+            return self.end_recovery(repository);
         }
+        self.files().iter().for_each(|file| _ = self.disk.remove_file(&file.path));
+        if let Some(noted) = self.noted().filter(|_| missed.is_segment()) {
+            self.note_recovery(&noted, repository);
+        }
+    }
+
+    /// After `name` was handed over. A promoted server fetches one last history file.
+    pub fn note_delivery(&self, name: &FileName, repository: &Repository) {
+        if name.is_segment() {
+            self.note_recovery(name, repository);
+        } else if !self.has_signal("standby.signal") && !self.has_signal("recovery.signal") {
+            self.end_recovery(repository);
+        }
+    }
+
+    /// A server that has fetched nothing since the last time costs the repository nothing.
+    fn end_recovery(&self, repository: &Repository) {
         if self.noted().is_some() {
             let _ = self.server().and_then(|server| server.withdraw(repository));
         }

@@ -7,18 +7,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use blockio::internal::{CallId, Pending, Watched, end_leases, limits};
-use blockio::{Disk, Operation, Stop};
+use blockio::{Disk, Stop};
 use parking_lot::Mutex;
 
 use crate::context::Context;
+use crate::patience::named_after;
 use crate::ui::{Console, Status, units};
 
 const INTERVAL: Duration = Duration::from_millis(50);
-/// A call that takes this long is named. A sync gets twice as long, as it may have much to do.
-const NAMED_AFTER: Duration = Duration::from_secs(5);
 const NAMED_AGAIN_AFTER: Duration = Duration::from_secs(60);
 /// What the clean-up gets after a signal, before it is said why the command has not ended.
 const PROMPT: Duration = Duration::from_secs(1);
+/// After a signal, a call that has taken this long is not waited for.
+const AFTER_SIGNAL: Duration = Duration::from_secs(5);
 /// After a failure, nobody is waiting at a terminal, so a slow disk gets longer to be cleaned up.
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
 
@@ -32,8 +33,9 @@ pub struct Watchlist {
 impl Watchlist {
     /// From now on, a call that hangs at or below `output` is named.
     pub fn add(&self, output: &Path, disk: &Disk) {
-        // Requests to an object store have their own time-outs.
-        if !blockio::is_object(output) {
+        let is_in = |it: &Arc<Watched>| it.is_member() && output.starts_with(it.path());
+        // An object store has its own time-outs, and `patience` sees to members.
+        if !blockio::is_object(output) && !Watched::all(disk).iter().any(is_in) {
             self.outputs.lock().push(Watched::at(disk, output));
         }
     }
@@ -94,7 +96,7 @@ impl Watchdog {
         }
         let stopping = self.stopped.get_or_insert_with(Instant::now).elapsed();
         let is_interrupted = self.list.is_interrupted.load(Ordering::SeqCst);
-        let patience = if is_interrupted { NAMED_AFTER } else { AFTER_FAILURE };
+        let patience = if is_interrupted { AFTER_SIGNAL } else { AFTER_FAILURE };
         match stalls.iter().find(|stall| stall.duration >= patience) {
             _ if stopping < PROMPT => {}
             Some(stall) => self.give_up(stall),
@@ -119,9 +121,8 @@ impl Watchdog {
 
     /// Even with `--quiet`, since nothing else would tell why the command does not end.
     fn name(&mut self, stall: &Stall) {
-        let is_sync = matches!(stall.call.operation, Operation::Sync | Operation::SyncFilesystem);
         let path = stall.directory.path();
-        if stall.duration >= NAMED_AFTER * (1 + u32::from(is_sync))
+        if stall.duration >= named_after(&stall.call)
             && self.list.outputs.lock().iter().any(|output| output.path() == path)
             && self.named.get(path).is_none_or(|when| when.elapsed() >= NAMED_AGAIN_AFTER)
         {

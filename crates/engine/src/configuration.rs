@@ -177,6 +177,18 @@ impl Values {
     }
 }
 
+/// Whether a standby that has reached the end of the archive goes on to stream at once. Settings
+/// from outside its data directory are not seen.
+pub fn streams_when_caught_up(disk: &Disk, data_directory: &Path) -> bool {
+    let files =
+        [MAIN, AUTO].map(|name| File::read(disk, &data_directory.join(name)).ok().flatten());
+    let values = Values::of(files.iter().flatten());
+    let is_positive =
+        |it: &OsStr| it.as_encoded_bytes().iter().any(|it| (b'1'..=b'9').contains(it));
+    values.get("primary_conninfo").is_some()
+        && !values.get("recovery_min_apply_delay").is_some_and(is_positive)
+}
+
 /// For a switch, or a choice of which `off` is one. The server takes any start of a word.
 pub fn is_on(value: &[u8]) -> bool {
     let value = value.trim_ascii().to_ascii_lowercase();

@@ -31,6 +31,7 @@ use self::warning::{Warning, WarningCode};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::admission::{Admission, pass_on_given_up, supply_histories, unfit_timelines};
+    pub use crate::configuration::streams_when_caught_up;
     pub use crate::context::Context;
     pub use crate::deletion::{Clearance, Expired, ExpiryOptions, expire, is_copy_of};
     pub use crate::directory::link;

@@ -164,15 +164,6 @@ impl Keys {
         )
     }
 
-    /// The whole content of the file at `path`, which is `stored`.
-    pub(crate) fn decrypt(&self, stored: &[u8], path: &Path) -> Result<Vec<u8>> {
-        let mut content = Vec::with_capacity(stored.len());
-        self.reader(stored, path)?
-            .read_to_end(&mut content)
-            .map_err(|error| Error::damaged(path, error))?;
-        Ok(content)
-    }
-
     /// Fills `out` from `offset` of the content of `file`, whose first bytes are `header`.
     pub(crate) fn read(
         &self,

@@ -177,6 +177,9 @@ mod tests {
         let judge = |error| Error::in_stream("file".as_ref(), error);
         assert!(judge(io::Error::other("Allocation error : not enough memory")).is_trouble());
         assert!(judge(io::ErrorKind::OutOfMemory.into()).is_trouble());
-        assert!(matches!(judge(io::Error::other("Data corruption detected")), Error::Damaged { .. }));
+        assert!(matches!(
+            judge(io::Error::other("Data corruption detected")),
+            Error::Damaged { .. }
+        ));
     }
 }

@@ -144,7 +144,7 @@ pub fn cluster_outputs(
     if may_hold_files { Ok(outputs) } else { outputs.require_empty() }
 }
 
-/// The commit record in a destination of a striped backup, if it has one that can be read.
-pub fn striped_record(disk: &Disk, directory: &Path) -> Option<crate::Record> {
-    crate::record::read_sealed(disk, &directory.join(crate::RECORD)).ok()
+/// The commit record in a destination of a striped backup.
+pub fn striped_record(disk: &Disk, directory: &Path) -> crate::Result<crate::Record> {
+    crate::record::read_sealed(disk, &directory.join(crate::RECORD))
 }

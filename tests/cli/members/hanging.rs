@@ -3,16 +3,16 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use testkit::{is_root, run, skip};
+use testkit::{Cluster, Postgres, is_root, skip};
 
-use super::{start, two_backups};
+use super::{backup_count, start, two_backups};
 use crate::archiving::{CLUSTER, archived, name, segment};
-use crate::support::{Lab, Mount, Runner};
+use crate::support::{Lab, Mount, ObjectStore, Runner, wait_until};
 
 /// Every call below it waits until it is dropped.
 struct Silence(PathBuf, Option<File>);
@@ -38,15 +38,6 @@ impl Drop for Silence {
     fn drop(&mut self) {
         drop(self.1.take());
         let _ = Command::new("umount").arg("-incl").arg(&self.0).status();
-    }
-}
-
-/// Every write to it waits, and cannot be killed, until it is dropped.
-struct Frost<'a>(&'a Path);
-
-impl Drop for Frost<'_> {
-    fn drop(&mut self) {
-        let _ = Command::new("fsfreeze").arg("-u").arg(self.0).status();
     }
 }
 
@@ -137,7 +128,7 @@ fn wal_push_and_wal_get_go_on_with_the_members_that_answer() {
         lab.run(&format!("{} --standby", get(3))).exits(1);
         drop(silence);
         // The last process that was stuck may not have ended yet.
-        assert!((0..1000).any(|_| lab.ok(&push(3)).log.is_empty()));
+        wait_until(|| lab.ok(&push(3)).log.is_empty());
         assert_eq!(["a", "b"].map(|member| archived(&lab, member).len()), [3, 1]);
     }
 }
@@ -150,8 +141,7 @@ fn wal_push_gives_its_status_although_a_thread_cannot_be_killed() {
     let push =
         |number| lab.ok(&format!("wal-push --repo a {}", segment(&lab, "db", number, CLUSTER)));
     push(1);
-    let frost = Frost(&mount.path);
-    run(Command::new("fsfreeze").arg("-f").arg(&mount.path));
+    let frost = mount.freeze();
     push(2).says("it has not answered for");
     push(3).says("it has not answered an earlier command yet");
     assert_eq!(fs::read_dir(archived(&lab, "a")[0].parent().unwrap()).unwrap().count(), 3);
@@ -160,4 +150,55 @@ fn wal_push_gives_its_status_although_a_thread_cannot_be_killed() {
     let number = (4..1000).find(|number| push(*number).log.is_empty()).unwrap();
     let last = archived(&lab, frozen.to_str().unwrap()).pop().unwrap();
     assert!(last.to_str().unwrap().contains(&name(number)));
+}
+
+#[test]
+fn a_killed_wal_get_leaves_no_orphan_that_a_postmaster_would_take_for_a_crash() {
+    let mut lab = two_backups();
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "1h".into()));
+    let Some(_silence) = Silence::over(lab.path("b")) else { return };
+    let mut traced = Command::new("strace");
+    traced.args(["-f", "-e", "trace=none", "-o", "trace", "sh", "-c", r#"echo $$ >&2; exec "$@""#]);
+    traced.args(["sh", env!("CARGO_BIN_EXE_pbackup")]);
+    traced.args(lab.words("wal-get --repo a 00000002.history got"));
+    traced.envs(lab.environment.clone()).current_dir(lab.path("")).stderr(Stdio::piped());
+    let mut traced = traced.spawn().unwrap();
+    let mut log = BufReader::new(traced.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let parent = Pid::from_raw(log.next().unwrap().parse().unwrap());
+    assert!(log.next().unwrap().contains("does not answer"));
+    kill(parent, Signal::SIGKILL).unwrap();
+    traced.wait().unwrap();
+    let trace = fs::read_to_string(lab.path("trace")).unwrap();
+    assert_eq!(trace.matches("+++ killed by").count(), 1, "{trace}");
+    assert!(trace.trim_end().ends_with("+++ exited with 0 +++"), "{trace}");
+}
+
+#[test]
+fn a_take_whose_member_hangs_midway_fails_and_lets_go_of_the_servers_wal() {
+    let Some((postgres, mount)) = Postgres::newest().zip(Mount::new("ext4", 200)) else { return };
+    let (lab, server) = (impatient(Lab::new()), Cluster::new(&postgres));
+    let member = mount.path.join("member");
+    lab.ok(&format!("init a {}", member.display()));
+    let mut take = start(&lab, &Lab::take_line(&server, "-Z none -r 1M --copies 2 --repo a"));
+    server.wait_for("SELECT count(*) = 1 FROM pg_replication_slots");
+    let frost = mount.freeze();
+    let mut log = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let error = log.find(|line| line.contains("error:")).unwrap();
+    assert!(error.contains("member") && error.contains("has not answered"), "{error}");
+    server.wait_for("SELECT count(*) = 0 FROM pg_replication_slots");
+    drop(frost);
+    assert_eq!(take.wait().unwrap().code(), Some(1));
+    lab.ok(&Lab::take_line(&server, "-N --repo a"));
+    assert_eq!(backup_count(&lab), 1);
+}
+
+#[test]
+fn the_lock_on_a_bucket_is_not_left_with_an_attempt_that_hangs_elsewhere() {
+    let Some(store) = ObjectStore::start() else { return };
+    let mut lab = two_backups();
+    lab.environment = ObjectStore::environment(store.port);
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "10s".into()));
+    lab.ok("init s3://bucket/repo c");
+    let Some(_silence) = Silence::over(lab.path("c/backups")) else { return };
+    lab.run("take source --repo s3://bucket/repo").exits(3).says("is absent (it has not answered");
 }

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use testkit::{as_server_user, give_to_server_user, is_root, run};
 
 use super::{backup_count, start, two_backups};
-use crate::support::{Lab, Mount, Run, Runner, noise, once};
+use crate::support::{Lab, Mount, Run, Runner, noise, once, wait_until};
 
 const EXPIRE: &str = "expire --repo a --keep-full 1";
 
@@ -71,10 +71,7 @@ fn nobody_on_its_host_waits_for_a_killed_holder() {
         let lab = two_backups();
         fs::write(lab.path("source/large"), noise(1, 32 << 20)).unwrap();
         let mut take = start(&lab, "take source --repo a --max-rate 32k");
-        while fs::read_dir(lab.path("b/backups")).unwrap().count() < 3 {
-            assert!(take.try_wait().unwrap().is_none());
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        wait_until(|| fs::read_dir(lab.path("b/backups")).unwrap().count() >= 3);
         take.kill().unwrap();
         let pid = Id::Pid(Pid::from_raw(take.id() as i32));
         waitid(pid, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();

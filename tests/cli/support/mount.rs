@@ -56,6 +56,11 @@ impl Mount {
             .arg(&self.path));
     }
 
+    pub fn freeze(&self) -> Frozen<'_> {
+        run(Command::new("fsfreeze").arg("--freeze").arg(&self.path));
+        Frozen(self)
+    }
+
     /// After all that was written has been given its place.
     pub fn free_bytes(&self) -> u64 {
         run(Command::new("sync").arg("-f").arg(&self.path));
@@ -66,5 +71,14 @@ impl Mount {
 impl Drop for Mount {
     fn drop(&mut self) {
         let _ = Command::new("umount").arg("--lazy").arg(&self.path).status();
+    }
+}
+
+/// Every write to the mount waits, and cannot be killed, until this is dropped.
+pub struct Frozen<'a>(&'a Mount);
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        let _ = Command::new("fsfreeze").arg("--unfreeze").arg(&self.0.path).status();
     }
 }

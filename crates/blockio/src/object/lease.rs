@@ -27,7 +27,7 @@ const LAPSES_AFTER_SECONDS: i64 = 600;
 /// Named `.pbackup-lease.<lock>.<shared|exclusive>.<machine>.<process>.<random>`.
 pub struct Lease {
     own: Location,
-    renewal: Option<JoinHandle<()>>,
+    renewal: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// When each lease of ours in one bucket was last written. It is by the wall clock, which goes on
@@ -77,13 +77,16 @@ impl Lease {
                 if error.kind() == io::ErrorKind::PermissionDenied
                     && sharing == Sharing::Shared =>
             {
-                return Ok(Some(Self { own: Location { key, ..directory }, renewal: None }));
+                return Ok(Some(Self {
+                    own: Location { key, ..directory },
+                    renewal: Mutex::default(),
+                }));
             }
             result => result?,
         };
         bucket.renewals.note(&key, asked, asked);
         let own = Location { bucket: Arc::clone(bucket), key };
-        let lease = Self { renewal: Some(RUNTIME.spawn(renew(own.clone()))), own };
+        let lease = Self { renewal: Mutex::new(Some(RUNTIME.spawn(renew(own.clone())))), own };
 
         let listed = bucket.list(&directory.key)?.objects;
         let now = listed
@@ -110,6 +113,16 @@ impl Lease {
         }
         Ok(Some(lease))
     }
+
+    /// Gives it up now, for a holder that is stuck and cannot drop it.
+    pub fn end(&self) {
+        let Some(renewal) = self.renewal.lock().take() else { return };
+        let Location { bucket, key } = &self.own;
+        renewal.abort();
+        let _ = RUNTIME.block_on(renewal);
+        bucket.renewals.0.lock().remove(key);
+        let _ = bucket.ask(|| bucket.store.delete(key));
+    }
 }
 
 async fn renew(Location { bucket, key }: Location) {
@@ -125,12 +138,7 @@ async fn renew(Location { bucket, key }: Location) {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let (Some(renewal), Location { bucket, key }) = (self.renewal.take(), &self.own) {
-            renewal.abort();
-            let _ = RUNTIME.block_on(renewal);
-            bucket.renewals.0.lock().remove(key);
-            let _ = bucket.ask(|| bucket.store.delete(key));
-        }
+        self.end();
     }
 }
 

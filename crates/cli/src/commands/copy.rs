@@ -239,7 +239,13 @@ impl<'a> Copied<'a> {
         Ok(())
     }
 
-    fn wal(&mut self, copier: &Copier<'_>, wal: &Files, present: &Files, context: &Context) -> Result<()> {
+    fn wal(
+        &mut self,
+        copier: &Copier<'_>,
+        wal: &Files,
+        present: &Files,
+        context: &Context,
+    ) -> Result<()> {
         let files: Vec<_> = wal.iter().collect();
         // A file is in memory while it is copied.
         let bytes_max = copier.from.wal_segment_size()?.map_or(1, |size| size.bytes());

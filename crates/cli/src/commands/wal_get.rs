@@ -75,9 +75,8 @@ fn fetch(get: &WalGet, tools: &Tools) -> Result<Report> {
                     "{name} was in the archive at the restore, and is gone, perhaps expired; restore again"
                 );
             }
-            // Recovery ends with a miss, so nothing is left behind.
             if is_for_server {
-                spool.end_recovery(name, &repository);
+                spool.note_miss(name, &repository);
             }
             return Ok(miss(format!("{name} is not in the archive")));
         };
@@ -90,8 +89,8 @@ fn fetch(get: &WalGet, tools: &Tools) -> Result<Report> {
         )?;
         staged.publish(Durability::None)?;
     }
-    if is_for_server && name.is_segment() {
-        spool.note_recovery(name, &repository);
+    if is_for_server {
+        spool.note_delivery(name, &repository);
     }
     if let Some(size) = size
         && let Err(error) = spool.keep_filled(get, size, &repository, &tools.keys)

@@ -12,8 +12,10 @@ use super::Job;
 use crate::{Warning, WarningCode};
 
 /// They run a program on this host, with our paths. `ssh`, `docker` and the like do not.
-const LOCAL_LAUNCHERS: [&str; 11] =
-    ["chrt", "env", "envdir", "exec", "flock", "ionice", "nice", "nohup", "sudo", "taskset", "timeout"];
+const LOCAL_LAUNCHERS: [&str; 11] = [
+    "chrt", "env", "envdir", "exec", "flock", "ionice", "nice", "nohup", "sudo", "taskset",
+    "timeout",
+];
 const ADVICE: &str = "give the one that production had last with --set archive_command=…";
 
 /// What an `archive_command` tells `wal-push`.

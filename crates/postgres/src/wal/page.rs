@@ -37,7 +37,8 @@ mod tests {
 
     #[test]
     fn each_version_has_its_own_flags() {
-        for (major, flags, wanted) in [(18, 8, true), (18, 16, false), (19, 4, true), (19, 8, false)]
+        for (major, flags, wanted) in
+            [(18, 8, true), (18, 16, false), (19, 4, true), (19, 8, false)]
         {
             let magic = Version::nearest(Major(major)).wal_magic;
             let header = PageHeader { magic, flags, timeline: Timeline(1) };

@@ -338,9 +338,9 @@ impl Volumes {
             return self.read_stored(copy, out);
         }
         self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
-        decoder
-            .decode(self.encoding, stored, out)
-            .map_err(|error| Error::of_memory(&error).unwrap_or_else(|| self.damaged(copy, &error.to_string())))
+        decoder.decode(self.encoding, stored, out).map_err(|error| {
+            Error::of_memory(&error).unwrap_or_else(|| self.damaged(copy, &error.to_string()))
+        })
     }
 
     fn read_stored(&self, copy: &Copy, out: &mut [u8]) -> Result<()> {

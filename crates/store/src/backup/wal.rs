@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use blockio::File;
 use compress::Codec;
+use postgres::Lsn;
 use postgres::internal::{PageHeader, Version, previous};
 use postgres::wal::{self, PAGE_BYTES, Page, Pages, Reader, Segment, SegmentSize};
-use postgres::Lsn;
 
 use super::stream::Sequential;
 use super::{Backup, Opener, Place};

@@ -136,11 +136,7 @@ impl StoredWal {
     }
 
     /// The content, from the `stored` bytes. It checks neither.
-    fn decoded<'a>(
-        &self,
-        stored: impl BufRead + 'a,
-        keys: &Keys,
-    ) -> Result<impl Read + 'a> {
+    fn decoded<'a>(&self, stored: impl BufRead + 'a, keys: &Keys) -> Result<impl Read + 'a> {
         let content = if self.is_encrypted {
             let packed = BufReader::with_capacity(BUFFER_BYTES, keys.reader(stored, &self.path)?);
             compress::stream::decode(self.codec, packed)

@@ -26,8 +26,12 @@ impl Ancestors {
         let (mut striped, mut others) = (BTreeMap::new(), Vec::new());
         for directory in directories {
             match striped_record(&context.disk, directory) {
-                Some(record) => striped.entry(record.id.clone()).or_insert((record, 0)).1 += 1,
-                None => others.push(Ancestor { copies: 1, keys: Vec::new() }),
+                Ok(record) => striped.entry(record.id.clone()).or_insert((record, 0)).1 += 1,
+                Err(store::Error::Io(cause)) if cause.is_not_found() => {
+                    others.push(Ancestor { copies: 1, keys: Vec::new() })
+                }
+                // The backup's other destinations count it as lost.
+                Err(_) => {}
             }
         }
         let striped = striped.into_values().map(|(record, found)| {

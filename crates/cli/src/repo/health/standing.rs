@@ -48,7 +48,5 @@ pub fn pushes_to(command: &str, outputs: &[PathBuf], context: &Context) -> bool 
     let is_here = |member: &PathBuf| {
         holds(member) || resolve(&context.disk, member).is_ok_and(|it| holds(&it))
     };
-    PushCommand::all_in(command)
-        .iter()
-        .any(|push| push.members.iter().any(is_here))
+    PushCommand::all_in(command).iter().any(|push| push.members.iter().any(is_here))
 }

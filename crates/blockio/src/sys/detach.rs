@@ -3,13 +3,13 @@
 //! A thread that waits for a frozen filesystem, a dead SAN or a FUSE server cannot be killed, and
 //! the kernel reports no exit while it lasts. So a child does the work, and the process that the
 //! caller waits for only passes on signals and the result.
-#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::process::exit;
 use std::time::Duration;
 
+use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, raise, signal};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -18,6 +18,8 @@ use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, fork, getpid, getpp
 const PASSED_ON: [Signal; 4] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
 /// Tells the parent that the status is in the pipe.
 const REPORTED: Signal = Signal::SIGUSR1;
+/// Tells the child that its parent was killed.
+const ORPHANED: Signal = Signal::SIGUSR2;
 /// A child that can end does so within this many pauses.
 const PAUSES: u32 = 100;
 const PAUSE: Duration = Duration::from_millis(2);
@@ -45,9 +47,7 @@ impl Detached {
         }
         let _ = usual.thread_set_mask();
         forked.ok()?;
-        if prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() != parent {
-            exit(1);
-        }
+        end_with(parent);
         Some(Self { parent, pipe })
     }
 
@@ -58,8 +58,21 @@ impl Detached {
             let _ = dup2_stdout(&nothing).and(dup2_stderr(&nothing));
         }
         let is_told = self.pipe.write_all(&[status]).is_ok() && kill(self.parent, REPORTED).is_ok();
-        // A postmaster that is process 1 takes a failed orphan for a crash.
-        exit(if is_told { 0 } else { status.into() })
+        exit(if is_told || getppid() != self.parent { 0 } else { status.into() })
+    }
+}
+
+/// An orphan exits with 0: a postmaster that is process 1 would take anything else for a crash.
+fn end_with(parent: Pid) {
+    extern "C" fn leave(_: libc::c_int) {
+        // SAFETY: `_exit` may be called in a handler.
+        unsafe { libc::_exit(0) }
+    }
+    // SAFETY: The handler only exits, and the old one is not used.
+    let handled = unsafe { signal(ORPHANED, SigHandler::Handler(leave)) };
+    let heard = handled.and(SigSet::from(ORPHANED).thread_unblock());
+    if heard.and(prctl::set_pdeathsig(ORPHANED)).is_ok() && getppid() != parent {
+        exit(0);
     }
 }
 
