@@ -42,7 +42,9 @@ fn each_damage(path: &Path, others: &[PathBuf], judge: impl Fn(&str)) {
 fn verify_notices_any_damage_to_any_file_and_combine_never_blesses_it() {
     let scenario = Scenario::new();
     let lab = &scenario.lab;
-    lab.ok("take in/source -N -Z none --copies 2 -i in/striped0 -o in/copies1 -o in/copies1-more");
+    lab.run("take in/source -N -Z none --copies 2 -i in/striped0 -o in/copies1 -o in/copies1-more")
+        .exits(3)
+        .says("[fewer-copies]");
     lab.ok("take in/source -N -F tar -i in/tar0 -o in/bare1");
     lab.ok("take in/source -N -F tar -Z zstd:long -i in/tar0 -o in/long1");
     lab.ok("take in/source -N -F tar -Z gzip:1 -i in/tar0 -o in/gzip1");

@@ -279,5 +279,5 @@ fn a_destination_that_cannot_be_read_is_not_called_absent() {
         true => Err(nix::errno::Errno::EIO.into()),
         false => Ok(()),
     };
-    lab.run_with("verify @a", hook).exits(1).says("cannot be read").says("Input/output error");
+    lab.run_with("verify @a", hook).exits(1).says("could not be read").says("Input/output error");
 }

@@ -244,6 +244,8 @@ fn a_standby_that_comes_back_to_the_archive_holds_its_wal_until_it_is_promoted()
     let segments = ["two", "three"].map(|note| site.note(source, note));
     site.take(source, "-N");
     site.ok(expire).says("stays for the recovery of");
+    standby.sql("SELECT pg_wal_replay_resume()");
+    standby.wait_for("SELECT count(*) = 3 FROM log");
     assert_eq!(standby.sql("SELECT pg_promote()"), "t");
     assert_eq!(Site::notes(&standby), "one two three");
     assert_eq!(site.ok(expire).log, "");

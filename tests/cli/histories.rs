@@ -128,7 +128,9 @@ impl History {
             is_busy && call.operation == operation && call.path.ends_with(file)
         };
         let line = Lab::take_line(&self.source, &format!("-N -o @{name} {flags}"));
-        self.lab.run_with(&line, once(is_due, move || drop(busy.sql(&meanwhile)))).exits(0);
+        let run = self.lab.run_with(&line, once(is_due, move || drop(busy.sql(&meanwhile))));
+        let has_thin_parent = flags.contains("--copies 2") && run.log.contains("[fewer-copies]");
+        run.exits(if has_thin_parent { 3 } else { 0 });
         if is_stopped {
             self.source.start();
         }

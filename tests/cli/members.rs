@@ -2,6 +2,7 @@
 
 mod hanging;
 mod leases;
+mod unwritable;
 
 use std::fs;
 use std::process::{Child, Stdio};

@@ -183,6 +183,24 @@ fn summaries_that_cannot_be_read_cost_only_room() {
 }
 
 #[test]
+fn a_login_that_is_refused_midway_costs_only_room() {
+    let Some(postgres) = Postgres::newest_since(17) else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    fill(&source);
+    lab.ok(&Way::Remote.line(&source, "-N -o full"));
+    touch(&source);
+    source.sql(
+        "CREATE SEQUENCE logins;
+         CREATE FUNCTION crowd() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+           IF current_setting('application_name') = 'pbackup' AND nextval('logins') > 2
+           THEN RAISE too_many_connections; END IF; END $$;
+         CREATE EVENT TRIGGER crowd ON login EXECUTE FUNCTION crowd()",
+    );
+    lab.ok(&Way::Remote.line(&source, "-N -F plain -i full -o next")).says("every table whole");
+    assert!(lab.has(format!("next/{}", file_of(&source, "t"))));
+}
+
+#[test]
 fn where_the_server_has_no_right_incremental_latest_gives_a_full_backup() {
     let Some(postgres) = Postgres::newest_since(17) else { return };
     let (lab, source) = (Lab::new(), Cluster::builder(&postgres).checksums(false).start());

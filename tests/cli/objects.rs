@@ -37,7 +37,9 @@ fn backups_lie_in_a_bucket_alone_or_beside_a_disk() {
     lab.ok("verify s3://bucket/full");
     lab.run("take source -o s3://bucket/full").fails("not empty");
     fs::write(lab.path("source/new"), "new").unwrap();
-    lab.ok("take source -i s3://bucket/full -o s3://bucket/next/ -o disk --copies 2");
+    lab.run("take source -i s3://bucket/full -o s3://bucket/next/ -o disk --copies 2")
+        .exits(3)
+        .says("[fewer-copies]");
     assert_restores(&lab, "s3://bucket/full disk");
     lab.remove("disk");
     lab.run("verify s3://bucket/next").exits(1).says("can still be restored");

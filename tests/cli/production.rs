@@ -290,7 +290,8 @@ fn a_backup_has_the_names_of_all_that_its_role_may_enter() {
     let (lab, source) = (Lab::new(), Cluster::new(&postgres));
     source.sql(
         "CREATE ROLE keeper LOGIN REPLICATION; GRANT EXECUTE ON FUNCTION pg_backup_start, pg_backup_stop TO keeper;
-         CREATE DATABASE shop; CREATE DATABASE closed; REVOKE CONNECT ON DATABASE closed FROM PUBLIC",
+         CREATE DATABASE shop; CREATE DATABASE closed; REVOKE CONNECT ON DATABASE closed FROM PUBLIC;
+         REVOKE SELECT ON pg_locks FROM PUBLIC",
     );
     source.sql_in(
         "shop",

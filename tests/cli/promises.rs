@@ -92,6 +92,29 @@ fn an_encrypted_backup_does_not_stop_an_archiver_without_a_key() {
 }
 
 #[test]
+fn an_encrypted_backup_leaves_the_repository_open_until_it_knows_where_the_wal_goes() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    let flags = format!("-N --encrypt-to {}", site.lab.key("key"));
+    let closes = |server: &Cluster, repository: &str| {
+        site.ok(&format!("init {repository}"));
+        site.ok(&Lab::take_line(server, &format!("{flags} --repo @{repository}")));
+        site.lab.has(format!("{repository}/pbackup-encrypted"))
+    };
+    site.source.set(
+        "archive_command",
+        format!("until test -e {}; do sleep 0.1; done", site.lab.path("go").display()),
+    );
+    site.source.reload();
+    let standby = site.source.standby();
+    assert!(!closes(&site.source, "slow"));
+    assert!(!closes(&standby, "standby"));
+    std::fs::write(site.lab.path("go"), "").unwrap();
+    site.note(&site.source, "elsewhere");
+    assert!(closes(&site.source, "elsewhere"));
+}
+
+#[test]
 fn a_backup_without_wal_needs_that_in_its_repository() {
     let Some(postgres) = Postgres::newest() else { return };
     let (site, silent) = (Site::new(&postgres), Cluster::new(&postgres));

@@ -2,10 +2,13 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Proxy, Runner, Site, file_of, fill, flip, touch};
+use crate::support::{Lab, Proxy, Runner, Site, Way, file_of, fill, flip, noise, touch};
 
 fn line(cluster: &Cluster, flags: &str) -> String {
     format!(
@@ -224,4 +227,31 @@ fn a_file_that_changes_on_the_way_fails_the_backup_whatever_the_clients_encoding
     assert!(
         std::fs::read_to_string(lab.path("out/backup_label")).unwrap().contains("LABEL: größer\n")
     );
+}
+
+#[test]
+fn small_files_are_read_once_in_whatever_order_the_server_sent_them() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    // The order of their making, and most orders of a directory, are far from that of their names.
+    for number in 0..3000 {
+        let path = source.data_dir().join(format!("file-{:04}", number * 1237 % 3000));
+        fs::write(&path, noise(number, 16 << 10)).unwrap();
+    }
+    lab.ok(&Way::Remote.line(&source, "-N -Z lz4 -o out"));
+    let files = fs::read_dir(lab.path("out")).unwrap();
+    let stored: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    for line in ["verify @out", "restore @out -N -o @copy"] {
+        let read = Arc::new(AtomicU64::new(0));
+        let counter = Arc::clone(&read);
+        let count = move |call: Call<'_>| {
+            if call.operation == Operation::Read {
+                counter.fetch_add(call.bytes, Ordering::Relaxed);
+            }
+            Ok(())
+        };
+        lab.run_with(line, count).exits(0);
+        let read = read.load(Ordering::Relaxed);
+        assert!(read < 3 * stored, "{line} read {read} of {stored} bytes");
+    }
 }

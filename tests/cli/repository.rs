@@ -201,6 +201,7 @@ fn wal_get_keeps_a_bounded_spool_that_it_does_not_trust() {
     let site = Site::new(&postgres);
     let names = [(); 9].map(|()| site.note(&site.source, "x"));
     site.ok("init pg_wal");
+    fs::write(site.lab.path("pg_wal/RECOVERYXLOG.partial"), "left by a kill").unwrap();
     let get = |index: usize| {
         site.json(&format!("wal-get {} pg_wal/RECOVERYXLOG --ahead 4", names[index]))["was_ready"]
             == true
@@ -214,6 +215,7 @@ fn wal_get_keeps_a_bounded_spool_that_it_does_not_trust() {
             .collect::<Vec<_>>()
     };
     assert!(!get(0));
+    assert!(!site.lab.has("pg_wal/RECOVERYXLOG.partial"));
     while fs::read_dir(&spool)
         .unwrap()
         .filter(|file| file.as_ref().unwrap().file_name().len() > 40)

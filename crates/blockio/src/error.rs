@@ -66,6 +66,12 @@ impl Error {
             && self.kind() != io::ErrorKind::InvalidData
     }
 
+    /// The disk has failed to take a change.
+    #[doc(hidden)]
+    pub fn is_failed_write(&self) -> bool {
+        self.is_any_of(&[Errno::EIO]) && !self.is_trouble()
+    }
+
     /// What the call was made on.
     pub fn path(&self) -> &Path {
         &self.path

@@ -113,6 +113,8 @@ impl Guard {
             Operation::Sync | Operation::Close => {
                 bytes = member.written_bytes.load(Ordering::Relaxed)
             }
+            // It also writes what other programs have left in the cache.
+            Operation::SyncFilesystem => bytes = u64::MAX,
             _ => {}
         }
         let id = CallId(self.shared.calls_begun.fetch_add(1, Ordering::Relaxed));
@@ -146,6 +148,11 @@ impl Watched {
         let watched = Self::at(disk, path);
         watched.is_member.store(true, Ordering::Relaxed);
         watched
+    }
+
+    /// The member that `path` lies in.
+    pub fn member_around(disk: &Disk, path: &Path) -> Option<Arc<Self>> {
+        disk.guard.member_at(path).filter(|it| it.is_member())
     }
 
     /// Whether a repository was looked for in it.

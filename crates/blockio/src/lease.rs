@@ -199,8 +199,13 @@ impl Held {
     fn create(&self, path: &Path) -> io::Result<()> {
         // Root must follow no link that the directory's owner has put in the next beat's place.
         match OpenOptions::new().write(true).create_new(true).mode(0o640).open(path) {
-            // Nobody has to open it, and whoever owns the directory can remove it.
-            Ok(file) => _ = self.disk.hand_over_file(path, &file),
+            // Not through the guard, where a beat would pass for a sign of life of a member that hangs.
+            // It may fail: nobody has to open the file, and the directory's owner can remove it.
+            Ok(file) => {
+                if let Some(owner) = self.disk.owner_of_new(path) {
+                    let _ = std::os::unix::fs::fchown(file, Some(owner.user), Some(owner.group));
+                }
+            }
             // A renewal that failed halfway has left it.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),

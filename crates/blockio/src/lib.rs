@@ -53,7 +53,7 @@ pub mod internal {
     pub use crate::owner::Owner;
     pub use crate::space::{Space, belongs_to_filesystem, no_room, try_reserve};
     pub use crate::synced::SyncedFile;
-    pub use crate::sys::Detached;
+    pub use crate::sys::{Detached, hang_up};
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {

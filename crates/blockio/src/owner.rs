@@ -49,7 +49,7 @@ impl Owner {
 pub(crate) type Owners = parking_lot::RwLock<Vec<(PathBuf, Owner)>>;
 
 impl Disk {
-    fn owner_of_new(&self, path: &Path) -> Option<Owner> {
+    pub(crate) fn owner_of_new(&self, path: &Path) -> Option<Owner> {
         self.owners.read().iter().rev().find(|(top, _)| path.starts_with(top)).map(|(_, it)| *it)
     }
 

@@ -26,6 +26,20 @@ pub fn survive_file_size_limit() {
     let _ = unsafe { sigaction(Signal::SIGXFSZ, &action) };
 }
 
+/// Shuts down each socket that this process has opened. Its exit does not, while a thread is stuck.
+pub fn hang_up() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for descriptor in names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        // SAFETY: Neither call touches memory or closes anything. Both fail on a bad descriptor.
+        unsafe {
+            // One that was inherited lacks the flag, and is our parent's too.
+            if libc::fcntl(descriptor, libc::F_GETFD) == libc::FD_CLOEXEC {
+                libc::shutdown(descriptor, libc::SHUT_RDWR);
+            }
+        }
+    }
+}
+
 pub enum Writeback {
     /// Start writing the whole file, and return.
     Start,

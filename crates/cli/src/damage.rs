@@ -87,11 +87,13 @@ pub fn read_all(
     let setup =
         Setup { sink: &Discard, stop: &context.stop, progress, jobs, algorithm: Algorithm::None };
     pipeline::run(setup, |pipeline| {
-        let files = || backup.items().iter().filter(|item| item.entry.file().is_some());
-        let to_read = files().filter(|item| !item.was_streamed());
+        let mut files: Vec<_> =
+            backup.items().iter().filter(|item| item.entry.file().is_some()).collect();
+        files.sort_by_key(|item| item.first_frame());
+        let to_read = files.iter().filter(|item| !item.was_streamed());
         pipeline.plan([].into_iter(), to_read.map(|item| item.entry.size()).sum())?;
         let mut feeder = pipeline.feeder();
-        for item in files() {
+        for item in files {
             let (entry, ledger, troubles) = (&item.entry, &ledger, &troubles);
             let open = move || {
                 let attempts = Attempts { entry, ledger, troubles, has_trouble: false.into() };

@@ -1,18 +1,20 @@
 //! Members that hang: naming them, giving them up, and ending although a thread is stuck.
 //!
 //! Work that can be done twice runs on a thread of its own, and starts again without a member that
-//! hangs: opening a repository, `wal-push` and `wal-get`. Other work can only fail.
+//! hangs or has become read-only: opening a repository, `wal-push` and `wal-get`. Other work can
+//! only fail.
 
 mod notes;
 mod stopwatch;
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use blockio::internal::{Attempt, Detached, Watched, end_leases, forget_members, threads};
+use blockio::internal::{Attempt, Detached, Watched, end_leases, forget_members, hang_up, threads};
 use blockio::{Disk, Stop};
 use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
@@ -97,7 +99,7 @@ fn attempts<T: Send + 'static>(
         keys: context.keys.clone(),
         console: Arc::clone(&context.console),
     };
-    loop {
+    'attempts: loop {
         let (attempt, (sender, answer)) = (Attempt::new(&context.disk), bounded(1));
         let (own, task, left) = (tools(attempt.disk()), Arc::clone(work), litter.clone());
         let Ok(thread) = threads::spawn(move || {
@@ -108,6 +110,7 @@ fn attempts<T: Send + 'static>(
         };
         let hung = loop {
             match answer.recv_timeout(TICK) {
+                Ok(Err(error)) if give_up_unwritable(&error, &context.disk) => continue 'attempts,
                 Ok(result) => return result,
                 Err(RecvTimeoutError::Disconnected) => {
                     std::panic::resume_unwind(thread.join().expect_err("it gave no answer"))
@@ -126,13 +129,31 @@ fn attempts<T: Send + 'static>(
     }
 }
 
+/// Says whether it has given up a member for `error`. A failing disk is commonly made read-only.
+/// One failed write may not be repeated, so that counts only where the member was a suspect.
+fn give_up_unwritable(error: &anyhow::Error, disk: &Disk) -> bool {
+    let stored = error.downcast_ref().or_else(|| match error.downcast_ref()? {
+        engine::internal::Error::Store(error) => Some(error),
+        _ => None,
+    });
+    let Some(store::Error::Io(cause)) = stored else { return false };
+    let Some(member) = Watched::member_around(disk, cause.path()) else { return false };
+    let is_left = |it: &&Arc<Watched>| it.is_member() && it.verdict().is_none();
+    let why = match cause.kind() {
+        _ if !is_left(&&member) || Watched::all(disk).iter().filter(is_left).count() < 2 => None,
+        ErrorKind::ReadOnlyFilesystem => Some("it is read-only"),
+        _ => (cause.is_failed_write() && member.is_suspect()).then_some("a write to it has failed"),
+    };
+    why.inspect(|why| member.give_up((*why).into())).is_some()
+}
+
 /// From now on the command fails if a member hangs.
 pub fn keep_watch(repository: &Repository, context: &Context) -> Result<()> {
     let (disk, stop, console) =
         (context.disk.clone(), context.stop.clone(), Arc::clone(&context.console));
     let members: Vec<_> = repository.present().map(|path| Watched::at(&disk, path)).collect();
     members.iter().for_each(|member| member.acquit());
-    let mut stopwatch = Stopwatch::new(&console)?;
+    let (mut stopwatch, list) = (Stopwatch::new(&console)?, Arc::clone(&context.watchlist));
     context.runtime.spawn(async move {
         let began = Instant::now();
         let hung = loop {
@@ -147,10 +168,17 @@ pub fn keep_watch(repository: &Repository, context: &Context) -> Result<()> {
         stop.raise(message.clone());
         tokio::time::sleep(GRACE).await;
         if IS_PROCESS.load(Ordering::Relaxed) && !hung.pending().is_empty() {
-            end_leases(&disk);
-            let status = console.conclude(Err((Status::Failed, message)), &mut std::io::stdout());
-            std::process::exit(status as i32);
+            let left = list.outputs().into_iter().map(|it| format!(". {it:?} is left incomplete"));
+            fail_now(message + &left.collect::<String>(), &disk, &console);
         }
     });
     Ok(())
+}
+
+/// Ends a command that has a stuck thread, and frees its leases and the server's slot.
+pub fn fail_now(message: String, disk: &Disk, console: &Console) -> ! {
+    end_leases(disk);
+    let status = console.conclude(Err((Status::Failed, message)), &mut std::io::stdout());
+    hang_up();
+    std::process::exit(status as i32)
 }

@@ -39,6 +39,19 @@ pub fn open(flags: &Repo, context: &Context) -> Result<Repository> {
     Ok(repository)
 }
 
+/// The same, and passes over a member that takes no writes.
+pub fn open_to_write(flags: &Repo, context: &Context) -> Result<Repository> {
+    let flags = flags.clone();
+    let repository = patience::persevere(context, move |tools| {
+        let repository = open_and_probe(&flags, tools)?;
+        store::internal::write_failures(&repository)
+            .pop()
+            .map_or(Ok(repository), |it| Err(it.into()))
+    })?;
+    patience::keep_watch(&repository, context)?;
+    Ok(repository)
+}
+
 /// For work that `patience` runs.
 pub fn open_with(flags: &Repo, tools: &Tools) -> Result<Repository> {
     if flags.repo.is_empty() {

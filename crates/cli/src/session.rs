@@ -19,6 +19,8 @@ use crate::context::Context;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const WARNINGS_MAX: usize = 100;
 
+/// The role lacks a privilege.
+pub const NOT_ALLOWED: &str = "42501";
 /// What a pooler and an older server say to a setting that they do not know.
 const UNKNOWN_SETTING: [&str; 2] = ["08P01", "42704"];
 /// What a standby cancels a query with, when that holds up its replay.

@@ -200,7 +200,9 @@ impl<'a> Spool<'a> {
         }
         self.files().iter().for_each(|file| _ = self.disk.remove_file(&file.path));
         if let Some(noted) = self.noted().filter(|_| missed.is_segment()) {
-            self.note_recovery(&noted, repository);
+            // It has all before `missed`, but it also asks on timelines that it has not reached.
+            let is_next = timeline_of(missed) == timeline_of(&noted) && noted < *missed;
+            self.note_recovery(if is_next { missed } else { &noted }, repository);
         }
     }
 

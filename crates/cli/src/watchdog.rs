@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use blockio::internal::{CallId, Pending, Watched, end_leases, limits};
+use blockio::internal::{CallId, Pending, Watched, limits};
 use blockio::{Disk, Stop};
 use parking_lot::Mutex;
 
 use crate::context::Context;
-use crate::patience::named_after;
-use crate::ui::{Console, Status, units};
+use crate::patience::{fail_now, named_after};
+use crate::ui::{Console, units};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 const NAMED_AGAIN_AFTER: Duration = Duration::from_secs(60);
@@ -38,6 +38,11 @@ impl Watchlist {
         if !blockio::is_object(output) && !Watched::all(disk).iter().any(is_in) {
             self.outputs.lock().push(Watched::at(disk, output));
         }
+    }
+
+    /// Those outside a repository.
+    pub fn outputs(&self) -> Vec<PathBuf> {
+        self.outputs.lock().iter().map(|output| output.path().to_owned()).collect()
     }
 
     /// Notes a signal, and says whether it is the first.
@@ -138,9 +143,7 @@ impl Watchdog {
         let cause = cause.split(';').next().unwrap_or_default();
         let message =
             format!("{cause}; {}, so what was written could not be cleaned up", stall.describe());
-        end_leases(&self.disk);
-        let status = self.console.conclude(Err((Status::Failed, message)), &mut std::io::stdout());
-        std::process::exit(status as i32)
+        fail_now(message, &self.disk, &self.console)
     }
 }
 

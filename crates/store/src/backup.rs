@@ -113,6 +113,13 @@ impl Item {
         matches!(self.place, Place::Streamed(_))
     }
 
+    /// Small files share frames, so reading them in this order decodes each frame once.
+    #[doc(hidden)]
+    pub fn first_frame(&self) -> Option<crate::FrameNumber> {
+        let Place::Pieces(pieces) = &self.place else { return None };
+        Some(pieces.first()?.frame)
+    }
+
     pub(crate) fn expected_crc(&self) -> Option<Crc> {
         match self.checksum {
             Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),

@@ -126,6 +126,13 @@ impl<'a> Restorable<'a> {
         self.versions.iter().map(|version| (version.backup, &version.item.entry))
     }
 
+    /// That of its oldest part, after the number of the newer ones.
+    #[doc(hidden)]
+    pub fn first_frame(&self) -> Option<(usize, crate::FrameNumber)> {
+        let (oldest, newer) = self.versions.split_last()?;
+        Some((newer.len(), oldest.item.first_frame()?))
+    }
+
     /// The backups that the file is made from, newest first.
     pub fn sources(&self) -> impl Iterator<Item = &'a Backup> {
         self.versions.iter().map(|version| version.backup)

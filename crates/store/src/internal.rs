@@ -99,6 +99,11 @@ pub fn adopt<T, E: From<crate::Error>>(
     repository.adopt(Marks { source: Some(source), is_encrypted }, |_| commit())
 }
 
+/// Tries a write on each member, and gives the errors that tell of a failing disk.
+pub fn write_failures(repository: &Repository) -> Vec<crate::Error> {
+    repository.write_failures().into_iter().map(Into::into).collect()
+}
+
 /// Like [`Repository::lock`], with what is known of a command that is in the way.
 pub fn try_lock(
     repository: &Repository,

@@ -25,9 +25,10 @@ pub(crate) mod push;
 pub(crate) mod recovery;
 mod stored_wal;
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use blockio::internal::{Owner, Watched};
+use blockio::internal::{Owner, SyncedFile, Watched};
 use blockio::{Disk, Mode, if_exists};
 
 pub use self::archive::Archive;
@@ -177,6 +178,22 @@ impl Repository {
     /// Its WAL.
     pub fn archive(&self) -> Archive<'_> {
         Archive::new(self)
+    }
+
+    /// Why members take no writes. It is no fault of theirs if this host may only read them all.
+    pub(crate) fn write_failures(&self) -> Vec<blockio::Error> {
+        let is_read_only = |error: &blockio::Error| error.kind() == ErrorKind::ReadOnlyFilesystem;
+        let probe = |member: &Path| {
+            let (path, mode) = (member.join(WAL).join("probe"), self.permissions.file());
+            SyncedFile::with_content(&self.disk, &path, mode, b"probe").err()
+        };
+        let on_disks = self.present().filter(|member| !blockio::is_object(member));
+        let failures = on_disks.filter_map(probe);
+        let failures: Vec<_> =
+            failures.filter(|error| is_read_only(error) || error.is_failed_write()).collect();
+        let may_only_read =
+            failures.iter().filter(|error| is_read_only(error)).count() == self.present().count();
+        if may_only_read { Vec::new() } else { failures }
     }
 
     /// The names in a folder that is made when it is first needed.

@@ -6,7 +6,7 @@ use pbackup_testkit::{Cluster, Postgres, Scratch, run};
 
 #[test]
 fn a_stock_backup_restores_to_the_same_contents() {
-    for postgres in Postgres::all() {
+    for postgres in Postgres::with_stock_tools_since(15) {
         let source = Cluster::new(&postgres);
         assert_eq!(source.sql("SHOW data_checksums"), "on");
         source.sql("CREATE DATABASE other; CREATE UNLOGGED TABLE u AS SELECT 1 AS n");

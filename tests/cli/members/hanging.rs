@@ -12,7 +12,7 @@ use testkit::{Cluster, Postgres, is_root, skip};
 
 use super::{backup_count, start, two_backups};
 use crate::archiving::{CLUSTER, archived, name, segment};
-use crate::support::{Lab, Mount, ObjectStore, Runner, wait_until};
+use crate::support::{Lab, Mount, ObjectStore, Runner, Way, wait_until};
 
 /// Every call below it waits until it is dropped.
 struct Silence(PathBuf, Option<File>);
@@ -171,6 +171,48 @@ fn a_killed_wal_get_leaves_no_orphan_that_a_postmaster_would_take_for_a_crash() 
     let trace = fs::read_to_string(lab.path("trace")).unwrap();
     assert_eq!(trace.matches("+++ killed by").count(), 1, "{trace}");
     assert!(trace.trim_end().ends_with("+++ exited with 0 +++"), "{trace}");
+}
+
+#[test]
+fn a_stray_signal_does_not_make_wal_push_claim_a_segment() {
+    let mut lab = Lab::new();
+    lab.ok("init a b");
+    lab.environment.push(("PBACKUP_MEMBER_TIMEOUT", "10s".into()));
+    let Some(_silence) = Silence::over(lab.path("b")) else { return };
+    let mut push = start(&lab, &format!("wal-push --repo a {}", segment(&lab, "db", 1, CLUSTER)));
+    let mut log = BufReader::new(push.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.next().unwrap().contains("does not answer"));
+    let is_worker = |pid: &i32| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status"));
+        status.is_ok_and(|status| status.contains(&format!("PPid:\t{}\n", push.id())))
+    };
+    let pids = fs::read_dir("/proc").unwrap().flatten();
+    let worker = pids.filter_map(|it| it.file_name().to_str()?.parse().ok()).find(is_worker);
+    kill(Pid::from_raw(worker.unwrap()), Signal::SIGUSR2).unwrap();
+    assert!(push.wait().unwrap().success());
+    assert_eq!(archived(&lab, "a").len(), 1);
+}
+
+#[test]
+fn a_take_whose_own_thread_is_stuck_lets_go_of_the_servers_wal() {
+    let Some((postgres, mount)) = Postgres::newest().zip(Mount::new("ext4", 200)) else { return };
+    let (lab, server) = (impatient(Lab::new()), Cluster::new(&postgres));
+    lab.ok(&format!("init {}/member", mount.path.display()));
+    let checkpointer =
+        server.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
+    let checkpointer = Pid::from_raw(checkpointer.parse().unwrap());
+    // The thread that owns the session is the first to write after the checkpoint.
+    kill(checkpointer, Signal::SIGSTOP).unwrap();
+    let flags = format!("--repo {}/member", mount.path.display());
+    let mut take = start(&lab, &Way::Remote.line(&server, &flags));
+    server.wait_for("SELECT count(*) = 1 FROM pg_replication_slots");
+    let frost = mount.freeze();
+    kill(checkpointer, Signal::SIGCONT).unwrap();
+    let mut log = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.find(|line| line.contains("error:")).unwrap().contains("has not answered"));
+    server.wait_for("SELECT count(*) = 0 FROM pg_replication_slots");
+    drop(frost);
+    assert_eq!(take.wait().unwrap().code(), Some(1));
 }
 
 #[test]

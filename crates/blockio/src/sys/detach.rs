@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::process::exit;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use nix::libc;
@@ -64,11 +65,16 @@ impl Detached {
 
 /// An orphan exits with 0: a postmaster that is process 1 would take anything else for a crash.
 fn end_with(parent: Pid) {
+    static PARENT: AtomicI32 = AtomicI32::new(0);
     extern "C" fn leave(_: libc::c_int) {
-        // SAFETY: `_exit` may be called in a handler.
-        unsafe { libc::_exit(0) }
+        // Anybody can send the signal, and a parent that lives would pass the 0 on.
+        if getppid().as_raw() != PARENT.load(Ordering::Relaxed) {
+            // SAFETY: `_exit` may be called in a handler.
+            unsafe { libc::_exit(0) }
+        }
     }
-    // SAFETY: The handler only exits, and the old one is not used.
+    PARENT.store(parent.as_raw(), Ordering::Relaxed);
+    // SAFETY: The handler makes only calls that a handler may, and the old one is not used.
     let handled = unsafe { signal(ORPHANED, SigHandler::Handler(leave)) };
     let heard = handled.and(SigSet::from(ORPHANED).thread_unblock());
     if heard.and(prctl::set_pdeathsig(ORPHANED)).is_ok() && getppid() != parent {

@@ -25,7 +25,9 @@ use crate::ui::{Report, units};
 pub fn run(check: &Check, context: &Context) -> Result<Report> {
     let locked = Locked::open(&check.repo, Purpose::Read, context)?;
     let (repository, mut report) = (&locked.repository, Report::default());
-    let mut found = Vec::new();
+    let failures = store::internal::write_failures(repository).into_iter();
+    let mut found: Vec<_> =
+        failures.map(|why| format!("a member takes no writes: {why}")).collect();
     if check.connect.is_given() {
         match try_archiving(check, repository, context) {
             Ok(name) => {

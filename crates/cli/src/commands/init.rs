@@ -41,7 +41,7 @@ pub fn run(init: &Init, context: &Context) -> Result<Report> {
 
 fn add(init: &Init, context: &Context) -> Result<Repository> {
     let flags = Repo { repo: init.add_to.clone(), without: init.without.clone() };
-    let grown = repo::open(&flags, context)?.add_members(&init.directories)?;
+    let grown = repo::open_to_write(&flags, context)?.add_members(&init.directories)?;
     // `expire` must not remove what is being copied.
     let flags = Repo { repo: grown.present().map(Into::into).collect(), without: Vec::new() };
     let locked = Locked::open(&flags, Purpose::Read, context)?;

@@ -217,7 +217,8 @@ impl Taking<'_> {
                 alarms,
             };
             let order = self.placement.as_ref().map(|placement| placement.order);
-            let archives = provenance.archives == Some(true);
+            let archives = provenance.archives == Some(true)
+                || provenance.standing.is_some_and(|it| it.may_archive_here());
             sink.record_provenance(Provenance { order, ..provenance });
             context.console.phase("making the backup durable");
             let commit = || Ok(sink.commit(Contents { entries, origin, state_id: None })?);

@@ -172,7 +172,8 @@ impl Findings {
         let is_restored = |item: &&Item| {
             item.entry.area == Area::Data || item.entry.path.starts_with(SAVED_CONFIG)
         };
-        let items: Vec<_> = chain.newest().items().iter().filter(is_restored).collect();
+        let mut items: Vec<_> = chain.newest().items().iter().filter(is_restored).collect();
+        items.sort_by_key(|item| item.first_frame());
         let results = in_parallel(&items, jobs, |item| {
             context.stop.check().map(|()| chain.restorable(item).and_then(loss))
         })?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail};
 use blockio::internal::Owner;
-use blockio::{Durability, Mode, StagedFile};
+use blockio::{Durability, StagedFile, if_exists};
 use engine::internal::WarningCode;
 use serde_json::json;
 use store::Error;
@@ -80,14 +80,7 @@ fn fetch(get: &WalGet, tools: &Tools) -> Result<Report> {
             }
             return Ok(miss(format!("{name} is not in the archive")));
         };
-        // The server syncs what it keeps.
-        let staged = StagedFile::with_content(
-            &tools.disk,
-            &get.path,
-            file_mode(&get.path, tools),
-            &content,
-        )?;
-        staged.publish(Durability::None)?;
+        deliver(&content, &get.path, tools)?;
     }
     if is_for_server {
         spool.note_delivery(name, &repository);
@@ -102,7 +95,17 @@ fn fetch(get: &WalGet, tools: &Tools) -> Result<Report> {
     Ok(report)
 }
 
-/// That of the other files in the directory of `path`, in a cluster.
-fn file_mode(path: &Path, tools: &Tools) -> Mode {
-    spool::permissions(path.parent().unwrap_or(path), &tools.disk).file()
+/// The server syncs what it keeps.
+fn deliver(content: &[u8], path: &Path, tools: &Tools) -> blockio::Result<()> {
+    let (disk, directory) = (&tools.disk, path.parent().unwrap_or(path));
+    let mode = spool::permissions(directory, disk).file();
+    if !is_recovery_path(path) {
+        return StagedFile::with_content(disk, path, mode, content)?.publish(Durability::None);
+    }
+    // A shutdown kills us. With one name, the next fetch removes what that has left.
+    let staging = path.with_added_extension("partial");
+    if_exists(disk.remove_file(&staging))?;
+    let staged = StagedFile::create(disk, path, mode)?;
+    staged.file().write_all(content, 0).inspect_err(|_| _ = disk.remove_file(&staging))?;
+    staged.publish(Durability::None)
 }

@@ -20,6 +20,8 @@ use crate::ui::Report;
 
 /// A segment is held in memory, so large ones go fewer at a time.
 const IN_MEMORY_BYTES_MAX: u64 = 256 << 20;
+/// The least that packing a segment takes beside it.
+const PACKING_BYTES: u64 = 32 << 20;
 /// An encoder's tables, and the room for one frame. zstd's higher levels have larger tables.
 const THREAD_BYTES: u64 = 8 << 20;
 const THOROUGH_THREAD_BYTES: u64 = 48 << 20;
@@ -51,7 +53,7 @@ fn archive(push: &WalPush, name: &FileName, tools: &Tools) -> Result<Report> {
     let mut files = vec![name.clone()];
     let (mut at_once, mut threads) = (1, 1);
     if is_new && name.has_pages() {
-        limits::require_memory(bytes, "a WAL segment")?;
+        limits::require_memory(bytes + PACKING_BYTES, "a WAL segment")?;
         files.extend(ready_after(name, bytes, push, disk));
         (at_once, threads) = parallelism(files.len(), bytes, push);
     }

@@ -118,6 +118,7 @@ fn in_words(duration: Duration) -> String {
 }
 
 #[cfg(test)]
+#[expect(clippy::disallowed_methods, reason = "a test may panic")]
 mod tests {
     use blockio::{Call, Disk, Mode};
     use crossbeam_channel::bounded;

@@ -69,9 +69,12 @@ impl<'a> Planned<'a> {
         }
         parse_wal(newest, None)?;
         entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
-        // Whoever unpacks a tar backup and is cut off gets nothing that starts.
-        entries.sort_by_key(|restorable| {
-            is_cluster && restorable.entry.path == Path::new(control::PATH)
+        let order_is_free =
+            output.format == Format::Plain && chain.members().len() <= SHORT_CHAIN_MAX;
+        // With pg_control last, whoever unpacks a tar backup and is cut off gets nothing that starts.
+        entries.sort_by_cached_key(|restorable| {
+            let is_control = is_cluster && restorable.entry.path == Path::new(control::PATH);
+            (is_control, restorable.first_frame().filter(|_| order_is_free))
         });
 
         let label = newest.cluster().and_then(|cluster| cluster.label.clone());
@@ -88,8 +91,6 @@ impl<'a> Planned<'a> {
                 ));
             }
         }
-        let order_is_free =
-            output.format == Format::Plain && chain.members().len() <= SHORT_CHAIN_MAX;
         Ok(Self { entries, made, order_is_free })
     }
 

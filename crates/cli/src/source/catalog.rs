@@ -3,6 +3,7 @@
 //! A backup can do without. So these are short sessions of their own, whose errors cost no slot,
 //! and which keep no database from being dropped, moved or copied.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -15,10 +16,10 @@ use store::{Area, Entry, Kind, Permissions};
 
 use crate::context::Context;
 use crate::pipeline::{Feeder, Job, Pipeline, made_up};
-use crate::session::{Session, outlast_conflicts, sqlstate};
+use crate::session::{NOT_ALLOWED, Session, outlast_conflicts, sqlstate};
 
 /// The database is not there, or not for this role.
-const CLOSED: [&str; 3] = ["3D000", "42501", "55000"];
+const CLOSED: [&str; 3] = ["3D000", NOT_ALLOWED, "55000"];
 /// A catalog may be locked for long, as by `VACUUM FULL`.
 const IMPATIENT: &str = "SET LOCAL lock_timeout = '2s'; SET LOCAL jit = off;";
 /// A login to these would wait, where no time-out ends it.
@@ -108,13 +109,20 @@ impl<'s, 'a> Catalog<'s, 'a> {
     }
 
     fn databases(session: &Session<'_>) -> Result<Vec<Database>> {
+        // A role that may not see the locks takes the chance.
+        let locks = session.rows(LOCKED).or_else(|error| match sqlstate(&error) {
+            Some(NOT_ALLOWED) => Ok(Vec::new()),
+            _ => Err(error),
+        })?;
+        let locked: BTreeSet<u32> = locks.iter().filter_map(|row| row.parse(0).ok()).collect();
         let rows = session.rows(&format!(
             "{IMPATIENT} SELECT oid, dattablespace, CASE WHEN datallowconn AND datconnlimit <> -2
-               AND has_database_privilege(oid, 'CONNECT') AND oid NOT IN ({LOCKED}) THEN datname END FROM pg_database"
+               AND has_database_privilege(oid, 'CONNECT') THEN datname END FROM pg_database"
         ))?;
         let database = |row: &Row| {
-            let name = row.text(2).ok().map(str::to_owned);
-            Ok(Database { oid: Oid(row.parse(0)?), tablespace: Oid(row.parse(1)?), name })
+            let oid = Oid(row.parse(0)?);
+            let name = row.text(2).ok().filter(|_| !locked.contains(&oid.0)).map(str::to_owned);
+            Ok(Database { oid, tablespace: Oid(row.parse(1)?), name })
         };
         rows.iter().map(database).collect()
     }

@@ -163,9 +163,13 @@ impl<'a> Online<'_, '_, '_, 'a> {
         while has(name.clone())? && !has(format!("archive_status/{name}.done"))? {
             self.server.session.rows("")?;
             if reminded.elapsed() > ARCHIVER_REMINDER {
-                context.console.notice(format!(
-                    "still waiting for the server to archive {name}; check its archive_command"
-                ));
+                let advice = match self.server.is_standby {
+                    true => "if the primary is idle, run pg_switch_wal() there",
+                    false => "check its archive_command",
+                };
+                context
+                    .console
+                    .notice(format!("still waiting for the server to archive {name}; {advice}"));
                 reminded = Instant::now();
             }
             context.stop.sleep(Duration::from_millis(100))?;

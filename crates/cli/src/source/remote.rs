@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context as _, Result, bail};
-use blockio::internal::threads;
+use blockio::internal::{Watched, threads};
 use blockio::{Mode, RateLimit};
 use compress::Codec;
 use engine::internal::{HistoryFile, WarningCode};
@@ -139,10 +139,12 @@ impl<'a> Remote<'a> {
 
     /// The server may be on this host, and `output` in its data directory.
     pub fn require_outside(&self, output: &Path) -> Result<()> {
-        let (disk, absolute) = (&self.context.disk, std::path::absolute(output)?);
         if blockio::is_object(output) {
             return Ok(());
         }
+        let (disk, absolute) = (&self.context.disk, std::path::absolute(output)?);
+        // What lies above a member hangs with it.
+        let disk = Watched::member_around(disk, &absolute).map_or(disk.clone(), |it| it.disk(disk));
         let existing = absolute.ancestors().find_map(|path| disk.canonicalize(path).ok());
         for directory in existing.iter().flat_map(|path| path.ancestors()) {
             let bytes = disk.read(&directory.join(control::PATH), BLOCK_BYTES).unwrap_or_default();
@@ -258,6 +260,7 @@ impl<'a> Remote<'a> {
             let command = self.session.show("archive_command").ok().filter(|_| self.archives)?;
             Some(Standing {
                 archives_here: health::pushes_to(&command, outputs, self.context),
+                has_untried_command: !command.is_empty(),
                 ..Standing::default()
             })
         })

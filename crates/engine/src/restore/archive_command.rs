@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use blockio::is_object;
 use store::internal::{Provenance, is_encrypted_to};
-use store::repository::{Held, Presence, Repository, RepositoryError};
+use store::repository::{Held, Repository, RepositoryError};
 
 use super::Job;
 use crate::{Warning, WarningCode};
@@ -59,11 +59,18 @@ impl PushCommand {
     }
 }
 
+/// Whether pbackup is started by something other than local launchers with their arguments.
 fn may_run_elsewhere(words: &[String]) -> bool {
     let before = words.iter().take_while(|word| *word != "wal-push");
-    let mut names = before.filter(|it| !it.contains('=')).filter_map(|it| it.rsplit('/').next());
-    names.next().is_some_and(|first| first != "pbackup" && !LOCAL_LAUNCHERS.contains(&first))
-        && names.any(|name| name == "pbackup")
+    let names: Vec<_> =
+        before.filter(|it| !it.contains('=')).filter_map(|it| it.rsplit('/').next()).collect();
+    let Some(program) = names.iter().position(|name| *name == "pbackup") else { return false };
+    let takes_value = |name: &str| name.starts_with('-') || ["envdir", "flock"].contains(&name);
+    names[..program].iter().enumerate().any(|(index, name)| {
+        !(LOCAL_LAUNCHERS.contains(name)
+            || name.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+            || names[..index].last().is_some_and(|before| takes_value(before)))
+    })
 }
 
 /// For a server that is to archive with `command`.
@@ -81,12 +88,7 @@ pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
         // The server may have credentials that we lack.
         first.filter(|_| !push.members.iter().any(|member| is_object(member)))?;
         let text = match Repository::open(job.context.disk, &push.members, &[]) {
-            Ok(named) => match lost_member(push, &named) {
-                Some(path) => format!(
-                    "archive_command names the member {path:?}, which the repository has lost; {ADVICE}"
-                ),
-                None => return other_key(push, &named.with_keys(job.context.keys), job),
-            },
+            Ok(named) => return other_key(push, &named.with_keys(job.context.keys), job),
             Err(store::Error::Repository(RepositoryError::NotFound { path, why })) => format!(
                 "archive_command names the repository {path:?}, which this host lacks ({why}); mount it, or {ADVICE}"
             ),
@@ -95,12 +97,6 @@ pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
         };
         Some(Warning::new(WarningCode::NotArchiving, text))
     })
-}
-
-/// One that `push` names, although it was given up for good.
-fn lost_member<'a>(push: &'a PushCommand, repository: &Repository) -> Option<&'a PathBuf> {
-    let lost = repository.members().iter().filter(|it| it.presence == Presence::GivenUp);
-    push.members.iter().find(|path| lost.clone().any(|member| member.path == **path))
 }
 
 fn other_key(push: &PushCommand, repository: &Repository, job: &Job<'_>) -> Option<Warning> {
@@ -167,6 +163,9 @@ mod tests {
             ("PBACKUP_REPO=/a p wal-push --repo /b %p", vec![push(&["/b"], Some(&[]))]),
             ("PBACKUP_REPO=~/a p wal-push %p", vec![push(&[], Some(&[]))]),
             ("ssh host /bin/pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
+            ("timeout 9 ssh h pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
+            ("sudo -n docker exec c pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
+            ("sudo -u b flock /l pbackup wal-push --repo /a %p", vec![push(&["/a"], Some(&[]))]),
             ("p wal-push --repo /a $FLAGS %p", vec![push(&["/a"], None)]),
             (
                 "p --repo /a wal-push %p && p wal-push --repo b --encrypt-to k %p",

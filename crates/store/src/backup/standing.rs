@@ -10,10 +10,20 @@ use serde::{Deserialize, Serialize};
 pub struct Standing {
     /// Whether it archives with `wal-push`, into the repository that took the backup.
     pub archives_here: bool,
+    /// Whether it has an `archive_command` that has not been seen to succeed. Unless that is known
+    /// to be a `wal-push`, only its first segment tells where it goes.
+    pub has_untried_command: bool,
     /// Whether the last attempt of its archiver had failed.
     pub archiver_fails: bool,
     /// How far a standby had the WAL of its primary, which may be far beyond the backup's end.
     pub received: Option<Lsn>,
     /// For a standby that did not keep up with its primary, the time of its data.
     pub stale_since: Option<Timestamp>,
+}
+
+impl Standing {
+    /// Whether its WAL may yet come into a repository that has had none so far.
+    pub fn may_archive_here(&self) -> bool {
+        self.archives_here || self.has_untried_command
+    }
 }

@@ -273,7 +273,9 @@ impl Repository {
         let mut doubt = None;
         let mut has = |directory: &Path, name| {
             let found = if_exists(self.disk.metadata(&directory.join(name)));
-            found.map_err(|error| doubt = Some(error.to_string())).is_ok_and(|it| it.is_some())
+            found
+                .map_err(|error| doubt = Some(Error::from(error).to_string()))
+                .is_ok_and(|it| it.is_some())
         };
         directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
         Held { record, directories, parent: None, problem: None, doubt }

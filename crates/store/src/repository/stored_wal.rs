@@ -22,6 +22,8 @@ use crate::{Error, Keys, Recipient, Result};
 pub const CONTENT_BYTES_MAX: usize = 1 << 30;
 /// A larger one may not fit the limits on memory, so it is not held both stored and decoded.
 pub const SMALL_SEGMENT_BYTES_MAX: u64 = 64 << 20;
+/// The least that reading a segment takes beside it.
+const DECODING_BYTES: u64 = 16 << 20;
 const READ_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 /// Small enough that one segment keeps eight cores busy.
@@ -122,8 +124,8 @@ impl StoredWal {
     /// The file as the server wrote it. `usual_bytes` is what it is likely to have.
     pub fn read(&self, disk: &Disk, keys: &Keys, usual_bytes: usize) -> Result<Vec<u8>> {
         let failed = |error| Error::in_stream(&self.path, error);
+        limits::require_memory(usual_bytes as u64 + DECODING_BYTES, "a WAL segment")?;
         if usual_bytes as u64 > SMALL_SEGMENT_BYTES_MAX {
-            limits::require_memory(usual_bytes as u64, "a WAL segment")?;
             let mut content = roomy_vec(usual_bytes + 1);
             stream_wal(self, disk, keys, |it| it.read_to_end(&mut content))?.0.map_err(failed)?;
             return Ok(content);

@@ -127,7 +127,7 @@ impl Committed<'_> {
                 WarningCode::Unencrypted,
                 "the server archives its WAL here without encryption; add --encrypt-to to its archive_command",
             );
-        } else if standing.is_none_or(|it| !it.archives_here) {
+        } else if standing.is_none_or(|it| !it.may_archive_here()) {
             repository.admit_encryption(true)?;
         }
         Ok(())

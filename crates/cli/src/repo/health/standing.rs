@@ -24,7 +24,8 @@ const QUERY: &str = "
                                       received IS NOT NULL))
                   OR received - replayed > 2 * pg_size_bytes(current_setting('wal_segment_size'))
                   OR received > replayed AND (pg_is_wal_replay_paused() OR current_setting('recovery_min_apply_delay') <> '0')
-                THEN (extract(epoch FROM greatest(pg_last_xact_replay_timestamp(), checkpoint_time)) * 1000)::bigint END
+                THEN (extract(epoch FROM greatest(pg_last_xact_replay_timestamp(), checkpoint_time)) * 1000)::bigint END,
+           coalesce(last_archived_time > pg_conf_load_time(), false)::text
     FROM pg_stat_archiver, pg_control_checkpoint(),
          pg_last_wal_receive_lsn() received, pg_last_wal_replay_lsn() replayed";
 
@@ -34,8 +35,10 @@ pub fn standing(session: &Session<'_>, outputs: &[PathBuf], context: &Context) -
         context.console.step(format!("could not ask how the archiver stands: {error:#}"));
     });
     let row = row.ok()?;
+    let command = String::from_utf8_lossy(row.bytes(0)?);
     Some(Standing {
-        archives_here: pushes_to(&String::from_utf8_lossy(row.bytes(0)?), outputs, context),
+        archives_here: pushes_to(&command, outputs, context),
+        has_untried_command: !command.is_empty() && !row.parse::<bool>(4).ok()?,
         archiver_fails: row.parse(1).ok()?,
         received: row.parse(2).ok(),
         stale_since: row.parse(3).ok().and_then(|time| Timestamp::from_millisecond(time).ok()),

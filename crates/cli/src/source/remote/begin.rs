@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
+use blockio::internal::limits;
 use postgres::connection::{Event, Row};
 use postgres::label::Start;
 use postgres::tablespace::{self, Tablespace};
@@ -15,6 +16,9 @@ use super::{Remote, incremental};
 use crate::args::{Checkpoint, Take, WalMethod};
 use crate::source::Parent;
 use crate::source::catalog::Catalog;
+
+/// One job, and the buffers of both connections.
+const BESIDE_SEGMENT_BYTES: u64 = 48 << 20;
 
 /// A backup that the server has begun.
 pub struct Begun<'s, 'a> {
@@ -31,6 +35,10 @@ pub struct Begun<'s, 'a> {
 impl<'a> Remote<'a> {
     /// Returns after the checkpoint.
     pub fn begin(&self, take: &Take, parent: Option<&Parent>) -> Result<Begun<'_, 'a>> {
+        if take.wal_method != WalMethod::None {
+            let bytes = self.segment_size.bytes() + BESIDE_SEGMENT_BYTES;
+            limits::require_memory(bytes, "a backup that streams its WAL")?;
+        }
         let mut wal =
             match (take.wal_method != WalMethod::None).then(|| Channel::open(&self.session)) {
                 Some(Err(why)) if take.may_lack_wal => {

@@ -16,14 +16,13 @@ use postgres::{BlockNumber, Lsn, Oid, Timeline, incremental};
 use super::Remote;
 use crate::args::Take;
 use crate::context::Context;
-use crate::session::{Session, sqlstate};
+use crate::session::{NOT_ALLOWED, Session, sqlstate};
 use crate::source::Parent;
 use crate::source::catalog::Catalog;
 
 const MANIFEST_CHUNK_BYTES: usize = 64 << 10;
 /// Each start has to deal only with what was truncated since the one before.
 const STARTS_MAX: usize = 5;
-const NOT_ALLOWED: &str = "42501";
 
 /// What the server's WAL summaries say of the time since the parent.
 struct Truncations {
@@ -113,14 +112,12 @@ impl Truncations {
         if self.reading != Reading::Works {
             return Ok(());
         }
-        let mut has_session = false;
-        let read = catalog.ask(|session| {
-            has_session = true;
-            self.read(session)
-        });
-        let Err(why) = read else { return Ok(()) };
+        let Err(why) = catalog.ask(|session| self.read(session)) else { return Ok(()) };
         context.stop.check()?;
-        if has_session && sqlstate(&why) != Some(NOT_ALLOWED) {
+        // A role that has been let in once can be again, so a later refusal is a passing one.
+        let is_barred = catalog.entrance().is_err()
+            || sqlstate(&why) == Some(NOT_ALLOWED) && self.read.is_empty();
+        if !is_barred {
             self.reading = Reading::Failed;
             context.console.notice(format!("the backup stores every table whole, because the WAL summaries could not be read: {why:#}"));
         } else {
