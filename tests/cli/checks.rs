@@ -288,7 +288,11 @@ fn an_archive_command_from_before_a_new_key_or_member_gets_a_warning() {
     site.ok("init c --add-to b/pg --without a/pg");
     restore(&second, "--replace --repo b/pg").exits(3).says("a/pg").says("[not-archiving]");
     let [lost, left] = ["a/pg", "b/pg"].map(|member| site.lab.path(member));
-    let push = format!("p wal-push --repo {} --repo {} %p", left.display(), lost.display());
+    let push = format!(
+        "p wal-push --repo {} --repo {} --encrypt-to {new} %p",
+        left.display(),
+        lost.display()
+    );
     let line = format!("restore {second} -n -o out --identity new --replace --repo b/pg --set");
     let output = site.command(&line).arg(format!("archive_command={push}")).output().unwrap();
     Run::of(&line, output).exits(0);
@@ -313,7 +317,7 @@ fn verify_and_check_need_less_memory_than_a_segment_has() {
     limited("verify -j8").exits(0);
     limited("check --mend").exits(0);
     let get = format!("wal-get {name} @got");
-    limited(&get).exits(126).says("a WAL segment needs 128 MiB");
+    limited(&get).exits(126).says("a WAL segment needs 144 MiB");
     lab.ok(&format!("{get} --repo repo"));
     let original = source.data_dir().join("pg_wal").join(&name);
     assert!(fs::read(lab.path("got")).unwrap() == fs::read(original).unwrap());

@@ -183,7 +183,7 @@ fn summaries_that_cannot_be_read_cost_only_room() {
 }
 
 #[test]
-fn a_login_that_is_refused_midway_costs_only_room() {
+fn a_login_that_is_refused_for_a_while_costs_only_room() {
     let Some(postgres) = Postgres::newest_since(17) else { return };
     let (lab, source) = (Lab::new(), Cluster::new(&postgres));
     fill(&source);
@@ -192,12 +192,16 @@ fn a_login_that_is_refused_midway_costs_only_room() {
     source.sql(
         "CREATE SEQUENCE logins;
          CREATE FUNCTION crowd() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
-           IF current_setting('application_name') = 'pbackup' AND nextval('logins') > 2
+           IF current_setting('application_name') = 'pbackup' AND nextval('logins') > 10
            THEN RAISE too_many_connections; END IF; END $$;
          CREATE EVENT TRIGGER crowd ON login EXECUTE FUNCTION crowd()",
     );
-    lab.ok(&Way::Remote.line(&source, "-N -F plain -i full -o next")).says("every table whole");
-    assert!(lab.has(format!("next/{}", file_of(&source, "t"))));
+    for admitted in [0, 2] {
+        source.sql(&format!("SELECT setval('logins', 10 - {admitted})"));
+        let flags = format!("-N -F plain -i full -o next{admitted}");
+        lab.ok(&Way::Remote.line(&source, &flags)).says("every table whole");
+        assert!(lab.has(format!("next{admitted}/{}", file_of(&source, "t"))));
+    }
 }
 
 #[test]

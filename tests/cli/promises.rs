@@ -99,6 +99,8 @@ fn an_encrypted_backup_leaves_the_repository_open_until_it_knows_where_the_wal_g
     let closes = |server: &Cluster, repository: &str| {
         site.ok(&format!("init {repository}"));
         site.ok(&Lab::take_line(server, &format!("{flags} --repo @{repository}")));
+        let forgetful = Lab::take_line(server, &format!("-N --repo @{repository}"));
+        site.run(&forgetful).fails("give --encrypt-to");
         site.lab.has(format!("{repository}/pbackup-encrypted"))
     };
     site.source.set(
@@ -112,6 +114,9 @@ fn an_encrypted_backup_leaves_the_repository_open_until_it_knows_where_the_wal_g
     std::fs::write(site.lab.path("go"), "").unwrap();
     site.note(&site.source, "elsewhere");
     assert!(closes(&site.source, "elsewhere"));
+    site.ok(&Lab::take_line(&site.source, &format!("{flags} --repo @slow")));
+    std::fs::remove_file(site.lab.path("slow/pbackup-encrypted")).unwrap();
+    site.ok(&Lab::take_line(&site.source, "-N --repo @slow"));
 }
 
 #[test]

@@ -241,7 +241,12 @@ fn small_files_are_read_once_in_whatever_order_the_server_sent_them() {
     lab.ok(&Way::Remote.line(&source, "-N -Z lz4 -o out"));
     let files = fs::read_dir(lab.path("out")).unwrap();
     let stored: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
-    for line in ["verify @out", "restore @out -N -o @copy"] {
+    for line in [
+        "verify @out",
+        "restore @out -N -o @copy",
+        "combine @out -N -F tar -o @tar",
+        "combine @out -N -F striped -o @striped",
+    ] {
         let read = Arc::new(AtomicU64::new(0));
         let counter = Arc::clone(&read);
         let count = move |call: Call<'_>| {

@@ -69,7 +69,8 @@ impl Error {
     /// The disk has failed to take a change.
     #[doc(hidden)]
     pub fn is_failed_write(&self) -> bool {
-        self.is_any_of(&[Errno::EIO]) && !self.is_trouble()
+        self.is_any_of(&[Errno::ENOSPC, Errno::EDQUOT])
+            || self.is_any_of(&[Errno::EIO]) && !self.is_trouble()
     }
 
     /// What the call was made on.

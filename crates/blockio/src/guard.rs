@@ -51,6 +51,7 @@ pub struct Watched {
     is_suspect: AtomicBool,
     /// Why it was given up.
     verdict: OnceLock<String>,
+    write_fault: OnceLock<&'static str>,
 }
 
 /// Tells one call from all others of a command.
@@ -205,6 +206,16 @@ impl Watched {
     /// From now on, each call fails at once, for this reason.
     pub fn give_up(&self, why: String) {
         let _ = self.verdict.set(why);
+    }
+
+    /// Notes that it takes no writes, and says whether that is news. It can still be read.
+    pub fn note_write_fault(&self, why: &'static str) -> bool {
+        self.write_fault.set(why).is_ok()
+    }
+
+    /// Why it takes no writes.
+    pub fn write_fault(&self) -> Option<&'static str> {
+        self.write_fault.get().copied()
     }
 
     /// Why it was given up.

@@ -26,14 +26,20 @@ pub fn survive_file_size_limit() {
     let _ = unsafe { sigaction(Signal::SIGXFSZ, &action) };
 }
 
-/// Shuts down each socket that this process has opened. Its exit does not, while a thread is stuck.
+/// Shuts down each connection that this process has opened. Its exit does not, while a thread is stuck.
 pub fn hang_up() {
     let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     for descriptor in names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-        // SAFETY: Neither call touches memory or closes anything. Both fail on a bad descriptor.
+        let mut peer = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };
+        let mut length = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: `peer` has `length` bytes. No call closes anything, and all fail on a bad descriptor.
         unsafe {
-            // One that was inherited lacks the flag, and is our parent's too.
-            if libc::fcntl(descriptor, libc::F_GETFD) == libc::FD_CLOEXEC {
+            // One that was inherited lacks the flag, and is our parent's too. One whose peer has
+            // no address is the runtime's own.
+            if libc::fcntl(descriptor, libc::F_GETFD) == libc::FD_CLOEXEC
+                && libc::getpeername(descriptor, &mut peer, &mut length) == 0
+                && length as usize > size_of::<libc::sa_family_t>()
+            {
                 libc::shutdown(descriptor, libc::SHUT_RDWR);
             }
         }

@@ -110,7 +110,7 @@ fn attempts<T: Send + 'static>(
         };
         let hung = loop {
             match answer.recv_timeout(TICK) {
-                Ok(Err(error)) if give_up_unwritable(&error, &context.disk) => continue 'attempts,
+                Ok(Err(error)) if finds_unwritable(&error, &context.disk) => continue 'attempts,
                 Ok(result) => return result,
                 Err(RecvTimeoutError::Disconnected) => {
                     std::panic::resume_unwind(thread.join().expect_err("it gave no answer"))
@@ -129,22 +129,20 @@ fn attempts<T: Send + 'static>(
     }
 }
 
-/// Says whether it has given up a member for `error`. A failing disk is commonly made read-only.
-/// One failed write may not be repeated, so that counts only where the member was a suspect.
-fn give_up_unwritable(error: &anyhow::Error, disk: &Disk) -> bool {
+/// Whether `error` shows one more member that takes no writes. A failing disk is commonly made
+/// read-only. One failed write may not be repeated, so that counts only for a suspect.
+fn finds_unwritable(error: &anyhow::Error, disk: &Disk) -> bool {
     let stored = error.downcast_ref().or_else(|| match error.downcast_ref()? {
         engine::internal::Error::Store(error) => Some(error),
         _ => None,
     });
     let Some(store::Error::Io(cause)) = stored else { return false };
     let Some(member) = Watched::member_around(disk, cause.path()) else { return false };
-    let is_left = |it: &&Arc<Watched>| it.is_member() && it.verdict().is_none();
     let why = match cause.kind() {
-        _ if !is_left(&&member) || Watched::all(disk).iter().filter(is_left).count() < 2 => None,
         ErrorKind::ReadOnlyFilesystem => Some("it is read-only"),
         _ => (cause.is_failed_write() && member.is_suspect()).then_some("a write to it has failed"),
     };
-    why.inspect(|why| member.give_up((*why).into())).is_some()
+    why.is_some_and(|why| member.note_write_fault(why))
 }
 
 /// From now on the command fails if a member hangs.

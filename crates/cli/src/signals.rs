@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use blockio::internal::hang_up;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -18,6 +19,7 @@ pub fn watch(context: &Context, consequence: &'static str) {
             while arrivals.recv().await.is_some() {
                 // A closing terminal sends SIGHUP more than once.
                 if !watchlist.interrupt() && kind != Signal::SIGHUP {
+                    hang_up();
                     std::process::exit(1);
                 }
                 stop.raise(format!("interrupted by {kind}; {consequence}"));

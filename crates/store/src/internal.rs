@@ -85,7 +85,13 @@ pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<OddFile>> {
 
 /// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
 pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
-    repository.require_fit(Marks { source: Some(source), is_encrypted: Some(is_encrypted) })
+    repository.require_fit(Marks { source: Some(source), is_encrypted: Some(is_encrypted) })?;
+    if is_encrypted { Ok(()) } else { repository.require_open_to_plain_backups() }
+}
+
+/// Makes [`require_fit`] refuse a backup without a key, and leaves the WAL alone.
+pub fn close_to_plain_backups(repository: &Repository) -> Result<()> {
+    repository.close_to_plain_backups()
 }
 
 /// Binds and marks the repository, and runs `commit`. If that fails, the new marks go again.
@@ -99,7 +105,7 @@ pub fn adopt<T, E: From<crate::Error>>(
     repository.adopt(Marks { source: Some(source), is_encrypted }, |_| commit())
 }
 
-/// Tries a write on each member, and gives the errors that tell of a failing disk.
+/// Tries a write on each member, and gives the errors.
 pub fn write_failures(repository: &Repository) -> Vec<crate::Error> {
     repository.write_failures().into_iter().map(Into::into).collect()
 }

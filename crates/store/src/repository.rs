@@ -182,17 +182,18 @@ impl Repository {
 
     /// Why members take no writes. It is no fault of theirs if this host may only read them all.
     pub(crate) fn write_failures(&self) -> Vec<blockio::Error> {
-        let is_read_only = |error: &blockio::Error| error.kind() == ErrorKind::ReadOnlyFilesystem;
+        let is_refusal = |error: &blockio::Error| {
+            matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
+        };
         let probe = |member: &Path| {
             let (path, mode) = (member.join(WAL).join("probe"), self.permissions.file());
             SyncedFile::with_content(&self.disk, &path, mode, b"probe").err()
         };
-        let on_disks = self.present().filter(|member| !blockio::is_object(member));
-        let failures = on_disks.filter_map(probe);
+        let on_disks = || self.present().filter(|member| !blockio::is_object(member));
         let failures: Vec<_> =
-            failures.filter(|error| is_read_only(error) || error.is_failed_write()).collect();
+            on_disks().filter_map(probe).filter(|it| !it.is_not_found()).collect();
         let may_only_read =
-            failures.iter().filter(|error| is_read_only(error)).count() == self.present().count();
+            failures.iter().filter(|it| is_refusal(it)).count() == on_disks().count();
         if may_only_read { Vec::new() } else { failures }
     }
 

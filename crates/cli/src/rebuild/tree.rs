@@ -69,12 +69,12 @@ impl<'a> Planned<'a> {
         }
         parse_wal(newest, None)?;
         entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
-        let order_is_free =
-            output.format == Format::Plain && chain.members().len() <= SHORT_CHAIN_MAX;
+        let is_short = chain.members().len() <= SHORT_CHAIN_MAX;
+        let order_is_free = output.format == Format::Plain && is_short;
         // With pg_control last, whoever unpacks a tar backup and is cut off gets nothing that starts.
         entries.sort_by_cached_key(|restorable| {
             let is_control = is_cluster && restorable.entry.path == Path::new(control::PATH);
-            (is_control, restorable.first_frame().filter(|_| order_is_free))
+            (is_control, restorable.first_frame().filter(|_| is_short))
         });
 
         let label = newest.cluster().and_then(|cluster| cluster.label.clone());

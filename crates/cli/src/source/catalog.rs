@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 use blockio::internal::threads;
-use postgres::connection::Row;
+use postgres::connection::{self, Row};
 use postgres::{Oid, SystemIdentifier};
 use store::internal::NAMES;
 use store::{Area, Entry, Kind, Permissions};
@@ -20,6 +20,8 @@ use crate::session::{NOT_ALLOWED, Session, outlast_conflicts, sqlstate};
 
 /// The database is not there, or not for this role.
 const CLOSED: [&str; 3] = ["3D000", NOT_ALLOWED, "55000"];
+/// The class of refusals by pg_hba.conf and of wrong passwords.
+const NOT_AUTHORIZED: &str = "28";
 /// A catalog may be locked for long, as by `VACUUM FULL`.
 const IMPATIENT: &str = "SET LOCAL lock_timeout = '2s'; SET LOCAL jit = off;";
 /// A login to these would wait, where no time-out ends it.
@@ -41,7 +43,13 @@ pub struct Catalog<'s, 'a> {
     system_identifier: SystemIdentifier,
     context: &'a Context,
     /// A database to ask in, or why there is none. Each refusal is a line in the server's log.
-    entrance: OnceLock<Result<String, String>>,
+    entrance: OnceLock<Result<String, NoEntrance>>,
+}
+
+struct NoEntrance {
+    why: String,
+    /// The role is turned away, as opposed to a server that is busy or out of reach.
+    is_lasting: bool,
 }
 
 /// Whether a tablespace holds anything that a restore needs.
@@ -67,11 +75,15 @@ impl<'s, 'a> Catalog<'s, 'a> {
         Self { backup, system_identifier, context, entrance: OnceLock::new() }
     }
 
-    /// Gives the reason if the role can open no SQL session there.
-    pub fn entrance(&self) -> Result<&str> {
-        let found =
-            self.entrance.get_or_init(|| self.find_entrance().map_err(|why| format!("{why:#}")));
-        found.as_deref().map_err(|why| anyhow!("{why}"))
+    fn entrance(&self) -> Result<&str, &NoEntrance> {
+        let refusal =
+            |why| NoEntrance { is_lasting: is_turned_away(&why), why: format!("{why:#}") };
+        self.entrance.get_or_init(|| self.find_entrance().map_err(refusal)).as_deref()
+    }
+
+    /// Whether the role may not open an SQL session there at all.
+    pub fn is_barred(&self) -> bool {
+        self.entrance().is_err_and(|it| it.is_lasting)
     }
 
     fn find_entrance(&self) -> Result<String> {
@@ -105,7 +117,7 @@ impl<'s, 'a> Catalog<'s, 'a> {
 
     /// Runs `work` in some database, and again if a standby cancels it.
     pub fn ask<T>(&self, work: impl FnMut(&Session<'a>) -> Result<T>) -> Result<T> {
-        self.visit(self.entrance()?, work)
+        self.visit(self.entrance().map_err(|it| anyhow!("{}", it.why))?, work)
     }
 
     fn databases(session: &Session<'_>) -> Result<Vec<Database>> {
@@ -204,4 +216,10 @@ impl<'s, 'a> Catalog<'s, 'a> {
         }
         feeder.settle()
     }
+}
+
+fn is_turned_away(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(connection::Error::needs_password)
+        || sqlstate(error)
+            .is_some_and(|code| code.starts_with(NOT_AUTHORIZED) || CLOSED.contains(&code))
 }

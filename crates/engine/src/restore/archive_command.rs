@@ -11,11 +11,14 @@ use store::repository::{Held, Repository, RepositoryError};
 use super::Job;
 use crate::{Warning, WarningCode};
 
-/// They run a program on this host, with our paths. `ssh`, `docker` and the like do not.
-const LOCAL_LAUNCHERS: [&str; 11] = [
-    "chrt", "env", "envdir", "exec", "flock", "ionice", "nice", "nohup", "sudo", "taskset",
+/// They run a program on this host, with our paths.
+const LOCAL_LAUNCHERS: [&str; 12] = [
+    "chrt", "env", "envdir", "exec", "flock", "ionice", "nice", "nohup", "sudo", "taskset", "time",
     "timeout",
 ];
+/// They do not, even behind one of those.
+const REMOTE_LAUNCHERS: [&str; 7] =
+    ["chroot", "docker", "kubectl", "nerdctl", "nsenter", "podman", "ssh"];
 const ADVICE: &str = "give the one that production had last with --set archive_command=…";
 
 /// What an `archive_command` tells `wal-push`.
@@ -59,18 +62,15 @@ impl PushCommand {
     }
 }
 
-/// Whether pbackup is started by something other than local launchers with their arguments.
+/// Whether pbackup is started by something that may give it other paths than ours.
 fn may_run_elsewhere(words: &[String]) -> bool {
     let before = words.iter().take_while(|word| *word != "wal-push");
     let names: Vec<_> =
         before.filter(|it| !it.contains('=')).filter_map(|it| it.rsplit('/').next()).collect();
-    let Some(program) = names.iter().position(|name| *name == "pbackup") else { return false };
-    let takes_value = |name: &str| name.starts_with('-') || ["envdir", "flock"].contains(&name);
-    names[..program].iter().enumerate().any(|(index, name)| {
-        !(LOCAL_LAUNCHERS.contains(name)
-            || name.starts_with(|first: char| first == '-' || first.is_ascii_digit())
-            || names[..index].last().is_some_and(|before| takes_value(before)))
-    })
+    let Some(program) = names.iter().rposition(|name| *name == "pbackup") else { return false };
+    let launch = &names[..program];
+    launch.first().is_some_and(|first| *first != "pbackup" && !LOCAL_LAUNCHERS.contains(first))
+        || launch.iter().any(|name| REMOTE_LAUNCHERS.contains(name))
 }
 
 /// For a server that is to archive with `command`.
@@ -166,6 +166,8 @@ mod tests {
             ("timeout 9 ssh h pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
             ("sudo -n docker exec c pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
             ("sudo -u b flock /l pbackup wal-push --repo /a %p", vec![push(&["/a"], Some(&[]))]),
+            ("sudo -u pbackup ssh -T h pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
+            ("flock -w 5 /l pbackup wal-push --repo /a %p", vec![push(&["/a"], Some(&[]))]),
             ("p wal-push --repo /a $FLAGS %p", vec![push(&["/a"], None)]),
             (
                 "p --repo /a wal-push %p && p wal-push --repo b --encrypt-to k %p",

@@ -20,6 +20,11 @@ const ENCRYPTED: &str = "pbackup-encrypted";
 const ENCRYPTED_TEXT: &str =
     "While this file is here, pbackup refuses to write what is not encrypted.\n";
 
+/// Stands in for that while it could stop an archiver that has no key.
+const BACKUPS_ENCRYPTED: &str = "pbackup-encrypted-backups";
+const BACKUPS_ENCRYPTED_TEXT: &str =
+    "While this file is here, pbackup refuses to take a backup that is not encrypted.\n";
+
 /// What a write says of the repository that takes it. What is absent, it leaves open.
 #[derive(Clone, Copy)]
 pub(crate) struct Marks<'a> {
@@ -85,8 +90,26 @@ impl Repository {
 
     /// Whether it takes only what is encrypted.
     pub fn is_encrypted(&self) -> Result<bool> {
-        let has_mark = |member: &Path| if_exists(self.disk.metadata(&member.join(ENCRYPTED)));
+        self.has_mark(ENCRYPTED)
+    }
+
+    fn has_mark(&self, name: &str) -> Result<bool> {
+        let has_mark = |member: &Path| if_exists(self.disk.metadata(&member.join(name)));
         self.present().try_fold(false, |found, member| Ok(found || has_mark(member)?.is_some()))
+    }
+
+    /// From now on `take` needs a key, while WAL may still come without one.
+    pub(crate) fn close_to_plain_backups(&self) -> Result<()> {
+        self.present().try_for_each(|member| {
+            self.publish(&member.join(BACKUPS_ENCRYPTED), BACKUPS_ENCRYPTED_TEXT.as_bytes())
+        })
+    }
+
+    pub(crate) fn require_open_to_plain_backups(&self) -> Result<()> {
+        match self.has_mark(BACKUPS_ENCRYPTED)? {
+            true => Err(RepositoryError::Unencrypted.into()),
+            false => Ok(()),
+        }
     }
 
     /// Call it before a write. One job that forgets its key must not give the data away.
@@ -114,7 +137,11 @@ impl Repository {
         // directory for its lock has cleared.
         let lacking = self.lacking_marks(marks)?;
         let written = lacking.iter().try_for_each(|(path, bytes)| self.publish(path, bytes));
-        written.map_err(E::from).and_then(|()| commit(!lacking.is_empty())).inspect_err(|_| {
+        let result = written.map_err(E::from).and_then(|()| commit(!lacking.is_empty()));
+        for (path, _) in lacking.iter().filter(|it| result.is_ok() && it.0.ends_with(ENCRYPTED)) {
+            let _ = self.disk.remove_file(&path.with_file_name(BACKUPS_ENCRYPTED));
+        }
+        result.inspect_err(|_| {
             for (path, _) in &lacking {
                 let _ = self.disk.remove_file(path);
                 let _ = path.parent().map(|member| self.disk.sync_directory(member));

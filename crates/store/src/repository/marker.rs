@@ -127,6 +127,7 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
         };
         members.push(Member { path: given.map_or(home, |(path, _)| path.clone()), presence });
     }
+    pass_over_unwritable(disk, &mut members);
     for (index, member) in members.iter_mut().enumerate() {
         if newest.given_up.contains(&index) && member.presence != Presence::Present {
             member.presence = Presence::GivenUp;
@@ -138,6 +139,18 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
             Err(RepositoryError::NotFound { path, why }.into())
         }
         _ => Ok((newest, members)),
+    }
+}
+
+/// Unless no member would be left, since the error of the write then says more.
+fn pass_over_unwritable(disk: &Disk, members: &mut [Member]) {
+    let fault = |member: &Member| Watched::at(disk, &member.path).write_fault();
+    if members.iter().any(|it| it.presence == Presence::Present && fault(it).is_none()) {
+        for member in members {
+            if let Some(why) = fault(member) {
+                member.presence = Presence::Absent(why.into());
+            }
+        }
     }
 }
 

@@ -59,12 +59,14 @@ impl RecoveringServer {
     }
 
     fn withdraw_but(&self, repository: &Repository, kept: Option<&Path>) -> Result<()> {
+        // One on a read-only member must not keep the others.
+        let mut result = Ok(());
         for (path, _) in files(repository, &self.prefix())? {
             if Some(&*path) != kept {
-                if_exists(repository.disk.remove_file(&path))?;
+                result = result.and(if_exists(repository.disk.remove_file(&path)).map(drop));
             }
         }
-        Ok(())
+        Ok(result?)
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use engine::internal::{Survey, WarningCode, supply_histories};
 use postgres::Timeline;
 use postgres::wal::FileName;
-use store::internal::Provenance;
+use store::internal::{Provenance, close_to_plain_backups};
 use store::repository::Repository;
 use store::{ClusterFacts, Record};
 
@@ -112,7 +112,7 @@ impl Committed<'_> {
         Ok(())
     }
 
-    /// Unless that would stop the server's archiving. The first segment that comes with a key does it.
+    /// Only for backups, if more could stop the archiver. Its first segment with a key does the rest.
     fn mark_as_encrypted(&self) -> Result<()> {
         let repository = self.repository;
         if !repository.is_encrypted()? {
@@ -128,8 +128,8 @@ impl Committed<'_> {
                 "the server archives its WAL here without encryption; add --encrypt-to to its archive_command",
             );
         } else if standing.is_none_or(|it| !it.may_archive_here()) {
-            repository.admit_encryption(true)?;
+            return Ok(repository.admit_encryption(true)?);
         }
-        Ok(())
+        Ok(close_to_plain_backups(repository)?)
     }
 }

@@ -115,8 +115,8 @@ impl Truncations {
         let Err(why) = catalog.ask(|session| self.read(session)) else { return Ok(()) };
         context.stop.check()?;
         // A role that has been let in once can be again, so a later refusal is a passing one.
-        let is_barred = catalog.entrance().is_err()
-            || sqlstate(&why) == Some(NOT_ALLOWED) && self.read.is_empty();
+        let is_barred =
+            catalog.is_barred() || sqlstate(&why) == Some(NOT_ALLOWED) && self.read.is_empty();
         if !is_barred {
             self.reading = Reading::Failed;
             context.console.notice(format!("the backup stores every table whole, because the WAL summaries could not be read: {why:#}"));
