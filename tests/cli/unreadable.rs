@@ -151,8 +151,7 @@ fn wal_that_cannot_be_read_is_not_mended() {
     site.take(&site.source, "-N");
     let copies = site.stored(&site.note(&site.source, "one"));
     site.source.stop();
-    let folder = copies[0].parent().unwrap();
-    let (before, closed) = (Tree::exactly(folder), copies[0].clone());
+    let (before, closed) = (Tree::of(site.lab.path("a/pg/wal")), copies[0].clone());
     for line in ["check --mend", "verify"] {
         let closed = closed.clone();
         let run = site.lab.run_with(&format!("{line} --repo @a/pg"), move |call: Call<'_>| {
@@ -163,7 +162,7 @@ fn wal_that_cannot_be_read_is_not_mended() {
         });
         assert!(!run.fails("trouble").log.contains("damage"));
     }
-    Tree::exactly(folder).assert_equals(&before, "the archive");
+    Tree::of(site.lab.path("a/pg/wal")).assert_equals(&before, "the archive");
 }
 
 #[test]

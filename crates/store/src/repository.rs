@@ -182,18 +182,23 @@ impl Repository {
 
     /// Why members take no writes. It is no fault of theirs if this host may only read them all.
     pub(crate) fn write_failures(&self) -> Vec<blockio::Error> {
-        let is_refusal = |error: &blockio::Error| {
+        let is_refusal = |error: blockio::Error| {
             matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
         };
-        let probe = |member: &Path| {
-            let (path, mode) = (member.join(WAL).join("probe"), self.permissions.file());
-            SyncedFile::with_content(&self.disk, &path, mode, b"probe").err()
+        let probe = |folder: &Path| {
+            let (path, mode) = (folder.join("probe"), self.permissions.file());
+            let written = SyncedFile::with_content(&self.disk, &path, mode, b"probe");
+            written.err().filter(|error| !error.is_not_found())
         };
-        let on_disks = || self.present().filter(|member| !blockio::is_object(member));
-        let failures: Vec<_> =
-            on_disks().filter_map(probe).filter(|it| !it.is_not_found()).collect();
-        let may_only_read =
-            failures.iter().filter(|it| is_refusal(it)).count() == on_disks().count();
+        let (mut failures, mut may_only_read) = (Vec::new(), true);
+        for member in self.present().filter(|member| !blockio::is_object(member)) {
+            let wal = member.join(WAL);
+            let names = self.names(&wal).unwrap_or_default().into_iter();
+            let newest = names.filter(|name| archive::is_group(name.as_encoded_bytes())).max();
+            failures.extend(probe(&wal).or_else(|| probe(&wal.join(newest?))));
+            may_only_read =
+                may_only_read && [&wal, member].iter().all(|it| probe(it).is_some_and(is_refusal));
+        }
         if may_only_read { Vec::new() } else { failures }
     }
 

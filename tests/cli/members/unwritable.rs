@@ -66,3 +66,23 @@ fn writes_that_fail_are_found_by_check_and_passed_over_only_when_asked() {
         assert_eq!(["a", "b"].map(|member| archived(&lab, member).len()), [2, 1]);
     }
 }
+
+#[test]
+fn check_tells_a_folder_that_is_closed_from_a_host_that_may_only_read() {
+    let lab = Lab::new();
+    lab.ok("init a");
+    lab.ok(&format!("wal-push --repo a {}", segment(&lab, "db", 1, CLUSTER)));
+    let check = |closed: &str| {
+        let closed = lab.path(closed);
+        lab.run_with("check --repo @a", move |call: Call<'_>| {
+            match call.operation == Operation::Create && call.path.starts_with(&closed) {
+                true => Err(Errno::EACCES.into()),
+                false => Ok(()),
+            }
+        })
+    };
+    for closed in ["a/wal", &format!("a/wal/{}", &name(1).to_string()[..16])] {
+        check(closed).fails("a member takes no writes");
+    }
+    assert!(!check("a").log.contains("takes no writes"));
+}

@@ -17,8 +17,8 @@ const LOCAL_LAUNCHERS: [&str; 12] = [
     "timeout",
 ];
 /// They do not, even behind one of those.
-const REMOTE_LAUNCHERS: [&str; 7] =
-    ["chroot", "docker", "kubectl", "nerdctl", "nsenter", "podman", "ssh"];
+const REMOTE_LAUNCHERS: [&str; 10] =
+    ["chroot", "docker", "incus", "kubectl", "lxc", "nerdctl", "nsenter", "oc", "podman", "ssh"];
 const ADVICE: &str = "give the one that production had last with --set archive_command=…";
 
 /// What an `archive_command` tells `wal-push`.

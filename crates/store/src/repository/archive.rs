@@ -197,7 +197,6 @@ impl<'a> Archive<'a> {
         let mut folders = Vec::new();
         for wal in self.repository.present().map(|member| member.join(WAL)) {
             let names = self.repository.disk.list(&wal)?;
-            let is_group = |name: &[u8]| name.len() == 16 && name.iter().all(u8::is_ascii_hexdigit);
             folders.extend(
                 names
                     .iter()
@@ -253,4 +252,9 @@ impl<'a> Archive<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether a folder in `wal` is one for segments.
+pub(super) fn is_group(name: &[u8]) -> bool {
+    name.len() == 16 && name.iter().all(u8::is_ascii_hexdigit)
 }
