@@ -234,7 +234,12 @@ fn root_leaves_nothing_that_is_not_the_server_users() {
         let user = source.data_dir().metadata().unwrap().uid().to_string();
         let mut find = Command::new("find");
         find.args([".", "!", "-uid", &user, "!", "-path", "./b/pg", "!", "-name", "script"]);
-        assert_eq!(run(find.current_dir(lab.path(""))), "", "{line}");
+        // `wal-get` goes on fetching ahead, and each new file is root's for a moment.
+        wait_until(|| {
+            let found = find.current_dir(lab.path("")).output().unwrap();
+            println!("after {line}, root has: {}", String::from_utf8_lossy(&found.stdout));
+            found.status.success() && found.stdout.is_empty()
+        });
     }
     site.take(source, "");
     site.ok("expire --keep-full 1");

@@ -113,6 +113,17 @@ impl<'a> Slot<'a> {
 
     /// Up to where the WAL on disk is final. Fails once the backup can no longer succeed.
     pub fn wal_position(&self) -> Result<Lsn> {
+        // The server may drop the slot just after its answer. Then its next one has the cause.
+        for _ in 0..2 {
+            let position = self.ask_wal_position()?;
+            if if_exists(self.context.disk.metadata(&self.directory))?.is_some() {
+                return Ok(position);
+            }
+        }
+        bail!("{:?} is gone, so the source is no longer the server's directory", self.directory)
+    }
+
+    fn ask_wal_position(&self) -> Result<Lsn> {
         if self.own.is_some() {
             // An empty query takes no snapshot, and so conflicts with nothing.
             self.backup.rows("").context(LOST)?;
@@ -136,12 +147,6 @@ impl<'a> Slot<'a> {
         if !row.parse::<bool>(2)? {
             bail!(
                 "the server gave up the backup's WAL; raise max_slot_wal_keep_size, and take the backup again"
-            );
-        }
-        if if_exists(self.context.disk.metadata(&self.directory))?.is_none() {
-            bail!(
-                "{:?} is gone, so the source is no longer the server's directory",
-                self.directory
             );
         }
         Ok(row.parse(0)?)
