@@ -121,7 +121,8 @@ fn listings_go_past_the_first_page_and_a_lease_keeps_expire_out() {
     assert_eq!(lab.json("list --repo s3://bucket/repo")["backups"].as_array().unwrap().len(), 2);
 
     let mut slow = lab.command("take source --repo s3://bucket/repo -r 100k -q").spawn().unwrap();
-    while store.keys("repo").iter().filter(|key| key.contains("lease")).count() < 2 {
+    let keys = || store.keys("repo%2Fbackups%2F2");
+    while keys().iter().filter(|key| key.ends_with("pbackup.begin")).count() < 3 {
         assert!(slow.try_wait().unwrap().is_none());
     }
     let expire = "expire --repo s3://bucket/repo --keep-full 1";
@@ -129,7 +130,31 @@ fn listings_go_past_the_first_page_and_a_lease_keeps_expire_out() {
     lab.run(take).fails("another");
     slow.kill().and_then(|()| slow.wait()).unwrap();
     assert_eq!(lab.json(expire)["removed"][0], ids[0].as_str());
-    assert!(store.keys("repo%2Fbackups%2F2").iter().all(|key| key.contains(&ids[1])));
+    assert!(keys().iter().all(|key| key.contains(&ids[1])), "{:?}", keys());
+}
+
+#[test]
+fn expire_removes_the_lease_of_a_take_that_was_killed_before_its_first_file() {
+    let Some(store) = ObjectStore::start() else { return };
+    let mut lab = lab_on(store.port);
+    lab.ok("init s3://bucket/repo");
+    let (stalled, has_stalled) = std::sync::mpsc::channel();
+    let proxy = Proxy::http(store.port, move |_, line| {
+        (line.starts_with("PUT") && line.contains("pbackup.begin"))
+            .then(|| stalled.send(()))
+            .map(|_| Fault::Stall)
+    });
+    lab.environment = ObjectStore::environment(proxy.port);
+    let mut take = lab.command("take source --repo s3://bucket/repo -q").spawn().unwrap();
+    has_stalled.recv().unwrap();
+    take.kill().and_then(|()| take.wait()).unwrap();
+    let left = store.keys("repo%2Fbackups%2F2");
+    assert!(left.len() == 1 && left[0].contains("lease"), "{left:?}");
+
+    lab.environment = ObjectStore::environment(store.port);
+    let expired = lab.json("expire --repo s3://bucket/repo --keep-full 1");
+    assert_eq!(expired["debris"][0], left[0].split('/').nth(2).unwrap());
+    assert_eq!(store.keys("repo%2Fbackups%2F2"), Vec::<String>::new());
 }
 
 #[test]

@@ -192,6 +192,13 @@ impl Disk {
         Ok(names)
     }
 
+    /// Whether `path` is a prefix with nothing below it, not even a lease. Some object stores go
+    /// on listing one.
+    pub fn is_emptied_prefix(&self, path: &Path) -> bool {
+        let names = || self.objects.locate(path)?.all_names();
+        is_object(path) && self.on_path(Operation::List, path, names).is_ok_and(|it| it.is_empty())
+    }
+
     /// The target of a symbolic link.
     pub fn read_link(&self, path: &Path) -> Result<PathBuf> {
         self.on_file(Operation::ReadLink, path, || fs::read_link(path))

@@ -111,13 +111,18 @@ impl Objects {
 }
 
 impl Location {
-    /// What lies directly below it, over as many pages as that takes.
+    /// What lies directly below it, other than leases.
     pub fn names(&self) -> io::Result<Vec<OsString>> {
+        let names = self.all_names()?.into_iter();
+        Ok(names.filter(|name| !lease::is_lease(name)).map(Into::into).collect())
+    }
+
+    /// What lies directly below it, over as many pages as that takes.
+    pub fn all_names(&self) -> io::Result<Vec<String>> {
         let listed = self.bucket.list(&self.key)?;
         let keys =
             listed.objects.iter().map(|object| &object.location).chain(&listed.common_prefixes);
-        let names = keys.filter(|key| **key != self.key).filter_map(Key::filename);
-        Ok(names.filter(|name| !lease::is_lease(name)).map(Into::into).collect())
+        Ok(keys.filter(|key| **key != self.key).filter_map(Key::filename).map(Into::into).collect())
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -248,10 +248,7 @@ impl Repository {
         if let Some(record) = record {
             return Some(Found::Held(Box::new(self.held(record, directories.to_vec()))));
         }
-        // Some object stores go on listing a prefix that has been emptied.
-        let is_gone = directories.iter().all(|path| {
-            is_object(path) && self.disk.list(path).is_ok_and(|names| names.is_empty())
-        });
+        let is_gone = directories.iter().all(|path| self.disk.is_emptied_prefix(path));
         let unfinished = Unfinished { id: id.clone(), directories: directories.to_vec(), doubt };
         (!is_gone).then_some(Found::Unfinished(unfinished))
     }
