@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use blockio::{Call, Operation};
 
@@ -45,14 +46,15 @@ fn a_destination_that_fills_up_retires_and_the_others_finish() {
         if mount.free_bytes() > 20 << 20 {
             leave(&mount, 12 << 20);
         }
-        // So that the small one gets its turn, however slow it is.
-        let (small, roomy) = (mount.path.clone(), lab.path(""));
+        // The others start very slowly, so that the small one gets its turn on a busy machine too.
+        let (small, roomy, writes) = (mount.path.clone(), lab.path(""), AtomicUsize::new(0));
         let hook = move |call: Call<'_>| {
             if call.operation == Operation::Write
                 && call.bytes > 1 << 20
                 && call.path.starts_with(&roomy)
             {
-                std::thread::sleep(std::time::Duration::from_millis(40));
+                let millis = if writes.fetch_add(1, Ordering::Relaxed) < 6 { 1000 } else { 40 };
+                std::thread::sleep(std::time::Duration::from_millis(millis));
             }
             Ok(())
         };

@@ -80,6 +80,8 @@ impl Confined {
         let (mut bytes, mut threads) = (0, 0);
         while child.try_wait().unwrap().is_none() {
             let status = fs::read_to_string(format!("/proc/{}/status", child.id()));
+            // Until its first exec is through, the child shows the memory of all the tests.
+            let status = status.ok().filter(|it| it.starts_with("Name:\tpbackup"));
             let status = status.unwrap_or_default();
             let field = |key| {
                 let rest = status.lines().find_map(|line| line.strip_prefix(key));
@@ -160,9 +162,13 @@ fn jobs_and_threads_fit_the_cgroup() {
     };
     for line in COMMANDS {
         let (result, bytes, _) = confined.in_cgroup(&memory(96), line);
-        assert!(confined.judge(result, line, "") && bytes < 96 * MEBIBYTE, "{line}: {bytes}");
+        assert!(confined.judge(result, line, ""));
+        assert!((1..96 * MEBIBYTE).contains(&bytes), "{line}: {bytes}");
         let (result, _, threads) = confined.in_cgroup("echo 24 >pids.max", line);
-        assert!(confined.judge(result, line, "") && threads <= 16, "{line}: {threads}");
+        assert!(
+            confined.judge(result, line, "") && (1..=16).contains(&threads),
+            "{line}: {threads}"
+        );
         let (result, ..) = confined.in_cgroup(&memory(6), line);
         assert!(!confined.judge(result, line, "the cgroup's limit on memory"));
     }

@@ -81,6 +81,11 @@ impl Cluster {
     pub fn standby(&self) -> Self {
         let scratch = Scratch::new();
         let data_dir = base_backup::for_standby(self, &scratch);
+        // It has no slot, so a checkpoint here would cut it off whenever it lags.
+        if self.sql("SHOW wal_keep_size") == "0" {
+            self.set("wal_keep_size", "1GB");
+            self.reload();
+        }
         let standby = Self::stopped(&self.postgres, scratch, data_dir, false);
         standby.start();
         standby
