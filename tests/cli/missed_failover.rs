@@ -10,8 +10,9 @@ fn production() -> Option<Site> {
     Some(site)
 }
 
-/// The summarizer would hold that segment back from the archiver.
-fn stop_summarizing(server: &Cluster) {
+/// The archiver is offered that segment only when a checkpoint wants to remove it.
+fn keep_no_wal(server: &Cluster) {
+    server.set("wal_keep_size", 0);
     if server.postgres().major() >= 17 {
         server.set("summarize_wal", "off");
     }
@@ -35,7 +36,7 @@ fn a_short_segment_does_not_hide_the_rest_of_its_timeline() {
     heir.crash();
 
     let absent = site.start("absent");
-    stop_summarizing(&absent);
+    keep_no_wal(&absent);
     absent.reload();
     absent.wait_for("SELECT count(*) = 1 FROM log WHERE note = 'second'");
     absent.promote();
@@ -60,7 +61,7 @@ fn archiving_goes_on_beside_the_old_primarys_whole_segment() {
     site.source.crash();
     site.note(&heir, "second");
 
-    stop_summarizing(&absent);
+    keep_no_wal(&absent);
     let (program, repo) = (site.program(), site.lab.path("a/pg"));
     let get = format!("{} wal-get --repo {} %f %p", program.display(), repo.display());
     absent.set("restore_command", get);

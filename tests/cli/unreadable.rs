@@ -152,6 +152,8 @@ fn wal_that_cannot_be_read_is_not_mended() {
     let copies = site.stored(&site.note(&site.source, "one"));
     site.source.stop();
     let (before, closed) = (Tree::of(site.lab.path("a/pg/wal")), copies[0].clone());
+    let written = || closed.metadata().unwrap().modified().unwrap();
+    let first_written = written();
     for line in ["check --mend", "verify"] {
         let closed = closed.clone();
         let run = site.lab.run_with(&format!("{line} --repo @a/pg"), move |call: Call<'_>| {
@@ -163,6 +165,7 @@ fn wal_that_cannot_be_read_is_not_mended() {
         assert!(!run.fails("trouble").log.contains("damage"));
     }
     Tree::of(site.lab.path("a/pg/wal")).assert_equals(&before, "the archive");
+    assert_eq!(written(), first_written);
 }
 
 #[test]
