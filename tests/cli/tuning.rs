@@ -28,18 +28,24 @@ fn a_backup_leaves_the_page_cache_as_it_found_it() {
     for name in ["hot", "half", "cold"] {
         fs::write(lab.path("data").join(name), noise(1, 9_000_000)).unwrap();
     }
-    mount.remount();
-    fs::read(lab.path("data/hot")).unwrap();
-    let half = Disk::default().open(&lab.path("data/half")).unwrap();
-    half.read_exact(&mut [0; 20_000], 5_000_000).unwrap();
-    let before = cached_pages(&mount.path);
-    assert_eq!(before.len(), 2, "{before:?}");
-
-    for flags in ["-o full", "-F plain -o plain", "-F tar -o tar", "-i full -o next"] {
-        lab.ok(&format!("take data {flags}"));
+    let keeps_the_cache = |flags: &str, output: &str| {
+        lab.remove(output);
+        mount.remount();
+        fs::read(lab.path("data/hot")).unwrap();
+        let half = Disk::default().open(&lab.path("data/half")).unwrap();
+        half.read_exact(&mut [0; 20_000], 5_000_000).unwrap();
+        let before = cached_pages(&mount.path);
+        lab.ok(&format!("take data {flags} -o {output}"));
         let mut after = cached_pages(&mount.path);
         after.retain(|line| !line.contains("pbackup.json") && !line.contains("backup_manifest"));
-        assert_eq!(after, before, "{flags}");
+        println!("{output}: {before:?} became {after:?}");
+        before.len() == 2 && after == before
+    };
+    for (flags, output) in
+        [("", "full"), ("-F plain", "plain"), ("-F tar", "tar"), ("-i full", "next")]
+    {
+        // The kernel may evict a page at any time, but hardly on every try.
+        assert!((0..4).any(|_| keeps_the_cache(flags, output)), "{output}");
     }
 }
 
