@@ -1,6 +1,6 @@
 //! Finding out what a machine can do, and leaving its database room.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -12,10 +12,13 @@ use testkit::{Cluster, Postgres, run};
 use crate::support::{Lab, Mount, Runner, Tree, fill, noise};
 
 /// The pages of each file below `directory` that are in the page cache.
-fn cached_pages(directory: &Path) -> BTreeSet<String> {
+fn cached_pages(directory: &Path) -> BTreeMap<String, u64> {
     let mut find = Command::new("find");
     find.arg(directory).args("-type f -size +0 -exec fincore -rn -o FILE,PAGES {} +".split(' '));
-    run(&mut find).lines().filter(|line| !line.ends_with(" 0")).map(Into::into).collect()
+    let listing = run(&mut find);
+    let files = listing.lines().map(|line| line.rsplit_once(' ').unwrap());
+    let cached = files.filter(|(_, pages)| *pages != "0");
+    cached.map(|(file, pages)| (file.into(), pages.parse().unwrap())).collect()
 }
 
 #[test]
@@ -37,8 +40,12 @@ fn a_backup_leaves_the_page_cache_as_it_found_it() {
         let before = cached_pages(&mount.path);
         lab.ok(&format!("take data {flags} -o {output}"));
         let mut after = cached_pages(&mount.path);
-        after.retain(|line| !line.contains("pbackup.json") && !line.contains("backup_manifest"));
+        after.retain(|file, _| !file.contains("pbackup.json") && !file.contains("backup_manifest"));
         println!("{output}: {before:?} became {after:?}");
+        // Only a loss can be the kernel's doing.
+        assert!(
+            before.len() <= 2 && after.iter().all(|(file, pages)| Some(pages) <= before.get(file))
+        );
         before.len() == 2 && after == before
     };
     for (flags, output) in
