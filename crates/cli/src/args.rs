@@ -13,23 +13,23 @@ mod values;
 mod writing;
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use blockio::internal::limits;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
-use engine::internal::WarningCode;
+use engine::{Error, WarningCode, error};
+use tracing::Level;
 
-pub use self::combine::{Combine, CopyMethod};
-pub use self::recovery::{Drill, Prefetch, Recovery, Restore};
-pub use self::refusal::{Refusal, Usage};
-pub use self::repository::{Check, Copy, Expire, Init, List, Repo, WalGet, WalPush};
-pub use self::take::{Changes, Checkpoint, Connect, Take, WalMethod};
-pub use self::writing::{Encryption, Syncing, Writing};
-
-/// A piece as it is read, decoded and encoded.
-const JOB_BYTES: u64 = 16 << 20;
+pub use self::combine::CombineArgs;
+pub use self::recovery::{DrillArgs, PrefetchArgs, RecoveryArgs, RestoreArgs};
+pub use self::refusal::Rejection;
+pub use self::repository::{
+    CheckArgs, CopyArgs, ExpireArgs, InitArgs, ListArgs, RepoArgs, WalGetArgs, WalPushArgs,
+};
+pub use self::take::{ConnectArgs, TakeArgs};
+pub use self::writing::{EncryptionArgs, SyncingArgs, WritingArgs};
 
 const OPENING: &str = "\
 Fast, parallel physical backups for PostgreSQL. Start with:
@@ -54,7 +54,7 @@ pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
     #[command(flatten)]
-    pub reporting: Reporting,
+    pub reporting: ReportingArgs,
     /// A file of age secret keys, to read what is encrypted (repeats)
     #[arg(
         long,
@@ -74,47 +74,47 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Back up a running server, a stopped cluster or an ordinary directory
-    Take(Box<Take>),
+    Take(Box<TakeArgs>),
     /// Read every byte of backups and their ancestors, and check it
-    Verify(Verify),
+    Verify(VerifyArgs),
     /// Make a directory to start a server on, recovered to a chosen point
-    Restore(Box<Restore>),
+    Restore(Box<RestoreArgs>),
     /// Join a chain of backups into a full one, as pg_combinebackup does
-    Combine(Combine),
+    Combine(CombineArgs),
     /// Show what a backup is, where its bytes lie and how each mount performed
-    Info(Info),
+    Info(InfoArgs),
     /// Make a repository for the backups and the WAL of one cluster
-    Init(Init),
+    Init(InitArgs),
     /// Show a repository's backups, and the times that can be restored
-    List(List),
+    List(ListArgs),
     /// Check, from metadata alone, that a repository is whole and current
-    Check(Check),
+    Check(CheckArgs),
     /// Remove old backups, and the WAL that only they need
     #[command(
         override_usage = "pbackup expire [OPTIONS] <BACKUP|--keep-full|--keep-within|--timeline|--unrestorable>"
     )]
-    Expire(Expire),
+    Expire(ExpireArgs),
     /// Bring another repository up to date with backups and WAL
-    Copy(Copy),
+    Copy(CopyArgs),
     /// Restore into scratch space, start the copy, check its data, and clean up
-    Drill(Drill),
+    Drill(DrillArgs),
     /// Archive one WAL file; for archive_command
-    WalPush(WalPush),
+    WalPush(WalPushArgs),
     /// Fetch one WAL file from the archive; for restore_command
-    WalGet(WalGet),
+    WalGet(WalGetArgs),
     /// Beside a recovering server, read ahead the blocks that its replay will need
-    Prefetch(Prefetch),
+    Prefetch(PrefetchArgs),
     /// Measure how fast mounts write, alone and together
-    Probe(Probe),
+    Probe(ProbeArgs),
     /// Print the script that completes pbackup's commands and flags in a shell
-    Completions(Completions),
+    Completions(CompletionsArgs),
     /// Print a manual page, or write them all
-    Man(Man),
+    Man(ManArgs),
 }
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Reporting")]
-pub struct Reporting {
+pub struct ReportingArgs {
     /// Print the result as one JSON object, on failure too
     #[arg(long, global = true, display_order = 900)]
     pub json: bool,
@@ -131,9 +131,16 @@ pub struct Reporting {
     #[arg(long, global = true, display_order = 904, value_name = "CODE,…", value_delimiter = ',')]
     #[arg(value_parser = values::warning_codes)]
     accept_warnings: Vec<&'static [WarningCode]>,
+    /// Add a log of this run to FILE: its command line, decisions, warnings and result
+    #[arg(long, global = true, display_order = 905, value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
+    /// How much the log has; without --log-file, it goes to stderr [default: info]
+    #[arg(long, global = true, display_order = 906, value_name = "LEVEL", ignore_case = true)]
+    #[arg(value_parser = values::one_of(&[("error", Level::ERROR), ("warning", Level::WARN), ("~warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)]))]
+    pub log_level: Option<Level>,
 }
 
-impl Reporting {
+impl ReportingArgs {
     pub fn accepts(&self, code: WarningCode) -> bool {
         self.accept_warnings.iter().any(|codes| codes.contains(&code))
     }
@@ -145,7 +152,7 @@ Examples:
   pbackup verify /mnt/a/tue                  # with its ancestors
   pbackup verify latest --repo /mnt/a/pg
   pbackup verify --repo /mnt/a/pg            # every backup, and the WAL")]
-pub struct Verify {
+pub struct VerifyArgs {
     /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
     #[arg(required_unless_present = "repo", value_name = "BACKUP")]
     pub backups: Vec<PathBuf>,
@@ -156,11 +163,11 @@ pub struct Verify {
     #[arg(short = 'w', long, value_name = "DIR", alias = "wal-path", requires = "backups")]
     pub wal_directory: Option<PathBuf>,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
 }
 
 #[derive(Args)]
@@ -168,20 +175,20 @@ pub struct Verify {
 Examples:
   pbackup info /mnt/a/mon
   pbackup info latest --repo /mnt/a/pg --json")]
-pub struct Info {
+pub struct InfoArgs {
     /// Any one destination of the backup, or its id in the repository
     pub backup: PathBuf,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
 }
 
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  pbackup probe /mnt/a /mnt/b\n  pbackup probe /mnt/nfs --time 10s --space 4G"
 )]
-pub struct Probe {
+pub struct ProbeArgs {
     /// A directory on each mount
     #[arg(required = true, value_name = "DIR")]
     pub directories: Vec<PathBuf>,
@@ -199,7 +206,7 @@ Examples:
   pbackup completions bash >/etc/bash_completion.d/pbackup
   pbackup completions zsh >/usr/local/share/zsh/site-functions/_pbackup
   pbackup completions fish >~/.config/fish/completions/pbackup.fish")]
-pub struct Completions {
+pub struct CompletionsArgs {
     /// The shell to write it for
     #[arg(ignore_case = true)]
     pub shell: Shell,
@@ -210,7 +217,7 @@ pub struct Completions {
 Examples:
   pbackup man take | man -l -
   pbackup man -o /usr/local/share/man/man1")]
-pub struct Man {
+pub struct ManArgs {
     /// The command whose page to print [default: pbackup's own]
     pub command: Option<String>,
     /// Write every page into this directory, in place of those that are there
@@ -219,21 +226,21 @@ pub struct Man {
 }
 
 #[derive(Args, Clone)]
-pub struct Jobs {
+pub struct JobsArgs {
     /// Threads that read, check and compress [default: all cores]
-    #[arg(short, long, value_name = "N", value_parser = values::count::<1024>)]
-    jobs: Option<usize>,
+    #[arg(short, long, value_name = "N", value_parser = values::nonzero::<1024>)]
+    jobs: Option<NonZeroUsize>,
 }
 
 #[derive(Args, Clone)]
-pub struct Search {
+pub struct SearchArgs {
     /// Also look here for destinations and parents that have moved (repeats)
     #[arg(long = "search", value_name = "DIR")]
     pub directories: Vec<PathBuf>,
 }
 
 impl Arguments {
-    pub fn read(words: &[OsString]) -> Result<Self, Refusal> {
+    pub fn read(words: &[OsString]) -> Result<Self, Rejection> {
         match Self::parse_words(words) {
             // Where there is no host to name, -h means what it does elsewhere.
             Err(refusal) if refusal.unknown_flag().as_deref() == Some("-h") => {
@@ -247,34 +254,44 @@ impl Arguments {
     }
 
     /// A variable that is empty counts as not set.
-    fn parse_words(words: &[OsString]) -> Result<Self, Refusal> {
+    fn parse_words(words: &[OsString]) -> Result<Self, Rejection> {
         let unset = |flag: Arg| match flag.get_env().and_then(std::env::var_os) {
             Some(value) if value.is_empty() => flag.env(None),
             _ => flag,
         };
         let mut definition =
             Self::command().mut_args(unset).mut_subcommands(|command| command.mut_args(unset));
-        let matches = definition.try_get_matches_from_mut(words).map_err(Refusal)?;
-        Self::from_arg_matches(&matches).map_err(|error| Refusal(error.format(&mut definition)))
+        let matches = definition.try_get_matches_from_mut(words).map_err(Rejection)?;
+        Self::from_arg_matches(&matches).map_err(|error| Rejection(error.format(&mut definition)))
     }
 }
 
 impl Command {
-    /// Whether it runs beside the database, whose page cache it must then leave alone.
-    pub fn spares_cache(&self) -> bool {
-        matches!(self, Self::Take(_) | Self::WalPush(_) | Self::Copy(_))
+    /// Its `-j` and its `--temp-dir`.
+    pub fn resources(&self) -> (Option<NonZeroUsize>, Option<PathBuf>) {
+        match self {
+            Self::Take(it) => (it.jobs.jobs, it.temp_dir.clone()),
+            Self::Restore(it) => (it.jobs.jobs, it.temp_dir.clone()),
+            Self::Combine(CombineArgs { jobs, temp_dir, .. })
+            | Self::Drill(DrillArgs { jobs, temp_dir, .. }) => (jobs.jobs, temp_dir.clone()),
+            Self::Verify(VerifyArgs { jobs, .. })
+            | Self::Copy(CopyArgs { jobs, .. })
+            | Self::WalPush(WalPushArgs { jobs, .. })
+            | Self::WalGet(WalGetArgs { jobs, .. }) => (jobs.jobs, None),
+            _ => (None, None),
+        }
     }
 
     /// What a signal leaves of its work.
     pub fn when_interrupted(&self) -> &'static str {
         match self {
             Self::Restore(restore) if restore.delta && !restore.dry_run => {
-                "the directory may be half changed, and then does not start; run the command again"
+                "detail: The directory may be half changed, and then does not start.\nhint: Run the command again."
             }
             Self::Take(_) | Self::Combine(_) | Self::Restore(_) | Self::Drill(_) => {
-                "nothing was kept"
+                "detail: So nothing was kept."
             }
-            _ => "run it again to finish",
+            _ => "hint: To finish, run it again.",
         }
     }
 
@@ -284,13 +301,12 @@ impl Command {
     }
 }
 
-impl Jobs {
-    /// As many as were asked for, or as the limits on memory and open files allow.
-    pub fn count(&self) -> usize {
-        limits::fit_descriptors(limits::fit(self.jobs.unwrap_or_else(cores), JOB_BYTES), 2)
-    }
-}
-
-pub fn cores() -> usize {
-    limits::cores()
+/// After this long without an answer, a member is absent.
+pub fn member_timeout() -> Result<Option<Duration>, Error> {
+    const NAME: &str = "PBACKUP_MEMBER_TIMEOUT";
+    let Some(text) = std::env::var_os(NAME).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let read = values::duration(&text.to_string_lossy());
+    read.map(Some).map_err(|advice| error!(Usage, "{NAME} is {text:?}: {advice}"))
 }

@@ -1,4 +1,4 @@
-//! One module for each command.
+//! One module for each command: its arguments become options, and its result a [`Report`].
 
 mod check;
 mod combine;
@@ -18,11 +18,10 @@ mod verify;
 mod wal_get;
 mod wal_push;
 
-use anyhow::Result;
+use engine::{Context, Result};
 
-pub use self::wal_get::is_recovery_path;
 use crate::args::Command;
-use crate::context::Context;
+
 use crate::ui::Report;
 
 pub fn run(command: &Command, context: &Context) -> Result<Report> {

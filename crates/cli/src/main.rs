@@ -1,6 +1,6 @@
 //! The `pbackup` program.
 
-use blockio::internal::limits::Allocator;
+use engine::internal::limits::Allocator;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;

@@ -1,25 +1,25 @@
-//! All that the user sees. The result goes to stdout; progress and the log go to stderr.
+//! All that the user sees. The result goes to stdout; progress and messages go to stderr.
 
 mod json;
 mod progress;
 mod report;
 mod screen;
 mod summary;
-pub mod units;
+mod work;
 
 use std::io::{self, Write};
 use std::time::Instant;
 
 use console::Style;
-use engine::internal::{Warning, WarningCode};
+pub use engine::internal::units;
+use engine::{Event, Message, Warning, WarningCode, message};
 use parking_lot::Mutex;
-use serde_json::json;
 
 pub use self::json::failure_as_json;
-pub use self::progress::Progress;
+use self::progress::ProgressView;
 pub use self::report::Report;
 pub use self::screen::{Screens, printable};
-use crate::args::Reporting;
+use crate::args::ReportingArgs;
 
 /// Beyond this many, warnings are only counted.
 const WARNINGS_MAX: usize = 1000;
@@ -44,69 +44,65 @@ struct Warnings {
 
 pub struct Console {
     log: Mutex<Box<dyn Write + Send>>,
-    reporting: Reporting,
+    reporting: ReportingArgs,
     screens: Screens,
     began: Instant,
-    /// What is being waited for while no byte moves.
-    phase: Mutex<&'static str>,
-    bar: Mutex<Option<indicatif::ProgressBar>>,
+    view: Mutex<ProgressView>,
     warnings: Mutex<Warnings>,
 }
 
 impl Console {
-    pub fn new(log: Box<dyn Write + Send>, reporting: Reporting, screens: Screens) -> Self {
-        let (phase, bar, warnings) = Default::default();
-        Self {
-            log: Mutex::new(log),
-            reporting,
-            screens,
-            began: Instant::now(),
-            phase,
-            bar,
-            warnings,
+    pub fn new(log: Box<dyn Write + Send>, reporting: ReportingArgs, screens: Screens) -> Self {
+        let (view, warnings) = Default::default();
+        Self { log: Mutex::new(log), reporting, screens, began: Instant::now(), view, warnings }
+    }
+
+    pub fn show(&self, event: Event) {
+        match event {
+            Event::Progress(progress) => self.draw(progress),
+            Event::Phase(text) => {
+                self.view.lock().phase = text;
+                self.show(Event::Step(text.into()));
+            }
+            Event::Step(text) if self.reporting.verbose => self.line(&text),
+            Event::Notice(_) if self.reporting.quiet => {}
+            // A stall even with `--quiet`, since nothing else would tell why the command does not end.
+            Event::Notice(message) | Event::Stalled(message) => {
+                self.line(&format!("notice: {message}"))
+            }
+            Event::Warning(warning) => self.tell(warning),
+            Event::FileParts { path, bytes, parts } => {
+                let parts =
+                    parts.iter().map(|(backup, bytes)| format!(", {bytes} from {backup:?}"));
+                self.line(&format!("debug: {path:?}: {bytes} bytes{}", parts.collect::<String>()));
+            }
+            _ => {}
         }
     }
 
     pub fn line(&self, text: &str) {
-        self.log("", Style::new(), text);
+        self.say("", Style::new(), text);
     }
 
-    /// A log that cannot be written must not fail a backup.
-    fn log(&self, label: &str, style: Style, text: &str) {
+    fn say(&self, label: &str, style: Style, text: &str) {
         let line = format!("pbackup: {}{}", self.screens.log.paint(label, style), printable(text));
-        let line = report::wrap(&line, self.screens.log.columns) + "\n";
-        let write = || drop(self.log.lock().write_all(line.as_bytes()));
-        match &*self.bar.lock() {
+        self.write(&(report::wrap(&line, self.screens.log.columns) + "\n"));
+    }
+
+    /// A stream that cannot be written must not fail a backup.
+    pub fn write(&self, text: &str) {
+        let (bar, write) =
+            (self.view.lock().bar.clone(), || drop(self.log.lock().write_all(text.as_bytes())));
+        match bar {
             Some(bar) => bar.suspend(write),
             None => write(),
         }
     }
 
-    /// A step of the work, for `--verbose`.
-    pub fn step(&self, text: impl AsRef<str>) {
-        if self.reporting.verbose {
-            self.line(text.as_ref());
-        }
-    }
-
-    /// A step in which no byte moves, which the progress then names.
-    pub fn phase(&self, text: &'static str) {
-        *self.phase.lock() = text;
-        self.step(text);
-    }
-
-    pub fn problem(&self, text: &str) {
-        self.log("problem: ", Style::new().red(), text);
-    }
-
-    fn show(&self, Warning { code, text, .. }: &Warning) {
-        self.log("warning: ", Style::new().yellow().bold(), &format!("{text} [{code}]"));
-    }
-
-    pub fn notice(&self, text: impl AsRef<str>) {
-        if !self.reporting.quiet {
-            self.line(&format!("notice: {}", text.as_ref()));
-        }
+    fn say_warning(&self, Warning { code, message, .. }: &Warning) {
+        let mut message = message.clone();
+        message.text += &format!(" [{code}]");
+        self.say("warning: ", Style::new().yellow().bold(), &message.to_string());
     }
 
     pub fn tell(&self, warning: Warning) {
@@ -114,44 +110,31 @@ impl Console {
         warnings.needs_a_person |= warning.needs_a_person && !self.reporting.accepts(warning.code);
         if warnings.said.len() >= WARNINGS_MAX {
             warnings.unsaid += 1;
-        } else if warnings.said.iter().all(|other| other.text != warning.text) {
-            self.show(&warning);
+        } else if warnings.said.iter().all(|other| other.message != warning.message) {
+            self.say_warning(&warning);
             warnings.said.push(warning);
         }
-    }
-
-    pub fn tell_all(&self, warnings: &[Warning]) {
-        warnings.iter().for_each(|warning| self.tell(warning.clone()));
-    }
-
-    pub fn warn(&self, code: WarningCode, text: impl Into<String>) {
-        self.tell(Warning::harmless(code, text));
-    }
-
-    /// A warning that needs a person, and so shows in the exit status.
-    pub fn alarm(&self, code: WarningCode, text: impl Into<String>) {
-        self.tell(Warning::new(code, text));
-    }
-
-    /// Makes `report` a failure if there are any. `place` follows their number in its message.
-    pub fn list_problems(&self, problems: Vec<String>, place: &str, report: &mut Report) {
-        problems.iter().for_each(|problem| self.problem(problem));
-        let count = units::count(problems.len() as u64, "problem");
-        report.failure = (!problems.is_empty()).then(|| format!("found {count}{place}"));
-        report.extend(json!({"problems": problems}));
     }
 
     /// Prints the result or the error.
     pub fn conclude(
         &self,
-        outcome: Result<Report, (Status, String)>,
+        outcome: Result<Report, (Status, Message)>,
         out: &mut dyn Write,
     ) -> Status {
+        self.clear_progress();
+        let status = self.print(outcome, out);
+        let seconds = units::duration(self.began.elapsed().as_secs_f64());
+        tracing::info!("exit status {}, after {seconds}", status as u8);
+        status
+    }
+
+    fn print(&self, outcome: Result<Report, (Status, Message)>, out: &mut dyn Write) -> Status {
         let Warnings { mut said, unsaid, needs_a_person } =
             std::mem::take(&mut *self.warnings.lock());
         if unsaid > 0 {
-            let text = format!("{unsaid} more warnings were left out");
-            self.show(said.push_mut(Warning::harmless(WarningCode::NotPrinted, text)));
+            let text = message!("{unsaid} more warnings were left out");
+            self.say_warning(said.push_mut(Warning::harmless(WarningCode::NotPrinted, text)));
         }
         let (status, report) = match outcome {
             Ok(report) if report.failure.is_some() => (Status::Failed, report),
@@ -159,6 +142,10 @@ impl Console {
             Ok(report) => (Status::Done, report),
             Err((status, message)) => (status, Report::failed(message)),
         };
+        for problem in report.problems.iter().filter(|it| report.failure.as_ref() != Some(it)) {
+            tracing::error!("problem: {problem}");
+            self.say("problem: ", Style::new().red(), &problem.to_string());
+        }
         let written = if self.reporting.json {
             writeln!(
                 out,
@@ -172,15 +159,24 @@ impl Console {
         };
         let written = written.and_then(|()| out.flush());
         match &report.failure {
-            Some(message) if report.is_routine => self.line(message),
-            Some(message) => self.log("error: ", Style::new().red().bold(), message),
+            Some(message) if report.is_routine => {
+                tracing::info!("{message}");
+                self.line(&message.to_string())
+            }
+            Some(message) => {
+                tracing::error!("{message}");
+                self.say("error: ", Style::new().red().bold(), &message.to_string())
+            }
             None => {}
         }
         match written {
             // The work is done and kept, so the status may not say that it failed.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe && status == Status::Done => {
                 let code = WarningCode::NotPrinted;
-                self.show(&Warning::new(code, format!("could not print the result: {error}")));
+                self.say_warning(&Warning::new(
+                    code,
+                    message!("could not print the result: {error}"),
+                ));
                 match report.is_answer {
                     true => Status::Failed,
                     false if self.reporting.accepts(code) => status,

@@ -18,8 +18,9 @@ use store::internal::{GivenUp, copies, publish_wal, server_beside, stage_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
 use crate::history::{HistoryFile, WalFile};
+use crate::refusal::Refusal;
 use crate::survey::{Survey, read_history};
-use crate::{Context, Error, Result, deletion};
+use crate::{Error, Result, Task, deletion};
 
 const FILE_BYTES_MAX: usize = 1 << 20;
 /// The most files that are written before the first is published.
@@ -35,7 +36,7 @@ pub struct Admission<'a> {
     /// How they are stored.
     pub packing: Packing<'a>,
     /// What it works with.
-    pub context: Context<'a>,
+    pub task: &'a Task,
 }
 
 impl Admission<'_> {
@@ -59,19 +60,16 @@ impl Admission<'_> {
             at_once.max(WAITING_MAX)
         };
         let mut batches = names.chunks(waiting_max);
-        let mut pushed = match self.push_batch(batches.next().unwrap_or_default(), at_once) {
+        let first = self.push_batch(batches.next().unwrap_or_default(), at_once);
+        let mut pushed = match first.as_ref().err().and_then(Error::cause) {
             // The later ones may have taken the last room.
-            Err(Error::Store(store::Error::Io(cause)))
-                if cause.is_out_of_space() && names.len() > 1 =>
-            {
+            Some(store::Error::Io(cause)) if cause.is_out_of_space() && names.len() > 1 => {
                 return self.push(&names[..1], 1);
             }
-            Err(Error::Store(store::Error::Repository(
-                conflict @ RepositoryError::Conflict { .. },
-            ))) => {
-                return self.replace_partial(&names[0], conflict);
+            Some(store::Error::Repository(RepositoryError::Conflict { .. })) => {
+                return self.replace_partial(&names[0])?.map_or(first, Ok);
             }
-            result => result?,
+            _ => first?,
         };
         for (done, batch) in (1..).zip(batches) {
             if pushed.len() < done * waiting_max {
@@ -91,27 +89,28 @@ impl Admission<'_> {
             Ok(stage_wal(archive, &self.wal.join(name.as_str()), &stored_as, self.packing)?)
         };
         let staged = in_parallel(names, at_once, |name| match stage(name) {
-            Err(error) if *name == names[0] => Result::Err(error),
+            Err(error) if *name == names[0] => Err::<_, Error>(error),
             staged => Ok(staged.ok()),
         })?;
         Ok(publish_wal(archive, staged.into_iter().map_while(|it| it).collect())?)
     }
 
     /// Each standby that is promoted in a segment archives as much as it has of it.
-    fn replace_partial(&self, name: &FileName, conflict: RepositoryError) -> Result<Vec<Pushed>> {
+    /// Gives nothing for any other file.
+    fn replace_partial(&self, name: &FileName) -> Result<Option<Vec<Pushed>>> {
         let path = self.wal.join(name.as_str());
         let name = &self.partial_name(name)?.unwrap_or(name.clone());
         if name.is_segment() || !name.has_pages() {
-            return Err(conflict.into());
+            return Ok(None);
         }
-        deletion::replace_shorter(self.repository, name, &path, self.packing, self.context)
-            .map(Vec::from_iter)
+        deletion::replace_shorter(self.repository, name, &path, self.packing, self.task)
+            .map(|pushed| Some(Vec::from_iter(pushed)))
     }
 
     /// For an unfinished segment with a fork in it. A standby that was down during a failover
     /// goes on with the next timeline's copy, and later offers its own as if that were whole.
     fn partial_name(&self, name: &FileName) -> Result<Option<FileName>> {
-        let (disk, timeline) = (self.context.disk, timeline_of(name));
+        let (disk, timeline) = (&self.task.disk, timeline_of(name));
         let control = self.control().filter(|it| name.is_segment() && it.timeline > timeline);
         let Some(ControlFile { timeline: own, wal_segment_size: size, .. }) = control else {
             return Ok(None);
@@ -136,7 +135,7 @@ impl Admission<'_> {
 
     fn control_bytes(&self) -> Option<Vec<u8>> {
         let root = self.wal.parent().unwrap_or("..".as_ref());
-        self.context.disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok()
+        self.task.disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok()
     }
 
     fn control(&self) -> Option<ControlFile> {
@@ -150,7 +149,7 @@ impl Admission<'_> {
     fn admit_timeline(&self, timeline: Timeline, asked: &FileName) -> Result<()> {
         let (name, archive) = (FileName::of_history(timeline), self.repository.archive());
         let path = self.wal.join(name.as_str());
-        let Some(text) = if_exists(self.context.disk.read(&path, FILE_BYTES_MAX))? else {
+        let Some(text) = if_exists(self.task.disk.read(&path, FILE_BYTES_MAX))? else {
             return Ok(());
         };
         let fingerprint = Fingerprint::of(&text);
@@ -169,9 +168,8 @@ impl Admission<'_> {
         self.require_same_cluster(&path)?;
         for (theirs, copies) in store::internal::histories(archive)? {
             // One that cannot be read must not stop the archiver.
-            if read_history(theirs, &copies, self.context).is_ok_and(|it| it.clashes_with(&history))
-            {
-                return Err(Error::OtherHistory { ours: timeline, theirs });
+            if read_history(theirs, &copies, self.task).is_ok_and(|it| it.clashes_with(&history)) {
+                return Err(Refusal::OtherHistory { ours: timeline, theirs }.into());
             }
         }
         if asked.has_pages() {
@@ -180,7 +178,7 @@ impl Admission<'_> {
         let way: BTreeSet<_> = history.ends().map(|(it, _)| FileName::of_history(it)).collect();
         for name in way.iter().filter(|name| *name != asked) {
             let path = self.wal.join(name.as_str());
-            let found = if_exists(self.context.disk.metadata(&path))?;
+            let found = if_exists(self.task.disk.metadata(&path))?;
             if found.is_some_and(|found| found.len() > 0) && !archive.has(name)? {
                 archive.push(&path, name, self.packing)?;
             }
@@ -200,7 +198,7 @@ impl Admission<'_> {
 
     /// A server that has had archiving off has earlier segments without a status file.
     fn require_same_past(&self, name: &FileName) -> Result<()> {
-        let (disk, statuses) = (self.context.disk, self.wal.join("archive_status"));
+        let (disk, statuses) = (&self.task.disk, self.wal.join("archive_status"));
         let exists = |path: &Path| disk.metadata(path).is_ok();
         let size = self.repository.wal_segment_size()?.filter(|_| exists(&statuses));
         let Some((size, segment)) = size.and_then(|size| Some((size, name.segment(size)?))) else {
@@ -217,7 +215,7 @@ impl Admission<'_> {
                 // A checkpoint may be recycling it.
                 let ours = Fingerprint::of_file(disk, &path).ok().filter(|_| exists(&path));
                 let differs = ours.is_some_and(|ours| ours != archived.facts.fingerprint);
-                return if differs { Err(Error::OtherServer(earlier)) } else { Ok(()) };
+                return if differs { Err(Refusal::OtherServer(earlier).into()) } else { Ok(()) };
             }
         }
         Ok(())
@@ -236,7 +234,7 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
             born.map(|time| file.as_file().set_modified(time)).transpose()?;
             Ok(file)
         });
-        let file = written.map_err(Error::Scratch)?;
+        let file = written.map_err(Refusal::Scratch)?;
         survey.repository.archive().push(file.path(), &name, packing)?;
         supplied.push(name);
     }

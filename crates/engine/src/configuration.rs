@@ -9,7 +9,8 @@ use postgres::config::Include;
 use postgres::internal::{assignment, include};
 use postgres::tablespace::normalize;
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::refusal::Refusal;
 
 pub const MAIN: &str = "postgresql.conf";
 pub const AUTO: &str = "postgresql.auto.conf";
@@ -78,7 +79,7 @@ impl File {
         count: &mut usize,
     ) -> Result<Option<Self>> {
         let Some(text) = files.read(path)? else { return Ok(None) };
-        let endless = || Error::EndlessConfiguration(path.into());
+        let endless = || Refusal::EndlessConfiguration(path.into());
         *count = count.checked_sub(1).ok_or_else(endless)?;
         let mut lines = Vec::new();
         for text in text.split_inclusive(|byte| *byte == b'\n') {

@@ -20,12 +20,12 @@ pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
 use self::sparing::Spared;
 use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
 use crate::survey::Survey;
-use crate::{Context, Result, Warning};
+use crate::{Result, Task, Warning};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
 /// What `expire` is to remove.
-pub struct ExpiryOptions {
+pub struct ExpiryRequest {
     /// What stays.
     pub rules: RetentionRules,
     /// The branches to give up.
@@ -39,8 +39,7 @@ pub struct ExpiryOptions {
 }
 
 /// What it has removed.
-#[non_exhaustive]
-pub struct Expired {
+pub struct Removal {
     /// Each child before its parent.
     pub backups: Vec<BackupIndex>,
     /// Directories without a commit record.
@@ -56,11 +55,7 @@ pub struct Expired {
 }
 
 /// Unless it is dry, the caller has locked the repository against all others.
-pub fn expire(
-    mut survey: Survey<'_>,
-    options: &ExpiryOptions,
-    context: Context<'_>,
-) -> Result<Expired> {
+pub fn expire(mut survey: Survey<'_>, options: &ExpiryRequest, task: &Task) -> Result<Removal> {
     survey.require_complete()?;
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
@@ -76,26 +71,25 @@ pub fn expire(
     )?;
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
     let spared = sparing::spare_recoveries(&survey, &mut expiry, options)?;
+    for (backup, why) in expiry.kept() {
+        tracing::info!("{} stays: {why}", survey.facts.backups[backup.0].id);
+    }
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.
     for mark in marks.iter().filter(|_| !options.is_dry) {
         mark.write(survey.repository)?;
     }
-    let expired = remove(&survey, &expiry, options.is_dry, context)?;
-    Ok(Expired { spared, warnings: Vec::from_iter(warning), ..expired })
+    let expired = remove(&survey, &expiry, options.is_dry, task)?;
+    Ok(Removal { spared, warnings: Vec::from_iter(warning), ..expired })
 }
 
 /// The backups go before their WAL.
-fn remove(
-    survey: &Survey<'_>,
-    expiry: &Expiry,
-    is_dry: bool,
-    context: Context<'_>,
-) -> Result<Expired> {
+fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool, task: &Task) -> Result<Removal> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let ids = expiry.backups().iter().map(|backup| &survey.facts.backups[backup.0].id);
     for id in ids.chain(expiry.debris()).filter(|_| !is_dry) {
-        context.stop.check()?;
+        task.stop.check()?;
+        task.step(format!("removing {id}, which no rule keeps"));
         repository.remove_backup(id)?;
     }
     let goes = |name: &FileName| name.segment(size).is_some_and(|segment| expiry.covers(segment));
@@ -105,7 +99,7 @@ fn remove(
     if survey.is_of_cluster() && !is_dry {
         tidy_wal(repository.archive(), expiry.first_segment(), size)?;
     }
-    Ok(Expired {
+    Ok(Removal {
         backups: expiry.backups().into(),
         debris: expiry.debris().into(),
         wal_files: files.len() as u64,
@@ -122,9 +116,9 @@ pub fn replace_shorter(
     name: &FileName,
     path: &Path,
     packing: Packing<'_>,
-    context: Context<'_>,
+    task: &Task,
 ) -> Result<Option<Pushed>> {
-    let content = context.disk.read(path, SEGMENT_BYTES_MAX)?;
+    let content = task.disk.read(path, SEGMENT_BYTES_MAX)?;
     let (ours, fingerprint): (Vec<_>, _) =
         (Commit::all_in(&content).collect(), Fingerprint::of(&content));
     let is_shorter = |copy: &StoredWal| {

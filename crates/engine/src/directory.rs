@@ -10,7 +10,8 @@ use postgres::postmaster::{self, PidFile};
 use postgres::{SystemIdentifier, tablespace};
 use store::internal::{Link, resolve};
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::refusal::Refusal;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
 
@@ -61,7 +62,7 @@ impl Holding {
 pub fn require_stopped(root: &Path, holding: &Holding, disk: &Disk) -> Result<()> {
     // Its lock file may have been removed.
     if running_servers(disk).iter().any(|other| is_same(other, root, disk)) {
-        return Err(Error::ServerRuns(root.into()));
+        return Err(Refusal::ServerRuns(root.into()).into());
     }
     // No server gets past the marker, though one that tried leaves its lock file.
     if matches!(holding, Holding::HalfRestored(_)) {
@@ -73,7 +74,7 @@ pub fn require_stopped(root: &Path, holding: &Holding, disk: &Disk) -> Result<()
     // Its process may be in another container, or on another host, so a missing one proves nothing.
     let pid = PidFile::parse(&text).map(|file| Pid::from_raw(file.pid.saturating_abs()));
     let runs = pid.is_ok_and(|pid| nix::sys::signal::kill(pid, None) != Err(Errno::ESRCH));
-    Err(if runs { Error::ServerRuns(root.into()) } else { Error::ServerMayRun(root.into()) })
+    Err(if runs { Refusal::ServerRuns } else { Refusal::ServerMayRun }(root.into()).into())
 }
 
 /// The data directories of this host that can be found, and all that each reaches through links.

@@ -1,162 +1,141 @@
-//! What the engine refuses. Each message names the cause and the way out.
+//! Why an operation has failed.
 
-use std::path::PathBuf;
+use std::error::Error as StdError;
+use std::fmt;
 
-use postgres::wal::FileName;
-use postgres::{Lsn, SystemIdentifier, Timeline};
-use store::BackupId;
+use postgres::connection;
 use store::repository::RepositoryError;
 
-use crate::history::Target;
+use crate::Message;
+use crate::refusal::Refusal;
 
-pub type Result<T> = std::result::Result<T, Error>;
+/// The result of an operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an operation did not do what was asked.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the messages say it")]
-pub enum Error {
-    #[error(transparent)]
-    Store(#[from] store::Error),
-    #[error("could not write a temporary file: {0}")]
-    Scratch(std::io::Error),
-    #[error(
-        "the history of timeline {0} cannot be read: {1}. Push that file again from a server's pg_wal, or move it out of the archive. Until then, only a named backup restores, with --target-immediate"
-    )]
-    UnreadableHistory(Timeline, String),
-    #[error("the state of timeline {0} is unknown: {1}")]
-    Trouble(Timeline, String),
+/// Why an operation has failed. It displays as its [`Message`], which includes its causes.
+#[derive(Debug)]
+pub struct Error(Box<Failure>);
 
-    #[error("the repository has no timeline {0}; `pbackup list` shows those that it has")]
-    UnknownTimeline(Timeline),
-    #[error(
-        "more than one server has had the number {timeline} for its timeline. Choose one:{choices}"
-    )]
-    AmbiguousTimeline { timeline: Timeline, choices: String },
-    #[error(
-        "more than one timeline is in use, as after a rehearsal or a clone, and nothing tells which is production. Choose one, or give the others up with `pbackup expire --timeline`:{choices}"
-    )]
-    SeveralLive { choices: String },
-    #[error(
-        "no backup ended before the target on the way of timeline {0}; `pbackup list` shows the times that can be restored"
-    )]
-    NoBackupBefore(Timeline),
-    #[error(
-        "no backup can be recovered along timeline {0}; take one, or choose another with --target-timeline"
-    )]
-    NoBackupOn(Timeline),
-    #[error(
-        "the server ran with wal_level = minimal from {0} on, which no recovery can pass; give an earlier target, or a later backup"
-    )]
-    MinimalWal(Lsn),
-    #[error("{id} ended at {ended}, after the target; name an earlier backup, or latest")]
-    EndsAfterTarget { id: BackupId, ended: String },
-    #[error(
-        "{id} cannot be recovered along timeline {timeline}: it is no part of that timeline; name another backup, or latest"
-    )]
-    NotOnTimeline { id: BackupId, timeline: Timeline },
-    #[error("{0} is a backup of an ordinary directory, which has no recovery")]
-    NoCluster(BackupId),
-    #[error("{id} holds no WAL, and the archive lacks {missing}, so it cannot become consistent")]
-    NotConsistent { id: BackupId, missing: FileName },
-    #[error(
-        "the archive has a gap at {missing}, so recovery would end at {at}; push the file if you have it, or give a target before the gap"
-    )]
-    Gap { missing: FileName, at: String },
-    #[error(
-        "the WAL of timeline {timeline} {} does not reach {target}; the archive ends at {at}. Check the target and --target-timeline{}",
-        after.as_ref().map_or("in the repository".into(), |id| format!("after {id}")),
-        if after.is_some() { ", or restore latest" } else { "" }
-    )]
-    TargetNotFound { target: Target, timeline: Timeline, after: Option<BackupId>, at: String },
-    #[error("timeline {0} cannot be given up: no other has a backup that can be restored")]
-    LastBranch(Timeline),
-
-    #[error(
-        "this server's timeline {ours} does not fit the archive, whose timeline {theirs} has another history; give the server a repository of its own, or restore it from this one with --replace"
-    )]
-    OtherHistory { ours: Timeline, theirs: Timeline },
-    #[error(
-        "this server's {0} is not the archive's, so another server has archived under this timeline; give this one a repository of its own"
-    )]
-    OtherServer(FileName),
-
-    #[error(
-        "the WAL comes from a server with {name} = {needed}, and recovery would stop with less; lower it after recovery"
-    )]
-    LimitTooLow { name: &'static str, needed: u32 },
-    #[error("the configuration is too large, or includes itself, at {0:?}")]
-    EndlessConfiguration(PathBuf),
-    #[error(
-        "the archived WAL creates a tablespace at {0:?}, and recovery writes into that very directory; where no live cluster uses it, confirm with -T {0:?}={0:?}"
-    )]
-    TablespaceToCome(PathBuf),
-    #[error(
-        "replay creates a tablespace in {0:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
-    )]
-    Occupied(PathBuf),
-    #[error(
-        "replay creates a tablespace in {path:?}, and would take over that of the cluster in {cluster:?}; restore on another host, or give an earlier target or a later backup"
-    )]
-    TablespaceInUse { path: PathBuf, cluster: PathBuf },
-
-    #[error("a server is running on {0:?}; stop it first")]
-    ServerRuns(PathBuf),
-    #[error(
-        "a server was started on {0:?} while the backup was checked; keep it stopped, and restore again"
-    )]
-    ServerRan(PathBuf),
-    #[error(
-        "{0:?} has a postmaster.pid, so a server may be running on it; if you are sure that none is, remove that file"
-    )]
-    ServerMayRun(PathBuf),
-    #[error(
-        "{path:?} is not empty: it belongs to the cluster in {cluster:?}, and --delta would overwrite it; give another place"
-    )]
-    UsedByCluster { path: PathBuf, cluster: PathBuf },
-    #[error(
-        "{0:?} holds backups, which --delta would delete; move it away, or give another directory"
-    )]
-    HoldsBackups(PathBuf),
-    #[error(
-        "{0:?} is a backup, which --delta would overwrite; give another directory, or give the backup up by removing its backup_manifest"
-    )]
-    IsBackup(PathBuf),
-    #[error("{0:?} is a cluster, and the backup is not; --delta would delete it")]
-    IsCluster(PathBuf),
-    #[error("{0:?} is a cluster that the backup lacks, and --delta would delete it; move it away")]
-    HoldsCluster(PathBuf),
-    #[error(
-        "{0:?} is a tablespace that the backup lacks, and --delta would delete it; give another directory"
-    )]
-    HoldsTablespace(PathBuf),
-    #[error(
-        "{path:?} is the cluster {found}, and the backup is of {wanted}; restore into an empty directory"
-    )]
-    OtherCluster { path: PathBuf, found: SystemIdentifier, wanted: SystemIdentifier },
-    #[error(
-        "{0:?} has no valid global/pg_control, so it may be anything, and --delta would delete it; restore into an empty directory"
-    )]
-    NoControlFile(PathBuf),
-    #[error(
-        "{0:?} is a link, which --delta does not write through; restore into an empty directory"
-    )]
-    IsLink(PathBuf),
-    #[error(
-        "--delta would delete WAL that was never archived, with the last transactions of this server. To keep them, archive each of these files with `pbackup wal-push`; to give them up, move the files away:{}",
-        .0.iter().map(|path| format!("\n  {path:?}")).collect::<String>()
-    )]
-    Unarchived(Vec<PathBuf>),
+#[derive(Debug)]
+struct Failure {
+    kind: ErrorKind,
+    message: Message,
+    cause: Option<Box<dyn StdError + Send + Sync>>,
 }
 
-macro_rules! through_store {
-    ($($source:ty),*) => {$(
-        impl From<$source> for Error {
-            fn from(error: $source) -> Self {
-                Self::Store(error.into())
+/// What a program can decide by. The words of a message may change from release to release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The options are wrong, or do not go together.
+    Usage,
+    /// It cannot be done, or not safely, as things stand. The hint says what to change.
+    Refused,
+    /// Bytes were read, and are wrong.
+    Damaged,
+    /// A disk, an object store or a limit of the system was in the way. That may pass.
+    Io,
+    /// The PostgreSQL server could not be reached, or has refused. That may pass too.
+    Server,
+    /// [`Context::cancel`](crate::Context::cancel) or a signal has ended it.
+    Cancelled,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: Message) -> Self {
+        Self(Box::new(Failure { kind, message, cause: None }))
+    }
+
+    /// Its class.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What to tell a person.
+    pub fn message(&self) -> &Message {
+        &self.0.message
+    }
+
+    /// The error of another type that this was made from.
+    pub(crate) fn cause<T: StdError + 'static>(&self) -> Option<&T> {
+        self.0.cause.as_ref()?.downcast_ref()
+    }
+
+    /// Says what was being done.
+    pub(crate) fn during(mut self, outer: Message) -> Self {
+        let Message { text, detail, hint } = &mut self.0.message;
+        *text = format!("{}: {text}", outer.text);
+        for (own, added) in [(detail, outer.detail), (hint, outer.hint)] {
+            *own = own.take().into_iter().chain(added).reduce(|own, added| own + " " + &added);
+        }
+        self
+    }
+
+    pub(crate) fn from_boxed(cause: Box<dyn StdError + Send + Sync>) -> Self {
+        let cause = match cause.downcast::<Self>() {
+            Ok(error) => return *error,
+            Err(cause) => cause,
+        };
+        let chain = std::iter::successors(Some(&*cause as &dyn StdError), |it| (*it).source());
+        let message = Message::of(Vec::from_iter(chain.map(ToString::to_string)).join(": "));
+        Self(Box::new(Failure { kind: kind_of(&*cause), message, cause: Some(cause) }))
+    }
+}
+
+fn kind_of(cause: &(dyn StdError + 'static)) -> ErrorKind {
+    use RepositoryError::{Absent, NotFound};
+    use store::Error::{Damaged, DestinationsFull, Io, Repository, Unreadable};
+    match (cause.downcast_ref(), cause.downcast_ref()) {
+        (Some(Damaged { .. } | Unreadable { .. }), _) => ErrorKind::Damaged,
+        (Some(Io(_) | DestinationsFull { .. }), _) => ErrorKind::Io,
+        (Some(Repository(Absent { .. } | NotFound { .. })), _) => ErrorKind::Io,
+        (_, Some(Refusal::Trouble(..) | Refusal::Scratch(_))) => ErrorKind::Io,
+        (_, Some(Refusal::UnreadableHistory(..))) => ErrorKind::Damaged,
+        (Some(_), _) | (_, Some(_)) => ErrorKind::Refused,
+        _ if cause.is::<connection::Error>() => ErrorKind::Server,
+        _ if cause.is::<connection::SettingsError>() => ErrorKind::Refused,
+        _ if cause.is::<postgres::FormatError>() => ErrorKind::Damaged,
+        _ => ErrorKind::Io,
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.message.fmt(out)
+    }
+}
+
+impl StdError for Error {}
+
+macro_rules! causes {
+    ($($cause:ty),*) => {$(
+        #[doc(hidden)]
+        impl From<$cause> for Error {
+            fn from(cause: $cause) -> Self {
+                Self::from_boxed(Box::new(cause))
             }
         }
     )*};
 }
 
-through_store!(RepositoryError, blockio::Error, blockio::Stopped);
+causes!(Refusal, store::Error, blockio::Error, blockio::Stopped, std::io::Error);
+causes!(connection::Error, connection::SettingsError, postgres::FormatError);
+
+#[doc(hidden)]
+impl From<RepositoryError> for Error {
+    fn from(cause: RepositoryError) -> Self {
+        store::Error::from(cause).into()
+    }
+}
+
+pub trait During<T> {
+    /// Puts what was being done before the text of an error.
+    fn during(self, doing: impl FnOnce() -> Message) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> During<T> for Result<T, E> {
+    fn during(self, doing: impl FnOnce() -> Message) -> Result<T> {
+        self.map_err(|error| error.into().during(doing()))
+    }
+}

@@ -1,50 +1,140 @@
-//! What pbackup decides and does: plain options go in, and typed results come out.
+//! pbackup as a library: fast, parallel physical backups for PostgreSQL.
 //!
-//! It knows no command line, terminal, JSON key or exit status. Facts are gathered first, and
-//! decisions are pure functions of them.
+//! Each operation is a function. It takes plain options and a [`Context`], reports [`Event`]s on
+//! the way, and returns a typed result or an [`Error`]. The `pbackup` program is a thin layer
+//! over these functions, so its manual describes them too, and hints name its flags.
 //!
-//! - `survey` gathers what a repository holds, and `history` answers every question about time.
-//! - `admission` lets into the archive only what fits it.
-//! - `restore` makes the tree of a backup into a copy, a replacement or a standby.
-//! - `deletion` removes and overwrites, each time with a proof.
-//! - `directory` and `configuration` tell what a directory holds, and how a server is set up.
-//! - `owner` says whose the files are that root makes.
+//! An operation blocks until it is done. From async code, call it in `spawn_blocking`.
+//!
+//! # Take a backup, list it and restore it
+//!
+//! The source is usually a data directory. Any other directory will do, as here.
+//!
+//! ```
+//! use pbackup_engine::{
+//!     Context, Event, InitOptions, RepositoryOptions, RestoreOptions, TakeOptions,
+//! };
+//!
+//! # let scratch = tempfile::tempdir()?;
+//! # let [source, member, restored] = ["data", "repo", "new"].map(|it| scratch.path().join(it));
+//! # std::fs::create_dir(&source)?;
+//! # std::fs::write(source.join("table"), "rows")?;
+//! let context = Context::new(|event| match event {
+//!     Event::Progress(progress) => println!("{} of {}", progress.done_bytes, progress.total_bytes),
+//!     Event::Warning(warning) if warning.needs_a_person => eprintln!("{}", warning.message),
+//!     _ => {}
+//! });
+//! pbackup_engine::init(&InitOptions::new([&member]), &context)?;
+//! let repository = RepositoryOptions::new([&member]);
+//!
+//! let mut take = TakeOptions::default();
+//! take.directory = Some(source);
+//! take.repository = repository.clone();
+//! let taken = pbackup_engine::take(&take, &context)?;
+//!
+//! let listing = pbackup_engine::list(&repository, &context)?;
+//! assert_eq!(listing.backups[0].record.id, taken.record.id);
+//!
+//! let mut restore = RestoreOptions::new("latest", &restored);
+//! restore.repository = repository;
+//! pbackup_engine::restore(&restore, &context)?;
+//! assert_eq!(std::fs::read_to_string(restored.join("table"))?, "rows");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # What the caller has to see to
+//!
+//! - A warning that [needs a person](Warning::needs_a_person) does not fail the operation. It comes
+//!   only as an event, and is what the program's exit status 3 stands for.
+//! - [`check`] and [`verify`] return `Ok` with what they have found. Look at their `problems`.
+//! - A restored server fetches its WAL by running [`Context::program`].
+//! - Events and decisions also go to the `tracing` crate, without secrets.
+
+#[macro_use]
+mod message;
 
 mod admission;
+mod bottleneck;
 mod configuration;
 mod context;
+mod damage;
 mod deletion;
 mod directory;
 mod error;
+mod event;
+mod health;
 mod history;
+mod operations;
+mod options;
+mod output;
 mod owner;
-mod restore;
+mod patience;
+mod pipeline;
+mod preparation;
+mod rebuild;
+mod refusal;
+mod repository;
+mod session;
+mod shell;
+mod source;
+mod spool;
 mod survey;
+mod task;
+mod units;
 mod warning;
-mod words;
+mod watchdog;
 
-use self::context::Context;
-use self::error::{Error, Result};
-use self::warning::{Warning, WarningCode};
+pub use blockio::Durability;
+pub use compress::Spec;
+pub use postgres::checksum::Algorithm;
+pub use postgres::tablespace::Mapping;
+pub use postgres::wal::FileName;
+pub use postgres::{Lsn, Timeline};
+pub use store::repository::{Member, Presence, Source};
+pub use store::{
+    BackupId, ChangeMethod, Destination, Format, Origin, Recipient, Record, SourceKind,
+};
 
-/// For pbackup's other crates. It is not a stable interface.
+pub use self::bottleneck::{Bottleneck, BottleneckKind};
+pub use self::context::Context;
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::event::{Event, Progress};
+pub use self::history::{BranchName, Target, TargetTimeline};
+pub use self::message::Message;
+pub use self::operations::check::{CheckOptions, Checked, check};
+pub use self::operations::combine::{CombineOptions, combine};
+pub use self::operations::expire::{ExpireOptions, Expired, expire};
+pub use self::operations::init::{InitOptions, init};
+pub use self::operations::list::{
+    BackupStatus, BranchState, BranchStatus, Listing, RestoreWindow, list,
+};
+pub use self::operations::restore::{ArchiveUse, Restored, RestoredCluster, restore};
+pub use self::operations::take::{Taken, take};
+pub use self::operations::verify::{Verified, VerifiedBackup, VerifyOptions, verify};
+pub use self::options::{
+    ChangeDetection, Checkpoint, ConnectOptions, CopyMethod, Exclusion, RepositoryOptions,
+    RestoreOptions, Role, Setting, TakeOptions, TargetAction, WalMethod, WriteOptions,
+};
+pub use self::preparation::TurnedOff;
+pub use self::rebuild::{Copied, Rebuilt};
+pub use self::repository::RepositoryStatus;
+use self::task::Task;
+pub use self::warning::{Warning, WarningCode};
+
+/// For the `pbackup` program. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::admission::{Admission, pass_on_given_up, supply_histories, unfit_timelines};
-    pub use crate::configuration::streams_when_caught_up;
-    pub use crate::context::Context;
-    pub use crate::deletion::{Clearance, Expired, ExpiryOptions, expire, is_copy_of};
-    pub use crate::directory::link;
-    pub use crate::error::Error;
-    pub use crate::history::{
-        BackupIndex, Branch, BranchIndex, BranchName, HistoryFile, Place, Planner, Problem,
-        RecoveryEnd, RecoveryRequest, RetentionRules, State, Target, TargetTimeline, Window,
-    };
-    pub use crate::owner::Ownership;
-    pub use crate::restore::{
-        Course, Edits, Options, Prepared, PushCommand, Role, TablespacePlaces, TargetAction,
-        TurnedOff, occupied_folder, prepare,
-    };
-    pub use crate::survey::Survey;
-    pub use crate::warning::{Warning, WarningCode};
+    pub use blockio::internal::{Detached, hang_up, limits, threads};
+    pub use blockio::{Disk, is_object};
+    pub use compress::Codec;
+
+    pub use crate::context::Host;
+    pub use crate::operations::{copy, drill, info, prefetch, probe, wal_get, wal_push};
+    pub use crate::options::{PasswordPrompt, check_label, check_restore_point};
+    pub use crate::repository::is_path;
+
+    /// Numbers, for people.
+    pub mod units {
+        pub use crate::units::*;
+    }
 }

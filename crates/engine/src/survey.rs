@@ -18,7 +18,8 @@ pub use self::archive::{ArchivedWal, Files};
 use crate::history::{
     BackupFacts, BackupIndex, Facts, HistoryFile, Planner, Position, SegmentFile,
 };
-use crate::{Context, Error, Result};
+use crate::refusal::Refusal;
+use crate::{Error, Message, Result, Task};
 
 /// On NFS and S3, each lookup costs a round trip.
 const LOOKUPS_AT_ONCE: usize = 8;
@@ -35,7 +36,7 @@ pub struct Survey<'a> {
     examined: BTreeSet<BackupIndex>,
     catalogs_read: BTreeSet<BackupIndex>,
     checks_wal: bool,
-    context: Context<'a>,
+    pub task: &'a Task,
 }
 
 impl<'a> Survey<'a> {
@@ -43,7 +44,7 @@ impl<'a> Survey<'a> {
     pub fn gather(
         repository: &'a Repository,
         inventory: &'a Inventory,
-        context: Context<'a>,
+        task: &'a Task,
     ) -> Result<Self> {
         let size = repository.wal_segment_size()?;
         let files =
@@ -74,7 +75,7 @@ impl<'a> Survey<'a> {
             .iter()
             .filter_map(|(name, it)| Some((name.history_of().filter(|it| *it != Timeline(1))?, it)))
         {
-            let history = read_history(timeline, copies, context).unwrap_or_else(|error| {
+            let history = read_history(timeline, copies, task).unwrap_or_else(|error| {
                 unreadable_histories.push((timeline, error));
                 HistoryFile::alone(timeline)
             });
@@ -84,13 +85,13 @@ impl<'a> Survey<'a> {
             repository,
             inventory,
             facts,
-            wal: ArchivedWal::new(repository, files, segment_size, context),
+            wal: ArchivedWal::new(repository, files, segment_size, task),
             is_of_cluster: size.is_some(),
             unreadable_histories,
             examined: BTreeSet::new(),
             catalogs_read: BTreeSet::new(),
             checks_wal: false,
-            context,
+            task,
         };
         survey.settle(|_| Ok(()), |_, ()| Vec::new())?;
         Ok(survey)
@@ -111,9 +112,9 @@ impl<'a> Survey<'a> {
         loop {
             let planner = self.planner();
             // A timeline that cannot be read counts as live, which it may not be.
-            let answer = ask(&planner).map_err(|error| match error {
-                Error::SeveralLive { .. } => self.wal.trouble().unwrap_or(error),
-                error => error,
+            let answer = ask(&planner).map_err(|error| match error.cause() {
+                Some(Refusal::SeveralLive { .. }) => self.wal.trouble().unwrap_or(error),
+                _ => error,
             })?;
             let mut named = rests_on(&planner, &answer);
             named.extend(planner.decisive_backups());
@@ -121,7 +122,7 @@ impl<'a> Survey<'a> {
             let chains: BTreeSet<_> = named.iter().flat_map(|it| planner.chain(*it)).collect();
             let mut is_changed = self.check_catalogs(chains);
             for backup in BTreeSet::from_iter(named) {
-                self.context.stop.check()?;
+                self.task.stop.check()?;
                 self.examined.insert(backup);
                 is_changed |= self.examine(backup);
             }
@@ -148,14 +149,14 @@ impl<'a> Survey<'a> {
     /// An error for each history file that cannot be read. No answer about its timeline holds.
     pub fn unreadable_histories(&self) -> impl Iterator<Item = Error> {
         let unreadable = self.unreadable_histories.iter();
-        unreadable.map(|(timeline, why)| match why {
-            Error::Store(it) if it.is_trouble() => Error::Trouble(*timeline, why.to_string()),
-            _ => Error::UnreadableHistory(*timeline, why.to_string()),
+        unreadable.map(|(timeline, why)| match why.cause().is_some_and(store::Error::is_trouble) {
+            true => Refusal::Trouble(*timeline, why.to_string()).into(),
+            false => Refusal::UnreadableHistory(*timeline, why.to_string()).into(),
         })
     }
 
     /// What has kept the planner from reading a segment, so far, and whether that is only trouble.
-    pub fn unreadable_segments(&self) -> Vec<(String, bool)> {
+    pub fn unreadable_segments(&self) -> Vec<(Message, bool)> {
         self.wal.failures()
     }
 
@@ -182,12 +183,8 @@ impl<'a> Survey<'a> {
 }
 
 /// The first copy of a history file that can be read.
-pub fn read_history(
-    timeline: Timeline,
-    copies: &[StoredWal],
-    context: Context<'_>,
-) -> Result<HistoryFile> {
-    let text = archive::read_any(copies, 0, context)?;
+pub fn read_history(timeline: Timeline, copies: &[StoredWal], task: &Task) -> Result<HistoryFile> {
+    let text = archive::read_any(copies, 0, task)?;
     let written = copies.iter().map(|copy| copy.facts.finished).min();
     HistoryFile::parse(timeline, &text, written).map_err(|error| {
         store::Error::Damaged { path: copies[0].path.clone(), detail: error.to_string() }.into()

@@ -2,26 +2,31 @@
 
 use strum::{Display, VariantArray};
 
+use crate::Message;
+
 /// Something that a user should know.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Warning {
     /// Its kind.
     pub code: WarningCode,
     /// What happened, and what to do.
-    pub text: String,
+    pub message: Message,
     /// Whether a person has to act.
     pub needs_a_person: bool,
 }
 
 impl Warning {
     /// One that needs a person.
-    pub fn new(code: WarningCode, text: impl Into<String>) -> Self {
-        Self { code, text: text.into(), needs_a_person: true }
+    #[doc(hidden)]
+    pub fn new(code: WarningCode, message: Message) -> Self {
+        Self { code, message, needs_a_person: true }
     }
 
     /// One that does not.
-    pub fn harmless(code: WarningCode, text: impl Into<String>) -> Self {
-        Self { code, text: text.into(), needs_a_person: false }
+    #[doc(hidden)]
+    pub fn harmless(code: WarningCode, message: Message) -> Self {
+        Self { code, message, needs_a_person: false }
     }
 }
 
@@ -74,6 +79,8 @@ pub enum WarningCode {
     NoWal,
     /// The server does not archive its WAL.
     NotArchiving,
+    /// The log could not be written.
+    NotLogged,
     /// The result, or some warnings, could not be printed.
     NotPrinted,
     /// Some bytes could not be checked.

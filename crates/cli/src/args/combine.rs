@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use engine::CopyMethod;
 
-use super::{Jobs, Repo, Search, Writing};
+use super::{JobsArgs, RepoArgs, SearchArgs, WritingArgs};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,14 +15,14 @@ Examples:
 
 #[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
-pub struct Combine {
+pub struct CombineArgs {
     /// The chain, oldest first; or only its newest backup
     #[arg(required = true, value_name = "BACKUP")]
     pub backups: Vec<PathBuf>,
     #[command(flatten)]
-    pub writing: Writing,
+    pub writing: WritingArgs,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// Make an independent copy (the default)
     #[arg(long, overrides_with_all = ["copy_file_range", "clone", "link"])]
     copy: bool,
@@ -50,21 +51,12 @@ pub struct Combine {
     #[arg(long)]
     pub no_manifest: bool,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum CopyMethod {
-    Copy,
-    CopyFileRange,
-    Clone,
-    Link,
-}
-
-impl Combine {
+impl CombineArgs {
     /// The last one given.
     pub fn method(&self) -> CopyMethod {
         match self {

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use engine::internal::{Role, Target, TargetTimeline};
+use engine::{
+    CopyMethod, Error, Lsn, Mapping, Role, Setting, Target, TargetAction, TargetTimeline,
+};
 use jiff::ZonedDateTime;
-use postgres::Lsn;
-use postgres::tablespace::Mapping;
 
-use super::{CopyMethod, Jobs, Repo, Search, Syncing, time, values};
+use super::{JobsArgs, RepoArgs, SearchArgs, SyncingArgs, time, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,7 +21,7 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Restore {
+pub struct RestoreArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
     /// The directory to write; new or empty, unless --delta
@@ -29,7 +29,7 @@ pub struct Restore {
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub output: PathBuf,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// Check and plan all, but write nothing
     #[arg(short = 'n', long)]
     pub dry_run: bool,
@@ -56,18 +56,18 @@ pub struct Restore {
     #[arg(long, value_name = "DIR")]
     pub temp_dir: Option<PathBuf>,
     #[command(flatten)]
-    pub syncing: Syncing,
+    pub syncing: SyncingArgs,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
     #[command(flatten)]
-    pub recovery: Recovery,
+    pub recovery: RecoveryArgs,
 }
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Recovery")]
-pub struct Recovery {
+pub struct RecoveryArgs {
     /// Recover to this time, with its UTC offset or zone: '2026-12-24 18:00+01'
     #[arg(long, value_name = "TIME", group = "target", value_parser = time::parse)]
     pub target_time: Option<ZonedDateTime>,
@@ -75,7 +75,7 @@ pub struct Recovery {
     #[arg(long, value_name = "LSN", group = "target")]
     target_lsn: Option<Lsn>,
     /// Recover to this pg_create_restore_point()
-    #[arg(long, value_name = "NAME", group = "target", value_parser = values::restore_point)]
+    #[arg(long, value_name = "NAME", group = "target", value_parser = engine::internal::check_restore_point)]
     target_name: Option<String>,
     /// Recover to the end of this transaction
     #[arg(long, value_name = "XID", group = "target")]
@@ -88,6 +88,7 @@ pub struct Recovery {
     pub target_timeline: Option<TargetTimeline>,
     /// What the server does at the target [default: promote; with --standby, pause]
     #[arg(long, value_name = "ACTION", requires = "target", ignore_case = true)]
+    #[arg(value_parser = values::one_of(&[("pause", TargetAction::Pause), ("promote", TargetAction::Promote), ("shutdown", TargetAction::Shutdown)]))]
     pub target_action: Option<TargetAction>,
     /// Make the server that takes its source's place: it archives, and keeps all settings
     #[arg(long)]
@@ -105,15 +106,8 @@ pub struct Recovery {
     #[arg(long, value_name = "MODE", ignore_case = true)]
     pub archive_mode: Option<ArchiveMode>,
     /// Give the restored server this setting (repeats)
-    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = values::setting)]
-    pub settings: Vec<(String, String)>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum TargetAction {
-    Pause,
-    Promote,
-    Shutdown,
+    #[arg(long = "set", value_name = "NAME=VALUE")]
+    settings: Vec<Setting>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -127,11 +121,11 @@ pub enum ArchiveMode {
 Examples:
   pbackup drill latest --repo /mnt/a/pg --temp-dir /mnt/scratch
   pbackup drill /mnt/a/tue --bindir /usr/lib/postgresql/17/bin")]
-pub struct Drill {
+pub struct DrillArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// Where the backup's version of `postgres` is [default: the usual places, and PATH]
     #[arg(long, value_name = "DIR")]
     pub bindir: Option<PathBuf>,
@@ -139,14 +133,14 @@ pub struct Drill {
     #[arg(long, value_name = "DIR")]
     pub temp_dir: Option<PathBuf>,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
 }
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  pg_ctl -D new start -W && pbackup prefetch new")]
-pub struct Prefetch {
+pub struct PrefetchArgs {
     /// The data directory of a standby, or of a server that is recovering
     #[arg(value_name = "DATADIR")]
     pub directory: PathBuf,
@@ -155,7 +149,7 @@ pub struct Prefetch {
     pub distance: u64,
 }
 
-impl Recovery {
+impl RecoveryArgs {
     pub fn target(&self) -> Option<Target> {
         (self.target_time.as_ref().map(|time| Target::Time(time.timestamp())))
             .or(self.target_lsn.map(Target::Lsn))
@@ -174,27 +168,20 @@ impl Recovery {
         }
     }
 
-    pub fn archives(&self) -> bool {
-        self.role() != Role::Copy && self.archive_mode != Some(ArchiveMode::Off)
-    }
-
-    pub fn action(&self) -> Option<engine::internal::TargetAction> {
-        self.target_action.map(|action| match action {
-            TargetAction::Pause => engine::internal::TargetAction::Pause,
-            TargetAction::Promote => engine::internal::TargetAction::Promote,
-            TargetAction::Shutdown => engine::internal::TargetAction::Shutdown,
-        })
+    pub fn keeps_archiving(&self) -> bool {
+        self.archive_mode != Some(ArchiveMode::Off)
     }
 
     /// Those of `--set`, after those that have flags of their own.
-    pub fn all_settings(&self) -> Vec<(String, String)> {
+    pub fn all_settings(&self) -> Result<Vec<Setting>, Error> {
         let own = [("primary_conninfo", &self.primary_conninfo), ("primary_slot_name", &self.slot)];
-        let own = own.into_iter().filter_map(|(name, value)| Some((name.into(), value.clone()?)));
-        own.chain(self.settings.iter().cloned()).collect()
+        let own =
+            own.into_iter().filter_map(|(name, value)| Some(Setting::new(name, value.as_ref()?)));
+        own.chain(self.settings.iter().cloned().map(Ok)).collect()
     }
 }
 
-impl Restore {
+impl RestoreArgs {
     /// The last one given.
     pub fn method(&self) -> CopyMethod {
         match self {

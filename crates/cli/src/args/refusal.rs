@@ -10,15 +10,10 @@ use console::Style;
 use super::{Arguments, habits};
 use crate::ui::{self, Screens, Status};
 
-/// Flags that parse, but do not go together.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
-
 /// A mistake, or a request for help.
-pub struct Refusal(pub(super) clap::Error);
+pub struct Rejection(pub(super) clap::Error);
 
-impl Refusal {
+impl Rejection {
     pub fn show(
         self,
         words: &[OsString],

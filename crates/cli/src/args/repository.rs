@@ -1,20 +1,19 @@
 //! The arguments of the commands that keep a repository.
 
+use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgGroup, Args};
-use compress::Spec;
-use engine::internal::BranchName;
-use postgres::wal::FileName;
+use engine::{BranchName, FileName, RepositoryOptions, Spec};
 
-use super::{Connect, Encryption, Jobs, Usage, values};
+use super::{ConnectArgs, EncryptionArgs, JobsArgs, values};
 
 #[derive(Args, Clone, Default)]
 #[group(id = "repository")]
-pub struct Repo {
+pub struct RepoArgs {
     /// Any member of the repository; give each one that has moved (repeats)
     #[arg(long, value_name = "REPO", env = "PBACKUP_REPO", hide_env_values = true)]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
@@ -24,21 +23,17 @@ pub struct Repo {
     pub without: Vec<PathBuf>,
 }
 
-impl Repo {
-    /// After this long without an answer, a member is absent.
-    pub fn member_timeout() -> Result<Duration, Usage> {
-        const NAME: &str = "PBACKUP_MEMBER_TIMEOUT";
-        match std::env::var_os(NAME).filter(|text| !text.is_empty()) {
-            Some(text) => values::duration(&text.to_string_lossy())
-                .map_err(|advice| Usage(format!("{NAME} is {text:?}; {advice}"))),
-            None => Ok(Duration::from_secs(30)),
-        }
+impl RepoArgs {
+    pub fn options(&self) -> RepositoryOptions {
+        let mut options = RepositoryOptions::new(&self.repo);
+        options.without = self.without.clone();
+        options
     }
 
     /// PBACKUP_REPO may be set for good, so unlike --repo it gives way to a path.
-    pub fn is_on_command_line(&self) -> bool {
-        !self.repo.is_empty()
-            && std::env::var_os("PBACKUP_REPO").is_none_or(|path| self.repo != [path])
+    pub fn unless(&self, has_path: bool) -> RepositoryOptions {
+        let is_inherited = std::env::var_os("PBACKUP_REPO").is_some_and(|path| self.repo == [path]);
+        if has_path && is_inherited { RepositoryOptions::default() } else { self.options() }
     }
 }
 
@@ -47,7 +42,7 @@ impl Repo {
 Examples:
   pbackup init /mnt/a/pg /mnt/b/pg
   pbackup init /mnt/c/pg --add-to /mnt/a/pg")]
-pub struct Init {
+pub struct InitArgs {
     /// A new or empty directory on each mount
     #[arg(required = true, value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
@@ -62,9 +57,9 @@ pub struct Init {
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  pbackup list --repo /mnt/a/pg")]
-pub struct List {
+pub struct ListArgs {
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
 }
 
 #[derive(Args)]
@@ -72,9 +67,9 @@ pub struct List {
 Examples:
   pbackup check --repo /mnt/a/pg --max-age 26h
   pbackup check --repo /mnt/a/pg -d postgres    # also tries archive_command")]
-pub struct Check {
+pub struct CheckArgs {
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// Fail if the newest backup is older than this, such as 26h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub max_age: Option<Duration>,
@@ -85,7 +80,7 @@ pub struct Check {
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = values::duration)]
     pub archive_wait: Duration,
     #[command(flatten)]
-    pub connect: Connect,
+    pub connect: ConnectArgs,
 }
 
 #[derive(Args)]
@@ -95,15 +90,15 @@ Examples:
   pbackup expire --repo /mnt/a/pg --keep-full 2
   pbackup expire --repo /mnt/a/pg --keep-within 14d -n
   pbackup expire --repo /mnt/a/pg --timeline 3    # after a rehearsal")]
-pub struct Expire {
+pub struct ExpireArgs {
     /// The ids of backups to remove
     #[arg(value_name = "BACKUP", group = "rule")]
     pub backups: Vec<String>,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// Keep this many full backups, and all that came after the oldest of them
-    #[arg(long, value_name = "N", group = "rule", value_parser = values::count::<100_000>)]
-    pub keep_full: Option<usize>,
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::nonzero::<100_000>)]
+    pub keep_full: Option<NonZeroUsize>,
     /// Keep what restoring to any moment in this time needs, such as 14d
     #[arg(long, value_name = "DURATION", group = "rule", value_parser = values::duration)]
     pub keep_within: Option<Duration>,
@@ -126,21 +121,21 @@ pub struct Expire {
 
 #[derive(Args, Clone)]
 #[command(after_help = "Examples:\n  archive_command = 'pbackup wal-push --repo /mnt/a/pg %p'")]
-pub struct WalPush {
+pub struct WalPushArgs {
     /// The file, which is %p
     pub path: PathBuf,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// none, zstd, lz4 or gzip, with :LEVEL
     #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
     pub compress: Spec,
     #[command(flatten)]
-    pub encryption: Encryption,
+    pub encryption: EncryptionArgs,
     /// Also archive up to this many later segments that are ready
     #[arg(long, value_name = "N", default_value = "16", value_parser = values::count_or_zero::<1024>)]
     pub ahead: usize,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
 }
 
 #[derive(Args, Clone)]
@@ -152,13 +147,13 @@ Exit status:
   0    done
   1    not in the archive
   126  any failure, which stops recovery instead of ending it")]
-pub struct WalGet {
+pub struct WalGetArgs {
     /// The name of the file, which is %f
     pub name: FileName,
     /// Where to put it, which is %p
     pub path: PathBuf,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// For a recovering server, keep up to this many later segments ready in its pg_wal
     #[arg(long, value_name = "N", default_value = "8", value_parser = values::count_or_zero::<1024>)]
     pub ahead: usize,
@@ -172,7 +167,7 @@ pub struct WalGet {
     #[arg(long, hide = true)]
     pub fill_spool: bool,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
 }
 
 #[derive(Args)]
@@ -181,12 +176,12 @@ Examples:
   pbackup init s3://offsite/pg
   pbackup copy --repo /mnt/a/pg --to s3://offsite/pg
   pbackup copy latest --repo s3://offsite/pg --to /mnt/new/pg")]
-pub struct Copy {
+pub struct CopyArgs {
     /// The ids of the backups to copy with their ancestors, or latest [default: all]
     #[arg(value_name = "BACKUP")]
     pub backups: Vec<String>,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     /// The repository to add them to (repeats for members that have moved)
     #[arg(long, value_name = "REPO", required = true)]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
@@ -195,5 +190,5 @@ pub struct Copy {
     #[arg(short = 'n', long)]
     pub dry_run: bool,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
 }

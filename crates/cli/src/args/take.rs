@@ -4,11 +4,11 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
-use globset::Glob;
-use postgres::connection::Options;
+use clap::Args;
+use engine::internal::{PasswordPrompt, check_label};
+use engine::{ChangeDetection, Checkpoint, ConnectOptions, Exclusion, WalMethod};
 
-use super::{Jobs, Repo, Search, Writing, values};
+use super::{JobsArgs, RepoArgs, SearchArgs, WritingArgs, values};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -18,24 +18,30 @@ Examples:
   pbackup take -h db -U replicator -o s3://backups/mon --encrypt-to age1…
   pbackup take $PGDATA -F plain -o replica";
 
+const WAL_METHODS: &[(&str, WalMethod)] = {
+    use WalMethod::{Fetch, None, Stream};
+    &[
+        ("stream", Stream),
+        ("~s", Stream),
+        ("fetch", Fetch),
+        ("~f", Fetch),
+        ("none", None),
+        ("~n", None),
+    ]
+};
+
 #[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
-pub struct Take {
+pub struct TakeArgs {
     /// The data directory, or any other directory; without it, the server that -h or -d names
     #[arg(value_name = "DIR", required_unless_present_any = ["dbname", "host", "port", "username"])]
     pub directory: Option<PathBuf>,
-    /// Whether the parent was our choice, so that a full backup will do if it is of no use.
-    #[arg(skip)]
-    pub may_be_full: bool,
-    /// Whether it was our choice to store the WAL, so that the backup may do without.
-    #[arg(skip)]
-    pub may_lack_wal: bool,
     #[command(flatten)]
-    pub writing: Writing,
+    pub writing: WritingArgs,
     #[command(flatten)]
-    pub repo: Repo,
+    pub repo: RepoArgs,
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobsArgs,
     /// Store only the blocks that changed since this backup, or its backup_manifest; in a
     /// repository an id, latest or latest-full
     #[arg(short, long, value_name = "PARENT")]
@@ -45,9 +51,10 @@ pub struct Take {
     pub full_every: Option<Duration>,
     /// How to find the changed blocks
     #[arg(long, value_name = "METHOD", default_value = "auto", ignore_case = true)]
-    pub changes: Changes,
+    #[arg(value_parser = values::one_of(&[("auto", ChangeDetection::Auto), ("summaries", ChangeDetection::Summaries), ("hashes", ChangeDetection::Hashes)]))]
+    pub changes: ChangeDetection,
     #[command(flatten)]
-    pub search: Search,
+    pub search: SearchArgs,
     /// Where a compressed tar by pg_basebackup is unpacked, to compare with it [default: TMPDIR]
     #[arg(long, value_name = "DIR")]
     pub temp_dir: Option<PathBuf>,
@@ -56,12 +63,14 @@ pub struct Take {
     pub max_rate: Option<NonZeroU64>,
     /// The checkpoint that the backup starts with
     #[arg(short, long, value_name = "KIND", default_value = "fast", ignore_case = true)]
+    #[arg(value_parser = values::one_of(&[("fast", Checkpoint::Fast), ("spread", Checkpoint::Spread)]))]
     pub checkpoint: Checkpoint,
     /// A text to store with the backup
-    #[arg(short, long, value_name = "TEXT", default_value = "pbackup", value_parser = values::label)]
+    #[arg(short, long, value_name = "TEXT", default_value = "pbackup", value_parser = check_label)]
     pub label: String,
     /// How the backup gets its WAL
     #[arg(short = 'X', long, value_name = "METHOD", default_value = "stream", ignore_case = true)]
+    #[arg(value_parser = values::one_of(WAL_METHODS))]
     pub wal_method: WalMethod,
     /// Do not check the checksums of the source's pages
     #[arg(long)]
@@ -70,15 +79,15 @@ pub struct Take {
     #[arg(long)]
     pub as_directory: bool,
     /// Leave out what matches: a name at any depth, or a path from the top (repeats)
-    #[arg(long, value_name = "GLOB", value_parser = values::glob)]
-    pub exclude: Vec<Glob>,
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<Exclusion>,
     #[command(flatten)]
-    pub connect: Connect,
+    pub connect: ConnectArgs,
 }
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Connection")]
-pub struct Connect {
+pub struct ConnectArgs {
     /// A database, a connection string or a URI [default: postgres]
     #[arg(short, long, value_name = "CONNSTR")]
     pub dbname: Option<String>,
@@ -99,37 +108,21 @@ pub struct Connect {
     pub password: bool,
 }
 
-impl Connect {
-    /// Whether the command line names a server.
-    pub fn is_given(&self) -> bool {
-        [&self.dbname, &self.host, &self.port, &self.username].iter().any(|flag| flag.is_some())
+impl ConnectArgs {
+    pub fn options(&self) -> ConnectOptions {
+        let mut options = ConnectOptions::default();
+        Self {
+            dbname: options.dbname,
+            host: options.host,
+            port: options.port,
+            username: options.user,
+            ..
+        } = self.clone();
+        options.prompt = match self {
+            Self { password: true, .. } => PasswordPrompt::Always,
+            Self { no_password: true, .. } => PasswordPrompt::Never,
+            _ => PasswordPrompt::IfNeeded,
+        };
+        options
     }
-
-    pub fn options(&self) -> Options {
-        let Self { dbname, host, port, username: user, .. } = self.clone();
-        Options { dbname, host, port, user }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Changes {
-    Auto,
-    Summaries,
-    Hashes,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Checkpoint {
-    Fast,
-    Spread,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum WalMethod {
-    #[value(alias = "s")]
-    Stream,
-    #[value(alias = "f")]
-    Fetch,
-    #[value(alias = "n")]
-    None,
 }

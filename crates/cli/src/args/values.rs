@@ -1,18 +1,14 @@
 //! Reading the values of flags.
 
 use std::ffi::{OsStr, OsString};
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::TypedValueParser;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
-use engine::internal::{BranchName, TargetTimeline, WarningCode};
-use globset::{Glob, GlobBuilder};
-use postgres::Timeline;
-use postgres::wal::FileName;
-use store::{Format, Recipient};
+use engine::{BranchName, FileName, Format, Recipient, TargetTimeline, Timeline, WarningCode};
 
 /// pg_basebackup's lower limit.
 const RATE_MIN: u64 = 32 << 10;
@@ -22,6 +18,21 @@ const BYTES_MAX: f64 = (1u64 << 50) as f64;
 pub fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     let number = text.trim().parse().ok().filter(|number| (1..=MAX).contains(number));
     number.ok_or_else(|| format!("give a whole number from 1 to {MAX}"))
+}
+
+pub fn nonzero<const MAX: usize>(text: &str) -> Result<NonZeroUsize, String> {
+    count::<MAX>(text).map(|count| count.try_into().expect("it is at least 1"))
+}
+
+/// The value that `table` has for a word. The help leaves out the words that start with `~`.
+pub fn one_of<T: Copy + Send + Sync>(
+    table: &'static [(&str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let word = |entry: &'static str| entry.trim_start_matches('~');
+    let words = table.iter().map(|(it, _)| PossibleValue::new(word(it)).hide(it.starts_with('~')));
+    PossibleValuesParser::new(words).map(move |given| {
+        table.iter().find(|(it, _)| word(it).eq_ignore_ascii_case(&given)).expect("it is listed").1
+    })
 }
 
 pub fn count_or_zero<const MAX: usize>(text: &str) -> Result<usize, String> {
@@ -103,31 +114,6 @@ pub fn timeline(text: &str) -> Result<TargetTimeline, &'static str> {
     }
 }
 
-pub fn restore_point(text: &str) -> Result<String, &'static str> {
-    (1..64).contains(&text.len()).then(|| text.into()).ok_or("a restore point has 1 to 63 bytes")
-}
-
-pub fn setting(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as port=5433")?;
-    let (name, value) = (name.trim().to_ascii_lowercase(), value.trim());
-    let is_word = |word: &str| {
-        word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
-            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
-    };
-    if !name.split('.').all(is_word) {
-        return Err("that is not the name of a setting");
-    }
-    if name.starts_with("recovery_target") && name != "recovery_target_inclusive" {
-        return Err("use the --target flags, so that a fitting backup is chosen");
-    }
-    // Quoted as in postgresql.conf, or not at all.
-    let quoted = value
-        .starts_with('\'')
-        .then(|| postgres::config::setting(text.as_bytes(), &name))
-        .flatten();
-    Ok((name, quoted.map_or(value.into(), |value| value.to_string_lossy().into_owned())))
-}
-
 pub fn format(text: &str) -> Result<Format, &'static str> {
     match text.trim().to_ascii_lowercase().as_str() {
         "striped" | "s" => Ok(Format::Striped),
@@ -141,7 +127,7 @@ pub fn output(text: OsString) -> Result<PathBuf, &'static str> {
     match text.as_encoded_bytes() {
         b"" => Err("give a directory"),
         b"-" => Err("pbackup does not write to standard output; give a directory"),
-        _ if blockio::is_object(text.as_ref()) => Ok(text.into()),
+        _ if engine::internal::is_object(text.as_ref()) => Ok(text.into()),
         bytes if bytes.windows(3).any(|three| three == b"://") => {
             Err("give a directory, or s3://BUCKET/PREFIX")
         }
@@ -201,25 +187,6 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a time with a unit, from milliseconds to weeks: 500ms, 2s, 90min, 36h, 7d, 2w")
 }
 
-pub fn label(text: &str) -> Result<String, postgres::FormatError> {
-    postgres::label::check_text(text).map(|()| text.to_owned())
-}
-
-/// As in `.gitignore`, a pattern without a slash matches at any depth.
-pub fn glob(text: &str) -> Result<Glob, String> {
-    let trimmed = text.trim_end_matches('/');
-    let pattern = match trimmed.strip_prefix("./").or(trimmed.strip_prefix('/')) {
-        _ if trimmed.is_empty() => return Err("give a name or a pattern".into()),
-        Some(anchored) => anchored.to_owned(),
-        None if trimmed.contains('/') => trimmed.to_owned(),
-        None => format!("**/{trimmed}"),
-    };
-    GlobBuilder::new(&pattern)
-        .literal_separator(true)
-        .build()
-        .map_err(|error| error.kind().to_string())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -250,25 +217,5 @@ mod tests {
             assert!(duration(text).is_err() && size(text).is_err(), "{text:?}");
         }
         assert!(duration("1M").is_err() && duration("1m").is_err());
-    }
-
-    #[test]
-    fn a_setting_may_be_quoted_as_in_the_configuration() {
-        for text in ["Search_Path=a, b", "search_path = 'a, b'"] {
-            assert_eq!(setting(text), Ok(("search_path".into(), "a, b".into())));
-        }
-        assert!(
-            ["port", "a b=1", "=1", "recovery_target_time=now"]
-                .iter()
-                .all(|text| setting(text).is_err())
-        );
-    }
-
-    #[test]
-    fn a_bare_name_matches_at_any_depth_and_a_path_from_the_top() {
-        let matches = |pattern, path| glob(pattern).unwrap().compile_matcher().is_match(path);
-        assert!(matches("*.log", "a/b/c.log") && matches("log/", "log"));
-        assert!(matches("/log", "log") && !matches("/log", "a/log"));
-        assert!(matches("a/*", "a/b") && !matches("a/*", "x/a/b") && !matches("a/*.c", "a/b/c.c"));
     }
 }

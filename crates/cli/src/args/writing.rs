@@ -2,19 +2,16 @@
 
 use std::path::PathBuf;
 
-use blockio::Durability;
+use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, ValueEnum};
-use compress::Spec;
-use postgres::checksum::Algorithm;
-use postgres::tablespace::Mapping;
-use store::{Format, Recipient};
+use engine::internal::Codec;
+use engine::{Algorithm, Durability, Format, Mapping, Recipient, Spec, WriteOptions};
 
-use super::{Usage, values};
+use super::values;
 
 /// How `take` and `combine` write.
 #[derive(Args, Clone)]
-pub struct Writing {
+pub struct WritingArgs {
     /// The directory to write, new or empty; a striped backup takes one on each mount, or
     /// s3://BUCKET/PREFIX
     #[arg(short = 'o', long = "output", value_name = "DIR")]
@@ -38,7 +35,7 @@ pub struct Writing {
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
     pub copies: usize,
     #[command(flatten)]
-    pub encryption: Encryption,
+    pub encryption: EncryptionArgs,
     /// Writers for each device [default: found by trial while writing]
     #[arg(long, value_name = "N", value_parser = values::count::<64>)]
     pub writers: Option<usize>,
@@ -46,66 +43,49 @@ pub struct Writing {
     #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C")]
     pub manifest_checksums: Algorithm,
     #[command(flatten)]
-    pub syncing: Syncing,
+    pub syncing: SyncingArgs,
 }
 
 #[derive(Args, Clone, Default)]
-pub struct Encryption {
+pub struct EncryptionArgs {
     /// Encrypt to this age public key; any one of them can decrypt (repeats)
     #[arg(long = "encrypt-to", value_name = "AGE_PUBLIC_KEY", value_parser = values::Recipients)]
     #[arg(help_heading = "Encryption")]
     pub recipients: Vec<Recipient>,
 }
 
-impl Encryption {
-    pub fn validate(&self) -> Result<(), Usage> {
-        let mixed = || Usage("--encrypt-to cannot mix post-quantum keys with others".into());
-        Recipient::go_together(&self.recipients).then_some(()).ok_or_else(mixed)
-    }
-}
-
 #[derive(Args, Clone, Copy)]
-pub struct Syncing {
+pub struct SyncingArgs {
     /// Do not wait until the output is safe on disk
     #[arg(short = 'N', long)]
     no_sync: bool,
     /// How to make the output safe on disk
     #[arg(long, value_name = "METHOD", default_value = "fsync", ignore_case = true)]
-    sync_method: SyncMethod,
+    #[arg(value_parser = values::one_of(&[("fsync", Durability::Fsync), ("syncfs", Durability::Syncfs)]))]
+    sync_method: Durability,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum SyncMethod {
-    Fsync,
-    Syncfs,
-}
-
-impl Writing {
-    /// A plain tree, without checksums for a manifest.
-    pub fn plain(output: PathBuf, syncing: Syncing) -> Self {
+impl WritingArgs {
+    pub fn options(&self) -> WriteOptions {
+        let mut options = WriteOptions::default();
         Self {
-            outputs: vec![output],
-            format: None,
-            compress: None,
-            gzip: false,
-            mappings: Vec::new(),
-            copies: 1,
-            encryption: Encryption::default(),
-            writers: None,
-            manifest_checksums: Algorithm::None,
-            syncing,
-        }
+            outputs: options.outputs,
+            format: options.format,
+            mappings: options.mappings,
+            copies: options.copies,
+            encryption: EncryptionArgs { recipients: options.recipients },
+            writers: options.writers,
+            manifest_checksums: options.manifest_checksums,
+            ..
+        } = self.clone();
+        options.compression = self.compress.or(self.gzip.then(|| Spec::new(Codec::Gzip)));
+        options.durability = self.syncing.durability();
+        options
     }
 }
 
-impl Syncing {
-    pub const NONE: Self = Self { no_sync: true, sync_method: SyncMethod::Fsync };
-
+impl SyncingArgs {
     pub fn durability(&self) -> Durability {
-        match self.sync_method {
-            _ if self.no_sync => Durability::None,
-            SyncMethod::Fsync => Durability::Fsync,
-            SyncMethod::Syncfs => Durability::Syncfs,
-        }
+        if self.no_sync { Durability::None } else { self.sync_method }
     }
 }

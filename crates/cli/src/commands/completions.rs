@@ -2,10 +2,10 @@
 
 use clap::{Arg, CommandFactory, ValueHint};
 
-use crate::args::{Arguments, Completions};
+use crate::args::{Arguments, CompletionsArgs};
 use crate::ui::Report;
 
-pub fn run(completions: &Completions) -> Report {
+pub fn run(completions: &CompletionsArgs) -> Report {
     let mut script = Vec::new();
     clap_complete::generate(
         completions.shell,

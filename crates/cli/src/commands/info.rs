@@ -1,37 +1,28 @@
-//! `pbackup info`: what a backup is.
+//! `pbackup info`
 
-use anyhow::Result;
-use engine::internal::WarningCode;
-use serde_json::{Value, json};
-use store::{Access, Area, Backup, Overview, Record};
+use std::path::PathBuf;
 
-use crate::args::Info;
-use crate::context::Context;
-use crate::damage;
-use crate::repo::Inputs;
+use engine::internal::info::{Described, InfoOptions, StockBackup, info};
+use engine::{Context, Record, Result};
+use serde_json::json;
+
+use crate::args::InfoArgs;
 use crate::ui::{Report, units};
 
-pub fn run(info: &Info, context: &Context) -> Result<Report> {
-    let inputs =
-        Inputs::find(std::slice::from_ref(&info.backup), &info.repo, &info.search, context)?;
-    let opener = inputs.opener(Access::Plan, context);
-    let overview = opener.overview(&inputs.paths[0])?;
-    let mut report = Report::default().answering_if(true);
-    // Our record says it all, even when volumes are lost. Without one, the backup has to be opened.
-    match &overview.record {
-        Some(record) => describe_ours(record, &overview, &mut report, context),
-        None => describe_stock(&opener.open(&overview.path)?, &mut report),
-    }
-    for defect in overview.defects() {
-        context.console.alarm(damage::code_of(&defect, &overview.troubles()), defect.0);
-    }
-    Ok(report)
+pub fn run(args: &InfoArgs, context: &Context) -> Result<Report> {
+    let (backup, search) = (args.backup.clone(), args.search.directories.clone());
+    let report =
+        match info(&InfoOptions { backup, repository: args.repo.options(), search }, context)? {
+            Described::Ours { record, found, has_trouble } => of_ours(&record, &found, has_trouble),
+            Described::Stock(backup) => of_stock(backup),
+        };
+    Ok(report.answering_if(true))
 }
 
-fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, context: &Context) {
+fn of_ours(record: &Record, found: &[Option<PathBuf>], has_trouble: bool) -> Report {
     let origin = &record.origin;
     let kind = if origin.parent.is_some() { "Incremental" } else { "Full" };
-    report.say(format!("{kind} backup {}", record.id));
+    let mut report = Report::saying(format!("{kind} backup {}", record.id));
     report.row("label", format!("{:?}", origin.label));
     if let Some((started, finished)) = origin.started.zip(origin.finished) {
         let seconds = finished.duration_since(started).as_secs_f64().max(0.0);
@@ -39,54 +30,32 @@ fn describe_ours(record: &Record, overview: &Overview, report: &mut Report, cont
     }
     report.origin(origin);
     report.storage(record);
-    for (index, (place, found)) in record.destinations.iter().zip(&overview.located).enumerate() {
-        let found =
-            found.as_ref().map(|found| context.disk.canonicalize(found).unwrap_or(found.clone()));
-        match &found {
+    for (index, (place, found)) in record.destinations.iter().zip(found).enumerate() {
+        let was = units::path(&place.path);
+        match found {
             Some(found) if *found == place.path => {}
-            Some(found) => report.row(
-                "moved",
-                format!("{} is now {}", units::path(&place.path), units::path(found)),
-            ),
-            None if overview.troubles().is_empty() => {
-                report.row("missing", units::path(&place.path))
-            }
-            None => report.row("not read", units::path(&place.path)),
+            Some(found) => report.row("moved", format!("{was} is now {}", units::path(found))),
+            None => report.row(if has_trouble { "not read" } else { "missing" }, was),
         }
         report.json["destinations"][index]["found_at"] =
-            found.map_or(Value::Null, |found| found.to_string_lossy().into());
+            json!(found.as_ref().map(|it| it.to_string_lossy()));
     }
-    for alarm in &origin.alarms {
-        context.console.alarm(WarningCode::TakenWithWarning, format!("when it was taken: {alarm}"));
-    }
+    report
 }
 
-fn describe_stock(backup: &Backup, report: &mut Report) {
-    let (origin, cluster) = (backup.origin(), backup.cluster());
-    let kind = if backup.is_incremental() { "Incremental" } else { "Full" };
-    report.say(format!("{kind} backup by PostgreSQL's own tools"));
+fn of_stock(backup: StockBackup) -> Report {
+    let StockBackup { origin, state_id, format, is_incremental, files, bytes, .. } = backup;
+    let kind = if is_incremental { "Incremental" } else { "Full" };
+    let mut report = Report::saying(format!("{kind} backup by PostgreSQL's own tools"));
     report.row("label", format!("{:?}", origin.label));
-    if let Some(time) = cluster.and_then(|cluster| cluster.label.as_ref()?.start_time()) {
-        report.row("taken", time);
-    }
-    report.origin(origin);
-    if let Some(start) = cluster.and_then(store::Cluster::parent_start) {
+    backup.start_time.iter().for_each(|time| report.row("taken", time));
+    report.origin(&origin);
+    if let Some(start) = backup.parent_start {
         report.row("parent", format!("the backup that starts at {start}"));
     }
-    let entries =
-        backup.items().iter().map(|item| &item.entry).filter(|entry| entry.area == Area::Data);
-    let sizes: Vec<_> = entries.filter_map(|entry| Some(entry.file()?.size)).collect();
-    let (files, bytes) = (sizes.len() as u64, sizes.iter().sum());
-    report.row(
-        "size",
-        format!("{} in {}, {}", units::bytes(bytes), units::count(files, "file"), backup.format()),
-    );
+    report.row("size", format!("{}, {format}", units::size(bytes, files)));
     report.extend(json!({
-        "id": null,
-        "state_id": backup.state_id(),
-        "incremental": backup.is_incremental(),
-        "format": backup.format(),
-        "files": files,
-        "bytes": bytes,
+        "id": null, "state_id": state_id, "incremental": is_incremental, "format": format, "files": files, "bytes": bytes,
     }));
+    report
 }

@@ -2,34 +2,34 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context as _, Result, bail};
 use clap::{Command, CommandFactory};
 use clap_mangen::roff::{Roff, roman};
+use engine::{Result, error, fail};
 
-use crate::args::{Arguments, Man, Usage};
+use crate::args::{Arguments, ManArgs};
 use crate::ui::{Report, units};
 
-pub fn run(man: &Man) -> Result<Report> {
+pub fn run(man: &ManArgs) -> Result<Report> {
     let mut top = Arguments::command().disable_help_subcommand(true);
     top.build();
     if let Some(directory) = &man.output {
         // Unlike all else that we write, these are for everybody to read.
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
         std::fs::create_dir_all(directory)
-            .with_context(|| format!("could not create {directory:?}"))?;
+            .map_err(|why| error!(Io, "could not create {directory:?}: {why}"))?;
         let commands: Vec<_> = top.get_subcommands().chain([&top]).collect();
         for command in &commands {
             let path =
                 directory.join(format!("{}.1", command.get_display_name().unwrap_or("pbackup")));
             std::fs::write(&path, page(command)?)
-                .with_context(|| format!("could not write {path:?}"))?;
+                .map_err(|why| error!(Io, "could not write {path:?}: {why}"))?;
         }
         let pages = units::count(commands.len() as u64, "page");
         return Ok(Report::saying(format!("Wrote {pages} into {}.", units::path(directory))));
     }
     let Some(command) = man.command.as_ref().map_or(Some(&top), |name| top.find_subcommand(name))
     else {
-        bail!(Usage("there is no such command; `pbackup --help` lists them".into()));
+        fail!(Usage, "there is no such command; `pbackup --help` lists them");
     };
     Ok(Report::verbatim(&String::from_utf8_lossy(&page(command)?)))
 }

@@ -1,6 +1,6 @@
 //! The one object that `--json` prints.
 
-use engine::internal::Warning;
+use engine::{Message, Warning};
 use serde_json::{Value, json};
 
 use super::screen::is_unsafe;
@@ -11,7 +11,7 @@ const VERSION: u32 = 1;
 
 /// For a command line that was refused.
 pub fn failure_as_json(message: &str) -> String {
-    render(Status::WrongUsage, &[], &Report::failed(message.into()), 0.0)
+    render(Status::WrongUsage, &[], &Report::failed(Message::of(message)), 0.0)
 }
 
 pub fn render(status: Status, warnings: &[Warning], report: &Report, seconds: f64) -> String {
@@ -25,9 +25,9 @@ pub fn render(status: Status, warnings: &[Warning], report: &Report, seconds: f6
         ("version", json!(VERSION)),
         ("pbackup_version", json!(env!("CARGO_PKG_VERSION"))),
         ("status", json!(status)),
-        ("warnings", warnings.iter().map(|warning| warning.text.as_str()).collect()),
+        ("warnings", warnings.iter().map(|warning| warning.message.one_line()).collect()),
         ("warning_codes", warnings.iter().map(|warning| warning.code.to_string()).collect()),
-        ("error", json!(report.failure)),
+        ("error", json!(report.failure.as_ref().map(Message::one_line))),
     ];
     object.extend(common.map(|(key, value)| (key.to_owned(), value)));
     object.entry("seconds").or_insert(seconds.into());

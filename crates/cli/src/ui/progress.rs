@@ -1,140 +1,97 @@
 //! How far a command has come: a bar on a terminal, or a line now and then.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use blockio::internal::threads;
-use crossbeam_channel::RecvTimeoutError;
+use engine::Progress;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::{Console, units};
 
-const BAR_INTERVAL: Duration = Duration::from_millis(100);
+const INTERVAL: Duration = Duration::from_millis(100);
 const BAR_COLUMNS_MIN: usize = 12;
 const TEXT_COLUMNS_MAX: usize = 60;
 const LINE_INTERVAL_MIN: Duration = Duration::from_secs(1);
 const LINE_INTERVAL_MAX: Duration = Duration::from_secs(30);
 
-/// Counts bytes of the source.
 #[derive(Default)]
-pub struct Progress {
-    done: AtomicU64,
-    total: AtomicU64,
+pub struct ProgressView {
+    /// What is being waited for while no byte moves.
+    pub phase: &'static str,
+    pub bar: Option<ProgressBar>,
+    shown_bytes: u64,
+    shown_at: Duration,
 }
 
-impl Progress {
-    pub fn expect(&self, bytes: u64) {
-        self.total.fetch_add(bytes, Ordering::Relaxed);
+/// In at most `columns`, by leaving out the sizes and then the speed.
+fn describe(progress: Progress, phase: &str, columns: usize) -> String {
+    let Progress { done_bytes: done, total_bytes: total, bytes_per_second: speed, .. } = progress;
+    if done == 0 {
+        return if phase.is_empty() { "starting" } else { phase }.into();
     }
-
-    pub fn advance(&self, bytes: u64) {
-        self.done.fetch_add(bytes, Ordering::Relaxed);
-    }
-
-    /// WAL and metadata come on top of what was expected.
-    fn position(&self) -> (u64, u64) {
-        let done = self.done.load(Ordering::Relaxed);
-        (done, self.total.load(Ordering::Relaxed).max(done))
-    }
-
-    /// In at most `columns`, by leaving out the sizes and then the speed.
-    fn describe(&self, elapsed: Duration, phase: &str, columns: usize) -> String {
-        let (done, total) = self.position();
-        if done == 0 {
-            return if phase.is_empty() { "starting" } else { phase }.into();
-        }
-        let (percent, speed) = (
-            u128::from(done) * 100 / u128::from(total),
-            done as f64 / elapsed.as_secs_f64().max(0.001),
-        );
-        let parts = [
-            format!("{} of {}", units::bytes(done), units::bytes(total)),
-            units::speed(speed),
-            match phase {
-                "" if done == total => "finishing".into(),
-                "" => format!("{} left", units::duration((total - done) as f64 / speed)),
-                phase => phase.into(),
-            },
-        ];
-        let from = |first: usize| format!("{percent:3} %  {}", parts[first..].join(", "));
-        (0..2).map(from).find(|text| text.len() <= columns).unwrap_or_else(|| from(2))
-    }
+    let percent = u128::from(done) * 100 / u128::from(total);
+    let parts = [
+        format!("{} of {}", units::bytes(done), units::bytes(total)),
+        units::speed(speed),
+        match phase {
+            "" if done == total => "finishing".into(),
+            "" => format!("{} left", units::duration((total - done) as f64 / speed)),
+            phase => phase.into(),
+        },
+    ];
+    let from = |first: usize| format!("{percent:3} %  {}", parts[first..].join(", "));
+    (0..2).map(from).find(|text| text.len() <= columns).unwrap_or_else(|| from(2))
 }
 
 impl Console {
-    /// Shows the progress that `work` reports, for as long as it runs.
-    pub fn track<T, E>(&self, work: impl FnOnce(&Progress) -> Result<T, E>) -> Result<T, E> {
-        let progress = Progress::default();
-        if !self.reporting.progress && (self.reporting.quiet || !self.draws_bar()) {
-            return work(&progress);
-        }
-        if self.draws_bar() {
-            let style = ProgressStyle::with_template("{wide_bar} {msg}").expect("it is constant");
-            *self.bar.lock() = Some(ProgressBar::new(1).with_style(style));
-        }
-        let began = Instant::now();
-        let (running, ended) = crossbeam_channel::bounded::<()>(0);
-        let result = std::thread::scope(|scope| {
-            let draw = || {
-                // A slow checkpoint is not part of the rate.
-                let (mut waited, mut last_done) = (Duration::ZERO, 0);
-                while ended.recv_timeout(self.interval(began)) == Err(RecvTimeoutError::Timeout) {
-                    if progress.position().1 == 0 {
-                        waited = began.elapsed();
-                    }
-                    self.draw(&progress, began.elapsed() - waited, &mut last_done);
-                }
-            };
-            // The work matters more than its progress.
-            let _ = threads::spawn_scoped(scope, draw);
-            let _running = running;
-            work(&progress)
-        });
-        let bar = self.bar.lock().take();
-        match bar {
-            Some(bar) => bar.finish_and_clear(),
-            None if result.is_ok() => {
-                let done = units::bytes(progress.position().0);
-                self.line(&format!(
-                    "100 %  {done} in {}",
-                    units::duration(began.elapsed().as_secs_f64())
-                ));
-            }
-            None => {}
-        }
-        result
+    /// Gives nothing if no progress is shown.
+    pub fn progress_interval(&self) -> Option<Duration> {
+        let is_shown =
+            self.reporting.progress || !self.reporting.quiet && self.bar_columns().is_some();
+        is_shown.then_some(INTERVAL)
     }
 
-    /// A terminal that cannot move its cursor gets lines, as a log does.
-    fn draws_bar(&self) -> bool {
-        self.screens.log.columns.is_some() && !ProgressDrawTarget::stderr().is_hidden()
+    /// A terminal that cannot move its cursor gets lines, as a file does.
+    fn bar_columns(&self) -> Option<usize> {
+        self.screens.log.columns.filter(|_| !ProgressDrawTarget::stderr().is_hidden())
     }
 
-    /// Lines come less often as time goes on, so that a night's log stays short.
-    fn interval(&self, began: Instant) -> Duration {
-        if self.draws_bar() {
-            return BAR_INTERVAL;
+    pub(super) fn clear_progress(&self) {
+        let ProgressView { bar, .. } = std::mem::take(&mut *self.view.lock());
+        bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+
+    pub(super) fn draw(&self, progress: Progress) {
+        let (Progress { done_bytes: done, total_bytes: total, elapsed, .. }, columns) =
+            (progress, self.bar_columns());
+        if progress.is_finished {
+            self.clear_progress();
+            let (done, took) = (units::bytes(done), units::duration(elapsed.as_secs_f64()));
+            return columns.map_or_else(|| self.line(&format!("100 %  {done} in {took}")), drop);
         }
-        (began.elapsed() / 10).clamp(LINE_INTERVAL_MIN, LINE_INTERVAL_MAX)
-    }
-
-    fn draw(&self, progress: &Progress, elapsed: Duration, last_done: &mut u64) {
-        let bar = self.bar.lock().clone();
-        let ((done, total), mut phase) = (progress.position(), self.phase.lock());
+        let mut view = self.view.lock();
+        // Lines come less often as time goes on, so that a night's log stays short.
+        let pause = (view.shown_at / 10).clamp(LINE_INTERVAL_MIN, LINE_INTERVAL_MAX);
+        if columns.is_none() && elapsed < view.shown_at + pause {
+            return;
+        }
+        view.shown_at = elapsed;
         // It ends when bytes move again.
-        if std::mem::replace(last_done, done) != done && done < total {
-            *phase = "";
+        if std::mem::replace(&mut view.shown_bytes, done) != done && done < total {
+            view.phase = "";
         }
-        let phase = *{ phase };
-        let (Some(bar), Some(columns)) = (bar, self.screens.log.columns) else {
-            return self.line(&progress.describe(elapsed, phase, usize::MAX));
+        let phase = view.phase;
+        let Some(columns) = columns else {
+            drop(view);
+            return self.line(&describe(progress, phase, usize::MAX));
         };
+        let style = || ProgressStyle::with_template("{wide_bar} {msg}").expect("it is constant");
+        let bar = view.bar.get_or_insert_with(|| ProgressBar::new(1).with_style(style()));
         let room = columns.saturating_sub(BAR_COLUMNS_MIN).min(TEXT_COLUMNS_MAX);
         bar.update(|state| {
             state.set_len(total.max(1));
             state.set_pos(done);
         });
         // Of one length, so that the bar stands still.
-        bar.set_message(format!("{:room$.room$}", progress.describe(elapsed, phase, room)));
+        bar.set_message(format!("{:room$.room$}", describe(progress, phase, room)));
     }
 }

@@ -1,9 +1,10 @@
 //! What a command has to say at its end, and how that is fitted to a terminal.
 
 use console::measure_text_width;
-use serde_json::{Map, Value};
+use engine::{Message, message};
+use serde_json::{Map, Value, json};
 
-use super::printable;
+use super::{printable, units};
 
 /// The room for a row's heading.
 const MARGIN: usize = 12;
@@ -14,8 +15,9 @@ const INDENT: usize = 4;
 pub struct Report {
     pub(super) lines: Vec<Line>,
     pub json: Map<String, Value>,
+    pub problems: Vec<Message>,
     /// The command ran to its end, and what it found is a failure.
-    pub failure: Option<String>,
+    pub failure: Option<Message>,
     /// The text is what was asked for, so `--quiet` keeps it.
     pub is_answer: bool,
     /// The failure is an everyday answer, which a server's log should not show as an error.
@@ -42,7 +44,7 @@ impl Report {
         report
     }
 
-    pub fn failed(message: String) -> Self {
+    pub fn failed(message: Message) -> Self {
         Self { failure: Some(message), ..Self::default() }
     }
 
@@ -74,6 +76,14 @@ impl Report {
 
     pub fn cells(&mut self, cells: impl IntoIterator<Item = String>) {
         self.lines.push(Line { cells: cells.into_iter().collect(), indent: INDENT });
+    }
+
+    /// Makes it a failure if there are any. `place` follows their number in its message.
+    pub fn list_problems(&mut self, problems: Vec<Message>, place: &str) {
+        let count = units::count(problems.len() as u64, "problem");
+        self.failure = (!problems.is_empty()).then(|| message!("found {count}{place}"));
+        self.extend(json!({"problems": Vec::from_iter(problems.iter().map(Message::one_line))}));
+        self.problems = problems;
     }
 
     /// Adds the keys of `object`.

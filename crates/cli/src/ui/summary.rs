@@ -1,8 +1,12 @@
 //! What `take`, `combine` and `info` say about a backup, in words and in JSON.
 
+use std::time::Instant;
+
+use engine::{
+    ChangeMethod, Destination, Format, Member, Origin, Presence, Record, RepositoryStatus,
+    SourceKind,
+};
 use serde_json::{Value, json};
-use store::repository::{Member, Presence, Repository};
-use store::{ChangeMethod, Destination, Format, Origin, Record, SourceKind};
 
 use super::{Report, units};
 
@@ -72,8 +76,7 @@ impl Report {
         // Spare copies are not a failure to compress.
         let stored = record.stored_bytes();
         let ratio = record.bytes as f64 * record.copies as f64 / stored.max(1) as f64;
-        let read =
-            format!("{} in {}", units::bytes(record.bytes), units::count(record.files, "file"));
+        let read = units::size(record.bytes, record.files);
         match record.format {
             Format::Plain => self.row("size", format!("{read}, plain")),
             format => self.row(
@@ -153,9 +156,9 @@ impl Report {
     }
 
     /// The directories of a repository.
-    pub fn members(&mut self, repository: &Repository) {
+    pub fn members(&mut self, repository: &RepositoryStatus) {
         let mut members = Vec::new();
-        for (index, Member { path, presence }) in repository.members().iter().enumerate() {
+        for (index, Member { path, presence }) in repository.members.iter().enumerate() {
             let (state, note) = match presence {
                 Presence::Present => ("present", ""),
                 Presence::Absent(_) => ("absent", " (absent)"),
@@ -164,11 +167,12 @@ impl Report {
             self.row(if index == 0 { "members" } else { "" }, units::path(path) + note);
             members.push(json!({"path": path.to_string_lossy(), "state": state}));
         }
-        self.extend(json!({"repository_id": repository.id(), "members": members}));
+        self.extend(json!({"repository_id": repository.id, "members": members}));
     }
 
     /// How long `bytes` took.
-    pub fn time(&mut self, bytes: u64, seconds: f64) {
+    pub fn time(&mut self, bytes: u64, began: Instant) {
+        let seconds = began.elapsed().as_secs_f64();
         let speed = bytes as f64 / seconds.max(0.001);
         self.row("time", format!("{}, {}", units::duration(seconds), units::speed(speed)));
         self.extend(json!({"seconds": seconds, "bytes_per_second": speed as u64}));

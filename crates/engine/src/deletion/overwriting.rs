@@ -12,7 +12,8 @@ use store::{Area, Backup};
 
 use super::unarchived;
 use crate::directory::{Holding, Neighbours, require_stopped};
-use crate::{Context, Error, Result};
+use crate::refusal::Refusal;
+use crate::{Result, Task};
 
 /// What `--delta` is about to do.
 pub struct Overwrite<'a> {
@@ -45,11 +46,11 @@ impl Clearance {
     }
 
     /// Fails if a server has run since. Call it just before the first write.
-    pub(crate) fn confirm(&self, context: Context<'_>) -> Result<()> {
+    pub(crate) fn confirm(&self, task: &Task) -> Result<()> {
         for (root, holding) in &self.clusters {
-            require_stopped(root, holding, context.disk)?;
-            if Holding::of(root, context.disk)? != *holding {
-                return Err(Error::ServerRan(root.clone()));
+            require_stopped(root, holding, &task.disk)?;
+            if Holding::of(root, &task.disk)? != *holding {
+                return Err(Refusal::ServerRan(root.clone()).into());
             }
         }
         Ok(())
@@ -75,41 +76,42 @@ impl Clearance {
 }
 
 /// Whether `directory` holds the cluster of `backup`, and is no backup itself.
-pub fn is_copy_of(directory: &Path, backup: &Backup, context: Context<'_>) -> bool {
-    let found = Holding::of(directory, context.disk).ok().and_then(|found| found.cluster());
+pub fn is_copy_of(directory: &Path, backup: &Backup, task: &Task) -> bool {
+    let found = Holding::of(directory, &task.disk).ok().and_then(|found| found.cluster());
     found.is_some() && found == backup.cluster().map(|cluster| cluster.control.system_identifier)
 }
 
 impl Overwrite<'_> {
     /// Fails where something would be lost by mistake.
-    pub fn clear(self, context: Context<'_>) -> Result<Clearance> {
-        let (output, disk) = (self.output, context.disk);
+    pub fn clear(self, task: &Task) -> Result<Clearance> {
+        let (output, disk) = (self.output, &task.disk);
         let holding = Holding::of(output, disk)?;
         require_stopped(output, &holding, disk)?;
         if matches!(holding, Holding::Backups) {
             let is_plain = if_exists(disk.metadata(&output.join("PG_VERSION")))?.is_some();
-            return Err(if is_plain { Error::IsBackup } else { Error::HoldsBackups }(
-                output.into(),
-            ));
+            let refusal = if is_plain { Refusal::IsBackup } else { Refusal::HoldsBackups };
+            return Err(refusal(output.into()).into());
         }
         let wanted = self.backup.cluster().map(|cluster| cluster.control.system_identifier);
         match (holding.cluster(), wanted) {
             (_, None) if matches!(holding, Holding::Files) || self.has(control::PATH.as_ref()) => {}
-            (_, None) => return Err(Error::IsCluster(output.into())),
-            (None, Some(_)) => return Err(Error::NoControlFile(output.into())),
+            (_, None) => return Err(Refusal::IsCluster(output.into()).into()),
+            (None, Some(_)) => return Err(Refusal::NoControlFile(output.into()).into()),
             (Some(found), Some(wanted)) if found != wanted => {
-                return Err(Error::OtherCluster { path: output.into(), found, wanted });
+                return Err(Refusal::OtherCluster { path: output.into(), found, wanted }.into());
             }
             _ if disk.symlink_metadata(&output.join("global"))?.is_symlink() => {
-                return Err(Error::IsLink(output.join("global")));
+                return Err(Refusal::IsLink(output.join("global")).into());
             }
             _ => {}
         }
         let mut clusters = Vec::new();
-        let deleted = self.look_through(&mut clusters, context)?;
+        let deleted = self.look_through(&mut clusters, task)?;
         for path in self.changed.iter().map(PathBuf::as_path).chain([output]) {
             if let Some(cluster) = self.neighbours.user_of(path) {
-                return Err(Error::UsedByCluster { path: path.into(), cluster: cluster.into() });
+                return Err(
+                    Refusal::UsedByCluster { path: path.into(), cluster: cluster.into() }.into()
+                );
             }
         }
         if let Holding::Cluster(control) = &holding {
@@ -119,7 +121,7 @@ impl Overwrite<'_> {
                 self.backup,
                 self.repository,
                 self.is_replacement,
-                context,
+                task,
             )?;
         }
         clusters.push((output.into(), holding));
@@ -138,12 +140,12 @@ impl Overwrite<'_> {
     fn look_through(
         &self,
         clusters: &mut Vec<(PathBuf, Holding)>,
-        context: Context<'_>,
+        task: &Task,
     ) -> Result<Option<(u64, PathBuf)>> {
-        let (disk, mut pending) = (context.disk, vec![PathBuf::new()]);
+        let (disk, mut pending) = (&task.disk, vec![PathBuf::new()]);
         let mut deleted: Option<(u64, PathBuf)> = None;
         while let Some(directory) = pending.pop() {
-            context.stop.check()?;
+            task.stop.check()?;
             let names = disk.list(&self.output.join(&directory))?;
             let paths = names.iter().map(|name| directory.join(name));
             for path in paths.filter(|path| !blockio::internal::belongs_to_filesystem(path)) {
@@ -154,7 +156,7 @@ impl Overwrite<'_> {
                 if disk.symlink_metadata(&self.output.join(&path))?.is_dir() {
                     let full = self.output.join(&path);
                     let holding = Holding::of(&full, disk)?;
-                    self.require_replaceable(&path, &holding, context)?;
+                    self.require_replaceable(&path, &holding, task)?;
                     clusters.extend((holding != Holding::Files).then_some((full, holding)));
                     pending.push(path);
                 } else if !stays {
@@ -165,31 +167,26 @@ impl Overwrite<'_> {
         Ok(deleted)
     }
 
-    fn require_replaceable(
-        &self,
-        path: &Path,
-        holding: &Holding,
-        context: Context<'_>,
-    ) -> Result<()> {
+    fn require_replaceable(&self, path: &Path, holding: &Holding, task: &Task) -> Result<()> {
         let full = self.output.join(path);
         let goes = |name: &str| {
-            !self.has(&path.join(name)) && context.disk.symlink_metadata(&full.join(name)).is_ok()
+            !self.has(&path.join(name)) && task.disk.symlink_metadata(&full.join(name)).is_ok()
         };
         if goes(control::PATH) {
-            return Err(Error::HoldsCluster(full));
+            return Err(Refusal::HoldsCluster(full).into());
         }
         // What `combine` made keeps its record after it has become a server.
         if goes(store::RECORD) && !path.ends_with(store::META_DIRECTORY)
             || matches!(holding, Holding::Backups)
                 && [store::repository::MARKER, store::MANIFEST].into_iter().any(goes)
         {
-            return Err(Error::HoldsBackups(full));
+            return Err(Refusal::HoldsBackups(full).into());
         }
         if !matches!(holding, Holding::Files) {
-            require_stopped(&full, holding, context.disk)?;
+            require_stopped(&full, holding, &task.disk)?;
         }
         if let Holding::Cluster(control) = holding {
-            unarchived::require_none(&full, control, self.backup, None, false, context)?;
+            unarchived::require_none(&full, control, self.backup, None, false, task)?;
         }
         if self.backup.cluster().is_some() {
             return Ok(());
@@ -200,7 +197,7 @@ impl Overwrite<'_> {
             && !path.starts_with("pg_tblspc")
             && !self.has(path)
         {
-            return Err(Error::HoldsTablespace(full));
+            return Err(Refusal::HoldsTablespace(full).into());
         }
         Ok(())
     }

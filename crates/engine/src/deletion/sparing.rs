@@ -7,7 +7,7 @@ use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use store::internal::{Recovery, unknown_wal};
 
-use super::ExpiryOptions;
+use super::ExpiryRequest;
 use crate::Result;
 use crate::history::Expiry;
 use crate::survey::Survey;
@@ -29,7 +29,7 @@ pub struct Spared {
 pub(super) fn spare_recoveries(
     survey: &Survey<'_>,
     expiry: &mut Expiry,
-    options: &ExpiryOptions,
+    options: &ExpiryRequest,
 ) -> Result<Vec<Spared>> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let (mut held, mut spared) = (Vec::new(), Vec::new());
@@ -58,7 +58,7 @@ pub(super) fn spare_recoveries(
 pub(super) fn require_no_unknown_file(
     survey: &Survey<'_>,
     expiry: &Expiry,
-    options: &ExpiryOptions,
+    options: &ExpiryRequest,
 ) -> Result<()> {
     let mut unknown = unknown_wal(survey.repository.archive())?;
     unknown.retain(|odd| !survey.files().contains_key(&odd.name));

@@ -15,8 +15,9 @@ use store::{Area, Backup};
 
 use crate::configuration::{self, AUTO, FILE_BYTES_MAX, File, MAIN, Values};
 use crate::history::HistoryFile;
+use crate::refusal::Refusal;
 use crate::survey::Files;
-use crate::{Context, Error, Result};
+use crate::{Result, Task};
 
 /// Each holds up to three segments in memory.
 const FILES_AT_ONCE_MAX: usize = 4;
@@ -36,7 +37,7 @@ struct Wal<'a> {
     timelines: BTreeSet<Timeline>,
     first: Option<SegmentNumber>,
     given_up: BTreeSet<GivenUp>,
-    context: Context<'a>,
+    task: &'a Task,
 }
 
 /// Fails if the server of `root` should have archived a commit that neither `backup` nor the
@@ -47,9 +48,9 @@ pub fn require_none(
     backup: &Backup,
     repository: Option<&Repository>,
     is_replacement: bool,
-    context: Context<'_>,
+    task: &Task,
 ) -> Result<()> {
-    let (disk, folder, size) = (context.disk, root.join("pg_wal"), control.wal_segment_size);
+    let (disk, folder, size) = (&task.disk, root.join("pg_wal"), control.wal_segment_size);
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     // One that still has its label was never started, so it has no transactions of its own.
     let has_run = options.is_some() && if_exists(disk.metadata(&root.join(label::PATH)))?.is_none();
@@ -79,16 +80,16 @@ pub fn require_none(
         size,
         repository,
         archived,
-        context,
+        task,
     };
     let names = if_exists(disk.list(&wal.folder))?.unwrap_or_default();
     let names = names.iter().filter_map(|name| name.to_str()?.parse::<FileName>().ok());
     let names: Vec<_> = names.filter(|name| wal.is_owed(name, archives_all)).collect();
-    let at_once = context.jobs.min(FILES_AT_ONCE_MAX);
+    let at_once = task.jobs().min(FILES_AT_ONCE_MAX);
     let kept = in_parallel(&names, at_once, |name| wal.is_kept(name))?;
     let lost = names.iter().zip(kept).filter(|(_, is_kept)| !is_kept);
     let lost: Vec<_> = lost.map(|(name, _)| wal.folder.join(name.as_str())).collect();
-    if lost.is_empty() { Ok(()) } else { Err(Error::Unarchived(lost)) }
+    if lost.is_empty() { Ok(()) } else { Err(Refusal::Unarchived(lost).into()) }
 }
 
 /// Says yes where the configuration cannot be read.
@@ -151,11 +152,11 @@ impl Wal<'_> {
 
     /// Whether its last commit, and so each before that, is kept elsewhere.
     fn is_kept(&self, name: &FileName) -> Result<bool> {
-        self.context.stop.check()?;
+        self.task.stop.check()?;
         let segment = name.segment(self.size).expect("it has pages");
         let Some(content) = self.read(name.as_str(), segment.number)? else { return Ok(true) };
         let fingerprint = Fingerprint::of(&content);
-        let is_whole = |copy: &StoredWal| copy.read_stored(self.context.disk).is_ok();
+        let is_whole = |copy: &StoredWal| copy.read_stored(&self.task.disk).is_ok();
         if self.copies(segment.number).any(|it| it.facts.fingerprint == fingerprint && is_whole(it))
         {
             return Ok(true);
@@ -168,7 +169,7 @@ impl Wal<'_> {
         // The segment of a failover has the same start under another name.
         let has_it = |copy: &StoredWal| {
             let noted = self.repository.map(|repository| Commit::last_archived(repository, copy));
-            let read = || copy.read(self.context.disk, self.context.keys, content.len());
+            let read = || copy.read(&self.task.disk, &self.task.keys, content.len());
             matches!(noted, Some(Ok(Some(theirs))) if theirs == last) && is_whole(copy)
                 || read().is_ok_and(|theirs| Commit::all_in(&theirs).any(|it| it == last))
         };
@@ -185,7 +186,7 @@ impl Wal<'_> {
         let last_with = |later: &[u8]| Commit::last_in(&[&earlier, later].concat());
         let last = last_with(content).filter(|last| Some(*last) != Commit::last_in(&earlier));
         let completes = |copy: &StoredWal| {
-            let theirs = copy.read(self.context.disk, self.context.keys, content.len());
+            let theirs = copy.read(&self.task.disk, &self.task.keys, content.len());
             theirs.is_ok_and(|theirs| {
                 Commit::all_in(&[&earlier[..], &theirs].concat()).any(|it| Some(it) == last)
             })
@@ -195,7 +196,7 @@ impl Wal<'_> {
 
     /// Gives nothing for a file that waits to be used again.
     fn read(&self, name: &str, number: SegmentNumber) -> Result<Option<Vec<u8>>> {
-        let (disk, path) = (self.context.disk, self.folder.join(name));
+        let (disk, path) = (&self.task.disk, self.folder.join(name));
         let Some(file) = if_exists(disk.open(&path))? else { return Ok(None) };
         let mut header = [0; wal::HEADER_BYTES];
         file.read_up_to(&mut header, 0)?;

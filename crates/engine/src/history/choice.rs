@@ -7,10 +7,12 @@ use store::repository::{RepositoryError, Selector};
 
 use super::liveness::Use;
 use super::{Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Place, Planner, State};
-use crate::{Error, Result, Warning, WarningCode, words};
+use crate::refusal::Refusal;
+use crate::{Error, Result, Warning, WarningCode, units};
 
 /// How a user names a branch.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BranchName {
     /// The archive's branch of this number, or else the only one that has it.
     Timeline(Timeline),
@@ -138,8 +140,10 @@ impl Planner<'_> {
         let archived = found.iter().find(|branch| self[**branch].place == Place::Archived);
         match (archived, &found[..]) {
             (Some(branch), _) | (None, [branch]) => Ok(*branch),
-            (None, []) => Err(Error::UnknownTimeline(timeline)),
-            (None, _) => Err(Error::AmbiguousTimeline { timeline, choices: self.choices(&found) }),
+            (None, []) => Err(Refusal::UnknownTimeline(timeline).into()),
+            (None, _) => {
+                Err(Refusal::AmbiguousTimeline { timeline, choices: self.choices(&found) }.into())
+            }
         }
     }
 
@@ -159,9 +163,9 @@ impl Planner<'_> {
                 if self.use_after(*other, highest, commit.time) == Use::NotLater)
         };
         if !others.iter().all(is_behind) {
-            return Err(Error::SeveralLive { choices: self.choices(live) });
+            return Err(Refusal::SeveralLive { choices: self.choices(live) }.into());
         }
-        let text = format!(
+        let text = message!(
             "more than one timeline is in use. This follows timeline {}, which has the newest commit. Make sure that it is production.{}",
             self[highest].timeline(),
             self.choices(live)
@@ -198,10 +202,10 @@ impl Planner<'_> {
             text += &format!(", which left timeline {parent} at {switch}");
         }
         if let Some(birth) = history.written {
-            text += &format!(", began {}", words::time(birth));
+            text += &format!(", began {}", units::time(birth));
         }
         if let Some(seen) = self.last_seen(branch) {
-            text += &format!(", last seen {}", words::time(seen));
+            text += &format!(", last seen {}", units::time(seen));
         }
         text + if self[branch].place == Place::Archived { "" } else { ", only in backups" }
     }
@@ -243,7 +247,7 @@ impl Planner<'_> {
         let warning = |(id, why)| {
             Warning::new(
                 WarningCode::BackupPassedOver,
-                format!("the newer {id} is passed over: {why}"),
+                message!("the newer {id} is passed over: {why}"),
             )
         };
         broken.chain(unknown).map(warning).collect()
@@ -256,8 +260,10 @@ impl Planner<'_> {
             _ if self.order.iter().all(|backup| self.facts.loss(*backup).is_some()) => {
                 RepositoryError::NoBackup.into()
             }
-            Some(super::Target::Time(_) | super::Target::Lsn(_)) => Error::NoBackupBefore(timeline),
-            _ => Error::NoBackupOn(timeline),
+            Some(super::Target::Time(_) | super::Target::Lsn(_)) => {
+                Refusal::NoBackupBefore(timeline).into()
+            }
+            _ => Refusal::NoBackupOn(timeline).into(),
         }
     }
 }

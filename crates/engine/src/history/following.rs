@@ -55,7 +55,7 @@ impl Planner<'_> {
         };
         let kept = ways.into_iter().rfind(|branch| self[*branch].state != State::GivenUp);
         let branch = kept.unwrap_or(self.home(backup));
-        let text = format!(
+        let text = message!(
             "the live timeline branched off before {} ended, so recovery follows timeline {}",
             self[backup].id,
             self[branch].timeline()
@@ -91,13 +91,13 @@ impl Planner<'_> {
         let chosen = archived.filter(|_| !alike.contains(&then)).copied().unwrap_or(then);
         let number = self[chosen].timeline();
         if let ([now], []) = (&live[..], &alike[..]) {
-            let text = format!(
+            let text = message!(
                 "at the target time the cluster was on timeline {number}, which was abandoned later. Recovery follows that, for the data of that time. Confirm with --target-timeline {number}, or stay on today's history with --target-timeline {}",
                 self[*now].timeline()
             );
             warnings.push(Warning::new(WarningCode::AbandonedTimeline, text));
         } else if alike.len() < live.len() {
-            let text = format!(
+            let text = message!(
                 "more than one timeline is in use, and they differ at the target time. This follows timeline {number}, which has the data of that time. Make sure that it is production.{}",
                 self.choices(&live)
             );

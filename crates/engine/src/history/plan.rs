@@ -10,6 +10,7 @@ use crate::Warning;
 
 /// The history that the user wants to follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum TargetTimeline {
     /// The backup's own.
     Current,

@@ -12,7 +12,8 @@ use super::{
     BackupIndex, BranchIndex, Place, Planner, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest,
     State, Stretch, Target, TargetTimeline, WalFile,
 };
-use crate::{Error, Result, Warning, WarningCode, words};
+use crate::refusal::Refusal;
+use crate::{Message, Result, Warning, WarningCode, units};
 
 /// One backup's way, as far as it was read.
 struct Walk<'a> {
@@ -40,10 +41,12 @@ impl Planner<'_> {
         let Walk { backup, position, mut route, mut files, search, last_origin, .. } = walk;
         let findings = search.findings(&end);
         if let Some(lsn) = findings.minimal_wal {
-            return Err(Error::MinimalWal(lsn));
+            return Err(Refusal::MinimalWal(lsn).into());
         }
         if findings.ends_early {
-            let text = "a DROP DATABASE was under way at the target. Recovery ends before it began, so it lacks what others committed since then";
+            let text = message!(
+                "a DROP DATABASE was under way at the target. Recovery ends before it began, so it lacks what others committed since then"
+            );
             warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
         }
         if request.target.is_none() && !request.is_standby {
@@ -55,7 +58,9 @@ impl Planner<'_> {
         }
         let stops_instead = request.pauses && !self.can_pause(backup, branch, &end)?;
         if stops_instead {
-            let text = "the server cannot pause at the target, because a transaction with over 64 subtransactions is open from the backup until then. It shuts down there. To read the data, restore a copy with --target-action promote";
+            let text = message!(
+                "the server cannot pause at the target, because a transaction with over 64 subtransactions is open from the backup until then. It shuts down there. To read the data, restore a copy with --target-action promote"
+            );
             warnings.push(Warning::new(WarningCode::CannotPause, text));
         }
         let is_self_sufficient =
@@ -121,10 +126,12 @@ impl Planner<'_> {
         if let Some(backup) = named {
             let id = self[backup].id.clone();
             if !self.ends_before(backup, target) {
-                return Err(Error::EndsAfterTarget { id, ended: words::time(self.time(backup)) });
+                return Err(
+                    Refusal::EndsAfterTarget { id, ended: units::time(self.time(backup)) }.into()
+                );
             }
             if !self.lies_on(backup, branch) {
-                return Err(Error::NotOnTimeline { id, timeline });
+                return Err(Refusal::NotOnTimeline { id, timeline }.into());
             }
             return self.walk(backup, branch, request);
         }
@@ -155,7 +162,10 @@ impl Planner<'_> {
     }
 
     fn position(&self, backup: BackupIndex) -> Result<&Position> {
-        self[backup].position.as_ref().ok_or_else(|| Error::NoCluster(self[backup].id.clone()))
+        self[backup]
+            .position
+            .as_ref()
+            .ok_or_else(|| Refusal::NoCluster(self[backup].id.clone()).into())
     }
 
     /// Whether the target lies between the end of a backup and `until`.
@@ -210,7 +220,7 @@ impl Planner<'_> {
         }
         if !route.is_consistent {
             let missing = FileName::of_segment(route.missing, self.size());
-            return Err(Error::NotConsistent { id: self[backup].id.clone(), missing });
+            return Err(Refusal::NotConsistent { id: self[backup].id.clone(), missing }.into());
         }
         Ok(Walk {
             backup,
@@ -243,23 +253,23 @@ impl Planner<'_> {
             _ => {}
         }
         let missing = FileName::of_segment(route.missing, self.size());
-        let at = format!("{reached}, about {}", words::time(end_time));
+        let at = format!("{reached}, about {}", units::time(end_time));
         let (timeline, can_grow) = (self[route.branch].timeline(), self.can_grow(route.branch));
         match request.target {
             _ if request.is_standby && route.is_gap => {
-                let text = format!(
+                let text = message!(
                     "the archive has a gap at {missing}, which the standby has to get from its primary"
                 );
                 warnings.push(Warning::new(WarningCode::ArchiveGap, text));
             }
             _ if request.is_standby => {}
-            _ if route.is_gap => return Err(Error::Gap { missing, at }),
+            _ if route.is_gap => return Err(Refusal::Gap { missing, at }.into()),
             None if self.forks_in_backup(walk.position, route) => {
                 return Ok(RecoveryEnd::EndOfBackup);
             }
             None => {}
             Some(Target::Time(_) | Target::Lsn(_)) if can_grow => {
-                let text = format!(
+                let text = message!(
                     "the archive ends at {at}, before the target, and recovery fails unless more arrives. On the primary, commit something and run SELECT pg_switch_wal()"
                 );
                 warnings.push(Warning::new(WarningCode::TargetNotArchived, text));
@@ -267,7 +277,13 @@ impl Planner<'_> {
             Some(target) => {
                 let id = self[walk.backup].id.clone();
                 let after = (!request.selector.is_automatic()).then_some(id);
-                return Err(Error::TargetNotFound { target: target.clone(), timeline, after, at });
+                return Err(Refusal::TargetNotFound {
+                    target: target.to_string(),
+                    timeline,
+                    after,
+                    at,
+                }
+                .into());
             }
         }
         Ok(request.target.cloned().map_or(RecoveryEnd::EndOfWal, RecoveryEnd::Awaiting))
@@ -286,7 +302,7 @@ impl Planner<'_> {
     }
 
     /// Why the cluster is known to have gone on after the end of `route`.
-    fn shortfall(&self, route: &Route, is_implied: bool) -> Option<String> {
+    fn shortfall(&self, route: &Route, is_implied: bool) -> Option<Message> {
         let end = self.size().start_of(route.missing.number);
         let is_beyond = |backup: &&BackupIndex| {
             self[**backup].position.as_ref().is_some_and(|position| {
@@ -295,13 +311,11 @@ impl Planner<'_> {
         };
         let newer = self[route.branch].backups.last().filter(is_beyond);
         match newer.filter(|_| self.facts.has_wal()) {
-            Some(backup) => Some(format!(
-                "the archive ends at {end}, so recovery stops short of what {} holds",
+            Some(backup) => Some(message!("the archive ends at {end}, so recovery stops short of what {} holds",
                 self[*backup].id
             )),
             None => self.silent_server(route.branch).filter(|_| is_implied).map(|backup| {
-                format!(
-                    "the server of {} does not archive its WAL here, so recovery lacks what it committed after that backup",
+                message!("the server of {} does not archive its WAL here, so recovery lacks what it committed after that backup",
                     self[backup].id
                 )
             }),
@@ -320,7 +334,7 @@ impl Planner<'_> {
         }
         let Some(higher) = self.higher_timeline(branch) else { return true };
         let timeline = self[branch].timeline();
-        let text = format!(
+        let text = message!(
             "the archive also has timeline {higher}, so the standby is set to stay on timeline {timeline}. After the next failover, set its recovery_target_timeline to latest"
         );
         warnings.push(Warning::new(WarningCode::TimelinePinned, text));

@@ -12,7 +12,8 @@ use store::repository::{RepositoryError, Selector};
 
 use super::health::ARCHIVER_LAG_MAX;
 use super::{Agreement, BackupIndex, BranchIndex, BranchName, Place, Planner, State};
-use crate::{Error, Result, Warning, WarningCode};
+use crate::refusal::Refusal;
+use crate::{Result, Warning, WarningCode};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named or given up.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +33,8 @@ pub struct RetentionRules {
 pub struct Expiry {
     backups: Vec<BackupIndex>,
     debris: Vec<BackupId>,
+    /// Each backup that stays, and why.
+    kept: BTreeMap<BackupIndex, String>,
     relied_on: Vec<BackupIndex>,
     first_segment: SegmentNumber,
     /// For each timeline that was given up, where the part ends that other branches need.
@@ -47,6 +50,11 @@ impl Expiry {
     /// Directories without a commit record.
     pub fn debris(&self) -> &[BackupId] {
         &self.debris
+    }
+
+    /// Each backup that stays, and why.
+    pub fn kept(&self) -> &BTreeMap<BackupIndex, String> {
+        &self.kept
     }
 
     /// The backups in whose place the others go.
@@ -126,7 +134,7 @@ impl Planner<'_> {
         let others: Vec<_> = self.branches().filter(stays).collect();
         let has_backup = |other: &BranchIndex| self.usable(*other).next().is_some();
         if !others.iter().any(has_backup) {
-            return Err(Error::LastBranch(self[branch].timeline()));
+            return Err(Refusal::LastBranch(self[branch].timeline()).into());
         }
         let shared: BTreeSet<_> = others.iter().flat_map(|other| &self[*other].backups).collect();
         let own = self[branch].backups.iter().filter(|backup| !shared.contains(backup));
@@ -152,7 +160,7 @@ impl Planner<'_> {
             self.chain(*backup).any(|it| it == named || self.home(it) == branch && is_silent(it))
         };
         if self.usable(branch).all(|backup| is_stray(&backup)) {
-            return Err(Error::LastBranch(self[branch].timeline()));
+            return Err(Refusal::LastBranch(self[branch].timeline()).into());
         }
         let strays = self[branch].own.iter().copied().filter(is_stray);
         Ok(strays.map(|backup| GivenUp::Backup(self[backup].id.clone())).collect())
@@ -162,7 +170,7 @@ impl Planner<'_> {
     pub fn warning_for_standbys(&self) -> Option<Warning> {
         let live = self.live().into_iter().rfind(|it| self[*it].place == Place::Archived)?;
         let (higher, timeline) = (self.higher_timeline(live)?, self[live].timeline());
-        let text = format!(
+        let text = message!(
             "the history file of timeline {higher} stays, so that its number is not used again. Until the next failover, set recovery_target_timeline = {timeline} on each standby that reads this archive"
         );
         Some(Warning::new(WarningCode::TimelinePinned, text))
@@ -212,6 +220,7 @@ impl Planner<'_> {
         Ok(Expiry {
             backups: backups.filter(|backup| !keeping.reasons.contains_key(backup)).collect(),
             debris,
+            kept: keeping.reasons,
             relied_on: keeping.relied_on,
             first_segment,
             cuts: if is_hopeless { BTreeMap::new() } else { self.cuts() },

@@ -11,13 +11,14 @@ use jiff::Timestamp;
 use postgres::internal::{Event, Xid};
 use postgres::{Lsn, Oid};
 
-use crate::words;
+use crate::units;
 
 /// The mark of `DROP DATABASE` comes just before the deletion of its row.
 const MARK_DISTANCE_BYTES_MAX: u64 = 16 << 20;
 
 /// Where the user wants recovery to end.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// With all that had committed by then.
     Time(Timestamp),
@@ -285,7 +286,7 @@ impl RecoveryEnd {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Time(time) => f.write_str(&words::time(*time)),
+            Self::Time(time) => f.write_str(&units::time(*time)),
             Self::Lsn(lsn) => lsn.fmt(f),
             Self::Name(name) => write!(f, "the restore point {name:?}"),
             Self::Xid(xid) => write!(f, "the end of transaction {xid}"),

@@ -22,6 +22,7 @@ use store::repository::Selector;
 
 use super::world::{DB, LATEST, Restored, ServerIndex, Take, World};
 use super::{BackupFacts, BranchName, RecoveryRequest, RetentionRules, Target, TargetTimeline};
+use crate::refusal::Refusal;
 use crate::{Error, Result};
 
 const INCREMENTAL: Take = Take { is_incremental: true, ..Take::FULL };
@@ -155,9 +156,9 @@ impl World {
 }
 
 fn refusal(error: Error) -> String {
-    match error {
-        Error::Store(store::Error::Repository(error)) => variant(&error),
-        error => variant(&error),
+    match error.cause() {
+        Some(store::Error::Repository(error)) => variant(error),
+        _ => variant(error.cause::<Refusal>().unwrap()),
     }
 }
 

@@ -14,7 +14,8 @@ use store::internal::{Commit, first_whole};
 use store::repository::{Repository, RepositoryError, StoredWal};
 
 use crate::history::{LastCommit, Reading, Stretch, WalFile, WalReader};
-use crate::{Context, Error, Result};
+use crate::refusal::Refusal;
+use crate::{Error, Message, Result, Task};
 
 /// Of the segments that are decoded at once.
 const IN_MEMORY_BYTES_MAX: u64 = 512 << 20;
@@ -30,7 +31,7 @@ pub struct ArchivedWal<'a> {
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
     /// Why a copy of each of these could not be read, when its last commit was wanted.
     failures: Mutex<BTreeMap<WalFile, store::Error>>,
-    context: Context<'a>,
+    task: &'a Task,
 }
 
 impl<'a> ArchivedWal<'a> {
@@ -38,7 +39,7 @@ impl<'a> ArchivedWal<'a> {
         repository: &'a Repository,
         files: Files,
         size: SegmentSize,
-        context: Context<'a>,
+        task: &'a Task,
     ) -> Self {
         Self {
             repository,
@@ -46,7 +47,7 @@ impl<'a> ArchivedWal<'a> {
             size,
             last_commits: Mutex::default(),
             failures: Mutex::default(),
-            context,
+            task,
         }
     }
 
@@ -54,15 +55,15 @@ impl<'a> ArchivedWal<'a> {
         &self.files
     }
 
-    pub(super) fn failures(&self) -> Vec<(String, bool)> {
-        self.failures.lock().values().map(|it| (it.to_string(), it.is_trouble())).collect()
+    pub(super) fn failures(&self) -> Vec<(Message, bool)> {
+        self.failures.lock().values().map(|it| (Message::of(it), it.is_trouble())).collect()
     }
 
     pub(super) fn trouble(&self) -> Option<Error> {
         let (found, failures) = (self.last_commits.lock(), self.failures.lock());
         let mut unread = failures.iter().filter(|(file, _)| found[file] == LastCommit::Unreadable);
         let (file, why) = unread.find(|(_, why)| why.is_trouble())?;
-        Some(Error::Trouble(file.segment.timeline, why.to_string()))
+        Some(Refusal::Trouble(file.segment.timeline, why.to_string()).into())
     }
 
     pub fn copies(&self, file: WalFile) -> &[StoredWal] {
@@ -71,29 +72,25 @@ impl<'a> ArchivedWal<'a> {
 
     /// Of a file that was listed.
     pub fn content(&self, file: WalFile) -> Result<Vec<u8>> {
-        self.context.stop.check()?;
-        read_any(self.copies(file), self.size.bytes() as usize, self.context)
+        self.task.stop.check()?;
+        read_any(self.copies(file), self.size.bytes() as usize, self.task)
     }
 
     fn at_once(&self) -> usize {
-        let wanted = self.context.jobs.min((IN_MEMORY_BYTES_MAX / self.size.bytes()) as usize);
+        let wanted = self.task.jobs().min((IN_MEMORY_BYTES_MAX / self.size.bytes()) as usize);
         // Each is there as it is stored, and decoded.
         limits::fit(wanted, 2 * self.size.bytes()).max(1)
     }
 }
 
 /// What `wal-get` would deliver, of a file that has `copies`.
-pub(super) fn read_any(
-    copies: &[StoredWal],
-    usual_bytes: usize,
-    context: Context<'_>,
-) -> Result<Vec<u8>> {
+pub(super) fn read_any(copies: &[StoredWal], usual_bytes: usize, task: &Task) -> Result<Vec<u8>> {
     let first = copies.first().expect("a file is listed only with a copy");
     if let Some(other) = copies.iter().find(|it| it.facts.fingerprint != first.facts.fingerprint) {
         let (name, stored) = (first.name.clone(), other.path.clone());
         return Err(RepositoryError::Conflict { name, stored }.into());
     }
-    let read = |copy: &StoredWal| copy.read(context.disk, context.keys, usual_bytes);
+    let read = |copy: &StoredWal| copy.read(&task.disk, &task.keys, usual_bytes);
     Ok(first_whole(copies, read)?)
 }
 

@@ -16,7 +16,7 @@ use store::repository::Held;
 use store::{Access, Area, Backup, Item, Opener};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
-use crate::Context;
+use crate::Task;
 use crate::history::{Agreement, BackupIndex, HistoryFile, Position, WalFile};
 
 const HISTORY_BYTES_MAX: usize = 1 << 20;
@@ -74,10 +74,10 @@ impl Survey<'_> {
     /// Without its key, a backup still tells the checksums of its files.
     fn open(&self, held: &Held) -> Option<Backup> {
         let (disk, stop, search) =
-            (self.context.disk, self.context.stop, self.repository.backup_folders());
+            (&self.task.disk, &self.task.stop, self.repository.backup_folders());
         let opener =
             Opener::new(disk, stop, &search, Access::Read { temp_dir: std::env::temp_dir() });
-        opener.with_keys(self.context.keys).open_as_parent(held.path()).ok()
+        opener.with_keys(&self.task.keys).open_as_parent(held.path()).ok()
     }
 
     fn find_history(&self, backup: &Backup, position: &mut Position) {
@@ -112,7 +112,7 @@ impl Survey<'_> {
 
     /// What `consume` makes of an archived file, if the members agree on that and one has it whole.
     fn look_into<T>(&self, file: WalFile, consume: impl Fn(&mut dyn Read) -> T) -> Option<T> {
-        let (copies, Context { disk, keys, .. }) = (self.wal.copies(file), self.context);
+        let (copies, Task { disk, keys, .. }) = (self.wal.copies(file), self.task);
         let fingerprint = copies.first()?.facts.fingerprint;
         copies.iter().all(|copy| copy.facts.fingerprint == fingerprint).then_some(())?;
         Some(first_whole(copies, |copy| stream_wal(copy, disk, keys, &consume)).ok()?.0)
@@ -123,11 +123,11 @@ impl Survey<'_> {
         let needed =
             held.cluster().into_iter().flat_map(|it| it.needed_segments(self.facts.segment_size));
         let needed: Vec<Segment> = needed.collect();
-        let checked = in_parallel(&needed, self.context.jobs, |segment| {
+        let checked = in_parallel(&needed, self.task.jobs(), |segment| {
             match self.wal.copies(WalFile::whole(*segment)) {
                 [] => Ok(()),
                 copies => {
-                    first_whole(copies, |it| stream_stored(it, self.context.disk, |_| ())).map(drop)
+                    first_whole(copies, |it| stream_stored(it, &self.task.disk, |_| ())).map(drop)
                 }
             }
         });

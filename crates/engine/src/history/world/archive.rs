@@ -11,11 +11,12 @@ use store::internal::Commit;
 use store::repository::Fingerprint;
 
 use super::{Record, Server, ServerIndex, World, size};
+use crate::Result;
 use crate::history::{
     BackupIndex, BranchName, Expiry, Facts, LastCommit, Planner, Reading, RetentionRules,
     SegmentFile, Stretch, WalFile, WalReader,
 };
-use crate::{Error, Result};
+use crate::refusal::Refusal;
 
 #[derive(Clone)]
 pub struct Repository {
@@ -101,7 +102,7 @@ impl Repository {
 
     fn open(&self, file: WalFile) -> Result<&[Record]> {
         if self.locked.contains(&file) {
-            return Err(Error::Scratch(std::io::ErrorKind::PermissionDenied.into()));
+            return Err(Refusal::Scratch(std::io::ErrorKind::PermissionDenied.into()).into());
         }
         Ok(&self.files[&file])
     }

@@ -1,0 +1,73 @@
+//! What only a program may do with its process.
+
+mod password;
+mod signals;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use engine::internal::limits::{self, Allocator, Lifetime};
+use engine::internal::{Detached, Host, hang_up};
+use engine::{Error, Message, Result};
+use parking_lot::Mutex;
+
+use self::signals::Signals;
+use crate::args::Command;
+use crate::ui::{Console, Status};
+
+static DETACHED: Mutex<Option<Detached>> = Mutex::new(None);
+static HAS_STUCK_THREAD: AtomicBool = AtomicBool::new(false);
+
+pub struct Process {
+    console: Arc<Console>,
+    /// Absent for a command that a server runs, which wants to see it die of its signals.
+    signals: Option<Mutex<Signals>>,
+}
+
+impl Process {
+    /// No thread may have been started yet. `failed` is the status if memory runs out.
+    pub fn take_over(command: &Command, failed: Status, console: &Arc<Console>) -> Self {
+        let is_brief = command.is_run_by_server();
+        if is_brief {
+            // The server has to get its answer, even if a thread is stuck.
+            *DETACHED.lock() = Detached::begin();
+        }
+        Allocator::exit_with(failed as u8);
+        limits::prepare(if is_brief { Lifetime::Brief } else { Lifetime::Long });
+        let signals = (!is_brief).then(|| Signals::catch(command.when_interrupted())).flatten();
+        Self { console: Arc::clone(console), signals: signals.map(Mutex::new) }
+    }
+}
+
+/// Returns `status`, unless a stuck thread would keep that from whoever waits for it.
+pub fn finish(status: Status) -> u8 {
+    match DETACHED.lock().take().filter(|_| HAS_STUCK_THREAD.load(Ordering::Relaxed)) {
+        Some(detached) => detached.exit(status as u8),
+        None => status as u8,
+    }
+}
+
+impl Host for Process {
+    fn interruption(&self) -> Option<Message> {
+        self.signals.as_ref()?.lock().poll(&self.console)
+    }
+
+    fn note_stuck_thread(&self) {
+        HAS_STUCK_THREAD.store(true, Ordering::Relaxed);
+    }
+
+    fn abandon(&self, error: Error) -> ! {
+        let failure = Err((Status::Failed, error.message().clone()));
+        exit_now(self.console.conclude(failure, &mut std::io::stdout()))
+    }
+
+    fn password(&self, user: &str, is_stopped: &dyn Fn() -> bool) -> Result<Option<String>> {
+        Ok(password::ask(user, is_stopped)?)
+    }
+}
+
+/// The connections end first, and with them the server's slot, in case the process cannot.
+fn exit_now(status: Status) -> ! {
+    hang_up();
+    std::process::exit(status as i32)
+}

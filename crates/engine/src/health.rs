@@ -1,0 +1,85 @@
+//! What metadata alone shows to be wrong with a repository.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use store::repository::{Repository, StoredWal};
+
+use crate::history::Problem;
+use crate::survey::Survey;
+use crate::{ErrorKind, Message, Result, Task, units};
+
+/// For a file that is on its way to reach its other members.
+const PUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+/// The WAL that a member has missed while it was away.
+pub fn holes(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Result<Vec<Message>> {
+    let (archive, members) = (repository.archive(), repository.present().count());
+    let thin: Vec<_> = survey.files().iter().filter(|(_, copies)| copies.len() < members).collect();
+    if thin.is_empty() {
+        return Ok(Vec::new());
+    }
+    task.stop.sleep(PUSH_PATIENCE)?;
+    let (files, mut lacking) = (archive.list()?, BTreeMap::<_, u64>::new());
+    for copies in thin.iter().filter_map(|(name, _)| files.get(name)) {
+        for member in archive.members_without(copies) {
+            *lacking.entry(member).or_default() += 1;
+        }
+    }
+    let describe = |(member, count)| {
+        message!(
+            "{member:?} lacks {} that another member has; run `pbackup check --mend`",
+            units::count(count, "WAL file")
+        )
+    };
+    Ok(lacking.into_iter().map(describe).collect())
+}
+
+/// Absent members, and all that stands between the rest and a restore of the latest commit.
+#[derive(Default)]
+pub struct Health {
+    pub problems: Vec<Message>,
+    /// What could not be read, and may be whole.
+    pub troubles: Vec<Message>,
+    /// That the newest backup has them. They are as the source had them.
+    pub damaged_pages: Vec<Message>,
+}
+
+impl Health {
+    pub fn of(repository: &Repository, survey: &mut Survey<'_>) -> Result<Self> {
+        let now = Timestamp::now();
+        let found =
+            survey.settle(|planner| Ok(planner.problems(now)), |it, _| it.newest_of_each())?;
+        let mut health = Self::default();
+        health.problems.extend(repository.absences().map(Message::of));
+        let has_absence = !health.problems.is_empty();
+        let histories = survey.unreadable_histories();
+        let histories = histories.map(|it| (it.message().clone(), it.kind() == ErrorKind::Io));
+        let mut unreadable: Vec<_> = histories.collect();
+        let is_uncertain = survey.trouble().is_some() || unreadable.iter().any(|it| it.1);
+        unreadable.extend(survey.unreadable_segments());
+        for (text, is_trouble) in unreadable {
+            if is_trouble { &mut health.troubles } else { &mut health.problems }.push(text);
+        }
+        for problem in found {
+            let list = match problem {
+                // These only follow from the absence, or from the trouble.
+                Problem::Unreadable(..) if has_absence => continue,
+                Problem::SeveralLive(_) | Problem::NoBackup(_) if is_uncertain => continue,
+                Problem::Unreadable(..) => &mut health.troubles,
+                Problem::DamagedPages(..) => &mut health.damaged_pages,
+                _ => &mut health.problems,
+            };
+            list.push(Message::of(problem));
+        }
+        let is_split = |copies: &[StoredWal]| {
+            copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
+        };
+        let split = survey.files().iter().filter(|(_, copies)| is_split(copies));
+        health.problems.extend(
+            split.map(|(name, _)| message!("the members have different files called {name}")),
+        );
+        Ok(health)
+    }
+}

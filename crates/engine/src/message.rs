@@ -1,0 +1,91 @@
+//! What is said to a person, in the three parts that PostgreSQL gives it.
+
+use std::fmt;
+
+/// Like `format!`. A line that starts with `detail: ` or `hint: ` begins that part.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! message {
+    ($($text:tt)*) => { $crate::Message::of(format_args!($($text)*)) };
+}
+
+/// An error of one kind, with a [`message!`].
+#[doc(hidden)]
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($text:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::$kind, $crate::message!($($text)*))
+    };
+}
+
+/// Returns an [`error!`].
+#[doc(hidden)]
+#[macro_export]
+macro_rules! fail {
+    ($($error:tt)*) => { return Err($crate::error!($($error)*)) };
+}
+
+/// The text of an error, a warning, a notice or a problem. It displays a line for each part.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Message {
+    /// What has happened.
+    pub text: String,
+    /// The facts behind that, in whole sentences.
+    pub detail: Option<String>,
+    /// What to do about it.
+    pub hint: Option<String>,
+}
+
+impl Message {
+    /// Sorts the lines of `shown` into their parts. That is the form in which the errors of all
+    /// our crates display, so one that is put into another's text keeps its detail and its hint.
+    #[doc(hidden)]
+    pub fn of(shown: impl fmt::Display) -> Self {
+        let (mut parts, mut current) = ([const { String::new() }; 3], 0);
+        for line in shown.to_string().split('\n') {
+            let labelled = [(1, "detail: "), (2, "hint: ")]
+                .into_iter()
+                .find_map(|(part, label)| Some((part, ' ', line.strip_prefix(label)?)));
+            let (part, separator, line) = labelled.unwrap_or((current, '\n', line));
+            current = part;
+            let part = &mut parts[current];
+            part.extend((!part.is_empty()).then_some(separator));
+            part.push_str(line);
+        }
+        let [text, detail, hint] = parts;
+        let [detail, hint] = [detail, hint].map(|part| Some(part).filter(|it| !it.is_empty()));
+        Self { text, detail, hint }
+    }
+
+    /// All the parts in a row, for a table or a status field.
+    pub fn one_line(&self) -> String {
+        let join = |line: String, part: &String| match line.ends_with(['.', '?']) {
+            true => format!("{line} {part}"),
+            false => format!("{line}. {part}"),
+        };
+        self.detail.iter().chain(&self.hint).fold(self.text.clone(), join)
+    }
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.text)?;
+        self.detail.iter().try_for_each(|detail| write!(out, "\ndetail: {detail}"))?;
+        self.hint.iter().try_for_each(|hint| write!(out, "\nhint: {hint}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_inner_message_keeps_its_parts_inside_an_outer_one() {
+        let inner = message!("it is full\ndetail: These are:\n  a\n  b\nhint: Free some space.");
+        let outer = message!("could not write: {inner}\nhint: Then try again.");
+        assert_eq!(outer.text, "could not write: it is full");
+        assert_eq!(outer.detail.as_deref(), Some("These are:\n  a\n  b"));
+        assert_eq!(outer.hint.as_deref(), Some("Free some space. Then try again."));
+        assert_eq!(message!("{outer}"), outer);
+        assert_eq!(message!("gone\nhint: Look.").one_line(), "gone. Look.");
+    }
+}

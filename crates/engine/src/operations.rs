@@ -1,0 +1,82 @@
+//! One module for each operation. They use the rest of the engine, and never each other.
+
+pub(crate) mod check;
+pub(crate) mod combine;
+#[doc(hidden)]
+pub mod copy;
+#[doc(hidden)]
+pub mod drill;
+pub(crate) mod expire;
+#[doc(hidden)]
+pub mod info;
+pub(crate) mod init;
+pub(crate) mod list;
+#[doc(hidden)]
+pub mod prefetch;
+#[doc(hidden)]
+pub mod probe;
+pub(crate) mod restore;
+pub(crate) mod take;
+pub(crate) mod verify;
+#[doc(hidden)]
+pub mod wal_get;
+#[doc(hidden)]
+pub mod wal_push;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use blockio::Stop;
+use blockio::internal::limits;
+use blockio::internal::threads::{self, Lookups};
+use store::Keys;
+
+use crate::{Context, Error, ErrorKind, Result, Task, watchdog};
+
+/// How an operation differs from most.
+#[derive(Clone, Copy, Default)]
+struct Needs {
+    /// It runs beside the database, whose page cache it must leave alone.
+    spares_cache: bool,
+    looks_up_hosts: bool,
+    /// A server runs it for each file, so it does without a watchdog and its thread.
+    is_brief: bool,
+}
+
+/// Runs `work` as a task of its own, and returns the first failure of any of its threads.
+fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Result<T>) -> Result<T> {
+    context.cancellation().map_or(Ok(()), Err)?;
+    let (began, stop) = (Instant::now(), Stop::default());
+    let disk = context.disk.clone().unwrap_or_default().stopping_at(&stop);
+    let lookups = if needs.looks_up_hosts { Lookups::Some } else { Lookups::None };
+    let runtime = threads::runtime(0, lookups)?;
+    let mut task = Task {
+        context: context.clone(),
+        disk: if needs.spares_cache { disk.sparing_cache() } else { disk },
+        runtime: runtime.handle().clone(),
+        keys: Keys::default(),
+        outputs: Arc::default(),
+        stop,
+        began,
+    };
+    let _watchdog = (!needs.is_brief).then(|| watchdog::start(&task, runtime)).transpose()?;
+    let loaded = Keys::load(&task.disk, &context.identity_files).map(|keys| task.keys = keys);
+    tracing::debug!("{} jobs, within {} bytes of memory", task.jobs(), limits::memory_budget());
+    loaded.map_err(Error::from).and_then(|()| work(&task)).map_err(|error| {
+        if error.kind() == ErrorKind::Usage {
+            return error;
+        }
+        // Another thread may have failed first, and this error only followed from that.
+        task.stop.raise(context.cancellation().unwrap_or(error));
+        name_limit(Error::from_boxed(task.stop.take_cause().expect("it was just raised")))
+    })
+}
+
+/// libzstd has its own allocator, and only these words for a failure of that.
+fn name_limit(error: Error) -> Error {
+    let text = &error.message().text;
+    match text.contains("Allocation error : not enough") || text.ends_with(": out of memory") {
+        true => limits::out_of_memory().into(),
+        false => error,
+    }
+}

@@ -1,0 +1,173 @@
+//! `pbackup check`: whether a repository is whole and current, from its metadata alone.
+
+mod wal;
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use postgres::SystemIdentifier;
+use postgres::connection::{Defaults, Settings};
+use postgres::wal::FileName;
+use store::repository::{Purpose, Repository, Selector, Source};
+use store::{BackupId, SourceKind};
+
+use super::{Needs, perform};
+use crate::error::During;
+use crate::health::{self, Health};
+use crate::options::{ConnectOptions, RepositoryOptions};
+use crate::repository::Locked;
+use crate::session::Session;
+use crate::{Context, Message, Result, Task, WarningCode, units};
+
+/// What [`check`] looks at.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// The repository.
+    pub repository: RepositoryOptions,
+    /// It is a problem if the newest backup is older.
+    pub max_age: Option<Duration>,
+    /// First reads each member's WAL, mends it from the others, and archives lacking history files.
+    pub mend: bool,
+    /// If it names a server, that has to archive a segment.
+    pub connection: ConnectOptions,
+    /// How long it may take for that; by default a minute.
+    pub archive_wait: Duration,
+}
+
+impl CheckOptions {
+    /// For the metadata alone.
+    pub fn new(repository: RepositoryOptions) -> Self {
+        let (connection, archive_wait) = (ConnectOptions::default(), Duration::from_secs(60));
+        Self { repository, max_age: None, mend: false, connection, archive_wait }
+    }
+}
+
+/// What [`check`] has found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use]
+pub struct Checked {
+    /// Without any, the repository is in order.
+    pub problems: Vec<Message>,
+    /// The newest backup that can be restored, and its age.
+    pub newest: Option<(BackupId, Duration)>,
+    /// The segment that the server has just archived.
+    pub archived: Option<FileName>,
+    /// How many archived files were mended, if that was asked for.
+    pub mended_files: Option<u64>,
+}
+
+/// Tells, from metadata alone, whether a repository is whole and current.
+pub fn check(options: &CheckOptions, context: &Context) -> Result<Checked> {
+    perform(context, Needs::default(), |task| run(options, task))
+}
+
+fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
+    let locked = Locked::open(&check.repository, Purpose::Read, task)?;
+    let (repository, mut checked) = (&locked.repository, Checked::default());
+    let failures = store::internal::write_failures(repository).into_iter();
+    let mut found: Vec<_> =
+        failures.map(|why| message!("a member takes no writes: {why}")).collect();
+    if check.connection.names_server() {
+        let archived = try_archiving(check, repository, task);
+        checked.archived = archived.map_err(|error| found.push(Message::of(error))).ok();
+        task.stop.check()?;
+    }
+    if check.mend {
+        let (files, left) = wal::mend(&locked, task)?;
+        checked.mended_files = Some(files);
+        found.extend(left);
+    }
+    let mut survey = locked.survey(task)?;
+    found.extend(wal::faults(repository, &survey, task)?);
+    found.extend(health::holes(repository, &survey, task)?);
+    let Health { problems, troubles, damaged_pages } = Health::of(repository, &mut survey)?;
+    found.extend([problems, troubles, damaged_pages].concat());
+    let planner = survey.planner();
+    let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
+    let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
+    let age = newest.map(|(time, _)| Timestamp::now().duration_since(time).as_secs_f64().max(0.0));
+    let newest = newest.map(|(_, backup)| locked.held(backup));
+    match (newest.zip(age), check.max_age) {
+        (None, None)
+            if planner.backups().is_empty() && (check.connection.names_server() || check.mend) =>
+        {
+            task.warn(WarningCode::NoBackup, message!("the repository has no backup yet"));
+        }
+        (None, _) => {
+            found.push(message!("the repository has no backup that can be restored; take one"))
+        }
+        (Some((held, age)), max_age) => {
+            let said = format!("{}, which is {} old", held.id(), units::duration(age));
+            found.extend(max_age.filter(|max| age > max.as_secs_f64()).map(|max| {
+                let since = Timestamp::now().duration_since(held.finished()).as_secs_f64();
+                match held.record.origin.kind == SourceKind::Standby && since <= max.as_secs_f64() {
+                    true => message!("the newest backup is {said}, because its standby is stale; see why that does not follow its primary"),
+                    false => message!("the newest backup is {said}; take one, and see why the job has not"),
+                }
+            }));
+            checked.newest = Some((held.id().clone(), Duration::from_secs_f64(age)));
+        }
+    }
+    if survey.is_of_cluster()
+        && survey.segment_count() == 0
+        && found.is_empty()
+        && !planner.awaits_wal(Timestamp::now())
+    {
+        task.warn(WarningCode::NoWal, message!("the repository has no WAL, so a backup restores only to its own end; set archive_command"));
+    }
+    let mut said = HashSet::new();
+    found.retain(|problem| said.insert(problem.clone()));
+    Ok(Checked { problems: found, ..checked })
+}
+
+/// Has the server finish a segment, and waits until that is in the archive.
+fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> Result<FileName> {
+    let defaults = Defaults { dbname: Some("postgres".into()), ..Defaults::default() };
+    let session = Session::open(
+        Settings::resolve(&check.connection.options(), &defaults)?,
+        &check.connection,
+        task,
+    )?;
+    let row = session.row(
+        "SET search_path = pg_catalog;
+         SELECT system_identifier, pg_is_in_recovery()::text, current_setting('archive_mode') FROM pg_control_system()",
+    )?;
+    let found: SystemIdentifier = row.parse(0)?;
+    match repository.source()? {
+        Some(Source::Cluster { system_identifier, .. }) if system_identifier == found => {}
+        Some(other) => {
+            fail!(Refused, "the repository is for {other}, and the server is the cluster {found}")
+        }
+        None => {}
+    }
+    if row.parse(1)? {
+        fail!(
+            Refused,
+            "the server is a standby, which cannot switch its WAL; connect to the primary"
+        );
+    }
+    if row.text(2)? == "off" {
+        fail!(Refused, "the server has archive_mode = off; set it to on, and restart the server");
+    }
+    // A commit first, since an idle server does not switch.
+    session.rows("SET synchronous_commit = local; SELECT pg_current_xact_id()")?;
+    let switched = session.row("SELECT pg_walfile_name(pg_switch_wal() - 1)");
+    let name: FileName = switched
+        .during(|| message!("could not switch the WAL (a role other than a superuser needs GRANT EXECUTE ON FUNCTION pg_switch_wal() TO it)"))?
+        .parse(0)?;
+    let began = Instant::now();
+    while !repository.archive().has(&name)? {
+        if began.elapsed() > check.archive_wait {
+            let waited = units::duration(check.archive_wait.as_secs_f64());
+            fail!(
+                Refused,
+                "{name} has not reached the archive in {waited}; see archive_command, and the server's log"
+            );
+        }
+        task.stop.sleep(Duration::from_millis(50))?;
+    }
+    Ok(name)
+}

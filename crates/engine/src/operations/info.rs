@@ -1,0 +1,85 @@
+//! `pbackup info`: what a backup is.
+
+use std::path::PathBuf;
+
+use store::{Access, Area, Backup, Format, Origin, Record};
+
+use super::{Needs, perform};
+use crate::options::RepositoryOptions;
+use crate::repository::Inputs;
+use crate::{Context, Message, Result, Task, WarningCode, damage};
+
+pub struct InfoOptions {
+    pub backup: PathBuf,
+    pub repository: RepositoryOptions,
+    pub search: Vec<PathBuf>,
+}
+
+pub enum Described {
+    Ours {
+        record: Record,
+        /// Where each destination is now, if it was found.
+        found: Vec<Option<PathBuf>>,
+        /// Whether one that was not found may lie where nothing could be read.
+        has_trouble: bool,
+    },
+    Stock(StockBackup),
+}
+
+/// A backup by PostgreSQL's own tools.
+pub struct StockBackup {
+    pub origin: Origin,
+    pub state_id: String,
+    pub format: Format,
+    /// As its label has it.
+    pub start_time: Option<String>,
+    pub is_incremental: bool,
+    pub parent_start: Option<String>,
+    pub files: u64,
+    pub bytes: u64,
+}
+
+pub fn info(options: &InfoOptions, context: &Context) -> Result<Described> {
+    perform(context, Needs::default(), |task| run(options, task))
+}
+
+fn run(info: &InfoOptions, task: &Task) -> Result<Described> {
+    let inputs =
+        Inputs::find(std::slice::from_ref(&info.backup), &info.repository, &info.search, task)?;
+    let opener = inputs.opener(Access::Plan, task);
+    let overview = opener.overview(&inputs.paths[0])?;
+    // Our record says it all, even when volumes are lost. Without one, the backup has to be opened.
+    let described = match overview.record.clone() {
+        Some(record) => {
+            for alarm in &record.origin.alarms {
+                task.alarm(WarningCode::TakenWithWarning, message!("when it was taken: {alarm}"));
+            }
+            let real = |found: &PathBuf| task.disk.canonicalize(found).unwrap_or(found.clone());
+            let found = overview.located.iter().map(|it| it.as_ref().map(real)).collect();
+            Described::Ours { record, found, has_trouble: !overview.troubles().is_empty() }
+        }
+        None => Described::Stock(describe_stock(&opener.open(&overview.path)?)),
+    };
+    for defect in overview.defects() {
+        task.alarm(damage::code_of(&defect, &overview.troubles()), Message::of(&defect.0));
+    }
+    Ok(described)
+}
+
+fn describe_stock(backup: &Backup) -> StockBackup {
+    let data = backup.items().iter().map(|item| &item.entry).filter(|it| it.area == Area::Data);
+    let sizes: Vec<_> = data.filter_map(|entry| Some(entry.file()?.size)).collect();
+    StockBackup {
+        origin: backup.origin().clone(),
+        state_id: backup.state_id().to_string(),
+        format: backup.format(),
+        start_time: backup.cluster().and_then(|it| it.label.as_ref()?.start_time()),
+        is_incremental: backup.is_incremental(),
+        parent_start: backup
+            .cluster()
+            .and_then(store::Cluster::parent_start)
+            .map(|it| it.to_string()),
+        files: sizes.len() as u64,
+        bytes: sizes.iter().sum(),
+    }
+}

@@ -1,0 +1,66 @@
+//! `pbackup init`: a new repository, or more members for one.
+
+use std::path::PathBuf;
+
+use store::internal::GivenUp;
+use store::repository::{Purpose, Repository};
+
+use super::{Needs, perform};
+use crate::options::RepositoryOptions;
+use crate::owner::Ownership;
+use crate::repository::{self, Locked, RepositoryStatus};
+use crate::{Context, Result, Task};
+
+/// What [`init`] makes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InitOptions {
+    /// A new or empty directory on each mount, or `s3://BUCKET/PREFIX`.
+    pub directories: Vec<PathBuf>,
+    /// The repository to add them to. Its absent members in `without` are given up for good.
+    pub add_to: RepositoryOptions,
+}
+
+impl InitOptions {
+    /// For a new repository.
+    pub fn new(directories: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        let directories = directories.into_iter().map(Into::into).collect();
+        Self { directories, add_to: RepositoryOptions::default() }
+    }
+}
+
+/// Makes a repository for the backups and the WAL of one source, or adds members to one.
+pub fn init(options: &InitOptions, context: &Context) -> Result<RepositoryStatus> {
+    perform(context, Needs::default(), |task| run(options, task))
+}
+
+fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
+    if init.directories.is_empty() {
+        fail!(Usage, "name a directory for the repository");
+    }
+    for directory in &init.directories {
+        let model = init.add_to.members.first().unwrap_or(directory);
+        let ownership = Ownership::like(model, None, std::slice::from_ref(directory), &task.disk)?;
+        if ownership.is_roots() {
+            task.notice( message!(
+                "root owns {directory:?}; for a server to archive there, give it to the server's user with chown -R"
+            ));
+        }
+        ownership.apply(&task.disk)?;
+    }
+    let repository = match &init.add_to.members[..] {
+        [] => Repository::create(&task.disk, &init.directories)?,
+        _ => add(init, task)?,
+    };
+    Ok(RepositoryStatus::of(&repository))
+}
+
+fn add(init: &InitOptions, task: &Task) -> Result<Repository> {
+    let grown = repository::open_to_write(&init.add_to, task)?.add_members(&init.directories)?;
+    // `expire` must not remove what is being copied.
+    let locked = Locked::open(&RepositoryOptions::new(grown.present()), Purpose::Read, task)?;
+    task.step("copying the WAL to the new members");
+    locked.repository.archive().spread(&task.stop)?;
+    GivenUp::spread(&locked.repository)?;
+    Ok(locked.repository)
+}

@@ -1,0 +1,187 @@
+//! What `--repo` means for a `take`: where the backup goes, and what it builds on.
+
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use store::internal::{adopt, require_fit};
+use store::repository::{Purpose, Selector, Source};
+use store::{Ancestry, BackupId, Format, Record};
+
+use super::ancestors::Ancestors;
+use super::archiving::Committed;
+use crate::history::{BackupIndex, HistoryFile, Planner};
+use crate::options::TakeOptions;
+use crate::repository::{self, Locked};
+use crate::source::Parent;
+use crate::survey::Survey;
+use crate::{Result, Task, WarningCode, units};
+
+/// A nightly job never starts on the same second, which must not make a week eight days.
+const PUNCTUALITY: f64 = 0.98;
+
+/// A backup's place in its repository, which stays locked for as long as this lives.
+pub struct Placement {
+    locked: Locked,
+    /// Later than that of every backup there.
+    pub order: Timestamp,
+    /// Whether the repository counts on the source to archive.
+    expects_archiving: bool,
+    source: Source,
+    is_encrypted: bool,
+}
+
+pub fn is_for_repository(take: &TakeOptions) -> Result<bool> {
+    match (!take.repository.members.is_empty(), !take.writing.outputs.is_empty()) {
+        (false, false) => {
+            fail!(Usage, "name a directory to write with -o, or a repository with --repo")
+        }
+        (true, true) => {
+            fail!(Usage, "give either -o or --repo; in a repository, pbackup names the backup")
+        }
+        (_, true) if take.full_every.is_some() => fail!(Usage, "--full-every needs --repo"),
+        (_, true) => Ok(false),
+        _ if take.writing.format.is_some_and(|format| format != Format::Striped) => {
+            fail!(Usage, "a repository holds only the striped format; leave out -F")
+        }
+        _ => Ok(true),
+    }
+}
+
+/// The same command with paths for its outputs and its parent, and the lock that it needs.
+pub fn in_repository(
+    take: &TakeOptions,
+    id: &BackupId,
+    source: &Source,
+    history: Option<&HistoryFile>,
+    root: Option<&Path>,
+    task: &Task,
+) -> Result<(TakeOptions, Placement)> {
+    let locked = Locked::open(&take.repository, Purpose::Take, task)?;
+    let (repository, mut placed) = (&locked.repository, take.clone());
+    let folders = repository.backup_folders();
+    if let Some(inside) =
+        folders.iter().find(|folder| root.is_some_and(|root| folder.starts_with(root)))
+    {
+        fail!(
+            Refused,
+            "the repository {:?} lies inside the source; keep it on another disk",
+            inside.parent().unwrap_or(inside)
+        );
+    }
+    let is_encrypted = !take.writing.recipients.is_empty();
+    require_fit(repository, source, is_encrypted)?;
+    repository::alarm_absences(repository, task);
+    placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
+    if (folders.len() + 1..=repository.members().len()).contains(&take.writing.copies) {
+        placed.writing.copies = folders.len();
+        task.alarm(
+            WarningCode::FewerCopies,
+            message!("this backup has only {} of the copies asked for", folders.len()),
+        );
+    }
+    placed.search.splice(0..0, folders);
+    // An archive that cannot be listed is a reason to have a backup.
+    let mut survey = locked.survey(task).map_err(|error| format!("{error}"));
+    if let Some(name) = take.parent.as_deref() {
+        let selector = repository::selector(name);
+        placed.may_be_full = selector.is_automatic();
+        let named =
+            (!selector.is_automatic()).then(|| locked.inventory.select(selector)).transpose()?;
+        let chosen = survey.as_mut().map_err(|why| why.clone()).and_then(|survey| {
+            let backup = named.map_or_else(
+                || newest(survey, selector, history, task),
+                |it| Ok(BackupIndex(it)),
+            )?;
+            parent(backup, &survey.planner(), &locked, &placed, source, task)
+        });
+        let say = |why: &String| task.notice(message!("taking a full backup, because {why}"));
+        placed.parent = chosen.inspect_err(say).ok();
+        placed
+            .parent
+            .iter()
+            .for_each(|it| task.step(format!("building on {it:?}, for -i {}", name.display())));
+    }
+    let (planner, now) = (survey.as_ref().ok().map(Survey::planner), Timestamp::now());
+    let order = planner.as_ref().map_or(now, |planner| planner.next_order(now));
+    let expects_archiving = survey.as_ref().is_ok_and(|survey| survey.segment_count() > 0)
+        && planner
+            .zip(history)
+            .is_some_and(|(it, history)| !it.is_fed_otherwise(history.timeline()));
+    drop(survey);
+    Ok((
+        placed,
+        Placement { locked, order, expects_archiving, source: source.clone(), is_encrypted },
+    ))
+}
+
+/// Of those on the way of the server with this `history`.
+fn newest(
+    survey: &mut Survey<'_>,
+    selector: Selector<'_>,
+    history: Option<&HistoryFile>,
+    task: &Task,
+) -> Result<BackupIndex, String> {
+    let found =
+        survey.settle(|it| Ok(it.parent_for(selector, history)), |_, it| Vec::from_iter(*it));
+    let (found, planner) = (found.map_err(|error| error.to_string())?, survey.planner());
+    if let Some(&last) = planner.backups().last().filter(|last| Some(**last) != found)
+        && let Some(why) = planner.problem(last)
+    {
+        task.notice(message!("{} is no usable parent: {why}", planner[last].id));
+    }
+    found.ok_or("the repository has no backup to build on".into())
+}
+
+/// The path of `backup`, or why the new one is better full.
+fn parent(
+    backup: BackupIndex,
+    planner: &Planner<'_>,
+    locked: &Locked,
+    take: &TakeOptions,
+    source: &Source,
+    task: &Task,
+) -> Result<PathBuf, String> {
+    let (held, full) =
+        (locked.held(backup), locked.held(planner.chain(backup).last().unwrap_or(backup)));
+    // A clock that was wrong then must not put the next full backup off.
+    let age = Timestamp::now().duration_since(full.started()).as_secs_f64().abs();
+    if take.full_every.is_some_and(|every| age >= every.as_secs_f64() * PUNCTUALITY) {
+        return Err(format!("the last one is {} old", units::duration(age)));
+    }
+    if take.may_be_full {
+        let parent = Parent::open(held.path(), source, take, task)
+            .map_err(|error| format!("{} is no usable parent: {error}", held.id()))?;
+        let Ancestry { directories, problems } =
+            parent.ancestry().map_err(|trouble| trouble.to_string())?;
+        if !problems.is_empty() {
+            return Err(format!("an ancestor of {} is damaged", held.id()));
+        }
+        if !planner.has_room_for_child(backup) {
+            return Err("the chain is as long as it may be".into());
+        }
+        if let Some(why) = Ancestors::read(&directories, task).objection(&take.writing) {
+            return Err(why.into());
+        }
+    }
+    Ok(held.path().to_owned())
+}
+
+impl Placement {
+    /// Runs `commit`. Only with it does the repository become this source's, or an encrypted one.
+    pub fn commit<T>(&self, archives: bool, commit: impl FnOnce() -> Result<T>) -> Result<T> {
+        // The mark would stop an archive_command that has no key. So then it waits for `conclude`.
+        let leaves_mark = self.is_encrypted && (self.expects_archiving || archives);
+        adopt(
+            &self.locked.repository,
+            &self.source,
+            (!leaves_mark).then_some(self.is_encrypted),
+            commit,
+        )
+    }
+
+    /// For the backup that was just committed.
+    pub fn conclude(&self, record: &Record, task: &Task) {
+        let Self { locked: Locked { repository, .. }, expects_archiving, .. } = self;
+        Committed { repository, record, expects_archiving: *expects_archiving, task }.examine();
+    }
+}

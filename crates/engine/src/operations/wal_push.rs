@@ -1,0 +1,127 @@
+//! `pbackup wal-push`: archiving a file, and with it those that wait behind it.
+//!
+//! The server runs one command at a time. Working ahead makes most of them a mere comparison,
+//! without a daemon or a spool whose state could be lost.
+
+use std::path::PathBuf;
+
+use blockio::Disk;
+use blockio::internal::limits;
+use compress::{Codec, Spec};
+use postgres::wal::{FileName, Segment, SegmentSize};
+use store::Recipient;
+use store::repository::{Packing, Pushed};
+
+use super::{Needs, perform};
+use crate::admission::Admission;
+use crate::error::During;
+use crate::options::{RepositoryOptions, check_recipients};
+use crate::{Context, Message, Result, Task, WarningCode, patience, repository};
+
+/// A segment is held in memory, so large ones go fewer at a time.
+const IN_MEMORY_BYTES_MAX: u64 = 256 << 20;
+/// The least that packing a segment takes beside it.
+const PACKING_BYTES: u64 = 32 << 20;
+/// An encoder's tables, and the room for one frame. zstd's higher levels have larger tables.
+const THREAD_BYTES: u64 = 8 << 20;
+const THOROUGH_THREAD_BYTES: u64 = 48 << 20;
+
+#[derive(Clone)]
+pub struct WalPushOptions {
+    pub path: PathBuf,
+    pub repository: RepositoryOptions,
+    pub compress: Spec,
+    pub recipients: Vec<Recipient>,
+    /// How many later segments that are ready to archive too.
+    pub ahead: usize,
+}
+
+pub struct Archived {
+    pub name: FileName,
+    pub pushed: Pushed,
+    /// How many later ones went with it.
+    pub ahead: usize,
+}
+
+pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
+    if push.compress.encoding().filter.is_some() || push.compress.is_on_server() {
+        fail!(Usage, "for WAL, -Z takes only a codec and a level");
+    }
+    let name: FileName = push
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .parse()
+        .map_err(|error| error!(Usage, "{error}; give %p in archive_command"))?;
+    check_recipients(&push.recipients)?;
+    let (push, needs) =
+        (push.clone(), Needs { spares_cache: true, is_brief: true, ..Needs::default() });
+    perform(context, needs, |task| {
+        patience::persevere_for_server(task, move |task| archive(&push, &name, task))
+    })
+}
+
+fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archived> {
+    let disk = &task.disk;
+    let repository = repository::open_with(&push.repository, task)?;
+    // Any status but 0 would make the server keep its WAL until its disk is full.
+    for absence in repository.absences() {
+        task.warn(WarningCode::MemberAbsent, Message::of(absence));
+    }
+    let (is_new, bytes) = (!repository.archive().has(name)?, disk.metadata(&push.path)?.len());
+    let mut files = vec![name.clone()];
+    let (mut at_once, mut threads) = (1, 1);
+    if is_new && name.has_pages() {
+        limits::require_memory(bytes + PACKING_BYTES, "a WAL segment")?;
+        files.extend(ready_after(name, bytes, push, disk));
+        (at_once, threads) = parallelism(files.len(), bytes, push, task.jobs());
+    }
+    let packing = Packing { spec: push.compress, recipients: &push.recipients, threads };
+    let wal = &push.path.with_file_name("");
+    let admission = Admission { repository: &repository, wal, packing, task };
+    let admitted = if is_new { admission.admit(name) } else { Ok(()) };
+    let pushed = admitted.and_then(|()| admission.push(&files, at_once));
+    let pushed = pushed.during(|| message!("could not archive {name}"))?;
+    let ahead = pushed.len().saturating_sub(1);
+    let Some(own) = pushed.into_iter().next() else {
+        let segment = name.as_str().trim_end_matches(".partial");
+        let text = message!(
+            "the archive has {segment}.partial from an earlier promotion, and keeps that one"
+        );
+        task.warn(WarningCode::PartialKept, text);
+        return Ok(Archived {
+            name: name.clone(),
+            pushed: Pushed { bytes, stored_bytes: None },
+            ahead,
+        });
+    };
+    task.step(match own.stored_bytes {
+        Some(_) => format!("archived {name}, and {ahead} more ahead"),
+        None => format!("{name} is in the archive already"),
+    });
+    Ok(Archived { name: name.clone(), pushed: own, ahead })
+}
+
+/// How many files of `bytes` each are packed at once, and on how many threads each.
+fn parallelism(files: usize, bytes: u64, push: &WalPushOptions, jobs: usize) -> (usize, usize) {
+    let is_encrypted = !push.recipients.is_empty();
+    let file_bytes = bytes * if is_encrypted { 3 } else { 2 };
+    let is_thorough = push.compress.codec() == Codec::Zstd && push.compress.level() > 5;
+    let thread_bytes = if is_thorough { THOROUGH_THREAD_BYTES } else { THREAD_BYTES };
+    // One more than the cores, since one is always waiting for its sync.
+    let wanted = files.min(jobs + 1).min((IN_MEMORY_BYTES_MAX / bytes.max(1)) as usize);
+    let at_once = limits::fit(wanted, file_bytes + thread_bytes);
+    let room = (limits::memory_budget() / at_once as u64).saturating_sub(file_bytes);
+    (at_once, jobs.div_ceil(at_once).min((room / thread_bytes) as usize).max(1))
+}
+
+/// The segments that follow `name` without a gap, and that the server has finished.
+fn ready_after(name: &FileName, bytes: u64, push: &WalPushOptions, disk: &Disk) -> Vec<FileName> {
+    let size = u32::try_from(bytes).ok().and_then(|bytes| SegmentSize::new(bytes).ok());
+    let Some(size) = size.filter(|_| name.is_segment()) else { return Vec::new() };
+    let statuses = push.path.with_file_name("archive_status");
+    let is_ready = |name: &FileName| disk.metadata(&statuses.join(format!("{name}.ready"))).is_ok();
+    let later = std::iter::successors(name.segment(size), |it| Some(Segment::next(*it))).skip(1);
+    later.take(push.ahead).map(|it| FileName::of_segment(it, size)).take_while(is_ready).collect()
+}

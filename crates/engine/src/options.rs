@@ -1,0 +1,133 @@
+//! The options that more than one part of the engine reads.
+
+mod restore;
+mod take;
+
+use std::path::PathBuf;
+
+use blockio::Durability;
+use compress::Spec;
+use postgres::checksum::Algorithm;
+use postgres::tablespace::Mapping;
+use store::{Format, Recipient};
+
+pub use self::restore::{RestoreOptions, Role, Setting, TargetAction, check_restore_point};
+pub use self::take::{ChangeDetection, Checkpoint, Exclusion, TakeOptions, WalMethod, check_label};
+use crate::Result;
+
+/// Where a repository is. The default names none.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RepositoryOptions {
+    /// Any one member, and each one that has moved: a directory, or `s3://BUCKET/PREFIX`.
+    pub members: Vec<PathBuf>,
+    /// Absent members whose loss is accepted.
+    pub without: Vec<PathBuf>,
+}
+
+impl RepositoryOptions {
+    /// The repository that has these members.
+    pub fn new(members: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { members: members.into_iter().map(Into::into).collect(), without: Vec::new() }
+    }
+}
+
+/// How to reach a server. What is absent comes from libpq's environment variables and files.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// A database, a connection string or a URI. The last two may hold a password.
+    pub dbname: Option<String>,
+    /// Hosts or socket directories, separated by commas.
+    pub host: Option<String>,
+    /// One port, or one for each host.
+    pub port: Option<String>,
+    /// The role.
+    pub user: Option<String>,
+    #[doc(hidden)]
+    pub prompt: PasswordPrompt,
+}
+
+/// When a [`Host`](crate::context::Host) is asked for the password.
+#[doc(hidden)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum PasswordPrompt {
+    #[default]
+    IfNeeded,
+    Never,
+    Always,
+}
+
+impl ConnectOptions {
+    pub(crate) fn names_server(&self) -> bool {
+        [&self.dbname, &self.host, &self.port, &self.user].iter().any(|it| it.is_some())
+    }
+
+    pub(crate) fn options(&self) -> postgres::connection::Options {
+        let Self { dbname, host, port, user, .. } = self.clone();
+        postgres::connection::Options { dbname, host, port, user }
+    }
+}
+
+/// How a backup is written.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct WriteOptions {
+    /// New or empty directories. Only the striped format takes more than one, or one in S3.
+    pub outputs: Vec<PathBuf>,
+    /// By default striped for `take`, and plain for `combine`.
+    pub format: Option<Format>,
+    /// As in `"zstd:1".parse()`. By default `zstd:3` for the striped format, and otherwise none.
+    pub compression: Option<Spec>,
+    /// Where the plain format puts each tablespace.
+    pub mappings: Vec<Mapping>,
+    /// On how many destinations each piece lies; by default 1.
+    pub copies: usize,
+    /// The age public keys to encrypt to. Any one of them can decrypt.
+    pub recipients: Vec<Recipient>,
+    /// For each device; by default found by trial.
+    pub writers: Option<usize>,
+    /// By default CRC32C.
+    pub manifest_checksums: Algorithm,
+    /// By default `fsync`.
+    pub durability: Durability,
+}
+
+impl Default for WriteOptions {
+    fn default() -> Self {
+        Self {
+            outputs: Vec::new(),
+            format: None,
+            compression: None,
+            mappings: Vec::new(),
+            copies: 1,
+            recipients: Vec::new(),
+            writers: None,
+            manifest_checksums: Algorithm::Crc32c,
+            durability: Durability::Fsync,
+        }
+    }
+}
+
+/// How the bytes of a backup get into a plain output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum CopyMethod {
+    /// An independent copy.
+    #[default]
+    Copy,
+    /// Blocks are shared with the backup where the filesystem can, and the rest is copied.
+    CopyFileRange,
+    /// The same, but it fails if the filesystem cannot share blocks.
+    Clone,
+    /// Unchanged files become hard links, so starting the output damages the backup.
+    Link,
+}
+
+pub fn check_recipients(recipients: &[Recipient]) -> Result<()> {
+    if !Recipient::go_together(recipients) {
+        fail!(Usage, "--encrypt-to cannot mix post-quantum keys with others");
+    }
+    Ok(())
+}

@@ -1,0 +1,253 @@
+//! The one path of all bytes: feeders cut files into pieces, and workers read, checksum and pack them.
+//!
+//! Memory is bounded by the workers and the sink: a queued piece is only a description.
+
+mod clock;
+mod countdown;
+mod feeder;
+mod transfer;
+mod worker;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use blockio::internal::{limits, threads};
+use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
+use crossbeam_channel::Sender;
+use nix::unistd::{getegid, geteuid};
+use parking_lot::Mutex;
+use postgres::checksum::Algorithm;
+use store::sink::{Outlook, Sink, Stored};
+use store::{Attributes, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
+
+use self::clock::Clock;
+#[cfg(test)]
+pub use self::clock::Spent;
+pub use self::clock::Timings;
+use self::countdown::Countdown;
+pub use self::feeder::Feeder;
+use self::worker::Batch;
+use crate::task::ProgressCounter;
+use crate::{Error, Result};
+
+/// Batches that wait for each worker. Their reading ahead has begun.
+const QUEUED_PER_WORKER: usize = 2;
+/// What a worker holds beside its packer: the pieces that wait for it, and one being decoded.
+const WORKER_BYTES: u64 = (QUEUED_PER_WORKER as u64 + 2) * store::PIECE_BYTES as u64;
+/// More streams than this would make a spinning disk seek more than it reads.
+const FEEDERS_MAX: usize = 4;
+
+/// The bytes of one file. Any worker may read any range.
+pub trait Content: Send + Sync {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    fn read_ahead(&self, _range: Range<u64>) {}
+
+    /// Gives `each` the parts of `range` that a sink may share instead of writing them.
+    fn extents(
+        &self,
+        _range: Range<u64>,
+        _each: &mut dyn FnMut(Extent<'_>) -> store::Result<()>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// A file that the output may be a hard link to.
+    fn linkable(&self) -> Option<PathBuf> {
+        None
+    }
+
+    /// Whether what is shared or linked stays unread. `finish` then gives the checksum.
+    fn is_trusted(&self) -> bool {
+        false
+    }
+
+    /// Confirms what was read, after the last piece.
+    fn finish(&self) -> Result<Option<Crc>> {
+        Ok(None)
+    }
+}
+
+impl Content for Vec<u8> {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(&self[offset as usize..][..out.len()]);
+        Ok(())
+    }
+}
+
+/// Gives nothing if the file has vanished, which leaves it out.
+type Open<'a> = Box<dyn FnOnce() -> Result<Option<Box<dyn Content + 'a>>> + Send + 'a>;
+
+/// One entry to store.
+pub struct Job<'a> {
+    entry: Entry,
+    open: Open<'a>,
+    /// The number of leading blocks that get no hash, if the others do.
+    hashed_from: Option<usize>,
+    limit: Option<&'a RateLimit>,
+}
+
+impl<'a> Job<'a> {
+    /// `open` runs when the file's turn has come.
+    pub fn file<C: Content + 'a>(
+        entry: Entry,
+        open: impl FnOnce() -> Result<Option<C>> + Send + 'a,
+    ) -> Self {
+        let open = Box::new(|| Ok(open()?.map(|content| Box::new(content) as Box<dyn Content>)));
+        Self { entry, open, hashed_from: None, limit: None }
+    }
+
+    /// A file whose content is in memory; `entry` gets its size.
+    pub fn bytes(entry: Entry, bytes: Vec<u8>) -> Self {
+        let entry = Entry { kind: Kind::file(bytes.len() as u64), ..entry };
+        Self::file(entry, || Ok(Some(bytes)))
+    }
+
+    /// A directory or a link.
+    pub fn bare(entry: Entry) -> Self {
+        Self::file(entry, || Ok(Some(Vec::new())))
+    }
+
+    /// Its feeder waits for `limit`. No worker does, so that other feeders are not held up.
+    pub fn paced_by(self, limit: Option<&'a RateLimit>) -> Self {
+        Self { limit, ..self }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.entry.size()
+    }
+
+    /// Also stores the hash of each block after the first `header_bytes`.
+    pub fn with_hashes(self, header_bytes: u64) -> Self {
+        let is_worth_it =
+            (header_bytes + 1..=store::BlockHash::FILE_BYTES_MAX).contains(&self.entry.size());
+        let hashed_from = is_worth_it.then_some(header_bytes as usize / postgres::BLOCK_BYTES);
+        Self { hashed_from, ..self }
+    }
+}
+
+/// An entry that no source has, made now by this user.
+pub fn made_up(path: impl Into<PathBuf>, kind: Kind, permissions: Permissions) -> Entry {
+    let mode =
+        if matches!(kind, Kind::File(_)) { permissions.file() } else { permissions.directory() };
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let modified = jiff::Timestamp::now().as_second();
+    Entry::new(path, kind, Attributes { mode, user, group, modified, nanoseconds: 0 })
+}
+
+/// How to run a pipeline.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub sink: &'a dyn Sink,
+    pub stop: &'a Stop,
+    pub progress: &'a ProgressCounter,
+    pub jobs: usize,
+    /// For the manifest.
+    pub algorithm: Algorithm,
+}
+
+/// What the workers add to.
+struct Shared<'a> {
+    setup: Setup<'a>,
+    stored: Mutex<Vec<Stored>>,
+    hashes: Mutex<HashPacker>,
+    unfinished: Arc<Countdown>,
+    clock: Clock,
+}
+
+/// A running pipeline. Its jobs may borrow for `'a`.
+pub struct Pipeline<'p, 'a> {
+    shared: &'p Shared<'p>,
+    /// Batches are numbered in the order in which they enter the queue.
+    queue: Mutex<(Sender<(FrameNumber, Batch<'a>)>, u32)>,
+    /// For pieces that their feeder has to read.
+    pool: BufferPool,
+}
+
+/// Stores all that `produce` feeds. Returns the entries in the order of [`Entry::key`].
+pub fn run<'a, T>(
+    setup: Setup<'_>,
+    produce: impl FnOnce(&Pipeline<'_, 'a>) -> Result<T>,
+) -> Result<(Vec<Stored>, T, Timings)> {
+    let job_bytes = setup.sink.packer_bytes() + WORKER_BYTES;
+    limits::require_memory(job_bytes, "one job")?;
+    let jobs = limits::fit(setup.jobs, job_bytes);
+    let setup = Setup { jobs: 1 + threads::spare(jobs - 1), ..setup };
+    let shared = Shared {
+        setup,
+        stored: Mutex::default(),
+        hashes: Mutex::default(),
+        unfinished: Arc::default(),
+        clock: Clock::default(),
+    };
+    let (sender, receiver) = crossbeam_channel::bounded(setup.jobs * QUEUED_PER_WORKER);
+    let produced = std::thread::scope(|scope| {
+        let worker = |_| {
+            let (shared, receiver) = (&shared, receiver.clone());
+            move || setup.stop.guard(|| worker::work(shared, &receiver))
+        };
+        setup.stop.guard(|| threads::spawn_scoped(scope, worker(0)))?;
+        threads::spawn_spare_scoped(scope, setup.jobs - 1, worker);
+        drop(receiver);
+        let pipeline = Pipeline {
+            shared: &shared,
+            queue: Mutex::new((sender, 0)),
+            pool: BufferPool::new(store::PIECE_BYTES),
+        };
+        setup.stop.guard(|| {
+            let produced = produce(&pipeline)?;
+            pipeline.wait_until_idle()?;
+            pipeline.feeder().store_remaining_hashes()?;
+            Ok::<_, Error>(produced)
+        })
+    })?;
+    setup.stop.check()?;
+    let mut stored = shared.stored.into_inner();
+    stored.sort_unstable_by(|a, b| a.cataloged.entry.key().cmp(&b.cataloged.entry.key()));
+    Ok((stored, produced, shared.clock.stop()))
+}
+
+impl<'p, 'a> Pipeline<'p, 'a> {
+    /// Has the sink refuse what it cannot hold before any byte moves, and says how much is coming.
+    pub fn plan<'e>(&self, entries: impl Iterator<Item = &'e Entry>, bytes: u64) -> Result<()> {
+        let Setup { sink, progress, .. } = self.shared.setup;
+        let mut outlook = Outlook { bytes, ..Outlook::default() };
+        for entry in entries {
+            sink.admit(entry)?;
+            outlook.entries += 1;
+            outlook.path_bytes += entry.path.as_os_str().len() as u64;
+        }
+        progress.expect(bytes);
+        self.shared.clock.start();
+        Ok(sink.expect(outlook)?)
+    }
+
+    /// After this, every file has added its hashes.
+    fn wait_until_idle(&self) -> Result<()> {
+        Ok(self.shared.unfinished.wait(self.shared.setup.stop)?)
+    }
+
+    /// One for each thread that feeds.
+    pub fn feeder(&self) -> Feeder<'_, 'p, 'a> {
+        Feeder::new(self)
+    }
+
+    /// Has a few feeders work through `groups`, so that their pieces alternate in the queue.
+    pub fn feed_side_by_side<G: Sync>(
+        &self,
+        groups: &[G],
+        feed: impl Fn(&G, &mut Feeder<'_, 'p, 'a>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let Setup { stop, jobs, .. } = self.shared.setup;
+        let fed = in_parallel(groups, jobs.min(FEEDERS_MAX), |group| {
+            let mut feeder = self.feeder();
+            stop.guard(|| feed(group, &mut feeder).and_then(|()| feeder.flush()))
+        });
+        Ok(fed.map(drop)?)
+    }
+
+    pub fn progress(&self) -> &ProgressCounter {
+        self.shared.setup.progress
+    }
+}

@@ -1,0 +1,140 @@
+//! What the planner, the archive and the deleting of files refuse.
+
+use std::path::PathBuf;
+
+use postgres::wal::FileName;
+use postgres::{Lsn, SystemIdentifier, Timeline};
+use store::BackupId;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("could not write a temporary file: {0}")]
+    Scratch(std::io::Error),
+    #[error(
+        "the history of timeline {0} cannot be read: {1}. Push that file again from a server's pg_wal, or move it out of the archive. Until then, only a named backup restores, with --target-immediate"
+    )]
+    UnreadableHistory(Timeline, String),
+    #[error("the state of timeline {0} is unknown: {1}")]
+    Trouble(Timeline, String),
+
+    #[error("the repository has no timeline {0}; `pbackup list` shows those that it has")]
+    UnknownTimeline(Timeline),
+    #[error(
+        "more than one server has had the number {timeline} for its timeline. Choose one:{choices}"
+    )]
+    AmbiguousTimeline { timeline: Timeline, choices: String },
+    #[error(
+        "more than one timeline is in use, as after a rehearsal or a clone, and nothing tells which is production. Choose one, or give the others up with `pbackup expire --timeline`:{choices}"
+    )]
+    SeveralLive { choices: String },
+    #[error(
+        "no backup ended before the target on the way of timeline {0}; `pbackup list` shows the times that can be restored"
+    )]
+    NoBackupBefore(Timeline),
+    #[error(
+        "no backup can be recovered along timeline {0}; take one, or choose another with --target-timeline"
+    )]
+    NoBackupOn(Timeline),
+    #[error(
+        "the server ran with wal_level = minimal from {0} on, which no recovery can pass; give an earlier target, or a later backup"
+    )]
+    MinimalWal(Lsn),
+    #[error("{id} ended at {ended}, after the target; name an earlier backup, or latest")]
+    EndsAfterTarget { id: BackupId, ended: String },
+    #[error(
+        "{id} cannot be recovered along timeline {timeline}: it is no part of that timeline; name another backup, or latest"
+    )]
+    NotOnTimeline { id: BackupId, timeline: Timeline },
+    #[error("{0} is a backup of an ordinary directory, which has no recovery")]
+    NoCluster(BackupId),
+    #[error("{id} holds no WAL, and the archive lacks {missing}, so it cannot become consistent")]
+    NotConsistent { id: BackupId, missing: FileName },
+    #[error(
+        "the archive has a gap at {missing}, so recovery would end at {at}; push the file if you have it, or give a target before the gap"
+    )]
+    Gap { missing: FileName, at: String },
+    #[error(
+        "the WAL of timeline {timeline} {} does not reach {target}; the archive ends at {at}. Check the target and --target-timeline{}",
+        after.as_ref().map_or("in the repository".into(), |id| format!("after {id}")),
+        if after.is_some() { ", or restore latest" } else { "" }
+    )]
+    TargetNotFound { target: String, timeline: Timeline, after: Option<BackupId>, at: String },
+    #[error("timeline {0} cannot be given up: no other has a backup that can be restored")]
+    LastBranch(Timeline),
+
+    #[error(
+        "this server's timeline {ours} does not fit the archive, whose timeline {theirs} has another history; give the server a repository of its own, or restore it from this one with --replace"
+    )]
+    OtherHistory { ours: Timeline, theirs: Timeline },
+    #[error(
+        "this server's {0} is not the archive's, so another server has archived under this timeline; give this one a repository of its own"
+    )]
+    OtherServer(FileName),
+
+    #[error(
+        "the WAL comes from a server with {name} = {needed}, and recovery would stop with less; lower it after recovery"
+    )]
+    LimitTooLow { name: &'static str, needed: u32 },
+    #[error("the configuration is too large, or includes itself, at {0:?}")]
+    EndlessConfiguration(PathBuf),
+    #[error(
+        "the archived WAL creates a tablespace at {0:?}, and recovery writes into that very directory; where no live cluster uses it, confirm with -T {0:?}={0:?}"
+    )]
+    TablespaceToCome(PathBuf),
+    #[error(
+        "replay creates a tablespace in {0:?}, which is not empty, and would take over what is there; if no cluster uses it, move it away"
+    )]
+    Occupied(PathBuf),
+    #[error(
+        "replay creates a tablespace in {path:?}, and would take over that of the cluster in {cluster:?}; restore on another host, or give an earlier target or a later backup"
+    )]
+    TablespaceInUse { path: PathBuf, cluster: PathBuf },
+
+    #[error("a server is running on {0:?}; stop it first")]
+    ServerRuns(PathBuf),
+    #[error(
+        "a server was started on {0:?} while the backup was checked; keep it stopped, and restore again"
+    )]
+    ServerRan(PathBuf),
+    #[error(
+        "{0:?} has a postmaster.pid, so a server may be running on it; if you are sure that none is, remove that file"
+    )]
+    ServerMayRun(PathBuf),
+    #[error(
+        "{path:?} is not empty: it belongs to the cluster in {cluster:?}, and --delta would overwrite it; give another place"
+    )]
+    UsedByCluster { path: PathBuf, cluster: PathBuf },
+    #[error(
+        "{0:?} holds backups, which --delta would delete; move it away, or give another directory"
+    )]
+    HoldsBackups(PathBuf),
+    #[error(
+        "{0:?} is a backup, which --delta would overwrite; give another directory, or give the backup up by removing its backup_manifest"
+    )]
+    IsBackup(PathBuf),
+    #[error("{0:?} is a cluster, and the backup is not; --delta would delete it")]
+    IsCluster(PathBuf),
+    #[error("{0:?} is a cluster that the backup lacks, and --delta would delete it; move it away")]
+    HoldsCluster(PathBuf),
+    #[error(
+        "{0:?} is a tablespace that the backup lacks, and --delta would delete it; give another directory"
+    )]
+    HoldsTablespace(PathBuf),
+    #[error(
+        "{path:?} is the cluster {found}, and the backup is of {wanted}; restore into an empty directory"
+    )]
+    OtherCluster { path: PathBuf, found: SystemIdentifier, wanted: SystemIdentifier },
+    #[error(
+        "{0:?} has no valid global/pg_control, so it may be anything, and --delta would delete it; restore into an empty directory"
+    )]
+    NoControlFile(PathBuf),
+    #[error(
+        "{0:?} is a link, which --delta does not write through; restore into an empty directory"
+    )]
+    IsLink(PathBuf),
+    #[error(
+        "--delta would delete WAL that was never archived, with the last transactions of this server. To keep them, archive each of these files with `pbackup wal-push`; to give them up, move the files away:{}",
+        .0.iter().map(|path| format!("\n  {path:?}")).collect::<String>()
+    )]
+    Unarchived(Vec<PathBuf>),
+}

@@ -1,0 +1,18 @@
+//! Backing up an ordinary directory.
+
+use super::incremental::{Parent, Selection};
+use super::{Outcome, Reader, walk};
+use crate::Result;
+use crate::pipeline::Pipeline;
+
+pub fn read<'a>(
+    reader: &'a Reader<'a>,
+    parent: Option<&Parent>,
+    pipeline: &Pipeline<'_, 'a>,
+) -> Result<Outcome> {
+    let selection = Selection::without_server(reader, parent, "an ordinary directory has no WAL")?;
+    let mut feeder = pipeline.feeder();
+    selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline, &mut feeder)?;
+    feeder.settle()?;
+    reader.outcome(None, &selection)
+}

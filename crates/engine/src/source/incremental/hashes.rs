@@ -1,0 +1,112 @@
+//! Finding changed blocks by reading them all, and comparing hashes with the parent's.
+
+use std::ops::Range;
+
+use blockio::{BufferPool, in_parallel};
+use postgres::BlockNumber;
+use store::{BlockHash, Chain, ChainFile, PIECE_BYTES};
+
+use super::{BLOCK, may_be_incremental};
+use crate::Result;
+use crate::pipeline::Content;
+use crate::source::Reader;
+use crate::source::walk::Listed;
+use crate::task::ProgressCounter;
+
+/// The chosen blocks are read again soon, before the server changes many more.
+const WINDOW_BYTES: u64 = 1 << 30;
+const WINDOW_FILES_MAX: usize = 1024;
+const PIECE: u64 = PIECE_BYTES as u64;
+
+/// The parent's version of a file.
+struct Older<'a> {
+    file: ChainFile<'a>,
+    /// The length up to which it has blocks to compare with.
+    bytes: u64,
+}
+
+/// Cuts the listing into stretches that are scanned and then fed.
+pub fn windows(listing: &[Listed]) -> impl Iterator<Item = &[Listed]> {
+    let (mut bytes, mut files) = (0, 0);
+    listing.chunk_by(move |listed, _| {
+        (bytes, files) = (bytes + listed.entry.size(), files + 1);
+        let goes_on = bytes < WINDOW_BYTES && files < WINDOW_FILES_MAX;
+        if !goes_on {
+            (bytes, files) = (0, 0);
+        }
+        goes_on
+    })
+}
+
+/// For each file its changed blocks, or nothing if it has to be stored whole.
+pub fn scan<'a>(
+    reader: &'a Reader<'a>,
+    chain: &Chain,
+    window: &'a [Listed],
+    progress: &ProgressCounter,
+) -> Result<Vec<Option<Vec<BlockNumber>>>> {
+    let jobs = reader.task.jobs();
+    let older = in_parallel(window, jobs, |listed| open_older(reader, chain, listed))?;
+    let pieces: Vec<_> = (window.iter().zip(&older).enumerate())
+        .filter_map(|(index, (listed, older))| Some((index, listed, older.as_ref()?)))
+        .flat_map(|(index, listed, older)| {
+            (0..listed.entry.size())
+                .step_by(PIECE_BYTES)
+                .map(move |offset| (index, listed, older, offset))
+        })
+        .collect();
+    let pool = BufferPool::new(PIECE_BYTES);
+    let changed = in_parallel(&pieces, jobs, |&(_, listed, older, offset)| {
+        reader.task.stop.check()?;
+        let range = offset..listed.entry.size().min(offset + PIECE);
+        let blocks = compare(reader, listed, older, range.clone(), &pool);
+        progress.advance(range.end - range.start);
+        blocks
+    })?;
+    in_parallel(&older, jobs, |older| older.as_ref().map_or(Ok(()), |older| older.file.finish()))?;
+
+    let mut blocks: Vec<_> = older.iter().map(|older| older.as_ref().map(|_| Vec::new())).collect();
+    for ((index, ..), changed) in pieces.into_iter().zip(changed) {
+        blocks[index].get_or_insert_default().extend(changed);
+    }
+    Ok(blocks)
+}
+
+fn open_older<'c>(
+    reader: &Reader<'_>,
+    chain: &'c Chain,
+    listed: &Listed,
+) -> Result<Option<Older<'c>>> {
+    if !may_be_incremental(reader, listed) {
+        return Ok(None);
+    }
+    let Some(older) = chain.find(&listed.entry.path)? else { return Ok(None) };
+    // Half a block of a relation does not count when a chain is combined.
+    let unit = if reader.segment_blocks.is_some() { BLOCK } else { 1 };
+    Ok(Some(Older { file: older.open()?, bytes: older.entry.size() / unit * unit }))
+}
+
+/// A block beyond the parent's length has changed, even if it is all zeros.
+fn compare<'a>(
+    reader: &'a Reader<'a>,
+    listed: &'a Listed,
+    older: &Older<'_>,
+    range: Range<u64>,
+    pool: &BufferPool,
+) -> Result<Vec<BlockNumber>> {
+    let numbers =
+        (range.start / BLOCK..range.end.div_ceil(BLOCK)).map(|block| BlockNumber(block as u32));
+    let shared = range.start..range.end.next_multiple_of(BLOCK).min(older.bytes);
+    let file = if shared.is_empty() { None } else { reader.open(listed)? };
+    let Some(file) = file else { return Ok(numbers.collect()) };
+    if let Some(limit) = &reader.limit {
+        limit.admit((range.end - range.start) as usize, &reader.task.stop)?;
+    }
+    let ahead = range.start + reader.task.jobs() as u64 * PIECE;
+    file.read_ahead(ahead..ahead + PIECE);
+    let mut bytes = pool.take();
+    file.read(range.start, bytes.reset_to((range.end - range.start) as usize))?;
+    let (new, old) = (BlockHash::of_blocks(&bytes), older.file.hashes(shared)?);
+    let changed = numbers.enumerate().filter(|(index, _)| old.get(*index) != Some(&new[*index]));
+    Ok(changed.map(|(_, block)| block).collect())
+}

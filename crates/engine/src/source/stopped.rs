@@ -1,0 +1,116 @@
+//! Backing up a cluster that was shut down cleanly.
+//!
+//! The copy has no label, because any label forces recovery, which empties unlogged tables.
+
+use std::path::Path;
+
+use blockio::if_exists;
+use postgres::control::{self, State};
+use postgres::label::{self, Label, Start};
+use postgres::manifest::{Digest, WalRange};
+use postgres::wal::{Segment, record_end};
+use postgres::{Lsn, postmaster};
+use store::{Area, ClusterFacts};
+
+use super::cluster::{Cluster, modified, read_control};
+use super::incremental::{Parent, Selection};
+use super::wal::Wal;
+use super::{Outcome, Reader, config, walk};
+use crate::options::WalMethod;
+use crate::pipeline::Pipeline;
+use crate::{Result, Task};
+
+pub fn require_clean(root: &Path, cluster: &Cluster, task: &Task) -> Result<()> {
+    let way_out = "or give --as-directory to copy it as plain files";
+    if if_exists(task.disk.metadata(&root.join(label::PATH)))?.is_some() {
+        fail!(Refused, "{root:?} is itself a backup; copy it with `pbackup combine`, {way_out}");
+    }
+    match cluster.control.state {
+        State::ShutDown => Ok(()),
+        State::ShutDownInRecovery => {
+            fail!(
+                Refused,
+                "{root:?} is a stopped standby, which is not consistent by itself; start it, {way_out}"
+            )
+        }
+        state => fail!(
+            Refused,
+            "no server runs on {root:?}, and it was not shut down cleanly (its state is \"{state}\"); start it so that it recovers, {way_out}"
+        ),
+    }
+}
+
+pub fn read<'a>(
+    cluster: &Cluster,
+    reader: &'a Reader<'a>,
+    parent: Option<&Parent>,
+    pipeline: &Pipeline<'_, 'a>,
+) -> Result<Outcome> {
+    let (task, control) = (reader.task, &cluster.control);
+    if reader.take.wal_method == WalMethod::None {
+        task.notice(message!(
+            "a stopped cluster cannot start without its last WAL, so that is included"
+        ));
+    }
+    let start = Start { lsn: control.checkpoint, timeline: control.timeline };
+    let range = WalRange {
+        timeline: start.timeline,
+        start: start.lsn,
+        end: shutdown_end(cluster, reader)?,
+    };
+    let selection = Selection::without_server(reader, parent, "the cluster is stopped")?;
+
+    let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start.lsn));
+    let listing = reader.keep(walk::cluster(reader, cluster, None)?);
+    selection.feed(reader, listing, pipeline, &mut feeder)?;
+    config::save(reader, cluster.major, &[], &mut feeder)?;
+    wal.feed_directories(&mut feeder)?;
+    wal.feed_rest(&[range], &mut feeder)?;
+    if let Some(parent) = parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
+        let label =
+            Label::of_stopped_cluster(start, parent, control.wal_segment_size, &reader.take.label);
+        feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
+    }
+    feeder.settle()?;
+
+    let (now, bytes) = read_control(reader.root, task)?;
+    if now != *control
+        || if_exists(task.disk.metadata(&reader.root.join(postmaster::PID_PATH)))?.is_some()
+    {
+        fail!(
+            Refused,
+            "a server was started on {:?} during the backup; take it again",
+            reader.root
+        );
+    }
+    reader.provenance.lock().server_time = modified(&reader.root.join(control::PATH), task)?;
+    let facts = ClusterFacts {
+        system_identifier: control.system_identifier,
+        major: cluster.major,
+        timeline: start.timeline,
+        start_lsn: start.lsn,
+        end_lsn: range.end,
+        wal_ranges: vec![range],
+        wal_included: true,
+        data_checksums: Some(control.data_checksums),
+        damaged_pages: reader.report_damage(None),
+        control_sha256: Digest::of(&bytes),
+        summary: None,
+        created_tablespaces: Vec::new(),
+    };
+    feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
+    feeder.settle()?;
+    reader.outcome(Some(facts), &selection)
+}
+
+/// Where the shutdown record ends. It opens with its length.
+fn shutdown_end(cluster: &Cluster, reader: &Reader<'_>) -> Result<Lsn> {
+    let (control, size) = (&cluster.control, cluster.control.wal_segment_size);
+    let segment =
+        Segment { timeline: control.timeline, number: size.segment_of(control.checkpoint) };
+    let file = reader.task.disk.open(&reader.root.join("pg_wal").join(segment.file_name(size)))?;
+    let mut length = [0; 4];
+    file.read_exact(&mut length, control.checkpoint.0 % size.bytes())?;
+    record_end(control.checkpoint, u32::from_le_bytes(length), size)
+        .map_err(|error| error!(Refused, "{:?} lacks the shutdown record: {error}", file.path()))
+}
