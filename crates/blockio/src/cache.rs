@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::fcntl::PosixFadviseAdvice::{POSIX_FADV_NOREUSE, POSIX_FADV_RANDOM};
@@ -16,8 +16,8 @@ use nix::unistd::geteuid;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use crate::sys::Mapping;
-use crate::{File, limits};
+use crate::limits;
+use crate::sys::MappedRange;
 
 /// For each file, what was read ahead and not yet read. Another descriptor may do the reading.
 #[derive(Default)]
@@ -27,9 +27,17 @@ pub struct Borrowed(Mutex<HashMap<PathBuf, RangeSet<u64>>>);
 #[derive(Default)]
 pub struct Residency(OnceLock<View>);
 
+/// An open file, as the cache sees it.
+pub struct CachedFile<'a> {
+    pub path: &'a Path,
+    /// An object has none.
+    pub raw: Option<&'a fs::File>,
+    pub residency: &'a Residency,
+}
+
 /// How we see which pages of a file are cached.
 enum View {
-    Whole(Mapping),
+    Whole(MappedRange),
     /// Under a limit on address space, which whole files would use up.
     ByRange {
         file_bytes: u64,
@@ -45,11 +53,12 @@ impl View {
         let found = file.metadata().ok()?;
         // No file has this page, but the kernel says so only to a user whom it tells the truth.
         let far = 1 << 42..(1 << 42) + 1;
-        let is_told =
-            || Mapping::of(file, far.clone()).is_some_and(|it| !it.absent(far.clone()).is_empty());
+        let is_told = || {
+            MappedRange::of(file, far.clone()).is_some_and(|it| !it.absent(far.clone()).is_empty())
+        };
         let view = match *limits::ADDRESS_SPACE {
             None if found.uid() == geteuid().as_raw() || is_told() => {
-                Self::Whole(Mapping::of(file, 0..found.len())?)
+                Self::Whole(MappedRange::of(file, 0..found.len())?)
             }
             Some(_) if is_told() => Self::ByRange { file_bytes: found.len() },
             _ => return None,
@@ -60,14 +69,14 @@ impl View {
     }
 }
 
-impl Residency {
+impl CachedFile<'_> {
     /// The whole pages of `range` that are not in the cache, if that can be known.
-    fn absent(&self, file: &File, range: Range<u64>) -> Option<RangeSet<u64>> {
-        let file = file.raw().ok()?;
-        let absent = match self.0.get_or_init(|| View::of(file).unwrap_or(View::Hidden)) {
+    fn absent(&self, range: Range<u64>) -> Option<RangeSet<u64>> {
+        let file = self.raw?;
+        let absent = match self.residency.0.get_or_init(|| View::of(file).unwrap_or(View::Hidden)) {
             View::Whole(mapping) => mapping.absent(range),
             View::ByRange { file_bytes } => {
-                Mapping::of(file, range.start..range.end.min(*file_bytes))?.absent(range)
+                MappedRange::of(file, range.start..range.end.min(*file_bytes))?.absent(range)
             }
             View::Hidden => return None,
         };
@@ -77,27 +86,27 @@ impl Residency {
 
 impl Borrowed {
     /// Notes the parts of `range` that reading ahead will bring in, and returns them.
-    pub fn borrow(&self, file: &File, residency: &Residency, range: Range<u64>) -> RangeSet<u64> {
-        let Some(absent) = residency.absent(file, range.clone()) else {
+    pub fn borrow(&self, file: CachedFile<'_>, range: Range<u64>) -> RangeSet<u64> {
+        let Some(absent) = file.absent(range.clone()) else {
             return Some(range).filter(|range| !range.is_empty()).into_iter().collect();
         };
         if !absent.is_empty() {
-            self.0.lock().entry(file.path().to_owned()).or_default().extend(absent.clone());
+            self.0.lock().entry(file.path.to_owned()).or_default().extend(absent.clone());
         }
         absent
     }
 
     /// The parts of `range` to drop once it has been read. Call it before reading.
-    pub fn due(&self, file: &File, residency: &Residency, range: Range<u64>) -> RangeSet<u64> {
-        let mut due = residency.absent(file, range.clone()).unwrap_or_default();
+    pub fn due(&self, file: CachedFile<'_>, range: Range<u64>) -> RangeSet<u64> {
+        let mut due = file.absent(range.clone()).unwrap_or_default();
         let mut files = self.0.lock();
-        if let Some(borrowed) = files.get_mut(file.path()).filter(|_| !range.is_empty()) {
-            let pages = Mapping::whole_pages(range);
+        if let Some(borrowed) = files.get_mut(file.path).filter(|_| !range.is_empty()) {
+            let pages = MappedRange::whole_pages(range);
             let parts = borrowed.overlapping(&pages);
             due.extend(parts.map(|part| part.start.max(pages.start)..part.end.min(pages.end)));
             borrowed.remove(pages);
             if borrowed.is_empty() {
-                files.remove(file.path());
+                files.remove(file.path);
             }
         }
         due

@@ -13,10 +13,10 @@ const LAYERS_MAX: usize = 8;
 
 /// A disk, whichever of its partitions, volumes or subvolumes a path leads to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device(Identity);
+pub struct Device(DeviceIdentity);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Identity {
+enum DeviceIdentity {
     /// Its folder in sysfs.
     Block(PathBuf),
     /// The number of a filesystem whose disk is unknown.
@@ -29,15 +29,14 @@ impl Disk {
     /// The device that holds `path`, which is absolute and without links.
     pub fn device(&self, path: &Path) -> Result<Device> {
         if crate::is_object(path) {
-            return Ok(Device(Identity::Bucket(path.iter().take(2).collect())));
+            return Ok(Device(DeviceIdentity::Bucket(path.iter().take(2).collect())));
         }
         let number = self.metadata(path)?.dev();
         // Btrfs gives each subvolume a number of its own, which is no disk's.
         let folder = folder_of(number).or_else(|| folder_of(mounted_device(path)?));
-        Ok(Device(
-            folder
-                .map_or(Identity::Filesystem(number), |folder| Identity::Block(disk_under(folder))),
-        ))
+        Ok(Device(folder.map_or(DeviceIdentity::Filesystem(number), |folder| {
+            DeviceIdentity::Block(disk_under(folder))
+        })))
     }
 }
 

@@ -1,6 +1,15 @@
 //! The seam: calls that name a path. Calls on an open file are in `file`.
 
-use std::ffi::OsString;
+pub mod attempt;
+pub mod file;
+pub mod guard;
+pub mod lease;
+pub mod lock;
+pub mod owner;
+pub mod sizes;
+pub mod space;
+
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
@@ -12,16 +21,24 @@ use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
+use self::file::{File, Inner};
+use self::guard::Guard;
+use self::lease::Leases;
+use self::owner::Owners;
+use self::space::Space;
 use crate::cache::Borrowed;
 use crate::error::tolerate;
-use crate::file::Inner;
 use crate::object::{self, Download, Objects, Upload};
-use crate::owner::Owners;
-use crate::space::Space;
-use crate::{Call, Error, File, Hook, Metadata, Operation, Result, Stop, is_object};
+use crate::{Call, Error, Hook, Metadata, Operation, Result, Stop, is_object};
 
 /// A user namespace answers EINVAL for an owner that it does not map.
-pub(crate) const NOT_OURS_TO_GIVE: [Errno; 2] = [Errno::EPERM, Errno::EINVAL];
+const NOT_OURS_TO_GIVE: [Errno; 2] = [Errno::EPERM, Errno::EINVAL];
+/// Ends the name of a file that is not published yet.
+pub const STAGING_SUFFIX: &str = ".partial";
+
+pub fn is_staging_name(name: &OsStr) -> bool {
+    name.as_encoded_bytes().ends_with(STAGING_SUFFIX.as_bytes())
+}
 
 /// Permission bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -33,10 +50,11 @@ pub struct Mode(pub u32);
 pub struct Disk {
     hook: Option<Arc<dyn Hook>>,
     /// Present if the page cache is to stay as it is.
-    pub(crate) borrowed: Option<Arc<Borrowed>>,
-    pub(crate) objects: Arc<Objects>,
-    pub(crate) owners: Arc<Owners>,
-    pub(crate) guard: crate::guard::Guard,
+    borrowed: Option<Arc<Borrowed>>,
+    objects: Arc<Objects>,
+    owners: Arc<Owners>,
+    guard: Guard,
+    leases: Arc<Leases>,
 }
 
 impl Disk {
@@ -57,13 +75,14 @@ impl Disk {
         Self { objects: Arc::new(Objects::new(stop)), ..self }
     }
 
-    pub(crate) fn perform<T, E: Into<io::Error>>(
+    fn perform<T, E: Into<io::Error>>(
         &self,
         call: Call<'_>,
         mut action: impl FnMut() -> std::result::Result<T, E>,
     ) -> Result<T> {
         let fail = |cause| Error::new(call.operation, call.path, cause);
         let _watched = self.guard.admit(call).map_err(fail)?;
+        self.leases.require_held(call).map_err(fail)?;
         if let Some(hook) = &self.hook {
             hook.before(call).map_err(fail)?;
         }

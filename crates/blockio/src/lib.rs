@@ -23,20 +23,17 @@ mod device;
 mod direct;
 mod disk;
 mod error;
-mod file;
-mod guard;
+mod holder;
 mod hook;
-mod lease;
 mod limits;
-mod lock;
 mod metadata;
 mod object;
-mod owner;
 mod parallel;
 mod probe;
+mod process;
 mod publish;
 mod rate;
-mod space;
+mod scheme;
 mod stop;
 mod sync_queue;
 mod synced;
@@ -46,20 +43,21 @@ mod threads;
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::guard::{Attempt, CallId, Pending, Watched, end_leases, forget_members};
-    pub use crate::lease::Rival;
-    pub use crate::lock::{await_directory, lock_across_hosts, refresh_listing};
-    pub use crate::object::empty_files;
-    pub use crate::owner::Owner;
-    pub use crate::space::{Space, belongs_to_filesystem, no_room, try_reserve};
+    pub use crate::disk::attempt::{GuardedAttempt, GuardedAttempt as Attempt};
+    pub use crate::disk::guard::{CallId, Pending, Watched, forget_members};
+    pub use crate::disk::lease::{Rival, end_leases};
+    pub use crate::disk::lock::{await_directory, lock_across_hosts, refresh_listing};
+    pub use crate::disk::owner::Owner;
+    pub use crate::disk::sizes::empty_files;
+    pub use crate::disk::space::{Space, belongs_to_filesystem, no_room, try_reserve};
     pub use crate::synced::SyncedFile;
     pub use crate::sys::{Detached, hang_up};
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {
-        pub use crate::limits::{
-            Lifetime, cores, fit, fit_descriptors, memory_budget, out_of_memory, prepare,
-            require_headroom, require_memory,
+        pub use crate::limits::{cores, fit, fit_descriptors, memory_budget};
+        pub use crate::process::{
+            Lifetime, out_of_memory, prepare, require_headroom, require_memory,
         };
         pub use crate::sys::Allocator;
     }
@@ -78,16 +76,17 @@ pub use buffer::{ALIGNMENT, Buffer, BufferPool, roomy_vec};
 pub use crc::{Crc, Overlay};
 pub use device::Device;
 pub use direct::DirectFile;
+pub use disk::file::{Cursor, File};
+pub use disk::lock::Lock;
 pub use disk::{Disk, Mode};
 pub use error::{Error, Result, if_exists};
-pub use file::{Cursor, File};
+pub use holder::Sharing;
 pub use hook::{Call, Hook, Operation};
-pub use lock::{Lock, Sharing};
 pub use metadata::Metadata;
-pub use object::is_object;
 pub use parallel::in_parallel;
 pub use probe::probe;
 pub use publish::StagedFile;
 pub use rate::RateLimit;
+pub use scheme::is_object;
 pub use stop::{Stop, Stopped};
 pub use sync_queue::{Durability, SyncQueue};

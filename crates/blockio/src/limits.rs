@@ -3,7 +3,6 @@
 //! Work is fitted to half of what is left, since the server often lives under the same limit.
 
 mod cgroup;
-mod process;
 mod tasks;
 
 use std::num::NonZeroUsize;
@@ -13,17 +12,17 @@ use std::{fmt, fs};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use self::cgroup::Cgroups;
-pub(crate) use self::process::OutOfMemory;
-pub use self::process::{Lifetime, out_of_memory, prepare, require_headroom};
-use crate::{Error, Result};
 
-const MEBIBYTE: u64 = 1 << 20;
+pub const MEBIBYTE: u64 = 1 << 20;
 /// The standard streams, the runtimes, the sockets and the locks.
-const FIXED_DESCRIPTORS: u64 = 16;
+pub const FIXED_DESCRIPTORS: u64 = 16;
+/// Files that wait for a sync with their descriptor open. By the time that one's turn comes, its
+/// writeback is over, and one journal commit has served them all.
+pub const WAITING_MAX: usize = 4000;
 
 /// One limit, and what it left when it was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Limit {
+pub struct Limit {
     pub name: &'static str,
     pub most: u64,
     pub left: u64,
@@ -36,7 +35,7 @@ impl Limit {
 }
 
 /// A limit on memory, for a message. Writing it allocates nothing.
-pub(crate) struct InMebibytes(pub Limit);
+pub struct InMebibytes(pub Limit);
 
 impl fmt::Display for InMebibytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -44,14 +43,26 @@ impl fmt::Display for InMebibytes {
     }
 }
 
+/// The message for memory that has run out. Writing it allocates nothing.
+pub struct OutOfMemory(pub Option<Limit>);
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(limit) => write!(f, "out of memory: {}; raise that limit", InMebibytes(limit)),
+            None => f.write_str("out of memory: the system gives no more; lower -j"),
+        }
+    }
+}
+
 static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::of_this_process);
 
 /// Past it, no thread starts.
-pub(crate) static TASKS: LazyLock<Option<Limit>> =
+pub static TASKS: LazyLock<Option<Limit>> =
     LazyLock::new(|| tightest([CGROUPS.tasks(), tasks::of_this_user()]));
 
 /// Past it, an allocation fails.
-pub(crate) static ADDRESS_SPACE: LazyLock<Option<Limit>> = LazyLock::new(|| {
+pub static ADDRESS_SPACE: LazyLock<Option<Limit>> = LazyLock::new(|| {
     let limit = |resource, name, key| {
         let most = rlimit(resource)?;
         Some(Limit::new(name, most, kibibytes_in("/proc/self/status", key).unwrap_or(0)))
@@ -63,9 +74,9 @@ pub(crate) static ADDRESS_SPACE: LazyLock<Option<Limit>> = LazyLock::new(|| {
 });
 
 /// Past it, the kernel kills a process of the cgroup, which may be the server.
-static FATAL_MEMORY: LazyLock<Option<Limit>> = LazyLock::new(fatal_memory);
+pub static FATAL_MEMORY: LazyLock<Option<Limit>> = LazyLock::new(fatal_memory);
 
-fn fatal_memory() -> Option<Limit> {
+pub fn fatal_memory() -> Option<Limit> {
     CGROUPS.memory_without_swap(|| kibibytes_in("/proc/meminfo", "SwapTotal:") != Some(0))
 }
 
@@ -77,11 +88,11 @@ static MEMORY_BYTES: LazyLock<u64> = LazyLock::new(|| {
     left.into_iter().flatten().fold(machine, u64::min) / 2
 });
 
-fn tightest(limits: impl IntoIterator<Item = Option<Limit>>) -> Option<Limit> {
+pub fn tightest(limits: impl IntoIterator<Item = Option<Limit>>) -> Option<Limit> {
     limits.into_iter().flatten().min_by_key(|limit| limit.left)
 }
 
-pub(crate) fn rlimit(resource: Resource) -> Option<u64> {
+pub fn rlimit(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|soft| *soft != RLIM_INFINITY)
 }
 
@@ -92,7 +103,7 @@ fn number_after(text: &str, key: &str) -> Option<u64> {
 }
 
 /// In bytes.
-fn kibibytes_in(path: &str, key: &str) -> Option<u64> {
+pub fn kibibytes_in(path: &str, key: &str) -> Option<u64> {
     Some(number_after(&fs::read_to_string(path).ok()?, key)? << 10)
 }
 
@@ -121,28 +132,4 @@ pub fn fit_descriptors(wanted: usize, descriptors_each: u64) -> usize {
     let most = rlimit(Resource::RLIMIT_NOFILE).unwrap_or(u64::MAX);
     let fitting = most.saturating_sub(FIXED_DESCRIPTORS) / 4 / descriptors_each.max(1);
     fitting.min(wanted as u64).max(1) as usize
-}
-
-/// Fails if not even a runtime could be set up, at which tokio would panic.
-pub(crate) fn require_descriptors() -> Result<()> {
-    match rlimit(Resource::RLIMIT_NOFILE).filter(|most| *most < FIXED_DESCRIPTORS) {
-        None => Ok(()),
-        Some(most) => Err(Error::limit(format!(
-            "the limit on open files (`ulimit -n`) is {most}; raise that limit"
-        ))),
-    }
-}
-
-/// Fails, and names the limit, if `bytes` cannot be held at all. `what` is the sentence's subject.
-pub fn require_memory(bytes: u64, what: impl fmt::Display) -> Result<()> {
-    // What others in the cgroup hold now, they may give back.
-    let whole_cgroup = FATAL_MEMORY.map(|limit| Limit { left: limit.most, ..limit });
-    match tightest([*ADDRESS_SPACE, whole_cgroup]).filter(|limit| limit.left < bytes) {
-        None => Ok(()),
-        Some(limit) => Err(Error::limit(format!(
-            "{what} needs {} MiB of memory beside the program itself, and {}; raise that limit",
-            bytes.div_ceil(MEBIBYTE),
-            InMebibytes(limit)
-        ))),
-    }
 }

@@ -6,8 +6,10 @@
 
 mod bucket;
 mod download;
+mod fetch;
 mod lease;
-mod sizes;
+mod renewals;
+mod request;
 mod upload;
 
 use std::collections::{HashMap, HashSet};
@@ -24,18 +26,10 @@ use parking_lot::Mutex;
 
 use self::bucket::Bucket;
 pub use self::download::Download;
-pub use self::lease::Lease;
-pub use self::sizes::empty_files;
+pub use self::lease::ObjectLease;
 pub use self::upload::Upload;
+use crate::scheme::SCHEME;
 use crate::{Metadata, Stop};
-
-const SCHEME: &str = "s3:";
-
-/// Whether `path` names an object or a prefix, rather than a file.
-pub fn is_object(path: &Path) -> bool {
-    let rest = path.as_os_str().as_encoded_bytes().strip_prefix(SCHEME.as_bytes());
-    rest.is_some_and(|rest| rest.starts_with(b"//"))
-}
 
 /// The buckets that one command uses. None is contacted before it is needed.
 #[derive(Default)]
@@ -123,6 +117,13 @@ impl Location {
         let keys =
             listed.objects.iter().map(|object| &object.location).chain(&listed.common_prefixes);
         Ok(keys.filter(|key| **key != self.key).filter_map(Key::filename).map(Into::into).collect())
+    }
+
+    /// The objects directly below it that have no bytes.
+    pub fn empty_names(&self) -> io::Result<Vec<OsString>> {
+        let listed = self.bucket.list(&self.key)?;
+        let empty = listed.objects.iter().filter(|object| object.size == 0);
+        Ok(empty.filter_map(|object| object.location.filename().map(OsString::from)).collect())
     }
 
     pub fn remove(&self) -> io::Result<()> {

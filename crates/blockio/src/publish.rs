@@ -3,9 +3,8 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use crate::disk::{STAGING_SUFFIX, is_staging_name};
 use crate::{Disk, Durability, File, Mode, Result, is_object};
-
-const STAGING_SUFFIX: &str = ".partial";
 
 /// A file under a temporary name. Dropping it leaves that name for the owner's clean-up.
 pub struct StagedFile {
@@ -46,7 +45,7 @@ impl StagedFile {
 
     /// Whether `name` is that of a file which was never published.
     pub fn is_staging_name(name: &OsStr) -> bool {
-        name.as_encoded_bytes().ends_with(STAGING_SUFFIX.as_bytes())
+        is_staging_name(name)
     }
 
     /// The file to write.

@@ -41,7 +41,7 @@ impl Stop {
     /// Fails once raised, or once memory has run out.
     pub fn check(&self) -> Result<(), Stopped> {
         if Allocator::has_run_out() {
-            self.raise(crate::limits::out_of_memory());
+            self.raise(crate::process::out_of_memory());
         }
         if self.0.0.load(Ordering::SeqCst) { Err(Stopped) } else { Ok(()) }
     }

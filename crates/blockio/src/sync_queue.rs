@@ -18,9 +18,6 @@ use crate::{Disk, Error, File, Operation, Result, in_parallel, is_object, limits
 
 /// Syncs that are in flight together share one journal commit.
 const THREADS: usize = 8;
-/// Files that wait with their descriptor open. By the time that one's turn comes, its writeback is
-/// over, and one journal commit has served them all.
-pub(crate) const WAITING_MAX: usize = 4000;
 
 /// How written files are made durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,13 +31,13 @@ pub enum Durability {
     Syncfs,
 }
 
-enum Request {
+enum SyncRequest {
     File(File),
     Directory(PathBuf),
 }
 
 #[derive(Default)]
-struct State {
+struct SyncProgress {
     requested: HashSet<PathBuf>,
     /// They can gain names until the end.
     directories: Vec<PathBuf>,
@@ -50,9 +47,9 @@ struct State {
     failure: Option<Error>,
 }
 
-struct Shared {
+struct SyncQueueState {
     disk: Disk,
-    state: Mutex<State>,
+    state: Mutex<SyncProgress>,
     is_abandoned: AtomicBool,
 }
 
@@ -62,9 +59,9 @@ struct Shared {
 /// Nothing is known to be durable before [`SyncQueue::finish`].
 pub struct SyncQueue {
     durability: Durability,
-    shared: Arc<Shared>,
+    shared: Arc<SyncQueueState>,
     /// Absent if no thread could be started.
-    sender: Option<Sender<Request>>,
+    sender: Option<Sender<SyncRequest>>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -72,10 +69,11 @@ impl SyncQueue {
     /// Starts the threads that sync.
     pub fn new(disk: &Disk, durability: Durability) -> Self {
         let (state, is_abandoned) = Default::default();
-        let shared = Arc::new(Shared { disk: disk.clone(), state, is_abandoned });
+        let shared = Arc::new(SyncQueueState { disk: disk.clone(), state, is_abandoned });
         let (mut sender, mut threads) = (None, Vec::new());
         if durability != Durability::None {
-            let channel = crossbeam_channel::bounded(limits::fit_descriptors(WAITING_MAX, 1));
+            let channel =
+                crossbeam_channel::bounded(limits::fit_descriptors(limits::WAITING_MAX, 1));
             let count = threads::spare_for_waiting(limits::fit_descriptors(THREADS, 2));
             threads = threads::spawn_spare(count, |_| {
                 let (shared, requests) = (Arc::clone(&shared), channel.1.clone());
@@ -111,7 +109,7 @@ impl SyncQueue {
         if is_covered {
             return file.close();
         }
-        self.request(Request::File(file));
+        self.request(SyncRequest::File(file));
         Ok(())
     }
 
@@ -139,7 +137,7 @@ impl SyncQueue {
         Ok(())
     }
 
-    fn request(&self, request: Request) {
+    fn request(&self, request: SyncRequest) {
         match &self.sender {
             Some(sender) => sender.send(request).expect("the threads outlive the sender"),
             None => self.shared.serve(request),
@@ -149,7 +147,7 @@ impl SyncQueue {
     /// After `Ok`, all that was requested survives power loss. A failure is final.
     pub fn finish(mut self) -> Result<()> {
         let directories = std::mem::take(&mut self.shared.state.lock().directories);
-        directories.into_iter().for_each(|path| self.request(Request::Directory(path)));
+        directories.into_iter().for_each(|path| self.request(SyncRequest::Directory(path)));
         self.sender = None;
         self.threads.drain(..).for_each(|thread| thread.join().expect("a sync thread panicked"));
         let state = std::mem::take(&mut *self.shared.state.lock());
@@ -171,12 +169,12 @@ impl Drop for SyncQueue {
     }
 }
 
-impl Shared {
-    fn serve(&self, request: Request) {
+impl SyncQueueState {
+    fn serve(&self, request: SyncRequest) {
         let result = match request {
             _ if self.is_abandoned.load(Ordering::Relaxed) => return,
-            Request::File(file) => file.sync_for_good(),
-            Request::Directory(path) => self.disk.sync_directory(&path),
+            SyncRequest::File(file) => file.sync_for_good(),
+            SyncRequest::Directory(path) => self.disk.sync_directory(&path),
         };
         if let Err(error) = result {
             self.state.lock().failure.get_or_insert(error);

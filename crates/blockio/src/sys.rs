@@ -94,12 +94,12 @@ pub fn prefer_huge_pages(memory: &mut [u8]) {
 }
 
 /// A part of a file in our address space, only to ask which of its pages are cached. It is never read.
-pub struct Mapping {
+pub struct MappedRange {
     address: usize,
     range: Range<u64>,
 }
 
-impl Mapping {
+impl MappedRange {
     /// Gives nothing for an empty range, or a file that cannot be mapped.
     pub fn of(file: &File, range: Range<u64>) -> Option<Self> {
         let range = Self::whole_pages(range.clone()).start..range.end;
@@ -140,7 +140,7 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for MappedRange {
     fn drop(&mut self) {
         let bytes = (self.range.end - self.range.start) as usize;
         // SAFETY: this is the whole mapping, and no reference into it was ever made.

@@ -13,8 +13,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::runtime::{self, Runtime};
 
-use crate::limits::{self, ADDRESS_SPACE, InMebibytes, TASKS};
-use crate::{Error, Result};
+use crate::limits::{ADDRESS_SPACE, InMebibytes, TASKS};
+use crate::{Error, Result, process};
 
 /// More than any command needs with one destination.
 const NEEDED_MAX: u64 = 8;
@@ -151,7 +151,7 @@ pub enum Lookups {
 
 /// A runtime with up to `workers` threads. With none, it runs only inside `block_on`.
 pub fn runtime(workers: usize, lookups: Lookups) -> Result<Runtime> {
-    limits::require_descriptors()?;
+    process::require_descriptors()?;
     let workers = workers.min(1 + spare_for_waiting(workers.saturating_sub(1)));
     let is_tight = lookups == Lookups::Some && spare(NEEDED_MAX as usize) < NEEDED_MAX as usize;
     let count = workers as u64 + u64::from(is_tight);

@@ -10,7 +10,7 @@ const WORTHWHILE_SAVING_DIVISOR: usize = 64;
 
 type Zstd = zstd::bulk::Compressor<'static>;
 
-enum State {
+enum CodecState {
     None,
     Zstd(Zstd),
     Lz4,
@@ -18,19 +18,24 @@ enum State {
 }
 
 pub struct Compressor {
-    state: State,
+    state: CodecState,
     /// zstd:1, which gets through noise and zeros at memory speed. Absent if `state` does too.
     quick: Option<Zstd>,
+}
+
+/// Room that is enough for the frame of any `input_bytes`, in any codec.
+pub const fn bound(input_bytes: usize) -> usize {
+    input_bytes + input_bytes / 7 + 1024
 }
 
 impl Compressor {
     pub fn new(codec: Codec, level: i32) -> Result<Self, Error> {
         let zstd = |level| Zstd::new(level).map_err(|error| Error::new(Codec::Zstd, error));
         let state = match codec {
-            Codec::None => State::None,
-            Codec::Zstd => State::Zstd(zstd(level)?),
-            Codec::Lz4 => State::Lz4,
-            Codec::Gzip => State::Gzip(deflater(level as u32)),
+            Codec::None => CodecState::None,
+            Codec::Zstd => CodecState::Zstd(zstd(level)?),
+            Codec::Lz4 => CodecState::Lz4,
+            Codec::Gzip => CodecState::Gzip(deflater(level as u32)),
         };
         let is_slow =
             codec == Codec::Gzip || codec == Codec::Zstd && !(..0).contains(&level) && level != 1;
@@ -43,20 +48,20 @@ impl Compressor {
             return Ok(bytes);
         }
         match &mut self.state {
-            State::None => {
+            CodecState::None => {
                 output[..input.len()].copy_from_slice(input);
                 Ok(input.len())
             }
-            State::Zstd(zstd) => compress_zstd(zstd, input, output),
-            State::Lz4 => lz4::encode(input, output),
-            State::Gzip(deflater) => deflate(deflater, input, output),
+            CodecState::Zstd(zstd) => compress_zstd(zstd, input, output),
+            CodecState::Lz4 => lz4::encode(input, output),
+            CodecState::Gzip(deflater) => deflate(deflater, input, output),
         }
     }
 
     /// Spares the codec what it would spend much on and gain nothing from.
     fn try_shortcut(&mut self, input: &[u8], output: &mut [u8]) -> Result<Option<usize>, Error> {
         let Some(quick) = &mut self.quick else { return Ok(None) };
-        let is_gzip = matches!(self.state, State::Gzip(_));
+        let is_gzip = matches!(self.state, CodecState::Gzip(_));
         match survey::nature(input) {
             Nature::Ordinary => Ok(None),
             Nature::Zeros if is_gzip => deflate(&mut deflater(1), input, output).map(Some),

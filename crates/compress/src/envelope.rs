@@ -19,8 +19,8 @@ impl Tally {
     }
 }
 
-/// The header and trailer of one stream. Only gzip has any: its frames are parts of a single
-/// member, because PostgreSQL's tools hang on a second one.
+/// The header and trailer of one stream. Only gzip has any: its frames share a single
+/// header, because PostgreSQL's tools hang on a second one.
 pub struct Envelope {
     codec: Codec,
     total: Tally,

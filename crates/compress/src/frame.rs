@@ -1,21 +1,7 @@
 //! One frame in, one frame out.
 
-use crate::codec::{Compressor, Decompressor};
-use crate::{Codec, Encoding, Filter, Spec, Tally, pages};
-
-/// A frame that could not be made or read.
-#[derive(Debug, thiserror::Error)]
-#[error("{codec}: {detail}")]
-pub struct Error {
-    codec: Codec,
-    detail: String,
-}
-
-impl Error {
-    pub(crate) fn new(codec: Codec, detail: impl ToString) -> Self {
-        Self { codec, detail: detail.to_string() }
-    }
-}
+use crate::codec::{self, Compressor, Decompressor};
+use crate::{Codec, Encoding, Error, Filter, Spec, Tally, pages};
 
 /// What [`Encoder::encode`] made.
 pub struct Encoded {
@@ -29,7 +15,7 @@ pub struct Encoded {
 pub struct Encoder {
     codec: Codec,
     compressor: Compressor,
-    pages: Option<pages::Encoder>,
+    pages: Option<pages::PagesEncoder>,
 }
 
 impl Encoder {
@@ -38,13 +24,13 @@ impl Encoder {
         Ok(Self {
             codec: spec.codec,
             compressor: Compressor::new(spec.codec, spec.level)?,
-            pages: spec.filter.map(|Filter::Pages| pages::Encoder::default()),
+            pages: spec.filter.map(|Filter::Pages| pages::PagesEncoder::default()),
         })
     }
 
     /// Room that is enough for the frame of any `input_bytes`, in any codec.
     pub const fn bound(input_bytes: usize) -> usize {
-        input_bytes + input_bytes / 7 + 1024
+        codec::bound(input_bytes)
     }
 
     /// Writes one frame at the start of `output`, which has at least [`Encoder::bound`] bytes.
@@ -62,7 +48,7 @@ impl Encoder {
 #[derive(Default)]
 pub struct Decoder {
     decompressor: Decompressor,
-    pages: pages::Decoder,
+    pages: pages::PagesDecoder,
 }
 
 impl Decoder {

@@ -12,6 +12,7 @@
 
 mod codec;
 mod envelope;
+mod error;
 mod frame;
 mod lz4;
 mod pages;
@@ -20,5 +21,6 @@ pub mod stream;
 mod survey;
 
 pub use envelope::{Envelope, Tally};
-pub use frame::{Decoder, Encoded, Encoder, Error};
+pub use error::Error;
+pub use frame::{Decoder, Encoded, Encoder};
 pub use spec::{Codec, Encoding, Filter, Spec, SpecError};

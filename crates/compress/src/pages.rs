@@ -6,12 +6,12 @@
 //! row order, where text finds its repeats. Each plane is then compressed by itself.
 //!
 //! - `survey` finds the pages in a frame; any other bytes pass through.
-//! - `tuner` chooses a [`Recipe`] by trying some, or none.
-//! - `streams` splits the frame by that recipe, and joins it again.
+//! - `tuner` chooses a [`Prediction`] by trying some, or none.
+//! - `streams` splits the frame by that prediction, and joins it again.
 //! - `sections` has the codec compress each stream.
 
 mod heads;
-mod recipe;
+mod prediction;
 mod sections;
 mod streams;
 mod survey;
@@ -20,9 +20,9 @@ mod tests;
 mod transpose;
 mod tuner;
 
-use self::recipe::Recipe;
-use self::streams::Streams;
-use self::survey::Survey;
+use self::prediction::Prediction;
+use self::streams::SplitFrame;
+use self::survey::FoundPages;
 use self::tuner::Tuner;
 use crate::codec::{Compressor, Decompressor};
 use crate::{Codec, Error};
@@ -37,7 +37,7 @@ const REGROUPED: u8 = 1;
 struct Malformed;
 
 #[derive(Default)]
-pub struct Encoder {
+pub struct PagesEncoder {
     tuner: Tuner,
     regrouper: Regrouper,
     rejoined: Vec<u8>,
@@ -46,7 +46,7 @@ pub struct Encoder {
 /// Makes frames of sections, in buffers that it keeps.
 #[derive(Default)]
 struct Regrouper {
-    streams: Streams,
+    streams: SplitFrame,
     buffer: Vec<u8>,
 }
 
@@ -54,16 +54,16 @@ impl Regrouper {
     fn regroup(
         &mut self,
         compressor: &mut Compressor,
-        survey: &Survey<'_>,
-        recipe: &Recipe,
+        survey: &FoundPages<'_>,
+        prediction: &Prediction,
     ) -> Result<&[u8], Error> {
-        self.streams.split(survey, recipe);
-        let bytes = sections::write(&self.streams, recipe, compressor, &mut self.buffer)?;
+        self.streams.split(survey, prediction);
+        let bytes = sections::write(&self.streams, prediction, compressor, &mut self.buffer)?;
         Ok(&self.buffer[..bytes])
     }
 }
 
-impl Encoder {
+impl PagesEncoder {
     pub fn encode(
         &mut self,
         compressor: &mut Compressor,
@@ -72,11 +72,11 @@ impl Encoder {
     ) -> Result<usize, Error> {
         let (kind, body) = output.split_first_mut().expect("the bound is never zero");
         *kind = PASSED_OVER;
-        let survey = Survey::of(input);
+        let survey = FoundPages::of(input);
         let Some(choice) = self.tuner.choose(&survey, &mut self.regrouper, compressor)? else {
             return Ok(1 + compressor.compress(input, body)?);
         };
-        let regrouped = self.regrouper.regroup(compressor, &survey, &choice.recipe)?;
+        let regrouped = self.regrouper.regroup(compressor, &survey, &choice.prediction)?;
         let bytes = regrouped.len();
         if choice.is_in_doubt || bytes >= input.len() {
             let plain_bytes = compressor.compress(input, body)?;
@@ -90,7 +90,7 @@ impl Encoder {
 
         // A checksum would find a fault of ours only at the restore, when the source is gone.
         self.rejoined.resize(input.len(), 0);
-        if self.regrouper.streams.join(&choice.recipe, &mut self.rejoined).is_err()
+        if self.regrouper.streams.join(&choice.prediction, &mut self.rejoined).is_err()
             || self.rejoined != input
         {
             debug_assert!(false, "the pages filter did not give its input back");
@@ -102,11 +102,11 @@ impl Encoder {
 }
 
 #[derive(Default)]
-pub struct Decoder {
-    streams: Streams,
+pub struct PagesDecoder {
+    streams: SplitFrame,
 }
 
-impl Decoder {
+impl PagesDecoder {
     pub fn decode(
         &mut self,
         decompressor: &mut Decompressor,
@@ -121,7 +121,7 @@ impl Decoder {
                     decompressor.decompress(codec, stored, stream).map_err(|_| Malformed)
                 };
                 sections::read(body, output.len(), decompress, &mut self.streams)
-                    .and_then(|recipe| self.streams.join(&recipe, output))
+                    .and_then(|prediction| self.streams.join(&prediction, output))
             }
             _ => Err(Malformed),
         };

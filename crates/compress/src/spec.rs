@@ -16,7 +16,7 @@ pub enum Codec {
     Zstd,
     /// LZ4 frames.
     Lz4,
-    /// One gzip member.
+    /// One gzip stream, with a single header and trailer.
     Gzip,
 }
 

@@ -116,10 +116,10 @@ impl fmt::Display for Checksum {
 
 /// Computes a [`Checksum`] over bytes given in order.
 #[derive(Clone, Debug)]
-pub struct Hasher(State);
+pub struct Hasher(HasherState);
 
 #[derive(Clone, Debug)]
-enum State {
+enum HasherState {
     None,
     Crc32c(u32),
     Sha224(Sha224),
@@ -132,24 +132,24 @@ impl Hasher {
     /// Starts with no bytes seen.
     pub fn new(algorithm: Algorithm) -> Self {
         Self(match algorithm {
-            Algorithm::None => State::None,
-            Algorithm::Crc32c => State::Crc32c(0),
-            Algorithm::Sha224 => State::Sha224(Sha224::new()),
-            Algorithm::Sha256 => State::Sha256(Sha256::new()),
-            Algorithm::Sha384 => State::Sha384(Sha384::new()),
-            Algorithm::Sha512 => State::Sha512(Sha512::new()),
+            Algorithm::None => HasherState::None,
+            Algorithm::Crc32c => HasherState::Crc32c(0),
+            Algorithm::Sha224 => HasherState::Sha224(Sha224::new()),
+            Algorithm::Sha256 => HasherState::Sha256(Sha256::new()),
+            Algorithm::Sha384 => HasherState::Sha384(Sha384::new()),
+            Algorithm::Sha512 => HasherState::Sha512(Sha512::new()),
         })
     }
 
     /// Takes the next bytes.
     pub fn update(&mut self, bytes: &[u8]) {
         match &mut self.0 {
-            State::None => {}
-            State::Crc32c(crc) => *crc = crc32c::crc32c_append(*crc, bytes),
-            State::Sha224(state) => state.update(bytes),
-            State::Sha256(state) => state.update(bytes),
-            State::Sha384(state) => state.update(bytes),
-            State::Sha512(state) => state.update(bytes),
+            HasherState::None => {}
+            HasherState::Crc32c(crc) => *crc = crc32c::crc32c_append(*crc, bytes),
+            HasherState::Sha224(state) => state.update(bytes),
+            HasherState::Sha256(state) => state.update(bytes),
+            HasherState::Sha384(state) => state.update(bytes),
+            HasherState::Sha512(state) => state.update(bytes),
         }
     }
 
@@ -157,12 +157,12 @@ impl Hasher {
     pub fn finish(self) -> Option<Checksum> {
         let sha = |algorithm, digest: &[u8]| Some(Checksum::Sha(algorithm, digest.into()));
         match self.0 {
-            State::None => None,
-            State::Crc32c(crc) => Some(Checksum::Crc32c(crc)),
-            State::Sha224(state) => sha(Algorithm::Sha224, &state.finalize()),
-            State::Sha256(state) => sha(Algorithm::Sha256, &state.finalize()),
-            State::Sha384(state) => sha(Algorithm::Sha384, &state.finalize()),
-            State::Sha512(state) => sha(Algorithm::Sha512, &state.finalize()),
+            HasherState::None => None,
+            HasherState::Crc32c(crc) => Some(Checksum::Crc32c(crc)),
+            HasherState::Sha224(state) => sha(Algorithm::Sha224, &state.finalize()),
+            HasherState::Sha256(state) => sha(Algorithm::Sha256, &state.finalize()),
+            HasherState::Sha384(state) => sha(Algorithm::Sha384, &state.finalize()),
+            HasherState::Sha512(state) => sha(Algorithm::Sha512, &state.finalize()),
         }
     }
 }

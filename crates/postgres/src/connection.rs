@@ -9,6 +9,7 @@ pub(crate) mod backup;
 mod cancel;
 mod error;
 mod replication;
+mod route;
 mod row;
 mod settings;
 mod socket;
@@ -27,7 +28,7 @@ pub use replication::Event;
 pub use row::Row;
 pub use settings::{Defaults, Options, Settings, SettingsError};
 
-use error::{Failure, Report};
+use error::{Failure, ServerReport};
 use wire::Wire;
 
 use crate::Major;
@@ -40,11 +41,11 @@ pub struct Connection {
     wire: Wire,
     canceller: Canceller,
     server_version: u32,
-    state: State,
+    state: SessionState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
+enum SessionState {
     Idle,
     /// A query is under way, though its future may have been dropped.
     Busy,
@@ -68,17 +69,17 @@ impl Connection {
 
     /// Sends `text`, once whatever is left of the last answer has been read.
     async fn start_query(&mut self, text: &str) -> Result<(), Error> {
-        if self.state == State::Busy {
+        if self.state == SessionState::Busy {
             match self.finish_query().await {
-                Err(failure) if self.state == State::Broken => return Err(failure.into()),
+                Err(failure) if self.state == SessionState::Broken => return Err(failure.into()),
                 _abandoned => {}
             }
         }
-        if self.state == State::Broken {
+        if self.state == SessionState::Broken {
             return Err(Failure::Broken.into());
         }
         self.wire.queue(|out| frontend::query(text, out))?;
-        self.state = State::Busy;
+        self.state = SessionState::Busy;
         Ok(())
     }
 
@@ -101,7 +102,7 @@ impl Connection {
     /// before it closes its end, so they are gone on return unless it has stopped answering.
     pub async fn close(mut self) {
         let goodbye = async {
-            if self.state == State::Busy {
+            if self.state == SessionState::Busy {
                 let _ = self.canceller.cancel().await;
             }
             self.wire.terminate().await;
@@ -113,21 +114,24 @@ impl Connection {
         let mut report = None;
         let outcome = self.read_until_ready(&mut report).await;
         self.state = match outcome {
-            Ok(_) => State::Idle,
-            Err(_) => State::Broken,
+            Ok(_) => SessionState::Idle,
+            Err(_) => SessionState::Broken,
         };
         // A fatal error says more than the end of the stream that follows it.
         report.map_or(outcome, |report| Err(Failure::Server(report)))
     }
 
-    async fn read_until_ready(&mut self, report: &mut Option<Report>) -> Result<Vec<Row>, Failure> {
+    async fn read_until_ready(
+        &mut self,
+        report: &mut Option<ServerReport>,
+    ) -> Result<Vec<Row>, Failure> {
         let (mut rows, mut completed) = (Vec::new(), Vec::new());
         loop {
             match self.wire.receive().await? {
                 Message::RowDescription(_) | Message::EmptyQueryResponse => {}
                 Message::DataRow(body) => rows.push(Row::new(&body)?),
                 Message::CommandComplete(_) => completed = mem::take(&mut rows),
-                Message::ErrorResponse(body) => *report = Some(Report::new(body.fields())?),
+                Message::ErrorResponse(body) => *report = Some(ServerReport::new(body.fields())?),
                 Message::ReadyForQuery(_) => return Ok(completed),
                 _ => return Err(Failure::unexpected("in answer to a query")),
             }

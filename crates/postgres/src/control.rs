@@ -199,7 +199,7 @@ mod tests {
         bytes
     }
 
-    fn sealed(mut body: Vec<u8>) -> Vec<u8> {
+    fn checksummed(mut body: Vec<u8>) -> Vec<u8> {
         body.extend(crc32c::crc32c(&body).to_le_bytes());
         body
     }
@@ -214,13 +214,13 @@ mod tests {
             ((220, 0), "0 blocks"),
             ((228, 0), "WAL segment size 0"),
         ] {
-            assert_refused(ControlFile::parse(&sealed(body(&[edit]))), words);
+            assert_refused(ControlFile::parse(&checksummed(body(&[edit]))), words);
         }
     }
 
     #[test]
     fn no_cut_or_flipped_bit_goes_unnoticed() {
-        let bytes = sealed(body(&[]));
+        let bytes = checksummed(body(&[]));
         assert_eq!(ControlFile::parse(&bytes).unwrap().state, State::InProduction);
         for at in 0..bytes.len() {
             assert_refused(ControlFile::parse(&bytes[..at]), "needs at least");
@@ -239,7 +239,7 @@ mod tests {
             (18, 202_506_291),
             (19, 202_610_061),
         ] {
-            let control = ControlFile::parse(&sealed(body(&[(12, catalog)]))).unwrap();
+            let control = ControlFile::parse(&checksummed(body(&[(12, catalog)]))).unwrap();
             assert!(
                 (0..30)
                     .chain([u32::MAX])
@@ -252,7 +252,7 @@ mod tests {
     proptest! {
         #[test]
         fn whatever_is_accepted_has_usable_sizes(body in damaged(body(&[]))) {
-            if let Ok(control) = ControlFile::parse(&sealed(body)) {
+            if let Ok(control) = ControlFile::parse(&checksummed(body)) {
                 prop_assert!(control.segment_blocks > 0 && control.block_bytes.is_power_of_two());
             }
         }

@@ -10,15 +10,17 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, io};
 
-use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use crate::SystemIdentifier;
 use crate::checksum::Checksum;
 use crate::error::{FormatError, Result, invalid, quoted, require};
 use crate::label::Start;
 use crate::types::serde_as_string;
-use crate::{Lsn, SystemIdentifier, Timeline};
 
+#[expect(deprecated)]
+pub use crate::compat::File;
+pub use crate::types::WalRange;
 pub use writer::Writer;
 
 /// The most WAL ranges that a backup may have. It has one for each timeline that it spans.
@@ -35,7 +37,7 @@ struct Limits {
 
 /// One regular file of a backup.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct File {
+pub struct ManifestFile {
     /// The path relative to the data directory.
     pub path: PathBuf,
     /// The length in bytes.
@@ -44,17 +46,6 @@ pub struct File {
     pub modified: Option<i64>,
     /// The checksum of the contents.
     pub checksum: Option<Checksum>,
-}
-
-/// A stretch of WAL on one timeline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct WalRange {
-    /// The timeline that it lies on.
-    pub timeline: Timeline,
-    /// Its first byte.
-    pub start: Lsn,
-    /// The byte after its last.
-    pub end: Lsn,
 }
 
 /// A SHA-256 digest, written as hex.
@@ -92,7 +83,7 @@ pub struct Manifest {
     /// The cluster; version 1 manifests do not name it.
     pub system_identifier: Option<SystemIdentifier>,
     /// The files, sorted by path.
-    pub files: Vec<File>,
+    pub files: Vec<ManifestFile>,
     /// The WAL that recovery needs, in the manifest's order: newest timeline first.
     pub wal_ranges: Vec<WalRange>,
     /// The `Manifest-Checksum`.
@@ -115,7 +106,7 @@ impl Manifest {
     }
 
     /// Looks a file up by its path.
-    pub fn find(&self, path: &Path) -> Option<&File> {
+    pub fn find(&self, path: &Path) -> Option<&ManifestFile> {
         let index = self.files.binary_search_by(|file| file.path.as_path().cmp(path));
         Some(&self.files[index.ok()?])
     }

@@ -10,9 +10,9 @@ pub use self::layout::{Bounds, HEADER_BYTES, LinePointer};
 use crate::decode::{u16_at, u32_at};
 use crate::{BLOCK_BYTES, BlockNumber, Lsn};
 
-type Page = [u8; BLOCK_BYTES];
+type RelationPage = [u8; BLOCK_BYTES];
 type Lanes = [u32; LANES];
-type Row = [u8; ROW_BYTES];
+type ChecksumRow = [u8; ROW_BYTES];
 
 const LANES: usize = 32;
 const ROW_BYTES: usize = 4 * LANES;
@@ -67,7 +67,7 @@ pub fn invalid_pages(pages: &[u8], first: BlockNumber) -> Vec<usize> {
     invalid
 }
 
-fn is_valid_given(page: &Page, checksum: u16) -> bool {
+fn is_valid_given(page: &RelationPage, checksum: u16) -> bool {
     if u16_at(page, UPPER_OFFSET) == 0 {
         *page == [0; BLOCK_BYTES]
     } else {
@@ -80,7 +80,7 @@ fn reduce(hash: u32, block: BlockNumber) -> u16 {
 }
 
 #[allow(unsafe_code)]
-fn hash_pages<const N: usize>(pages: &[Page; N]) -> [u32; N] {
+fn hash_pages<const N: usize>(pages: &[RelationPage; N]) -> [u32; N] {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx512f") {
         // SAFETY: the function needs only AVX-512F, which was just detected.
@@ -94,19 +94,19 @@ fn hash_pages<const N: usize>(pages: &[Page; N]) -> [u32; N] {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
-fn hash_pages_avx512<const N: usize>(pages: &[Page; N]) -> [u32; N] {
+fn hash_pages_avx512<const N: usize>(pages: &[RelationPage; N]) -> [u32; N] {
     hash_pages_portable(pages)
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn hash_pages_avx2<const N: usize>(pages: &[Page; N]) -> [u32; N] {
+fn hash_pages_avx2<const N: usize>(pages: &[RelationPage; N]) -> [u32; N] {
     hash_pages_portable(pages)
 }
 
 /// Always inlined, so that it is compiled with its caller's instruction set.
 #[inline(always)]
-fn hash_pages_portable<const N: usize>(pages: &[Page; N]) -> [u32; N] {
+fn hash_pages_portable<const N: usize>(pages: &[RelationPage; N]) -> [u32; N] {
     let mut states = [SEEDS; N];
     // Cancelling the stored checksum in the seed is the same as reading it as zero.
     for (lanes, page) in states.iter_mut().zip(pages) {
@@ -127,7 +127,7 @@ fn hash_pages_portable<const N: usize>(pages: &[Page; N]) -> [u32; N] {
 }
 
 #[inline(always)]
-fn mix(lanes: &mut Lanes, row: &Row) {
+fn mix(lanes: &mut Lanes, row: &ChecksumRow) {
     for (lane, word) in lanes.iter_mut().zip(row.as_chunks().0) {
         let mixed = *lane ^ u32::from_le_bytes(*word);
         *lane = mixed.wrapping_mul(FNV_PRIME) ^ (mixed >> 17);
@@ -142,7 +142,7 @@ mod tests {
     use super::*;
 
     /// The algorithm word by word, as PostgreSQL describes it.
-    fn plain_checksum(page: &Page, block: u32) -> u16 {
+    fn plain_checksum(page: &RelationPage, block: u32) -> u16 {
         let mut bytes = [&page[..], &[0; 256]].concat();
         bytes[8..10].fill(0);
         let mut lanes = SEEDS;
@@ -153,7 +153,7 @@ mod tests {
         (lanes.iter().fold(block, |hash, lane| hash ^ lane) % 65535 + 1) as u16
     }
 
-    fn noise(mut seed: u64) -> Page {
+    fn noise(mut seed: u64) -> RelationPage {
         let mut page = std::array::from_fn(|_| {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (seed >> 56) as u8

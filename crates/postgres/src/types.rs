@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::decode::{decimal, split_once};
 use crate::error::{FormatError, Result, invalid, quoted};
-use crate::version::Version;
 
 /// A position in the write-ahead log, written `HI/LO`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +33,17 @@ pub struct BlockNumber(pub u32);
 /// A major version of PostgreSQL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Major(pub u32);
+
+/// A stretch of WAL on one timeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct WalRange {
+    /// The timeline that it lies on.
+    pub timeline: Timeline,
+    /// Its first byte.
+    pub start: Lsn,
+    /// The byte after its last.
+    pub end: Lsn,
+}
 
 /// Displays newtypes as the number inside.
 macro_rules! display_as_number {
@@ -129,16 +139,6 @@ impl Major {
             None => decimal(text),
         };
         number.map(Self).ok_or_else(|| invalid!("{} is not a major version", quoted(text)))
-    }
-
-    /// Whether this crate knows the version's formats.
-    pub fn is_supported(self) -> bool {
-        Version::of(self).is_some()
-    }
-
-    /// Whether the version has WAL summaries and incremental backups of its own.
-    pub fn has_summaries(self) -> bool {
-        Version::nearest(self).has_summaries
     }
 }
 

@@ -152,6 +152,18 @@ impl Version {
     }
 }
 
+impl Major {
+    /// Whether this crate knows the version's formats.
+    pub fn is_supported(self) -> bool {
+        Version::of(self).is_some()
+    }
+
+    /// Whether the version has WAL summaries and incremental backups of its own.
+    pub fn has_summaries(self) -> bool {
+        Version::nearest(self).has_summaries
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

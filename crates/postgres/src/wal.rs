@@ -17,11 +17,13 @@ use crate::types::display_as_number;
 use crate::version::Version;
 use crate::{Lsn, SystemIdentifier, Timeline};
 
+#[expect(deprecated)]
+pub use crate::compat::Record;
 pub use hazards::TablespaceFinder;
 pub use history::{History, is_history_file};
 pub use name::FileName;
 pub use reader::{Page, Pages, Reader};
-pub use record::{BlockReference, Record};
+pub use record::{BlockReference, WalRecord};
 
 /// The length of the header on a segment's first page.
 pub const HEADER_BYTES: usize = 40;

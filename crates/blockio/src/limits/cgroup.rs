@@ -13,19 +13,19 @@ const TASKS: &str = "the cgroup's limit on tasks (TasksMax, or the container's p
 pub struct Cgroups {
     mount: PathBuf,
     /// As in /proc/self/cgroup.
-    membership: String,
+    listing: String,
 }
 
 impl Cgroups {
     pub fn of_this_process() -> Self {
-        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        Self { mount: "/sys/fs/cgroup".into(), membership }
+        let listing = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self { mount: "/sys/fs/cgroup".into(), listing }
     }
 
     /// From ours upwards. A container may see only the last, which then is its own.
     fn folders(&self, controller: &str) -> Vec<PathBuf> {
         let path_under = |wanted: &str| {
-            self.membership.lines().find_map(|line| {
+            self.listing.lines().find_map(|line| {
                 let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
                 controllers.split(',').any(|name| name == wanted).then_some(path)
             })
@@ -79,14 +79,14 @@ fn number(folder: &Path, name: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn cgroups(membership: &str, files: &[(&str, &str)]) -> (Cgroups, tempfile::TempDir) {
+    fn cgroups(listing: &str, files: &[(&str, &str)]) -> (Cgroups, tempfile::TempDir) {
         let scratch = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = scratch.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        (Cgroups { mount: scratch.path().into(), membership: membership.into() }, scratch)
+        (Cgroups { mount: scratch.path().into(), listing: listing.into() }, scratch)
     }
 
     fn numbers(limit: Option<Limit>) -> Option<(u64, u64)> {

@@ -6,26 +6,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use nix::errno::Errno;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::path::Path as Key;
-use object_store::{BackoffConfig, ClientConfigKey, ListResult, ObjectStore, RetryConfig};
+use object_store::{ClientConfigKey, ListResult, ObjectStore, RetryConfig};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
-use super::download::Prefetched;
-use super::lease::Renewals;
+use super::fetch::Prefetched;
+use super::renewals::Renewals;
+use super::request::{PAUSES, RETRIES, describe, patiently};
 use crate::{Stop, Stopped, limits, threads};
 
 pub const REQUESTS_AT_ONCE: usize = 16;
-/// With the pauses below, a store that keeps failing is given up after about half a minute.
-const RETRIES: usize = 10;
-const PAUSES: BackoffConfig = BackoffConfig {
-    init_backoff: Duration::from_millis(100),
-    max_backoff: Duration::from_secs(5),
-    base: 2.5,
-};
 /// A store that is down must not hold up the other members of a repository.
 const FIRST_ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// What a request gets once the command is stopping, so that it can still clean up.
@@ -189,65 +182,4 @@ fn parts_max() -> io::Result<u64> {
         io::Error::other(format!("PBACKUP_S3_PARTS_MAX is {text:?}; give a whole number from 2 on"))
     };
     parts.map(|parts: u64| parts.min(PARTS_MAX)).ok_or_else(wrong)
-}
-
-/// The library repeats a request until its answer begins. An answer that then breaks off is ours.
-pub async fn patiently<T, F: Future<Output = object_store::Result<T>>>(
-    request: impl Fn() -> F,
-) -> io::Result<T> {
-    let mut retries = 0;
-    loop {
-        match request().await {
-            Err(error) if retries < RETRIES && is_broken_answer(&error) => retries += 1,
-            result => return result.map_err(describe),
-        }
-        sleep(PAUSES.init_backoff * retries as u32).await;
-    }
-}
-
-fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source())
-}
-
-/// A failure of the connection that the library's own retries did not see.
-fn is_broken_answer(error: &object_store::Error) -> bool {
-    causes(error).any(|cause| cause.is::<object_store::client::HttpError>())
-        // Its error for a request that it has repeated is a private type.
-        && !causes(error).any(|cause| cause.to_string().starts_with("Error performing"))
-}
-
-pub fn describe(error: object_store::Error) -> io::Error {
-    let mut text = error.to_string();
-    for cause in causes(&error).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    // A refusal quotes the request that was signed, with any session token.
-    let code = text
-        .split_once("<Code>")
-        .and_then(|(_, rest)| Some(rest.split_once("</Code>")?.0.to_owned()));
-    let said = text
-        .split('<')
-        .next()
-        .unwrap_or_default()
-        .trim_start_matches("Generic S3 error: ")
-        .trim_end_matches([':', ' ', '\n']);
-    match (error, code.as_deref()) {
-        (_, Some("NoSuchBucket")) => {
-            io::Error::other("there is no such bucket; create it, or check AWS_ENDPOINT_URL")
-        }
-        (object_store::Error::NotFound { .. }, None | Some("NoSuchKey")) => Errno::ENOENT.into(),
-        (_, code) if said.contains("403 Forbidden") || said.contains("401 Unauthorized") => {
-            io::Error::new(
-                io::ErrorKind::PermissionDenied,
-                format!(
-                    "the store refuses ({}); check the AWS_* variables and the bucket's policy",
-                    code.unwrap_or("403")
-                ),
-            )
-        }
-        (_, Some(code)) => io::Error::other(format!("{said}: {code}")),
-        (_, None) => io::Error::other(said),
-    }
 }

@@ -1,34 +1,20 @@
 //! Reading ranges of an object, some of them ahead of need.
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use bytes::Bytes;
-use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectStore, ObjectStoreExt};
+use object_store::ObjectStoreExt;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
 
 use super::Location;
-use super::bucket::{RUNTIME, patiently};
+use super::bucket::RUNTIME;
+use super::fetch::Fetch;
 
 /// Of all that has been asked for and not yet read. The oldest goes first.
 const PREFETCHED_BYTES_MAX: u64 = 96 << 20;
 /// What a reader gets at once who goes on where it left off, as one of a catalog does.
 const WINDOW_BYTES: u64 = 4 << 20;
-
-/// A range that whoever comes first fetches.
-struct Fetch {
-    key: Key,
-    range: Range<u64>,
-    /// With the size of the object.
-    result: OnceCell<(Bytes, u64)>,
-}
-
-#[derive(Default)]
-pub struct Prefetched(Mutex<VecDeque<Arc<Fetch>>>);
 
 /// An object that is open for reading. Opening makes no request.
 pub struct Download {
@@ -36,27 +22,6 @@ pub struct Download {
     size: OnceLock<u64>,
     /// The range that was last read from, and where that read ended.
     last: Mutex<Option<(Arc<Fetch>, u64)>>,
-}
-
-impl Fetch {
-    fn new(location: &Location, range: Range<u64>) -> Arc<Self> {
-        Arc::new(Self { key: location.key.clone(), range, result: OnceCell::new() })
-    }
-
-    fn covers(&self, key: &Key, range: &Range<u64>) -> bool {
-        self.range.start <= range.start && range.end <= self.range.end && self.key == *key
-    }
-
-    async fn get(&self, store: &impl ObjectStore) -> io::Result<&(Bytes, u64)> {
-        let request = || async {
-            let answer = store
-                .get_opts(&self.key, GetOptions::new().with_range(Some(self.range.clone())))
-                .await?;
-            let size = answer.meta.size;
-            Ok((answer.bytes().await?, size))
-        };
-        self.result.get_or_try_init(|| patiently(request)).await
-    }
 }
 
 impl Download {
@@ -87,7 +52,7 @@ impl Download {
     }
 
     pub fn read_ahead(&self, range: Range<u64>) {
-        let (bucket, fetch) = (&self.location.bucket, Fetch::new(&self.location, range));
+        let (bucket, fetch) = (&self.location.bucket, Fetch::new(&self.location.key, range));
         let mut waiting = bucket.prefetched.0.lock();
         if fetch.range.is_empty()
             || waiting.iter().any(|other| other.covers(&fetch.key, &fetch.range))
@@ -136,9 +101,9 @@ impl Download {
             (Some(fetch), _) => fetch,
             (_, Some((fetch, _))) if fetch.covers(key, range) => fetch,
             (_, Some((_, end))) if end == range.start => {
-                Fetch::new(&self.location, end..range.end.max(end + WINDOW_BYTES))
+                Fetch::new(key, end..range.end.max(end + WINDOW_BYTES))
             }
-            _ => Fetch::new(&self.location, range.clone()),
+            _ => Fetch::new(key, range.clone()),
         }
     }
 }

@@ -3,61 +3,33 @@
 //! Each holder writes an object of its own, and then lists the others. Of two who do that at once
 //! at least one sees the other, so it needs no conditional write. Ages are by the store's clock.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use object_store::path::Path as Key;
 use object_store::{ObjectStoreExt, PutPayload};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use super::Location;
 use super::bucket::RUNTIME;
-use crate::Sharing;
-use crate::lease::{PREFIX, is_gone, machine};
+use crate::holder::{PREFIX, Sharing, is_gone, machine};
 
 const RENEWAL: Duration = Duration::from_secs(30);
-/// A holder who has not renewed for this long changes nothing more.
-const HELD_FOR: Duration = Duration::from_secs(180);
 /// Others wait this long, which leaves a request that is under way time to end.
 const LAPSES_AFTER_SECONDS: i64 = 600;
 
 /// Named `.pbackup-lease.<lock>.<shared|exclusive>.<machine>.<process>.<random>`.
-pub struct Lease {
+pub struct ObjectLease {
     own: Location,
     renewal: Mutex<Option<JoinHandle<()>>>,
-}
-
-/// When each lease of ours in one bucket was last written. It is by the wall clock, which goes on
-/// while the machine sleeps, and is compared at each change, since the process may have been stopped.
-#[derive(Default)]
-pub struct Renewals(Mutex<HashMap<Key, SystemTime>>);
-
-impl Renewals {
-    /// Counts a write that was sent at `asked` and answered at `now`. A lapse is for good.
-    fn note(&self, key: &Key, asked: SystemTime, now: SystemTime) {
-        let mut renewals = self.0.lock();
-        if !renewals.get(key).is_some_and(|last| has_lapsed(*last, now)) {
-            renewals.insert(key.clone(), asked);
-        }
-    }
-
-    pub fn are_current(&self, now: SystemTime) -> bool {
-        !self.0.lock().values().any(|last| has_lapsed(*last, now))
-    }
-}
-
-fn has_lapsed(renewed: SystemTime, now: SystemTime) -> bool {
-    now.duration_since(renewed).is_ok_and(|age| age > HELD_FOR)
 }
 
 pub fn is_lease(name: &str) -> bool {
     name.starts_with(PREFIX)
 }
 
-impl Lease {
+impl ObjectLease {
     /// Takes the lock called `name` in `directory`, unless another holder is in the way.
     pub fn take(directory: Location, name: &str, sharing: Sharing) -> io::Result<Option<Self>> {
         let kind = if sharing == Sharing::Shared { "shared" } else { "exclusive" };
@@ -120,7 +92,7 @@ impl Lease {
         let Location { bucket, key } = &self.own;
         renewal.abort();
         let _ = RUNTIME.block_on(renewal);
-        bucket.renewals.0.lock().remove(key);
+        bucket.renewals.forget(key);
         let _ = bucket.ask(|| bucket.store.delete(key));
     }
 }
@@ -136,24 +108,8 @@ async fn renew(Location { bucket, key }: Location) {
     }
 }
 
-impl Drop for Lease {
+impl Drop for ObjectLease {
     fn drop(&mut self) {
         self.end();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lease_lapses_without_its_renewal_having_run_and_does_not_come_back() {
-        let (renewals, key) = (Renewals::default(), Key::from("lease"));
-        let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-        renewals.note(&key, at(0), at(0));
-        renewals.note(&key, at(100), at(101));
-        assert!(renewals.are_current(at(280)) && !renewals.are_current(at(281)));
-        renewals.note(&key, at(279), at(282));
-        assert!(!renewals.are_current(at(283)));
     }
 }

@@ -11,7 +11,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use super::Location;
-use super::bucket::{RUNTIME, patiently};
+use super::bucket::RUNTIME;
+use super::request::patiently;
 use crate::{ALIGNMENT, limits};
 
 const MEBIBYTE: usize = 1 << 20;
@@ -31,11 +32,11 @@ pub struct Upload {
     id: Option<MultipartId>,
     sent: Vec<PartId>,
     sending: std::collections::VecDeque<JoinHandle<io::Result<PartId>>>,
-    state: State,
+    state: UploadState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum UploadState {
     Open,
     Finished,
     /// A part is missing, so it must never be finished.
@@ -52,7 +53,7 @@ impl Upload {
             id: None,
             sent,
             sending,
-            state: State::Open,
+            state: UploadState::Open,
         }
     }
 
@@ -79,7 +80,7 @@ impl Upload {
     }
 
     pub fn append(&mut self, mut bytes: &[u8], offset: u64) -> io::Result<()> {
-        if self.state != State::Open || offset != self.len() {
+        if self.state != UploadState::Open || offset != self.len() {
             return Err(Errno::ESPIPE.into());
         }
         // The last block is held back, since its padding may be cut off again.
@@ -92,7 +93,7 @@ impl Upload {
                 let mut rest = Vec::with_capacity(full);
                 rest.extend(self.pending.drain(self.part_bytes..));
                 let part = std::mem::replace(&mut self.pending, rest);
-                self.send(part).inspect_err(|_| self.state = State::Failed)?;
+                self.send(part).inspect_err(|_| self.state = UploadState::Failed)?;
             }
         }
         Ok(())
@@ -139,14 +140,14 @@ impl Upload {
 
     /// After `Ok`, the object is there and durable.
     pub fn finish(&mut self) -> io::Result<()> {
-        match std::mem::replace(&mut self.state, State::Failed) {
-            State::Open => self.complete()?,
-            State::Finished => {}
-            State::Failed => {
+        match std::mem::replace(&mut self.state, UploadState::Failed) {
+            UploadState::Open => self.complete()?,
+            UploadState::Finished => {}
+            UploadState::Failed => {
                 return Err(io::Error::other("an earlier part of it could not be sent"));
             }
         }
-        (self.state, self.id) = (State::Finished, None);
+        (self.state, self.id) = (UploadState::Finished, None);
         Ok(())
     }
 

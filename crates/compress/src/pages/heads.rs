@@ -2,8 +2,8 @@
 //!
 //! Heads are staged a few hundred at a time, so that only the planes are larger than the cache.
 
-use super::recipe::{Predictor, Recipe, WORD_BYTES};
-use super::transpose::{self, LANE_BYTES, Lane, Strip, TILE_ITEMS};
+use super::prediction::{Prediction, Predictor, WORD_BYTES};
+use super::transpose::{self, HeadLane, LANE_BYTES, Strip, TILE_ITEMS};
 
 const STAGE_TILES: usize = 6;
 const STAGE_ITEMS: usize = STAGE_TILES * TILE_ITEMS;
@@ -19,11 +19,11 @@ pub struct Planes {
 
 impl Planes {
     /// Makes room, with stale content.
-    pub fn reset(&mut self, item_count: usize, recipe: &Recipe) {
+    pub fn reset(&mut self, item_count: usize, prediction: &Prediction) {
         // An odd number of stages keeps the planes from competing for one set of the cache.
         self.stride = (item_count.div_ceil(STAGE_ITEMS) | 1) * STAGE_TILES;
         self.item_count = item_count;
-        let strips = recipe.head_bytes().next_multiple_of(LANE_BYTES) * self.stride;
+        let strips = prediction.head_bytes().next_multiple_of(LANE_BYTES) * self.stride;
         if self.strips.len() < strips {
             self.strips.resize(strips, [0; TILE_ITEMS]);
         }
@@ -49,19 +49,19 @@ impl Planes {
 
 /// One lane of the staged heads.
 struct Stage {
-    lanes: [Lane; STAGE_ITEMS],
+    lanes: [HeadLane; STAGE_ITEMS],
     predictor: Predictor,
     /// That of the last item before these.
-    before: Lane,
+    before: HeadLane,
 }
 
-fn stages(recipe: &Recipe) -> Vec<Stage> {
+fn stages(prediction: &Prediction) -> Vec<Stage> {
     let stage = |predictor| Stage {
-        lanes: [Lane::default(); STAGE_ITEMS],
+        lanes: [HeadLane::default(); STAGE_ITEMS],
         predictor,
-        before: Lane::default(),
+        before: HeadLane::default(),
     };
-    recipe.predictors().map(stage).collect()
+    prediction.predictors().map(stage).collect()
 }
 
 /// Fills the planes.
@@ -73,11 +73,11 @@ pub struct HeadWriter<'a> {
 }
 
 impl<'a> HeadWriter<'a> {
-    pub fn new(planes: &'a mut Planes, recipe: &Recipe) -> Self {
-        Self { planes, stages: stages(recipe), flushed: 0, staged: 0 }
+    pub fn new(planes: &'a mut Planes, prediction: &Prediction) -> Self {
+        Self { planes, stages: stages(prediction), flushed: 0, staged: 0 }
     }
 
-    /// `head` is whole words, and no longer than the recipe says.
+    /// `head` is whole words, and no longer than the prediction says.
     #[inline(always)]
     pub fn push(&mut self, mut head: &[u8]) {
         for stage in &mut self.stages {
@@ -125,8 +125,8 @@ pub struct HeadReader<'a> {
 }
 
 impl<'a> HeadReader<'a> {
-    pub fn new(planes: &'a Planes, recipe: &Recipe) -> Self {
-        Self { planes, stages: stages(recipe), taken: 0, next: STAGE_ITEMS }
+    pub fn new(planes: &'a Planes, prediction: &Prediction) -> Self {
+        Self { planes, stages: stages(prediction), taken: 0, next: STAGE_ITEMS }
     }
 
     pub fn is_exhausted(&self) -> bool {

@@ -1,14 +1,14 @@
 //! The stored form of the streams. Numbers have 32 bits, and are little-endian.
 //!
-//! First come the lengths: of the recipe, of a plane, and of the seven other streams. Then the
-//! recipe, and then a section for each of those streams and for each plane. A section is its
+//! First come the lengths: of the prediction, of a plane, and of the seven other streams. Then the
+//! prediction, and then a section for each of those streams and for each plane. A section is its
 //! length and the codec's frame, or just one byte if the stream only repeats that.
 
 use super::Malformed;
-use super::recipe::Recipe;
-use super::streams::Streams;
-use crate::codec::Compressor;
-use crate::{Encoder, Error};
+use super::prediction::Prediction;
+use super::streams::SplitFrame;
+use crate::Error;
+use crate::codec::{Compressor, bound};
 
 /// Short items are filled up in the planes. This bounds what a reader allocates for them.
 pub const PLANES_EXPANSION_MAX: usize = 2;
@@ -16,21 +16,21 @@ const NUMBER_BYTES: usize = 4;
 
 /// Writes at the start of `buffer`, which only ever grows, and returns the length.
 pub fn write(
-    streams: &Streams,
-    recipe: &Recipe,
+    streams: &SplitFrame,
+    prediction: &Prediction,
     compressor: &mut Compressor,
     buffer: &mut Vec<u8>,
 ) -> Result<usize, Error> {
-    let Streams { headers, pointers: [a, b, c, d], planes, tails, rest } = streams;
+    let SplitFrame { headers, pointers: [a, b, c, d], planes, tails, rest } = streams;
     let plain = [headers, a, b, c, d, tails, rest].map(Vec::as_slice);
     let lengths =
-        [recipe.head_bytes(), planes.item_count()].into_iter().chain(plain.map(<[u8]>::len));
-    let start: Vec<_> = lengths.flat_map(number).chain(recipe.to_bytes()).collect();
+        [prediction.head_bytes(), planes.item_count()].into_iter().chain(plain.map(<[u8]>::len));
+    let start: Vec<_> = lengths.flat_map(number).chain(prediction.to_bytes()).collect();
     room(buffer, 0, start.len()).copy_from_slice(&start);
 
     let mut end = start.len();
-    for stream in plain.into_iter().chain((0..recipe.head_bytes()).map(|at| planes.plane(at))) {
-        let section = room(buffer, end, NUMBER_BYTES + Encoder::bound(stream.len()));
+    for stream in plain.into_iter().chain((0..prediction.head_bytes()).map(|at| planes.plane(at))) {
+        let section = room(buffer, end, NUMBER_BYTES + bound(stream.len()));
         let (length, body) = section.split_at_mut(NUMBER_BYTES);
         let bytes = if stream.is_empty() || stream[1..] == stream[..stream.len() - 1] {
             body[0] = stream.first().copied().unwrap_or(0);
@@ -60,9 +60,9 @@ pub fn read(
     mut stored: &[u8],
     output_bytes: usize,
     mut decompress: impl FnMut(&[u8], &mut [u8]) -> Result<(), Malformed>,
-    streams: &mut Streams,
-) -> Result<Recipe, Malformed> {
-    let Streams { headers, pointers: [a, b, c, d], planes, tails, rest } = streams;
+    streams: &mut SplitFrame,
+) -> Result<Prediction, Malformed> {
+    let SplitFrame { headers, pointers: [a, b, c, d], planes, tails, rest } = streams;
     let mut plain = [headers, a, b, c, d, tails, rest];
     let (head_bytes, item_count) = (take_number(&mut stored)?, take_number(&mut stored)?);
     // Only the headers add to the input, and only a little.
@@ -72,11 +72,11 @@ pub fn read(
         bytes_left = bytes_left.checked_sub(bytes).ok_or(Malformed)?;
         stream.resize(bytes, 0);
     }
-    let recipe = Recipe::parse(stored.split_off(..head_bytes).ok_or(Malformed)?)?;
+    let prediction = Prediction::parse(stored.split_off(..head_bytes).ok_or(Malformed)?)?;
     if item_count.saturating_mul(head_bytes) > output_bytes * PLANES_EXPANSION_MAX {
         return Err(Malformed);
     }
-    planes.reset(item_count, &recipe);
+    planes.reset(item_count, &prediction);
 
     let mut read_section = |stream: &mut [u8]| {
         let bytes = take_number(&mut stored)?;
@@ -88,7 +88,7 @@ pub fn read(
     };
     plain.into_iter().try_for_each(|stream| read_section(stream))?;
     (0..head_bytes).try_for_each(|at| read_section(planes.plane_mut(at)))?;
-    stored.is_empty().then_some(recipe).ok_or(Malformed)
+    stored.is_empty().then_some(prediction).ok_or(Malformed)
 }
 
 fn take_number(stored: &mut &[u8]) -> Result<usize, Malformed> {

@@ -7,11 +7,11 @@ use postgres::page::{Bounds, HEADER_BYTES, LinePointer};
 
 use super::Malformed;
 use super::heads::{HeadReader, HeadWriter, Planes};
-use super::recipe::Recipe;
-use super::survey::{Page, Survey};
+use super::prediction::Prediction;
+use super::survey::{FoundPages, PackedPage};
 
 #[derive(Default)]
-pub struct Streams {
+pub struct SplitFrame {
     /// For each page, the number of other bytes before it and of its stale items, and its header.
     pub headers: Vec<u8>,
     /// The four bytes of each line pointer, as [`Forecast`] leaves them.
@@ -62,13 +62,13 @@ impl Forecast {
     }
 }
 
-impl Streams {
-    pub fn split(&mut self, survey: &Survey<'_>, recipe: &Recipe) {
+impl SplitFrame {
+    pub fn split(&mut self, survey: &FoundPages<'_>, prediction: &Prediction) {
         let Self { headers, pointers, planes, tails, rest } = self;
         [&mut *headers, tails, rest].into_iter().chain(&mut *pointers).for_each(Vec::clear);
-        planes.reset(survey.item_count(), recipe);
+        planes.reset(survey.item_count(), prediction);
         let (mut heads, head_bytes, mut done) =
-            (HeadWriter::new(planes, recipe), recipe.head_bytes(), 0);
+            (HeadWriter::new(planes, prediction), prediction.head_bytes(), 0);
         for page in &survey.pages {
             headers.extend(((page.at - done) as u32).to_le_bytes());
             headers.extend((page.stale_count as u16).to_le_bytes());
@@ -91,11 +91,11 @@ impl Streams {
     }
 
     /// The streams may hold anything. They must fill `output` exactly.
-    pub fn join(&self, recipe: &Recipe, mut output: &mut [u8]) -> Result<(), Malformed> {
+    pub fn join(&self, prediction: &Prediction, mut output: &mut [u8]) -> Result<(), Malformed> {
         let mut joiner = Joiner {
             pointers: self.pointers.each_ref().map(Vec::as_slice),
-            heads: HeadReader::new(&self.planes, recipe),
-            head_bytes: recipe.head_bytes(),
+            heads: HeadReader::new(&self.planes, prediction),
+            head_bytes: prediction.head_bytes(),
             tails: &self.tails,
             rest: &self.rest,
         };
@@ -117,7 +117,7 @@ impl Streams {
     }
 }
 
-fn split_pointers(page: &Page<'_>, streams: &mut [Vec<u8>; LinePointer::BYTES]) {
+fn split_pointers(page: &PackedPage<'_>, streams: &mut [Vec<u8>; LinePointer::BYTES]) {
     let count = page.bounds.pointers().len() / LinePointer::BYTES;
     let [a, b, c, d] = streams.each_mut().map(|stream| {
         let start = stream.len();

@@ -10,7 +10,7 @@ const STEP_BYTES: usize = 512;
 
 /// A page whose items fill their space exactly, without gaps or overlaps.
 #[derive(Clone, Copy)]
-pub struct Page<'a> {
+pub struct PackedPage<'a> {
     /// Its offset in the input.
     pub at: usize,
     pub bytes: &'a [u8; BLOCK_BYTES],
@@ -24,16 +24,16 @@ pub struct Page<'a> {
 }
 
 /// An input, and the pages in it.
-pub struct Survey<'a> {
+pub struct FoundPages<'a> {
     pub input: &'a [u8],
-    pub pages: Vec<Page<'a>>,
+    pub pages: Vec<PackedPage<'a>>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> FoundPages<'a> {
     pub fn of(input: &'a [u8]) -> Self {
         let (mut pages, mut at) = (Vec::new(), 0);
         while let Some(bytes) = input[at..].first_chunk() {
-            let page = Page::recognize(at, bytes);
+            let page = PackedPage::recognize(at, bytes);
             at += if page.is_some() { BLOCK_BYTES } else { STEP_BYTES };
             pages.extend(page);
         }
@@ -43,7 +43,8 @@ impl<'a> Survey<'a> {
     /// The stretch of the input from the first of these pages to the last.
     pub fn part(&self, pages: Range<usize>) -> Self {
         let (start, end) = (self.pages[pages.start].at, self.pages[pages.end - 1].at + BLOCK_BYTES);
-        let pages = self.pages[pages].iter().map(|page| Page { at: page.at - start, ..*page });
+        let pages =
+            self.pages[pages].iter().map(|page| PackedPage { at: page.at - start, ..*page });
         Self { input: &self.input[start..end], pages: pages.collect() }
     }
 
@@ -57,7 +58,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-impl<'a> Page<'a> {
+impl<'a> PackedPage<'a> {
     fn recognize(at: usize, bytes: &'a [u8; BLOCK_BYTES]) -> Option<Self> {
         let bounds = Bounds::parse(bytes.first_chunk()?)?;
         let page = Self { at, bytes, bounds, item_count: 0, stale_count: 0, stale_bytes: 0 };

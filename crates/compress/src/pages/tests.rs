@@ -109,25 +109,27 @@ fn the_length_of_the_heads_follows_the_data() {
             numbers.chain(words[rng.usize(..50)].clone()).collect()
         });
         let input: Vec<_> = (0..200).flat_map(|_| page(&mut rows, 0, None)).collect();
-        let choice = tuner.choose(&Survey::of(&input), &mut Regrouper::default(), &mut compressor);
-        assert_eq!(choice.unwrap().unwrap().recipe.head_bytes() as u64, 8 * counters);
+        let choice =
+            tuner.choose(&FoundPages::of(&input), &mut Regrouper::default(), &mut compressor);
+        assert_eq!(choice.unwrap().unwrap().prediction.head_bytes() as u64, 8 * counters);
     }
 }
 
 #[test]
 fn streams_that_hold_too_much_or_too_little_do_not_join() {
-    let (input, recipe) = (table(2, &mut Rng::with_seed(5)), Recipe::parse(&[1; 16]).unwrap());
-    let spoilers: [fn(&mut Streams, &Recipe); 4] = [
+    let (input, prediction) =
+        (table(2, &mut Rng::with_seed(5)), Prediction::parse(&[1; 16]).unwrap());
+    let spoilers: [fn(&mut SplitFrame, &Prediction); 4] = [
         |streams, _| streams.tails.push(0),
         |streams, _| streams.rest.push(0),
-        |streams, recipe| streams.planes.reset(streams.planes.item_count() + 1, recipe),
+        |streams, prediction| streams.planes.reset(streams.planes.item_count() + 1, prediction),
         |streams, _| streams.planes = Default::default(),
     ];
     for spoil in spoilers {
-        let mut streams = Streams::default();
-        streams.split(&Survey::of(&input), &recipe);
-        spoil(&mut streams, &recipe);
-        assert_eq!(streams.join(&recipe, &mut vec![0; input.len()]), Err(Malformed));
+        let mut streams = SplitFrame::default();
+        streams.split(&FoundPages::of(&input), &prediction);
+        spoil(&mut streams, &prediction);
+        assert_eq!(streams.join(&prediction, &mut vec![0; input.len()]), Err(Malformed));
     }
 }
 
@@ -136,7 +138,7 @@ fn stale_items_are_looked_for_only_where_all_items_have_one_length() {
     for (lengths, stale) in [([16, 16], 1), ([16, 24], 0)] {
         let mut bytes = page(lengths.into_iter().map(|length| vec![1; length]), 0, None);
         bytes[BLOCK_BYTES - 16 - lengths[1] - 16..][..16].fill(2);
-        assert_eq!(Survey::of(&bytes).pages[0].stale_count, stale);
+        assert_eq!(FoundPages::of(&bytes).pages[0].stale_count, stale);
     }
 }
 
@@ -160,16 +162,16 @@ fn where_the_sample_leaves_a_doubt_the_frame_decides() {
 }
 
 proptest! {
-    /// Without the encoder's own check, and with recipes that the tuner would not choose.
+    /// Without the encoder's own check, and with predictions that the tuner would not choose.
     #[test]
-    fn any_recipe_gives_any_bytes_back(seed: u64, words in 0..20usize) {
+    fn any_prediction_gives_any_bytes_back(seed: u64, words in 0..20usize) {
         let mut rng = Rng::with_seed(seed);
-        let recipe = Recipe::parse(&(0..words * 8).map(|_| rng.u8(..3)).collect::<Vec<_>>()).unwrap();
-        let mut streams = Streams::default();
+        let prediction = Prediction::parse(&(0..words * 8).map(|_| rng.u8(..3)).collect::<Vec<_>>()).unwrap();
+        let mut streams = SplitFrame::default();
         for input in [jumble(&mut rng), jumble(&mut rng)] {
-            streams.split(&Survey::of(&input), &recipe);
+            streams.split(&FoundPages::of(&input), &prediction);
             let mut output = vec![0xEE; input.len()];
-            prop_assert_eq!(streams.join(&recipe, &mut output), Ok(()));
+            prop_assert_eq!(streams.join(&prediction, &mut output), Ok(()));
             prop_assert!(output == input);
         }
     }

@@ -1,7 +1,7 @@
 //! Turning lanes of 16 bytes into 16 planes, and back.
 
 /// Sixteen neighbouring bytes of one head.
-pub type Lane = [u8; LANE_BYTES];
+pub type HeadLane = [u8; LANE_BYTES];
 /// One byte each of the heads of a tile.
 pub type Strip = [u8; TILE_ITEMS];
 
@@ -9,7 +9,7 @@ pub const LANE_BYTES: usize = 16;
 /// The items that are transposed at once.
 pub const TILE_ITEMS: usize = 32;
 
-type Tile = [Lane; TILE_ITEMS];
+type Tile = [HeadLane; TILE_ITEMS];
 
 /// Sends byte `k` of tile `t` to `planes[k * stride + t]`.
 #[allow(unsafe_code)]

@@ -1,13 +1,13 @@
-//! Choosing the recipe by trial on a sample, and keeping it while the pages stay alike.
+//! Choosing the prediction by trial on a sample, and keeping it while the pages stay alike.
 
 use postgres::BLOCK_BYTES;
 
 use super::Regrouper;
-use super::recipe::{HEAD_BYTES_MAX, Recipe, WORD_BYTES};
+use super::prediction::{HEAD_BYTES_MAX, Prediction, WORD_BYTES};
 use super::sections::PLANES_EXPANSION_MAX;
-use super::survey::Survey;
-use crate::codec::Compressor;
-use crate::{Encoder, Error};
+use super::survey::FoundPages;
+use crate::Error;
+use crate::codec::{Compressor, bound};
 
 /// A trial costs about as much as half a frame.
 const FRAMES_PER_TRIAL: usize = 64;
@@ -21,60 +21,63 @@ const SHARE_BEYOND_DOUBT: f64 = 0.8;
 /// When the length of the items or the ratio changes by this factor, the pages are of another kind.
 const DRIFT_MAX: f64 = 1.15;
 
-pub struct Choice {
-    pub recipe: Recipe,
+pub struct TunerChoice {
+    pub prediction: Prediction,
     /// The frame must also be compressed without the filter, to see which is smaller.
     pub is_in_doubt: bool,
 }
 
 /// What pages of one relation have in common.
 #[derive(Clone, Copy)]
-struct Shape {
+struct PageShape {
     special_bytes: usize,
     mean_item_bytes: f64,
     /// Of the input, the share that is in items.
     fill: f64,
 }
 
-struct Verdict {
-    shape: Shape,
+struct TunerVerdict {
+    shape: PageShape,
     /// Absent if the filter does not help.
-    recipe: Option<Recipe>,
+    prediction: Option<Prediction>,
     frames_left: usize,
     /// Of the first frame that it was used for.
     ratio: Option<f64>,
 }
 
 #[derive(Default)]
-pub struct Tuner(Option<Verdict>);
+pub struct Tuner(Option<TunerVerdict>);
 
 impl Tuner {
     /// Gives nothing if the frame should be passed over.
     pub fn choose(
         &mut self,
-        survey: &Survey<'_>,
+        survey: &FoundPages<'_>,
         regrouper: &mut Regrouper,
         compressor: &mut Compressor,
-    ) -> Result<Option<Choice>, Error> {
-        let Some(shape) = Shape::of(survey) else { return Ok(None) };
+    ) -> Result<Option<TunerChoice>, Error> {
+        let Some(shape) = PageShape::of(survey) else { return Ok(None) };
         if let Some(verdict) = &mut self.0
             && verdict.frames_left > 0
             && verdict.shape.is_like(shape)
         {
             verdict.frames_left -= 1;
-            return Ok(verdict.recipe.clone().map(|recipe| Choice { recipe, is_in_doubt: false }));
+            return Ok(verdict
+                .prediction
+                .clone()
+                .map(|prediction| TunerChoice { prediction, is_in_doubt: false }));
         }
-        let choice = try_recipes(survey, shape, regrouper, compressor)?;
-        let recipe = choice.as_ref().map(|choice| choice.recipe.clone());
+        let choice = try_predictions(survey, shape, regrouper, compressor)?;
+        let prediction = choice.as_ref().map(|choice| choice.prediction.clone());
         // A small frame is a small file, and says little about the next.
         let frames_left = FRAMES_PER_TRIAL.min(survey.pages.len() / SAMPLE_PAGES_MIN);
-        self.0 = Some(Verdict { shape, recipe, frames_left, ratio: None });
+        self.0 = Some(TunerVerdict { shape, prediction, frames_left, ratio: None });
         Ok(choice)
     }
 
     /// The last choice was no better than none.
     pub fn reject(&mut self) {
-        self.0.iter_mut().for_each(|verdict| verdict.recipe = None);
+        self.0.iter_mut().for_each(|verdict| verdict.prediction = None);
     }
 
     /// What came of the last choice.
@@ -88,9 +91,9 @@ impl Tuner {
     }
 }
 
-impl Shape {
+impl PageShape {
     /// Gives nothing if there is too little to regroup.
-    fn of(survey: &Survey<'_>) -> Option<Self> {
+    fn of(survey: &FoundPages<'_>) -> Option<Self> {
         let middle = survey.pages.get(survey.pages.len() / 2)?;
         let item_bytes = survey.item_bytes() as f64;
         (survey.pages.len() * BLOCK_BYTES >= survey.input.len() / 16).then(|| Self {
@@ -119,12 +122,12 @@ fn is_near(a: f64, b: f64) -> bool {
     a <= b * DRIFT_MAX && b <= a * DRIFT_MAX
 }
 
-fn try_recipes(
-    survey: &Survey<'_>,
-    shape: Shape,
+fn try_predictions(
+    survey: &FoundPages<'_>,
+    shape: PageShape,
     regrouper: &mut Regrouper,
     compressor: &mut Compressor,
-) -> Result<Option<Choice>, Error> {
+) -> Result<Option<TunerChoice>, Error> {
     let total = survey.pages.len();
     let count = (total / 8).clamp(SAMPLE_PAGES_MIN, SAMPLE_PAGES_MAX).min(total);
     let sample = survey.part((total - count) / 2..(total + count) / 2);
@@ -132,22 +135,21 @@ fn try_recipes(
         sample.pages.iter().flat_map(|page| page.items()).take(SAMPLE_ITEMS_MAX).collect();
     let longest = items.iter().map(|item| item.len()).max().unwrap_or(0);
     let lengths = shape.head_lengths().filter(|bytes| *bytes <= longest);
-    let full = Recipe::fit(&items, lengths.clone().last().unwrap_or(0));
+    let full = Prediction::fit(&items, lengths.clone().last().unwrap_or(0));
 
-    let plain_bytes =
-        compressor.compress(sample.input, &mut vec![0; Encoder::bound(sample.input.len())])?;
+    let plain_bytes = compressor.compress(sample.input, &mut vec![0; bound(sample.input.len())])?;
     let (mut best, mut best_bytes, mut misses) = (None, usize::MAX, 0);
-    for recipe in lengths.map(|bytes| full.cut_to(bytes)) {
-        let bytes = regrouper.regroup(compressor, &sample, &recipe)?.len();
+    for prediction in lengths.map(|bytes| full.cut_to(bytes)) {
+        let bytes = regrouper.regroup(compressor, &sample, &prediction)?.len();
         // Planes of noise cost the same as tails of noise, and better ones may follow.
         misses += usize::from(bytes > best_bytes.saturating_add(best_bytes / 50));
         if bytes < best_bytes {
-            (best, best_bytes, misses) = (Some(recipe), bytes, 0);
+            (best, best_bytes, misses) = (Some(prediction), bytes, 0);
         } else if misses == MISSES_MAX {
             break;
         }
     }
     let share = best_bytes as f64 / plain_bytes as f64;
     let is_in_doubt = share > SHARE_BEYOND_DOUBT;
-    Ok(best.filter(|_| share < 1.0).map(|recipe| Choice { recipe, is_in_doubt }))
+    Ok(best.filter(|_| share < 1.0).map(|prediction| TunerChoice { prediction, is_in_doubt }))
 }

@@ -13,8 +13,8 @@ use postgres_protocol::authentication::sasl::{
 use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
 use postgres_protocol::message::frontend;
 
-use super::error::{Failure, Report, one_line};
-use super::settings::{Binding, Method, Server, Settings};
+use super::error::{Failure, ServerReport, one_line};
+use super::settings::{AuthMethod, BindingPolicy, ServerEntry, Settings};
 use super::wire::Wire;
 
 /// Runs the exchange up to the server's approval. `certificate_hash` is there if the
@@ -22,7 +22,7 @@ use super::wire::Wire;
 pub(super) async fn authenticate(
     wire: &mut Wire,
     settings: &Settings,
-    server: &Server,
+    server: &ServerEntry,
     certificate_hash: Option<Vec<u8>>,
 ) -> Result<(), Failure> {
     let request = receive_during_startup(wire).await?;
@@ -42,7 +42,7 @@ pub(super) async fn authenticate(
             let hash = md5_hash(settings.user().as_bytes(), password()?, body.salt());
             wire.queue(|out| frontend::password_message(hash.as_bytes(), out))?;
         }
-        Message::AuthenticationSasl(body) if method == Method::Scram => {
+        Message::AuthenticationSasl(body) if method == AuthMethod::Scram => {
             let (mechanism, binding) = choose_scram(&body, settings.binding, certificate_hash)?;
             run_scram(wire, mechanism, ScramSha256::new(password()?, binding)).await?;
         }
@@ -63,28 +63,28 @@ pub(super) async fn authenticate(
 /// Before the session has started, every error is final.
 pub(super) async fn receive_during_startup(wire: &mut Wire) -> Result<Message, Failure> {
     match wire.receive().await? {
-        Message::ErrorResponse(body) => Err(Failure::Server(Report::new(body.fields())?)),
+        Message::ErrorResponse(body) => Err(Failure::Server(ServerReport::new(body.fields())?)),
         message => Ok(message),
     }
 }
 
-fn requested_method(request: &Message) -> Result<Method, Failure> {
+fn requested_method(request: &Message) -> Result<AuthMethod, Failure> {
     Ok(match request {
-        Message::AuthenticationOk => Method::None,
-        Message::AuthenticationCleartextPassword => Method::Password,
-        Message::AuthenticationMd5Password(_) => Method::Md5,
-        Message::AuthenticationSasl(body) if offers(body, "OAUTHBEARER")? => Method::Oauth,
-        Message::AuthenticationSasl(_) => Method::Scram,
-        Message::AuthenticationGss => Method::Gss,
-        Message::AuthenticationSspi => Method::Sspi,
+        Message::AuthenticationOk => AuthMethod::None,
+        Message::AuthenticationCleartextPassword => AuthMethod::Password,
+        Message::AuthenticationMd5Password(_) => AuthMethod::Md5,
+        Message::AuthenticationSasl(body) if offers(body, "OAUTHBEARER")? => AuthMethod::Oauth,
+        Message::AuthenticationSasl(_) => AuthMethod::Scram,
+        Message::AuthenticationGss => AuthMethod::Gss,
+        Message::AuthenticationSspi => AuthMethod::Sspi,
         _ => return Err(Failure::unexpected("instead of an authentication request")),
     })
 }
 
-fn check_policy(settings: &Settings, method: Method) -> Result<(), Failure> {
+fn check_policy(settings: &Settings, method: AuthMethod) -> Result<(), Failure> {
     let setting = if !settings.allowed_methods.contains(&method) {
         "require_auth"
-    } else if settings.binding == Binding::Require && method != Method::Scram {
+    } else if settings.binding == BindingPolicy::Require && method != AuthMethod::Scram {
         "channel_binding=require"
     } else {
         return Ok(());
@@ -103,14 +103,14 @@ fn offers(body: &AuthenticationSaslBody, mechanism: &str) -> Result<bool, Failur
 
 fn choose_scram(
     body: &AuthenticationSaslBody,
-    policy: Binding,
+    policy: BindingPolicy,
     certificate_hash: Option<Vec<u8>>,
 ) -> Result<(&'static str, ChannelBinding), Failure> {
-    match certificate_hash.filter(|_| policy != Binding::Disable) {
+    match certificate_hash.filter(|_| policy != BindingPolicy::Disable) {
         Some(hash) if offers(body, SCRAM_SHA_256_PLUS)? => {
             Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)))
         }
-        _ if policy == Binding::Require => Err(Failure::Authentication(
+        _ if policy == BindingPolicy::Require => Err(Failure::Authentication(
             "channel_binding=require cannot be met; it needs TLS, and a server certificate \
              signed with RSA or ECDSA"
                 .into(),

@@ -9,7 +9,7 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::error::{Error, Failure};
-use super::startup::{Encryption, Route};
+use super::route::{ServerRoute, TlsUse};
 
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -23,9 +23,9 @@ pub(super) struct SessionKey {
 /// Interrupts the queries of one [`Connection`](super::Connection).
 #[derive(Clone)]
 pub struct Canceller {
-    pub(super) route: Arc<Route>,
+    pub(super) route: Arc<ServerRoute>,
     /// The key travels under TLS if the session does.
-    pub(super) encryption: Encryption,
+    pub(super) encryption: TlsUse,
     pub(super) key: Option<SessionKey>,
 }
 

@@ -54,7 +54,7 @@ pub(super) enum Failure {
     #[error("{0}")]
     Authentication(String),
     #[error("{0}")]
-    Server(Report),
+    Server(ServerReport),
     #[error("lost the connection to the server: {}; see the server's log", describe(.0))]
     Lost(io::Error),
     #[error("the connection to the server was lost earlier; connect again")]
@@ -98,14 +98,14 @@ impl Failure {
 
 /// An error or a notice from the server.
 #[derive(Debug, Default)]
-pub(super) struct Report {
+pub(super) struct ServerReport {
     pub(super) is_warning: bool,
     sqlstate: String,
     /// The message, its detail and its hint.
     parts: [String; 3],
 }
 
-impl Report {
+impl ServerReport {
     pub(super) fn new(mut fields: ErrorFields<'_>) -> Result<Self, Failure> {
         let mut report = Self::default();
         while let Some(field) = fields.next().map_err(Failure::malformed)? {
@@ -124,7 +124,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for ServerReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [message, additions @ ..] = &self.parts;
         formatter.write_str(message)?;

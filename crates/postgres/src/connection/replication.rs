@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use postgres_protocol::message::{backend::Message, frontend};
 
-use super::error::{Failure, Report};
-use super::{Connection, Error, Row, State};
+use super::error::{Failure, ServerReport};
+use super::{Connection, Error, Row, SessionState};
 
 /// One step of an answer.
 #[derive(Debug)]
@@ -32,7 +32,8 @@ impl Connection {
     /// The future may be dropped at any point.
     pub async fn event(&mut self) -> Result<Event, Error> {
         loop {
-            let message = self.wire.receive().await.inspect_err(|_| self.state = State::Broken)?;
+            let message =
+                self.wire.receive().await.inspect_err(|_| self.state = SessionState::Broken)?;
             return Ok(match message {
                 Message::RowDescription(_) => continue,
                 Message::DataRow(body) => Event::Row(Row::new(&body)?),
@@ -41,10 +42,10 @@ impl Connection {
                 Message::CopyData(body) => Event::Data(body.into_bytes()),
                 Message::CopyDone => Event::CopyDone,
                 Message::ErrorResponse(body) => {
-                    return Err(Failure::Server(Report::new(body.fields())?).into());
+                    return Err(Failure::Server(ServerReport::new(body.fields())?).into());
                 }
                 Message::ReadyForQuery(_) => {
-                    self.state = State::Idle;
+                    self.state = SessionState::Idle;
                     Event::Ready
                 }
                 _ => return Err(Failure::unexpected("in answer to a replication command").into()),

@@ -11,6 +11,7 @@ mod servers;
 mod service;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -22,9 +23,9 @@ use std::{fmt, io};
 use nix::unistd::{User, geteuid};
 
 use super::error::describe;
-use keywords::Values;
-pub(super) use security::{Binding, Method, Roots, SslMode, TlsSettings};
-pub(super) use servers::{Server, SocketSettings, Target};
+pub(super) use security::{AuthMethod, BindingPolicy, Roots, SslMode, TlsSettings};
+pub(super) use servers::{ServerEntry, SessionAttrs, SocketSettings};
+use values::KeywordValues;
 
 /// For a service file or a password file.
 const FILE_BYTES_MAX: u64 = 16 << 20;
@@ -58,10 +59,10 @@ pub struct Defaults {
 /// Why the settings cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct SettingsError(#[from] Problem);
+pub struct SettingsError(#[from] SettingsProblem);
 
 #[derive(Debug, thiserror::Error)]
-enum Problem {
+enum SettingsProblem {
     #[error("invalid connection string: setting {position} {problem}")]
     String { position: usize, problem: &'static str },
     #[error("invalid connection URI: {0}")]
@@ -98,13 +99,13 @@ impl Password {
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Never empty.
-    pub(super) servers: Vec<Server>,
-    pub(super) target: Target,
+    pub(super) servers: Vec<ServerEntry>,
+    pub(super) target: SessionAttrs,
     pub(super) connect_timeout: Option<Duration>,
     pub(super) socket: SocketSettings,
     pub(super) tls: TlsSettings,
-    pub(super) binding: Binding,
-    pub(super) allowed_methods: Vec<Method>,
+    pub(super) binding: BindingPolicy,
+    pub(super) allowed_methods: Vec<AuthMethod>,
     user: String,
     dbname: String,
     password: Option<Password>,
@@ -131,20 +132,20 @@ impl Settings {
         let home = environment("HOME").filter(|home| !home.is_empty());
         let home = home.map(PathBuf::from).or_else(|| Some(account()?.dir));
         let home = home.unwrap_or_else(|| "/nonexistent".into());
-        let values = Values::gather(options, &environment, &home)?;
+        let values = KeywordValues::gather(options, &environment, &home)?;
 
         let user = values.get("user").map(str::to_owned);
-        let user = user.or_else(|| Some(account()?.name)).ok_or(Problem::NoUser)?;
+        let user = user.or_else(|| Some(account()?.name)).ok_or(SettingsProblem::NoUser)?;
         let dbname = values.get("dbname").or(defaults.dbname.as_deref());
         let mut warnings = Vec::new();
         let mut settings = Self {
             servers: servers::list(&values, defaults)?,
-            target: Target::new(&values)?,
+            target: SessionAttrs::new(&values)?,
             connect_timeout: values.positive("connect_timeout")?.map(Duration::from_secs),
             socket: SocketSettings::new(&values)?,
             tls: TlsSettings::new(&values, &home, &mut warnings)?,
-            binding: Binding::new(&values)?,
-            allowed_methods: Method::allowed(&values)?,
+            binding: BindingPolicy::new(&values)?,
+            allowed_methods: AuthMethod::allowed(&values)?,
             dbname: dbname.unwrap_or(&user).to_owned(),
             user,
             password: values.get("password").and_then(Password::new),
@@ -152,10 +153,10 @@ impl Settings {
             warnings,
             passfile: None,
         };
-        let is_unnamed = |server: &Server| server.host.is_empty();
+        let is_unnamed = |server: &ServerEntry| server.host.is_empty();
         if settings.tls.mode == SslMode::VerifyFull && settings.servers.iter().any(is_unnamed) {
             let conflict = "sslmode=verify-full has no name to verify; give host beside hostaddr";
-            return Err(Problem::Conflict(conflict).into());
+            return Err(SettingsProblem::Conflict(conflict).into());
         }
         if settings.password.is_none() {
             let path = values.get("passfile").map_or(home.join(".pgpass"), PathBuf::from);
@@ -206,7 +207,7 @@ impl Settings {
 
     pub(super) fn set_server(&mut self, defaults: &Defaults) -> Result<(), SettingsError> {
         let password = self.servers[0].password.clone();
-        self.servers = servers::list(&Values::default(), defaults)?;
+        self.servers = servers::list(&KeywordValues::default(), defaults)?;
         self.servers[0].password = password;
         self.dbname = defaults.dbname.clone().unwrap_or(std::mem::take(&mut self.dbname));
         self.look_up_passwords();
@@ -219,7 +220,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn password_for<'a>(&'a self, server: &'a Server) -> Option<&'a [u8]> {
+    pub(super) fn password_for<'a>(&'a self, server: &'a ServerEntry) -> Option<&'a [u8]> {
         let password = self.password.as_ref().or(server.password.as_ref())?;
         Some(&password.0)
     }
@@ -241,7 +242,7 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
     Ok(contents)
 }
 
-fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
+fn session_parameters(values: &KeywordValues) -> Vec<(&'static str, String)> {
     let name = values.get("application_name");
     let name = name.or(values.get("fallback_application_name"));
     let mut parameters = vec![
@@ -255,7 +256,7 @@ fn session_parameters(values: &Values) -> Vec<(&'static str, String)> {
 
 impl fmt::Display for Settings {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let servers: Vec<_> = self.servers.iter().map(Server::to_string).collect();
+        let servers: Vec<_> = self.servers.iter().map(ServerEntry::to_string).collect();
         formatter.write_str(&servers.join(", "))
     }
 }

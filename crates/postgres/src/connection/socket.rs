@@ -10,8 +10,8 @@ use socket2::SockRef;
 use tokio::net::{TcpStream, UnixStream};
 
 use super::error::Failure;
-use super::settings::{Server, SocketSettings};
-use super::wire::Stream;
+use super::settings::{ServerEntry, SocketSettings};
+use super::wire::SocketStream;
 
 #[derive(Clone, Debug)]
 pub(super) enum Address {
@@ -21,7 +21,7 @@ pub(super) enum Address {
 }
 
 /// The addresses to try for `server`, in order.
-pub(super) async fn resolve(server: &Server) -> Result<Vec<Address>, Failure> {
+pub(super) async fn resolve(server: &ServerEntry) -> Result<Vec<Address>, Failure> {
     if let Some(path) = server.socket_path() {
         return Ok(vec![Address::Unix(path)]);
     }
@@ -32,7 +32,10 @@ pub(super) async fn resolve(server: &Server) -> Result<Vec<Address>, Failure> {
     Ok(found.map_err(Failure::Resolve)?.map(Address::Tcp).collect())
 }
 
-pub(super) async fn open(address: &Address, settings: &SocketSettings) -> Result<Stream, Failure> {
+pub(super) async fn open(
+    address: &Address,
+    settings: &SocketSettings,
+) -> Result<SocketStream, Failure> {
     match address {
         Address::Tcp(address) => {
             let stream = open_tcp(*address, settings).await;

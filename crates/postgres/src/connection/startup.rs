@@ -8,49 +8,20 @@ use postgres_protocol::message::{backend::Message, frontend};
 use super::authentication::{authenticate, receive_during_startup};
 use super::cancel::{Canceller, SessionKey};
 use super::error::Failure;
-use super::settings::{Server, Settings, SocketSettings, SslMode, Target, TlsSettings};
+use super::route::{ServerRoute, TlsUse};
+use super::settings::{ServerEntry, SessionAttrs, Settings, SslMode};
 use super::socket::{self, Address};
-use super::tls::{self, Channel};
-use super::wire::{Status, Wire};
-use super::{Connection, State};
+use super::tls::OpenStream;
+use super::wire::{SessionStatus, Wire};
+use super::{Connection, SessionState};
 
 const CANNOT_CONNECT_NOW: &str = "57P03";
 /// What `pg_hba.conf` answers to the wrong kind of connection.
 const INVALID_AUTHORIZATION: &str = "28000";
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Encryption {
-    Never,
-    IfOffered,
-    Always,
-}
-
-/// All that it takes to reach one address, and to reach it again for a cancel request.
-pub(super) struct Route {
-    address: Address,
-    host: String,
-    socket: SocketSettings,
-    tls: TlsSettings,
-}
-
-impl Route {
-    pub(super) async fn open(&self, encryption: Encryption) -> Result<Channel, Failure> {
-        let stream = socket::open(&self.address, &self.socket).await?;
-        let (Address::Tcp(address), false) = (&self.address, encryption == Encryption::Never)
-        else {
-            return Ok(Channel::plain(stream));
-        };
-        let channel = tls::negotiate(stream, &self.tls, &self.host, address.ip()).await?;
-        if encryption == Encryption::Always && !channel.is_encrypted {
-            return Err(Failure::NoTls);
-        }
-        Ok(channel)
-    }
-}
-
 pub(super) async fn connect(settings: &Settings) -> Result<Connection, Failure> {
-    let targets: &[Target] = match settings.target {
-        Target::PreferStandby => &[Target::Standby, Target::Any],
+    let targets: &[SessionAttrs] = match settings.target {
+        SessionAttrs::PreferStandby => &[SessionAttrs::Standby, SessionAttrs::Any],
         ref target => std::slice::from_ref(target),
     };
     let mut failures = Vec::new();
@@ -84,12 +55,12 @@ fn ends_search(failure: &Failure) -> bool {
 
 async fn try_server(
     settings: &Settings,
-    server: &Server,
-    target: Target,
+    server: &ServerEntry,
+    target: SessionAttrs,
 ) -> Result<Connection, Failure> {
     let mut reported = None;
     for address in socket::resolve(server).await? {
-        let route = Arc::new(Route {
+        let route = Arc::new(ServerRoute {
             address,
             host: server.host.clone(),
             socket: settings.socket.clone(),
@@ -118,13 +89,13 @@ async fn try_server(
 }
 
 /// What the server is, if that is not what `target` asks for.
-fn objection(target: Target, status: &Status) -> Option<&'static str> {
+fn objection(target: SessionAttrs, status: &SessionStatus) -> Option<&'static str> {
     let is_read_only = status.is_standby || status.defaults_to_read_only;
     match target {
-        Target::ReadWrite if is_read_only => Some("read-only"),
-        Target::ReadOnly if !is_read_only => Some("writable"),
-        Target::Primary if status.is_standby => Some("a standby"),
-        Target::Standby if !status.is_standby => Some("a primary"),
+        SessionAttrs::ReadWrite if is_read_only => Some("read-only"),
+        SessionAttrs::ReadOnly if !is_read_only => Some("writable"),
+        SessionAttrs::Primary if status.is_standby => Some("a standby"),
+        SessionAttrs::Standby if !status.is_standby => Some("a primary"),
         _ => None,
     }
 }
@@ -133,22 +104,22 @@ fn objection(target: Target, status: &Status) -> Option<&'static str> {
 /// does not, because that would only send it again without encryption.
 async fn try_route(
     settings: &Settings,
-    server: &Server,
-    route: &Arc<Route>,
+    server: &ServerEntry,
+    route: &Arc<ServerRoute>,
 ) -> Result<Connection, Failure> {
     let mode = match route.address {
         Address::Tcp(_) => settings.tls.mode,
         Address::Unix(_) => SslMode::Disable,
     };
     let (first, second) = match mode {
-        SslMode::Disable => (Encryption::Never, None),
-        SslMode::Allow => (Encryption::Never, Some(Encryption::Always)),
-        SslMode::Prefer => (Encryption::IfOffered, Some(Encryption::Never)),
-        _ => (Encryption::Always, None),
+        SslMode::Disable => (TlsUse::Never, None),
+        SslMode::Allow => (TlsUse::Never, Some(TlsUse::Always)),
+        SslMode::Prefer => (TlsUse::IfOffered, Some(TlsUse::Never)),
+        _ => (TlsUse::Always, None),
     };
     let (failure, other_kind_may_work) = match route.open(first).await {
         Ok(channel) => {
-            let got_first_choice = channel.is_encrypted == (first != Encryption::Never);
+            let got_first_choice = channel.is_encrypted == (first != TlsUse::Never);
             match start_session(settings, server, route, channel).await {
                 Ok(connection) => return Ok(connection),
                 Err(failure) => {
@@ -176,9 +147,9 @@ async fn try_route(
 
 async fn start_session(
     settings: &Settings,
-    server: &Server,
-    route: &Arc<Route>,
-    channel: Channel,
+    server: &ServerEntry,
+    route: &Arc<ServerRoute>,
+    channel: OpenStream,
 ) -> Result<Connection, Failure> {
     let mut wire = Wire::new(channel.stream);
     wire.queue(|out| frontend::startup_message(settings.startup_parameters(), out))?;
@@ -198,13 +169,13 @@ async fn start_session(
         return Err(Failure::Protocol("it did not state its version".into()));
     };
     let encryption = match channel.is_encrypted {
-        true => Encryption::Always,
-        false => Encryption::Never,
+        true => TlsUse::Always,
+        false => TlsUse::Never,
     };
     Ok(Connection {
         wire,
         canceller: Canceller { route: Arc::clone(route), encryption, key },
         server_version,
-        state: State::Idle,
+        state: SessionState::Idle,
     })
 }

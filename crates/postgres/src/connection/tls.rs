@@ -22,37 +22,37 @@ use x509_parser::signature_algorithm::SignatureAlgorithm;
 
 use super::error::{Failure, describe, one_line};
 use super::settings::{SslMode, TlsSettings};
-use super::wire::Stream;
+use super::wire::SocketStream;
 use verifier::Verifier;
 
 /// A stream that is ready for the first message.
-pub(super) struct Channel {
-    pub(super) stream: Stream,
+pub(super) struct OpenStream {
+    pub(super) stream: SocketStream,
     pub(super) is_encrypted: bool,
     /// What ties a SCRAM exchange to this TLS session.
     pub(super) binding: Option<Vec<u8>>,
 }
 
-impl Channel {
-    pub(super) fn plain(stream: Stream) -> Self {
+impl OpenStream {
+    pub(super) fn plain(stream: SocketStream) -> Self {
         Self { stream, is_encrypted: false, binding: None }
     }
 }
 
 /// Asks for TLS, and hands back the plain stream if the server declines.
 pub(super) async fn negotiate(
-    mut stream: Stream,
+    mut stream: SocketStream,
     settings: &TlsSettings,
     host: &str,
     address: IpAddr,
-) -> Result<Channel, Failure> {
+) -> Result<OpenStream, Failure> {
     let mut request = BytesMut::new();
     frontend::ssl_request(&mut request);
     stream.write_all(&request).await.map_err(Failure::Lost)?;
     // Exactly one byte: anything read beyond it would later pass for encrypted data.
     match stream.read_u8().await.map_err(Failure::Lost)? {
         b'S' => {}
-        b'N' => return Ok(Channel::plain(stream)),
+        b'N' => return Ok(OpenStream::plain(stream)),
         // Anybody could have written the text of this error, so it is not shown.
         b'E' => return Err(Failure::Tls("the server sent an error; see its log".into())),
         _ => return Err(Failure::unexpected("in answer to the request for TLS")),
@@ -62,7 +62,7 @@ pub(super) async fn negotiate(
     let connector = TlsConnector::from(Arc::new(configure(settings, host)?));
     let stream = connector.connect(name, stream).await.map_err(explain)?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    Ok(Channel {
+    Ok(OpenStream {
         binding: certificate.and_then(|certificate| end_point_hash(certificate)),
         is_encrypted: true,
         stream: Box::new(stream),

@@ -10,7 +10,7 @@ use postgres_protocol::message::backend::{Header, Message, ParameterStatusBody};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::error::{Failure, Report};
+use super::error::{Failure, ServerReport};
 
 /// Whatever answers on the port must not cost much memory before it has authenticated us.
 const STARTUP_MESSAGE_BYTES_MAX: usize = 64 << 10;
@@ -22,28 +22,28 @@ const WARNINGS_MAX: usize = 100;
 
 pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
-pub(super) type Stream = Box<dyn Transport>;
+pub(super) type SocketStream = Box<dyn Transport>;
 
 /// What the server has said about the session.
 #[derive(Default)]
-pub(super) struct Status {
+pub(super) struct SessionStatus {
     pub(super) major_version: Option<u32>,
     pub(super) is_standby: bool,
     pub(super) defaults_to_read_only: bool,
 }
 
 pub(super) struct Wire {
-    stream: Stream,
+    stream: SocketStream,
     incoming: BytesMut,
     outgoing: BytesMut,
     message_bytes_max: usize,
     warnings: Vec<String>,
     warnings_dropped: u64,
-    pub(super) status: Status,
+    pub(super) status: SessionStatus,
 }
 
 impl Wire {
-    pub(super) fn new(stream: Stream) -> Self {
+    pub(super) fn new(stream: SocketStream) -> Self {
         Self {
             stream,
             incoming: BytesMut::new(),
@@ -51,7 +51,7 @@ impl Wire {
             message_bytes_max: STARTUP_MESSAGE_BYTES_MAX,
             warnings: Vec::new(),
             warnings_dropped: 0,
-            status: Status::default(),
+            status: SessionStatus::default(),
         }
     }
 
@@ -92,7 +92,9 @@ impl Wire {
                 frame[0] = b'H';
             }
             match Message::parse(&mut frame).map_err(Failure::malformed)? {
-                Some(Message::NoticeResponse(body)) => self.note(&Report::new(body.fields())?),
+                Some(Message::NoticeResponse(body)) => {
+                    self.note(&ServerReport::new(body.fields())?)
+                }
                 Some(Message::ParameterStatus(body)) => self.update_status(&body),
                 Some(Message::NotificationResponse(_)) => {}
                 Some(message) => return Ok(message),
@@ -151,7 +153,7 @@ impl Wire {
         }
     }
 
-    fn note(&mut self, notice: &Report) {
+    fn note(&mut self, notice: &ServerReport) {
         if notice.is_warning && self.warnings.len() < WARNINGS_MAX {
             self.warnings.push(notice.to_string());
         } else if notice.is_warning {
@@ -191,7 +193,7 @@ mod tests {
             loop {
                 match wire.receive().await {
                     Ok(Message::DataRow(body)) => drop(Row::new(&body)),
-                    Ok(Message::ErrorResponse(body)) => drop(Report::new(body.fields())),
+                    Ok(Message::ErrorResponse(body)) => drop(ServerReport::new(body.fields())),
                     Ok(_) => {}
                     Err(failure) => return failure,
                 }

@@ -10,7 +10,7 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 
 use super::lexer::Lexer;
-use super::{Digest, File, Limits, Manifest, WAL_RANGES_MAX, WalRange, check_path};
+use super::{Digest, Limits, Manifest, ManifestFile, WAL_RANGES_MAX, WalRange, check_path};
 use crate::checksum::{Algorithm, Checksum};
 use crate::decode::decimal;
 use crate::error::{Result, invalid, quoted, require};
@@ -33,7 +33,7 @@ const WAL_RANGE_KEYS: &[&str] = &["Timeline", "Start-LSN", "End-LSN"];
 struct TopLevel {
     version: Option<u32>,
     system_identifier: Option<SystemIdentifier>,
-    files: Option<Vec<File>>,
+    files: Option<Vec<ManifestFile>>,
     wal_ranges: Option<Vec<WalRange>>,
     checksum: Option<Digest>,
 }
@@ -41,7 +41,7 @@ struct TopLevel {
 pub(super) fn parse(input: &mut dyn Read, limits: Limits) -> Result<Manifest> {
     let mut lexer = Lexer::new(input, limits.bytes);
     let mut top = TopLevel::default();
-    let outcome = lexer.list(OBJECT, |lexer| top.read_member(lexer, limits.files));
+    let outcome = lexer.list(OBJECT, |lexer| top.read_field(lexer, limits.files));
     outcome.map_err(|error| invalid!("{error} (at byte {})", lexer.offset()))?;
 
     let checksum = needed(top.checksum, "Manifest-Checksum")?;
@@ -76,7 +76,7 @@ pub(super) fn parse(input: &mut dyn Read, limits: Limits) -> Result<Manifest> {
     })
 }
 
-fn count_directories(sorted: &[File]) -> usize {
+fn count_directories(sorted: &[ManifestFile]) -> usize {
     let (mut count, mut previous) = (0, &[][..]);
     for path in sorted.iter().map(|file| file.path.as_os_str().as_bytes()) {
         let shared = path.iter().zip(previous).take_while(|(left, right)| left == right).count();
@@ -87,7 +87,7 @@ fn count_directories(sorted: &[File]) -> usize {
 }
 
 impl TopLevel {
-    fn read_member(&mut self, lexer: &mut Lexer, files_max: usize) -> Result<()> {
+    fn read_field(&mut self, lexer: &mut Lexer, files_max: usize) -> Result<()> {
         let key = lexer.key(TOP_KEYS)?;
         require!(
             self.version.is_some() || key == VERSION_KEY,
@@ -126,7 +126,7 @@ fn array<T>(
     Ok(elements)
 }
 
-fn file(lexer: &mut Lexer) -> Result<File> {
+fn file(lexer: &mut Lexer) -> Result<ManifestFile> {
     let (mut plain, mut encoded, mut size, mut modified) = (None, None, None, None);
     let (mut algorithm, mut checksum) = (None::<Algorithm>, None);
     lexer.list(OBJECT, |lexer| {
@@ -157,7 +157,7 @@ fn file(lexer: &mut Lexer) -> Result<File> {
         None if matches!(algorithm, None | Some(Algorithm::None)) => None,
         None => needed(None, "Checksum")?,
     };
-    Ok(File {
+    Ok(ManifestFile {
         path: PathBuf::from(OsString::from_vec(path)),
         size: needed(size, "Size")?,
         modified: modified.flatten(),

@@ -22,19 +22,19 @@ const BODY: &str = r#"{ "PostgreSQL-Backup-Manifest-Version": 2,
 ],
 "#;
 
-fn sealed(body: impl AsRef<[u8]>) -> Vec<u8> {
+fn checksummed(body: impl AsRef<[u8]>) -> Vec<u8> {
     let last_line = format!("\"Manifest-Checksum\": \"{}\"}}\n", Digest::of(body.as_ref()));
     [body.as_ref(), last_line.as_bytes()].concat()
 }
 
 fn parse_edited(old: &str, new: &str) -> Result<Manifest> {
     assert!(BODY.contains(old), "{old}");
-    Manifest::parse(&sealed(BODY.replacen(old, new, 1))[..])
+    Manifest::parse(&checksummed(BODY.replacen(old, new, 1))[..])
 }
 
 fn render(
     identifier: Option<SystemIdentifier>,
-    files: &[File],
+    files: &[ManifestFile],
     ranges: &[WalRange],
 ) -> (Vec<u8>, Digest) {
     let mut writer = Writer::new(Vec::new(), identifier).unwrap();
@@ -42,8 +42,13 @@ fn render(
     writer.finish(ranges).unwrap()
 }
 
-fn file(path: impl AsRef<[u8]>) -> File {
-    File { path: OsStr::from_bytes(path.as_ref()).into(), size: 0, modified: None, checksum: None }
+fn file(path: impl AsRef<[u8]>) -> ManifestFile {
+    ManifestFile {
+        path: OsStr::from_bytes(path.as_ref()).into(),
+        size: 0,
+        modified: None,
+        checksum: None,
+    }
 }
 
 #[test]
@@ -53,22 +58,22 @@ fn the_servers_text_is_read_and_written_exactly() {
     let expected = Manifest {
         system_identifier: Some(SystemIdentifier(7_723_065_147_605_574_527)),
         files: vec![
-            File { size: 3, modified, checksum, ..file("PG_VERSION") },
-            File { modified, ..file(b"bad\xff") },
+            ManifestFile { size: 3, modified, checksum, ..file("PG_VERSION") },
+            ManifestFile { modified, ..file(b"bad\xff") },
         ],
         wal_ranges: vec![range(1, 0xA0_0028, 0xA0_0120)],
         checksum: Digest::of(BODY.as_bytes()),
     };
-    assert_eq!(Manifest::parse(&sealed(BODY)[..]).unwrap(), expected);
+    assert_eq!(Manifest::parse(&checksummed(BODY)[..]).unwrap(), expected);
     let rendered = render(expected.system_identifier, &expected.files, &expected.wal_ranges);
-    assert_eq!(rendered, (sealed(BODY), expected.checksum));
+    assert_eq!(rendered, (checksummed(BODY), expected.checksum));
     assert_eq!(expected.find(Path::new("PG_VERSION")), Some(&expected.files[0]));
     assert_eq!(expected.find(Path::new("bad")), None);
 }
 
 #[test]
 fn other_spellings_mean_the_same() {
-    let plain = Manifest::parse(&sealed(BODY)[..]).unwrap();
+    let plain = Manifest::parse(&checksummed(BODY)[..]).unwrap();
     for (old, new) in [
         ("CRC32C", "crc32c"),
         ("994e7be2", "994E7BE2"),
@@ -117,7 +122,7 @@ fn each_mistake_is_named() {
 
 #[test]
 fn no_cut_addition_or_flipped_bit_goes_unnoticed() {
-    let text = sealed(BODY);
+    let text = checksummed(BODY);
     for at in 0..text.len() {
         assert!(Manifest::parse(&text[..at]).is_err(), "cut at {at}");
         let mut flipped = text.clone();
@@ -139,12 +144,12 @@ fn nothing_can_hide_from_the_checksum_on_the_last_line() {
 fn endless_input_is_refused() {
     assert_refused(Manifest::parse(io::repeat(b' ')), "white space");
     assert_refused(Manifest::parse(b"{\"".chain(io::repeat(b'a'))), "a string is over");
-    assert_refused(Manifest::parse(sealed(BODY).chain(io::repeat(b'\n'))), "is followed by");
+    assert_refused(Manifest::parse(checksummed(BODY).chain(io::repeat(b'\n'))), "is followed by");
 }
 
 #[test]
 fn its_size_and_its_lists_are_limited() {
-    let text = sealed(BODY);
+    let text = checksummed(BODY);
     let (parse, bytes) = (|limits| parser::parse(&mut &text[..], limits), text.len() as u64);
     parse(Limits { files: 2, bytes }).unwrap();
     assert_refused(parse(Limits { files: 1, bytes }), "\"Files\" has over 1 entries");
@@ -188,7 +193,7 @@ fn the_longest_paths_cross_many_windows() {
 fn the_checksum_holds_wherever_a_read_ends() {
     let line = |index| format!("{{ \"Path\": \"{index}\",{:20000}\"Size\": 0 }},\n", "");
     let start = format!("\"Files\": [\n{}", (0..12).map(line).collect::<String>());
-    let short = sealed(BODY.replace("\"Files\": [\n", &start)).len();
+    let short = checksummed(BODY.replace("\"Files\": [\n", &start)).len();
     for length in (256 << 10) - 2..(256 << 10) + 100 {
         let padded = start.clone() + &" ".repeat(length - short);
         assert_eq!(parse_edited("\"Files\": [\n", &padded).unwrap().files.len(), 14);
@@ -201,7 +206,7 @@ fn the_writer_refuses_a_path_that_could_not_be_read_back() {
     assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
 }
 
-fn any_files() -> impl Strategy<Value = Vec<File>> {
+fn any_files() -> impl Strategy<Value = Vec<ManifestFile>> {
     // The short names share prefixes, and hold bytes on both sides of '/'.
     let name = prop_oneof!["[a.!é-]{1,2}".prop_map(String::into_bytes), vec(byte(), 1..9)];
     let path = vec(name, 1..4).prop_map(|names| names.join(&b'/'));
@@ -213,7 +218,7 @@ fn any_files() -> impl Strategy<Value = Vec<File>> {
         let build = |(path, (size, modified, algorithm)): (Vec<u8>, _)| {
             let mut hasher = Hasher::new(algorithm);
             hasher.update(&path);
-            File { size, modified, checksum: hasher.finish(), ..file(path) }
+            ManifestFile { size, modified, checksum: hasher.finish(), ..file(path) }
         };
         files.into_iter().map(build).collect()
     })
@@ -237,14 +242,14 @@ proptest! {
     #[test]
     fn any_time_is_kept_or_left_out(seconds: i64, shift in 0..64) {
         let modified = Some(seconds >> shift);
-        let (text, _) = render(None, &[File { modified, ..file("x") }], &[]);
+        let (text, _) = render(None, &[ManifestFile { modified, ..file("x") }], &[]);
         let read = Manifest::parse(&text[..]).unwrap().files[0].modified;
         prop_assert!(read.is_none() || read == modified);
     }
 
     #[test]
     fn whatever_is_accepted_is_json_that_round_trips(body in damaged(BODY)) {
-        let text = sealed(body);
+        let text = checksummed(body);
         if let Ok(manifest) = Manifest::parse(&text[..]) {
             // A number with leading zeros is the one thing we take that JSON does not.
             let json = serde_json::from_slice::<serde_json::Value>(&text);

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use jiff::tz::Offset;
 use sha2::{Digest as _, Sha256};
 
-use super::{Digest, File, WalRange, check_path};
+use super::{Digest, ManifestFile, WalRange, check_path};
 use crate::SystemIdentifier;
 
 const PENDING_BYTES_MAX: usize = 64 << 10;
@@ -41,7 +41,7 @@ impl<W: Write> Writer<W> {
     ///
     /// A path that [`Manifest::parse`](super::Manifest::parse) would refuse is
     /// an `InvalidInput` error.
-    pub fn file(&mut self, file: &File) -> io::Result<()> {
+    pub fn file(&mut self, file: &ManifestFile) -> io::Result<()> {
         let path = file.path.as_os_str().as_bytes();
         check_path(path).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         self.pending.extend_from_slice(if self.has_files { b",\n" } else { b"\n" });
@@ -80,7 +80,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-fn render_file(text: &mut Vec<u8>, file: &File) -> io::Result<()> {
+fn render_file(text: &mut Vec<u8>, file: &ManifestFile) -> io::Result<()> {
     if let Some(path) = file.path.to_str() {
         write!(text, r#"{{ "Path": "#)?;
         // serde_json picks the same escapes as PostgreSQL.

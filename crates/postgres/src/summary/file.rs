@@ -21,7 +21,7 @@ const NO_LIMIT: u32 = u32::MAX;
 const ENTRY_HEADER_BYTES: usize = 24;
 const EMPTY_FILE_BYTES: usize = 4 + ENTRY_HEADER_BYTES + 4;
 
-pub(super) struct Entry<'a> {
+pub(super) struct SummaryEntry<'a> {
     pub(super) relation: RelationFork,
     pub(super) limit_block: Option<BlockNumber>,
     /// The chunks with any changed block.
@@ -65,7 +65,7 @@ pub fn crc(file: &[u8]) -> Result<u32> {
 }
 
 /// Checks the whole file, and returns its entries and its CRC.
-pub(super) fn parse(file: &[u8]) -> Result<(Vec<Entry<'_>>, u32)> {
+pub(super) fn parse(file: &[u8]) -> Result<(Vec<SummaryEntry<'_>>, u32)> {
     let crc = crc(file)?;
     let mut rest = &file[4..file.len() - 4];
     let mut entries = Vec::new();
@@ -79,7 +79,7 @@ pub(super) fn parse(file: &[u8]) -> Result<(Vec<Entry<'_>>, u32)> {
     }
 }
 
-fn parse_entry<'a>(header: &[u8], rest: &mut &'a [u8]) -> Result<Entry<'a>> {
+fn parse_entry<'a>(header: &[u8], rest: &mut &'a [u8]) -> Result<SummaryEntry<'a>> {
     let [tablespace, database, number, fork, limit_block, chunk_count] =
         std::array::from_fn(|index| u32_at(header, 4 * index));
     let relation = RelationFork {
@@ -106,7 +106,7 @@ fn parse_entry<'a>(header: &[u8], rest: &mut &'a [u8]) -> Result<Entry<'a>> {
         }
     }
     let limit_block = (limit_block != NO_LIMIT).then_some(BlockNumber(limit_block));
-    Ok(Entry { relation, limit_block, chunks })
+    Ok(SummaryEntry { relation, limit_block, chunks })
 }
 
 fn take<'a>(rest: &mut &'a [u8], bytes: usize) -> Result<&'a [u8]> {

@@ -32,7 +32,7 @@ fn body(number: u32, limit: Option<u32>, blocks: impl IntoIterator<Item = u32>) 
     header.chain(words.flat_map(u16::to_le_bytes)).chain([0; 24]).collect()
 }
 
-fn sealed(mut body: Vec<u8>) -> Vec<u8> {
+fn checksummed(mut body: Vec<u8>) -> Vec<u8> {
     body.extend(crc32c::crc32c(&body).to_le_bytes());
     body
 }
@@ -41,7 +41,7 @@ fn changes(bodies: impl IntoIterator<Item = Vec<u8>>) -> Changes {
     let mut changes = Changes::default();
     for body in bodies {
         let expected = crc32c::crc32c(&body);
-        assert_eq!(changes.add(&sealed(body)), Ok(expected));
+        assert_eq!(changes.add(&checksummed(body)), Ok(expected));
     }
     changes
 }
@@ -99,11 +99,11 @@ fn each_mistake_is_named() {
     ] {
         let mut body = good.clone();
         body[offset] = byte;
-        assert_refused(add(&sealed(body)), words);
+        assert_refused(add(&checksummed(body)), words);
     }
     assert_refused(add(&good[..31]), "needs at least 32");
     assert_refused(add(&[&good[..], &[0; 4]].concat()), "CRC");
-    assert_refused(add(&sealed([&good[..], &[0]].concat())), "1 bytes after its end");
+    assert_refused(add(&checksummed([&good[..], &[0]].concat())), "1 bytes after its end");
 }
 
 proptest! {
@@ -137,7 +137,7 @@ proptest! {
     #[test]
     fn a_refused_file_changes_nothing(body in damaged(body(7, Some(3), [1, 2, 200_000]))) {
         let mut changes = Changes::default();
-        if changes.add(&sealed(body)).is_err() {
+        if changes.add(&checksummed(body)).is_err() {
             prop_assert_eq!(changes, Changes::default());
         }
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 
 use super::record::{first_block, main_data};
-use super::{RECORD_HEADER_BYTES, Record};
+use super::{RECORD_HEADER_BYTES, WalRecord};
 use crate::decode::{u32_at, u64_at};
 use crate::version::Version;
 use crate::{Lsn, Oid};
@@ -28,7 +28,7 @@ pub struct Xid(pub u32);
 
 /// The meaning of one record.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum WalEvent {
     /// A transaction commits, be it a prepared one.
     Commit(Xid, Timestamp),
     /// A transaction is rolled back.
@@ -63,12 +63,12 @@ pub enum Event {
 }
 
 /// Where the record before `record` starts.
-pub fn previous(record: &Record<'_>) -> Lsn {
+pub fn previous(record: &WalRecord<'_>) -> Lsn {
     Lsn(u64_at(record.bytes, 8))
 }
 
 /// The number of the replication origin that replaying `record` advances.
-pub fn origin(record: &Record<'_>) -> Option<u16> {
+pub fn origin(record: &WalRecord<'_>) -> Option<u16> {
     let bytes = match (record.bytes[17], &record.bytes[RECORD_HEADER_BYTES as usize..]) {
         (TRANSACTION, [253, rest @ ..]) => rest,
         (ORIGIN, _) if record.bytes[16] & 0xF0 == 0 => main_data(record.bytes)?.get(8..)?,
@@ -85,9 +85,9 @@ impl Xid {
     }
 }
 
-impl Event {
-    /// A record that is too short for its kind is [`Event::Other`].
-    pub fn of(record: &Record<'_>) -> Self {
+impl WalEvent {
+    /// A record that is too short for its kind is [`WalEvent::Other`].
+    pub fn of(record: &WalRecord<'_>) -> Self {
         let (xid, info) = (Xid(u32_at(record.bytes, 4)), record.bytes[16]);
         let event = match record.bytes[17] {
             XLOG => of_server(record, info & 0xF0),
@@ -112,29 +112,29 @@ impl Event {
     }
 }
 
-fn of_server(record: &Record<'_>, kind: u8) -> Option<Event> {
+fn of_server(record: &WalRecord<'_>, kind: u8) -> Option<WalEvent> {
     match kind {
-        0x00 | 0x90 => Some(Event::Restart),
+        0x00 | 0x90 => Some(WalEvent::Restart),
         0x60 => {
             let data = main_data(record.bytes)?.get(..24)?;
             Some(match u32_at(data, 20) {
-                0 => Event::MinimalWal,
-                _ => Event::Limits(std::array::from_fn(|index| u32_at(data, 4 * index))),
+                0 => WalEvent::MinimalWal,
+                _ => WalEvent::Limits(std::array::from_fn(|index| u32_at(data, 4 * index))),
             })
         }
-        0x70 => Some(Event::RestorePoint(until_nul(main_data(record.bytes)?.get(8..)?).into())),
+        0x70 => Some(WalEvent::RestorePoint(until_nul(main_data(record.bytes)?.get(8..)?).into())),
         _ => None,
     }
 }
 
-fn of_transaction(record: &Record<'_>, xid: Xid, info: u8) -> Option<Event> {
+fn of_transaction(record: &WalRecord<'_>, xid: Xid, info: u8) -> Option<WalEvent> {
     let data = main_data(record.bytes)?;
     match info & 0x70 {
-        0x00 => Some(Event::Commit(xid, time(data)?)),
-        0x10 => Some(Event::Prepare(time(data.get(16..)?)?)),
-        0x20 => Some(Event::Abort(xid, time(data)?)),
-        0x30 => Some(Event::Commit(prepared_xid(data, record.version)?, time(data)?)),
-        0x40 => Some(Event::Abort(prepared_xid(data, record.version)?, time(data)?)),
+        0x00 => Some(WalEvent::Commit(xid, time(data)?)),
+        0x10 => Some(WalEvent::Prepare(time(data.get(16..)?)?)),
+        0x20 => Some(WalEvent::Abort(xid, time(data)?)),
+        0x30 => Some(WalEvent::Commit(prepared_xid(data, record.version)?, time(data)?)),
+        0x40 => Some(WalEvent::Abort(prepared_xid(data, record.version)?, time(data)?)),
         _ => None,
     }
 }
@@ -163,7 +163,7 @@ pub fn timestamp(since_2000: i64) -> Option<Timestamp> {
     Timestamp::from_microsecond(since_2000.checked_add(EPOCH_MICROSECONDS)?).ok()
 }
 
-fn shared_catalog(record: &Record<'_>) -> Option<Oid> {
+fn shared_catalog(record: &WalRecord<'_>) -> Option<Oid> {
     let relation = first_block(record.bytes)?.relation;
     (relation.tablespace == GLOBAL_TABLESPACE).then_some(relation.number)
 }
@@ -186,10 +186,10 @@ mod tests {
             data in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
         ) {
             let bytes = [&[0; 16][..], &[info, manager], &[0; 6], &[255, 0], &data].concat();
-            let record = Record { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[3] };
-            let event = Event::of(&record);
+            let record = WalRecord { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[3] };
+            let event = WalEvent::of(&record);
             prop_assert!(origin(&record).is_none() || manager == ORIGIN);
-            prop_assert!(data.len() >= 8 || !matches!(event, Event::Commit(..) | Event::Abort(..)));
+            prop_assert!(data.len() >= 8 || !matches!(event, WalEvent::Commit(..) | WalEvent::Abort(..)));
         }
     }
 }

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use self::copies::BrokenCopy;
-use self::copies::Copies;
+use self::copies::DatabaseCopies;
 use super::record::main_data;
 use super::{
     CONTINUATION_FLAG, HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT,
@@ -56,13 +56,18 @@ pub struct Hazards {
     /// The start of a record that goes on in the next page.
     unfinished: Vec<u8>,
     tablespaces: Vec<PathBuf>,
-    copies: Copies,
+    copies: DatabaseCopies,
 }
 
 impl Hazards {
     /// Records that start before `from` do not count.
     pub fn new(from: Lsn) -> Self {
-        Self { from, unfinished: Vec::new(), tablespaces: Vec::new(), copies: Copies::default() }
+        Self {
+            from,
+            unfinished: Vec::new(),
+            tablespaces: Vec::new(),
+            copies: DatabaseCopies::default(),
+        }
     }
 
     /// Takes the next pages, which start at `start`. The last may be cut short.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use crate::decode::{hex_groups, lines, words};
 use crate::error::{Result, require};
-use crate::manifest::WalRange;
+use crate::types::WalRange;
 use crate::{Lsn, Timeline};
 
 const SUFFIX: &str = ".history";

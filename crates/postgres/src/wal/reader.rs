@@ -1,8 +1,8 @@
 //! Following the records of a WAL that may still be growing.
 
 use super::{
-    CONTINUATION_FLAG, HEADER_BYTES, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES, Record,
-    SHORT_HEADER_BYTES, SegmentSize,
+    CONTINUATION_FLAG, HEADER_BYTES, PAGE_BYTES, RECORD_ALIGNMENT, RECORD_HEADER_BYTES,
+    SHORT_HEADER_BYTES, SegmentSize, WalRecord,
 };
 use crate::Lsn;
 use crate::decode::{u16_at, u32_at, u64_at};
@@ -64,13 +64,13 @@ impl Reader {
     }
 
     /// Gives nothing where the valid WAL ends. It can be asked again once there may be more.
-    pub fn next(&mut self, pages: &mut impl Pages) -> Option<Record<'_>> {
+    pub fn next(&mut self, pages: &mut impl Pages) -> Option<WalRecord<'_>> {
         let (start, end, version) = loop {
             if let Some(gathered) = self.gather(pages)? {
                 break gathered;
             }
         };
-        let record = Record::new(start, &self.record, version)?;
+        let record = WalRecord::new(start, &self.record, version)?;
         let unit = if record.is_switch() { self.size.bytes() } else { RECORD_ALIGNMENT };
         self.position = end.0.checked_next_multiple_of(unit)?;
         Some(record)

@@ -22,7 +22,7 @@ const IMAGE_IS_APPLIED: u8 = 0x02;
 const IMAGE_IS_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
 
 /// A whole record whose checksum is right.
-pub struct Record<'a> {
+pub struct WalRecord<'a> {
     /// Where it starts.
     pub lsn: Lsn,
     pub(super) bytes: &'a [u8],
@@ -50,7 +50,7 @@ impl BlockReference {
     }
 }
 
-impl<'a> Record<'a> {
+impl<'a> WalRecord<'a> {
     /// Gives nothing unless `bytes` carry their checksum.
     pub(super) fn new(lsn: Lsn, bytes: &'a [u8], version: &'static Version) -> Option<Self> {
         let (header, body) = bytes.split_at_checked(RECORD_HEADER_BYTES as usize)?;
@@ -169,7 +169,7 @@ mod tests {
         #[test]
         fn no_record_panics_and_each_block_takes_bytes(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..99)) {
             let (bytes, mut blocks) = ([&[0; 24][..], &body].concat(), 0);
-            let _ = Record { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[0] }.blocks(|_| blocks += 1);
+            let _ = WalRecord { lsn: Lsn(0), bytes: &bytes, version: &Version::ALL[0] }.blocks(|_| blocks += 1);
             prop_assert!(blocks * 8 <= body.len());
         }
     }

@@ -2,11 +2,11 @@
 
 use percent_encoding::percent_decode_str;
 
-use super::Problem;
+use super::SettingsProblem;
 use super::keywords::{self, Pairs};
 
 /// Returns the settings in the order of their mention.
-pub(super) fn parse(text: &str) -> Result<Pairs, Problem> {
+pub(super) fn parse(text: &str) -> Result<Pairs, SettingsProblem> {
     let after_scheme = text.strip_prefix("postgresql://");
     match after_scheme.or_else(|| text.strip_prefix("postgres://")) {
         Some(rest) => parse_uri(rest),
@@ -20,12 +20,12 @@ pub(super) fn is_space(c: char) -> bool {
     c.is_ascii_whitespace() || c == '\x0b'
 }
 
-fn parse_pairs(text: &str) -> Result<Pairs, Problem> {
+fn parse_pairs(text: &str) -> Result<Pairs, SettingsProblem> {
     let mut pairs = Pairs::new();
     let mut rest = text.trim_start_matches(is_space);
     while !rest.is_empty() {
         let position = pairs.len() + 1;
-        let malformed = |problem| Problem::String { position, problem };
+        let malformed = |problem| SettingsProblem::String { position, problem };
         let name_end = rest.find(|c| c == '=' || is_space(c));
         let (name, tail) = rest.split_at(name_end.unwrap_or(rest.len()));
         let Some(tail) = tail.trim_start_matches(is_space).strip_prefix('=') else {
@@ -61,7 +61,7 @@ fn take_value(text: &str) -> Option<(String, &str)> {
 }
 
 /// Parses `[user[:password]@][host][:port][,...][/dbname][?keyword=value[&...]]`.
-fn parse_uri(text: &str) -> Result<Pairs, Problem> {
+fn parse_uri(text: &str) -> Result<Pairs, SettingsProblem> {
     let (credentials, rest) = match text.split_once('@') {
         Some((credentials, rest)) if !credentials.contains('/') => (credentials, rest),
         _ => ("", text),
@@ -71,7 +71,7 @@ fn parse_uri(text: &str) -> Result<Pairs, Problem> {
     let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
     // libpq would take the pieces of such a password for a host, a port and a database.
     if servers.contains('@') || (dbname.contains('@') && text.contains(':')) {
-        return Err(Problem::Uri(
+        return Err(SettingsProblem::Uri(
             "write \"@\" as %40 and \"/\" as %2F inside a name or a password",
         ));
     }
@@ -92,23 +92,23 @@ fn parse_uri(text: &str) -> Result<Pairs, Problem> {
         let (name, value) = parameter
             .split_once('=')
             .filter(|(_, value)| !value.contains('='))
-            .ok_or(Problem::Uri(
+            .ok_or(SettingsProblem::Uri(
                 "each parameter needs one \"=\"; write \"=\" as %3D and \"&\" as %26 in values",
             ))?;
         let (name, value) = (decode(name)?, decode(value)?);
         if name == "ssl" && value == "true" {
             pairs.push(("sslmode", "require".into()));
         } else if !push(&mut pairs, &name, value) {
-            return Err(unknown(&pairs, &name)
-                .filter(|_| !query.contains('@'))
-                .unwrap_or(Problem::Uri("unknown parameter; write \"&\" as %26 in values")));
+            return Err(unknown(&pairs, &name).filter(|_| !query.contains('@')).unwrap_or(
+                SettingsProblem::Uri("unknown parameter; write \"&\" as %26 in values"),
+            ));
         }
     }
     Ok(pairs)
 }
 
 /// Turns `a:1,[::1]:2` into `a,::1` and `1,2`.
-fn split_servers(servers: &str) -> Result<(String, String), Problem> {
+fn split_servers(servers: &str) -> Result<(String, String), SettingsProblem> {
     let (mut hosts, mut ports) = (Vec::new(), Vec::new());
     for server in servers.split(',') {
         let (host, port) = match server.strip_prefix('[') {
@@ -120,7 +120,7 @@ fn split_servers(servers: &str) -> Result<(String, String), Problem> {
                     "" => Some((host, "")),
                     _ => Some((host, tail.strip_prefix(':')?)),
                 })
-                .ok_or(Problem::Uri("write an IPv6 host as [address] or [address]:port"))?,
+                .ok_or(SettingsProblem::Uri("write an IPv6 host as [address] or [address]:port"))?,
         };
         hosts.push(host);
         ports.push(port);
@@ -128,16 +128,16 @@ fn split_servers(servers: &str) -> Result<(String, String), Problem> {
     Ok((hosts.join(","), ports.join(",")))
 }
 
-fn decode(text: &str) -> Result<String, Problem> {
+fn decode(text: &str) -> Result<String, SettingsProblem> {
     // As libpq does from version 18 on. A space that is meant is written %20.
     let text = text.trim_matches(' ');
     let is_escape = |after: &str| matches!(after.as_bytes(), [a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
     if !text.split('%').skip(1).all(is_escape) {
-        return Err(Problem::Uri("\"%\" needs two hexadecimal digits; write it as %25"));
+        return Err(SettingsProblem::Uri("\"%\" needs two hexadecimal digits; write it as %25"));
     }
     match percent_decode_str(text).decode_utf8() {
         Ok(decoded) if !decoded.contains('\0') => Ok(decoded.into_owned()),
-        _ => Err(Problem::Uri("escapes must spell UTF-8 text without %00")),
+        _ => Err(SettingsProblem::Uri("escapes must spell UTF-8 text without %00")),
     }
 }
 
@@ -155,8 +155,8 @@ fn push(pairs: &mut Pairs, name: &str, value: String) -> bool {
 }
 
 /// An error that names the keyword, unless that could be a piece of a password.
-fn unknown(before: &Pairs, name: &str) -> Option<Problem> {
+fn unknown(before: &Pairs, name: &str) -> Option<SettingsProblem> {
     let follows_password = before.last().is_some_and(|pair| pair.0.ends_with("password"));
     let is_word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    (is_word && !follows_password).then(|| Problem::Unknown(name.to_owned()))
+    (is_word && !follows_password).then(|| SettingsProblem::Unknown(name.to_owned()))
 }

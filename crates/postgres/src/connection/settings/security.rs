@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use super::{Problem, Values};
+use super::{KeywordValues, SettingsProblem};
 
 /// Weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -45,10 +45,10 @@ pub(crate) struct TlsSettings {
 
 impl TlsSettings {
     pub(super) fn new(
-        values: &Values,
+        values: &KeywordValues,
         home: &Path,
         warnings: &mut Vec<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, SettingsProblem> {
         let file = |keyword, default| match values.get(keyword) {
             Some(path) => PathBuf::from(path),
             None => home.join(".postgresql").join(default),
@@ -88,7 +88,7 @@ impl TlsSettings {
     }
 }
 
-fn minor_versions(values: &Values) -> Result<RangeInclusive<usize>, Problem> {
+fn minor_versions(values: &KeywordValues) -> Result<RangeInclusive<usize>, SettingsProblem> {
     let minor = |keyword, default| match values.get(keyword) {
         None => Ok(default),
         Some(text) => ["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"]
@@ -107,14 +107,14 @@ fn minor_versions(values: &Values) -> Result<RangeInclusive<usize>, Problem> {
 
 /// `channel_binding`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Binding {
+pub(crate) enum BindingPolicy {
     Disable,
     Prefer,
     Require,
 }
 
-impl Binding {
-    pub(super) fn new(values: &Values) -> Result<Self, Problem> {
+impl BindingPolicy {
+    pub(super) fn new(values: &KeywordValues) -> Result<Self, SettingsProblem> {
         let choices =
             [("disable", Self::Disable), ("prefer", Self::Prefer), ("require", Self::Require)];
         Ok(values.choice("channel_binding", &choices)?.unwrap_or(Self::Prefer))
@@ -123,7 +123,7 @@ impl Binding {
 
 /// What a server can ask of us. To a client, trust, peer and cert all look like `None`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Method {
+pub(crate) enum AuthMethod {
     None,
     Password,
     Md5,
@@ -133,7 +133,7 @@ pub(crate) enum Method {
     Oauth,
 }
 
-impl Method {
+impl AuthMethod {
     const ALL: [Self; 7] =
         [Self::None, Self::Password, Self::Md5, Self::Scram, Self::Gss, Self::Sspi, Self::Oauth];
 
@@ -151,7 +151,7 @@ impl Method {
     }
 
     /// Reads `require_auth`: either the methods to allow, or those to forbid, each after a `!`.
-    pub(super) fn allowed(values: &Values) -> Result<Vec<Self>, Problem> {
+    pub(super) fn allowed(values: &KeywordValues) -> Result<Vec<Self>, SettingsProblem> {
         let Some(list) = values.get("require_auth") else {
             return Ok(Self::ALL.into());
         };

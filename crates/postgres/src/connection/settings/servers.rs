@@ -9,12 +9,12 @@ use std::time::Duration;
 use socket2::TcpKeepalive;
 
 use super::conninfo::is_space;
-use super::{Defaults, Password, Problem, Values};
+use super::{Defaults, KeywordValues, Password, SettingsProblem};
 
 const DEFAULT_PORT: u16 = 5432;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Server {
+pub(crate) struct ServerEntry {
     /// A name, an address or a socket directory. Empty only beside a `hostaddr`.
     pub(crate) host: String,
     pub(crate) hostaddr: Option<IpAddr>,
@@ -23,14 +23,14 @@ pub(crate) struct Server {
     pub(super) password: Option<Password>,
 }
 
-impl Server {
+impl ServerEntry {
     pub(crate) fn socket_path(&self) -> Option<String> {
         let is_socket = self.hostaddr.is_none() && self.host.starts_with(['/', '@']);
         is_socket.then(|| format!("{}/.s.PGSQL.{}", self.host, self.port))
     }
 }
 
-impl fmt::Display for Server {
+impl fmt::Display for ServerEntry {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(path) = self.socket_path() {
             return write!(formatter, "socket {path:?}");
@@ -53,7 +53,10 @@ pub(super) fn system_socket_directory() -> &'static str {
 }
 
 /// Pairs up the lists in `host`, `hostaddr` and `port`. An empty item means the default.
-pub(super) fn list(values: &Values, defaults: &Defaults) -> Result<Vec<Server>, Problem> {
+pub(super) fn list(
+    values: &KeywordValues,
+    defaults: &Defaults,
+) -> Result<Vec<ServerEntry>, SettingsProblem> {
     let items = |keyword| match values.get(keyword) {
         Some(text) => text.split(',').collect(),
         None => Vec::new(),
@@ -80,7 +83,7 @@ pub(super) fn list(values: &Values, defaults: &Defaults) -> Result<Vec<Server>, 
             (None, Some(_)) => "",
             (None, None) => defaults.host.as_deref().unwrap_or_else(|| system_socket_directory()),
         };
-        Ok(Server {
+        Ok(ServerEntry {
             host: host.to_owned(),
             hostaddr,
             port: port.map(u16::from).or(defaults.port).unwrap_or(DEFAULT_PORT),
@@ -92,7 +95,7 @@ pub(super) fn list(values: &Values, defaults: &Defaults) -> Result<Vec<Server>, 
 
 /// `target_session_attrs`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Target {
+pub(crate) enum SessionAttrs {
     Any,
     ReadWrite,
     ReadOnly,
@@ -101,8 +104,8 @@ pub(crate) enum Target {
     PreferStandby,
 }
 
-impl Target {
-    pub(super) fn new(values: &Values) -> Result<Self, Problem> {
+impl SessionAttrs {
+    pub(super) fn new(values: &KeywordValues) -> Result<Self, SettingsProblem> {
         let choices = [
             ("any", Self::Any),
             ("read-write", Self::ReadWrite),
@@ -123,7 +126,7 @@ pub(crate) struct SocketSettings {
 }
 
 impl SocketSettings {
-    pub(super) fn new(values: &Values) -> Result<Self, Problem> {
+    pub(super) fn new(values: &KeywordValues) -> Result<Self, SettingsProblem> {
         // The kernel's limits, which it would report only as "invalid argument".
         let at_most = |keyword, max: u32| match values.positive(keyword)? {
             Some(number) if number > max.into() => {

@@ -5,7 +5,7 @@ use std::str;
 
 use super::conninfo::is_space;
 use super::keywords::{self, Pairs};
-use super::{Environment, Problem, read_file};
+use super::{Environment, SettingsProblem, read_file};
 
 /// libpq has one of these compiled in: Debian's, that of the PGDG RPMs, or most others'.
 const SYSTEM_DIRECTORIES: [&str; 3] = ["/etc/postgresql-common", "/etc/sysconfig/pgsql", "/etc"];
@@ -16,7 +16,7 @@ pub(super) fn load(
     file: Option<&str>,
     environment: Environment<'_>,
     home: &Path,
-) -> Result<Pairs, Problem> {
+) -> Result<Pairs, SettingsProblem> {
     let own = match file {
         Some(path) => Some(PathBuf::from(path)),
         None => Some(home.join(".pg_service.conf")).filter(|path| path.exists()),
@@ -29,17 +29,21 @@ pub(super) fn load(
     for path in own.into_iter().chain(system.filter(|path| path.exists())) {
         let contents = match read_file(&path) {
             Ok(contents) => contents,
-            Err(cause) => return Err(Problem::ServiceFile { path, cause }),
+            Err(cause) => return Err(SettingsProblem::ServiceFile { path, cause }),
         };
         if let Some(pairs) = parse(&path, &contents, name)? {
             return Ok(pairs);
         }
     }
-    Err(Problem::NoService(name.to_owned()))
+    Err(SettingsProblem::NoService(name.to_owned()))
 }
 
 /// Only the first section called `name` is read, so mistakes elsewhere do no harm.
-pub(super) fn parse(path: &Path, contents: &[u8], name: &str) -> Result<Option<Pairs>, Problem> {
+pub(super) fn parse(
+    path: &Path,
+    contents: &[u8],
+    name: &str,
+) -> Result<Option<Pairs>, SettingsProblem> {
     let header = format!("[{name}]");
     let lines = contents.split(|byte| *byte == b'\n').map(trim);
     let mut lines = lines.zip(1..);
@@ -50,7 +54,7 @@ pub(super) fn parse(path: &Path, contents: &[u8], name: &str) -> Result<Option<P
         .take_while(|(text, _)| !text.starts_with(b"["))
         .filter(|(text, _)| !text.is_empty() && !text.starts_with(b"#"))
         .map(|(text, line)| {
-            parse_line(text).map_err(|problem| Problem::ServiceLine {
+            parse_line(text).map_err(|problem| SettingsProblem::ServiceLine {
                 path: path.to_owned(),
                 line,
                 problem,

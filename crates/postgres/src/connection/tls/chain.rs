@@ -21,7 +21,7 @@ const OFFERED_MAX: usize = 32;
 type Algorithms<'a> = &'a [&'a dyn SignatureVerificationAlgorithm];
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
+pub(super) enum BadCertificate {
     #[error("the server sent a malformed certificate")]
     Malformed,
     #[error(
@@ -56,11 +56,11 @@ impl Trust {
         offered: &'a [CertificateDer<'a>],
         now: UnixTime,
         algorithms: Algorithms<'_>,
-    ) -> Result<Vec<X509Certificate<'a>>, Refusal> {
+    ) -> Result<Vec<X509Certificate<'a>>, BadCertificate> {
         let leaf = parse(leaf)?;
         let validity = leaf.validity();
         if !is_within(now, validity.not_before, Some(validity.not_after)) {
-            return Err(Refusal::OutOfDate(validity.not_before, validity.not_after));
+            return Err(BadCertificate::OutOfDate(validity.not_before, validity.not_after));
         }
         let current = |der: &'a CertificateDer<'a>| {
             let parsed = parse(der).ok()?;
@@ -75,7 +75,7 @@ impl Trust {
         let chain = if roots.iter().any(|root| root.as_raw() == leaf.as_raw()) {
             let usage = leaf.extended_key_usage().ok().flatten();
             if usage.is_some_and(|usage| !usage.value.server_auth) {
-                return Err(Refusal::Invalid("it is not for servers".into()));
+                return Err(BadCertificate::Invalid("it is not for servers".into()));
             }
             vec![leaf]
         } else if leaf.version() == X509Version::V1 || leaf.is_ca() {
@@ -86,7 +86,7 @@ impl Trust {
         // webpki lets any root issue, even another server's own self-signed certificate.
         let mut issuers = chain[1..].iter().enumerate();
         if !issuers.all(|(links_below, issuer)| may_issue(issuer, links_below)) {
-            return Err(Refusal::Untrusted);
+            return Err(BadCertificate::Untrusted);
         }
         if !self.revocation_lists.is_empty() {
             for pair in chain.windows(2) {
@@ -103,8 +103,8 @@ impl Trust {
         issuer: &X509Certificate<'_>,
         now: UnixTime,
         algorithms: Algorithms<'_>,
-    ) -> Result<(), Refusal> {
-        let mut outcome = Err(Refusal::NoRevocationList(issuer.subject().to_string()));
+    ) -> Result<(), BadCertificate> {
+        let mut outcome = Err(BadCertificate::NoRevocationList(issuer.subject().to_string()));
         for der in &self.revocation_lists {
             let Ok((_, list)) = x509_parser::parse_x509_crl(der) else {
                 continue;
@@ -120,7 +120,7 @@ impl Trust {
                 continue;
             }
             if list.iter_revoked_certificates().any(|entry| *entry.serial() == subject.serial) {
-                return Err(Refusal::Revoked(subject.subject().to_string()));
+                return Err(BadCertificate::Revoked(subject.subject().to_string()));
             }
             // A critical extension makes the list a partial one, which clears nobody.
             if !list.extensions().iter().any(|extension| extension.critical) {
@@ -137,12 +137,12 @@ fn ask_webpki<'a>(
     roots: &[X509Certificate<'a>],
     now: UnixTime,
     algorithms: Algorithms<'_>,
-) -> Result<Vec<X509Certificate<'a>>, Refusal> {
+) -> Result<Vec<X509Certificate<'a>>, BadCertificate> {
     let refusal = |error| match error {
         webpki::Error::UnknownIssuer | webpki::Error::InvalidSignatureForPublicKey => {
-            Refusal::Untrusted
+            BadCertificate::Untrusted
         }
-        other => Refusal::Invalid(other.to_string()),
+        other => BadCertificate::Invalid(other.to_string()),
     };
     let der = |certificate: &X509Certificate<'a>| CertificateDer::from(certificate.as_raw());
     let (anchors, anchored): (Vec<_>, Vec<_>) = roots
@@ -161,10 +161,10 @@ fn ask_webpki<'a>(
     let mut chain = vec![leaf];
     for used in path.intermediate_certificates() {
         let link = links.iter().find(|link| der(link) == used.der());
-        chain.push(link.ok_or(Refusal::Untrusted)?.clone());
+        chain.push(link.ok_or(BadCertificate::Untrusted)?.clone());
     }
     let root = anchors.iter().position(|anchor| ptr::eq(anchor, path.anchor()));
-    chain.push(anchored[root.ok_or(Refusal::Untrusted)?].clone());
+    chain.push(anchored[root.ok_or(BadCertificate::Untrusted)?].clone());
     Ok(chain)
 }
 
@@ -173,7 +173,7 @@ fn follow_issuers<'a>(
     links: &[X509Certificate<'a>],
     roots: &[X509Certificate<'a>],
     algorithms: Algorithms<'_>,
-) -> Result<Vec<X509Certificate<'a>>, Refusal> {
+) -> Result<Vec<X509Certificate<'a>>, BadCertificate> {
     let mut chain = vec![leaf];
     for links_below in 0..CHAIN_LENGTH_MAX {
         let subject = &chain[links_below];
@@ -187,13 +187,13 @@ fn follow_issuers<'a>(
             chain.push(root.clone());
             return match chain.iter().all(is_unrestricted) {
                 true => Ok(chain),
-                false => Err(Refusal::Invalid("it restricts names or purposes".into())),
+                false => Err(BadCertificate::Invalid("it restricts names or purposes".into())),
             };
         }
         let link = links.iter().filter(|link| link.is_ca()).find(issued);
-        chain.push(link.ok_or(Refusal::Untrusted)?.clone());
+        chain.push(link.ok_or(BadCertificate::Untrusted)?.clone());
     }
-    Err(Refusal::Untrusted)
+    Err(BadCertificate::Untrusted)
 }
 
 fn may_issue(issuer: &X509Certificate<'_>, links_below: usize) -> bool {
@@ -231,10 +231,10 @@ fn is_within(now: UnixTime, from: ASN1Time, until: Option<ASN1Time>) -> bool {
     from.timestamp() <= now && until.is_none_or(|until| now <= until.timestamp())
 }
 
-pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Refusal> {
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, BadCertificate> {
     match x509_parser::parse_x509_certificate(der) {
         Ok(([], certificate)) => Ok(certificate),
-        _ => Err(Refusal::Malformed),
+        _ => Err(BadCertificate::Malformed),
     }
 }
 

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
-use super::chain::Refusal;
+use super::chain::BadCertificate;
 
 /// The common name counts only if no alternative name is of the host's kind, name or address.
-pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), Refusal> {
-    let (leaf, issuers) = chain.split_first().ok_or(Refusal::Malformed)?;
+pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), BadCertificate> {
+    let (leaf, issuers) = chain.split_first().ok_or(BadCertificate::Malformed)?;
     let address = host.parse::<IpAddr>().ok();
-    let alternatives = leaf.subject_alternative_name().map_err(|_| Refusal::Malformed)?;
+    let alternatives = leaf.subject_alternative_name().map_err(|_| BadCertificate::Malformed)?;
     // An authority's limits on names have been applied to the alternative names alone.
     let mut common_name_counts =
         issuers.iter().all(|issuer| matches!(issuer.name_constraints(), Ok(None)));
@@ -37,7 +37,7 @@ pub(super) fn check(chain: &[X509Certificate<'_>], host: &str) -> Result<(), Ref
     if names.iter().any(|name| covers(name, &host)) {
         return Ok(());
     }
-    Err(Refusal::WrongName { host, names })
+    Err(BadCertificate::WrongName { host, names })
 }
 
 fn address_from(octets: &[u8]) -> Option<IpAddr> {

@@ -14,7 +14,7 @@ use tokio_rustls::rustls::{
     CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme,
 };
 
-use super::chain::{Refusal, Trust, is_signed_by, parse};
+use super::chain::{BadCertificate, Trust, is_signed_by, parse};
 use super::name;
 
 #[derive(Debug)]
@@ -26,8 +26,8 @@ pub(super) struct Verifier {
     pub(super) host: Option<String>,
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
+impl From<BadCertificate> for Error {
+    fn from(refusal: BadCertificate) -> Self {
         CertificateError::Other(OtherError(Arc::new(refusal))).into()
     }
 }

@@ -31,13 +31,13 @@ pub enum BrokenCopy {
 }
 
 #[derive(Default)]
-pub struct Copies {
+pub struct DatabaseCopies {
     /// The first copy of each template.
     by_template: BTreeMap<Oid, Oid>,
     pub broken: Option<BrokenCopy>,
 }
 
-impl Copies {
+impl DatabaseCopies {
     /// Whether records of this resource manager matter now.
     pub fn wants(&self, manager: u8) -> bool {
         manager == DATABASE || !self.by_template.is_empty()

@@ -5,11 +5,22 @@ use std::fmt;
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::{Metadata, Sharing};
+use crate::Metadata;
 
+/// What the names of all leases start with.
+pub const PREFIX: &str = ".pbackup-lease.";
 /// The digits of a boot's id, which a machine starts with.
 const BOOT_DIGITS: usize = 32;
 const UNKNOWN_MACHINE: &str = "0";
+
+/// Whom a lock keeps out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Those who want it for themselves.
+    Shared,
+    /// All others.
+    Exclusive,
+}
 
 pub struct Holder {
     pub sharing: Sharing,

@@ -11,9 +11,9 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
 use parking_lot::Mutex;
 
-use crate::cache::Residency;
+use crate::cache::{CachedFile, Residency};
 use crate::error::tolerate;
-use crate::object::{Download, Lease, Upload};
+use crate::object::{Download, ObjectLease, Upload};
 use crate::{Call, Disk, Error, Metadata, Mode, Operation, Result, sys};
 
 /// The kernel cuts a request to read ahead down to the device's window, which is at least this.
@@ -33,7 +33,7 @@ pub(crate) enum Inner {
     Upload(Box<Mutex<Upload>>),
     /// A prefix that we hold a lock on.
     Leased {
-        _lease: Arc<Lease>,
+        _lease: Arc<ObjectLease>,
     },
 }
 
@@ -70,6 +70,10 @@ impl File {
             Inner::Local(file) => Ok(file),
             _ => Err(Errno::EOPNOTSUPP),
         }
+    }
+
+    fn cached(&self) -> CachedFile<'_> {
+        CachedFile { path: &self.path, raw: self.raw().ok(), residency: &self.residency }
     }
 
     /// The most that it can grow to, if that is less than any disk holds.
@@ -119,7 +123,7 @@ impl File {
                 .call(Operation::Read, buffer.len() as u64, || download.read_at(buffer, offset));
         }
         let range = offset..offset.saturating_add(buffer.len() as u64);
-        let due = self.disk.borrowed.as_ref().map(|pages| pages.due(self, &self.residency, range));
+        let due = self.disk.borrowed.as_ref().map(|pages| pages.due(self.cached(), range));
         let mut filled = 0;
         while filled < buffer.len() {
             let (rest, at) = (&mut buffer[filled..], offset.saturating_add(filled as u64));
@@ -189,7 +193,7 @@ impl File {
         let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
         let Some(borrowed) = &self.disk.borrowed else { return self.advise(range, advice) };
         // Here the kernel does not go on by itself, so all of the range has to be asked for.
-        for Range { start, end } in borrowed.borrow(self, &self.residency, range) {
+        for Range { start, end } in borrowed.borrow(self.cached(), range) {
             for at in (start..end).step_by(READ_AHEAD_BYTES_MAX as usize) {
                 self.advise(at..end.min(at + READ_AHEAD_BYTES_MAX), advice);
             }

@@ -5,8 +5,10 @@ use std::fmt;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::{ADDRESS_SPACE, FATAL_MEMORY, InMebibytes, Limit, fatal_memory, kibibytes_in};
-use crate::sync_queue::WAITING_MAX;
+use crate::limits::{
+    ADDRESS_SPACE, FATAL_MEMORY, FIXED_DESCRIPTORS, InMebibytes, Limit, MEBIBYTE, OutOfMemory,
+    WAITING_MAX, fatal_memory, fit_descriptors, kibibytes_in, rlimit, tightest,
+};
 use crate::sys::{self, Allocator};
 use crate::{Error, Result};
 
@@ -37,20 +39,8 @@ pub fn prepare(lifetime: Lifetime) {
     }
     // Once there are threads, each doubling of the table of descriptors stops them for milliseconds.
     if lifetime == Lifetime::Long {
-        let highest = FcntlArg::F_DUPFD_CLOEXEC(super::fit_descriptors(WAITING_MAX, 1) as i32);
+        let highest = FcntlArg::F_DUPFD_CLOEXEC(fit_descriptors(WAITING_MAX, 1) as i32);
         let _ = fcntl(std::io::stderr(), highest).map(nix::unistd::close);
-    }
-}
-
-/// The message for memory that has run out. Writing it allocates nothing.
-pub(crate) struct OutOfMemory(pub Option<Limit>);
-
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Some(limit) => write!(f, "out of memory: {}; raise that limit", InMebibytes(limit)),
-            None => f.write_str("out of memory: the system gives no more; lower -j"),
-        }
     }
 }
 
@@ -67,5 +57,29 @@ pub fn require_headroom() -> Result<()> {
     match now.filter(|limit| limit.left < limit.most / 10) {
         Some(limit) => Err(Error::limit(OutOfMemory(Some(limit)).to_string())),
         None => Ok(()),
+    }
+}
+
+/// Fails if not even a runtime could be set up, at which tokio would panic.
+pub(crate) fn require_descriptors() -> Result<()> {
+    match rlimit(Resource::RLIMIT_NOFILE).filter(|most| *most < FIXED_DESCRIPTORS) {
+        None => Ok(()),
+        Some(most) => Err(Error::limit(format!(
+            "the limit on open files (`ulimit -n`) is {most}; raise that limit"
+        ))),
+    }
+}
+
+/// Fails, and names the limit, if `bytes` cannot be held at all. `what` is the sentence's subject.
+pub fn require_memory(bytes: u64, what: impl fmt::Display) -> Result<()> {
+    // What others in the cgroup hold now, they may give back.
+    let whole_cgroup = FATAL_MEMORY.map(|limit| Limit { left: limit.most, ..limit });
+    match tightest([*ADDRESS_SPACE, whole_cgroup]).filter(|limit| limit.left < bytes) {
+        None => Ok(()),
+        Some(limit) => Err(Error::limit(format!(
+            "{what} needs {} MiB of memory beside the program itself, and {}; raise that limit",
+            bytes.div_ceil(MEBIBYTE),
+            InMebibytes(limit)
+        ))),
     }
 }

@@ -12,13 +12,12 @@ pub fn empty_files(
     is_wanted: impl Fn(&OsString) -> bool,
 ) -> Result<Vec<OsString>> {
     if is_object(directory) {
-        let listed = disk.on_path(Operation::List, directory, || {
-            let location = disk.objects.locate(directory)?;
-            location.bucket.list(&location.key)
-        })?;
-        let empty = listed.objects.iter().filter(|object| object.size == 0);
-        let names = empty.filter_map(|object| object.location.filename().map(OsString::from));
-        return Ok(names.filter(is_wanted).collect());
+        let list = || disk.objects.locate(directory)?.empty_names();
+        return Ok(disk
+            .on_path(Operation::List, directory, list)?
+            .into_iter()
+            .filter(is_wanted)
+            .collect());
     }
     let mut empty = Vec::new();
     for name in disk.list(directory)?.into_iter().filter(is_wanted) {

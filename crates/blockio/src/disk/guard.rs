@@ -1,7 +1,7 @@
-//! What every call below a member of a repository passes first.
+//! What every call below a watched directory passes first: a member of a repository, or an output.
 //!
 //! A call that hangs cannot be ended, so it is recorded, and another thread decides when to give
-//! the member up. A call that publishes or deletes also has to show that our leases still hold.
+//! the directory up.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,36 +11,36 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::lease::Leases;
-use crate::{Call, Disk, Operation, StagedFile, object};
+use super::{Disk, is_staging_name};
+use crate::object::ObjectLease;
+use crate::{Call, Operation};
 
 /// A part of each [`Disk`].
 #[derive(Clone, Default)]
 pub(crate) struct Guard {
-    shared: Arc<Shared>,
-    /// Present for the calls of an [`Attempt`].
+    shared: Arc<GuardState>,
+    /// Present for the calls of an attempt.
     pub attempt: Option<Arc<Trail>>,
-    /// All calls count as this member's, whatever their path.
-    member: Option<Arc<Watched>>,
+    /// All calls count as this directory's, whatever their path.
+    watched: Option<Arc<Watched>>,
 }
 
-/// What an [`Attempt`] has done.
+/// What an attempt has done.
 #[derive(Default)]
 pub(crate) struct Trail {
-    is_abandoned: AtomicBool,
-    temporary_files: Mutex<Vec<PathBuf>>,
+    pub is_abandoned: AtomicBool,
+    pub temporary_files: Mutex<Vec<PathBuf>>,
     /// Each with the prefix that it locks.
-    pub object_leases: Mutex<Vec<(PathBuf, Weak<object::Lease>)>>,
+    pub object_leases: Mutex<Vec<(PathBuf, Weak<ObjectLease>)>>,
 }
 
 #[derive(Default)]
-struct Shared {
-    members: RwLock<Vec<Arc<Watched>>>,
+struct GuardState {
+    directories: RwLock<Vec<Arc<Watched>>>,
     calls_begun: AtomicU64,
-    leases: Leases,
 }
 
-/// A member whose calls are recorded.
+/// A directory whose calls are recorded.
 #[derive(Default)]
 pub struct Watched {
     path: PathBuf,
@@ -70,9 +70,9 @@ pub struct Pending {
 }
 
 /// Lives as long as its call.
-pub(crate) struct Admitted(Arc<Watched>, CallId);
+pub(crate) struct RecordedCall(Arc<Watched>, CallId);
 
-impl Drop for Admitted {
+impl Drop for RecordedCall {
     fn drop(&mut self) {
         self.0.calls.lock().remove(&self.1);
         self.0.answers.fetch_add(1, Ordering::Relaxed);
@@ -81,54 +81,46 @@ impl Drop for Admitted {
 
 impl Guard {
     /// An error takes the place of the call.
-    pub fn admit(&self, call: Call<'_>) -> io::Result<Option<Admitted>> {
+    pub fn admit(&self, call: Call<'_>) -> io::Result<Option<RecordedCall>> {
         if let Some(trail) = &self.attempt {
             if trail.is_abandoned.load(Ordering::SeqCst) {
                 return Err(io::Error::other("this attempt was abandoned"));
             }
-            if call.operation == Operation::Create
-                && StagedFile::is_staging_name(call.path.as_ref())
-            {
+            if call.operation == Operation::Create && is_staging_name(call.path.as_ref()) {
                 trail.temporary_files.lock().push(call.path.to_owned());
             }
         }
-        let member = self.member.clone().or_else(|| self.member_at(call.path));
-        let admitted = member.map(|member| self.record(member, call)).transpose()?;
-        self.shared.leases.require_held(call)?;
-        Ok(admitted)
+        let watched = self.watched.clone().or_else(|| self.watched_at(call.path));
+        watched.map(|watched| self.record(watched, call)).transpose()
     }
 
-    fn member_at(&self, path: &Path) -> Option<Arc<Watched>> {
-        let members = self.shared.members.read();
-        let around = members.iter().filter(|member| path.starts_with(&member.path));
-        around.max_by_key(|member| member.path.as_os_str().len()).cloned()
+    fn watched_at(&self, path: &Path) -> Option<Arc<Watched>> {
+        let directories = self.shared.directories.read();
+        let around = directories.iter().filter(|watched| path.starts_with(&watched.path));
+        around.max_by_key(|watched| watched.path.as_os_str().len()).cloned()
     }
 
-    fn record(&self, member: Arc<Watched>, call: Call<'_>) -> io::Result<Admitted> {
-        if let Some(verdict) = member.verdict() {
+    fn record(&self, watched: Arc<Watched>, call: Call<'_>) -> io::Result<RecordedCall> {
+        if let Some(verdict) = watched.verdict() {
             return Err(io::Error::new(io::ErrorKind::TimedOut, verdict));
         }
         let Call { operation, path, mut bytes, .. } = call;
         match operation {
-            Operation::Write => _ = member.written_bytes.fetch_add(bytes, Ordering::Relaxed),
+            Operation::Write => _ = watched.written_bytes.fetch_add(bytes, Ordering::Relaxed),
             Operation::Sync | Operation::Close => {
-                bytes = member.written_bytes.load(Ordering::Relaxed)
+                bytes = watched.written_bytes.load(Ordering::Relaxed)
             }
             // It also writes what other programs have left in the cache.
             Operation::SyncFilesystem => bytes = u64::MAX,
             _ => {}
         }
         let id = CallId(self.shared.calls_begun.fetch_add(1, Ordering::Relaxed));
-        member.calls.lock().insert(id, Pending { operation, path: path.to_owned(), bytes });
-        Ok(Admitted(member, id))
-    }
-
-    pub fn leases(&self) -> &Leases {
-        &self.shared.leases
+        watched.calls.lock().insert(id, Pending { operation, path: path.to_owned(), bytes });
+        Ok(RecordedCall(watched, id))
     }
 
     pub fn is_given_up(&self, path: &Path) -> bool {
-        self.member_at(path).is_some_and(|member| member.verdict().is_some())
+        self.watched_at(path).is_some_and(|watched| watched.verdict().is_some())
     }
 }
 
@@ -136,11 +128,11 @@ impl Watched {
     /// From now on, `disk` and its clones record their calls at or below `path`. It makes none.
     pub fn at(disk: &Disk, path: &Path) -> Arc<Self> {
         let absolute = std::path::absolute(path).ok().filter(|_| !crate::is_object(path));
-        let (path, mut members) =
-            (absolute.unwrap_or(path.to_owned()), disk.guard.shared.members.write());
-        let known = members.iter().find(|member| member.path == path).cloned();
+        let (path, mut directories) =
+            (absolute.unwrap_or(path.to_owned()), disk.guard.shared.directories.write());
+        let known = directories.iter().find(|watched| watched.path == path).cloned();
         known.unwrap_or_else(|| {
-            Arc::clone(members.push_mut(Arc::new(Self { path, ..Self::default() })))
+            Arc::clone(directories.push_mut(Arc::new(Self { path, ..Self::default() })))
         })
     }
 
@@ -153,7 +145,7 @@ impl Watched {
 
     /// The member that `path` lies in.
     pub fn member_around(disk: &Disk, path: &Path) -> Option<Arc<Self>> {
-        disk.guard.member_at(path).filter(|it| it.is_member())
+        disk.guard.watched_at(path).filter(|it| it.is_member())
     }
 
     /// Whether a repository was looked for in it.
@@ -163,13 +155,13 @@ impl Watched {
 
     /// All that `disk` watches.
     pub fn all(disk: &Disk) -> Vec<Arc<Self>> {
-        disk.guard.shared.members.read().clone()
+        disk.guard.shared.directories.read().clone()
     }
 
-    /// A disk whose every call counts as this member's, for following the links on the way to it.
+    /// A disk whose every call counts as this directory's, for following the links on the way to it.
     pub fn disk(self: &Arc<Self>, disk: &Disk) -> Disk {
         let mut disk = disk.clone();
-        disk.guard.member = Some(Arc::clone(self));
+        disk.guard.watched = Some(Arc::clone(self));
         disk
     }
 
@@ -224,40 +216,7 @@ impl Watched {
     }
 }
 
-/// Work on another thread, which may get stuck and be left behind.
-pub struct Attempt(Disk, Arc<Trail>);
-
-impl Attempt {
-    /// One on the same files as `disk`.
-    pub fn new(disk: &Disk) -> Self {
-        let (mut disk, trail) = (disk.clone(), Arc::default());
-        disk.guard.attempt = Some(Arc::clone(&trail));
-        Self(disk, trail)
-    }
-
-    /// For all its calls.
-    pub fn disk(&self) -> &Disk {
-        &self.0
-    }
-
-    /// Releases its locks, and returns the temporary files that it may have left. If its thread
-    /// ever wakes, it can do nothing more.
-    pub fn abandon(self) -> Vec<PathBuf> {
-        self.1.is_abandoned.store(true, Ordering::SeqCst);
-        self.0.guard.leases().end_those_of(&self.1);
-        let leases = std::mem::take(&mut *self.1.object_leases.lock());
-        let reachable = leases.iter().filter(|(path, _)| !self.0.guard.is_given_up(path));
-        reachable.filter_map(|(_, lease)| lease.upgrade()).for_each(|lease| lease.end());
-        std::mem::take(&mut self.1.temporary_files.lock())
-    }
-}
-
-/// Forgets every verdict and suspicion, so that the next attempt gives each member its full time.
+/// Forgets every verdict and suspicion, so that the next attempt gives each directory its full time.
 pub fn forget_members(disk: &Disk) {
-    disk.guard.shared.members.write().clear();
-}
-
-/// For a process that has to exit without unwinding.
-pub fn end_leases(disk: &Disk) {
-    disk.guard.leases().end_all();
+    disk.guard.shared.directories.write().clear();
 }

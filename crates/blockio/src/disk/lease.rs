@@ -8,7 +8,6 @@
 //! break a lease is to remove its beat. Only one of the holder and a rival can do that, so the
 //! holder always learns of it, whatever the clocks say.
 
-mod holder;
 mod rivals;
 
 use std::fs::{self, OpenOptions};
@@ -21,14 +20,12 @@ use std::time::{Duration, Instant, SystemTime};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use parking_lot::{Mutex, RwLock};
 
-use self::holder::Holder;
-pub(crate) use self::holder::{is_gone, machine};
 pub use self::rivals::Rival;
 use self::rivals::Sightings;
-use crate::guard::Trail;
+use super::guard::Trail;
+use crate::holder::{Holder, PREFIX};
 use crate::{Call, Disk, File, Operation, Result, Sharing, threads};
 
-pub(crate) const PREFIX: &str = ".pbackup-lease.";
 const RENEWAL: Duration = Duration::from_secs(5);
 /// A holder who has not renewed for this long changes nothing until it has.
 const HELD_FOR: Duration = Duration::from_secs(120);
@@ -40,16 +37,16 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 const ENDS_WITHIN: Duration = Duration::from_secs(10);
 
 /// Held until it is dropped. It then also unlocks its file.
-pub(crate) struct Lease(Arc<Held>);
+pub(crate) struct Lease(Arc<OwnLease>);
 
 /// Those of one command.
 #[derive(Default)]
 pub(crate) struct Leases {
-    held: RwLock<Vec<(Arc<Held>, Sender<Order>)>>,
+    held: RwLock<Vec<(Arc<OwnLease>, Sender<Order>)>>,
     sightings: Mutex<Sightings>,
 }
 
-struct Held {
+struct OwnLease {
     disk: Disk,
     directory: PathBuf,
     /// What the names of all leases on this lock start with.
@@ -57,10 +54,10 @@ struct Held {
     holder: Holder,
     /// What we have locked with `flock`.
     file: Arc<File>,
-    state: Mutex<State>,
+    state: Mutex<LeaseState>,
 }
 
-enum State {
+enum LeaseState {
     /// The directory takes no file of ours: it is full, or we may only read.
     Unwritten,
     /// The number of the beat, and when we set out to write it.
@@ -84,8 +81,8 @@ impl Moment {
 
 /// For the thread that keeps leases, so that a member that hangs holds up no other.
 enum Order {
-    Keep(Arc<Held>),
-    End(Arc<Held>, Sender<()>),
+    Keep(Arc<OwnLease>),
+    End(Arc<OwnLease>, Sender<()>),
 }
 
 impl Lease {
@@ -97,19 +94,19 @@ impl Lease {
         sharing: Sharing,
         file: &Arc<File>,
     ) -> Result<std::result::Result<Self, Rival>> {
-        let held = Arc::new(Held {
+        let held = Arc::new(OwnLease {
             disk: disk.clone(),
             directory: directory.to_owned(),
             start: format!("{PREFIX}{}.", name.replace('.', "-")),
             holder: Holder::this(sharing, &file.metadata()?),
             file: Arc::clone(file),
-            state: Mutex::new(State::Unwritten),
+            state: Mutex::new(LeaseState::Unwritten),
         });
         let begun = disk.on_path(Operation::Lock, directory, || held.begin(&mut held.state.lock()));
         if let Some(rival) = begun? {
             return Ok(Err(rival));
         }
-        let leases = disk.guard.leases();
+        let leases = &disk.leases;
         let keeper = leases.keeper_for(directory).inspect_err(|_| held.end())?;
         let _ = keeper.send(Order::Keep(Arc::clone(&held)));
         leases.held.write().push((Arc::clone(&held), keeper));
@@ -119,7 +116,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.disk.guard.leases().end(|held| std::ptr::eq(held, &*self.0));
+        self.0.disk.leases.end(|held| std::ptr::eq(held, &*self.0));
     }
 }
 
@@ -140,11 +137,7 @@ impl Leases {
         });
     }
 
-    pub fn end_all(&self) {
-        self.end(|_| true);
-    }
-
-    fn end(&self, is_meant: impl Fn(&Held) -> bool) {
+    fn end(&self, is_meant: impl Fn(&OwnLease) -> bool) {
         let meant: Vec<_> = self.held.write().extract_if(.., |(held, _)| is_meant(held)).collect();
         for (held, keeper) in meant {
             let ((done, ended), hangs) = (bounded(1), held.disk.guard.is_given_up(&held.directory));
@@ -167,8 +160,13 @@ impl Leases {
     }
 }
 
+/// For a process that has to exit without unwinding.
+pub fn end_leases(disk: &Disk) {
+    disk.leases.end(|_| true);
+}
+
 fn keep(orders: &Receiver<Order>) {
-    let (mut kept, mut due) = (Vec::<Arc<Held>>::new(), Instant::now() + RENEWAL);
+    let (mut kept, mut due) = (Vec::<Arc<OwnLease>>::new(), Instant::now() + RENEWAL);
     loop {
         match orders.recv_deadline(due) {
             Ok(Order::Keep(held)) => kept.push(held),
@@ -187,7 +185,7 @@ fn keep(orders: &Receiver<Order>) {
     }
 }
 
-impl Held {
+impl OwnLease {
     fn anchor(&self) -> PathBuf {
         self.directory.join(format!("{}{}", self.start, self.holder))
     }
@@ -214,7 +212,7 @@ impl Held {
     }
 
     /// Writes our files if it can, and leaves none if there is a rival.
-    fn begin(&self, state: &mut State) -> io::Result<Option<Rival>> {
+    fn begin(&self, state: &mut LeaseState) -> io::Result<Option<Rival>> {
         let asked = Moment::now();
         let written = self.create(&self.beat(0)).and_then(|()| self.create(&self.anchor()));
         let may_only_read = |error: &io::Error| {
@@ -229,29 +227,29 @@ impl Held {
             Err(error) => Err(error),
         };
         match rival {
-            Ok(None) if is_written => *state = State::Beating(0, asked),
+            Ok(None) if is_written => *state = LeaseState::Beating(0, asked),
             _ => self.remove_files(0),
         }
         rival
     }
 
-    fn renew(&self, state: &mut State) -> io::Result<()> {
+    fn renew(&self, state: &mut LeaseState) -> io::Result<()> {
         let asked = Moment::now();
         match *state {
-            State::Unwritten => {
+            LeaseState::Unwritten => {
                 if self.begin(state)?.is_some() {
-                    *state = State::Lost
+                    *state = LeaseState::Lost
                 }
             }
-            State::Beating(number, _) => match self.replace_beat(number) {
-                Ok(()) => *state = State::Beating(number + 1, asked),
+            LeaseState::Beating(number, _) => match self.replace_beat(number) {
+                Ok(()) => *state = LeaseState::Beating(number + 1, asked),
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     self.remove_files(number + 1);
-                    *state = State::Lost;
+                    *state = LeaseState::Lost;
                 }
                 Err(error) => return Err(error),
             },
-            State::Lost => {}
+            LeaseState::Lost => {}
         }
         Ok(())
     }
@@ -267,7 +265,7 @@ impl Held {
     /// What is published is published for good, so that always renews.
     fn confirm(&self, publishes: bool) -> io::Result<()> {
         let mut state = self.state.lock();
-        if let State::Beating(number, renewed) = *state
+        if let LeaseState::Beating(number, renewed) = *state
             && !publishes
             && renewed.elapsed() < FRESH_FOR
             && self.beat(number).exists()
@@ -276,11 +274,11 @@ impl Held {
         }
         let renewal = self.renew(&mut state);
         let why = match (&*state, renewal) {
-            (State::Unwritten, renewal) => return renewal,
-            (State::Beating(_, renewed), _) if renewed.elapsed() < HELD_FOR => return Ok(()),
-            (State::Beating(..), Ok(())) => "could not be renewed in time".into(),
-            (State::Beating(..), Err(error)) => format!("could not be renewed ({error})"),
-            (State::Lost, _) => "was lost".into(),
+            (LeaseState::Unwritten, renewal) => return renewal,
+            (LeaseState::Beating(_, renewed), _) if renewed.elapsed() < HELD_FOR => return Ok(()),
+            (LeaseState::Beating(..), Ok(())) => "could not be renewed in time".into(),
+            (LeaseState::Beating(..), Err(error)) => format!("could not be renewed ({error})"),
+            (LeaseState::Lost, _) => "was lost".into(),
         };
         Err(io::Error::other(format!(
             "our lock on {:?} {why}, so another command may be using it; run this one again",
@@ -294,7 +292,9 @@ impl Held {
 
     /// The files go first: whoever gets the `flock` takes the rest for a dead holder's.
     fn end(&self) {
-        if let State::Beating(number, _) = std::mem::replace(&mut *self.state.lock(), State::Lost) {
+        if let LeaseState::Beating(number, _) =
+            std::mem::replace(&mut *self.state.lock(), LeaseState::Lost)
+        {
             self.remove_files(number);
         }
         let _ = self.file.raw().map(fs::File::unlock);

@@ -64,6 +64,6 @@ impl Disk {
         let Some(Owner { user, group }) = self.owner_of_new(path) else { return Ok(()) };
         let change = || std::os::unix::fs::fchown(file, Some(user), Some(group));
         let result = self.on_path(Operation::SetAttributes, path, change);
-        crate::error::tolerate(result, &crate::disk::NOT_OURS_TO_GIVE).map(drop)
+        crate::error::tolerate(result, &super::NOT_OURS_TO_GIVE).map(drop)
     }
 }

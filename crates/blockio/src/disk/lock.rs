@@ -14,19 +14,11 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 
+use super::file::Inner;
+use super::lease::{Lease, Rival};
 use crate::error::tolerate;
-use crate::file::Inner;
-use crate::lease::{Lease, PREFIX, Rival};
+use crate::holder::{PREFIX, Sharing};
 use crate::{Disk, Error, File, Operation, Result, is_object, object};
-
-/// Whom a lock keeps out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharing {
-    /// Those who want it for themselves.
-    Shared,
-    /// All others.
-    Exclusive,
-}
 
 /// Held until it is dropped.
 pub struct Lock(Arc<File>, Option<Lease>);
@@ -88,7 +80,7 @@ impl Disk {
         sharing: Sharing,
     ) -> Result<Option<Lock>> {
         let lease = self.on_path(Operation::Lock, path, || {
-            object::Lease::take(self.objects.locate(directory)?, name, sharing)
+            object::ObjectLease::take(self.objects.locate(directory)?, name, sharing)
         })?;
         let Some(lease) = lease.map(Arc::new) else { return Ok(None) };
         if let Some(attempt) = &self.guard.attempt {

@@ -6,9 +6,8 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::holder::Holder;
-use super::{Held, LAPSES_AFTER, RENEWAL};
-use crate::Sharing;
+use super::{LAPSES_AFTER, OwnLease, RENEWAL};
+use crate::holder::{Holder, Sharing};
 
 /// Some filesystems take a file's time from the client's clock. So a lease that looks old is
 /// watched for this long first.
@@ -59,7 +58,7 @@ impl Signs {
     }
 }
 
-impl Held {
+impl OwnLease {
     /// The strongest that is in our way. Removes the leases of the dead, and the lapsed ones.
     pub(super) fn rival(&self, is_written: bool) -> io::Result<Option<Rival>> {
         let mut leases = self.list()?;
@@ -115,7 +114,7 @@ impl Held {
         // A file that has gone since the listing was replaced just now.
         let written = |path| fs::metadata(path).and_then(|it| it.modified()).unwrap_or(now);
         let age = now.duration_since(files.iter().map(written).max().unwrap_or(now));
-        let mut sightings = self.disk.guard.leases().sightings.lock();
+        let mut sightings = self.disk.leases.sightings.lock();
         let has_lapsed_elsewhere = sightings.lapsed.contains(&holder.process());
         let seen = sightings.leases.entry(self.directory.join(name));
         let (known, since, has_changed) =
@@ -146,7 +145,7 @@ impl Held {
             Err(error) if is_written => return Err(error),
             _ => {}
         }
-        self.disk.guard.leases().sightings.lock().lapsed.insert(holder.process());
+        self.disk.leases.sightings.lock().lapsed.insert(holder.process());
         Ok(None)
     }
 }

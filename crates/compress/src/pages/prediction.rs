@@ -1,7 +1,7 @@
 //! How long the heads are, and how each byte of them is predicted.
 
 use super::Malformed;
-use super::transpose::Lane;
+use super::transpose::HeadLane;
 use crate::survey::{entropy_bits, histogram};
 
 /// Items are padded to this, and a borrow goes no further.
@@ -23,9 +23,9 @@ pub enum Column {
 
 /// One [`Column`] for each byte of a head, in whole words.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Recipe(Vec<Column>);
+pub struct Prediction(Vec<Column>);
 
-impl Recipe {
+impl Prediction {
     /// The cheapest kind for each column, judging by `items`.
     pub fn fit(items: &[&[u8]], head_bytes: usize) -> Self {
         let (mut columns, mut borrows) = (Vec::new(), vec![false; items.len()]);
@@ -81,7 +81,7 @@ impl Recipe {
 
     /// One for each lane of a head.
     pub fn predictors(&self) -> impl Iterator<Item = Predictor> {
-        self.0.chunks(size_of::<Lane>()).map(|columns| {
+        self.0.chunks(size_of::<HeadLane>()).map(|columns| {
             let column = |at: usize| columns.get(at).copied().unwrap_or(Column::Verbatim);
             let taken = |at| if column(at) == Column::Verbatim { 0 } else { 0xFF };
             let stop = |at| if column(at + 1) == Column::Continued { 0 } else { 0x80 };
@@ -108,7 +108,7 @@ impl Predictor {
     }
 
     #[inline(always)]
-    pub fn subtract(self, lane: Lane, before: Lane) -> Lane {
+    pub fn subtract(self, lane: HeadLane, before: HeadLane) -> HeadLane {
         self.apply(lane, before, |a, b, stops| {
             (a | stops).wrapping_sub(b & !stops) ^ ((a ^ !b) & stops)
         })
@@ -116,14 +116,19 @@ impl Predictor {
 
     /// Undoes [`Predictor::subtract`].
     #[inline(always)]
-    pub fn add(self, residual: Lane, before: Lane) -> Lane {
+    pub fn add(self, residual: HeadLane, before: HeadLane) -> HeadLane {
         self.apply(residual, before, |a, b, stops| {
             (a & !stops).wrapping_add(b & !stops) ^ ((a ^ b) & stops)
         })
     }
 
     #[inline(always)]
-    fn apply(self, lane: Lane, before: Lane, combine: impl Fn(u64, u64, u64) -> u64) -> Lane {
+    fn apply(
+        self,
+        lane: HeadLane,
+        before: HeadLane,
+        combine: impl Fn(u64, u64, u64) -> u64,
+    ) -> HeadLane {
         let (lane, before) = (words(lane), words(before));
         let word = |at: usize| combine(lane[at], before[at] & self.taken[at], self.stops[at]);
         bytemuck::cast([word(0).to_le(), word(1).to_le()])
@@ -131,6 +136,6 @@ impl Predictor {
 }
 
 #[inline(always)]
-fn words(lane: Lane) -> [u64; 2] {
+fn words(lane: HeadLane) -> [u64; 2] {
     bytemuck::cast::<_, [u64; 2]>(lane).map(u64::from_le)
 }
