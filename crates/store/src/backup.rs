@@ -1,140 +1,44 @@
-//! Reading a backup in any format as its logical tree.
+//! A backup in any format, read as its logical tree. It holds what the readers in `format` share.
 
 mod cache;
 mod cluster;
 mod defects;
 mod file;
-mod framed;
+mod item;
 mod ledger;
-mod listing;
+pub(crate) mod listing;
+mod opener;
 mod overview;
-mod plain;
 pub(crate) mod standing;
-pub(crate) mod stream;
-mod striped;
-mod tar;
+mod volumes;
 pub(crate) mod wal;
-mod whole;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use blockio::{Crc, Disk, File, Stop};
-use compress::Codec;
-use postgres::checksum::Checksum;
-use postgres::manifest::{Digest, Manifest};
+use postgres::manifest::Digest;
 use postgres::tablespace::Tablespace;
 
-use self::cache::{Decoded, FrameCache};
+use self::cache::Decoded;
 pub use self::cluster::Cluster;
 pub use self::defects::Defect;
 use self::defects::Defects;
-pub use self::file::StoredFile;
-pub(crate) use self::file::Window;
-use self::framed::Volumes;
-pub use self::overview::Overview;
-pub(crate) use self::overview::{read_catalog, require_digest};
+pub use self::file::{StoredFile, Window, stream_file};
+pub use self::item::{Item, Place, Streamed};
+pub use self::opener::{Access, Opener, not_requiring_wal};
+pub use self::overview::{Overview, read_catalog, read_manifest, require_digest};
+pub use self::volumes::Volumes;
 use crate::hashes::{PACK_BYTES_MAX, pack_path};
-use crate::{
-    Area, BlockHash, Entry, Error, Format, FrameNumber, HashRange, Keys, Origin, Record, Result,
-    StoredPiece,
-};
+use crate::{Area, BlockHash, Error, Format, FrameNumber, HashRange, Origin, Record, Result};
 
-/// What a backup is opened for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Access {
-    /// To check every stored byte. A compressed archive without an index is checked as it streams.
-    Check,
-    /// To read its small files and the headers of its incremental files.
-    Plan,
-    /// To read any range. A compressed archive without an index is unpacked below `temp_dir`.
-    Read {
-        /// The scratch files have no name, so none is ever left behind.
-        temp_dir: PathBuf,
-    },
-}
-
-/// Opens backups. Those from one opener share its cache of decoded frames.
-#[derive(Clone)]
-pub struct Opener {
-    pub(crate) disk: Disk,
-    stop: Stop,
-    search: Vec<PathBuf>,
-    access: Access,
-    keys: Keys,
-    /// Whether WAL that is missing counts as a loss.
-    requires_wal: bool,
-    pub(crate) cache: Arc<FrameCache>,
-}
-
-/// One entry of a backup, and where its bytes are.
-pub struct Item {
-    /// What it is.
-    pub entry: Entry,
-    /// From the manifest.
-    checksum: Option<Checksum>,
-    /// From our catalog.
-    crc: Option<Crc>,
-    pub(crate) hashes: Option<HashRange>,
-    place: Place,
-}
-
-enum Place {
-    /// In the file of that name.
-    Tree,
-    /// In frames.
-    Pieces(Vec<StoredPiece>),
-    /// In an uncompressed archive, or a scratch file.
-    Range { file: Arc<File>, offset: u64 },
-    /// They streamed past; this is what was kept.
-    Streamed(Box<Streamed>),
-    /// Nowhere, for this reason.
-    Lost(String),
-}
-
-struct Streamed {
-    head: Vec<u8>,
-    crc: Crc,
-    checksum: Option<Checksum>,
-    archive: (Arc<File>, Codec),
-    /// Where they start in the decoded archive.
-    offset: u64,
-}
-
-impl Item {
-    fn new(entry: Entry, place: Place) -> Self {
-        Self { entry, checksum: None, crc: None, hashes: None, place }
-    }
-
-    /// Whether its bytes were checked when the backup was opened, and cannot be read again.
-    pub fn was_streamed(&self) -> bool {
-        matches!(self.place, Place::Streamed(_))
-    }
-
-    /// Small files share frames, so reading them in this order decodes each frame once.
-    #[doc(hidden)]
-    pub fn first_frame(&self) -> Option<crate::FrameNumber> {
-        let Place::Pieces(pieces) = &self.place else { return None };
-        Some(pieces.first()?.frame)
-    }
-
-    pub(crate) fn expected_crc(&self) -> Option<Crc> {
-        match self.checksum {
-            Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),
-            _ => self.crc,
-        }
-    }
-}
-
-/// What a format's module finds in a directory.
+/// What a format's reader finds in a directory.
 #[derive(Default)]
-struct Container {
-    items: Vec<Item>,
-    volumes: Option<Volumes>,
+pub(crate) struct Container {
+    pub items: Vec<Item>,
+    pub volumes: Option<Volumes>,
     /// Directories that are read, beside the destinations.
-    linked_directories: Vec<PathBuf>,
+    pub linked_directories: Vec<PathBuf>,
 }
 
 /// A complete backup, open for reading.
@@ -152,94 +56,39 @@ pub struct Backup {
     pack_cache_id: u64,
 }
 
-impl Opener {
-    /// `search` names more places to look for the parts of a backup.
-    pub fn new(disk: &Disk, stop: &Stop, search: &[PathBuf], access: Access) -> Self {
-        Self {
-            disk: disk.clone(),
-            stop: stop.clone(),
-            search: search.to_vec(),
-            access,
-            keys: Keys::default(),
-            requires_wal: true,
-            cache: Arc::default(),
-        }
-    }
-
-    /// The same, able to read what is encrypted to `keys`.
-    #[must_use]
-    pub fn with_keys(self, keys: &Keys) -> Self {
-        Self { keys: keys.clone(), ..self }
-    }
-
-    /// Opens a backup to build on. Without its key, it has its list of files and no [`Cluster`].
-    pub fn open_as_parent(&self, path: &Path) -> Result<Backup> {
-        match self.open(path) {
-            Err(error @ (Error::NoKey(_) | Error::WrongKey(_))) => {
-                self.open_remains(path)?.ok_or(error)
-            }
-            result => result,
-        }
-    }
-
-    /// Reads only what says what the backup at `path` is. Fails unless it is complete.
-    pub fn overview(&self, path: &Path) -> Result<Overview> {
-        Overview::read(self, path)
-    }
-
-    /// Reads a `backup_manifest` by itself.
-    pub fn manifest(&self, path: &Path) -> Result<Manifest> {
-        Ok(overview::read_manifest(&self.disk, path)?.0)
-    }
-
-    /// Opens the backup that `path` is a destination of.
-    pub fn open(&self, path: &Path) -> Result<Backup> {
-        let mut backup = self.list(path)?;
-        backup.require_key()?;
-        backup.identity = Some(cluster::identify(&backup)?);
-        if self.requires_wal {
-            cluster::require_wal(&mut backup);
-        }
-        backup.unverified_bytes = AtomicU64::new(0);
-        Ok(backup)
-    }
-
-    /// Opens a backup of ours without reading its cluster's key files, to see what is left of it.
-    pub fn open_remains(&self, path: &Path) -> Result<Option<Backup>> {
-        let mut backup = self.list(path)?;
-        backup.identity = backup.record().map(|record| (record.origin.clone(), None));
-        Ok(backup.identity.is_some().then_some(backup))
-    }
-
-    fn list(&self, path: &Path) -> Result<Backup> {
-        let mut overview = self.overview(path)?;
-        let mut container = match overview.format {
-            Format::Striped => striped::open(self, &overview)?,
-            Format::Plain => plain::open(self, &mut overview)?,
-            Format::Tar => tar::open(self, &mut overview)?,
-        };
+impl Backup {
+    /// It knows its origin only if it has our record, until it is [identified](Self::identify).
+    pub(crate) fn new(opener: &Opener, mut overview: Overview, found: Container) -> Result<Self> {
+        let Container { mut items, volumes, linked_directories } = found;
         if let Some(manifest) = &mut overview.manifest {
             manifest.files = Vec::new();
         }
-        container.items.sort_by(|a, b| a.entry.key().cmp(&b.entry.key()));
-        let is_cluster =
-            overview.record.as_ref().is_none_or(|record| record.origin.cluster.is_some());
-        listing::check_shape(&container.items, is_cluster)
-            .map_err(|detail| Error::damaged(path, detail))?;
-        Ok(Backup {
-            opener: self.clone(),
+        items.sort_by(|a, b| a.entry.key().cmp(&b.entry.key()));
+        let origin = overview.record.as_ref().map(|record| record.origin.clone());
+        listing::check_shape(&items, origin.as_ref().is_none_or(|it| it.cluster.is_some()))
+            .map_err(|detail| Error::damaged(&overview.path, detail))?;
+        Ok(Self {
+            opener: opener.clone(),
             overview,
-            items: container.items,
-            volumes: container.volumes,
-            linked_directories: container.linked_directories,
-            identity: None,
+            items,
+            volumes,
+            linked_directories,
+            identity: origin.map(|origin| (origin, None)),
             unverified_bytes: AtomicU64::new(0),
-            pack_cache_id: self.cache.join(),
+            pack_cache_id: opener.cache.join(),
         })
     }
-}
 
-impl Backup {
+    /// Reads its cluster's key files, and marks the WAL that it lacks.
+    pub(crate) fn identify(mut self) -> Result<Self> {
+        self.require_key()?;
+        self.identity = Some(cluster::identify(&self)?);
+        if self.opener.requires_wal {
+            cluster::require_wal(&mut self);
+        }
+        Ok(Self { unverified_bytes: AtomicU64::new(0), ..self })
+    }
+
     /// The directory by which it was opened.
     pub fn path(&self) -> &Path {
         &self.overview.path

@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod tests;
+mod whole;
 
 use std::borrow::Cow;
 use std::cell::Cell;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use postgres::{BLOCK_BYTES, incremental};
 
 pub use self::ancestors::Ancestry;
-pub use self::file::{ChainFile, Extent};
+pub use self::file::ChainFile;
 pub use self::links::ChainError;
 use crate::{Area, Backup, Entry, FileInfo, Item, Kind, Opener, Result};
 

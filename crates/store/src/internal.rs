@@ -8,8 +8,8 @@ use postgres::Timeline;
 use postgres::wal::{FileName, SegmentNumber, SegmentSize};
 
 pub use crate::backup::standing::Standing;
-pub use crate::backup::stream::{crc_of, hash_of, stream_file};
-pub use crate::backup::wal::{not_requiring_wal, parse_wal, unchecked_wal_bytes};
+pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
+pub use crate::backup::{not_requiring_wal, stream_file};
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
 pub use crate::layout::NAMES;
@@ -27,6 +27,7 @@ pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_vol
 pub use crate::repository::push::StagedWal;
 pub use crate::repository::recovery::{RecoveringServer, Recovery};
 use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};
+pub use crate::stream::{crc_of, hash_of};
 use crate::{Item, Outputs, Result};
 
 /// The most backups that a chain may have.

@@ -20,21 +20,24 @@ mod digest;
 mod encryption;
 mod entry;
 mod error;
+mod format;
 mod hashes;
 #[doc(hidden)]
 pub mod internal;
 mod layout;
-mod member;
 mod outputs;
 mod path;
 mod record;
 pub mod repository;
 mod room;
 pub mod sink;
+mod stream;
+mod tar_header;
+mod writing;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
 pub use catalog::{Cataloged, FrameNumber, StoredPiece};
-pub use chain::{Ancestry, Chain, ChainError, ChainFile, Extent, Restorable};
+pub use chain::{Ancestry, Chain, ChainError, ChainFile, Restorable};
 pub use encryption::{Keys, Recipient};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
 pub use error::{Error, Result};
@@ -45,6 +48,7 @@ pub use record::{
     BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Place, Record, SourceKind,
     SummaryProof,
 };
+pub use writing::Extent;
 
 /// The most bytes of a file that are read, checksummed and compressed as a unit.
 pub const PIECE_BYTES: usize = 4 << 20;

@@ -1,5 +1,6 @@
 //! One file of a backup, open for reading.
 
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use postgres::checksum::Checksum;
 use super::ledger::{Ledger, Mismatch};
 use super::{Access, Backup, Item, Place};
 use crate::layout::META_DIRECTORY;
+use crate::stream::Sequential;
 use crate::{Area, Error, Result, StoredPiece};
 
 /// Reads any ranges of a file, from any threads. What was read counts as checked only after
@@ -271,4 +273,19 @@ fn overlapping<'a>(
         .zip(&ends[first..])
         .map(|(piece, end)| (end - u64::from(piece.bytes), piece));
     starts.take_while(move |(start, _)| *start < range.end)
+}
+
+/// What `consume` makes of a file of a backup, if that file turns out whole.
+pub fn stream_file<T>(
+    backup: &Backup,
+    item: &Item,
+    consume: impl FnOnce(&mut dyn Read) -> T,
+) -> Result<T> {
+    let (file, mut failure) = (backup.open_file(item)?, None);
+    let value = consume(&mut Sequential::buffered(|buffer: &mut [u8], offset| {
+        let bytes = (item.entry.size() - offset).min(buffer.len() as u64) as usize;
+        let read = file.read(offset, &mut buffer[..bytes]);
+        read.map(|()| bytes).map_err(|error| io::Error::other(failure.insert(error).to_string()))
+    }));
+    failure.map_or_else(|| file.finish().map(|()| value), Err)
 }

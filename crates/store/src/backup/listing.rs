@@ -7,8 +7,7 @@ use blockio::{Crc, Mode};
 use postgres::manifest::Manifest;
 use postgres::tablespace;
 
-use super::framed::Volumes;
-use super::{Item, Overview, Place};
+use super::{Item, Overview, Place, Volumes};
 use crate::layout::META_DIRECTORY;
 use crate::{Area, Attributes, Cataloged, Entry, Kind, path};
 

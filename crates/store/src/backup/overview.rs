@@ -1,6 +1,5 @@
 //! What a directory holds: which format, whether it is complete, and where its other parts are.
 
-use std::ffi::OsString;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
@@ -9,11 +8,11 @@ use postgres::SystemIdentifier;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
 
-use super::stream::Watched;
-use super::{Defect, Defects, Opener, striped};
+use super::{Defect, Defects};
 use crate::catalog::{self, Catalog};
 use crate::digest::Digesting;
-use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, META_DIRECTORY, RECORD, is_volume_name};
+use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
+use crate::stream::Watched;
 use crate::{Error, Format, Record, Result, record};
 
 const READ_BYTES: usize = 256 << 10;
@@ -33,36 +32,25 @@ pub struct Overview {
     /// The record of the last input, in a backup that pg_combinebackup made.
     carried: Option<Record>,
     /// Places that could not be read, in which a destination that was not found may lie.
-    pub(super) unreachable: Vec<PathBuf>,
-    pub(super) has_lost_metadata: bool,
-    pub(super) defects: Defects,
+    pub(crate) unreachable: Vec<PathBuf>,
+    pub(crate) has_lost_metadata: bool,
+    pub(crate) defects: Defects,
 }
 
 impl Overview {
-    pub(super) fn read(opener: &Opener, path: &Path) -> Result<Self> {
-        let disk = &opener.disk;
-        if !disk.metadata(path)?.is_dir() {
-            return Err(Error::NotABackup(path.to_owned()));
-        }
-        let format = detect(&disk.list(path)?).ok_or_else(|| Error::NotABackup(path.to_owned()))?;
-        let (located, defects) = (vec![Some(path.to_owned())], Defects::default());
-        let mut overview = Self {
+    /// Before the reader of `format` has filled it in.
+    pub(crate) fn new(path: &Path, format: Format) -> Self {
+        Self {
             path: path.to_owned(),
             format,
             record: None,
             manifest: None,
-            located,
+            located: vec![Some(path.to_owned())],
             carried: None,
             unreachable: Vec::new(),
             has_lost_metadata: false,
-            defects,
-        };
-        if format == Format::Striped {
-            striped::locate(opener, &mut overview)?;
-        } else {
-            overview.read_unstriped(disk)?;
+            defects: Defects::default(),
         }
-        Ok(overview)
     }
 
     /// Names the state of the source that the backup holds.
@@ -113,7 +101,8 @@ impl Overview {
         self.defects.troubles()
     }
 
-    fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
+    /// Reads the commit record of a plain or tar backup, and our record if it has one.
+    pub(crate) fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
         let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
         if if_exists(disk.metadata(&manifest_path))?.is_none() {
             // A server leaves the one, and a restore the other.
@@ -152,7 +141,7 @@ impl Overview {
     }
 
     /// The catalog of a plain or tar backup, if it has one that is whole.
-    pub(super) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<Catalog>> {
+    pub(crate) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<Catalog>> {
         let Some(record) = &self.record else { return Ok(None) };
         match read_catalog(disk, &self.path.join(META_DIRECTORY), record) {
             Ok(catalog) => Ok(Some(catalog)),
@@ -168,26 +157,6 @@ impl Overview {
         }
         self.has_lost_metadata = true;
         Ok(())
-    }
-}
-
-fn detect(names: &[OsString]) -> Option<Format> {
-    let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    if has("PG_VERSION") || has("global") {
-        Some(Format::Plain)
-    } else if has(BEGIN)
-        || has(RECORD)
-        || has(CATALOG)
-        || names.iter().any(|name| is_volume_name(name))
-    {
-        Some(Format::Striped)
-    } else if names.iter().any(|name| Archive::parse(name).is_some())
-        || has(MANIFEST)
-        || has("pg_wal")
-    {
-        Some(Format::Tar)
-    } else {
-        None
     }
 }
 

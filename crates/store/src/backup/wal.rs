@@ -12,14 +12,9 @@ use postgres::Lsn;
 use postgres::internal::{PageHeader, Version, previous};
 use postgres::wal::{self, PAGE_BYTES, Page, Pages, Reader, Segment, SegmentSize};
 
-use super::stream::Sequential;
-use super::{Backup, Opener, Place};
+use super::{Backup, Place};
+use crate::stream::Sequential;
 use crate::{Area, ClusterFacts, Error, Result};
-
-/// The same opener, for which a backup need not have its WAL.
-pub fn not_requiring_wal(opener: Opener) -> Opener {
-    Opener { requires_wal: false, ..opener }
-}
 
 /// The bytes in `pg_wal` that have no checksum of their own.
 pub fn unchecked_wal_bytes(backup: &Backup) -> u64 {

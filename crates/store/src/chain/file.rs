@@ -13,7 +13,7 @@ use postgres::incremental::Header;
 use super::Version;
 use super::plan::{Plan, Run, Shape};
 use crate::backup::Window;
-use crate::{BlockHash, PIECE_BYTES, Result, StoredFile};
+use crate::{BlockHash, Extent, PIECE_BYTES, Result, StoredFile};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
 /// How many scattered reads are asked for at once, so that a cold disk can reorder them.
@@ -21,15 +21,6 @@ const READS_AHEAD: usize = 256;
 
 thread_local! {
     static SCRATCH: RefCell<Buffer> = RefCell::default();
-}
-
-/// Bytes of an output that lie uncompressed in an input.
-#[derive(Clone, Copy)]
-pub struct Extent<'a> {
-    /// Where they are, and where they go.
-    pub span: Span<'a>,
-    /// Whether they end the file that they are in.
-    pub ends_source: bool,
 }
 
 /// Reads any ranges, from any threads. What was read is confirmed by [`ChainFile::finish`].

@@ -11,7 +11,7 @@ use postgres::wal::{self, Pages, Reader};
 
 use super::presence::archived::stream_wal;
 use super::{Repository, StoredWal};
-use crate::backup::stream::PageStream;
+use crate::stream::PageStream;
 use crate::{Result, encryption};
 
 /// Enough for the notes of an age header, which come first.

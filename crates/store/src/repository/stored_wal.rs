@@ -14,8 +14,8 @@ use postgres::wal::{self, FileName};
 
 use super::last_commit::Commit;
 use super::odd::{OddFile, OddForm};
-use crate::backup::stream::Watched;
 use crate::encryption;
+use crate::stream::Watched;
 use crate::{Error, Keys, Recipient, Result};
 
 /// The largest segment.

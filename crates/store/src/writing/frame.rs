@@ -4,7 +4,7 @@ use blockio::{Buffer, BufferPool, Crc};
 use compress::{Codec, Encoder, Spec, Tally};
 
 use crate::catalog::{FRAME_BYTES_MAX, Frame};
-use crate::member::TAR_BLOCK_BYTES;
+use crate::tar_header::TAR_BLOCK_BYTES;
 use crate::{Error, FrameNumber, PIECE_BYTES, Result};
 
 /// A piece with its headers and padding, after the worst compression.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::meter::Meter;
+use crate::writing::meter::Meter;
 
 /// While one write is finishing, the next is already queued at the device.
 const USUAL_WRITERS: usize = 2;

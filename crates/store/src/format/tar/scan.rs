@@ -20,7 +20,7 @@ use tar::EntryType;
 
 use crate::backup::{Access, Item, Opener, Place, Streamed};
 use crate::layout::Archive;
-use crate::member::TAR_BLOCK_BYTES;
+use crate::tar_header::TAR_BLOCK_BYTES;
 use crate::{Attributes, Entry, Error, Kind, Result};
 
 const CHUNK_BYTES: usize = 1 << 20;

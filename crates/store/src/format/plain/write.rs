@@ -1,4 +1,4 @@
-//! The plain format: the tree itself.
+//! Writing a plain backup, or a restored tree.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -7,12 +7,12 @@ use blockio::SyncQueue;
 use blockio::copy::Attempt;
 use postgres::{Oid, tablespace};
 
-use super::describe::Described;
-use super::tree::{self, Flushed, Tree};
-use super::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
 use crate::commit::Claim;
 use crate::layout::META_DIRECTORY;
 use crate::record::Provenance;
+use crate::writing::describe::Described;
+use crate::writing::tree::{self, Flushed, Tree};
+use crate::writing::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
 use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
 
 pub struct Plain {

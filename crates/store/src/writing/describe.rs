@@ -63,7 +63,7 @@ impl Described {
 
 impl Contents {
     /// Fills the two files. The same contents always give the same bytes.
-    pub(super) fn describe(
+    pub(crate) fn describe(
         &self,
         volumes: &[Volume],
         catalog: &File,
@@ -110,7 +110,7 @@ impl Contents {
         Digest::of([digests.manifest_checksum.0, digests.catalog_sha256.0, parent].as_flattened())
     }
 
-    pub(super) fn record(
+    pub(crate) fn record(
         &self,
         settings: &Settings,
         digests: Digests,

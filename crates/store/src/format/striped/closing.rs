@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::PIECE_BYTES;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
-use crate::sink::{Outlook, Settings};
+use crate::writing::{Outlook, Settings};
 
 /// For the record with its warnings, and for the entries that come unplanned, such as WAL.
 const SPARE_BYTES: u64 = 512 << 10;

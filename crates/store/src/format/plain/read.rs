@@ -6,7 +6,7 @@ use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, if_exists};
 use postgres::tablespace;
 
-use super::{Container, Item, Opener, Overview, Place, listing};
+use crate::backup::{Container, Item, Opener, Overview, Place, listing};
 use crate::layout::{MANIFEST, META_DIRECTORY};
 use crate::{Entry, Kind, Result};
 

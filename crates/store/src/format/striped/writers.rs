@@ -9,15 +9,15 @@ use blockio::{Disk, Durability, Mode, Stop, SyncQueue, in_parallel};
 use compress::Encoding;
 use parking_lot::{Condvar, Mutex, RwLock};
 
+use super::balancer::{Balancer, DeviceId, Load, Task};
 use super::closing::Ballast;
 use crate::catalog::Volume;
 use crate::layout::volume_name;
 use crate::room::Room;
-use crate::sink::balancer::{Balancer, DeviceId, Load, Task};
-use crate::sink::frame::{self, Sealed};
-use crate::sink::threads::{Threads, fit_writers};
-use crate::sink::volume::VolumeWriter;
-use crate::sink::{Settings, destination};
+use crate::writing::frame::{self, Sealed};
+use crate::writing::threads::{Threads, fit_writers};
+use crate::writing::volume::VolumeWriter;
+use crate::writing::{Settings, destination};
 use crate::{Destination, Error, Recipient, Result};
 
 impl Load for Sealed {

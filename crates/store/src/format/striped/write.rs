@@ -1,7 +1,4 @@
-//! The striped format: pax volumes over several destinations, each with the whole catalog.
-
-mod closing;
-mod writers;
+//! Writing a striped backup.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -11,15 +8,14 @@ use blockio::{ALIGNMENT, BufferPool, Crc, File, StagedFile, SyncQueue, in_parall
 use parking_lot::Mutex;
 use postgres::BLOCK_BYTES;
 
-use self::closing::ClosingFiles;
-use self::writers::Writers;
-use super::frame::{self, FrameBuilder};
-use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, timed};
+use super::closing::ClosingFiles;
+use super::writers::Writers;
 use crate::commit::Claim;
 use crate::layout::{BEGIN, CATALOG, MANIFEST};
-use crate::member::{Member, MemberKind};
-use crate::record::Provenance;
-use crate::record::{self, Begin};
+use crate::record::{self, Begin, Provenance};
+use crate::tar_header::{Member, MemberKind};
+use crate::writing::frame::{self, FrameBuilder};
+use crate::writing::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, timed};
 use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
 
 pub struct Striped {

@@ -1,14 +1,11 @@
 //! Listing a tar backup: from our index where it has one, or else by going through its archives.
 
-mod scan;
-
 use std::path::Path;
 
 use postgres::tablespace;
 
-use self::scan::Scanner;
-use super::framed::Volumes;
-use super::{Container, Item, Opener, Overview, Place, listing};
+use super::scan::Scanner;
+use crate::backup::{Container, Item, Opener, Overview, Place, Volumes, listing};
 use crate::layout::Archive;
 use crate::{Entry, Error, Kind, Result};
 

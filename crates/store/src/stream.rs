@@ -7,8 +7,7 @@ use postgres::Lsn;
 use postgres::internal::SegmentPages;
 use postgres::wal::{PAGE_BYTES, Page, Pages};
 
-use super::{Backup, Item};
-use crate::{PIECE_BYTES, Result};
+use crate::PIECE_BYTES;
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -106,19 +105,4 @@ impl<R: Read> Pages for PageStream<R> {
         }
         (self.address == lsn).then_some(&self.page)
     }
-}
-
-/// What `consume` makes of a file of a backup, if that file turns out whole.
-pub fn stream_file<T>(
-    backup: &Backup,
-    item: &Item,
-    consume: impl FnOnce(&mut dyn Read) -> T,
-) -> Result<T> {
-    let (file, mut failure) = (backup.open_file(item)?, None);
-    let value = consume(&mut Sequential::buffered(|buffer: &mut [u8], offset| {
-        let bytes = (item.entry.size() - offset).min(buffer.len() as u64) as usize;
-        let read = file.read(offset, &mut buffer[..bytes]);
-        read.map(|()| bytes).map_err(|error| io::Error::other(failure.insert(error).to_string()))
-    }));
-    failure.map_or_else(|| file.finish().map(|()| value), Err)
 }

@@ -1,6 +1,4 @@
-//! The tar format: the archives of `pg_basebackup -Ft`, compressed in parallel and written in order.
-
-mod archives;
+//! Writing a tar backup: its archives are compressed in parallel and written in order.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,16 +8,16 @@ use compress::{Codec, Spec};
 use parking_lot::Mutex;
 use postgres::{Oid, tablespace};
 
-use self::archives::Archives;
-use super::describe::Described;
-use super::frame::{self, FrameBuilder};
-use super::tree::{Tree, TreePacker};
-use super::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, timed};
+use super::archives::Archives;
 use crate::catalog::Volume;
 use crate::commit::Claim;
 use crate::layout::{Archive, META_DIRECTORY};
-use crate::member::{Member, MemberKind};
 use crate::record::Provenance;
+use crate::tar_header::{Member, MemberKind};
+use crate::writing::describe::Described;
+use crate::writing::frame::{self, FrameBuilder};
+use crate::writing::tree::{Tree, TreePacker};
+use crate::writing::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, timed};
 use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
 
 pub struct Tar {
@@ -183,7 +181,7 @@ impl Packer for TarPacker<'_> {
         }
         // The builder pads every piece, so only the last of a member may need it.
         debug_assert!(
-            piece.is_last() || piece.bytes.is_multiple_of(crate::member::TAR_BLOCK_BYTES)
+            piece.is_last() || piece.bytes.is_multiple_of(crate::tar_header::TAR_BLOCK_BYTES)
         );
         let at = self.builder.keep(crc);
         Ok(self.is_indexed.then_some(at))

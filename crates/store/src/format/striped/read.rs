@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use blockio::Disk;
 
-use super::framed::Volumes;
-use super::overview::{read_catalog, read_manifest, require_digest};
-use super::{Access, Container, Opener, Overview, listing};
+use crate::backup::{
+    Access, Container, Opener, Overview, Volumes, listing, read_catalog, read_manifest,
+    require_digest,
+};
 use crate::error::first_whole;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
 use crate::record::{Begin, read_sealed};
@@ -166,29 +167,6 @@ fn unusable(path: &Path, problems: Vec<Error>, missing: Vec<PathBuf>) -> Error {
             Error::Incomplete { path: path.to_owned(), commit_record: RECORD }
         }
         None => Error::StateUnknown { path: path.to_owned(), missing },
-    }
-}
-
-impl Opener {
-    /// What has the name of `path` directly below each `--search`.
-    pub(crate) fn namesakes(&self, path: &Path) -> Vec<PathBuf> {
-        self.search.iter().filter_map(|directory| Some(directory.join(path.file_name()?))).collect()
-    }
-
-    /// Where a moved backup may be: beside `path`, and up to two levels below each `--search`.
-    pub(crate) fn neighbourhood(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
-        let children = |directory: PathBuf| {
-            let names = self.disk.list(&directory).unwrap_or_default();
-            let paths = names.into_iter().map(move |name| directory.join(name));
-            paths.filter(|path| self.disk.metadata(path).is_ok_and(|metadata| metadata.is_dir()))
-        };
-        let parent =
-            self.disk.canonicalize(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
-        let searched = move || self.search.iter().cloned();
-        searched()
-            .chain(searched().flat_map(children))
-            .chain(parent.into_iter().flat_map(children))
-            .chain(searched().flat_map(children).flat_map(children))
     }
 }
 

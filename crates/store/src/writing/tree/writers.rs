@@ -9,10 +9,10 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::{Condvar, Mutex};
 
 use super::apply_owner_and_time;
-use crate::sink::Settings;
-use crate::sink::meter::Meter;
-use crate::sink::share::Sharer;
-use crate::sink::threads::{Threads, fit_writers};
+use crate::writing::Settings;
+use crate::writing::meter::Meter;
+use crate::writing::share::Sharer;
+use crate::writing::threads::{Threads, fit_writers};
 use crate::{Entry, Permissions, Result, SourceKind};
 
 /// Nothing is compressed, so the device is the bottleneck from the start.

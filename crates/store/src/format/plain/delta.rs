@@ -15,8 +15,9 @@ use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 
 use self::prune::Shape;
-use super::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Traffic, Written, tree};
 use crate::outputs::{create_durably, require_empty};
+use crate::writing::share::Traffic;
+use crate::writing::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, tree};
 use crate::{Entry, Error, Kind, Outputs, Result};
 
 const MARKER_START: &str = "pbackup is restoring cluster ";

@@ -14,11 +14,11 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::catalog::Volume;
 use crate::layout::Archive;
-use crate::sink::Settings;
-use crate::sink::frame::{self, Sealed};
-use crate::sink::meter::Meter;
-use crate::sink::threads::Threads;
-use crate::sink::volume::VolumeWriter;
+use crate::writing::Settings;
+use crate::writing::frame::{self, Sealed};
+use crate::writing::meter::Meter;
+use crate::writing::threads::Threads;
+use crate::writing::volume::VolumeWriter;
 use crate::{Error, FrameNumber, Result};
 
 /// A batch that put nothing into an archive still takes its turn.

@@ -2,7 +2,7 @@
 
 use blockio::{Buffer, Crc, File, Stop};
 
-use crate::catalog::Whole;
+use super::Whole;
 use crate::{Error, PIECE_BYTES, Result};
 
 /// Pieces that are on their way while one is used.
