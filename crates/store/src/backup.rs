@@ -9,7 +9,6 @@ mod ledger;
 pub(crate) mod listing;
 mod opener;
 mod overview;
-pub(crate) mod standing;
 mod volumes;
 pub(crate) mod wal;
 

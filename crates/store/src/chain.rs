@@ -11,8 +11,7 @@ use postgres::{BLOCK_BYTES, incremental};
 
 pub use self::ancestors::Ancestry;
 pub use self::file::ChainFile;
-pub use self::links::ChainError;
-use crate::{Area, Backup, Entry, FileInfo, Item, Kind, Opener, Result};
+use crate::{Area, Backup, ChainError, Entry, FileInfo, Item, Kind, Opener, Result};
 
 /// Ten a day for a quarter of a year.
 pub(crate) const MEMBERS_MAX: usize = 1000;

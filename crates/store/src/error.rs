@@ -1,10 +1,16 @@
 //! What can go wrong with a backup. Each message names the path, the cause and the way out.
 
+mod chain;
+mod repository;
+
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::limits;
+
+pub use self::chain::ChainError;
+pub use self::repository::RepositoryError;
 
 const TROUBLE: &str = " (trouble with reading; the data may be whole)";
 
@@ -20,9 +26,9 @@ pub enum Error {
     #[error(transparent)]
     Stopped(#[from] blockio::Stopped),
     #[error(transparent)]
-    Chain(#[from] crate::ChainError),
+    Chain(#[from] ChainError),
     #[error(transparent)]
-    Repository(#[from] crate::repository::RepositoryError),
+    Repository(#[from] RepositoryError),
     #[error("could not compress: {0}")]
     Compress(String),
 

@@ -7,25 +7,24 @@ use blockio::{Crc, Disk};
 use postgres::Timeline;
 use postgres::wal::{FileName, SegmentNumber, SegmentSize};
 
-pub use crate::backup::standing::Standing;
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
 pub use crate::backup::{not_requiring_wal, stream_file};
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
 pub use crate::layout::NAMES;
-pub use crate::record::{Link, Provenance, WholeSegment};
+pub use crate::outputs::{create_durably, resolve};
+pub use crate::record::{Link, Provenance, Standing, WholeSegment};
 use crate::repository::binding::Marks;
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
 pub use crate::repository::locking::Obstacle;
+pub use crate::repository::mend::{is_encrypted_to, mend_wal};
 pub use crate::repository::odd::{OddFile, OddForm};
 pub use crate::repository::origin::server_beside;
-pub use crate::repository::presence::archived::{
-    SMALL_SEGMENT_BYTES_MAX, is_encrypted_to, mend_wal, stream_stored, stream_wal,
-};
 pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
 pub use crate::repository::push::StagedWal;
 pub use crate::repository::recovery::{RecoveringServer, Recovery};
+pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
 use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};
 pub use crate::stream::{crc_of, hash_of};
 use crate::{Item, Outputs, Result};
@@ -132,16 +131,6 @@ pub fn remove_wal(archive: Archive<'_>, files: &[&StoredWal], is_dry: bool) -> R
 /// Removes what crashes left in the archive, and its empty folders before `first`.
 pub fn tidy_wal(archive: Archive<'_>, first: SegmentNumber, size: SegmentSize) -> Result<()> {
     archive.tidy(first, size)
-}
-
-/// The absolute path without links that `path` will have once it is created.
-pub fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
-    crate::outputs::resolve(disk, path)
-}
-
-/// Creates a directory and what is missing above it, durably.
-pub fn create_durably(disk: &Disk, path: &Path, mode: blockio::Mode) -> Result<()> {
-    crate::outputs::create_durably(disk, path, mode)
 }
 
 /// Like [`Outputs::check`] for a data directory and its tablespaces, which may lie in each other.

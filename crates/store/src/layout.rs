@@ -14,6 +14,8 @@ pub const CATALOG: &str = "catalog.jsonl.zst";
 pub const MANIFEST: &str = "backup_manifest";
 /// Where plain and tar backups keep our files: PostgreSQL's tools carry it along unchecked.
 pub const META_DIRECTORY: &str = "pg_wal/pbackup";
+/// The file that makes a directory a member of a repository.
+pub const MARKER: &str = "pbackup-repository.json";
 pub const LOST_AND_FOUND: &str = "lost+found";
 /// The folder of the meta tree that holds configuration from outside the data directory.
 pub const SAVED_CONFIG: &str = "saved-config";

@@ -20,8 +20,10 @@ mod digest;
 mod encryption;
 mod entry;
 mod error;
+mod fingerprint;
 mod format;
 mod hashes;
+mod id;
 #[doc(hidden)]
 pub mod internal;
 mod layout;
@@ -37,16 +39,17 @@ mod writing;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
 pub use catalog::{Cataloged, FrameNumber, StoredPiece};
-pub use chain::{Ancestry, Chain, ChainError, ChainFile, Restorable};
+pub use chain::{Ancestry, Chain, ChainFile, Restorable};
 pub use encryption::{Keys, Recipient};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
-pub use error::{Error, Result};
+pub use error::{ChainError, Error, Result};
 pub use hashes::{BlockHash, HashPacker, HashRange};
+pub use id::BackupId;
 pub use layout::{Format, MANIFEST, META_DIRECTORY, RECORD, SAVED_CONFIG};
 pub use outputs::{Outputs, holds_backups};
+pub use path::Place;
 pub use record::{
-    BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Place, Record, SourceKind,
-    SummaryProof,
+    ChangeMethod, ClusterFacts, Destination, Origin, Parent, Record, SourceKind, SummaryProof,
 };
 pub use writing::Extent;
 

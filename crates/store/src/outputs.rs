@@ -6,8 +6,7 @@ use blockio::internal::{Space, belongs_to_filesystem};
 use blockio::{Disk, Mode, if_exists, is_object};
 use postgres::{label, postmaster};
 
-use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, META_DIRECTORY, RECORD};
-use crate::repository::MARKER;
+use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, MARKER, META_DIRECTORY, RECORD};
 use crate::{Error, PIECE_BYTES, Result, room};
 
 /// With less, a destination could hold its catalog and hardly a piece.
@@ -143,7 +142,7 @@ pub fn holds_backups(disk: &Disk, directory: &Path) -> Result<bool> {
 }
 
 /// Creates `path` and what is missing above it, durably.
-pub(crate) fn create_durably(disk: &Disk, path: &Path, mode: Mode) -> Result<()> {
+pub fn create_durably(disk: &Disk, path: &Path, mode: Mode) -> Result<()> {
     if let Some(parent) = path.parent()
         && if_exists(disk.metadata(path))?.is_none()
     {
@@ -199,7 +198,7 @@ pub(crate) fn identity(disk: &Disk, path: &Path) -> Result<Option<(u64, u64)>> {
 }
 
 /// The absolute path without links that `path` will have once it is created.
-pub(crate) fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
+pub fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
     if is_object(path) {
         return Ok(disk.canonicalize(path)?);
     }

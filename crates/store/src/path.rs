@@ -12,6 +12,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The longest path or link target that a backup may hold, as for Linux itself.
 pub const BYTES_MAX: usize = 4096;
 
+/// A directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place(#[serde(with = "self")] pub PathBuf);
+
 #[derive(Serialize, Deserialize)]
 struct Encoded {
     hex: String,

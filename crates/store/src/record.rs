@@ -1,6 +1,5 @@
 //! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
 
-mod id;
 mod provenance;
 mod sealed;
 #[cfg(test)]
@@ -16,11 +15,10 @@ use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
 use serde::{Deserialize, Serialize};
 
-pub use self::id::BackupId;
-pub use self::provenance::{Link, Provenance, WholeSegment};
+pub use self::provenance::{Link, Provenance, Standing, WholeSegment};
 pub(crate) use self::sealed::{Sealed, at_most, describe_json_error, read_sealed, seal};
 use crate::layout::BEGIN;
-use crate::{Format, Permissions, Result};
+use crate::{BackupId, Format, Permissions, Place, Result};
 
 /// The version of everything that pbackup stores.
 pub const FORMAT_VERSION: u32 = 1;
@@ -257,10 +255,6 @@ impl Begin {
         Ok(file)
     }
 }
-
-/// A directory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place(#[serde(with = "crate::path")] pub PathBuf);
 
 impl Sealed for Record {
     fn contradiction(&self) -> Option<&'static str> {

@@ -11,19 +11,19 @@
 mod archive;
 pub(crate) mod binding;
 mod copy;
-mod error;
 pub(crate) mod given_up;
 mod inventory;
 pub(crate) mod last_commit;
 pub(crate) mod locking;
 mod marker;
 mod membership;
+pub(crate) mod mend;
 pub(crate) mod odd;
 pub(crate) mod origin;
 pub(crate) mod presence;
 pub(crate) mod push;
 pub(crate) mod recovery;
-mod stored_wal;
+pub(crate) mod stored_wal;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -32,16 +32,17 @@ use blockio::internal::{Owner, SyncedFile, Watched};
 use blockio::{Disk, Mode, if_exists};
 
 pub use self::archive::Archive;
-pub use self::binding::Source;
 pub use self::copy::Copier;
-pub use self::error::RepositoryError;
 pub use self::inventory::{Held, Inventory, Selector, Unfinished};
-pub use self::marker::MARKER;
 use self::marker::Marker;
-pub use self::push::Pushed;
-pub use self::stored_wal::{Facts, Fingerprint, Packing, StoredWal};
+pub use self::push::{Packing, Pushed};
+pub use self::stored_wal::{Facts, StoredWal};
 #[expect(deprecated, reason = "release 1 had them here")]
 pub use crate::compat::{Coverage, Expiry, Reach, Rules};
+pub use crate::error::RepositoryError;
+pub use crate::fingerprint::Fingerprint;
+pub use crate::id::Source;
+pub use crate::layout::MARKER;
 use crate::{BackupId, Keys, Permissions, Result};
 
 const BACKUPS: &str = "backups";

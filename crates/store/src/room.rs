@@ -11,7 +11,7 @@ use blockio::internal::{Space, no_room};
 use blockio::{Disk, Error, Result, if_exists, is_object};
 use parking_lot::{Condvar, Mutex};
 
-use crate::repository::MARKER;
+use crate::layout::MARKER;
 
 const MEBIBYTE: u64 = 1 << 20;
 const FOR_WAL_BYTES_MIN: u64 = 1 << 30;

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use compress::Spec;
 
+use super::MEMBERS_MAX;
 use super::links::{builds_on, is_same};
-use super::{ChainError, MEMBERS_MAX};
-use crate::{Area, Backup, Error, Format, Opener, Overview, Result};
+use crate::{Area, Backup, ChainError, Error, Format, Opener, Overview, Result};
 
 /// Opens a backup that `child` builds on, and that is none of `descendants`.
 pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) -> Result<Backup> {

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use jiff::Timestamp;
+use postgres::Lsn;
 use serde::{Deserialize, Serialize};
 
-use super::{Place, Record, at_most};
-use crate::backup::standing::Standing;
-use crate::repository::Fingerprint;
+use super::{Record, at_most};
+use crate::Place;
+use crate::fingerprint::Fingerprint;
 
 /// A part of the commit record. It is never encrypted. Release 1 neither writes nor reads it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +42,31 @@ pub struct Provenance {
     /// Its `hosts_file`, from PostgreSQL 19.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hosts_file: Option<Place>,
+}
+
+/// What only the server can tell `check`: how its archiver and its replay stood.
+/// By default nothing is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Standing {
+    /// Whether it archives with `wal-push`, into the repository that took the backup.
+    pub archives_here: bool,
+    /// Whether it has an `archive_command` that has not been seen to succeed. Unless that is known
+    /// to be a `wal-push`, only its first segment tells where it goes.
+    pub has_untried_command: bool,
+    /// Whether the last attempt of its archiver had failed.
+    pub archiver_fails: bool,
+    /// How far a standby had the WAL of its primary, which may be far beyond the backup's end.
+    pub received: Option<Lsn>,
+    /// For a standby that did not keep up with its primary, the time of its data.
+    pub stale_since: Option<Timestamp>,
+}
+
+impl Standing {
+    /// Whether its WAL may yet come into a repository that has had none so far.
+    pub fn may_archive_here(&self) -> bool {
+        self.archives_here || self.has_untried_command
+    }
 }
 
 /// A segment that the server had finished.

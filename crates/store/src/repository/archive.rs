@@ -1,15 +1,17 @@
 //! The archived WAL. Every member has a whole copy, and the archive is the union of them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use blockio::internal::empty_files;
 use blockio::{StagedFile, Stop, if_exists, in_parallel, is_object};
 use jiff::Timestamp;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 
 use super::last_commit::Commit;
-use super::odd::OddFile;
+use super::odd::{OddFile, OddForm};
 use super::{
     Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, StoredWal, WAL, stored_wal,
 };
@@ -192,8 +194,39 @@ impl<'a> Archive<'a> {
         Ok(names.into_iter().filter_map(|name| StoredWal::parse(folder.join(name))).collect())
     }
 
+    /// Those that their names give away, in order.
+    pub(crate) fn unknown_files(&self) -> Result<Vec<OddFile>> {
+        self.odd_in_each_folder(|folder| {
+            let names = self.repository.names(folder)?;
+            Ok(names.into_iter().filter_map(|name| OddFile::unknown(folder.join(name))).collect())
+        })
+    }
+
+    /// Those and the empty ones, for which a directory's files are examined one by one.
+    pub(crate) fn odd_files(&self) -> Result<Vec<OddFile>> {
+        let mut files = self.odd_in_each_folder(|folder| {
+            let parse = |name: &OsString| StoredWal::parse(folder.join(name));
+            let names = empty_files(&self.repository.disk, folder, |name| parse(name).is_some());
+            let names = if_exists(names)?.unwrap_or_default();
+            let odd =
+                |it: StoredWal| OddFile { name: it.name, path: it.path, form: OddForm::Empty };
+            Ok(names.iter().filter_map(parse).map(odd).collect())
+        })?;
+        files.extend(self.unknown_files()?);
+        Ok(files)
+    }
+
+    fn odd_in_each_folder(
+        &self,
+        find: impl Fn(&PathBuf) -> Result<Vec<OddFile>> + Sync,
+    ) -> Result<Vec<OddFile>> {
+        let mut files = in_parallel(&self.folders()?, LOOKUPS_AT_ONCE, find)?.concat();
+        files.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(files)
+    }
+
     /// Each member's `wal`, and the groups in it.
-    pub(super) fn folders(&self) -> Result<Vec<PathBuf>> {
+    fn folders(&self) -> Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
         for wal in self.repository.present().map(|member| member.join(WAL)) {
             let names = self.repository.disk.list(&wal)?;

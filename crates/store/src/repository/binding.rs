@@ -1,16 +1,14 @@
 //! What a repository takes: the backups of one source, and perhaps only encrypted ones.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use postgres::SystemIdentifier;
 use postgres::wal::SegmentSize;
 use serde::{Deserialize, Serialize};
 
-use super::{Repository, RepositoryError};
+use super::{Repository, RepositoryError, Source};
 use crate::record::{FORMAT_VERSION, Sealed, read_sealed, seal};
-use crate::{Error, Place, Result};
+use crate::{Error, Result};
 
 /// Apart from the marker, since any command may be the first to write it.
 const BINDING: &str = "pbackup-source.json";
@@ -32,21 +30,6 @@ pub(crate) struct Marks<'a> {
     pub is_encrypted: Option<bool>,
 }
 
-/// The one thing that a repository holds backups of.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Source {
-    /// A cluster, with its standbys and its restores.
-    Cluster {
-        /// What they have in common.
-        system_identifier: SystemIdentifier,
-        /// Without it, the names of segments do not say which follows which.
-        wal_segment_size: SegmentSize,
-    },
-    /// An ordinary directory.
-    Directory(Place),
-}
-
 #[derive(Serialize, Deserialize)]
 struct Binding {
     format_version: u32,
@@ -56,18 +39,6 @@ struct Binding {
 impl Sealed for Binding {
     fn contradiction(&self) -> Option<&'static str> {
         None
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cluster { system_identifier, wal_segment_size } => {
-                let mebibytes = wal_segment_size.bytes() >> 20;
-                write!(f, "the cluster {system_identifier} (WAL segments of {mebibytes} MiB)")
-            }
-            Self::Directory(Place(path)) => write!(f, "the directory {path:?}"),
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use postgres::Lsn;
 use postgres::internal::{Event, SegmentPages};
 use postgres::wal::{self, Pages, Reader};
 
-use super::presence::archived::stream_wal;
+use super::stored_wal::stream_wal;
 use super::{Repository, StoredWal};
 use crate::stream::PageStream;
 use crate::{Result, encryption};

@@ -6,13 +6,10 @@ use blockio::internal::Watched;
 use blockio::{Disk, Durability, StagedFile};
 use serde::{Deserialize, Serialize};
 
-use super::{Member, Presence, Repository, RepositoryError};
+use super::{MARKER, Member, Presence, Repository, RepositoryError};
 use crate::outputs::resolve;
 use crate::record::{FORMAT_VERSION, Sealed, at_most, read_sealed, seal};
 use crate::{BackupId, Error, Place, Record, Result};
-
-/// The file that makes a directory a member.
-pub const MARKER: &str = "pbackup-repository.json";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Marker {

@@ -6,8 +6,8 @@ use blockio::{Disk, Lock};
 
 use super::binding::Marks;
 use super::locking::{TAKE_LOCK, USE_LOCK};
-use super::marker::{self, MARKER, Marker};
-use super::{BACKUPS, Member, Presence, Repository, RepositoryError, WAL};
+use super::marker::{self, Marker};
+use super::{BACKUPS, MARKER, Member, Presence, Repository, RepositoryError, WAL};
 use crate::outputs::create_durably;
 use crate::{Error, Keys, Outputs, Permissions, Result};
 

@@ -1,15 +1,12 @@
 //! Files of the archive that are there, and that we cannot deliver.
 
-use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 
-use blockio::in_parallel;
-use blockio::internal::empty_files;
 use postgres::wal::FileName;
 
-use super::{Archive, Fingerprint, LOOKUPS_AT_ONCE, StoredWal};
-use crate::{Error, Result};
+use super::{Fingerprint, StoredWal, stored_wal};
+use crate::Error;
 
 /// Those of a `.backup` file, a `.partial` segment, a segment and a history file.
 const NAME_LENGTHS: [usize; 4] = [40, 32, 24, 16];
@@ -57,7 +54,7 @@ impl OddFile {
 impl From<OddFile> for Error {
     fn from(OddFile { name, path, form }: OddFile) -> Self {
         match form {
-            OddForm::Empty => Self::damaged(&path, format!("it is empty, and should hold {name}")),
+            OddForm::Empty => stored_wal::empty(&path, &name),
             OddForm::Unknown => Self::TooNew {
                 path,
                 what: format!(
@@ -71,38 +68,5 @@ impl From<OddFile> for Error {
 impl fmt::Display for OddFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Error::from(self.clone()).fmt(f)
-    }
-}
-
-impl Archive<'_> {
-    /// Those that their names give away, in order.
-    pub(crate) fn unknown_files(&self) -> Result<Vec<OddFile>> {
-        self.odd_in_each_folder(|folder| {
-            let names = self.repository.names(folder)?;
-            Ok(names.into_iter().filter_map(|name| OddFile::unknown(folder.join(name))).collect())
-        })
-    }
-
-    /// Those and the empty ones, for which a directory's files are examined one by one.
-    pub(crate) fn odd_files(&self) -> Result<Vec<OddFile>> {
-        let mut files = self.odd_in_each_folder(|folder| {
-            let parse = |name: &OsString| StoredWal::parse(folder.join(name));
-            let names = empty_files(&self.repository.disk, folder, |name| parse(name).is_some());
-            let names = blockio::if_exists(names)?.unwrap_or_default();
-            let odd =
-                |it: StoredWal| OddFile { name: it.name, path: it.path, form: OddForm::Empty };
-            Ok(names.iter().filter_map(parse).map(odd).collect())
-        })?;
-        files.extend(self.unknown_files()?);
-        Ok(files)
-    }
-
-    fn odd_in_each_folder(
-        &self,
-        find: impl Fn(&PathBuf) -> Result<Vec<OddFile>> + Sync,
-    ) -> Result<Vec<OddFile>> {
-        let mut files = in_parallel(&self.folders()?, LOOKUPS_AT_ONCE, find)?.concat();
-        files.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(files)
     }
 }

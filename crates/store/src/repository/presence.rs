@@ -1,7 +1,5 @@
 //! Whether the files of a backup are all there, short of reading its data.
 
-pub(crate) mod archived;
-
 use blockio::if_exists;
 
 use super::{Held, Repository, Unfinished};

@@ -4,15 +4,31 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::SyncedFile;
-use blockio::{Durability, StagedFile, if_exists, in_parallel, is_object};
+use blockio::{Crc, Durability, StagedFile, if_exists, in_parallel, is_object, roomy_vec};
+use compress::{Encoder, Envelope, Spec};
 use jiff::Timestamp;
-use postgres::wal::{FileName, TablespaceFinder};
+use postgres::wal::{self, FileName, TablespaceFinder};
 
 use super::archive::Copies;
 use super::binding::Marks;
-use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
+use super::last_commit::Commit;
+use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts};
 use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origin};
-use crate::{Error, Result};
+use crate::{Error, Recipient, Result, encryption};
+
+/// Small enough that one segment keeps eight cores busy.
+const FRAME_BYTES: usize = 2 << 20;
+
+/// How to store a file.
+#[derive(Clone, Copy)]
+pub struct Packing<'a> {
+    /// Its codec.
+    pub spec: Spec,
+    /// Whom it is encrypted to, if anybody.
+    pub recipients: &'a [Recipient],
+    /// How many threads compress it.
+    pub threads: usize,
+}
 
 /// What [`Archive::push`] did.
 pub struct Pushed {
@@ -90,7 +106,7 @@ impl<'a> Archive<'a> {
         let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
             .unwrap_or_else(|_| Timestamp::now());
         let facts = Facts { fingerprint, finished, creates_tablespace };
-        let (file_name, stored) = stored_wal::pack(name, content, facts, packing)?;
+        let (file_name, stored) = pack(name, content, facts, packing)?;
         let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
             let path = self.make_folder(member, name)?.join(&file_name);
             let mode = self.repository.permissions.file();
@@ -245,4 +261,44 @@ impl<'a> Archive<'a> {
         self.repository.disk.sync_directory(folder)?;
         Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
     }
+}
+
+/// What to store of a file, and under which name.
+fn pack(
+    name: &FileName,
+    content: Vec<u8>,
+    facts: Facts,
+    packing: Packing<'_>,
+) -> Result<(String, Vec<u8>)> {
+    let Packing { spec, recipients, threads } = packing;
+    // Listing and expiring need the timelines, and must work without a key.
+    let recipients = if name.history_of().is_some() { &[] } else { recipients };
+    // An empty file still needs a frame.
+    let pieces: Vec<_> =
+        content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(&content[..])).collect();
+    let shares: Vec<_> = pieces.chunks(pieces.len().div_ceil(threads)).collect();
+    let frames = in_parallel(&shares, threads, |share| {
+        let (mut encoder, mut room) = (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
+        let encode = |piece: &&[u8]| {
+            encoder
+                .encode(piece, &mut room)
+                .map(|encoded| (room[..encoded.bytes].to_vec(), encoded.tally))
+        };
+        share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
+    });
+    // Of a major that we cannot read, we do not claim that it has no commit.
+    let is_noted = !recipients.is_empty() && name.has_pages() && wal::identify(&content).is_ok();
+    let note = is_noted.then(|| Commit::note(Commit::last_in(&content)));
+    let bytes_max = Encoder::bound(content.len());
+    drop(content);
+    let (mut envelope, mut stored) = (Envelope::new(spec.codec()), roomy_vec(bytes_max));
+    stored.extend(envelope.header());
+    for (frame, tally) in frames.map_err(Error::compress)?.into_iter().flatten() {
+        stored.extend(frame);
+        envelope.add(&tally);
+    }
+    stored.extend(envelope.trailer());
+    let stored = encryption::encrypt(stored, recipients, note);
+    let (crc, is_encrypted) = (Crc::of(&stored), !recipients.is_empty());
+    Ok((stored_wal::file_name(name, facts, crc, spec.codec(), is_encrypted), stored))
 }

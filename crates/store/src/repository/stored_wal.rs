@@ -2,21 +2,18 @@
 //!
 //! The content is an ordinary compressed file. All else is in the name, so that a listing tells it.
 
-use std::fmt;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use blockio::internal::limits;
-use blockio::{Crc, Disk, in_parallel, roomy_vec};
-use compress::{Codec, Encoder, Envelope, Spec};
+use blockio::{Crc, Disk, roomy_vec};
+use compress::{Codec, Encoder};
 use jiff::Timestamp;
-use postgres::wal::{self, FileName};
+use postgres::wal::FileName;
 
-use super::last_commit::Commit;
-use super::odd::{OddFile, OddForm};
-use crate::encryption;
+use super::Fingerprint;
 use crate::stream::Watched;
-use crate::{Error, Keys, Recipient, Result};
+use crate::{Error, Keys, Result, encryption};
 
 /// The largest segment.
 pub const CONTENT_BYTES_MAX: usize = 1 << 30;
@@ -26,43 +23,7 @@ pub const SMALL_SEGMENT_BYTES_MAX: u64 = 64 << 20;
 const DECODING_BYTES: u64 = 16 << 20;
 const READ_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
-/// Small enough that one segment keeps eight cores busy.
-const FRAME_BYTES: usize = 2 << 20;
 const TABLESPACE_MARK: &str = "-t";
-
-/// The first 128 bits of the BLAKE3 of a file as the server wrote it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fingerprint([u8; 16]);
-
-impl Fingerprint {
-    /// That of the file at `path`, which is never in memory as a whole.
-    pub fn of_file(disk: &Disk, path: &Path) -> Result<Self> {
-        let (file, mut hasher) = (disk.open(path)?, blake3::Hasher::new());
-        let mut reader = BufReader::with_capacity(BUFFER_BYTES, file.cursor());
-        std::io::copy(&mut reader, &mut hasher).map_err(|error| Error::in_stream(path, error))?;
-        Ok(Self::of_hash(hasher.finalize()))
-    }
-
-    pub(crate) fn parse(digits: &str) -> Option<Self> {
-        let mut bytes = [0; 16];
-        hex::decode_to_slice(digits, &mut bytes).ok().map(|()| Self(bytes))
-    }
-
-    /// That of `content`.
-    pub fn of(content: &[u8]) -> Self {
-        Self::of_hash(blake3::hash(content))
-    }
-
-    fn of_hash(hash: blake3::Hash) -> Self {
-        Self(*hash.as_bytes().first_chunk().expect("a digest has 32 bytes"))
-    }
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
-    }
-}
 
 /// A file of the archive, on one member.
 #[derive(Clone, Debug)]
@@ -152,8 +113,7 @@ impl StoredWal {
     /// Fails unless stored `bytes` that have `crc` are the right ones.
     fn require_checksum(&self, crc: Crc, bytes: u64) -> Result<()> {
         if bytes == 0 && self.facts.fingerprint != Fingerprint::of(&[]) {
-            let (name, path) = (self.name.clone(), self.path.clone());
-            return Err(OddFile { name, path, form: OddForm::Empty }.into());
+            return Err(empty(&self.path, &self.name));
         }
         if crc != self.crc {
             return Err(Error::damaged(&self.path, "it does not match the checksum in its name"));
@@ -169,6 +129,11 @@ impl StoredWal {
         }
         Ok(())
     }
+}
+
+/// For a file that has one of our names, and no bytes.
+pub fn empty(path: &Path, name: &FileName) -> Error {
+    Error::damaged(path, format!("it is empty, and should hold {name}"))
 }
 
 /// What `consume` makes of an archived file as it is stored, if that matches its checksum.
@@ -208,58 +173,18 @@ pub fn stream_wal<T>(
     copy.require_fingerprint(hasher.finalize()).map(|()| (value, total))
 }
 
-/// How to store a file.
-#[derive(Clone, Copy)]
-pub struct Packing<'a> {
-    /// Its codec.
-    pub spec: Spec,
-    /// Whom it is encrypted to, if anybody.
-    pub recipients: &'a [Recipient],
-    /// How many threads compress it.
-    pub threads: usize,
-}
-
-/// What to store of a file, and under which name.
-pub fn pack(
+/// What [`StoredWal::parse`] reads. `crc` is that of the stored bytes.
+pub fn file_name(
     name: &FileName,
-    content: Vec<u8>,
     facts: Facts,
-    packing: Packing<'_>,
-) -> Result<(String, Vec<u8>)> {
-    let Packing { spec, recipients, threads } = packing;
-    // Listing and expiring need the timelines, and must work without a key.
-    let recipients = if name.history_of().is_some() { &[] } else { recipients };
-    // An empty file still needs a frame.
-    let pieces: Vec<_> =
-        content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(&content[..])).collect();
-    let shares: Vec<_> = pieces.chunks(pieces.len().div_ceil(threads)).collect();
-    let frames = in_parallel(&shares, threads, |share| {
-        let (mut encoder, mut room) = (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
-        let encode = |piece: &&[u8]| {
-            encoder
-                .encode(piece, &mut room)
-                .map(|encoded| (room[..encoded.bytes].to_vec(), encoded.tally))
-        };
-        share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
-    });
-    // Of a major that we cannot read, we do not claim that it has no commit.
-    let is_noted = !recipients.is_empty() && name.has_pages() && wal::identify(&content).is_ok();
-    let note = is_noted.then(|| Commit::note(Commit::last_in(&content)));
-    let bytes_max = Encoder::bound(content.len());
-    drop(content);
-    let (mut envelope, mut stored) = (Envelope::new(spec.codec()), roomy_vec(bytes_max));
-    stored.extend(envelope.header());
-    for (frame, tally) in frames.map_err(Error::compress)?.into_iter().flatten() {
-        stored.extend(frame);
-        envelope.add(&tally);
-    }
-    stored.extend(envelope.trailer());
-    let stored = encryption::encrypt(stored, recipients, note);
-    let (crc, time) = (Crc::of(&stored), facts.finished.as_millisecond().max(0));
+    crc: Crc,
+    codec: Codec,
+    is_encrypted: bool,
+) -> String {
+    let (time, codec) = (facts.finished.as_millisecond().max(0), codec.suffix());
     let mark = if facts.creates_tablespace { TABLESPACE_MARK } else { "" };
-    let (codec, last) =
-        (spec.codec().suffix(), if recipients.is_empty() { "" } else { encryption::SUFFIX });
-    Ok((format!("{name}-{}-{crc}-{time}{mark}{codec}{last}", facts.fingerprint), stored))
+    let last = if is_encrypted { encryption::SUFFIX } else { "" };
+    format!("{name}-{}-{crc}-{time}{mark}{codec}{last}", facts.fingerprint)
 }
 
 /// The folder of a member's `wal` that holds `name`.

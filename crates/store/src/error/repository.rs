@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use postgres::wal::FileName;
 
-use super::Source;
-use crate::BackupId;
+use crate::id::{BackupId, Source};
 
 /// Why a repository cannot do what was asked.
 #[derive(Debug, thiserror::Error)]

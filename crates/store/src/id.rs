@@ -1,9 +1,13 @@
-//! The names of backups and repositories.
+//! The names of backups and repositories, and of what a repository backs up.
 
 use std::fmt;
 
 use jiff::Timestamp;
+use postgres::SystemIdentifier;
+use postgres::wal::SegmentSize;
 use serde::{Deserialize, Serialize};
+
+use crate::Place;
 
 /// Names one backup: the time at which its writing began, and a random part.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -55,5 +59,32 @@ impl TryFrom<String> for BackupId {
 impl fmt::Display for BackupId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
+    }
+}
+
+/// The one thing that a repository holds backups of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    /// A cluster, with its standbys and its restores.
+    Cluster {
+        /// What they have in common.
+        system_identifier: SystemIdentifier,
+        /// Without it, the names of segments do not say which follows which.
+        wal_segment_size: SegmentSize,
+    },
+    /// An ordinary directory.
+    Directory(Place),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster { system_identifier, wal_segment_size } => {
+                let mebibytes = wal_segment_size.bytes() >> 20;
+                write!(f, "the cluster {system_identifier} (WAL segments of {mebibytes} MiB)")
+            }
+            Self::Directory(Place(path)) => write!(f, "the directory {path:?}"),
+        }
     }
 }

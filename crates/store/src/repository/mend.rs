@@ -3,8 +3,8 @@
 use std::io::BufReader;
 use std::path::Path;
 
-pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
-use crate::repository::{Repository, StoredWal};
+use super::stored_wal::stream_stored;
+use super::{Repository, StoredWal};
 use crate::{Error, Result};
 
 /// Whether `copy` is encrypted to one of `recipients`. Only a secret key of theirs can tell.
