@@ -5,10 +5,10 @@ mod cluster;
 mod defects;
 mod file;
 mod item;
-mod ledger;
 pub(crate) mod listing;
 mod opener;
 mod overview;
+mod read_log;
 mod volumes;
 pub(crate) mod wal;
 
@@ -19,12 +19,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use postgres::manifest::Digest;
 use postgres::tablespace::Tablespace;
 
-use self::cache::Decoded;
+use self::cache::DecodedFrame;
 pub use self::cluster::Cluster;
 pub use self::defects::Defect;
 use self::defects::Defects;
-pub use self::file::{StoredFile, Window, stream_file};
-pub use self::item::{Item, Place, Streamed};
+pub use self::file::{FileWindow, StoredFile, stream_file};
+pub use self::item::{Item, ItemPlace, Streamed};
 pub use self::opener::{Access, Opener, not_requiring_wal};
 pub use self::overview::{Overview, read_catalog, read_manifest, require_digest};
 pub use self::volumes::Volumes;
@@ -141,7 +141,7 @@ impl Backup {
             Some(pack) => pack,
             empty => {
                 let bytes = self.read_small(stored, PACK_BYTES_MAX)?;
-                empty.insert(Decoded { bytes, checked_piece: None })
+                empty.insert(DecodedFrame { bytes, checked_piece: None })
             }
         };
         let hashes = pack.bytes.as_chunks().0.get(first as usize..);
@@ -182,8 +182,8 @@ impl Backup {
     /// Fails if `item` is known to be unreadable without reading it.
     pub fn require(&self, item: &Item) -> Result<()> {
         let loss = match (&item.place, &self.volumes) {
-            (Place::Lost(reason), _) => Some(reason.clone()),
-            (Place::Pieces(pieces), Some(volumes)) => {
+            (ItemPlace::Lost(reason), _) => Some(reason.clone()),
+            (ItemPlace::Pieces(pieces), Some(volumes)) => {
                 pieces.iter().try_for_each(|piece| volumes.require_reachable(piece.frame))?;
                 pieces.iter().find_map(|piece| volumes.loss(piece.frame))
             }

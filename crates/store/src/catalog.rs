@@ -60,19 +60,19 @@ pub struct Volume {
     pub destination: usize,
     /// Present if the file is encrypted. The frames are then those of its content.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub encrypted: Option<Whole>,
+    pub encrypted: Option<SizeAndCrc>,
     #[serde(skip)]
     pub frames: Vec<Frame>,
 }
 
 /// The length and the checksum of a file as it is stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Whole {
+pub struct SizeAndCrc {
     pub bytes: u64,
     pub crc: Crc,
 }
 
-impl Whole {
+impl SizeAndCrc {
     /// With `bytes` more, whose checksum is `crc`.
     pub fn followed_by(self, bytes: u64, crc: Crc) -> Self {
         Self { bytes: self.bytes + bytes, crc: self.crc.followed_by(crc, bytes) }
@@ -90,9 +90,10 @@ impl Volume {
     }
 
     /// What the file can be checked against without a key.
-    pub fn whole(&self) -> Whole {
-        let join = |whole: Whole, frame: &Frame| whole.followed_by(frame.bytes.into(), frame.crc);
-        self.encrypted.unwrap_or_else(|| self.frames.iter().fold(Whole::default(), join))
+    pub fn whole(&self) -> SizeAndCrc {
+        let join =
+            |whole: SizeAndCrc, frame: &Frame| whole.followed_by(frame.bytes.into(), frame.crc);
+        self.encrypted.unwrap_or_else(|| self.frames.iter().fold(SizeAndCrc::default(), join))
     }
 }
 
@@ -127,14 +128,14 @@ pub struct Cataloged {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Catalog {
+pub struct BackupCatalog {
     pub volumes: Vec<Volume>,
     pub entries: Vec<Cataloged>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Line<'a> {
+enum CatalogLine<'a> {
     Volume(Cow<'a, Volume>),
     Frame(Frame),
     Entry(Cow<'a, Cataloged>),
@@ -150,12 +151,12 @@ struct Counts {
 }
 
 impl Counts {
-    fn add(&mut self, line: &Line<'_>, limits: Self) -> io::Result<()> {
+    fn add(&mut self, line: &CatalogLine<'_>, limits: Self) -> io::Result<()> {
         let (count, limit, what) = match line {
-            Line::Volume(_) => (&mut self.volumes, limits.volumes, "volumes"),
-            Line::Frame(_) => (&mut self.frames, limits.frames, "frames"),
-            Line::Entry(_) => (&mut self.entries, limits.entries, "entries"),
-            Line::Piece(_) => (&mut self.pieces, limits.pieces, "pieces"),
+            CatalogLine::Volume(_) => (&mut self.volumes, limits.volumes, "volumes"),
+            CatalogLine::Frame(_) => (&mut self.frames, limits.frames, "frames"),
+            CatalogLine::Entry(_) => (&mut self.entries, limits.entries, "entries"),
+            CatalogLine::Piece(_) => (&mut self.pieces, limits.pieces, "pieces"),
         };
         *count += 1;
         if *count > limit {
@@ -171,7 +172,7 @@ pub fn write<'a>(
     entries: impl Iterator<Item = &'a Cataloged>,
 ) -> io::Result<()> {
     let (mut section, mut counts) = (Vec::new(), Counts::default());
-    let mut put = |line: Line<'_>| {
+    let mut put = |line: CatalogLine<'_>| {
         counts.add(&line, COUNTS_MAX)?;
         if section.len() >= SECTION_BYTES {
             write_section(&mut out, &section)?;
@@ -181,12 +182,12 @@ pub fn write<'a>(
         section.write_all(b"\n")
     };
     for volume in volumes {
-        put(Line::Volume(Cow::Borrowed(volume)))?;
-        volume.frames.iter().try_for_each(|frame| put(Line::Frame(*frame)))?;
+        put(CatalogLine::Volume(Cow::Borrowed(volume)))?;
+        volume.frames.iter().try_for_each(|frame| put(CatalogLine::Frame(*frame)))?;
     }
     for entry in entries {
-        put(Line::Entry(Cow::Borrowed(entry)))?;
-        entry.pieces.iter().try_for_each(|piece| put(Line::Piece(*piece)))?;
+        put(CatalogLine::Entry(Cow::Borrowed(entry)))?;
+        entry.pieces.iter().try_for_each(|piece| put(CatalogLine::Piece(*piece)))?;
     }
     write_section(&mut out, &section)?;
     out.flush()
@@ -210,15 +211,16 @@ impl<R: Read> Read for Counting<'_, R> {
     }
 }
 
-pub fn read(input: impl Read) -> io::Result<Catalog> {
+pub fn read(input: impl Read) -> io::Result<BackupCatalog> {
     read_within(input, COUNTS_MAX)
 }
 
-fn read_within(input: impl Read, limits: Counts) -> io::Result<Catalog> {
+fn read_within(input: impl Read, limits: Counts) -> io::Result<BackupCatalog> {
     let (stored_bytes, mut text_bytes) = (Cell::new(0), 0);
     let stored = BufReader::with_capacity(128 << 10, Counting(input, &stored_bytes));
     let mut input = BufReader::new(compress::stream::decode(Codec::Zstd, stored)?);
-    let (mut catalog, mut line, mut counts) = (Catalog::default(), Vec::new(), Counts::default());
+    let (mut catalog, mut line, mut counts) =
+        (BackupCatalog::default(), Vec::new(), Counts::default());
     loop {
         line.clear();
         if (&mut input).take(LINE_BYTES_MAX).read_until(b'\n', &mut line)? == 0 {
@@ -243,10 +245,10 @@ fn read_within(input: impl Read, limits: Counts) -> io::Result<Catalog> {
     }
 }
 
-impl Catalog {
-    fn add(&mut self, line: Line<'_>) -> Result<(), String> {
+impl BackupCatalog {
+    fn add(&mut self, line: CatalogLine<'_>) -> Result<(), String> {
         match line {
-            Line::Volume(volume) => {
+            CatalogLine::Volume(volume) => {
                 if volume.name.len() > NAME_BYTES_MAX
                     || volume.name.contains(['/', '\0'])
                     || !path::is_inside(volume.name.as_ref())
@@ -255,7 +257,7 @@ impl Catalog {
                 }
                 self.volumes.push(volume.into_owned());
             }
-            Line::Frame(frame) => {
+            CatalogLine::Frame(frame) => {
                 if frame.bytes.max(frame.decoded_bytes) > FRAME_BYTES_MAX {
                     return Err(format!(
                         "a frame is larger than the limit of {FRAME_BYTES_MAX} bytes"
@@ -263,14 +265,14 @@ impl Catalog {
                 }
                 self.volumes.last_mut().ok_or("a frame has no volume")?.frames.push(frame);
             }
-            Line::Entry(entry) => {
+            CatalogLine::Entry(entry) => {
                 if self.entries.last().is_some_and(|last| last.entry.key() >= entry.entry.key()) {
                     return Err(format!("{:?} is listed twice or out of order", entry.entry.path));
                 }
                 self.check_place(&entry.entry)?;
                 self.entries.push(entry.into_owned());
             }
-            Line::Piece(piece) => {
+            CatalogLine::Piece(piece) => {
                 if piece.bytes == 0 || piece.bytes > FRAME_BYTES_MAX {
                     return Err(format!(
                         "a piece is empty, or larger than {FRAME_BYTES_MAX} bytes"

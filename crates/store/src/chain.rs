@@ -13,12 +13,12 @@ pub use self::ancestors::Ancestry;
 pub use self::file::ChainFile;
 use crate::{Area, Backup, ChainError, Entry, FileInfo, Item, Kind, Opener, Result};
 
-/// Ten a day for a quarter of a year.
-pub(crate) const MEMBERS_MAX: usize = 1000;
+/// The most backups that a chain may have: ten a day for a quarter of a year.
+pub const CHAIN_LENGTH_MAX: usize = 1000;
 
 /// Backups of which each builds on the one before it, and the first is full.
 pub struct Chain {
-    members: Vec<Backup>,
+    backups: Vec<Backup>,
 }
 
 /// One entry of the tree that a chain stands for.
@@ -26,12 +26,12 @@ pub struct Restorable<'a> {
     /// With the name and the size of the whole file.
     pub entry: Entry,
     /// Newest first. For a file, all but the last are incremental.
-    versions: Vec<Version<'a>>,
+    versions: Vec<FileVersion<'a>>,
 }
 
 /// What one backup stores of a file.
 #[derive(Clone, Copy)]
-struct Version<'a> {
+struct FileVersion<'a> {
     backup: &'a Backup,
     item: &'a Item,
     is_incremental: bool,
@@ -43,44 +43,45 @@ impl Chain {
         if let [newest] = paths {
             return Self::ending_in(opener.open(newest)?, &[]);
         }
-        if paths.len() > MEMBERS_MAX {
-            return Err(ChainError::TooLong(MEMBERS_MAX).into());
+        if paths.len() > CHAIN_LENGTH_MAX {
+            return Err(ChainError::TooLong(CHAIN_LENGTH_MAX).into());
         }
         Self::of(paths.iter().map(|path| opener.open(path)).collect::<Result<_>>()?)
     }
 
     /// `newest` with its ancestors, which may be among `hints`.
     pub fn ending_in(newest: Backup, hints: &[PathBuf]) -> Result<Self> {
-        let mut members = vec![newest];
-        while let Some(child) = members.last().filter(|child| child.is_incremental()) {
-            if members.len() == MEMBERS_MAX {
-                return Err(ChainError::TooLong(MEMBERS_MAX).into());
+        let mut backups = vec![newest];
+        while let Some(child) = backups.last().filter(|child| child.is_incremental()) {
+            if backups.len() == CHAIN_LENGTH_MAX {
+                return Err(ChainError::TooLong(CHAIN_LENGTH_MAX).into());
             }
-            members.push(ancestors::find_parent(child, &members, hints)?);
+            backups.push(ancestors::find_parent(child, &backups, hints)?);
         }
-        members.reverse();
-        Self::of(members)
+        backups.reverse();
+        Self::of(backups)
     }
 
-    fn of(members: Vec<Backup>) -> Result<Self> {
-        links::check(&members)?;
-        Ok(Self { members })
+    fn of(backups: Vec<Backup>) -> Result<Self> {
+        links::check(&backups)?;
+        Ok(Self { backups })
     }
 
     /// Oldest first.
-    pub fn members(&self) -> &[Backup] {
-        &self.members
+    pub fn backups(&self) -> &[Backup] {
+        &self.backups
     }
 
     /// The backup whose state the chain holds.
     pub fn newest(&self) -> &Backup {
-        self.members.last().expect("a chain has a member")
+        self.backups.last().expect("a chain has a backup")
     }
 
     /// What an item of the newest backup stands for. Fails if a file that it needs is known to be lost.
     pub fn restorable<'a>(&'a self, item: &'a Item) -> Result<Restorable<'a>> {
         let original = self.newest().original_path(item);
-        let version = Version { backup: self.newest(), item, is_incremental: original.is_some() };
+        let version =
+            FileVersion { backup: self.newest(), item, is_incremental: original.is_some() };
         self.trace(original.unwrap_or_else(|| item.entry.path.clone()), version)
     }
 
@@ -90,10 +91,10 @@ impl Chain {
         version.map(|version| self.trace(path.to_owned(), version)).transpose()
     }
 
-    fn trace<'a>(&'a self, path: PathBuf, newest: Version<'a>) -> Result<Restorable<'a>> {
+    fn trace<'a>(&'a self, path: PathBuf, newest: FileVersion<'a>) -> Result<Restorable<'a>> {
         let mut entry = Entry { path, ..newest.item.entry.clone() };
         let mut versions = vec![newest];
-        let mut older = self.members.iter().rev().skip(1);
+        let mut older = self.backups.iter().rev().skip(1);
         while let Some(child) = versions.last().filter(|version| version.is_incremental) {
             let parent = older.next().ok_or_else(|| {
                 child.backup.unreadable(child.item, "it is incremental, in a full backup")
@@ -138,7 +139,7 @@ impl<'a> Restorable<'a> {
     }
 }
 
-impl Version<'_> {
+impl FileVersion<'_> {
     fn restored_size(&self) -> Result<u64> {
         match self.item.entry.file().and_then(|info| info.restored_size) {
             _ if !self.is_incremental => Ok(self.item.entry.size()),
@@ -167,13 +168,13 @@ impl Backup {
         }
     }
 
-    fn version_of(&self, path: &Path) -> Option<Version<'_>> {
+    fn version_of(&self, path: &Path) -> Option<FileVersion<'_>> {
         let file_at =
             |path: &Path| self.find(Area::Data, path).filter(|item| item.entry.file().is_some());
         let item = file_at(path).or_else(|| {
             let item = file_at(&incremental::stored_path(path))?;
             (self.original_path(item)? == path).then_some(item)
         })?;
-        Some(Version { backup: self, item, is_incremental: self.original_path(item).is_some() })
+        Some(FileVersion { backup: self, item, is_incremental: self.original_path(item).is_some() })
     }
 }

@@ -1,6 +1,6 @@
-//! Public items of release 1 that pbackup itself no longer uses.
+//! Public items of release 1 that pbackup itself no longer uses: old names, and old planners.
 //!
-//! They tell timelines by their numbers and order backups by the client's clock. The engine's
+//! Those tell timelines by their numbers and order backups by the client's clock. The engine's
 //! history planner has taken their place.
 #![expect(deprecated, reason = "they use each other")]
 
@@ -10,8 +10,26 @@ mod retention;
 
 pub use self::coverage::{Coverage, Reach};
 pub use self::retention::{Expiry, Rules};
-use crate::internal::CHAIN_LENGTH_MAX;
-use crate::repository::Inventory;
+use crate::chain::CHAIN_LENGTH_MAX;
+use crate::repository::{Inventory, ListedBackup};
+use crate::writing::ExpectedSize;
+use crate::{Backup, Chain};
+
+/// A backup with a commit record.
+#[deprecated = "renamed to `ListedBackup`"]
+pub type Held = ListedBackup;
+
+/// The size of what is about to be written.
+#[deprecated = "renamed to `ExpectedSize`"]
+pub type Outlook = ExpectedSize;
+
+impl Chain {
+    /// Oldest first.
+    #[deprecated = "renamed to `backups`"]
+    pub fn members(&self) -> &[Backup] {
+        self.backups()
+    }
+}
 
 impl Inventory {
     /// Whether the source had damaged pages when it or an ancestor was taken.

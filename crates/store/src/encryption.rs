@@ -16,7 +16,7 @@ use age::{DecryptError, Decryptor, Encryptor, pq, x25519};
 use blockio::{Disk, File};
 use parking_lot::Mutex;
 
-use self::note::Noted;
+use self::note::RecipientWithNote;
 pub use self::note::note;
 use crate::{Error, Result};
 
@@ -74,12 +74,12 @@ impl std::fmt::Debug for Recipient {
 }
 
 #[derive(Clone)]
-struct Identity {
+struct SecretKey {
     public: Recipient,
     secret: Arc<dyn age::Identity + Send + Sync>,
 }
 
-impl Identity {
+impl SecretKey {
     fn parse(line: &str) -> Option<Self> {
         if let Ok(key) = line.parse::<x25519::Identity>() {
             return Some(Self { public: Recipient::new(key.to_public()), secret: Arc::new(key) });
@@ -92,7 +92,7 @@ impl Identity {
 /// The secret keys that a command may read with. By default there are none.
 #[derive(Clone, Default)]
 pub struct Keys {
-    identities: Arc<Vec<Identity>>,
+    identities: Arc<Vec<SecretKey>>,
     files: Vec<PathBuf>,
 }
 
@@ -110,7 +110,8 @@ impl Keys {
             let text = String::from_utf8_lossy(&text);
             let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
             for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
-                identities.push(Identity::parse(line).ok_or_else(|| Error::NotKeys(path.clone()))?);
+                identities
+                    .push(SecretKey::parse(line).ok_or_else(|| Error::NotKeys(path.clone()))?);
             }
             if identities.len() == before {
                 return Err(Error::NotKeys(path.clone()));
@@ -251,7 +252,7 @@ impl Seek for Excerpt<'_> {
 }
 
 /// Encrypts one file, and hands over the result as it comes.
-pub struct Sealer {
+pub struct FileEncryptor {
     writer: StreamWriter<Outbox>,
     outbox: Outbox,
 }
@@ -269,7 +270,7 @@ impl Write for Outbox {
     }
 }
 
-impl Sealer {
+impl FileEncryptor {
     /// Gives nothing without a recipient.
     pub fn new(recipients: &[Recipient]) -> Option<Self> {
         let (encryptor, outbox) = match encryptor(recipients) {
@@ -304,10 +305,10 @@ impl Sealer {
 pub fn encrypt(content: Vec<u8>, recipients: &[Recipient], note: Option<Vec<String>>) -> Vec<u8> {
     let mut recipients = recipients.to_vec();
     if let Some((first, words)) = recipients.first_mut().zip(note) {
-        first.key = Arc::new(Noted { words, key: Arc::clone(&first.key) });
+        first.key = Arc::new(RecipientWithNote { words, key: Arc::clone(&first.key) });
     }
-    let Some(mut sealer) = Sealer::new(&recipients) else { return content };
-    [sealer.push(&content, <[u8]>::to_vec), sealer.finish()].concat()
+    let Some(mut encryptor) = FileEncryptor::new(&recipients) else { return content };
+    [encryptor.push(&content, <[u8]>::to_vec), encryptor.finish()].concat()
 }
 
 #[cfg(test)]
@@ -320,7 +321,7 @@ mod tests {
     fn any_range_reads_back_around_the_edges_of_chunks() {
         let (scratch, disk) = (tempfile::tempdir().unwrap(), Disk::default());
         let identity =
-            Identity::parse(pq::Identity::generate().to_string().expose_secret()).unwrap();
+            SecretKey::parse(pq::Identity::generate().to_string().expose_secret()).unwrap();
         let recipients = [identity.public.to_string().parse().unwrap()];
         let keys = Keys { identities: Arc::new(vec![identity]), files: Vec::new() };
         let chunk = CHUNK_BYTES as usize;

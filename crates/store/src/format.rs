@@ -13,7 +13,7 @@ use std::path::Path;
 use postgres::manifest::Manifest;
 
 use crate::backup::read_manifest;
-use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, RECORD, is_volume_name};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, TarArchive, is_volume_name};
 use crate::writing::{Settings, Sink};
 use crate::{Backup, Error, Format, Opener, Outputs, Overview, Result};
 
@@ -83,7 +83,7 @@ fn detect(names: &[OsString]) -> Option<Format> {
     {
         Some(Format::Striped)
     } else {
-        let has_archive = names.iter().any(|name| Archive::parse(name).is_some());
+        let has_archive = names.iter().any(|name| TarArchive::parse(name).is_some());
         (has_archive || has(MANIFEST) || has("pg_wal")).then_some(Format::Tar)
     }
 }

@@ -9,28 +9,26 @@ use postgres::wal::{FileName, SegmentNumber, SegmentSize};
 
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
 pub use crate::backup::{not_requiring_wal, stream_file};
+pub use crate::chain::CHAIN_LENGTH_MAX;
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
 pub use crate::layout::NAMES;
 pub use crate::outputs::{create_durably, resolve};
-pub use crate::record::{Link, Provenance, Standing, WholeSegment};
-use crate::repository::binding::Marks;
+pub use crate::record::{Link, Provenance, ServerStatus, WholeSegment};
+use crate::repository::binding::IncomingWrite;
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
-pub use crate::repository::locking::Obstacle;
+pub use crate::repository::locking::LockConflict;
 pub use crate::repository::mend::{is_encrypted_to, mend_wal};
-pub use crate::repository::odd::{OddFile, OddForm};
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
 pub use crate::repository::push::StagedWal;
-pub use crate::repository::recovery::{RecoveringServer, Recovery};
+pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
 pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
+pub use crate::repository::unusable::{UnusableWal, WhyUnusable};
 use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};
 pub use crate::stream::{crc_of, hash_of};
 use crate::{Item, Outputs, Result};
-
-/// The most backups that a chain may have.
-pub const CHAIN_LENGTH_MAX: usize = crate::chain::MEMBERS_MAX;
 
 /// The checksum of a file, which the catalog tells without a key.
 pub fn crc(item: &Item) -> Option<Crc> {
@@ -74,18 +72,19 @@ pub fn publish_wal<'a>(archive: Archive<'a>, files: Vec<StagedWal<'a>>) -> Resul
 }
 
 /// The archive's files that are empty, or have a form that we do not know.
-pub fn odd_wal(archive: Archive<'_>) -> Result<Vec<OddFile>> {
-    archive.odd_files()
+pub fn unusable_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
+    archive.unusable_files()
 }
 
 /// Only those of a form that we do not know, for which a listing is enough.
-pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<OddFile>> {
+pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
     archive.unknown_files()
 }
 
 /// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
 pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
-    repository.require_fit(Marks { source: Some(source), is_encrypted: Some(is_encrypted) })?;
+    repository
+        .require_fit(IncomingWrite { source: Some(source), is_encrypted: Some(is_encrypted) })?;
     if is_encrypted { Ok(()) } else { repository.require_open_to_plain_backups() }
 }
 
@@ -102,7 +101,7 @@ pub fn adopt<T, E: From<crate::Error>>(
     is_encrypted: Option<bool>,
     commit: impl FnOnce() -> std::result::Result<T, E>,
 ) -> std::result::Result<T, E> {
-    repository.adopt(Marks { source: Some(source), is_encrypted }, |_| commit())
+    repository.adopt(IncomingWrite { source: Some(source), is_encrypted }, |_| commit())
 }
 
 /// Tries a write on each member, and gives the errors.
@@ -114,7 +113,7 @@ pub fn write_failures(repository: &Repository) -> Vec<crate::Error> {
 pub fn try_lock(
     repository: &Repository,
     purpose: Purpose,
-) -> Result<std::result::Result<Vec<blockio::Lock>, Obstacle>> {
+) -> Result<std::result::Result<Vec<blockio::Lock>, LockConflict>> {
     repository.try_lock(purpose)
 }
 
@@ -147,5 +146,11 @@ pub fn cluster_outputs(
 
 /// The commit record in a destination of a striped backup.
 pub fn striped_record(disk: &Disk, directory: &Path) -> crate::Result<crate::Record> {
-    crate::record::read_sealed(disk, &directory.join(crate::RECORD))
+    crate::record::read_checksummed(disk, &directory.join(crate::RECORD))
 }
+
+// Earlier names, for the crates that still use them.
+pub use self::{
+    LockConflict as Obstacle, RecoveryNote as Recovery, ServerStatus as Standing,
+    UnusableWal as OddFile, WhyUnusable as OddForm, unusable_wal as odd_wal,
+};

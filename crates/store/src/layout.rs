@@ -60,13 +60,13 @@ pub fn is_volume_name(name: &OsStr) -> bool {
 
 /// One archive of the tar format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Archive {
+pub enum TarArchive {
     Base,
     Wal,
     Tablespace(Oid),
 }
 
-impl Archive {
+impl TarArchive {
     pub fn file_name(self, codec: Codec) -> String {
         match self {
             Self::Base => format!("base.tar{}", codec.suffix()),

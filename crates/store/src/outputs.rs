@@ -6,7 +6,7 @@ use blockio::internal::{Space, belongs_to_filesystem};
 use blockio::{Disk, Mode, if_exists, is_object};
 use postgres::{label, postmaster};
 
-use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, MARKER, META_DIRECTORY, RECORD};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, MARKER, META_DIRECTORY, RECORD, TarArchive};
 use crate::{Error, PIECE_BYTES, Result, room};
 
 /// With less, a destination could hold its catalog and hardly a piece.
@@ -138,7 +138,7 @@ pub fn holds_backups(disk: &Disk, directory: &Path) -> Result<bool> {
     // A manifest alone may be kept anywhere, for the next incremental.
     Ok(has("PG_VERSION")?
         || has(META_DIRECTORY)?
-        || disk.list(directory)?.iter().any(|name| Archive::parse(name).is_some()))
+        || disk.list(directory)?.iter().any(|name| TarArchive::parse(name).is_some()))
 }
 
 /// Creates `path` and what is missing above it, durably.

@@ -17,7 +17,7 @@ pub const BYTES_MAX: usize = 4096;
 pub struct Place(#[serde(with = "self")] pub PathBuf);
 
 #[derive(Serialize, Deserialize)]
-struct Encoded {
+struct HexPath {
     hex: String,
 }
 
@@ -36,7 +36,7 @@ impl<'de> Visitor<'de> for EitherSpelling {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<u8>, A::Error> {
-        hex::decode(Encoded::deserialize(MapAccessDeserializer::new(map))?.hex)
+        hex::decode(HexPath::deserialize(MapAccessDeserializer::new(map))?.hex)
             .map_err(A::Error::custom)
     }
 }
@@ -44,7 +44,7 @@ impl<'de> Visitor<'de> for EitherSpelling {
 pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     match path.to_str() {
         Some(text) => serializer.serialize_str(text),
-        None => Encoded { hex: hex::encode(bytes(path)) }.serialize(serializer),
+        None => HexPath { hex: hex::encode(bytes(path)) }.serialize(serializer),
     }
 }
 

@@ -1,7 +1,7 @@
 //! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
 
+mod checksummed;
 mod provenance;
-mod sealed;
 #[cfg(test)]
 mod tests;
 
@@ -15,8 +15,10 @@ use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
 use serde::{Deserialize, Serialize};
 
-pub use self::provenance::{Link, Provenance, Standing, WholeSegment};
-pub(crate) use self::sealed::{Sealed, at_most, describe_json_error, read_sealed, seal};
+pub(crate) use self::checksummed::{
+    Checksummed, at_most, describe_json_error, read_checksummed, with_checksum,
+};
+pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
 use crate::layout::BEGIN;
 use crate::{BackupId, Format, Permissions, Place, Result};
 
@@ -249,14 +251,14 @@ impl Begin {
         let (id, destinations) = (id.clone(), paths.iter().cloned().map(Place).collect());
         let file = disk.create(&paths[destination].join(BEGIN), mode)?;
         file.write_all(
-            &seal(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
+            &with_checksum(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
             0,
         )?;
         Ok(file)
     }
 }
 
-impl Sealed for Record {
+impl Checksummed for Record {
     fn contradiction(&self) -> Option<&'static str> {
         if !(1..=self.destinations.len()).contains(&self.copies) {
             return Some("its number of copies does not fit its destinations");
@@ -270,7 +272,7 @@ impl Sealed for Record {
     }
 }
 
-impl Sealed for Begin {
+impl Checksummed for Begin {
     fn contradiction(&self) -> Option<&'static str> {
         (self.destination >= self.destinations.len()).then_some("it is none of its destinations")
     }

@@ -6,7 +6,7 @@
 //! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
 //! - `wal/`, a whole copy of the [`Archive`];
 //! - `given-up/`, which names the branches that were given up;
-//! - the files and the leases of `locking`, and a word from each server in `recovery`.
+//! - the files and the leases of `locking`, and a note from each server in `recovery`.
 
 mod archive;
 pub(crate) mod binding;
@@ -18,12 +18,12 @@ pub(crate) mod locking;
 mod marker;
 mod membership;
 pub(crate) mod mend;
-pub(crate) mod odd;
 pub(crate) mod origin;
 pub(crate) mod presence;
 pub(crate) mod push;
 pub(crate) mod recovery;
 pub(crate) mod stored_wal;
+pub(crate) mod unusable;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -33,12 +33,12 @@ use blockio::{Disk, Mode, if_exists};
 
 pub use self::archive::Archive;
 pub use self::copy::Copier;
-pub use self::inventory::{Held, Inventory, Selector, Unfinished};
+pub use self::inventory::{Inventory, ListedBackup, Selector, Unfinished};
 use self::marker::Marker;
 pub use self::push::{Packing, Pushed};
 pub use self::stored_wal::{Facts, StoredWal};
 #[expect(deprecated, reason = "release 1 had them here")]
-pub use crate::compat::{Coverage, Expiry, Reach, Rules};
+pub use crate::compat::{Coverage, Expiry, Held, Reach, Rules};
 pub use crate::error::RepositoryError;
 pub use crate::fingerprint::Fingerprint;
 pub use crate::id::Source;

@@ -36,12 +36,12 @@ pub(crate) struct Room {
     disk: Disk,
     path: PathBuf,
     kept_bytes: u64,
-    ledger: Arc<Ledger>,
+    shared: Arc<SharedBalance>,
 }
 
 /// Shared by the destinations on one filesystem.
 #[derive(Default)]
-struct Ledger {
+struct SharedBalance {
     balance: Mutex<Balance>,
     changed: Condvar,
 }
@@ -54,40 +54,40 @@ struct Balance {
 }
 
 /// Lives until its bytes are written.
-pub(crate) struct Admitted<'a>(&'a Ledger, u64);
+pub(crate) struct AdmittedBytes<'a>(&'a SharedBalance, u64);
 
 impl Room {
     /// One for each of `destinations`, which exist.
     pub fn of_each(destinations: &[PathBuf], disk: &Disk) -> Result<Vec<Self>> {
-        let mut ledgers = HashMap::<u64, Arc<Ledger>>::new();
+        let mut by_device = HashMap::<u64, Arc<SharedBalance>>::new();
         let room = |path: &PathBuf| {
             let kept_bytes =
                 Space::of(path, disk)?.map_or(Ok(0), |it| kept_bytes(path, it, disk))?;
             let device = if is_object(path) { 0 } else { disk.metadata(path)?.dev() };
-            let ledger = Arc::clone(ledgers.entry(device).or_default());
-            Ok(Self { disk: disk.clone(), path: path.clone(), kept_bytes, ledger })
+            let shared = Arc::clone(by_device.entry(device).or_default());
+            Ok(Self { disk: disk.clone(), path: path.clone(), kept_bytes, shared })
         };
         destinations.iter().map(room).collect()
     }
 
     /// Fails as a full disk does, if `bytes` more would take the room that is kept.
-    pub fn admit(&self, bytes: u64) -> Result<Option<Admitted<'_>>> {
+    pub fn admit(&self, bytes: u64) -> Result<Option<AdmittedBytes<'_>>> {
         if self.kept_bytes == 0 {
             return Ok(None);
         }
-        let mut balance = self.ledger.balance.lock();
+        let mut balance = self.shared.balance.lock();
         while balance.credit_bytes < bytes {
             let usable = self.disk.free_bytes(&self.path)?.saturating_sub(self.kept_bytes);
             match usable.checked_sub(balance.being_written_bytes + bytes) {
                 Some(rest) => balance.credit_bytes = bytes + (rest / 4).min(UNMEASURED_BYTES_MAX),
                 None if balance.being_written_bytes == 0 => return Err(self.refusal()),
                 // The filesystem may have counted those bytes already.
-                None => self.ledger.changed.wait(&mut balance),
+                None => self.shared.changed.wait(&mut balance),
             }
         }
         balance.credit_bytes -= bytes;
         balance.being_written_bytes += bytes;
-        Ok(Some(Admitted(&self.ledger, bytes)))
+        Ok(Some(AdmittedBytes(&self.shared, bytes)))
     }
 
     /// Says why a destination is full although `df` shows room, if that is so.
@@ -104,7 +104,7 @@ impl Room {
     }
 }
 
-impl Drop for Admitted<'_> {
+impl Drop for AdmittedBytes<'_> {
     fn drop(&mut self) {
         self.0.balance.lock().being_written_bytes -= self.1;
         self.0.changed.notify_all();

@@ -12,13 +12,13 @@ use crate::PIECE_BYTES;
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// Shows what is read to `see`, and keeps the failure of a read, which a parser would call damage.
-pub struct Watched<R, F> {
+pub struct ObservedReader<R, F> {
     input: R,
     see: F,
     pub failure: Option<io::Error>,
 }
 
-impl<R: Read, F: FnMut(&[u8])> Watched<R, F> {
+impl<R: Read, F: FnMut(&[u8])> ObservedReader<R, F> {
     pub fn new(input: R, see: F) -> Self {
         Self { input, see, failure: None }
     }
@@ -32,7 +32,7 @@ impl<R: Read, F: FnMut(&[u8])> Watched<R, F> {
     }
 }
 
-impl<R: Read, F: FnMut(&[u8])> Read for Watched<R, F> {
+impl<R: Read, F: FnMut(&[u8])> Read for ObservedReader<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.input.read(buffer) {
             Ok(read) => {

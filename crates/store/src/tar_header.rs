@@ -1,4 +1,4 @@
-//! The headers of tar members.
+//! The headers of tar entries.
 
 use std::path::Path;
 
@@ -13,22 +13,22 @@ pub const USTAR_NAME_BYTES_MAX: usize = 99;
 /// The shortest pax comment that we write, with room for the digits of any length.
 const COMMENT_BYTES_MIN: usize = 16;
 
-pub enum MemberKind<'a> {
+pub enum TarEntryKind<'a> {
     Directory,
     Symlink(&'a Path),
     File { size: u64 },
 }
 
-pub struct Member<'a> {
+pub struct TarEntry<'a> {
     pub name: &'a [u8],
-    pub kind: MemberKind<'a>,
+    pub kind: TarEntryKind<'a>,
     pub attributes: Attributes,
 }
 
-impl Member<'_> {
+impl TarEntry<'_> {
     fn link_target(&self) -> &[u8] {
         match self.kind {
-            MemberKind::Symlink(target) => path::bytes(target),
+            TarEntryKind::Symlink(target) => path::bytes(target),
             _ => b"",
         }
     }
@@ -77,9 +77,9 @@ impl Member<'_> {
             out.pad_to(TAR_BLOCK_BYTES);
         }
         let (entry_type, size) = match self.kind {
-            MemberKind::Directory => (EntryType::Directory, 0),
-            MemberKind::Symlink(_) => (EntryType::Symlink, 0),
-            MemberKind::File { size } => (EntryType::Regular, size),
+            TarEntryKind::Directory => (EntryType::Directory, 0),
+            TarEntryKind::Symlink(_) => (EntryType::Symlink, 0),
+            TarEntryKind::File { size } => (EntryType::Regular, size),
         };
         out.extend_from_slice(self.header(self.name, entry_type, size).as_bytes());
     }
@@ -116,14 +116,14 @@ mod tests {
             let attributes = Attributes { mode: Mode(0o600), user: 0, group: 0, modified: 1, nanoseconds: 0 };
             let mut bytes = Buffer::default();
             for name in &names {
-                let kind = MemberKind::File { size: 3 * name.len() as u64 };
-                Member { name: name.as_bytes(), kind, attributes }.write_header_aligned(&mut bytes);
+                let kind = TarEntryKind::File { size: 3 * name.len() as u64 };
+                TarEntry { name: name.as_bytes(), kind, attributes }.write_header_aligned(&mut bytes);
                 bytes.extend_from_slice(name.repeat(3).as_bytes());
                 bytes.pad_to(TAR_BLOCK_BYTES);
             }
             let mut archive = tar::Archive::new(&bytes[..]);
             let found: Vec<_> = archive.entries().unwrap().map(Result::unwrap)
-                .map(|member| (member.path_bytes().into_owned(), member.raw_file_position() % 4096))
+                .map(|tar_entry| (tar_entry.path_bytes().into_owned(), tar_entry.raw_file_position() % 4096))
                 .collect();
             prop_assert_eq!(found, names.iter().map(|name| (name.clone().into_bytes(), 0)).collect::<Vec<_>>());
         }

@@ -66,11 +66,11 @@ pub struct Extent<'a> {
 
 /// Pieces of different lanes never share a batch, and one thread feeds a lane at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Lane(pub(crate) Option<crate::layout::Archive>);
+pub struct Lane(pub(crate) Option<crate::layout::TarArchive>);
 
 /// The size of what is about to be written.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outlook {
+pub struct ExpectedSize {
     /// The number of entries.
     pub entries: u64,
     /// The sum of their sizes.
@@ -87,7 +87,7 @@ pub trait Sink: Sync {
     }
 
     /// Says how much is coming. It is an estimate.
-    fn expect(&self, _outlook: Outlook) -> Result<()> {
+    fn expect(&self, _size: ExpectedSize) -> Result<()> {
         Ok(())
     }
 

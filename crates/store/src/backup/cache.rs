@@ -10,28 +10,28 @@ use crate::FrameNumber;
 
 /// For each backup, and for each core that may be reading another frame of it.
 const BYTES_PER_USER: usize = 4 << 20;
-/// Room for two frames of each member of a chain of 30.
+/// Room for two frames of each backup of a chain of 30.
 const BYTES_MAX: usize = 64 << 20;
 const SPARES_MAX: usize = 4;
 const FRAMES_MAX: usize = 1024;
 
 /// A frame of one of the backups that share the cache.
-pub type Key = (u64, FrameNumber);
+pub type FrameKey = (u64, FrameNumber);
 
 /// Empty until its first user has decoded it; the others wait on the lock.
-pub type Slot = Arc<Mutex<Option<Decoded>>>;
+pub type FrameSlot = Arc<Mutex<Option<DecodedFrame>>>;
 
-pub struct Decoded {
+pub struct DecodedFrame {
     pub bytes: Vec<u8>,
     /// The offset of the piece whose checksum was last confirmed.
     pub checked_piece: Option<u32>,
 }
 
-pub struct FrameCache(Mutex<State>);
+pub struct FrameCache(Mutex<CacheState>);
 
-struct State {
+struct CacheState {
     /// Least recently used first.
-    slots: VecDeque<(Key, usize, Slot)>,
+    slots: VecDeque<(FrameKey, usize, FrameSlot)>,
     bytes_max: usize,
     /// The memory of evicted frames, since fresh memory costs a page fault for every page.
     spares: Vec<Vec<u8>>,
@@ -40,22 +40,22 @@ struct State {
 impl Default for FrameCache {
     fn default() -> Self {
         let bytes_max = capped(limits::cores() * BYTES_PER_USER);
-        Self(Mutex::new(State { slots: VecDeque::new(), bytes_max, spares: Vec::new() }))
+        Self(Mutex::new(CacheState { slots: VecDeque::new(), bytes_max, spares: Vec::new() }))
     }
 }
 
 impl FrameCache {
-    /// Makes room for one more backup, and returns its part of a [`Key`].
+    /// Makes room for one more backup, and returns its part of a [`FrameKey`].
     pub fn join(&self) -> u64 {
         let mut state = self.0.lock();
         state.bytes_max = capped(state.bytes_max + BYTES_PER_USER);
         fastrand::u64(..)
     }
 
-    pub fn slot(&self, key: Key, decoded_bytes: usize) -> Slot {
-        let State { slots, bytes_max, spares } = &mut *self.0.lock();
+    pub fn slot(&self, key: FrameKey, decoded_bytes: usize) -> FrameSlot {
+        let CacheState { slots, bytes_max, spares } = &mut *self.0.lock();
         let known = slots.iter().rposition(|slot| slot.0 == key).and_then(|at| slots.remove(at));
-        let slot = known.map_or_else(Slot::default, |(_, _, slot)| slot);
+        let slot = known.map_or_else(FrameSlot::default, |(_, _, slot)| slot);
         let mut total = slots.iter().map(|slot| slot.1).sum::<usize>() + decoded_bytes;
         while (total > *bytes_max || slots.len() == FRAMES_MAX)
             && let Some((_, bytes, evicted)) = slots.pop_front()

@@ -12,7 +12,7 @@ use postgres::wal::{self, Segment, TablespaceFinder};
 use postgres::{BLOCK_BYTES, FormatError, Lsn, Major};
 
 use super::wal::is_of_later_major;
-use super::{Backup, Item, Place, listing};
+use super::{Backup, Item, ItemPlace, listing};
 use crate::{
     Area, ClusterFacts, Entry, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
 };
@@ -194,7 +194,7 @@ pub fn require_wal(backup: &mut Backup) {
         let path = Path::new("pg_wal").join(segment.file_name(size));
         let problem = match backup.find(Area::Data, &path) {
             None => "it is missing".to_owned(),
-            Some(item) if item.crc.is_some() || matches!(item.place, Place::Lost(_)) => {
+            Some(item) if item.crc.is_some() || matches!(item.place, ItemPlace::Lost(_)) => {
                 return None;
             }
             Some(item) if item.entry.size() != size.bytes() => {
@@ -232,7 +232,7 @@ pub fn require_wal(backup: &mut Backup) {
         let lost = |(path, problem)| {
             Item::new(
                 Entry::new(path, Kind::file(size.bytes()), listing::NO_ATTRIBUTES),
-                Place::Lost(problem),
+                ItemPlace::Lost(problem),
             )
         };
         listing::merge(&mut backup.items, losses.into_iter().map(lost).collect());

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering;
 use blockio::File;
 use postgres::checksum::Checksum;
 
-use super::ledger::{Ledger, Mismatch};
-use super::{Access, Backup, Item, Place};
+use super::read_log::{Mismatch, ReadLog};
+use super::{Access, Backup, Item, ItemPlace};
 use crate::layout::META_DIRECTORY;
 use crate::stream::Sequential;
 use crate::{Area, Error, Result, StoredPiece};
@@ -21,11 +21,11 @@ pub struct StoredFile<'a> {
     backup: &'a Backup,
     item: &'a Item,
     bytes: Bytes<'a>,
-    ledger: Ledger,
+    read_log: ReadLog,
 }
 
 /// A stretch of a stored file that lies as it is in a file on disk.
-pub struct Window {
+pub struct FileWindow {
     pub file: Arc<File>,
     /// The stretch.
     pub stored: Range<u64>,
@@ -57,11 +57,11 @@ impl<'a> StoredFile<'a> {
             .clone()
             .filter(|checksum| wants_sha && matches!(checksum, Checksum::Sha(..)));
         let bytes = match &item.place {
-            Place::Tree => Bytes::Tree,
-            Place::Range { file, offset } => {
+            ItemPlace::Tree => Bytes::Tree,
+            ItemPlace::Range { file, offset } => {
                 Bytes::Range { file: Arc::clone(file), start: *offset }
             }
-            Place::Pieces(pieces) => {
+            ItemPlace::Pieces(pieces) => {
                 crc = None;
                 let ends = pieces.iter().scan(0, |end, piece| {
                     *end += u64::from(piece.bytes);
@@ -69,19 +69,19 @@ impl<'a> StoredFile<'a> {
                 });
                 Bytes::Pieces(pieces, ends.collect())
             }
-            Place::Streamed(streamed) => {
+            ItemPlace::Streamed(streamed) => {
                 (crc, sha) = (None, None);
                 Bytes::Head(&streamed.head)
             }
-            Place::Lost(reason) => return Err(backup.unreadable(item, reason)),
+            ItemPlace::Lost(reason) => return Err(backup.unreadable(item, reason)),
         };
-        Ok(Self { backup, item, bytes, ledger: Ledger::new(item.entry.size(), crc, sha) })
+        Ok(Self { backup, item, bytes, read_log: ReadLog::new(item.entry.size(), crc, sha) })
     }
 
     /// Fills `out` from `offset`.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.read_unchecked(offset, out)?;
-        self.ledger.note(offset, out);
+        self.read_log.note(offset, out);
         if !self.has_checksum() && !self.item.was_streamed() {
             self.backup.unverified_bytes.fetch_add(out.len() as u64, Ordering::Relaxed);
         }
@@ -109,7 +109,7 @@ impl<'a> StoredFile<'a> {
         }
     }
 
-    /// Whether every byte of it has a [`Window`].
+    /// Whether every byte of it has a [`FileWindow`].
     pub(crate) fn lies_uncompressed(&self) -> bool {
         match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree | Bytes::Range { .. }, _) => true,
@@ -119,15 +119,15 @@ impl<'a> StoredFile<'a> {
     }
 
     /// The longest stretch around `offset`, in a file that lies uncompressed.
-    pub(crate) fn window(&self, offset: u64) -> Result<Window> {
+    pub(crate) fn window(&self, offset: u64) -> Result<FileWindow> {
         let stored = 0..self.item.entry.size();
         Ok(match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree, _) => {
                 let file = Arc::new(open_in_tree(self.backup, self.item)?);
-                Window { file, stored, at: 0, ends_file: true }
+                FileWindow { file, stored, at: 0, ends_file: true }
             }
             (Bytes::Range { file, start }, _) => {
-                Window { file: Arc::clone(file), stored, at: *start, ends_file: false }
+                FileWindow { file: Arc::clone(file), stored, at: *start, ends_file: false }
             }
             (Bytes::Pieces(pieces, ends), Some(volumes)) => {
                 let mut around = overlapping(pieces, ends, offset..offset + 1);
@@ -136,7 +136,7 @@ impl<'a> StoredFile<'a> {
                 let (file, at) = located
                     .ok_or_else(|| self.backup.unreadable(self.item, "no copy of it is whole"))?;
                 let stored = start..start + u64::from(piece.bytes);
-                Window { file: Arc::new(file), stored, at, ends_file: false }
+                FileWindow { file: Arc::new(file), stored, at, ends_file: false }
             }
             _ => unreachable!("it does not lie uncompressed"),
         })
@@ -154,7 +154,7 @@ impl<'a> StoredFile<'a> {
             open_in_tree(self.backup, self.item)?;
         }
         let mismatch = match &self.item.place {
-            Place::Streamed(streamed) => {
+            ItemPlace::Streamed(streamed) => {
                 if !self.has_checksum() {
                     self.backup
                         .unverified_bytes
@@ -175,7 +175,7 @@ impl<'a> StoredFile<'a> {
                     .map(|(found, expected)| Mismatch { found, expected })
                     .next()
             }
-            _ => self.ledger.settle(|offset, out| self.read_unchecked(offset, out))?,
+            _ => self.read_log.settle(|offset, out| self.read_unchecked(offset, out))?,
         };
         let Some(Mismatch { found, expected }) = mismatch else { return Ok(()) };
         let algorithm = expected.algorithm();

@@ -17,10 +17,10 @@ pub struct Item {
     /// From our catalog.
     pub(super) crc: Option<Crc>,
     pub(crate) hashes: Option<HashRange>,
-    pub(super) place: Place,
+    pub(super) place: ItemPlace,
 }
 
-pub enum Place {
+pub enum ItemPlace {
     /// In the file of that name.
     Tree,
     /// In frames.
@@ -43,19 +43,19 @@ pub struct Streamed {
 }
 
 impl Item {
-    pub(crate) fn new(entry: Entry, place: Place) -> Self {
+    pub(crate) fn new(entry: Entry, place: ItemPlace) -> Self {
         Self { entry, checksum: None, crc: None, hashes: None, place }
     }
 
     /// Whether its bytes were checked when the backup was opened, and cannot be read again.
     pub fn was_streamed(&self) -> bool {
-        matches!(self.place, Place::Streamed(_))
+        matches!(self.place, ItemPlace::Streamed(_))
     }
 
     /// Small files share frames, so reading them in this order decodes each frame once.
     #[doc(hidden)]
     pub fn first_frame(&self) -> Option<FrameNumber> {
-        let Place::Pieces(pieces) = &self.place else { return None };
+        let ItemPlace::Pieces(pieces) = &self.place else { return None };
         Some(pieces.first()?.frame)
     }
 

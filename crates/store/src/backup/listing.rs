@@ -7,7 +7,7 @@ use blockio::{Crc, Mode};
 use postgres::manifest::Manifest;
 use postgres::tablespace;
 
-use super::{Item, Overview, Place, Volumes};
+use super::{Item, ItemPlace, Overview, Volumes};
 use crate::layout::META_DIRECTORY;
 use crate::{Area, Attributes, Cataloged, Entry, Kind, path};
 
@@ -37,7 +37,7 @@ pub fn merge(items: &mut Vec<Item>, more: Vec<Item>) {
     let implied =
         data().flat_map(|entry| entry.path.ancestors().skip(1)).filter(|path| known.insert(path));
     let implied: Vec<_> = implied
-        .map(|path| Item::new(Entry::new(path, Kind::Directory, NO_ATTRIBUTES), Place::Tree))
+        .map(|path| Item::new(Entry::new(path, Kind::Directory, NO_ATTRIBUTES), ItemPlace::Tree))
         .collect();
     items.extend(implied);
     items.sort_by(|a, b| a.entry.key().cmp(&b.entry.key()));
@@ -47,7 +47,7 @@ pub fn merge(items: &mut Vec<Item>, more: Vec<Item>) {
 pub fn from_frames(entries: Vec<Cataloged>, volumes: &Volumes) -> Result<Vec<Item>, String> {
     let item = |Cataloged { entry, crc, hashes, pieces }| {
         if pieces.is_empty() && entry.area == Area::Meta {
-            return Ok(Item { crc, hashes, ..Item::new(entry, Place::Tree) });
+            return Ok(Item { crc, hashes, ..Item::new(entry, ItemPlace::Tree) });
         }
         let (bytes, joined) = pieces.iter().fold((0, Crc::default()), |(bytes, joined), piece| {
             (bytes + u64::from(piece.bytes), joined.followed_by(piece.crc, piece.bytes.into()))
@@ -61,7 +61,7 @@ pub fn from_frames(entries: Vec<Cataloged>, volumes: &Volumes) -> Result<Vec<Ite
                 entry.path
             ));
         }
-        Ok(Item { crc, hashes, ..Item::new(entry, Place::Pieces(pieces)) })
+        Ok(Item { crc, hashes, ..Item::new(entry, ItemPlace::Pieces(pieces)) })
     };
     entries.into_iter().map(item).collect()
 }
@@ -77,17 +77,17 @@ pub fn apply_catalog(items: &mut Vec<Item>, entries: Vec<Cataloged>, overview: &
             }
             Some(_) => {}
             None if entry.area == Area::Meta => {
-                more.push(Item { crc, ..Item::new(entry, Place::Tree) })
+                more.push(Item { crc, ..Item::new(entry, ItemPlace::Tree) })
             }
             None if entry.file().is_some() => {
-                more.push(Item::new(entry, Place::Lost("it is missing".into())))
+                more.push(Item::new(entry, ItemPlace::Lost("it is missing".into())))
             }
             None => {
                 overview.defects.add_damage(format!(
                     "the directory {:?} is missing from {:?}",
                     entry.path, overview.path
                 ));
-                more.push(Item::new(entry, Place::Tree));
+                more.push(Item::new(entry, ItemPlace::Tree));
             }
         }
     }
@@ -109,7 +109,7 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
                 check_size(item, listed.size);
                 item.checksum = listed.checksum.clone();
                 if item.crc.is_some_and(|crc| item.expected_crc() != Some(crc)) {
-                    item.place = Place::Lost(
+                    item.place = ItemPlace::Lost(
                         "the manifest and the catalog give it different checksums".into(),
                     );
                 }
@@ -117,7 +117,7 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
             None if is_written_later(&listed.path) && listed.size == 0 => {}
             None => {
                 let entry = Entry::new(&listed.path, Kind::file(listed.size), NO_ATTRIBUTES);
-                more.push(Item::new(entry, Place::Lost("it is missing".into())));
+                more.push(Item::new(entry, ItemPlace::Lost("it is missing".into())));
             }
         }
     }
@@ -139,9 +139,10 @@ pub fn check_size(item: &mut Item, expected: u64) {
     match item.entry.file() {
         Some(info) if info.size == expected => return,
         Some(info) => {
-            item.place = Place::Lost(format!("it has {} bytes instead of {expected}", info.size))
+            item.place =
+                ItemPlace::Lost(format!("it has {} bytes instead of {expected}", info.size))
         }
-        None => item.place = Place::Lost("it is not a regular file".into()),
+        None => item.place = ItemPlace::Lost("it is not a regular file".into()),
     }
     item.entry.kind = Kind::file(expected);
 }

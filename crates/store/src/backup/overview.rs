@@ -9,10 +9,10 @@ use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
 
 use super::{Defect, Defects};
-use crate::catalog::{self, Catalog};
+use crate::catalog::{self, BackupCatalog};
 use crate::digest::Digesting;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
-use crate::stream::Watched;
+use crate::stream::ObservedReader;
 use crate::{Error, Format, Record, Result, record};
 
 const READ_BYTES: usize = 256 << 10;
@@ -115,7 +115,7 @@ impl Overview {
         }
         let (manifest, sha256) = read_manifest(disk, &manifest_path)?;
         if if_exists(disk.metadata(&meta))?.is_some() {
-            match record::read_sealed::<Record>(disk, &meta.join(RECORD)) {
+            match record::read_checksummed::<Record>(disk, &meta.join(RECORD)) {
                 Ok(record) if record.manifest_checksum == manifest.checksum => {
                     if record.manifest_sha256 != sha256 {
                         self.defects
@@ -141,7 +141,7 @@ impl Overview {
     }
 
     /// The catalog of a plain or tar backup, if it has one that is whole.
-    pub(crate) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<Catalog>> {
+    pub(crate) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<BackupCatalog>> {
         let Some(record) = &self.record else { return Ok(None) };
         match read_catalog(disk, &self.path.join(META_DIRECTORY), record) {
             Ok(catalog) => Ok(Some(catalog)),
@@ -163,12 +163,12 @@ impl Overview {
 /// Also returns the SHA-256 of the whole file.
 pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let file = disk.open(path)?;
-    let mut watched = Watched::new(file.cursor(), |_| ());
-    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut watched));
+    let mut observed = ObservedReader::new(file.cursor(), |_| ());
+    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut observed));
     let manifest = match Manifest::parse(&mut input) {
         Ok(manifest) => manifest,
         Err(error) => {
-            return Err(watched
+            return Err(observed
                 .failure
                 .map_or(Error::damaged(path, error), |cause| Error::in_stream(path, cause)));
         }
@@ -176,7 +176,7 @@ pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let digest = input.finish_reading();
     Ok((
         manifest,
-        digest.map_err(|error| Error::in_stream(path, watched.failure.unwrap_or(error)))?,
+        digest.map_err(|error| Error::in_stream(path, observed.failure.unwrap_or(error)))?,
     ))
 }
 
@@ -190,7 +190,7 @@ pub fn require_digest(disk: &Disk, path: &Path, expected: Digest) -> Result<()> 
     Ok(())
 }
 
-pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<Catalog> {
+pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<BackupCatalog> {
     let path = directory.join(CATALOG);
     require_digest(disk, &path, record.catalog_sha256)?;
     let file = disk.open(&path)?;

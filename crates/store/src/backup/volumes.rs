@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use blockio::{Buffer, Crc, File, if_exists, in_parallel};
 use compress::{Codec, Decoder, Encoding};
 
-use super::cache::Decoded;
+use super::cache::DecodedFrame;
 use super::{Access, Defects, Opener, Overview};
-use crate::catalog::{Frame, Volume, Whole};
+use crate::catalog::{Frame, SizeAndCrc, Volume};
 use crate::encryption::Layout;
 use crate::{Error, FrameNumber, Result, StoredPiece};
 
@@ -19,11 +19,11 @@ use crate::{Error, FrameNumber, Result, StoredPiece};
 const OVERHEAD_BYTES_MAX: u32 = 16 << 10;
 
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
+    static SCRATCH: RefCell<FrameScratch> = RefCell::default();
 }
 
 #[derive(Default)]
-struct Scratch {
+struct FrameScratch {
     decoder: Decoder,
     stored: Buffer,
     decoded: Buffer,
@@ -37,19 +37,19 @@ struct FoundVolume {
     has_trouble: bool,
     /// Present if it is encrypted, with its header once that has been read.
     encrypted: Option<(Layout, OnceLock<Vec<u8>>)>,
-    whole: Whole,
+    whole: SizeAndCrc,
 }
 
 impl FoundVolume {
     /// The part of the file that holds `copy`.
-    fn range_of(&self, copy: &Copy) -> Range<u64> {
+    fn range_of(&self, copy: &FrameCopy) -> Range<u64> {
         let range = copy.offset..copy.offset + u64::from(copy.frame.bytes);
         self.encrypted.as_ref().map_or(range.clone(), |(layout, _)| layout.stored(range))
     }
 }
 
 /// One copy of a frame.
-struct Copy {
+struct FrameCopy {
     frame: Frame,
     volume: u32,
     offset: u64,
@@ -65,7 +65,7 @@ pub struct Volumes {
     encoding: Encoding,
     volumes: Vec<FoundVolume>,
     /// Sorted by frame number, and then those with trouble last.
-    copies: Vec<Copy>,
+    copies: Vec<FrameCopy>,
 }
 
 impl Volumes {
@@ -111,7 +111,7 @@ impl Volumes {
             }
             let mut offset = 0;
             for frame in &volume.frames {
-                copies.push(Copy {
+                copies.push(FrameCopy {
                     frame: *frame,
                     volume: volumes.len() as u32,
                     offset,
@@ -144,7 +144,7 @@ impl Volumes {
         })
     }
 
-    fn copies_of(&self, number: FrameNumber) -> &[Copy] {
+    fn copies_of(&self, number: FrameNumber) -> &[FrameCopy] {
         let rest =
             &self.copies[self.copies.partition_point(|copy| copy.frame.number < Some(number))..];
         &rest[..rest.partition_point(|copy| copy.frame.number == Some(number))]
@@ -174,7 +174,7 @@ impl Volumes {
         Ok(volume.filter(|volume| volume.has_trouble).map(measure).transpose().map(drop)?)
     }
 
-    fn absence(&self, copy: &Copy) -> Option<String> {
+    fn absence(&self, copy: &FrameCopy) -> Option<String> {
         let volume = &self.volumes[copy.volume as usize];
         match &volume.size {
             Ok(size) if volume.range_of(copy).end <= *size => None,
@@ -208,7 +208,7 @@ impl Volumes {
                         self.decode(copy, &mut scratch.decoder, &mut scratch.stored, &mut bytes)
                     })
                 })?;
-                empty.insert(Decoded { bytes, checked_piece: None })
+                empty.insert(DecodedFrame { bytes, checked_piece: None })
             }
         };
         let payload = &decoded.bytes[span(piece)];
@@ -238,8 +238,9 @@ impl Volumes {
 
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
     pub fn locate(&self, piece: &StoredPiece) -> Result<Option<(File, u64)>> {
-        let is_usable =
-            |copy: &&Copy| self.absence(copy).is_none() && !copy.is_suspect.load(Ordering::Relaxed);
+        let is_usable = |copy: &&FrameCopy| {
+            self.absence(copy).is_none() && !copy.is_suspect.load(Ordering::Relaxed)
+        };
         let Some(copy) = self.copies_of(piece.frame).iter().find(is_usable) else {
             return Ok(None);
         };
@@ -248,7 +249,7 @@ impl Volumes {
     }
 
     pub fn audit(&self, defects: &Defects, jobs: usize) -> Result<()> {
-        let is_due = |copy: &&Copy| {
+        let is_due = |copy: &&FrameCopy| {
             !copy.is_checked.load(Ordering::Relaxed)
                 && self.absence(copy).is_none()
                 && !self.volumes[copy.volume as usize].has_trouble
@@ -283,7 +284,7 @@ impl Volumes {
         &self,
         number: FrameNumber,
         defects: &Defects,
-        mut read: impl FnMut(&Copy) -> Result<()>,
+        mut read: impl FnMut(&FrameCopy) -> Result<()>,
     ) -> Result<()> {
         let mut failure: Option<Error> = None;
         for copy in self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none()) {
@@ -305,13 +306,13 @@ impl Volumes {
 
     fn read_whole(
         &self,
-        copy: &Copy,
+        copy: &FrameCopy,
         piece: &StoredPiece,
         out: &mut [u8],
         defects: &Defects,
     ) -> Result<()> {
         if !self.are_verbatim() || self.opener.access == Access::Check {
-            let decoded = SCRATCH.with_borrow_mut(|Scratch { decoder, stored, decoded }| {
+            let decoded = SCRATCH.with_borrow_mut(|FrameScratch { decoder, stored, decoded }| {
                 let decoded = decoded.reset_to(copy.frame.decoded_bytes as usize);
                 self.decode(copy, decoder, stored, decoded)
                     .map(|()| out.copy_from_slice(&decoded[span(piece)]))
@@ -329,7 +330,7 @@ impl Volumes {
 
     fn decode(
         &self,
-        copy: &Copy,
+        copy: &FrameCopy,
         decoder: &mut Decoder,
         stored: &mut Buffer,
         out: &mut [u8],
@@ -343,7 +344,7 @@ impl Volumes {
         })
     }
 
-    fn read_stored(&self, copy: &Copy, out: &mut [u8]) -> Result<()> {
+    fn read_stored(&self, copy: &FrameCopy, out: &mut [u8]) -> Result<()> {
         let volume = &self.volumes[copy.volume as usize];
         let file = self.opener.disk.open(&volume.path)?;
         match &volume.encrypted {
@@ -370,7 +371,7 @@ impl Volumes {
         Ok(())
     }
 
-    fn check(&self, copy: &Copy, bytes: &[u8], expected: Crc) -> Result<()> {
+    fn check(&self, copy: &FrameCopy, bytes: &[u8], expected: Crc) -> Result<()> {
         let found = Crc::of(bytes);
         if found != expected {
             return Err(
@@ -380,7 +381,7 @@ impl Volumes {
         Ok(())
     }
 
-    fn damaged(&self, copy: &Copy, detail: &str) -> Error {
+    fn damaged(&self, copy: &FrameCopy, detail: &str) -> Error {
         Error::damaged(
             &self.volumes[copy.volume as usize].path,
             format!("the frame at offset {}: {detail}", copy.offset),

@@ -12,7 +12,7 @@ use postgres::Lsn;
 use postgres::internal::{PageHeader, Version, previous};
 use postgres::wal::{self, PAGE_BYTES, Page, Pages, Reader, Segment, SegmentSize};
 
-use super::{Backup, Place};
+use super::{Backup, ItemPlace};
 use crate::stream::Sequential;
 use crate::{Area, ClusterFacts, Error, Result};
 
@@ -33,14 +33,14 @@ pub fn parse_wal(backup: &Backup, directory: Option<&Path>) -> Result<()> {
         return Ok(());
     }
     let size = cluster.control.wal_segment_size;
-    let mut pages = Segments {
+    let mut pages = NeededSegments {
         backup,
         facts,
         size,
         directory,
         waiting: Box::new(facts.needed_segments(size)),
         open: None,
-        input: Input { stream: Box::new(io::empty()), position: 0, archive: None },
+        input: SegmentInput { stream: Box::new(io::empty()), position: 0, archive: None },
         page: Box::new([0; PAGE_BYTES as usize]),
         last: None,
         failure: None,
@@ -67,7 +67,7 @@ pub(super) fn is_of_later_major(header: &[u8]) -> bool {
 }
 
 /// The segments that recovery needs, one after another.
-struct Segments<'a> {
+struct NeededSegments<'a> {
     backup: &'a Backup,
     facts: &'a ClusterFacts,
     size: SegmentSize,
@@ -75,7 +75,7 @@ struct Segments<'a> {
     waiting: Box<dyn Iterator<Item = Segment> + 'a>,
     /// With where it starts in `input`.
     open: Option<(Segment, u64)>,
-    input: Input<'a>,
+    input: SegmentInput<'a>,
     page: Box<Page>,
     /// The address and the header of `page`.
     last: Option<(Lsn, PageHeader)>,
@@ -83,13 +83,13 @@ struct Segments<'a> {
 }
 
 /// A segment's file, or the compressed archive that holds it.
-struct Input<'a> {
+struct SegmentInput<'a> {
     stream: Box<dyn Read + 'a>,
     position: u64,
     archive: Option<&'a Arc<File>>,
 }
 
-impl<'a> Segments<'a> {
+impl<'a> NeededSegments<'a> {
     /// Of the segment that is open, as the user knows it.
     fn path(&self) -> PathBuf {
         let name = self.open.map(|(segment, _)| segment.file_name(self.size)).unwrap_or_default();
@@ -117,14 +117,14 @@ impl<'a> Segments<'a> {
     /// Returns where the segment starts in the input.
     fn open_input(&mut self) -> Result<u64> {
         let (backup, path) = (self.backup, self.path());
-        let whole = |stream| Input { stream, position: 0, archive: None };
+        let whole = |stream| SegmentInput { stream, position: 0, archive: None };
         if self.directory.is_some() {
             let file = backup.opener.disk.open(&path).map_err(|error| self.blame(error))?;
             self.input = whole(decoded(Arc::new(file), Codec::None).map_err(|it| self.blame(it))?);
             return Ok(0);
         }
         let item = backup.find(Area::Data, &path).ok_or_else(|| self.broken("it is missing"))?;
-        let Place::Streamed(streamed) = &item.place else {
+        let ItemPlace::Streamed(streamed) = &item.place else {
             let file = backup.open_file(item)?;
             self.input = whole(Box::new(Sequential::buffered(move |buffer: &mut [u8], offset| {
                 let bytes = (item.entry.size() - offset).min(buffer.len() as u64) as usize;
@@ -137,7 +137,7 @@ impl<'a> Segments<'a> {
         let is_open = self.input.archive.is_some_and(|open| Arc::ptr_eq(open, file));
         if !is_open || self.input.position > streamed.offset {
             let stream = decoded(Arc::clone(file), *codec).map_err(|error| self.blame(error))?;
-            self.input = Input { stream, position: 0, archive: Some(file) };
+            self.input = SegmentInput { stream, position: 0, archive: Some(file) };
         }
         Ok(streamed.offset)
     }
@@ -196,7 +196,7 @@ impl<'a> Segments<'a> {
     }
 }
 
-impl Pages for Segments<'_> {
+impl Pages for NeededSegments<'_> {
     fn page(&mut self, lsn: Lsn) -> Option<&Page> {
         if self.last.is_none_or(|(last, _)| last != lsn) {
             self.advance(lsn).map_err(|error| self.failure = Some(error)).ok()?;

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::{Attributes, Kind};
 
-fn sample() -> Catalog {
+fn sample() -> BackupCatalog {
     let attributes =
         Attributes { mode: Mode(0o600), user: 1, group: 2, modified: -3, nanoseconds: 4 };
     let entry = |path: &[u8], kind, pieces| {
@@ -16,7 +16,7 @@ fn sample() -> Catalog {
     };
     let frame = Frame { number: Some(FrameNumber(0)), bytes: 10, decoded_bytes: 20, crc: Crc(6) };
     let piece = StoredPiece { frame: FrameNumber(0), at: 1, bytes: 7, crc: Crc(5) };
-    Catalog {
+    BackupCatalog {
         volumes: vec![Volume {
             name: "volume-0001.tar".into(),
             destination: 0,
@@ -31,13 +31,13 @@ fn sample() -> Catalog {
     }
 }
 
-fn encoded(catalog: &Catalog) -> Vec<u8> {
+fn encoded(catalog: &BackupCatalog) -> Vec<u8> {
     let mut bytes = Vec::new();
     write(&mut bytes, &catalog.volumes, catalog.entries.iter()).unwrap();
     bytes
 }
 
-fn read_text(text: &[u8]) -> io::Result<Catalog> {
+fn read_text(text: &[u8]) -> io::Result<BackupCatalog> {
     read(&zstd::encode_all(text, 1).unwrap()[..])
 }
 
@@ -53,7 +53,7 @@ const PIECE: &str = "{\"piece\":{\"frame\":0,\"at\":0,\"bytes\":9,\"crc\":0}}\n"
 fn entry_line(path: &str) -> String {
     let mut entry = sample().entries.remove(0);
     entry.entry.path = path.into();
-    serde_json::to_string(&Line::Entry(Cow::Owned(entry))).unwrap() + "\n"
+    serde_json::to_string(&CatalogLine::Entry(Cow::Owned(entry))).unwrap() + "\n"
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn its_own_catalog_is_read_however_well_it_compresses() {
         let path = format!("{:x>4000}", format!("{number:05}")).into();
         Cataloged { entry: Entry { path, ..like.entry.clone() }, ..like.clone() }
     };
-    let catalog = Catalog { volumes: Vec::new(), entries: (0..6000).map(entry).collect() };
+    let catalog = BackupCatalog { volumes: Vec::new(), entries: (0..6000).map(entry).collect() };
     let bytes = encoded(&catalog);
     assert!(read(&bytes[..]).unwrap() == catalog);
     let unpadded = read_text(&zstd::decode_all(&bytes[..]).unwrap());
@@ -136,7 +136,7 @@ proptest! {
 }
 
 /// Of files of 1 GiB, with checksums and frame lengths that do not repeat.
-fn generate(gibibytes: u32) -> Catalog {
+fn generate(gibibytes: u32) -> BackupCatalog {
     let (mut catalog, mut random) = (sample(), fastrand::Rng::with_seed(1));
     let (like, bytes) = (catalog.entries[2].entry.clone(), crate::PIECE_BYTES as u32);
     catalog.entries.clear();

@@ -2,13 +2,13 @@
 
 use blockio::{Buffer, Crc, File, Stop};
 
-use super::Whole;
+use super::SizeAndCrc;
 use crate::{Error, PIECE_BYTES, Result};
 
 /// Pieces that are on their way while one is used.
 const PIECES_AHEAD: u64 = 4;
 
-impl Whole {
+impl SizeAndCrc {
     /// Hands over the bytes of `file`, and then fails unless they were the ones described.
     pub(crate) fn read(
         self,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use compress::Spec;
 
-use super::MEMBERS_MAX;
+use super::CHAIN_LENGTH_MAX;
 use super::links::{builds_on, is_same};
 use crate::{Area, Backup, ChainError, Error, Format, Opener, Overview, Result};
 
@@ -121,7 +121,7 @@ impl Backup {
     /// Fails at the first trouble.
     fn trace(&self, ancestry: &mut Ancestry) -> Result<()> {
         let mut found = Vec::<Overview>::new();
-        while found.len() < MEMBERS_MAX {
+        while found.len() < CHAIN_LENGTH_MAX {
             let child = found.last().unwrap_or(&self.overview);
             let Some(named) =
                 child.record.as_ref().and_then(|record| record.origin.parent.as_ref())

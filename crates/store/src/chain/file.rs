@@ -10,9 +10,9 @@ use blockio::{Buffer, Crc, Overlay};
 use postgres::BLOCK_BYTES;
 use postgres::incremental::Header;
 
-use super::Version;
-use super::plan::{Plan, Run, Shape};
-use crate::backup::Window;
+use super::FileVersion;
+use super::plan::{LayerShape, Plan, Run};
+use crate::backup::FileWindow;
 use crate::{BlockHash, Extent, PIECE_BYTES, Result, StoredFile};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -33,7 +33,7 @@ pub struct ChainFile<'a> {
 }
 
 struct Layer<'a> {
-    version: Version<'a>,
+    version: FileVersion<'a>,
     file: StoredFile<'a>,
     header_bytes: u64,
 }
@@ -41,8 +41,8 @@ struct Layer<'a> {
 /// The runs of one layer within some range: where each goes, and where it is stored.
 type Moves = Vec<(Range<u64>, u64)>;
 
-pub(super) fn read_header(version: &Version<'_>, file: &StoredFile<'_>) -> Result<Header> {
-    let Version { backup, item, .. } = version;
+pub(super) fn read_header(version: &FileVersion<'_>, file: &StoredFile<'_>) -> Result<Header> {
+    let FileVersion { backup, item, .. } = version;
     let size = item.entry.size();
     let segment_blocks =
         backup.cluster().map_or(u32::MAX, |cluster| cluster.control.segment_blocks);
@@ -59,7 +59,7 @@ pub(super) fn read_header(version: &Version<'_>, file: &StoredFile<'_>) -> Resul
 }
 
 impl<'a> ChainFile<'a> {
-    pub(super) fn open(versions: &[Version<'a>], size: u64) -> Result<Self> {
+    pub(super) fn open(versions: &[FileVersion<'a>], size: u64) -> Result<Self> {
         let (mut layers, mut shapes) = (Vec::new(), Vec::new());
         for version in versions {
             let (file, stored) =
@@ -71,12 +71,12 @@ impl<'a> ChainFile<'a> {
                     return Err(version.backup.unreadable(version.item, detail));
                 }
                 let header_bytes = header.header_bytes();
-                (Shape::Incremental(header), header_bytes)
+                (LayerShape::Incremental(header), header_bytes)
             } else if versions.len() > 1 && version.backup.cluster().is_some() {
                 // Half a block of a relation is one that was being added; replay brings it.
-                (Shape::Whole(stored / BLOCK * BLOCK), 0)
+                (LayerShape::Whole(stored / BLOCK * BLOCK), 0)
             } else {
-                (Shape::Whole(stored), 0)
+                (LayerShape::Whole(stored), 0)
             };
             layers.push(Layer { version: *version, file, header_bytes });
             shapes.push(shape);
@@ -243,7 +243,7 @@ impl<'a> ChainFile<'a> {
 
 impl Layer<'_> {
     fn extents(&self, moves: Moves, each: &mut dyn FnMut(Extent<'_>) -> Result<()>) -> Result<()> {
-        let mut last: Option<Window> = None;
+        let mut last: Option<FileWindow> = None;
         for (mut target, mut stored) in moves.into_iter().filter(|_| self.file.lies_uncompressed())
         {
             while !target.is_empty() {

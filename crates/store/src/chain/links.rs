@@ -2,26 +2,26 @@
 
 use crate::{Backup, ChainError, ChangeMethod, Overview};
 
-pub fn check(members: &[Backup]) -> Result<(), ChainError> {
+pub fn check(backups: &[Backup]) -> Result<(), ChainError> {
     let path = |backup: &Backup| backup.path().to_owned();
-    for (index, member) in members.iter().enumerate() {
-        if members[..index].iter().any(|earlier| is_same(&earlier.overview, &member.overview)) {
-            return Err(ChainError::Duplicate(path(member)));
+    for (index, backup) in backups.iter().enumerate() {
+        if backups[..index].iter().any(|earlier| is_same(&earlier.overview, &backup.overview)) {
+            return Err(ChainError::Duplicate(path(backup)));
         }
-        if source(member) != source(&members[0]) {
+        if source(backup) != source(&backups[0]) {
             return Err(ChainError::OtherSource {
-                child: path(member),
-                child_source: source(member),
-                parent: path(&members[0]),
-                parent_source: source(&members[0]),
+                child: path(backup),
+                child_source: source(backup),
+                parent: path(&backups[0]),
+                parent_source: source(&backups[0]),
             });
         }
     }
-    for (index, child) in members.iter().enumerate() {
-        let before = index.checked_sub(1).map(|before| &members[before]);
+    for (index, child) in backups.iter().enumerate() {
+        let before = index.checked_sub(1).map(|before| &backups[before]);
         let fits = |parent: &&Backup| builds_on(child, &parent.overview);
         if before.filter(fits).is_none()
-            && let Some(parent) = members[index + 1..].iter().find(fits)
+            && let Some(parent) = backups[index + 1..].iter().find(fits)
         {
             return Err(ChainError::WrongOrder { child: path(child), parent: path(parent) });
         }

@@ -8,7 +8,7 @@ use postgres::incremental::Header;
 const BLOCK: u64 = BLOCK_BYTES as u64;
 
 /// What one backup stores of the file.
-pub enum Shape {
+pub enum LayerShape {
     /// All of it, of which this many bytes count.
     Whole(u64),
     Incremental(Header),
@@ -19,11 +19,11 @@ pub enum Shape {
 pub struct Run {
     pub target: Range<u64>,
     /// Absent for zeros.
-    pub source: Option<Source>,
+    pub source: Option<RunSource>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct RunSource {
     /// Counted from the newest backup.
     pub layer: usize,
     /// In the stored file.
@@ -46,14 +46,15 @@ impl Run {
     fn clip(&self, range: &Range<u64>) -> Self {
         let target = self.target.start.max(range.start)..self.target.end.min(range.end);
         let skipped = target.start - self.target.start;
-        let source = self.source.map(|source| Source { offset: source.offset + skipped, ..source });
+        let source =
+            self.source.map(|source| RunSource { offset: source.offset + skipped, ..source });
         Self { target, source }
     }
 }
 
 impl Plan {
     /// `layers` are newest first, and only the last is whole.
-    pub fn new(layers: &[Shape], file_bytes: u64) -> Self {
+    pub fn new(layers: &[LayerShape], file_bytes: u64) -> Self {
         let runs = resolve(layers, file_bytes, true);
         let has_zeros = runs.iter().any(|run| run.source.is_none());
         let differs_from_stock = has_zeros && runs != resolve(layers, file_bytes, false);
@@ -70,15 +71,15 @@ impl Plan {
 }
 
 /// With `honours_lengths`, a block that any backup cut off is not looked for in the ones before it.
-fn resolve(layers: &[Shape], file_bytes: u64, honours_lengths: bool) -> Vec<Run> {
+fn resolve(layers: &[LayerShape], file_bytes: u64, honours_lengths: bool) -> Vec<Run> {
     let (mut runs, mut wanted) = (Vec::new(), Vec::new());
     wanted.extend(Some(0..file_bytes).filter(|all| !all.is_empty()));
     for (layer, shape) in layers.iter().enumerate() {
         let stored = stored_runs(layer, shape);
         let inherited_end = match shape {
-            Shape::Whole(_) => 0,
-            Shape::Incremental(_) if layer > 0 && !honours_lengths => u64::MAX,
-            Shape::Incremental(header) => u64::from(header.truncation_blocks) * BLOCK,
+            LayerShape::Whole(_) => 0,
+            LayerShape::Incremental(_) if layer > 0 && !honours_lengths => u64::MAX,
+            LayerShape::Incremental(header) => u64::from(header.truncation_blocks) * BLOCK,
         };
         let mut still_wanted = Vec::new();
         let mut pass_on = |gap: Range<u64>, runs: &mut Vec<Run>| {
@@ -103,12 +104,12 @@ fn resolve(layers: &[Shape], file_bytes: u64, honours_lengths: bool) -> Vec<Run>
     coalesce(runs)
 }
 
-fn stored_runs(layer: usize, shape: &Shape) -> Plan {
-    let run = |target, offset| Run { target, source: Some(Source { layer, offset }) };
+fn stored_runs(layer: usize, shape: &LayerShape) -> Plan {
+    let run = |target, offset| Run { target, source: Some(RunSource { layer, offset }) };
     let mut runs: Vec<Run> = match shape {
-        Shape::Whole(0) => Vec::new(),
-        Shape::Whole(bytes) => vec![run(0..*bytes, 0)],
-        Shape::Incremental(header) => {
+        LayerShape::Whole(0) => Vec::new(),
+        LayerShape::Whole(bytes) => vec![run(0..*bytes, 0)],
+        LayerShape::Incremental(header) => {
             let offsets = (header.header_bytes()..).step_by(BLOCK_BYTES);
             let starts = header.blocks.iter().map(|block| u64::from(block.0) * BLOCK);
             starts.zip(offsets).map(|(start, offset)| run(start..start + BLOCK, offset)).collect()
@@ -123,7 +124,7 @@ fn stored_runs(layer: usize, shape: &Shape) -> Plan {
 fn coalesce(mut runs: Vec<Run>) -> Vec<Run> {
     runs.dedup_by(|next, run| {
         let continued =
-            run.source.map(|source| Source { offset: source.offset + run.bytes(), ..source });
+            run.source.map(|source| RunSource { offset: source.offset + run.bytes(), ..source });
         let joins = run.target.end == next.target.start && next.source == continued;
         if joins {
             run.target.end = next.target.end;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use postgres::wal::{FileName, History, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
 
-use crate::repository::{Held, Inventory, Repository, StoredWal};
+use crate::repository::{Inventory, ListedBackup, Repository, StoredWal};
 use crate::{Error, Result, SourceKind};
 
 /// The segments and timelines of an archive.
@@ -75,8 +75,11 @@ impl Repository {
                 segments.insert(segment, copies.swap_remove(0));
             }
         }
-        let of_backups =
-            inventory.backups.iter().filter_map(Held::cluster).flat_map(|facts| &facts.wal_ranges);
+        let of_backups = inventory
+            .backups
+            .iter()
+            .filter_map(ListedBackup::cluster)
+            .flat_map(|facts| &facts.wal_ranges);
         for timeline in segments
             .keys()
             .map(|segment| segment.timeline)
@@ -147,14 +150,14 @@ impl Coverage {
     }
 
     /// Gives nothing if the backup is not part of the history of `timeline`.
-    pub fn reach(&self, held: &Held, timeline: Timeline) -> Option<Reach> {
-        let (Path { history, runs }, facts) = (self.paths.get(&timeline)?, held.cluster()?);
+    pub fn reach(&self, listed: &ListedBackup, timeline: Timeline) -> Option<Reach> {
+        let (Path { history, runs }, facts) = (self.paths.get(&timeline)?, listed.cluster()?);
         let newest = facts.last_range()?;
         if !history.contains(newest) {
             return None;
         }
         let past_end = SegmentNumber(facts.end_lsn.0.div_ceil(self.size.bytes()));
-        let first = match held.record.origin.kind {
+        let first = match listed.record.origin.kind {
             _ if !facts.wal_included => self.size.segment_of(facts.start_lsn),
             // Its own last segment is finished, unless the history leaves it there.
             SourceKind::Primary => {
@@ -189,10 +192,10 @@ impl Coverage {
     }
 
     /// Whether recovery of the backup can follow the newest history.
-    pub fn is_current(&self, held: &Held) -> bool {
+    pub fn is_current(&self, listed: &ListedBackup) -> bool {
         let newest = self.histories().next();
         newest
-            .and_then(|history| self.reach(held, history.timeline()))
+            .and_then(|history| self.reach(listed, history.timeline()))
             .is_some_and(|reach| reach.is_consistent)
     }
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use postgres::Lsn;
 use postgres::wal::History;
 
-use crate::repository::{Held, Inventory, RepositoryError, Selector};
+use crate::repository::{Inventory, ListedBackup, RepositoryError, Selector};
 use crate::{BackupId, ClusterFacts, Result};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named.
@@ -45,7 +45,11 @@ pub struct Expiry {
 impl Rules {
     /// `is_whole` says whether the archive has what a backup needs to become consistent. Nothing
     /// may be writing to the repository.
-    pub fn apply(&self, inventory: &Inventory, is_whole: impl Fn(&Held) -> bool) -> Result<Expiry> {
+    pub fn apply(
+        &self,
+        inventory: &Inventory,
+        is_whole: impl Fn(&ListedBackup) -> bool,
+    ) -> Result<Expiry> {
         let Inventory { backups, unfinished } = inventory;
         let is_named = |id: &BackupId| self.named.iter().any(|text| text == id.as_str());
         if let Some((id, why)) = inventory.doubts().find(|(id, _)| !is_named(id)) {
@@ -60,9 +64,9 @@ impl Rules {
         let usable: Vec<_> =
             inventory.restorable().filter(|index| is_whole(&backups[*index])).collect();
         let mut reasons = self.reasons(inventory, &usable, &named);
-        for (index, held) in backups.iter().enumerate().rev() {
-            if let Some(parent) = held.parent.filter(|_| reasons[index].is_some()) {
-                reasons[parent].get_or_insert_with(|| format!("{} builds on it", held.id()));
+        for (index, listed) in backups.iter().enumerate().rev() {
+            if let Some(parent) = listed.parent.filter(|_| reasons[index].is_some()) {
+                reasons[parent].get_or_insert_with(|| format!("{} builds on it", listed.id()));
             }
         }
         if let Some((index, why)) =
@@ -74,7 +78,7 @@ impl Rules {
         Ok(Expiry {
             backups: (0..backups.len()).rev().filter(|index| reasons[*index].is_none()).collect(),
             debris,
-            wal_before: kept.filter_map(|(held, _)| Some(held.cluster()?.start_lsn)).min(),
+            wal_before: kept.filter_map(|(listed, _)| Some(listed.cluster()?.start_lsn)).min(),
         })
     }
 
@@ -104,7 +108,10 @@ impl Rules {
                 before.or_else(|| (0..backups.len()).find(is_on))
             };
             let bases = self.histories.iter().map(Some).chain([None]).filter_map(base);
-            bases.chain(backups.iter().position(|held| held.finished() >= since)).min().unwrap_or(0)
+            bases
+                .chain(backups.iter().position(|listed| listed.finished() >= since))
+                .min()
+                .unwrap_or(0)
         });
         let current = self.newest_history.as_ref().and_then(|history| {
             let is_on = |index: &usize| lies_on(&backups[*index], history);
@@ -130,6 +137,6 @@ impl Rules {
     }
 }
 
-fn lies_on(held: &Held, history: &History) -> bool {
-    held.cluster().and_then(ClusterFacts::last_range).is_some_and(|range| history.contains(range))
+fn lies_on(listed: &ListedBackup, history: &History) -> bool {
+    listed.cluster().and_then(ClusterFacts::last_range).is_some_and(|range| history.contains(range))
 }

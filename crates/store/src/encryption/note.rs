@@ -9,12 +9,12 @@ use age_core::format::{FileKey, Stanza};
 const TAG: &str = "pbackup";
 
 /// A recipient whose stanza follows a note.
-pub struct Noted {
+pub struct RecipientWithNote {
     pub words: Vec<String>,
     pub key: Arc<dyn Recipient + Send + Sync>,
 }
 
-impl Recipient for Noted {
+impl Recipient for RecipientWithNote {
     fn wrap_file_key(&self, key: &FileKey) -> Result<(Vec<Stanza>, HashSet<String>), EncryptError> {
         let (mut stanzas, labels) = self.key.wrap_file_key(key)?;
         stanzas.insert(0, Stanza { tag: TAG.into(), args: self.words.clone(), body: Vec::new() });

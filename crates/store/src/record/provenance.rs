@@ -27,7 +27,7 @@ pub struct Provenance {
     pub archives: Option<bool>,
     /// How its archiver and its replay stood when the backup ended.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub standing: Option<Standing>,
+    pub standing: Option<ServerStatus>,
     /// Rises with each backup of a repository, even if the clock does not.
     pub order: Option<Timestamp>,
     /// The symbolic links of the data directory, other than those to tablespaces.
@@ -48,7 +48,7 @@ pub struct Provenance {
 /// By default nothing is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct ServerStatus {
     /// Whether it archives with `wal-push`, into the repository that took the backup.
     pub archives_here: bool,
     /// Whether it has an `archive_command` that has not been seen to succeed. Unless that is known
@@ -62,7 +62,7 @@ pub struct Standing {
     pub stale_since: Option<Timestamp>,
 }
 
-impl Standing {
+impl ServerStatus {
     /// Whether its WAL may yet come into a repository that has had none so far.
     pub fn may_archive_here(&self) -> bool {
         self.archives_here || self.has_untried_command

@@ -11,7 +11,7 @@ use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 
 use super::last_commit::Commit;
-use super::odd::{OddFile, OddForm};
+use super::unusable::{UnusableWal, WhyUnusable};
 use super::{
     Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, StoredWal, WAL, stored_wal,
 };
@@ -29,9 +29,9 @@ pub struct Archive<'a> {
 }
 
 /// What a member has under one name.
-pub(super) struct Copies {
+pub(super) struct MemberCopies {
     pub known: Vec<StoredWal>,
-    pub unknown: Vec<OddFile>,
+    pub unknown: Vec<UnusableWal>,
 }
 
 impl<'a> Archive<'a> {
@@ -74,7 +74,7 @@ impl<'a> Archive<'a> {
         Ok(copies.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    pub(super) fn copies_on(&self, member: &Path, name: &FileName) -> Result<Copies> {
+    pub(super) fn copies_on(&self, member: &Path, name: &FileName) -> Result<MemberCopies> {
         let (wal, prefix) = (member.join(WAL), name.as_str());
         let folder = stored_wal::folder(&wal, name);
         let names = self.repository.names(&folder)?;
@@ -86,8 +86,8 @@ impl<'a> Archive<'a> {
             names.iter().filter(|found| found.as_encoded_bytes().starts_with(prefix.as_bytes()));
         let paths = named.map(|found| folder.join(found));
         let known = paths.clone().filter_map(StoredWal::parse).filter(|it| it.name == *name);
-        let unknown = paths.filter_map(OddFile::unknown).filter(|it| it.name == *name);
-        Ok(Copies { known: known.collect(), unknown: unknown.collect() })
+        let unknown = paths.filter_map(UnusableWal::unknown).filter(|it| it.name == *name);
+        Ok(MemberCopies { known: known.collect(), unknown: unknown.collect() })
     }
 
     /// Whether a member that is present lists `name`, in a form that we know.
@@ -195,31 +195,37 @@ impl<'a> Archive<'a> {
     }
 
     /// Those that their names give away, in order.
-    pub(crate) fn unknown_files(&self) -> Result<Vec<OddFile>> {
-        self.odd_in_each_folder(|folder| {
+    pub(crate) fn unknown_files(&self) -> Result<Vec<UnusableWal>> {
+        self.find_in_each_folder(|folder| {
             let names = self.repository.names(folder)?;
-            Ok(names.into_iter().filter_map(|name| OddFile::unknown(folder.join(name))).collect())
+            Ok(names
+                .into_iter()
+                .filter_map(|name| UnusableWal::unknown(folder.join(name)))
+                .collect())
         })
     }
 
     /// Those and the empty ones, for which a directory's files are examined one by one.
-    pub(crate) fn odd_files(&self) -> Result<Vec<OddFile>> {
-        let mut files = self.odd_in_each_folder(|folder| {
+    pub(crate) fn unusable_files(&self) -> Result<Vec<UnusableWal>> {
+        let mut files = self.find_in_each_folder(|folder| {
             let parse = |name: &OsString| StoredWal::parse(folder.join(name));
             let names = empty_files(&self.repository.disk, folder, |name| parse(name).is_some());
             let names = if_exists(names)?.unwrap_or_default();
-            let odd =
-                |it: StoredWal| OddFile { name: it.name, path: it.path, form: OddForm::Empty };
-            Ok(names.iter().filter_map(parse).map(odd).collect())
+            let unusable = |it: StoredWal| UnusableWal {
+                name: it.name,
+                path: it.path,
+                form: WhyUnusable::Empty,
+            };
+            Ok(names.iter().filter_map(parse).map(unusable).collect())
         })?;
         files.extend(self.unknown_files()?);
         Ok(files)
     }
 
-    fn odd_in_each_folder(
+    fn find_in_each_folder(
         &self,
-        find: impl Fn(&PathBuf) -> Result<Vec<OddFile>> + Sync,
-    ) -> Result<Vec<OddFile>> {
+        find: impl Fn(&PathBuf) -> Result<Vec<UnusableWal>> + Sync,
+    ) -> Result<Vec<UnusableWal>> {
         let mut files = in_parallel(&self.folders()?, LOOKUPS_AT_ONCE, find)?.concat();
         files.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(files)
@@ -273,7 +279,7 @@ impl<'a> Archive<'a> {
         let disk = &self.repository.disk;
         for name in disk.list(folder)?.iter().filter(|name| StagedFile::is_staging_name(name)) {
             // The server's own unfinished segments end as our temporary files do.
-            if OddFile::unknown(folder.join(name)).is_some() {
+            if UnusableWal::unknown(folder.join(name)).is_some() {
                 continue;
             }
             let found = if_exists(disk.metadata(&folder.join(name)))?;

@@ -7,7 +7,7 @@ use postgres::wal::SegmentSize;
 use serde::{Deserialize, Serialize};
 
 use super::{Repository, RepositoryError, Source};
-use crate::record::{FORMAT_VERSION, Sealed, read_sealed, seal};
+use crate::record::{Checksummed, FORMAT_VERSION, read_checksummed, with_checksum};
 use crate::{Error, Result};
 
 /// Apart from the marker, since any command may be the first to write it.
@@ -25,18 +25,18 @@ const BACKUPS_ENCRYPTED_TEXT: &str =
 
 /// What a write says of the repository that takes it. What is absent, it leaves open.
 #[derive(Clone, Copy)]
-pub(crate) struct Marks<'a> {
+pub(crate) struct IncomingWrite<'a> {
     pub source: Option<&'a Source>,
     pub is_encrypted: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Binding {
+struct BindingFile {
     format_version: u32,
     source: Source,
 }
 
-impl Sealed for Binding {
+impl Checksummed for BindingFile {
     fn contradiction(&self) -> Option<&'static str> {
         None
     }
@@ -56,7 +56,7 @@ impl Repository {
 
     /// Fails if the repository is another source's. From now on it is this one's.
     pub fn bind(&self, offered: &Source) -> Result<()> {
-        self.adopt(Marks { source: Some(offered), is_encrypted: None }, |_| Ok(()))
+        self.adopt(IncomingWrite { source: Some(offered), is_encrypted: None }, |_| Ok(()))
     }
 
     /// Whether it takes only what is encrypted.
@@ -85,28 +85,28 @@ impl Repository {
 
     /// Call it before a write. One job that forgets its key must not give the data away.
     pub fn admit_encryption(&self, is_encrypted: bool) -> Result<()> {
-        self.adopt(Marks { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
+        self.adopt(IncomingWrite { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
     }
 
     /// Fails if the repository would not take such a write. It changes nothing.
-    pub(crate) fn require_fit(&self, marks: Marks<'_>) -> Result<()> {
-        self.lacking_marks(marks).map(drop)
+    pub(crate) fn require_fit(&self, write: IncomingWrite<'_>) -> Result<()> {
+        self.lacking_marks(write).map(drop)
     }
 
     /// Marks the repository for a write, and has `commit` make that visible. If that fails, the
     /// new marks go again. `commit` is told whether there are any, and others wait for it then.
     pub(crate) fn adopt<T, E: From<Error>>(
         &self,
-        marks: Marks<'_>,
+        write: IncomingWrite<'_>,
         commit: impl FnOnce(bool) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        if self.lacking_marks(marks)?.is_empty() {
+        if self.lacking_marks(write)?.is_empty() {
             return commit(false);
         }
         let _locks = self.lock_marks()?;
         // The look above has left "not found" in an NFS client's cache, which listing the
         // directory for its lock has cleared.
-        let lacking = self.lacking_marks(marks)?;
+        let lacking = self.lacking_marks(write)?;
         let written = lacking.iter().try_for_each(|(path, bytes)| self.publish(path, bytes));
         let result = written.map_err(E::from).and_then(|()| commit(!lacking.is_empty()));
         for (path, _) in lacking.iter().filter(|it| result.is_ok() && it.0.ends_with(ENCRYPTED)) {
@@ -121,9 +121,12 @@ impl Repository {
     }
 
     /// The files that members lack for such a write, each with its content.
-    pub(super) fn lacking_marks(&self, marks: Marks<'_>) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    pub(super) fn lacking_marks(
+        &self,
+        write: IncomingWrite<'_>,
+    ) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let mut lacking = Vec::new();
-        for (member, offered) in self.present().filter_map(|it| Some((it, marks.source?))) {
+        for (member, offered) in self.present().filter_map(|it| Some((it, write.source?))) {
             match self.source_in(member)? {
                 Some(held) if held != *offered => {
                     let offered = offered.clone();
@@ -132,15 +135,15 @@ impl Repository {
                 Some(_) => {}
                 None => {
                     let binding =
-                        Binding { format_version: FORMAT_VERSION, source: offered.clone() };
-                    lacking.push((member.join(BINDING), seal(&binding)));
+                        BindingFile { format_version: FORMAT_VERSION, source: offered.clone() };
+                    lacking.push((member.join(BINDING), with_checksum(&binding)));
                 }
             }
         }
-        if marks.is_encrypted == Some(false) && self.is_encrypted()? {
+        if write.is_encrypted == Some(false) && self.is_encrypted()? {
             return Err(RepositoryError::Unencrypted.into());
         }
-        for member in self.present().filter(|_| marks.is_encrypted == Some(true)) {
+        for member in self.present().filter(|_| write.is_encrypted == Some(true)) {
             if if_exists(self.disk.metadata(&member.join(ENCRYPTED)))?.is_none() {
                 lacking.push((member.join(ENCRYPTED), ENCRYPTED_TEXT.into()));
             }
@@ -159,7 +162,7 @@ impl Repository {
     fn source_in(&self, member: &Path) -> Result<Option<Source>> {
         let path = member.join(BINDING);
         let binding = if_exists(self.disk.metadata(&path))?
-            .map(|_| read_sealed::<Binding>(&self.disk, &path));
+            .map(|_| read_checksummed::<BindingFile>(&self.disk, &path));
         Ok(binding.transpose()?.map(|binding| binding.source))
     }
 }

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
 use postgres::manifest::Digest;
 
-use super::{Held, Repository, RepositoryError, StoredWal};
+use super::{ListedBackup, Repository, RepositoryError, StoredWal};
 use crate::backup::read_catalog;
-use crate::catalog::{self, Catalog, Volume, Whole};
+use crate::catalog::{self, BackupCatalog, SizeAndCrc, Volume};
 use crate::commit::Claim;
 use crate::digest::Digesting;
 use crate::error::first_whole;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
-use crate::record::{Begin, seal};
+use crate::record::{Begin, with_checksum};
 use crate::room::Room;
 use crate::{Destination, Error, Outputs, PIECE_BYTES, Record, Result};
 
@@ -62,10 +62,10 @@ impl Copier<'_> {
         Ok(Some(stored.len() as u64))
     }
 
-    /// Fails if `held`, which the target has, has lost a volume or a part of one.
-    pub fn require_volumes(&self, held: &Held) -> Result<()> {
+    /// Fails if `listed`, which the target has, has lost a volume or a part of one.
+    pub fn require_volumes(&self, listed: &ListedBackup) -> Result<()> {
         let mut bytes = 0u64;
-        for directory in &held.directories {
+        for directory in &listed.directories {
             for name in self
                 .to
                 .disk
@@ -76,9 +76,9 @@ impl Copier<'_> {
                 bytes += self.to.disk.metadata(&directory.join(name))?.len();
             }
         }
-        if bytes < held.record.stored_bytes() {
+        if bytes < listed.record.stored_bytes() {
             return Err(Error::damaged(
-                held.path(),
+                listed.path(),
                 "it has lost data; delete it from each member, and copy again",
             ));
         }
@@ -86,8 +86,8 @@ impl Copier<'_> {
     }
 
     /// Copies a backup that the target lacks. What an earlier attempt left of it is replaced.
-    pub fn backup(&self, held: &Held) -> Result<()> {
-        let (disk, record, mode) = (&self.to.disk, &held.record, self.to.permissions.file());
+    pub fn backup(&self, listed: &ListedBackup) -> Result<()> {
+        let (disk, record, mode) = (&self.to.disk, &listed.record, self.to.permissions.file());
         if !record.is_encrypted() {
             self.to.admit_encryption(false)?;
         }
@@ -103,7 +103,7 @@ impl Copier<'_> {
             sync.file(Begin::write(disk, &record.id, &paths, destination, mode)?)?;
         }
 
-        let mut catalog = first_whole(&held.directories, |directory| {
+        let mut catalog = first_whole(&listed.directories, |directory| {
             read_catalog(&self.from.disk, directory, record)
         })?;
         catalog.volumes.iter_mut().for_each(|volume| volume.destination %= paths.len());
@@ -111,38 +111,38 @@ impl Copier<'_> {
             let _admitted = rooms[volume.destination].admit(volume.bytes())?;
             let target = disk.create(&paths[volume.destination].join(&volume.name), mode)?;
             Result::Ok(sync.file(self.volume(
-                &self.open_volume(held, volume)?,
+                &self.open_volume(listed, volume)?,
                 volume.whole(),
                 target,
             )?)?)
         })?;
         let digests =
-            in_parallel(&paths, paths.len(), |path| self.describe(held, &catalog, path, &sync))?;
+            in_parallel(&paths, paths.len(), |path| self.describe(listed, &catalog, path, &sync))?;
 
         let volumes = catalog
             .volumes
             .iter()
             .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
 
-        let sealed = seal(&moved(record, &paths, &catalog.volumes, digests[0]));
+        let json = with_checksum(&moved(record, &paths, &catalog.volumes, digests[0]));
         let stage =
-            |path: &PathBuf| StagedFile::with_content(disk, &path.join(RECORD), mode, &sealed);
+            |path: &PathBuf| StagedFile::with_content(disk, &path.join(RECORD), mode, &json);
         let records = paths.iter().map(stage).collect::<blockio::Result<_>>()?;
         claim.make_durable(sync, self.stop, volumes, records)?.commit()
     }
 
-    fn open_volume(&self, held: &Held, volume: &Volume) -> Result<File> {
+    fn open_volume(&self, listed: &ListedBackup, volume: &Volume) -> Result<File> {
         let disk = &self.from.disk;
-        for path in held.directories.iter().map(|directory| directory.join(&volume.name)) {
+        for path in listed.directories.iter().map(|directory| directory.join(&volume.name)) {
             if blockio::if_exists(disk.metadata(&path))?.is_some() {
                 return Ok(disk.open(&path)?);
             }
         }
-        Err(Error::damaged(held.path(), format!("its {} is missing", volume.name)))
+        Err(Error::damaged(listed.path(), format!("its {} is missing", volume.name)))
     }
 
     /// Returns `target`, which is not yet synced.
-    fn volume(&self, source: &File, expected: Whole, target: File) -> Result<File> {
+    fn volume(&self, source: &File, expected: SizeAndCrc, target: File) -> Result<File> {
         target.try_allocate(0..expected.bytes.max(1))?;
         let mut target = Appender::new(target)?;
         expected.read(source, self.stop, |piece| {
@@ -155,8 +155,8 @@ impl Copier<'_> {
     /// Writes the catalog and the manifest, and returns the digest of the first.
     fn describe(
         &self,
-        held: &Held,
-        catalog: &Catalog,
+        listed: &ListedBackup,
+        catalog: &BackupCatalog,
         path: &Path,
         sync: &SyncQueue,
     ) -> Result<Digest> {
@@ -169,11 +169,11 @@ impl Copier<'_> {
             Result::Ok(digest)
         };
         let disk = &self.from.disk;
-        let original = first_whole(&held.directories, |directory| {
+        let original = first_whole(&listed.directories, |directory| {
             crate::backup::require_digest(
                 disk,
                 &directory.join(MANIFEST),
-                held.record.manifest_sha256,
+                listed.record.manifest_sha256,
             )?;
             Ok(disk.open(&directory.join(MANIFEST))?)
         })?;
@@ -181,7 +181,7 @@ impl Copier<'_> {
             io::copy(&mut io::BufReader::with_capacity(PIECE_BYTES, original.cursor()), out)
                 .map(drop)
         };
-        if fill(MANIFEST, &copy)? != held.record.manifest_sha256 {
+        if fill(MANIFEST, &copy)? != listed.record.manifest_sha256 {
             return Err(Error::damaged(original.path(), "it changed while it was read"));
         }
         fill(CATALOG, &|out| catalog::write(out, &catalog.volumes, catalog.entries.iter()))

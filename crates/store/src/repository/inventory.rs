@@ -9,12 +9,12 @@ use jiff::Timestamp;
 
 use super::{BACKUPS, LOOKUPS_AT_ONCE, Repository, RepositoryError};
 use crate::layout::{BEGIN, RECORD};
-use crate::record::read_sealed;
+use crate::record::read_checksummed;
 use crate::{BackupId, ClusterFacts, Error, Record, Result};
 
 /// A backup with a commit record.
 #[derive(Clone, Debug)]
-pub struct Held {
+pub struct ListedBackup {
     /// What it is.
     pub record: Record,
     /// Its destinations that are present.
@@ -39,7 +39,7 @@ pub struct Unfinished {
 }
 
 enum Found {
-    Held(Box<Held>),
+    Complete(Box<ListedBackup>),
     Unfinished(Unfinished),
 }
 
@@ -47,7 +47,7 @@ enum Found {
 #[derive(Debug, Default)]
 pub struct Inventory {
     /// Oldest first.
-    pub backups: Vec<Held>,
+    pub backups: Vec<ListedBackup>,
     /// Being written, cut off, half expired, or unreadable.
     pub unfinished: Vec<Unfinished>,
 }
@@ -78,17 +78,17 @@ impl<'a> Selector<'a> {
         !matches!(self, Self::Id(_))
     }
 
-    /// Whether it may stand for `held`.
-    pub fn admits(self, held: &Held) -> bool {
+    /// Whether it may stand for `listed`.
+    pub fn admits(self, listed: &ListedBackup) -> bool {
         match self {
             Self::Latest => true,
-            Self::LatestFull => held.is_full(),
-            Self::Id(start) => !start.is_empty() && held.id().as_str().starts_with(start),
+            Self::LatestFull => listed.is_full(),
+            Self::Id(start) => !start.is_empty() && listed.id().as_str().starts_with(start),
         }
     }
 }
 
-impl Held {
+impl ListedBackup {
     /// Its name in the repository.
     pub fn id(&self) -> &BackupId {
         &self.record.id
@@ -122,26 +122,26 @@ impl Held {
 
 impl Inventory {
     /// Orders `backups`, links each to its parent, and finds what is wrong with their chains.
-    pub(crate) fn new(mut backups: Vec<Held>, unfinished: Vec<Unfinished>) -> Self {
+    pub(crate) fn new(mut backups: Vec<ListedBackup>, unfinished: Vec<Unfinished>) -> Self {
         backups.sort_by(|a, b| (a.started(), a.id()).cmp(&(b.started(), b.id())));
         // A clock that was set back must not put a child before its parent.
-        let mut waiting: HashMap<_, Vec<Held>> = HashMap::new();
-        let known: HashSet<_> = backups.iter().map(|held| held.record.state_id.0).collect();
-        let (mut ordered, mut by_state) = (Vec::<Held>::new(), HashMap::new());
-        for held in backups {
-            let mut ready = vec![held];
-            while let Some(mut held) = ready.pop() {
-                let parent = held.record.origin.parent.as_ref().map(|parent| parent.state_id.0);
-                held.parent = parent.and_then(|state| by_state.get(&state).copied());
+        let mut waiting: HashMap<_, Vec<ListedBackup>> = HashMap::new();
+        let known: HashSet<_> = backups.iter().map(|listed| listed.record.state_id.0).collect();
+        let (mut ordered, mut by_state) = (Vec::<ListedBackup>::new(), HashMap::new());
+        for listed in backups {
+            let mut ready = vec![listed];
+            while let Some(mut listed) = ready.pop() {
+                let parent = listed.record.origin.parent.as_ref().map(|parent| parent.state_id.0);
+                listed.parent = parent.and_then(|state| by_state.get(&state).copied());
                 if let Some(state) =
-                    parent.filter(|state| held.parent.is_none() && known.contains(state))
+                    parent.filter(|state| listed.parent.is_none() && known.contains(state))
                 {
-                    waiting.entry(state).or_default().push(held);
+                    waiting.entry(state).or_default().push(listed);
                     continue;
                 }
-                ready.extend(waiting.remove(&held.record.state_id.0).into_iter().flatten().rev());
-                by_state.insert(held.record.state_id.0, ordered.len());
-                ordered.push(held);
+                ready.extend(waiting.remove(&listed.record.state_id.0).into_iter().flatten().rev());
+                by_state.insert(listed.record.state_id.0, ordered.len());
+                ordered.push(listed);
             }
         }
         ordered.extend(waiting.into_values().flatten());
@@ -163,9 +163,9 @@ impl Inventory {
 
     /// Each backup that could not be read in full, and why. Nothing may delete or replace it unasked.
     pub fn doubts(&self) -> impl Iterator<Item = (&BackupId, &str)> {
-        let held = self.backups.iter().map(|held| (held.id(), &held.doubt));
+        let listed = self.backups.iter().map(|listed| (listed.id(), &listed.doubt));
         let unfinished = self.unfinished.iter().map(|other| (&other.id, &other.doubt));
-        held.chain(unfinished).filter_map(|(id, doubt)| Some((id, doubt.as_deref()?)))
+        listed.chain(unfinished).filter_map(|(id, doubt)| Some((id, doubt.as_deref()?)))
     }
 
     /// The index of the one backup that has the id, or else of the newest that can be restored.
@@ -174,7 +174,8 @@ impl Inventory {
             let found = self.restorable().find(|index| selector.admits(&self.backups[*index]));
             return Ok(found.ok_or(RepositoryError::NoBackup)?);
         };
-        let mut found = self.backups.iter().enumerate().filter(|(_, held)| selector.admits(held));
+        let mut found =
+            self.backups.iter().enumerate().filter(|(_, listed)| selector.admits(listed));
         match (found.next(), found.next()) {
             (Some((index, _)), None) => Ok(index),
             (Some((_, one)), Some((_, other))) => {
@@ -186,15 +187,15 @@ impl Inventory {
     }
 }
 
-fn problem(held: &Held, all: &[Held]) -> Option<String> {
-    let Record { destinations, copies, .. } = &held.record;
-    let lost = destinations.len().saturating_sub(held.directories.len());
-    match held.parent.map(|parent| &all[parent]) {
+fn problem(listed: &ListedBackup, all: &[ListedBackup]) -> Option<String> {
+    let Record { destinations, copies, .. } = &listed.record;
+    let lost = destinations.len().saturating_sub(listed.directories.len());
+    match listed.parent.map(|parent| &all[parent]) {
         _ if lost >= *copies => {
-            let why = held.doubt.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+            let why = listed.doubt.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
             Some(format!("it lacks {lost} of its {} destinations{why}", destinations.len()))
         }
-        None if !held.is_full() => Some("its parent is missing".into()),
+        None if !listed.is_full() => Some("its parent is missing".into()),
         Some(parent) if parent.problem.is_some() => {
             Some(format!("its parent {} cannot be restored", parent.id()))
         }
@@ -226,7 +227,7 @@ impl Repository {
         let (mut backups, mut unfinished) = (Vec::new(), Vec::new());
         for found in found.into_iter().flatten() {
             match found {
-                Found::Held(held) => backups.push(*held),
+                Found::Complete(listed) => backups.push(*listed),
                 Found::Unfinished(other) => unfinished.push(other),
             }
         }
@@ -246,7 +247,7 @@ impl Repository {
             None
         });
         if let Some(record) = record {
-            return Some(Found::Held(Box::new(self.held(record, directories.to_vec()))));
+            return Some(Found::Complete(Box::new(self.listed(record, directories.to_vec()))));
         }
         let is_gone = directories.iter().all(|path| self.disk.is_emptied_prefix(path));
         let unfinished = Unfinished { id: id.clone(), directories: directories.to_vec(), doubt };
@@ -256,17 +257,17 @@ impl Repository {
     /// An NFS client remembers for a minute that a file was not there, unless it opens the
     /// directory. Listing it would cache the sizes of files that are still growing.
     fn read_record(&self, directory: &Path) -> Result<Record> {
-        match read_sealed(&self.disk, &directory.join(RECORD)) {
+        match read_checksummed(&self.disk, &directory.join(RECORD)) {
             Err(Error::Io(cause)) if cause.is_not_found() && !is_object(directory) => {
                 self.disk.open(directory)?;
-                read_sealed(&self.disk, &directory.join(RECORD))
+                read_checksummed(&self.disk, &directory.join(RECORD))
             }
             result => result,
         }
     }
 
     /// With those of `directories` that are its destinations: one that had no room may be empty.
-    fn held(&self, record: Record, mut directories: Vec<PathBuf>) -> Held {
+    fn listed(&self, record: Record, mut directories: Vec<PathBuf>) -> ListedBackup {
         let mut doubt = None;
         let mut has = |directory: &Path, name| {
             let found = if_exists(self.disk.metadata(&directory.join(name)));
@@ -275,7 +276,7 @@ impl Repository {
                 .is_ok_and(|it| it.is_some())
         };
         directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
-        Held { record, directories, parent: None, problem: None, doubt }
+        ListedBackup { record, directories, parent: None, problem: None, doubt }
     }
 
     /// Removes a backup. Its records go first and durably, so it is never complete without its data.

@@ -16,7 +16,7 @@ pub(super) const TAKE_LOCK: &str = "take.lock";
 const MARKER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Another command that has locked a member.
-pub struct Obstacle {
+pub struct LockConflict {
     /// Where it was met.
     pub member: PathBuf,
     /// What is known of it.
@@ -25,8 +25,8 @@ pub struct Obstacle {
     pub is_second_take: bool,
 }
 
-impl From<Obstacle> for RepositoryError {
-    fn from(Obstacle { member, is_second_take, .. }: Obstacle) -> Self {
+impl From<LockConflict> for RepositoryError {
+    fn from(LockConflict { member, is_second_take, .. }: LockConflict) -> Self {
         if is_second_take { Self::SecondTake(member) } else { Self::InUse(member) }
     }
 }
@@ -36,15 +36,15 @@ impl Repository {
     pub fn lock(&self, purpose: Purpose) -> Result<Option<Vec<Lock>>> {
         match self.try_lock(purpose)? {
             Ok(locks) => Ok(Some(locks)),
-            Err(obstacle) if purpose != Purpose::Expire && !obstacle.is_second_take => Ok(None),
-            Err(obstacle) => Err(RepositoryError::from(obstacle).into()),
+            Err(conflict) if purpose != Purpose::Expire && !conflict.is_second_take => Ok(None),
+            Err(conflict) => Err(RepositoryError::from(conflict).into()),
         }
     }
 
     pub(crate) fn try_lock(
         &self,
         purpose: Purpose,
-    ) -> Result<std::result::Result<Vec<Lock>, Obstacle>> {
+    ) -> Result<std::result::Result<Vec<Lock>, LockConflict>> {
         let wanted: &[_] = match purpose {
             Purpose::Read => &[(USE_LOCK, Sharing::Shared)],
             Purpose::Take => &[(USE_LOCK, Sharing::Shared), (TAKE_LOCK, Sharing::Exclusive)],
@@ -57,7 +57,7 @@ impl Repository {
                     Ok(lock) => locks.push(lock),
                     Err(rival) => {
                         let (member, is_second_take) = (member.to_owned(), *name == TAKE_LOCK);
-                        return Ok(Err(Obstacle { member, rival, is_second_take }));
+                        return Ok(Err(LockConflict { member, rival, is_second_take }));
                     }
                 }
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{MARKER, Member, Presence, Repository, RepositoryError};
 use crate::outputs::resolve;
-use crate::record::{FORMAT_VERSION, Sealed, at_most, read_sealed, seal};
+use crate::record::{Checksummed, FORMAT_VERSION, at_most, read_checksummed, with_checksum};
 use crate::{BackupId, Error, Place, Record, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,12 +40,12 @@ impl Marker {
     }
 
     /// The file for the member at `index`.
-    pub fn sealed_for(&self, index: usize) -> Vec<u8> {
-        seal(&Self { member: index, ..self.clone() })
+    pub fn file_for(&self, index: usize) -> Vec<u8> {
+        with_checksum(&Self { member: index, ..self.clone() })
     }
 }
 
-impl Sealed for Marker {
+impl Checksummed for Marker {
     fn contradiction(&self) -> Option<&'static str> {
         (self.member >= self.members.len()).then_some("it is none of its members")
     }
@@ -62,7 +62,7 @@ fn read(disk: &Disk, directory: &Path) -> Result<std::result::Result<Marker, Str
     if let Some(verdict) = Watched::member(disk, directory).verdict() {
         return Ok(Err(verdict.into()));
     }
-    match read_sealed(disk, &directory.join(MARKER)) {
+    match read_checksummed(disk, &directory.join(MARKER)) {
         Ok(marker) => Ok(Ok(marker)),
         Err(Error::Io(cause)) if cause.is_not_found() => Ok(Err(format!("it has no {MARKER}"))),
         Err(error @ Error::TooNew { .. }) => Err(error),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use blockio::{Disk, Lock};
 
-use super::binding::Marks;
+use super::binding::IncomingWrite;
 use super::locking::{TAKE_LOCK, USE_LOCK};
 use super::marker::{self, Marker};
 use super::{BACKUPS, MARKER, Member, Presence, Repository, RepositoryError, WAL};
@@ -12,13 +12,13 @@ use crate::outputs::create_durably;
 use crate::{Error, Keys, Outputs, Permissions, Result};
 
 /// Directories that are becoming members. Dropping it removes what was made in them.
-struct Founding<'a> {
+struct NewMembers<'a> {
     disk: &'a Disk,
     made: Vec<PathBuf>,
     locks: Vec<Lock>,
 }
 
-impl Drop for Founding<'_> {
+impl Drop for NewMembers<'_> {
     fn drop(&mut self) {
         self.made.iter().rev().for_each(|path| _ = self.disk.remove_tree(path));
     }
@@ -41,30 +41,32 @@ impl Repository {
         self.require_all()?;
         let outputs = self.check_new(directories)?;
         let (source, is_encrypted) = (self.source()?, self.is_encrypted()?.then_some(true));
-        let (mut founding, old) =
-            (Founding { disk, made: Vec::new(), locks: Vec::new() }, self.members.len());
+        let (mut new_members, old) =
+            (NewMembers { disk, made: Vec::new(), locks: Vec::new() }, self.members.len());
         for path in outputs.paths() {
-            self.found(path, &mut founding)?;
+            self.prepare(path, &mut new_members)?;
         }
         let new = outputs.paths().iter().cloned();
         self.members.extend(new.map(|path| Member { path, presence: Presence::Present }));
         self.marker.list(&self.members);
-        for (path, bytes) in self.lacking_marks(Marks { source: source.as_ref(), is_encrypted })? {
+        for (path, bytes) in
+            self.lacking_marks(IncomingWrite { source: source.as_ref(), is_encrypted })?
+        {
             let is_new = outputs.paths().iter().any(|member| path.starts_with(member));
-            founding.made.extend(is_new.then(|| path.clone()));
+            new_members.made.extend(is_new.then(|| path.clone()));
             self.publish(&path, &bytes)?;
         }
         // The new ones first, so that no marker ever names a member that has none.
         for (index, member) in self.members.iter().enumerate().rev() {
             match index < old {
-                true => founding.made.clear(),
-                false => founding.made.push(member.path.join(MARKER)),
+                true => new_members.made.clear(),
+                false => new_members.made.push(member.path.join(MARKER)),
             }
             if member.presence == Presence::Present {
-                self.publish(&member.path.join(MARKER), &self.marker.sealed_for(index))?;
+                self.publish(&member.path.join(MARKER), &self.marker.file_for(index))?;
             }
         }
-        founding.made.clear();
+        new_members.made.clear();
         Ok(self)
     }
 
@@ -95,11 +97,11 @@ impl Repository {
     }
 
     /// Gives a new member all but its marker.
-    fn found(&self, path: &Path, founding: &mut Founding<'_>) -> Result<()> {
+    fn prepare(&self, path: &Path, new_members: &mut NewMembers<'_>) -> Result<()> {
         let (disk, mode) = (&self.disk, self.permissions.directory());
         let in_use = || Error::OutputInUse(path.to_owned());
         create_durably(disk, path, mode)?;
-        founding.locks.push(disk.try_lock_directory(path)?.ok_or_else(in_use)?);
+        new_members.locks.push(disk.try_lock_directory(path)?.ok_or_else(in_use)?);
         self.check_new(&[path.to_owned()])?;
         match disk.set_mode(path, mode) {
             Err(error) if error.is_permission_denied() => {}
@@ -110,10 +112,10 @@ impl Repository {
             if !disk.ensure_directory(&folder, mode)? {
                 return Err(in_use());
             }
-            founding.made.push(folder);
+            new_members.made.push(folder);
         }
         for lock in [USE_LOCK, TAKE_LOCK].map(|name| path.join(name)) {
-            self.publish(founding.made.push_mut(lock), b"\n")?;
+            self.publish(new_members.made.push_mut(lock), b"\n")?;
         }
         Ok(())
     }

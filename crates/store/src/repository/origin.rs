@@ -23,29 +23,34 @@ const EARLIEST_INITDB: u64 = 1_000_000_000;
 
 /// What is known of where a file comes from.
 #[derive(Default)]
-pub struct Origin {
+pub struct WalOrigin {
     pub source: Option<Source>,
     /// Present for WAL pages that we can read.
     pub start: Option<Lsn>,
 }
 
 /// That of the file at `path`, which has this `content`.
-pub fn of(repository: &Repository, path: &Path, name: &FileName, content: &[u8]) -> Result<Origin> {
+pub fn of(
+    repository: &Repository,
+    path: &Path,
+    name: &FileName,
+    content: &[u8],
+) -> Result<WalOrigin> {
     let not_wal = |detail| Error::from(RepositoryError::NotWal { path: path.to_owned(), detail });
     if !name.has_pages() {
         if content.trim_ascii().is_empty() && name.history_of().is_some() {
             return Err(not_wal("it is empty".into()));
         }
-        return Ok(Origin { source: server_beside(repository, path)?, start: None });
+        return Ok(WalOrigin { source: server_beside(repository, path)?, start: None });
     }
     if !has_known_magic(content) {
-        let held = match repository.source()? {
+        let bound = match repository.source()? {
             Some(Source::Cluster { system_identifier, .. }) => Some(system_identifier),
             _ => None,
         };
         let beside = control_beside(&repository.disk, path).and_then(|it| identifier_in(&it));
-        let source = of_unknown_major(name, content, held, beside).map_err(not_wal)?;
-        return Ok(Origin { source, start: None });
+        let source = of_unknown_major(name, content, bound, beside).map_err(not_wal)?;
+        return Ok(WalOrigin { source, start: None });
     }
     let (system_identifier, size) = wal::identify(content).map_err(|it| not_wal(it.to_string()))?;
     let segment = name.segment(size).filter(|_| content.len() as u64 == size.bytes());
@@ -55,7 +60,7 @@ pub fn of(repository: &Repository, path: &Path, name: &FileName, content: &[u8])
     wal::check_header(content, segment.number, size, system_identifier)
         .map_err(|error| not_wal(error.to_string()))?;
     let source = Some(Source::Cluster { system_identifier, wal_segment_size: size });
-    Ok(Origin { source, start: Some(size.start_of(segment.number)) })
+    Ok(WalOrigin { source, start: Some(size.start_of(segment.number)) })
 }
 
 /// The cluster in whose `pg_wal` the file at `path` lies, as far as that can be known.
@@ -89,11 +94,11 @@ fn identifier_in(bytes: &[u8]) -> Option<SystemIdentifier> {
     (number >> 32 >= EARLIEST_INITDB).then_some(SystemIdentifier(number))
 }
 
-/// `held` is the repository's cluster, and `beside` that of the server's `pg_control`.
+/// `bound` is the repository's cluster, and `beside` that of the server's `pg_control`.
 fn of_unknown_major(
     name: &FileName,
     content: &[u8],
-    held: Option<SystemIdentifier>,
+    bound: Option<SystemIdentifier>,
     beside: Option<SystemIdentifier>,
 ) -> std::result::Result<Option<Source>, String> {
     let size = u32::try_from(content.len()).ok().and_then(|bytes| SegmentSize::new(bytes).ok());
@@ -116,12 +121,12 @@ fn of_unknown_major(
             return Err("it does not start as a WAL segment does".into());
         }
     }
-    let named = [beside, held].into_iter().flatten().find(|it| has(it.0));
+    let named = [beside, bound].into_iter().flatten().find(|it| has(it.0));
     let before_sizes = sizes_at.and_then(|at| identifier_in(&content[at.checked_sub(8)?..]));
     let is_as_ever = sizes_at == Some(wal::HEADER_BYTES - 8);
     let found = named.or(before_sizes.filter(|_| is_as_ever)).or(beside).or(before_sizes);
-    match (found, held) {
-        (None, Some(held)) => Err(format!("nothing shows that it is of the cluster {held}")),
+    match (found, bound) {
+        (None, Some(bound)) => Err(format!("nothing shows that it is of the cluster {bound}")),
         _ => Ok(found.map(|system_identifier| Source::Cluster {
             system_identifier,
             wal_segment_size: size,

@@ -2,19 +2,19 @@
 
 use blockio::if_exists;
 
-use super::{Held, Repository, Unfinished};
+use super::{ListedBackup, Repository, Unfinished};
 use crate::backup::require_digest;
 use crate::error::first_whole;
 use crate::layout::{CATALOG, RECORD, is_volume_name};
-use crate::record::read_sealed;
+use crate::record::read_checksummed;
 use crate::{Error, Record, Result};
 
-/// What `held` has lost, by the sizes of its volumes. An error leaves that unknown.
-pub fn lost_volumes(repository: &Repository, held: &Held) -> Result<Option<String>> {
-    let (disk, record) = (&repository.disk, &held.record);
+/// What `listed` has lost, by the sizes of its volumes. An error leaves that unknown.
+pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<Option<String>> {
+    let (disk, record) = (&repository.disk, &listed.record);
     let mut unseen: Vec<_> = record.destinations.iter().map(|place| place.bytes).collect();
     let mut has_catalog = false;
-    for directory in &held.directories {
+    for directory in &listed.directories {
         let mut bytes = 0u64;
         for name in disk.list(directory)? {
             has_catalog |= name == CATALOG;
@@ -36,10 +36,10 @@ pub fn lost_volumes(repository: &Repository, held: &Held) -> Result<Option<Strin
     })
 }
 
-/// Whether any destination of `held` has the catalog that its record vouches for.
-pub fn has_whole_catalog(repository: &Repository, held: &Held) -> Result<bool> {
-    let whole = first_whole(&held.directories, |directory| {
-        require_digest(&repository.disk, &directory.join(CATALOG), held.record.catalog_sha256)
+/// Whether any destination of `listed` has the catalog that its record vouches for.
+pub fn has_whole_catalog(repository: &Repository, listed: &ListedBackup) -> Result<bool> {
+    let whole = first_whole(&listed.directories, |directory| {
+        require_digest(&repository.disk, &directory.join(CATALOG), listed.record.catalog_sha256)
     });
     match whole {
         Err(trouble) if trouble.is_trouble() => Err(trouble),
@@ -52,6 +52,6 @@ pub fn hidden_record(repository: &Repository, unfinished: &[Unfinished]) -> Opti
     let doubtful = unfinished.iter().filter(|other| other.doubt.is_some());
     let paths = doubtful.flat_map(|other| &other.directories).map(|path| path.join(RECORD));
     paths
-        .filter_map(|path| read_sealed::<Record>(&repository.disk, &path).err())
+        .filter_map(|path| read_checksummed::<Record>(&repository.disk, &path).err())
         .find(Error::is_trouble)
 }

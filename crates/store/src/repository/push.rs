@@ -9,8 +9,8 @@ use compress::{Encoder, Envelope, Spec};
 use jiff::Timestamp;
 use postgres::wal::{self, FileName, TablespaceFinder};
 
-use super::archive::Copies;
-use super::binding::Marks;
+use super::archive::MemberCopies;
+use super::binding::IncomingWrite;
 use super::last_commit::Commit;
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts};
 use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origin};
@@ -46,13 +46,13 @@ pub struct StagedWal<'a> {
     source: Option<Source>,
     /// Absent if any repository takes it.
     is_encrypted: Option<bool>,
-    targets: Vec<Target<'a>>,
+    targets: Vec<PushTarget<'a>>,
     /// Kept only for a member on S3, where to write is to publish.
     stored: Vec<u8>,
 }
 
 /// A member that lacks a whole copy.
-struct Target<'a> {
+struct PushTarget<'a> {
     member: &'a Path,
     path: PathBuf,
     file: Option<SyncedFile>,
@@ -94,7 +94,8 @@ impl<'a> Archive<'a> {
         // A history file is never encrypted.
         let is_encrypted = Some(!packing.recipients.is_empty())
             .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
-        self.repository.require_fit(Marks { source: origin.source.as_ref(), is_encrypted })?;
+        self.repository
+            .require_fit(IncomingWrite { source: origin.source.as_ref(), is_encrypted })?;
         let fingerprint = Fingerprint::of(&content);
         let lacking = self.lacking(name, fingerprint)?;
         // Records that we cannot read may be of any kind.
@@ -112,7 +113,7 @@ impl<'a> Archive<'a> {
             let mode = self.repository.permissions.file();
             let write = || SyncedFile::with_content(disk, &path, mode, &stored);
             let file = (!is_object(member)).then(write).transpose()?;
-            Result::Ok(Target { member, path, file, damaged: damaged.clone() })
+            Result::Ok(PushTarget { member, path, file, damaged: damaged.clone() })
         })?;
         let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
         let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
@@ -128,16 +129,19 @@ impl<'a> Archive<'a> {
             first.map_or((None, None), |it| (it.source.clone(), it.is_encrypted));
         let fits = |file: &&StagedWal<'_>| file.targets.is_empty() || file.source == source;
         files.truncate(files.iter().take_while(fits).count());
-        self.repository.adopt(Marks { source: source.as_ref(), is_encrypted }, |is_first| {
-            let mut placed = Vec::new();
-            let result = self.place_all(&mut files, &mut placed);
-            // The marks are taken back then, and another source may come.
-            if result.is_err() && is_first {
-                placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
-            }
-            result
-        })?;
-        for Target { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
+        self.repository.adopt(
+            IncomingWrite { source: source.as_ref(), is_encrypted },
+            |is_first| {
+                let mut placed = Vec::new();
+                let result = self.place_all(&mut files, &mut placed);
+                // The marks are taken back then, and another source may come.
+                if result.is_err() && is_first {
+                    placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
+                }
+                result
+            },
+        )?;
+        for PushTarget { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
             for copy in damaged.iter().filter(|copy| copy.path != *path) {
                 if_exists(self.repository.disk.remove_file(&copy.path))?;
             }
@@ -168,7 +172,7 @@ impl<'a> Archive<'a> {
 
     fn place(&self, staged: &mut StagedWal<'a>, placed: &mut Vec<PathBuf>) -> Result<()> {
         let StagedWal { name, fingerprint, targets, stored, .. } = staged;
-        for Target { member, path, file, .. } in targets {
+        for PushTarget { member, path, file, .. } in targets {
             match file.take() {
                 Some(file) => file.rename()?,
                 None => self.write(path, stored)?,
@@ -192,9 +196,9 @@ impl<'a> Archive<'a> {
     ) -> Result<Vec<(&'a Path, Vec<StoredWal>)>> {
         let (mut lacking, mut doubt, mut is_known) = (Vec::new(), None, false);
         for member in self.repository.present() {
-            let Copies { known, unknown } = self.require_alike(member, name, fingerprint)?;
+            let MemberCopies { known, unknown } = self.require_alike(member, name, fingerprint)?;
             is_known |= !known.is_empty();
-            doubt = doubt.or(unknown.into_iter().find(|odd| odd.fingerprint().is_none()));
+            doubt = doubt.or(unknown.into_iter().find(|unusable| unusable.fingerprint().is_none()));
             match self.has_whole(&known)? {
                 // Whoever renamed it may have died before syncing its folder.
                 true => self.sync_folder(member, &stored_wal::folder(&member.join(WAL), name))?,
@@ -202,7 +206,7 @@ impl<'a> Archive<'a> {
             }
         }
         // It may have other content, and would then be hidden by ours.
-        doubt.filter(|_| !is_known).map_or(Ok(lacking), |odd| Err(odd.into()))
+        doubt.filter(|_| !is_known).map_or(Ok(lacking), |unusable| Err(unusable.into()))
     }
 
     /// Only bytes that were read and are wrong are damage. Any other failure proves nothing.
@@ -225,11 +229,14 @@ impl<'a> Archive<'a> {
         member: &Path,
         name: &FileName,
         fingerprint: Fingerprint,
-    ) -> Result<Copies> {
+    ) -> Result<MemberCopies> {
         let mut copies = self.copies_on(member, name)?;
         copies.known.retain(|copy| self.ignored.iter().all(|other| other.path != copy.path));
         let known = copies.known.iter().map(|copy| (copy.facts.fingerprint, &copy.path));
-        let unknown = copies.unknown.iter().filter_map(|odd| Some((odd.fingerprint()?, &odd.path)));
+        let unknown = copies
+            .unknown
+            .iter()
+            .filter_map(|unusable| Some((unusable.fingerprint()?, &unusable.path)));
         if let Some((_, path)) = known.chain(unknown).find(|(other, _)| *other != fingerprint) {
             let (name, stored) = (name.clone(), path.clone());
             return Err(RepositoryError::Conflict { name, stored }.into());

@@ -1,6 +1,6 @@
 //! Servers that are recovering: a file `pbackup-recovery.<server>.<segment>` on one member.
 //!
-//! A server holds no lock between two fetches, so it leaves word of how far it has got.
+//! A server holds no lock between two fetches, so it leaves a note of how far it has got.
 
 use std::path::{Path, PathBuf};
 
@@ -17,9 +17,9 @@ const DESCRIPTION_BYTES_MAX: usize = 8192;
 /// A data directory on a host.
 pub struct RecoveringServer(String);
 
-/// The word that such a server has left.
+/// The note that such a server has left.
 #[derive(Clone, Debug)]
-pub struct Recovery {
+pub struct RecoveryNote {
     /// The first that it may still fetch.
     pub segment: FileName,
     /// When it was last heard of.
@@ -70,7 +70,7 @@ impl RecoveringServer {
     }
 }
 
-impl Recovery {
+impl RecoveryNote {
     /// All that any member has.
     pub fn read(repository: &Repository) -> Result<Vec<Self>> {
         // A server that moves on replaces its file, perhaps just after our listing.
@@ -99,7 +99,7 @@ impl Recovery {
         }
     }
 
-    /// Removes the word.
+    /// Removes the note.
     pub fn forget(&self, repository: &Repository) -> Result<()> {
         Ok(if_exists(repository.disk.remove_file(&self.path)).map(drop)?)
     }

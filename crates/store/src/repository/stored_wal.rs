@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use postgres::wal::FileName;
 
 use super::Fingerprint;
-use crate::stream::Watched;
+use crate::stream::ObservedReader;
 use crate::{Error, Keys, Result, encryption};
 
 /// The largest segment.
@@ -143,10 +143,11 @@ pub fn stream_stored<T>(
     consume: impl FnOnce(&mut dyn Read) -> T,
 ) -> Result<(T, u64)> {
     let (file, mut crc, mut total) = (disk.open(&copy.path)?, Crc::default(), 0);
-    let mut stored = Watched::new(BufReader::with_capacity(READ_BYTES, file.cursor()), |bytes| {
-        crc = crc.followed_by(Crc::of(bytes), bytes.len() as u64);
-        total += bytes.len() as u64;
-    });
+    let mut stored =
+        ObservedReader::new(BufReader::with_capacity(READ_BYTES, file.cursor()), |bytes| {
+            crc = crc.followed_by(Crc::of(bytes), bytes.len() as u64);
+            total += bytes.len() as u64;
+        });
     let value = consume(&mut stored);
     stored.finish().map_err(|error| Error::in_stream(&copy.path, error))?;
     copy.require_checksum(crc, total).map(|()| (value, total))
@@ -162,7 +163,7 @@ pub fn stream_wal<T>(
     let (mut hasher, mut total) = (blake3::Hasher::new(), 0);
     let decode = |stored: &mut dyn Read| {
         let content = copy.decoded(BufReader::with_capacity(BUFFER_BYTES, stored), keys)?;
-        let mut content = Watched::new(content, |bytes| {
+        let mut content = ObservedReader::new(content, |bytes| {
             hasher.update(bytes);
             total += bytes.len() as u64;
         });

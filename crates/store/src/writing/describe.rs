@@ -50,7 +50,7 @@ impl Described {
         sync.file(catalog)?;
         let record = contents.record(settings, digests, destinations, provenance);
         let file = disk.create(&meta.join(RECORD), mode)?;
-        file.write_all(&record::seal(&record), 0)?;
+        file.write_all(&record::with_checksum(&record), 0)?;
         sync.file(file)?;
         Ok(Self { record, manifest })
     }

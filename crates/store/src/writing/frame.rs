@@ -1,4 +1,4 @@
-//! Gathering a batch of tar members, and compressing it into one frame.
+//! Gathering a batch of tar entries, and compressing it into one frame.
 
 use blockio::{Buffer, BufferPool, Crc};
 use compress::{Codec, Encoder, Spec, Tally};
@@ -27,7 +27,7 @@ pub fn builder_bytes(spec: Spec) -> u64 {
 }
 
 /// A frame on its way to a volume.
-pub struct Sealed {
+pub struct FinishedFrame {
     pub frame: Frame,
     pub bytes: Buffer,
     pub tally: Tally,
@@ -37,8 +37,8 @@ pub struct FrameBuilder {
     pool: BufferPool,
     /// Absent without compression, when the gathered bytes are the frame.
     encoder: Option<Encoder>,
-    members: Buffer,
-    /// How much of `members` is kept, and its checksum.
+    entries: Buffer,
+    /// How much of `entries` is kept, and its checksum.
     kept: (usize, Crc),
     payload_start: usize,
 }
@@ -50,7 +50,7 @@ impl FrameBuilder {
         Ok(Self {
             pool: pool.clone(),
             encoder,
-            members: pool.take(),
+            entries: pool.take(),
             kept: Default::default(),
             payload_start: 0,
         })
@@ -61,34 +61,34 @@ impl FrameBuilder {
     }
 
     /// The kept bytes, for the caller to append a header to.
-    pub fn members(&mut self) -> &mut Buffer {
-        self.members.truncate(self.kept.0);
-        &mut self.members
+    pub fn entries(&mut self) -> &mut Buffer {
+        self.entries.truncate(self.kept.0);
+        &mut self.entries
     }
 
     pub fn reserve_payload(&mut self, bytes: usize) -> &mut [u8] {
-        self.payload_start = self.members.len();
-        self.members.grow(bytes)
+        self.payload_start = self.entries.len();
+        self.entries.grow(bytes)
     }
 
     /// Keeps the header and the payload, whose checksum is `crc`, and returns the payload's offset.
     pub fn keep(&mut self, crc: Crc) -> u32 {
         self.keep_up_to(self.payload_start);
-        let payload_bytes = self.members.len() - self.payload_start;
-        self.kept = (self.members.len(), self.kept.1.followed_by(crc, payload_bytes as u64));
-        self.members.pad_to(TAR_BLOCK_BYTES);
-        self.keep_up_to(self.members.len());
+        let payload_bytes = self.entries.len() - self.payload_start;
+        self.kept = (self.entries.len(), self.kept.1.followed_by(crc, payload_bytes as u64));
+        self.entries.pad_to(TAR_BLOCK_BYTES);
+        self.keep_up_to(self.entries.len());
         self.payload_start as u32
     }
 
     fn keep_up_to(&mut self, end: usize) {
-        let bytes = &self.members[self.kept.0..end];
+        let bytes = &self.entries[self.kept.0..end];
         self.kept = (end, self.kept.1.followed_by(Crc::of(bytes), bytes.len() as u64));
     }
 
     /// Makes a frame of what is kept, unless that is nothing, and starts the next.
-    pub fn seal(&mut self, number: Option<FrameNumber>) -> Result<Option<Sealed>> {
-        let decoded_bytes = self.members().len();
+    pub fn finish(&mut self, number: Option<FrameNumber>) -> Result<Option<FinishedFrame>> {
+        let decoded_bytes = self.entries().len();
         let (_, decoded_crc) = std::mem::take(&mut self.kept);
         if decoded_bytes == 0 {
             return Ok(None);
@@ -96,27 +96,27 @@ impl FrameBuilder {
         let mut bytes = self.pool.take();
         let (crc, tally) = match &mut self.encoder {
             None => {
-                std::mem::swap(&mut bytes, &mut self.members);
+                std::mem::swap(&mut bytes, &mut self.entries);
                 (decoded_crc, Tally::default())
             }
             Some(encoder) => {
                 let room = bytes.grow(Encoder::bound(decoded_bytes));
-                let encoded = encoder.encode(&self.members, room).map_err(Error::compress)?;
+                let encoded = encoder.encode(&self.entries, room).map_err(Error::compress)?;
                 bytes.truncate(encoded.bytes);
                 (Crc::of(&bytes), encoded.tally)
             }
         };
         let frame =
             Frame { number, bytes: bytes.len() as u32, decoded_bytes: decoded_bytes as u32, crc };
-        Ok(Some(Sealed { frame, bytes, tally }))
+        Ok(Some(FinishedFrame { frame, bytes, tally }))
     }
 }
 
 /// The two zero blocks that end a tar archive, as a frame.
-pub fn end_of_archive(spec: Spec) -> Result<Sealed> {
+pub fn end_of_archive(spec: Spec) -> Result<FinishedFrame> {
     let zeros = [0; 2 * TAR_BLOCK_BYTES];
     let mut builder = FrameBuilder::new(&BufferPool::new(0), spec)?;
     builder.reserve_payload(zeros.len()).copy_from_slice(&zeros);
     builder.keep(Crc::of(&zeros));
-    Ok(builder.seal(None)?.expect("the zeros were kept"))
+    Ok(builder.finish(None)?.expect("the zeros were kept"))
 }

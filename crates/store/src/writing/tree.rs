@@ -14,7 +14,7 @@ use blockio::{
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
-use self::writers::{OpenFile, Shared, Write, is_sparse, runs_to_write};
+use self::writers::{OpenFile, TreeState, Write, is_sparse, runs_to_write};
 use super::meter::Meter;
 use super::share::{self, Filled, Traffic};
 use super::threads::Threads;
@@ -25,11 +25,11 @@ use crate::{Area, Attributes, Entry, Extent, PIECE_BYTES, Result};
 /// Below this, a file costs less through the page cache than by a write that waits for the device.
 const DIRECT_BYTES_MIN: u64 = 256 << 10;
 
-pub struct Tree {
+pub struct TreeWriter {
     // Dropping the sender ends the threads.
     sender: Option<Sender<Write>>,
     threads: Threads,
-    shared: Arc<Shared>,
+    shared: Arc<TreeState>,
     root: PathBuf,
     /// Where `global/pg_control` waits, so that no server starts on a half-written tree.
     held_control: PathBuf,
@@ -47,7 +47,7 @@ pub struct Flushed {
     pub traffic: Traffic,
 }
 
-impl Tree {
+impl TreeWriter {
     pub fn new(root: &Path, settings: &Settings, sync: SyncQueue) -> Self {
         let (sender, threads, shared) = writers::start(settings, sync);
         Self {
@@ -127,7 +127,7 @@ impl Tree {
         let Self { mut threads, sender, shared, held_control, .. } = self;
         drop(sender);
         threads.join()?;
-        let Shared { sync, meter, sharer, .. } =
+        let TreeState { sync, meter, sharer, .. } =
             Arc::into_inner(shared).expect("the threads have ended");
         Ok(Flushed { sync, meter: meter.into_inner(), held_control, traffic: sharer.traffic() })
     }
@@ -203,7 +203,7 @@ pub fn close_directory(
 }
 
 pub struct TreePacker<'a> {
-    tree: &'a Tree,
+    tree: &'a TreeWriter,
     buffer: Option<Buffer>,
     /// The file of the current piece, if sharing has opened it, and the parts that are filled.
     target: Option<Arc<OpenFile>>,

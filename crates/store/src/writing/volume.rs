@@ -3,9 +3,9 @@
 use blockio::{Appender, Crc, File, SyncQueue};
 use compress::{Codec, Envelope};
 
-use super::frame::Sealed;
-use crate::catalog::{Frame, Volume, Whole};
-use crate::encryption::Sealer;
+use super::frame::FinishedFrame;
+use crate::catalog::{Frame, SizeAndCrc, Volume};
+use crate::encryption::FileEncryptor;
 use crate::{Recipient, Result};
 
 /// What ends an archive and its stream.
@@ -14,8 +14,8 @@ const CLOSING_BYTES: usize = 2048;
 pub struct VolumeWriter {
     appender: Appender,
     envelope: Envelope,
-    sealer: Option<Sealer>,
-    /// What the sealer has made of a frame that could not be written. It cannot take that back.
+    encryptor: Option<FileEncryptor>,
+    /// What the encryptor has made of a frame that could not be written. It cannot take that back.
     owed: Vec<u8>,
     volume: Volume,
 }
@@ -28,18 +28,18 @@ impl VolumeWriter {
         codec: Codec,
         recipients: &[Recipient],
     ) -> blockio::Result<Self> {
-        let (sealer, envelope) = (Sealer::new(recipients), Envelope::new(codec));
-        let encrypted = sealer.as_ref().map(|_| Whole::default());
+        let (encryptor, envelope) = (FileEncryptor::new(recipients), Envelope::new(codec));
+        let encrypted = encryptor.as_ref().map(|_| SizeAndCrc::default());
         let volume = Volume { name, destination, encrypted, frames: Vec::new() };
         let mut writer =
-            Self { appender: Appender::new(file)?, envelope, sealer, owed: Vec::new(), volume };
+            Self { appender: Appender::new(file)?, envelope, encryptor, owed: Vec::new(), volume };
         writer.write(&[])?;
         writer.append_opaque(writer.envelope.header())?;
         Ok(writer)
     }
 
     fn room_for(&self, bytes: usize) -> usize {
-        CLOSING_BYTES + if self.sealer.is_some() { Sealer::bound(bytes) } else { bytes }
+        CLOSING_BYTES + if self.encryptor.is_some() { FileEncryptor::bound(bytes) } else { bytes }
     }
 
     /// Makes sure that the volume can be closed after `bytes` more, however full its disk then is.
@@ -52,15 +52,15 @@ impl VolumeWriter {
         self.appender.can_take(self.room_for(bytes))
     }
 
-    /// After an error the volume still ends at a whole frame, and can be finished. If it is
+    /// After an error the volume still ends at a whole frame, and can be closed. If it is
     /// encrypted, that is this frame, for which there must then be room.
-    pub fn append(&mut self, sealed: &Sealed) -> blockio::Result<()> {
-        let result = self.write(&sealed.bytes);
-        if result.is_ok() || self.sealer.is_some() {
-            self.envelope.add(&sealed.tally);
+    pub fn append(&mut self, finished: &FinishedFrame) -> blockio::Result<()> {
+        let result = self.write(&finished.bytes);
+        if result.is_ok() || self.encryptor.is_some() {
+            self.envelope.add(&finished.tally);
             self.volume.frames.push(Frame {
-                number: sealed.frame.number.filter(|_| result.is_ok()),
-                ..sealed.frame
+                number: finished.frame.number.filter(|_| result.is_ok()),
+                ..finished.frame
             });
         }
         result
@@ -82,10 +82,10 @@ impl VolumeWriter {
     }
 
     fn write(&mut self, bytes: &[u8]) -> blockio::Result<()> {
-        let Self { appender, sealer: Some(sealer), owed, volume, .. } = self else {
+        let Self { appender, encryptor: Some(encryptor), owed, volume, .. } = self else {
             return self.appender.append(bytes);
         };
-        sealer.push(bytes, |ready| {
+        encryptor.push(bytes, |ready| {
             volume.encrypted =
                 volume.encrypted.map(|whole| whole.followed_by(ready.len() as u64, Crc::of(ready)));
             let result =
@@ -94,9 +94,9 @@ impl VolumeWriter {
         })
     }
 
-    pub fn finish(mut self, sync: &SyncQueue) -> Result<Volume> {
+    pub fn close(mut self, sync: &SyncQueue) -> Result<Volume> {
         self.append_opaque(&self.envelope.trailer())?;
-        if let Some(last) = self.sealer.take().map(Sealer::finish) {
+        if let Some(last) = self.encryptor.take().map(FileEncryptor::finish) {
             self.volume.encrypted = self
                 .volume
                 .encrypted

@@ -2,26 +2,26 @@ use postgres::BlockNumber;
 
 use super::*;
 
-fn incremental(truncation_blocks: u32, blocks: &[u32]) -> Shape {
+fn incremental(truncation_blocks: u32, blocks: &[u32]) -> LayerShape {
     let blocks = blocks.iter().copied().map(BlockNumber).collect();
-    Shape::Incremental(Header { truncation_blocks, blocks })
+    LayerShape::Incremental(Header { truncation_blocks, blocks })
 }
 
 /// Applies the backups one by one, oldest first, to a list with the origin of each block.
-fn model(layers: &[Shape]) -> Vec<Option<Source>> {
+fn model(layers: &[LayerShape]) -> Vec<Option<RunSource>> {
     let mut file = Vec::new();
     for (layer, shape) in layers.iter().enumerate().rev() {
         match shape {
-            Shape::Whole(bytes) => {
-                let source = |block| Some(Source { layer, offset: block * BLOCK });
+            LayerShape::Whole(bytes) => {
+                let source = |block| Some(RunSource { layer, offset: block * BLOCK });
                 file = (0..bytes / BLOCK).map(source).collect();
             }
-            Shape::Incremental(header) => {
+            LayerShape::Incremental(header) => {
                 file.resize(header.truncation_blocks as usize, None);
                 file.resize(header.length_blocks() as usize, None);
                 for (index, block) in header.blocks.iter().enumerate() {
                     let offset = header.header_bytes() + index as u64 * BLOCK;
-                    file[block.0 as usize] = Some(Source { layer, offset });
+                    file[block.0 as usize] = Some(RunSource { layer, offset });
                 }
             }
         }
@@ -44,7 +44,7 @@ fn a_plan_equals_applying_the_backups_one_by_one() {
                 incremental(random.u32(0..40), &blocks)
             })
             .collect();
-        layers.push(Shape::Whole(random.u64(0..40) * BLOCK));
+        layers.push(LayerShape::Whole(random.u64(0..40) * BLOCK));
         let expected = model(&layers);
         let plan = Plan::new(&layers, expected.len() as u64 * BLOCK);
 
@@ -59,7 +59,7 @@ fn a_plan_equals_applying_the_backups_one_by_one() {
 #[test]
 fn neighbours_share_a_run() {
     let plan =
-        Plan::new(&[incremental(100, &[10, 11, 12]), Shape::Whole(100 * BLOCK)], 100 * BLOCK);
+        Plan::new(&[incremental(100, &[10, 11, 12]), LayerShape::Whole(100 * BLOCK)], 100 * BLOCK);
     let blocks: Vec<_> = plan.runs.iter().map(|run| run.bytes() / BLOCK).collect();
     assert_eq!(blocks, [10, 3, 87]);
     assert!(!plan.differs_from_stock);
@@ -67,7 +67,7 @@ fn neighbours_share_a_run() {
 
 #[test]
 fn blocks_that_an_earlier_backup_cut_off_stay_gone() {
-    let layers = [incremental(4, &[]), incremental(2, &[]), Shape::Whole(4 * BLOCK)];
+    let layers = [incremental(4, &[]), incremental(2, &[]), LayerShape::Whole(4 * BLOCK)];
     let plan = Plan::new(&layers, 4 * BLOCK);
     assert_eq!(plan.runs[1], Run { target: 2 * BLOCK..4 * BLOCK, source: None });
     assert!(plan.differs_from_stock);
@@ -75,7 +75,7 @@ fn blocks_that_an_earlier_backup_cut_off_stay_gone() {
 
 #[test]
 fn a_block_that_a_header_lists_twice_is_planned_once() {
-    let plan = Plan::new(&[incremental(3, &[0, 1, 1]), Shape::Whole(3 * BLOCK)], 3 * BLOCK);
+    let plan = Plan::new(&[incremental(3, &[0, 1, 1]), LayerShape::Whole(3 * BLOCK)], 3 * BLOCK);
     let targets: Vec<_> = plan.runs.into_iter().map(|run| run.target).collect();
     assert_eq!(targets, [0..2 * BLOCK, 2 * BLOCK..3 * BLOCK]);
 }

@@ -11,7 +11,7 @@ use super::*;
 use crate::repository::Unfinished;
 
 /// From `second` on, the cluster is on `history`, having replayed up to `lsn`.
-struct Moment {
+struct HistoryStep {
     second: i64,
     history: History,
     lsn: u64,
@@ -21,7 +21,12 @@ fn time(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
-fn backup(number: usize, parent: Option<usize>, at: &Moment, damaged_pages: u64) -> Held {
+fn backup(
+    number: usize,
+    parent: Option<usize>,
+    at: &HistoryStep,
+    damaged_pages: u64,
+) -> ListedBackup {
     let (state, timeline) =
         (|number: usize| Digest::of(&number.to_le_bytes()), at.history.timeline());
     let (start, end) = (Lsn(at.lsn), Lsn(at.lsn + 1));
@@ -41,7 +46,7 @@ fn backup(number: usize, parent: Option<usize>, at: &Moment, damaged_pages: u64)
             },
         },
     });
-    Held {
+    ListedBackup {
         record: serde_json::from_value(record).unwrap(),
         directories: vec!["a".into()],
         parent: None,
@@ -51,7 +56,7 @@ fn backup(number: usize, parent: Option<usize>, at: &Moment, damaged_pages: u64)
 }
 
 /// Backups of each kind, some damaged or lost, between promotions and recoveries to earlier points.
-fn life(rng: &mut Rng) -> (Inventory, Vec<Moment>) {
+fn life(rng: &mut Rng) -> (Inventory, Vec<HistoryStep>) {
     let (mut backups, mut moments, mut text) = (Vec::new(), Vec::new(), String::new());
     let (mut timeline, mut lsn) = (1, 100);
     for step in 0..rng.i64(1..40) {
@@ -62,13 +67,13 @@ fn life(rng: &mut Rng) -> (Inventory, Vec<Moment>) {
             (timeline, lsn) = (timeline + 1, lsn + 5);
         }
         let history = History::parse(Timeline(timeline), text.as_bytes()).unwrap();
-        moments.push(Moment { second: step * 10, history, lsn });
+        moments.push(HistoryStep { second: step * 10, history, lsn });
         if rng.bool() {
             let parent = (!backups.is_empty() && rng.bool()).then(|| rng.usize(..backups.len()));
-            let mut held =
+            let mut listed =
                 backup(backups.len(), parent, &moments[step as usize], u64::from(rng.u8(..8) == 0));
-            held.directories.truncate(usize::from(rng.u8(..12) > 0));
-            backups.push(held);
+            listed.directories.truncate(usize::from(rng.u8(..12) > 0));
+            backups.push(listed);
         }
     }
     rng.shuffle(&mut backups);
@@ -129,8 +134,8 @@ fn expiry_never_removes_what_a_kept_backup_or_a_promised_time_needs() {
         );
         for moment in promised {
             let serves = |index: &&usize| {
-                let held = &inventory.backups[**index];
-                held.finished() <= time(moment.second) && lies_on(held, &moment.history)
+                let listed = &inventory.backups[**index];
+                listed.finished() <= time(moment.second) && lies_on(listed, &moment.history)
             };
             let could = sound.iter().any(|index| serves(&index));
             assert_eq!(
@@ -145,7 +150,7 @@ fn expiry_never_removes_what_a_kept_backup_or_a_promised_time_needs() {
 
 #[test]
 fn a_named_backup_goes_unless_it_is_needed_and_an_unreadable_one_stops_all() {
-    let at = |second| Moment { second, history: History::initial(), lsn: second as u64 };
+    let at = |second| HistoryStep { second, history: History::initial(), lsn: second as u64 };
     let backups = [None, Some(0), None]
         .into_iter()
         .enumerate()
@@ -174,7 +179,7 @@ fn a_named_backup_goes_unless_it_is_needed_and_an_unreadable_one_stops_all() {
 
 #[test]
 fn a_newest_backup_that_lacks_a_destination_stays_until_it_is_named() {
-    let at = |second| Moment { second, history: History::initial(), lsn: second as u64 };
+    let at = |second| HistoryStep { second, history: History::initial(), lsn: second as u64 };
     let mut backups: Vec<_> =
         (0..3).map(|number| backup(number, None, &at(number as i64), 0)).collect();
     [0, 2].iter().for_each(|index| backups[*index].directories.clear());

@@ -14,10 +14,10 @@ use blockio::{Buffer, Crc, Disk, Durability, File, Lock, StagedFile, SyncQueue, 
 use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 
-use self::prune::Shape;
+use self::prune::WantedKind;
 use crate::outputs::{create_durably, require_empty};
 use crate::writing::share::Traffic;
-use crate::writing::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, tree};
+use crate::writing::{Contents, ExpectedSize, Lane, Packer, Piece, Settings, Sink, Written, tree};
 use crate::{Entry, Error, Kind, Outputs, Result};
 
 const MARKER_START: &str = "pbackup is restoring cluster ";
@@ -46,7 +46,7 @@ pub struct Delta {
     tablespaces: HashMap<Oid, PathBuf>,
     /// Of the top directory. What is new in a cluster gets the same, whoever restores.
     owner: (u32, u32),
-    wanted: Mutex<HashMap<PathBuf, Shape>>,
+    wanted: Mutex<HashMap<PathBuf, WantedKind>>,
     /// With the number of bytes for which no piece has come yet. A file stays open until it is
     /// synced, or a failure of its writeback could be forgotten.
     open_files: Mutex<HashMap<PathBuf, (Arc<File>, u64)>>,
@@ -185,11 +185,11 @@ impl Sink for Delta {
         if self.cluster.is_some() && matches!(entry.kind, Kind::Symlink(_)) {
             return Err(Error::LinkInCluster(entry.path.clone()));
         }
-        self.wanted.lock().insert(entry.path.clone(), Shape::of(&entry.kind));
+        self.wanted.lock().insert(entry.path.clone(), WantedKind::of(&entry.kind));
         Ok(())
     }
 
-    fn expect(&self, _: Outlook) -> Result<()> {
+    fn expect(&self, _: ExpectedSize) -> Result<()> {
         self.sync.directory(&self.root)?;
         if let Some(cluster) = self.cluster {
             let marker = format!("{MARKER_START}{cluster}\nRun `pbackup restore --delta` again.\n");

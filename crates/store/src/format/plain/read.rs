@@ -6,7 +6,7 @@ use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, if_exists};
 use postgres::tablespace;
 
-use crate::backup::{Container, Item, Opener, Overview, Place, listing};
+use crate::backup::{Container, Item, ItemPlace, Opener, Overview, listing};
 use crate::layout::{MANIFEST, META_DIRECTORY};
 use crate::{Entry, Kind, Result};
 
@@ -68,7 +68,9 @@ fn walk(
                 .add_damage(format!("{real:?} is a link or a special file, and is passed over"));
             continue;
         }
-        container.items.push(Item::new(Entry::new(&path, kind, (&metadata).into()), Place::Tree));
+        container
+            .items
+            .push(Item::new(Entry::new(&path, kind, (&metadata).into()), ItemPlace::Tree));
         if metadata.is_dir() {
             walk(disk, overview, &path, container)?;
         }

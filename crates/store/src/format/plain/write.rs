@@ -11,13 +11,13 @@ use crate::commit::Claim;
 use crate::layout::META_DIRECTORY;
 use crate::record::Provenance;
 use crate::writing::describe::Described;
-use crate::writing::tree::{self, Flushed, Tree};
+use crate::writing::tree::{self, Flushed, TreeWriter};
 use crate::writing::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
 use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
 
 pub struct Plain {
     // Dropped in this order: nothing may still write when the claim cleans up.
-    tree: Tree,
+    tree: TreeWriter,
     claim: Claim,
     root: PathBuf,
     tablespaces: HashMap<Oid, PathBuf>,
@@ -32,7 +32,7 @@ impl Plain {
         let (root, locations) = outputs.paths().split_first().expect("there is an output");
         let tablespaces =
             settings.tablespaces.iter().copied().zip(locations.iter().cloned()).collect();
-        let tree = Tree::new(root, &settings, sync);
+        let tree = TreeWriter::new(root, &settings, sync);
         locations.iter().for_each(|location| tree.adopt_directory(location));
         Ok(Self { provenance: None, tree, claim, root: root.clone(), tablespaces, settings })
     }

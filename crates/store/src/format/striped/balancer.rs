@@ -32,7 +32,7 @@ pub struct Share {
     pub full: bool,
 }
 
-struct Job<T> {
+struct FrameJob<T> {
     frame: Arc<T>,
     /// The destinations that have it or are writing it.
     holders: Vec<usize>,
@@ -54,7 +54,7 @@ pub struct Balancer<T> {
     meters: Vec<Meter>,
     copies: usize,
     /// A job stays until all its copies are written, so that a full disk can hand one back.
-    jobs: VecDeque<Job<T>>,
+    jobs: VecDeque<FrameJob<T>>,
     expected_source_bytes: u64,
     seen_source_bytes: u64,
     seen_bytes: u64,
@@ -82,7 +82,7 @@ impl<T: Load> Balancer<T> {
     pub fn push(&mut self, frame: T) -> Result<(), NoRoom> {
         self.seen_source_bytes += frame.source_bytes() as u64;
         self.seen_bytes += frame.bytes() as u64;
-        self.jobs.push_back(Job { frame: Arc::new(frame), holders: Vec::new(), written: 0 });
+        self.jobs.push_back(FrameJob { frame: Arc::new(frame), holders: Vec::new(), written: 0 });
         self.check_room()
     }
 
@@ -150,7 +150,7 @@ impl<T: Load> Balancer<T> {
     }
 
     fn check_room(&self) -> Result<(), NoRoom> {
-        let stuck = |job: &Job<T>| {
+        let stuck = |job: &FrameJob<T>| {
             let may_hold = |at: &usize| !self.shares[*at].full || job.holders.contains(at);
             (0..self.shares.len()).filter(may_hold).count() < self.copies
         };
@@ -158,7 +158,7 @@ impl<T: Load> Balancer<T> {
     }
 
     /// The destinations that may take the next copy: on a device without one, if there is any.
-    fn candidates(&self, job: &Job<T>) -> impl Iterator<Item = usize> {
+    fn candidates(&self, job: &FrameJob<T>) -> impl Iterator<Item = usize> {
         let is_open = move |at: &usize| {
             job.holders.len() < self.copies && !self.shares[*at].full && !job.holders.contains(at)
         };
@@ -172,7 +172,7 @@ impl<T: Load> Balancer<T> {
 
     /// Near the end, a slow device must leave a frame to those that will have it written sooner.
     /// The device that would be first always passes, so every frame is taken.
-    fn is_in_time(&self, device: DeviceId, job: &Job<T>, now: Instant) -> bool {
+    fn is_in_time(&self, device: DeviceId, job: &FrameJob<T>, now: Instant) -> bool {
         let meter = self.meter(device);
         let Some(speed) = meter.recent_speed() else {
             return meter.writes_in_flight() == 0;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::PIECE_BYTES;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
-use crate::writing::{Outlook, Settings};
+use crate::writing::{ExpectedSize, Settings};
 
 /// For the record with its warnings, and for the entries that come unplanned, such as WAL.
 const SPARE_BYTES: u64 = 512 << 10;
@@ -32,10 +32,10 @@ pub struct Ballast {
 }
 
 impl ClosingFiles {
-    /// With an outlook, they get room for it.
+    /// With an expected size, they get room for it.
     pub fn create(
         directory: &Path,
-        outlook: Option<Outlook>,
+        size: Option<ExpectedSize>,
         settings: &Settings,
     ) -> Result<(Self, Option<Ballast>)> {
         let (disk, mode) = (&settings.disk, settings.permissions.file());
@@ -44,7 +44,7 @@ impl ClosingFiles {
             manifest: disk.create(&directory.join(MANIFEST), mode)?,
             record: StagedFile::create(disk, &directory.join(RECORD), mode)?,
         };
-        let Some(Outlook { entries, bytes, path_bytes }) = outlook else {
+        let Some(ExpectedSize { entries, bytes, path_bytes }) = size else {
             return Ok((files, None));
         };
         // The catalog is compressed. A manifest line with SHA-512 has 260 bytes beside its path.

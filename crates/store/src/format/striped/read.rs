@@ -11,22 +11,24 @@ use crate::backup::{
 };
 use crate::error::first_whole;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
-use crate::record::{Begin, read_sealed};
+use crate::record::{Begin, read_checksummed};
 use crate::{BackupId, Error, Record, Result};
 
 /// What the two small files of a destination say.
-struct Markers {
+struct DestinationFiles {
     begin: Result<Begin>,
     record: Result<Record>,
 }
 
-impl Markers {
+impl DestinationFiles {
     /// If the two disagree, the other files of the directory show which of them is the stranger.
     fn read(disk: &Disk, directory: &Path) -> Self {
         let (begin_path, record_path) = (directory.join(BEGIN), directory.join(RECORD));
-        let mut markers =
-            Self { begin: read_sealed(disk, &begin_path), record: read_sealed(disk, &record_path) };
-        if let Self { begin: Ok(begin), record: Ok(record) } = &markers {
+        let mut files = Self {
+            begin: read_checksummed(disk, &begin_path),
+            record: read_checksummed(disk, &record_path),
+        };
+        if let Self { begin: Ok(begin), record: Ok(record) } = &files {
             let is_stranger = if begin.id == record.id {
                 !has_first_volume(disk, directory, record, begin.destination)
                     && index_by_volume(disk, directory, record).is_some()
@@ -34,11 +36,10 @@ impl Markers {
                 require_digest(disk, &directory.join(CATALOG), record.catalog_sha256).is_ok()
             };
             if is_stranger {
-                markers.begin =
-                    Err(Error::damaged(&begin_path, "it belongs to another destination"));
+                files.begin = Err(Error::damaged(&begin_path, "it belongs to another destination"));
             }
         }
-        markers
+        files
     }
 
     /// The backup, and where its destinations were.
@@ -80,7 +81,7 @@ fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize
 /// Fills in the record and the destinations of `overview`.
 pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     let (disk, path) = (&opener.disk, overview.path.clone());
-    let given = Markers::read(disk, &path);
+    let given = DestinationFiles::read(disk, &path);
     let Some((id, recorded)) = given.identity() else {
         return Err(unusable(
             &path,
@@ -88,7 +89,8 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
             Vec::new(),
         ));
     };
-    let mut found: Vec<Option<(PathBuf, Markers)>> = recorded.iter().map(|_| None).collect();
+    let mut found: Vec<Option<(PathBuf, DestinationFiles)>> =
+        recorded.iter().map(|_| None).collect();
     let mut troubles = BTreeMap::new();
     // The given directory comes first, so that a copy is never checked by reading its original.
     let hints =
@@ -98,18 +100,18 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         if troubles.contains_key(&directory) {
             continue;
         }
-        let markers = Markers::read(disk, &directory);
-        if markers.identity().is_none() {
-            let mut failures = markers.begin.err().into_iter().chain(markers.record.err());
+        let files = DestinationFiles::read(disk, &directory);
+        if files.identity().is_none() {
+            let mut failures = files.begin.err().into_iter().chain(files.record.err());
             let trouble = failures.find(Error::is_trouble).filter(|_| hints.contains(&directory));
             troubles.extend(trouble.map(|trouble| (directory, trouble)));
             continue;
         }
-        let is_ours = markers.identity().is_some_and(|(other, _)| other == id);
+        let is_ours = files.identity().is_some_and(|(other, _)| other == id);
         if let Some(slot) =
-            markers.index(disk, &directory).filter(|_| is_ours).and_then(|at| found.get_mut(at))
+            files.index(disk, &directory).filter(|_| is_ours).and_then(|at| found.get_mut(at))
         {
-            slot.get_or_insert((directory, markers));
+            slot.get_or_insert((directory, files));
         }
         if found.iter().all(Option::is_some) {
             break;
@@ -124,9 +126,9 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     troubles.retain(|_, _| !missing.is_empty());
     overview.unreachable = troubles.keys().cloned().collect();
     let mut problems: Vec<_> = troubles.into_values().collect();
-    for (directory, markers) in found.into_iter().flatten() {
-        problems.extend(markers.begin.err());
-        match markers.record {
+    for (directory, files) in found.into_iter().flatten() {
+        problems.extend(files.begin.err());
+        match files.record {
             Ok(record)
                 if record.id == id
                     && overview.record.as_ref().is_none_or(|first| *first == record) =>

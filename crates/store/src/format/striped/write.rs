@@ -13,9 +13,9 @@ use super::writers::Writers;
 use crate::commit::Claim;
 use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::record::{self, Begin, Provenance};
-use crate::tar_header::{Member, MemberKind};
+use crate::tar_header::{TarEntry, TarEntryKind};
 use crate::writing::frame::{self, FrameBuilder};
-use crate::writing::{Contents, Lane, Outlook, Packer, Piece, Settings, Sink, Written, timed};
+use crate::writing::{Contents, ExpectedSize, Lane, Packer, Piece, Settings, Sink, Written, timed};
 use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
 
 pub struct Striped {
@@ -86,7 +86,7 @@ impl Striped {
 }
 
 impl Sink for Striped {
-    fn expect(&self, outlook: Outlook) -> Result<()> {
+    fn expect(&self, size: ExpectedSize) -> Result<()> {
         let (settings, disk) = (&self.settings, &self.settings.disk);
         // Without a spare destination, a full one ends the backup anyway.
         let has_spare = self.offered.len() > settings.copies;
@@ -94,7 +94,7 @@ impl Sink for Striped {
         let mut ballasts = Vec::new();
         self.claim.lock().confirm()?;
         for path in &self.offered {
-            match ClosingFiles::create(path, has_spare.then_some(outlook), settings) {
+            match ClosingFiles::create(path, has_spare.then_some(size), settings) {
                 Ok((files, ballast)) => {
                     ballasts.push(ballast);
                     closing.push(files);
@@ -117,7 +117,7 @@ impl Sink for Striped {
         }
         self.begun.lock().drain(..).try_for_each(|file| self.sync.file(file))?;
         let writers = Writers::start(&paths, ballasts, settings)?;
-        writers.expect(outlook.bytes);
+        writers.expect(size.bytes);
         self.started.get_or_init(|| Started { writers, paths, closing, left_out });
         Ok(())
     }
@@ -156,10 +156,10 @@ impl Sink for Striped {
             staged.push(record);
         }
         let record = contents.record(&settings, digests[0], destinations.clone(), provenance);
-        let sealed = record::seal(&record);
+        let json = record::with_checksum(&record);
         for file in staged.iter().map(StagedFile::file) {
-            file.write_all(&sealed, 0)?;
-            file.set_len(sealed.len() as u64)?;
+            file.write_all(&json, 0)?;
+            file.set_len(json.len() as u64)?;
         }
         let small = paths
             .iter()
@@ -185,16 +185,16 @@ impl Packer for StripedPacker<'_> {
         let entry = &piece.entry;
         let kind = match &entry.kind {
             // A link would make tar unpack into the live tablespace.
-            Kind::Directory | Kind::Tablespace(_) => MemberKind::Directory,
-            Kind::Symlink(target) => MemberKind::Symlink(target),
-            Kind::File(_) => MemberKind::File { size: piece.bytes as u64 },
+            Kind::Directory | Kind::Tablespace(_) => TarEntryKind::Directory,
+            Kind::Symlink(target) => TarEntryKind::Symlink(target),
+            Kind::File(_) => TarEntryKind::File { size: piece.bytes as u64 },
         };
-        let member = Member { name: &member_name(piece), kind, attributes: entry.attributes };
+        let tar_entry = TarEntry { name: &entry_name(piece), kind, attributes: entry.attributes };
         self.last_attributes = Some(entry.attributes);
         if self.builder.is_compressed() || piece.bytes < BLOCK_BYTES {
-            member.write_header(self.builder.members());
+            tar_entry.write_header(self.builder.entries());
         } else {
-            member.write_header_aligned(self.builder.members());
+            tar_entry.write_header_aligned(self.builder.entries());
         }
         Ok(self.builder.reserve_payload(piece.bytes))
     }
@@ -207,18 +207,18 @@ impl Packer for StripedPacker<'_> {
         // An uncompressed frame ends aligned, so that its payloads are aligned in any volume.
         if let Some(attributes) = self.last_attributes.take()
             && !self.builder.is_compressed()
-            && !self.builder.members().len().is_multiple_of(ALIGNMENT)
+            && !self.builder.entries().len().is_multiple_of(ALIGNMENT)
         {
             let attributes =
                 Attributes { mode: self.sink.settings.permissions.directory(), ..attributes };
-            let filler = Member { name: b"parts/", kind: MemberKind::Directory, attributes };
-            filler.write_header_aligned(self.builder.members());
+            let filler = TarEntry { name: b"parts/", kind: TarEntryKind::Directory, attributes };
+            filler.write_header_aligned(self.builder.entries());
             self.builder.reserve_payload(0);
             self.builder.keep(Crc::default());
         }
-        let Some(sealed) = self.builder.seal(Some(number))? else { return Ok(()) };
+        let Some(frame) = self.builder.finish(Some(number))? else { return Ok(()) };
         let writers = self.sink.writers()?;
-        timed(&mut self.waited, || writers.push(sealed))
+        timed(&mut self.waited, || writers.push(frame))
     }
 
     fn waited(&self) -> Duration {
@@ -226,7 +226,7 @@ impl Packer for StripedPacker<'_> {
     }
 }
 
-fn member_name(piece: &Piece) -> Vec<u8> {
+fn entry_name(piece: &Piece) -> Vec<u8> {
     let (whole, parts) = match piece.entry.area {
         Area::Data => ("data/", "parts/"),
         Area::Meta => ("meta/", "meta-parts/"),

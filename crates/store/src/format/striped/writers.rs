@@ -14,13 +14,13 @@ use super::closing::Ballast;
 use crate::catalog::Volume;
 use crate::layout::volume_name;
 use crate::room::Room;
-use crate::writing::frame::{self, Sealed};
+use crate::writing::frame::{self, FinishedFrame};
 use crate::writing::threads::{Threads, fit_writers};
 use crate::writing::volume::VolumeWriter;
 use crate::writing::{Settings, destination};
 use crate::{Destination, Error, Recipient, Result};
 
-impl Load for Sealed {
+impl Load for FinishedFrame {
     fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -30,8 +30,8 @@ impl Load for Sealed {
     }
 }
 
-struct State {
-    balancer: Balancer<Sealed>,
+struct VolumeQueueState {
+    balancer: Balancer<FinishedFrame>,
     /// For each destination, the volumes that no thread is writing to.
     idle_volumes: Vec<Vec<VolumeWriter>>,
     /// Objects that were ended early, having reached their limit.
@@ -41,8 +41,8 @@ struct State {
     abandoned: bool,
 }
 
-struct Shared {
-    state: Mutex<State>,
+struct VolumeQueue {
+    state: Mutex<VolumeQueueState>,
     changed: Condvar,
     /// Writers beyond their device's limit wait here, so that not every frame wakes them.
     limit_changed: Condvar,
@@ -55,7 +55,7 @@ struct Shared {
     encoding: Encoding,
     recipients: Vec<Recipient>,
     /// What ends each volume.
-    end: Sealed,
+    end: FinishedFrame,
     volume_count: AtomicUsize,
     waiting_max: usize,
     /// Whether the backup can go on when a destination is full.
@@ -63,12 +63,12 @@ struct Shared {
 }
 
 pub struct Writers {
-    shared: Arc<Shared>,
+    shared: Arc<VolumeQueue>,
     threads: Threads,
 }
 
 /// Every frame is written, and the volumes are still open.
-pub struct Drained(Arc<Shared>);
+pub struct Drained(Arc<VolumeQueue>);
 
 impl Writers {
     pub fn start(
@@ -86,8 +86,8 @@ impl Writers {
         }
         let balancer = Balancer::new(&devices, settings.copies, settings.writers);
         let idle_volumes = paths.iter().map(|_| Vec::new()).collect();
-        let shared = Arc::new(Shared {
-            state: Mutex::new(State {
+        let shared = Arc::new(VolumeQueue {
+            state: Mutex::new(VolumeQueueState {
                 balancer,
                 idle_volumes,
                 finished: Vec::new(),
@@ -109,7 +109,7 @@ impl Writers {
             waiting_max: settings.copies + 1,
             has_spare: paths.len() > settings.copies,
         });
-        // Each destination has a volume even if it never takes a frame, so the recipe's glob holds.
+        // Each destination has a volume even if it never takes a frame, so that `volume-*` matches.
         for destination in 0..paths.len() {
             let volume = shared.create_volume(destination)?;
             shared.state.lock().idle_volumes[destination].push(volume);
@@ -141,7 +141,7 @@ impl Writers {
     }
 
     /// Waits until the queue has room.
-    pub fn push(&self, frame: Sealed) -> Result<()> {
+    pub fn push(&self, frame: FinishedFrame) -> Result<()> {
         let shared = &self.shared;
         let mut state = shared.state.lock();
         while state.balancer.waiting() >= shared.waiting_max {
@@ -181,7 +181,7 @@ impl Drained {
         let open: Vec<_> =
             state.idle_volumes.drain(..).flatten().map(|volume| Mutex::new(Some(volume))).collect();
         let mut volumes = in_parallel(&open, open.len(), |volume| {
-            self.0.finish(volume.lock().take().expect("each is closed once"), sync)
+            self.0.close(volume.lock().take().expect("each is closed once"), sync)
         })?;
         volumes.append(&mut state.finished);
         let shares = state.balancer.shares().iter().zip(&self.0.paths).enumerate();
@@ -202,12 +202,12 @@ impl Drained {
     }
 }
 
-impl Shared {
+impl VolumeQueue {
     fn write_frames(&self, device: DeviceId, rank: usize) -> Result<()> {
         let mut state = self.state.lock();
         while !(state.abandoned || state.closed && state.balancer.is_drained()) {
             self.stop.check()?;
-            let limit = |state: &State| state.balancer.meter(device).governor().limit();
+            let limit = |state: &VolumeQueueState| state.balancer.meter(device).governor().limit();
             if rank >= limit(&state) {
                 self.stop.wait(&self.limit_changed, &mut state)?;
                 continue;
@@ -219,8 +219,8 @@ impl Shared {
             self.changed.notify_all();
             let mut volume = state.idle_volumes[task.destination].pop();
             if let Some(full) = volume.take_if(|volume| !volume.can_take(task.frame.bytes.len())) {
-                let finish = || self.finish(full, &SyncQueue::new(&self.disk, Durability::None));
-                let finished = parking_lot::MutexGuard::unlocked(&mut state, finish)?;
+                let close = || self.close(full, &SyncQueue::new(&self.disk, Durability::None));
+                let finished = parking_lot::MutexGuard::unlocked(&mut state, close)?;
                 state.finished.push(finished);
             }
             let result =
@@ -246,7 +246,11 @@ impl Shared {
         Ok(())
     }
 
-    fn write(&self, task: &Task<Sealed>, volume: &mut Option<VolumeWriter>) -> blockio::Result<()> {
+    fn write(
+        &self,
+        task: &Task<FinishedFrame>,
+        volume: &mut Option<VolumeWriter>,
+    ) -> blockio::Result<()> {
         let _admitted = self.rooms[task.destination].admit(task.frame.bytes.len() as u64)?;
         let volume = match volume {
             Some(volume) => volume,
@@ -262,9 +266,9 @@ impl Shared {
         volume.append(&task.frame)
     }
 
-    fn finish(&self, mut volume: VolumeWriter, sync: &SyncQueue) -> Result<Volume> {
+    fn close(&self, mut volume: VolumeWriter, sync: &SyncQueue) -> Result<Volume> {
         volume.append(&self.end)?;
-        volume.finish(sync)
+        volume.close(sync)
     }
 
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
@@ -286,7 +290,7 @@ impl Shared {
         ready.or_else(|error| self.disk.remove_file(&path).and(Err(error)))
     }
 
-    fn no_room(&self, state: &State) -> Error {
+    fn no_room(&self, state: &VolumeQueueState) -> Error {
         let shares = state.balancer.shares().iter().enumerate();
         let full: Vec<_> = shares.filter(|(_, share)| share.full).map(|(at, _)| at).collect();
         match full.iter().find_map(|at| self.rooms[*at].explanation()) {

@@ -13,16 +13,16 @@ use compress::{Codec, Spec};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::catalog::Volume;
-use crate::layout::Archive;
+use crate::layout::TarArchive;
 use crate::writing::Settings;
-use crate::writing::frame::{self, Sealed};
+use crate::writing::frame::{self, FinishedFrame};
 use crate::writing::meter::Meter;
 use crate::writing::threads::Threads;
 use crate::writing::volume::VolumeWriter;
 use crate::{Error, FrameNumber, Result};
 
 /// A batch that put nothing into an archive still takes its turn.
-type Turn = Option<(Archive, Sealed)>;
+type Turn = Option<(TarArchive, FinishedFrame)>;
 
 #[derive(Default)]
 struct Queue {
@@ -31,7 +31,7 @@ struct Queue {
     closed: bool,
 }
 
-struct Shared {
+struct OrderedFrames {
     queue: Mutex<Queue>,
     changed: Condvar,
     stop: Stop,
@@ -40,16 +40,20 @@ struct Shared {
 }
 
 pub struct Archives {
-    shared: Arc<Shared>,
-    thread: Threads<Writer>,
+    shared: Arc<OrderedFrames>,
+    thread: Threads<ArchiveWriter>,
 }
 
 impl Archives {
     pub fn start(root: &Path, settings: &Settings) -> Result<Self> {
         let (stop, window) = (settings.stop.clone(), settings.jobs as u32 + 2);
-        let shared =
-            Arc::new(Shared { queue: Mutex::default(), changed: Condvar::new(), stop, window });
-        let writer = Writer {
+        let shared = Arc::new(OrderedFrames {
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+            stop,
+            window,
+        });
+        let writer = ArchiveWriter {
             disk: settings.disk.clone(),
             root: root.to_owned(),
             mode: settings.permissions.file(),
@@ -90,7 +94,7 @@ impl Archives {
             if let Some(stream) = archive.single_frame {
                 archive.volume.append_opaque(&stream.finish().map_err(Error::compress)?)?;
             }
-            volumes.push(archive.volume.finish(sync)?);
+            volumes.push(archive.volume.close(sync)?);
         }
         Ok((volumes, writer.meter))
     }
@@ -102,13 +106,13 @@ impl Drop for Archives {
     }
 }
 
-impl Shared {
+impl OrderedFrames {
     fn close(&self) {
         self.queue.lock().closed = true;
         self.changed.notify_all();
     }
 
-    fn write_in_order(&self, mut writer: Writer) -> Result<Writer> {
+    fn write_in_order(&self, mut writer: ArchiveWriter) -> Result<ArchiveWriter> {
         let mut queue = self.queue.lock();
         loop {
             let next = FrameNumber(queue.next);
@@ -127,7 +131,7 @@ impl Shared {
     }
 }
 
-struct Writer {
+struct ArchiveWriter {
     disk: Disk,
     root: PathBuf,
     mode: Mode,
@@ -135,7 +139,7 @@ struct Writer {
     jobs: usize,
     /// The threads that libzstd has for all open archives together.
     zstd_workers: usize,
-    open: BTreeMap<Archive, OpenArchive>,
+    open: BTreeMap<TarArchive, OpenArchive>,
     meter: Meter,
 }
 
@@ -145,8 +149,8 @@ struct OpenArchive {
     single_frame: Option<SingleFrame>,
 }
 
-impl Writer {
-    fn append(&mut self, archive: Archive, frame: &Sealed) -> Result<()> {
+impl ArchiveWriter {
+    fn append(&mut self, archive: TarArchive, frame: &FinishedFrame) -> Result<()> {
         let open = match self.open.entry(archive) {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(vacant) => {
@@ -175,7 +179,7 @@ fn fit_zstd_workers(spec: Spec, jobs: usize, taken: usize) -> usize {
 }
 
 impl OpenArchive {
-    fn append(&mut self, frame: &Sealed, meter: &mut Meter) -> Result<()> {
+    fn append(&mut self, frame: &FinishedFrame, meter: &mut Meter) -> Result<()> {
         let ready = self.single_frame.as_mut().map(|stream| stream.push(&frame.bytes));
         let ready = ready.transpose().map_err(Error::compress)?;
         let bytes = ready.as_ref().map_or(frame.bytes.len(), Vec::len);

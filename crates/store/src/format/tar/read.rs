@@ -5,8 +5,8 @@ use std::path::Path;
 use postgres::tablespace;
 
 use super::scan::Scanner;
-use crate::backup::{Container, Item, Opener, Overview, Place, Volumes, listing};
-use crate::layout::Archive;
+use crate::backup::{Container, Item, ItemPlace, Opener, Overview, Volumes, listing};
+use crate::layout::TarArchive;
 use crate::{Entry, Error, Kind, Result};
 
 pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
@@ -38,9 +38,9 @@ fn scan_archives(opener: &Opener, overview: &Overview) -> Result<Vec<Item>> {
     let names = opener.disk.list(&overview.path)?;
     let archives: Vec<_> = names
         .iter()
-        .filter_map(|name| Some((overview.path.join(name), Archive::parse(name)?)))
+        .filter_map(|name| Some((overview.path.join(name), TarArchive::parse(name)?)))
         .collect();
-    if !archives.iter().any(|(_, (archive, _))| *archive == Archive::Base) {
+    if !archives.iter().any(|(_, (archive, _))| *archive == TarArchive::Base) {
         return Err(Error::damaged(
             &overview.path,
             "it has a manifest, but neither base.tar nor PG_VERSION",
@@ -57,7 +57,7 @@ fn scan_archives(opener: &Opener, overview: &Overview) -> Result<Vec<Item>> {
         let kind = Kind::Tablespace(tablespace::normalize(&tablespace.location));
         Item::new(
             Entry::new(tablespace::link_path(tablespace.oid), kind, listing::NO_ATTRIBUTES),
-            Place::Tree,
+            ItemPlace::Tree,
         )
     });
     // Two archives may both list a directory, and a link goes before a directory of its name.

@@ -18,18 +18,18 @@ use postgres::manifest::Manifest;
 use postgres::{control, label, tablespace, wal};
 use tar::EntryType;
 
-use crate::backup::{Access, Item, Opener, Place, Streamed};
-use crate::layout::Archive;
+use crate::backup::{Access, Item, ItemPlace, Opener, Streamed};
+use crate::layout::TarArchive;
 use crate::tar_header::TAR_BLOCK_BYTES;
 use crate::{Attributes, Entry, Error, Kind, Result};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// Tools pad an archive to their blocking factor; more than this after its end is not padding.
 const TRAILING_BYTES_MAX: u64 = 64 << 20;
-/// A manifest lists neither directories nor WAL. Beside one such member for each file that it does
+/// A manifest lists neither directories nor WAL. Beside one such entry for each file that it does
 /// list, this allows for 8 TB of WAL in segments of the usual size.
-const UNLISTED_MEMBERS_MAX: usize = 1_000_000;
-/// The largest WAL segment. A compressed member is unpacked beyond this only if the manifest agrees.
+const UNLISTED_ENTRIES_MAX: usize = 1_000_000;
+/// The largest WAL segment. A compressed entry is unpacked beyond this only if the manifest agrees.
 const UNLISTED_BYTES_MAX: u64 = 1 << 30;
 
 pub struct Scanner<'a> {
@@ -45,12 +45,12 @@ pub struct Scanner<'a> {
     chunk: Vec<u8>,
 }
 
-enum Input<'a> {
+enum ArchiveInput<'a> {
     Direct { file: &'a Arc<File>, offset: u64, size: u64 },
     Decoded { stream: Box<dyn Read + 'a>, file: &'a Arc<File>, codec: Codec, offset: u64 },
 }
 
-impl Input<'_> {
+impl ArchiveInput<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         match self {
             Self::Decoded { stream, offset, .. } => {
@@ -76,7 +76,7 @@ impl<'a> Scanner<'a> {
             manifest,
             items: Vec::new(),
             seen: HashMap::new(),
-            unlisted_left: UNLISTED_MEMBERS_MAX + manifest.files.len(),
+            unlisted_left: UNLISTED_ENTRIES_MAX + manifest.files.len(),
             tablespace_map: Vec::new(),
             scratch: None,
             chunk: vec![0; CHUNK_BYTES],
@@ -88,16 +88,16 @@ impl<'a> Scanner<'a> {
         (self.items, self.tablespace_map)
     }
 
-    pub fn scan(&mut self, path: &Path, archive: Archive, codec: Codec) -> Result<()> {
+    pub fn scan(&mut self, path: &Path, archive: TarArchive, codec: Codec) -> Result<()> {
         let broken = |error| Error::in_stream(path, error);
         let file = Arc::new(self.opener.disk.open(path)?);
         let mut input = if codec == Codec::None {
-            Input::Direct { file: &file, offset: 0, size: file.metadata()?.len() }
+            ArchiveInput::Direct { file: &file, offset: 0, size: file.metadata()?.len() }
         } else {
             self.prepare_scratch(path)?;
             let stored = BufReader::with_capacity(CHUNK_BYTES, file.cursor());
             let stream = compress::stream::decode(codec, stored).map_err(broken)?;
-            Input::Decoded { stream, file: &file, codec, offset: 0 }
+            ArchiveInput::Decoded { stream, file: &file, codec, offset: 0 }
         };
         let mut block = [0; TAR_BLOCK_BYTES];
         loop {
@@ -112,12 +112,12 @@ impl<'a> Scanner<'a> {
             let place = if entry.file().is_some() {
                 self.take_content(&entry, &mut input, path)?
             } else {
-                Place::Tree
+                ItemPlace::Tree
             };
             self.items.push(Item::new(entry, place));
         }
         // The codec's own checksum comes last.
-        if let Input::Decoded { stream, .. } = input
+        if let ArchiveInput::Decoded { stream, .. } = input
             && io::copy(&mut stream.take(TRAILING_BYTES_MAX), &mut io::sink()).map_err(broken)?
                 == TRAILING_BYTES_MAX
         {
@@ -127,7 +127,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Holds the archives to what the manifest makes plausible, since a few compressed bytes can
-    /// stand for any number of members. `entry` is absent for a member that is passed over.
+    /// stand for any number of entries. `entry` is absent for an entry that is passed over.
     fn admit(&mut self, entry: Option<&Entry>, codec: Codec) -> std::result::Result<(), String> {
         let mut unlisted = 1;
         if let Some(entry) = entry {
@@ -151,7 +151,7 @@ impl<'a> Scanner<'a> {
         }
         self.unlisted_left = self.unlisted_left.checked_sub(unlisted).ok_or_else(|| {
             format!(
-                "it has more than {UNLISTED_MEMBERS_MAX} members that the manifest does not list"
+                "it has more than {UNLISTED_ENTRIES_MAX} entries that the manifest does not list"
             )
         })?;
         Ok(())
@@ -186,12 +186,12 @@ impl<'a> Scanner<'a> {
     fn take_content(
         &mut self,
         entry: &Entry,
-        input: &mut Input<'_>,
+        input: &mut ArchiveInput<'_>,
         archive: &Path,
-    ) -> Result<Place> {
+    ) -> Result<ItemPlace> {
         let (size, is_map) = (entry.size(), entry.path == Path::new(tablespace::MAP_PATH));
         let padded = size.checked_next_multiple_of(TAR_BLOCK_BYTES as u64).unwrap_or(u64::MAX);
-        if let Input::Direct { file, offset, size: archive_size } = input {
+        if let ArchiveInput::Direct { file, offset, size: archive_size } = input {
             if padded > archive_size.saturating_sub(*offset) {
                 return Err(Error::damaged(
                     archive,
@@ -202,12 +202,14 @@ impl<'a> Scanner<'a> {
                 self.tablespace_map = vec![0; size.min(CHUNK_BYTES as u64) as usize];
                 file.read_exact(&mut self.tablespace_map, *offset)?;
             }
-            let place = Place::Range { file: Arc::clone(file), offset: *offset };
+            let place = ItemPlace::Range { file: Arc::clone(file), offset: *offset };
             *offset += padded;
             return Ok(place);
         }
 
-        let Input::Decoded { file, codec, offset, .. } = *input else { unreachable!("see above") };
+        let ArchiveInput::Decoded { file, codec, offset, .. } = *input else {
+            unreachable!("see above")
+        };
         let listed = self.manifest.find(&entry.path).and_then(|listed| listed.checksum.as_ref());
         let mut hasher =
             Hasher::new(listed.map_or(Algorithm::None, |checksum| checksum.algorithm()));
@@ -232,7 +234,7 @@ impl<'a> Scanner<'a> {
             self.tablespace_map = head.clone();
         }
         let Some((file, used)) = &mut self.scratch else {
-            return Ok(Place::Streamed(Box::new(Streamed {
+            return Ok(ItemPlace::Streamed(Box::new(Streamed {
                 head,
                 crc,
                 checksum: hasher.finish(),
@@ -241,7 +243,7 @@ impl<'a> Scanner<'a> {
             })));
         };
         let offset = std::mem::replace(used, (*used + size).next_multiple_of(ALIGNMENT as u64));
-        Ok(Place::Range { file: Arc::clone(file), offset })
+        Ok(ItemPlace::Range { file: Arc::clone(file), offset })
     }
 }
 
@@ -262,7 +264,7 @@ fn head_bytes(entry: &Entry, start: &[u8]) -> usize {
 }
 
 /// The entry that a header stands for; none for a link that is not a tablespace's.
-fn parse_header(block: &[u8; TAR_BLOCK_BYTES], archive: Archive) -> io::Result<Option<Entry>> {
+fn parse_header(block: &[u8; TAR_BLOCK_BYTES], archive: TarArchive) -> io::Result<Option<Entry>> {
     const CHECKSUM_FIELD: std::ops::Range<usize> = 148..156;
     let header = tar::Header::from_byte_slice(block);
     let as_summed = block
@@ -270,12 +272,12 @@ fn parse_header(block: &[u8; TAR_BLOCK_BYTES], archive: Archive) -> io::Result<O
         .enumerate()
         .map(|(at, byte)| if CHECKSUM_FIELD.contains(&at) { b' ' } else { *byte });
     if header.cksum().ok() != Some(as_summed.map(u32::from).sum()) {
-        return Err(io::Error::other("a member's header fails its checksum"));
+        return Err(io::Error::other("an entry's header fails its checksum"));
     }
     let mut path = match archive {
-        Archive::Base => PathBuf::new(),
-        Archive::Wal => "pg_wal".into(),
-        Archive::Tablespace(oid) => tablespace::link_path(oid),
+        TarArchive::Base => PathBuf::new(),
+        TarArchive::Wal => "pg_wal".into(),
+        TarArchive::Tablespace(oid) => tablespace::link_path(oid),
     };
     let name = header.path_bytes();
     for component in Path::new(OsStr::from_bytes(&name)).components() {
@@ -284,7 +286,7 @@ fn parse_header(block: &[u8; TAR_BLOCK_BYTES], archive: Archive) -> io::Result<O
             Component::CurDir => {}
             _ => {
                 return Err(io::Error::other(format!(
-                    "the member {:?} leads outside the backup",
+                    "the entry {:?} leads outside the backup",
                     OsStr::from_bytes(&name)
                 )));
             }
@@ -304,7 +306,7 @@ fn parse_header(block: &[u8; TAR_BLOCK_BYTES], archive: Archive) -> io::Result<O
         (EntryType::Symlink, _) => return Ok(None),
         (other, _) => {
             return Err(io::Error::other(format!(
-                "{path:?} is a {other:?} member, which PostgreSQL does not write"
+                "{path:?} is a tar entry of the type {other:?}, which PostgreSQL does not write"
             )));
         }
     };

@@ -11,12 +11,12 @@ use postgres::{Oid, tablespace};
 use super::archives::Archives;
 use crate::catalog::Volume;
 use crate::commit::Claim;
-use crate::layout::{Archive, META_DIRECTORY};
+use crate::layout::{META_DIRECTORY, TarArchive};
 use crate::record::Provenance;
-use crate::tar_header::{Member, MemberKind};
+use crate::tar_header::{TarEntry, TarEntryKind};
 use crate::writing::describe::Described;
 use crate::writing::frame::{self, FrameBuilder};
-use crate::writing::tree::{Tree, TreePacker};
+use crate::writing::tree::{TreePacker, TreeWriter};
 use crate::writing::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, timed};
 use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
 
@@ -24,7 +24,7 @@ pub struct Tar {
     // Dropped in this order: nothing may still write when the claim cleans up.
     archives: Archives,
     /// Our own files lie beside the archives.
-    meta: Tree,
+    meta: TreeWriter,
     claim: Claim,
     root: PathBuf,
     /// The tablespaces that have an archive. One that lies in `pg_tblspc` itself has none.
@@ -39,7 +39,7 @@ impl Tar {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
         let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let root = outputs.paths()[0].clone();
-        let meta = Tree::new(&root, &settings, sync);
+        let meta = TreeWriter::new(&root, &settings, sync);
         meta.ensure_directory(&root.join(META_DIRECTORY))?;
         let archives = Archives::start(&root, &settings)?;
         Ok(Self {
@@ -55,34 +55,34 @@ impl Tar {
     }
 
     /// The archive of an entry of the data tree, and its name there.
-    fn place(&self, entry: &Entry) -> (Archive, Vec<u8>) {
+    fn place(&self, entry: &Entry) -> (TarArchive, Vec<u8>) {
         let in_tablespace = tablespace::split_path(&entry.path)
             .filter(|(oid, rest)| *rest != Path::new("") && self.tablespaces.lock().contains(oid));
         let (archive, name) = match (in_tablespace, entry.path.strip_prefix("pg_wal")) {
-            (Some((oid, rest)), _) => (Archive::Tablespace(oid), rest),
-            (_, Ok(rest)) if entry.file().is_some() => (Archive::Wal, rest),
-            _ => (Archive::Base, entry.path.as_path()),
+            (Some((oid, rest)), _) => (TarArchive::Tablespace(oid), rest),
+            (_, Ok(rest)) if entry.file().is_some() => (TarArchive::Wal, rest),
+            _ => (TarArchive::Base, entry.path.as_path()),
         };
         let slash = if entry.file().is_some() { "" } else { "/" };
         (archive, [path::bytes(name), slash.as_bytes()].concat())
     }
 
-    fn member<'a>(&self, entry: &'a Entry, name: &'a [u8]) -> Result<Option<Member<'a>>> {
+    fn tar_entry<'a>(&self, entry: &'a Entry, name: &'a [u8]) -> Result<Option<TarEntry<'a>>> {
         let (name, kind) = match &entry.kind {
-            Kind::Directory => (name, MemberKind::Directory),
+            Kind::Directory => (name, TarEntryKind::Directory),
             // A server reads `tablespace_map` only beside a label, which a stopped cluster lacks.
             Kind::Tablespace(location) if self.settings.source == SourceKind::Stopped => {
-                (name.strip_suffix(b"/").unwrap_or(name), MemberKind::Symlink(location))
+                (name.strip_suffix(b"/").unwrap_or(name), TarEntryKind::Symlink(location))
             }
             Kind::Tablespace(_) => return Ok(None),
             Kind::Symlink(_) => return Err(Error::LinkInCluster(entry.path.clone())),
-            Kind::File(info) => (name, MemberKind::File { size: info.size }),
+            Kind::File(info) => (name, TarEntryKind::File { size: info.size }),
         };
-        let member = Member { name, kind, attributes: entry.attributes };
-        if !member.fits_ustar() {
+        let tar_entry = TarEntry { name, kind, attributes: entry.attributes };
+        if !tar_entry.fits_ustar() {
             return Err(Error::TooLongForTar { path: entry.path.clone() });
         }
-        Ok(Some(member))
+        Ok(Some(tar_entry))
     }
 }
 
@@ -90,7 +90,7 @@ impl Sink for Tar {
     fn admit(&self, entry: &Entry) -> Result<()> {
         self.tablespaces.lock().extend(entry.tablespace().map(|space| space.oid));
         match entry.area {
-            Area::Data => self.member(entry, &self.place(entry).1).map(drop),
+            Area::Data => self.tar_entry(entry, &self.place(entry).1).map(drop),
             Area::Meta => Ok(()),
         }
     }
@@ -165,12 +165,12 @@ impl Packer for TarPacker<'_> {
         if piece.entry.area == Area::Meta {
             return self.meta.reserve(piece);
         }
-        let members = self.builder.members();
+        let entries = self.builder.entries();
         if piece.offset == 0
-            && let Some(member) =
-                self.sink.member(&piece.entry, &self.sink.place(&piece.entry).1)?
+            && let Some(tar_entry) =
+                self.sink.tar_entry(&piece.entry, &self.sink.place(&piece.entry).1)?
         {
-            member.write_header(members);
+            tar_entry.write_header(entries);
         }
         Ok(self.builder.reserve_payload(piece.bytes))
     }
@@ -179,7 +179,7 @@ impl Packer for TarPacker<'_> {
         if piece.entry.area == Area::Meta {
             return self.meta.keep(piece, crc);
         }
-        // The builder pads every piece, so only the last of a member may need it.
+        // The builder pads every piece, so only the last of an entry may need it.
         debug_assert!(
             piece.is_last() || piece.bytes.is_multiple_of(crate::tar_header::TAR_BLOCK_BYTES)
         );
@@ -188,7 +188,7 @@ impl Packer for TarPacker<'_> {
     }
 
     fn finish_batch(&mut self, number: FrameNumber, lane: Lane) -> Result<()> {
-        let turn = lane.0.zip(self.builder.seal(Some(number))?);
+        let turn = lane.0.zip(self.builder.finish(Some(number))?);
         timed(&mut self.waited, || self.sink.archives.push(number, turn))
     }
 

@@ -18,7 +18,7 @@ use crate::{Entry, Permissions, Result, SourceKind};
 /// Nothing is compressed, so the device is the bottleneck from the start.
 const USUAL_WRITERS: usize = 4;
 
-pub struct Shared {
+pub struct TreeState {
     pub disk: Disk,
     pub permissions: Permissions,
     pub sync: SyncQueue,
@@ -50,10 +50,10 @@ pub struct Write {
 pub fn start(
     settings: &Settings,
     sync: SyncQueue,
-) -> (Option<Sender<Write>>, Threads, Arc<Shared>) {
+) -> (Option<Sender<Write>>, Threads, Arc<TreeState>) {
     let meter = Meter::new(settings.writers, USUAL_WRITERS);
     let ceiling = meter.governor().ceiling();
-    let shared = Arc::new(Shared {
+    let shared = Arc::new(TreeState {
         disk: settings.disk.clone(),
         permissions: settings.permissions,
         sync,
@@ -74,7 +74,7 @@ pub fn start(
     ((count > 0).then_some(sender), threads, shared)
 }
 
-impl Shared {
+impl TreeState {
     fn serve(&self, rank: usize, writes: &Receiver<Write>) -> Result<()> {
         let limit = || self.meter.lock().governor().limit();
         loop {

@@ -13,14 +13,14 @@ use crate::{Kind, Result};
 
 /// What the backup has at a path.
 #[derive(Clone, Copy)]
-pub enum Shape {
+pub enum WantedKind {
     Directory,
     Tablespace,
     File,
     Symlink,
 }
 
-impl Shape {
+impl WantedKind {
     pub fn of(kind: &Kind) -> Self {
         match kind {
             Kind::Directory => Self::Directory,
@@ -32,11 +32,11 @@ impl Shape {
 }
 
 /// Afterwards no link is left below `directory`, but those to tablespaces.
-pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, Shape>, directory: &Path) -> Result<()> {
+pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, WantedKind>, directory: &Path) -> Result<()> {
     let (disk, permissions) = (delta.disk(), delta.settings.permissions);
     delta.settings.stop.check()?;
     // Other versions of PostgreSQL may have folders in a tablespace's location.
-    let is_shared = matches!(wanted.get(directory), Some(Shape::Tablespace));
+    let is_shared = matches!(wanted.get(directory), Some(WantedKind::Tablespace));
     for name in disk.list(&delta.root.join(directory))? {
         let path = directory.join(&name);
         let real = delta.root.join(&path);
@@ -56,11 +56,11 @@ pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, Shape>, directory: &Path) ->
             None if delta.tablespaces.values().any(|location| location.starts_with(&real)) => {
                 run(delta, wanted, &path)?
             }
-            Some(Shape::Directory) if found.is_dir() => {
+            Some(WantedKind::Directory) if found.is_dir() => {
                 open_up(0o700, permissions.directory())?;
                 run(delta, wanted, &path)?;
             }
-            Some(Shape::Tablespace) if found.is_symlink() => {
+            Some(WantedKind::Tablespace) if found.is_symlink() => {
                 let location =
                     tablespace::split_path(&path).and_then(|(oid, _)| delta.tablespaces.get(&oid));
                 if if_exists(disk.canonicalize(&real))?.as_ref() == location {
@@ -68,7 +68,7 @@ pub fn run(delta: &Delta, wanted: &HashMap<PathBuf, Shape>, directory: &Path) ->
                 }
             }
             // Writing to a file with a second name would change that one too.
-            Some(Shape::File) if found.is_file() && found.nlink() == 1 => {
+            Some(WantedKind::File) if found.is_file() && found.nlink() == 1 => {
                 open_up(0o600, permissions.file())?
             }
             _ => disk.remove_tree(&real)?,

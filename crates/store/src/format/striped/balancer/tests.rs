@@ -19,23 +19,27 @@ impl Load for Numbered {
 }
 
 #[derive(Clone, Copy)]
-struct Disk {
+struct SimulatedDisk {
     megabytes_per_second: f64,
     room_frames: usize,
     /// From when on it has which other speed.
     change: Option<(f64, f64)>,
 }
 
-fn disks(speeds: &[f64]) -> Vec<Disk> {
+fn disks(speeds: &[f64]) -> Vec<SimulatedDisk> {
     speeds
         .iter()
-        .map(|&speed| Disk { megabytes_per_second: speed, room_frames: usize::MAX, change: None })
+        .map(|&speed| SimulatedDisk {
+            megabytes_per_second: speed,
+            room_frames: usize::MAX,
+            change: None,
+        })
         .collect()
 }
 
 /// The seconds taken, and the frames that each disk holds.
 fn simulate(
-    disks: &[Disk],
+    disks: &[SimulatedDisk],
     frames: usize,
     copies: usize,
 ) -> Result<(f64, Vec<Vec<usize>>), NoRoom> {

@@ -34,23 +34,23 @@ fn scan(archive: &[u8], unlisted_left: usize) -> std::result::Result<usize, Stri
     };
     let opener = Opener::new(&Disk::default(), &Stop::default(), &[], Access::Check);
     let mut scanner = Scanner { unlisted_left, ..Scanner::new(&opener, &manifest) };
-    scanner.scan(&path, Archive::Base, Codec::Zstd).map_err(|error| error.to_string())?;
+    scanner.scan(&path, TarArchive::Base, Codec::Zstd).map_err(|error| error.to_string())?;
     Ok(scanner.finish().0.len())
 }
 
 #[test]
-fn every_member_that_the_manifest_does_not_list_is_counted() {
+fn every_entry_that_the_manifest_does_not_list_is_counted() {
     let file = |name| header(name, EntryType::Regular, 0);
     // The top directory is the one that listed files imply.
     assert_eq!(scan(&[file("a"), file("b"), END.into()].concat(), 1), Ok(2));
-    for members in [
+    for entries in [
         header("d", EntryType::Directory, 0).repeat(4),
         header("a", EntryType::Directory, 0).repeat(4),
         header("link", EntryType::Symlink, 0).repeat(5),
         ["w", "x", "y", "z"].map(file).concat(),
         file("w/x/y/z"),
     ] {
-        let archive = [members, END.into()].concat();
+        let archive = [entries, END.into()].concat();
         scan(&archive, 5).unwrap();
         assert!(scan(&archive, 4).unwrap_err().contains("that the manifest does not list"));
     }

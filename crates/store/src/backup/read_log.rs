@@ -9,14 +9,14 @@ use postgres::checksum::{Checksum, Hasher};
 use crate::{PIECE_BYTES, Result};
 
 /// A range that was read, and its checksum.
-type Noted = (Range<u64>, Crc);
+type ReadRange = (Range<u64>, Crc);
 /// A hash, and the offset that it has reached.
 type Hashed = (Hasher, u64);
 
 /// What has been read of one file.
-pub struct Ledger {
+pub struct ReadLog {
     size: u64,
-    crc: Option<(Crc, Mutex<Vec<Noted>>)>,
+    crc: Option<(Crc, Mutex<Vec<ReadRange>>)>,
     /// SHA cannot be joined, so it follows the reads for as long as they come in order.
     sha: Option<(Checksum, Mutex<Option<Hashed>>)>,
 }
@@ -27,7 +27,7 @@ pub struct Mismatch {
     pub expected: Checksum,
 }
 
-impl Ledger {
+impl ReadLog {
     pub fn new(size: u64, crc: Option<Crc>, sha: Option<Checksum>) -> Self {
         let sha = sha.map(|sha| (Mutex::new(Some((Hasher::new(sha.algorithm()), 0))), sha));
         Self {

@@ -17,12 +17,12 @@ const BYTES_MAX: usize = 16 << 20;
 const MESSAGE_CHARS_MAX: usize = 200;
 
 /// A file that ends in its own checksum.
-pub(crate) trait Sealed: DeserializeOwned {
+pub(crate) trait Checksummed: DeserializeOwned {
     /// How its fields disagree, if they do.
     fn contradiction(&self) -> Option<&'static str>;
 }
 
-pub(crate) fn seal(value: &impl Serialize) -> Vec<u8> {
+pub(crate) fn with_checksum(value: &impl Serialize) -> Vec<u8> {
     let text = serde_json::to_string_pretty(value).expect("our types always serialize");
     let body = format!("{},\n", text.strip_suffix("\n}").expect("a struct is an object"));
     [body.as_bytes(), last_line(body.as_bytes()).as_bytes()].concat()
@@ -32,19 +32,19 @@ pub(super) fn last_line(body: &[u8]) -> String {
     format!("  \"checksum\": \"{}\"}}\n", Digest::of(body))
 }
 
-pub(crate) fn read_sealed<T: Sealed>(disk: &Disk, path: &Path) -> Result<T> {
-    unseal(&disk.read(path, BYTES_MAX)?, path)
+pub(crate) fn read_checksummed<T: Checksummed>(disk: &Disk, path: &Path) -> Result<T> {
+    parse_checksummed(&disk.read(path, BYTES_MAX)?, path)
 }
 
-pub(super) fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
+pub(super) fn parse_checksummed<T: Checksummed>(bytes: &[u8], path: &Path) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         format_version: u32,
         codec: Option<String>,
         filter: Option<String>,
     }
-    let (body, seal) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
-    if seal != last_line(body).as_bytes() {
+    let (body, last) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
+    if last != last_line(body).as_bytes() {
         return Err(Error::damaged(path, "its checksum does not match"));
     }
     let too_new = |what| Err(Error::TooNew { path: path.to_owned(), what });
@@ -74,9 +74,9 @@ pub(super) fn unseal<T: Sealed>(bytes: &[u8], path: &Path) -> Result<T> {
 pub(crate) fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> std::result::Result<Vec<T>, D::Error> {
-    struct List<T>(usize, PhantomData<T>);
+    struct BoundedList<T>(usize, PhantomData<T>);
 
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for BoundedList<T> {
         type Value = Vec<T>;
 
         fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -98,7 +98,7 @@ pub(crate) fn at_most<'de, const MAX: usize, D: Deserializer<'de>, T: Deserializ
             Ok(items)
         }
     }
-    deserializer.deserialize_seq(List(MAX, PhantomData))
+    deserializer.deserialize_seq(BoundedList(MAX, PhantomData))
 }
 
 /// serde repeats an unknown name as it is, at any length and with its control characters.

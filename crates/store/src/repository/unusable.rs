@@ -13,25 +13,25 @@ const NAME_LENGTHS: [usize; 4] = [40, 32, 24, 16];
 
 /// A file that is named after a WAL file. It is neither absent nor usable.
 #[derive(Clone, Debug)]
-pub struct OddFile {
+pub struct UnusableWal {
     /// What the server calls it.
     pub name: FileName,
     /// Where it lies.
     pub path: PathBuf,
-    /// What is odd about it.
-    pub form: OddForm,
+    /// Why it is unusable.
+    pub form: WhyUnusable,
 }
 
-/// Why an [`OddFile`] cannot be delivered.
+/// Why an [`UnusableWal`] cannot be delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OddForm {
+pub enum WhyUnusable {
     /// Its name has a form that this release does not write. It may be whole.
     Unknown,
     /// It has one of our names, and no bytes.
     Empty,
 }
 
-impl OddFile {
+impl UnusableWal {
     /// Gives nothing for a file of ours, whole or still being written, or for no WAL file at all.
     pub(super) fn unknown(path: PathBuf) -> Option<Self> {
         let text = path.file_name()?.to_string_lossy();
@@ -42,7 +42,7 @@ impl OddFile {
             return None;
         }
         let name = NAME_LENGTHS.iter().find_map(|length| text.get(..*length)?.parse().ok())?;
-        Some(Self { name, path, form: OddForm::Unknown })
+        Some(Self { name, path, form: WhyUnusable::Unknown })
     }
 
     /// That of its content, if its name has one in the usual place.
@@ -51,11 +51,11 @@ impl OddFile {
     }
 }
 
-impl From<OddFile> for Error {
-    fn from(OddFile { name, path, form }: OddFile) -> Self {
+impl From<UnusableWal> for Error {
+    fn from(UnusableWal { name, path, form }: UnusableWal) -> Self {
         match form {
-            OddForm::Empty => stored_wal::empty(&path, &name),
-            OddForm::Unknown => Self::TooNew {
+            WhyUnusable::Empty => stored_wal::empty(&path, &name),
+            WhyUnusable::Unknown => Self::TooNew {
                 path,
                 what: format!(
                     "it holds {name} in a form that this one does not know. If no pbackup wrote it, move it away"
@@ -65,7 +65,7 @@ impl From<OddFile> for Error {
     }
 }
 
-impl fmt::Display for OddFile {
+impl fmt::Display for UnusableWal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Error::from(self.clone()).fmt(f)
     }
