@@ -21,8 +21,8 @@ use postgres::tablespace::Tablespace;
 
 use self::cache::DecodedFrame;
 pub use self::cluster::Cluster;
-pub use self::defects::Defect;
 use self::defects::Defects;
+pub use self::defects::{Defect, DefectText};
 pub use self::file::{FileWindow, StoredFile, stream_file};
 pub use self::item::{Item, ItemPlace, Streamed};
 pub use self::opener::{Access, Opener, not_requiring_wal};

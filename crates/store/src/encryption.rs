@@ -57,7 +57,7 @@ impl FromStr for Recipient {
         let classic = text.trim().parse::<x25519::Recipient>().map(Self::new).ok();
         classic
             .or_else(|| text.trim().parse::<pq::Recipient>().map(Self::new).ok())
-            .ok_or("give a public key as age-keygen prints it, which starts with age1")
+            .ok_or("it is not a public key\nhint: Give one from age-keygen. It starts with age1.")
     }
 }
 

@@ -1,4 +1,4 @@
-//! What can go wrong with a backup. Each message names the path, the cause and the way out.
+//! What can go wrong with a backup. Each text is a message, perhaps with `detail:` and `hint:` lines.
 
 mod chain;
 mod repository;
@@ -12,7 +12,7 @@ use blockio::internal::limits;
 pub use self::chain::ChainError;
 pub use self::repository::RepositoryError;
 
-const TROUBLE: &str = " (trouble with reading; the data may be whole)";
+const TROUBLE: &str = "\ndetail: This is trouble with reading. The data may be whole.";
 
 /// The result of writing or reading a backup.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -32,77 +32,97 @@ pub enum Error {
     #[error("could not compress: {0}")]
     Compress(String),
 
-    #[error("the output {0:?} is not empty; give a new or empty directory")]
+    #[error("the output {0:?} is not empty\nhint: Give a new or empty directory.")]
     OutputNotEmpty(PathBuf),
-    #[error("the output {0:?} is a repository; give it with --repo, and not with -o")]
+    #[error("the output {0:?} is a repository\nhint: Give it with --repo, not with -o.")]
     OutputIsRepository(PathBuf),
     #[error(
-        "the output {output:?} lies inside {outer:?}, which is a backup or a repository; write somewhere else"
+        "the output {output:?} lies inside {outer:?}, which is a backup or a repository\n\
+        hint: Write somewhere else."
     )]
     OutputInsideBackup { output: PathBuf, outer: PathBuf },
-    #[error("the output {0:?} is not a directory; give a new or empty directory")]
+    #[error("the output {0:?} is not a directory\nhint: Give a new or empty directory.")]
     OutputNotDirectory(PathBuf),
     #[error(
-        "the output {output:?} lies inside {input:?}, which is being read; write somewhere else"
+        "the output {output:?} lies inside {input:?}, which is being read\n\
+        hint: Write somewhere else."
     )]
     OutputInsideInput { output: PathBuf, input: PathBuf },
     #[error(
-        "the output {output:?} is not empty: it holds {input:?}, which is being read; write somewhere else"
+        "the output {output:?} is not empty\n\
+        detail: It holds {input:?}, which is being read.\n\
+        hint: Write somewhere else."
     )]
     InputInsideOutput { output: PathBuf, input: PathBuf },
     #[error(
-        "the outputs {0:?} and {1:?} are the same directory, or one holds the other; give each its own"
+        "the outputs {0:?} and {1:?} are the same directory, or one holds the other\n\
+        hint: Give each output its own directory."
     )]
     OutputsOverlap(PathBuf, PathBuf),
     #[error("{0:?} was removed, replaced or unmounted while it was being written")]
     OutputChanged(PathBuf),
-    #[error("another pbackup is writing to {0:?}; give a different directory")]
+    #[error("another pbackup is writing to {0:?}\nhint: Give a different directory.")]
     OutputInUse(PathBuf),
     #[error(
-        "{path:?} does not fit the tar format, whose names and link targets end at 99 bytes; use -F striped or -F plain"
+        "{path:?} does not fit the tar format\n\
+        detail: A name or a link target in that format can have at most 99 bytes.\n\
+        hint: Use -F striped or -F plain."
     )]
     TooLongForTar { path: PathBuf },
     #[error("{0:?} is a symbolic link, which only a striped backup can hold")]
     LinkInCluster(PathBuf),
     #[error(
-        "no room is left for the backup: {full:?} filled up; free some space, or add a destination with -o"
+        "no room is left for the backup: {full:?} filled up\n\
+        hint: Free some space, or add a destination with -o."
     )]
     DestinationsFull { full: Vec<PathBuf> },
 
     #[error(
-        "{0:?} holds no backup; give a directory that `pbackup take -o` or pg_basebackup wrote"
+        "{0:?} holds no backup\n\
+        hint: To name a backup, give a directory that `pbackup take -o` or pg_basebackup \
+        wrote."
     )]
     NotABackup(PathBuf),
     #[error(
-        "{0:?} is a data directory to run a server on, and no backup; `pbackup take` makes one of it"
+        "{0:?} is a data directory to run a server on, not a backup\n\
+        hint: Run `pbackup take` to make a backup of it."
     )]
     LiveCluster(PathBuf),
     #[error(
-        "the backup in {path:?} is incomplete: it has no {commit_record}, so it is still being written or was cut off; use another backup"
+        "the backup in {path:?} is incomplete\n\
+        detail: It has no {commit_record}, so it is still being written or was cut off.\n\
+        hint: Use another backup."
     )]
     Incomplete { path: PathBuf, commit_record: &'static str },
     #[error(
-        "cannot tell whether the backup in {path:?} is complete: it has no pbackup.json here, and its destinations {missing:?} were not found; mount them, or name their place with --search"
+        "cannot tell whether the backup in {path:?} is complete\n\
+        detail: It has no pbackup.json here, and its destinations {missing:?} were not \
+        found.\n\
+        hint: Mount them, or say where they are with --search."
     )]
     StateUnknown { path: PathBuf, missing: Vec<PathBuf> },
-    #[error("{0:?} is encrypted; give the file with its secret key with --identity")]
+    #[error("{0:?} is encrypted\nhint: Use --identity to give the file that holds its secret key.")]
     NoKey(PathBuf),
     #[error(
-        "{0:?} is encrypted to another key than --identity has; `pbackup info` shows a backup's public keys"
+        "{0:?} is encrypted to another key than --identity has\n\
+        hint: Run `pbackup info` to see a backup's public keys."
     )]
     WrongKey(PathBuf),
     #[error(
-        "{0:?} is no file of secret keys; give a regular file that age-keygen wrote, without a passphrase"
+        "{0:?} is not a file of secret keys\n\
+        hint: Give a regular file that age-keygen wrote, without a passphrase."
     )]
     NotKeys(PathBuf),
     #[error(
-        "--identity takes the path of the file that holds the secret key, and not a key itself"
+        "--identity takes a path, not a key itself\n\
+        hint: Give the path of the file that holds the secret key."
     )]
     KeyAsPath,
     #[error("{path:?} needs a newer pbackup: {what}")]
     TooNew { path: PathBuf, what: String },
     #[error(
-        "{path:?} is a backup of a cluster with {what}; pbackup reads {} with blocks of 8192 bytes, from little-endian machines",
+        "{path:?} is a backup of a cluster with {what}\n\
+        detail: This pbackup reads {} with blocks of 8192 bytes, from little-endian machines.",
         postgres::internal::Version::known()
     )]
     Unsupported { path: PathBuf, what: String },
@@ -111,7 +131,10 @@ pub enum Error {
     #[error("{file:?} in the backup {backup:?} cannot be restored: {detail}")]
     Unreadable { backup: PathBuf, file: PathBuf, detail: String },
     #[error(
-        "{archive:?} is compressed and has no index, so it must be unpacked first: that needs {needed} bytes, and {directory:?} has {free}; name a larger place with --temp-dir"
+        "there is no room to unpack {archive:?}\n\
+        detail: It is compressed and has no index, so it must be unpacked first. That needs \
+        {needed} bytes, and {directory:?} has {free}.\n\
+        hint: Name a larger directory with --temp-dir."
     )]
     NoScratchSpace { archive: PathBuf, directory: PathBuf, needed: u64, free: u64 },
 }
@@ -156,6 +179,12 @@ impl Error {
         let is_limit = text.contains("Allocation error") || text.ends_with("out of memory");
         is_limit.then(|| Self::Io(limits::out_of_memory()))
     }
+}
+
+/// Splits the text of an error into its message, and the lines that follow that.
+pub(crate) fn split_message(text: &str) -> (&str, &str) {
+    let end = ["\ndetail: ", "\nhint: "].iter().filter_map(|part| text.find(part)).min();
+    text.split_at(end.unwrap_or(text.len()))
 }
 
 /// The first of `copies`, which is not empty, that `read` succeeds on. If there is none, trouble

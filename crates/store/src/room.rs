@@ -97,7 +97,9 @@ impl Room {
 
     fn refusal(&self) -> Error {
         let why = format!(
-            "no room is left for the backup, since {} MiB of this member stay free for WAL; expire some backups, or add a member",
+            "no room is left for the backup\n\
+            detail: {} MiB of this member stay free for WAL.\n\
+            hint: Expire some backups, or add a member.",
             self.kept_bytes.div_ceil(MEBIBYTE)
         );
         no_room(&self.path, why)

@@ -1,6 +1,7 @@
 //! What is wrong with a backup, short of a file that cannot be restored.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use parking_lot::Mutex;
 
@@ -10,13 +11,35 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Defect(pub String);
 
+/// The defects that are no [`Error`].
+#[derive(Debug, thiserror::Error)]
+pub enum DefectText<'a> {
+    #[error(
+        "the destination {0:?} was not found\n\
+        hint: Mount it, or say where it is with --search."
+    )]
+    NoDestination(&'a Path),
+    #[error("its ancestor {0:?} was not found\nhint: Say where it is with --search.")]
+    NoAncestor(&'a Path),
+    #[error("{0:?} ({1} bytes) is missing")]
+    NoVolume(&'a Path, u64),
+    #[error("the directory {0:?} is missing from {1:?}")]
+    NoDirectory(&'a Path, &'a Path),
+    #[error("{0:?} in {1:?} is not listed in the manifest")]
+    Unlisted(&'a Path, &'a Path),
+    #[error("{0:?} links to {1:?}, which does not exist")]
+    BrokenLink(&'a Path, &'a Path),
+    #[error("{0:?} is a link or a special file, and is passed over")]
+    SpecialFile(&'a Path),
+}
+
 /// Each with whether it is only trouble with reading.
 #[derive(Default)]
 pub struct Defects(Mutex<BTreeMap<Defect, bool>>);
 
 impl Defects {
-    pub fn add_damage(&self, what: String) {
-        self.0.lock().insert(Defect(what), false);
+    pub fn add_damage(&self, what: DefectText<'_>) {
+        self.0.lock().insert(Defect(what.to_string()), false);
     }
 
     pub fn add(&self, error: &Error) {

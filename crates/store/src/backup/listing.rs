@@ -7,7 +7,7 @@ use blockio::{Crc, Mode};
 use postgres::manifest::Manifest;
 use postgres::tablespace;
 
-use super::{Item, ItemPlace, Overview, Volumes};
+use super::{DefectText, Item, ItemPlace, Overview, Volumes};
 use crate::layout::META_DIRECTORY;
 use crate::{Area, Attributes, Cataloged, Entry, Kind, path};
 
@@ -83,10 +83,7 @@ pub fn apply_catalog(items: &mut Vec<Item>, entries: Vec<Cataloged>, overview: &
                 more.push(Item::new(entry, ItemPlace::Lost("it is missing".into())))
             }
             None => {
-                overview.defects.add_damage(format!(
-                    "the directory {:?} is missing from {:?}",
-                    entry.path, overview.path
-                ));
+                overview.defects.add_damage(DefectText::NoDirectory(&entry.path, &overview.path));
                 more.push(Item::new(entry, ItemPlace::Tree));
             }
         }
@@ -126,10 +123,7 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
             || entry.is_in_wal()
             || WRITTEN_LATER.iter().any(|name| entry.path == Path::new(name));
         if entry.file().is_some() && !may_be_unlisted && manifest.find(&entry.path).is_none() {
-            overview.defects.add_damage(format!(
-                "{:?} in {:?} is not listed in the manifest",
-                entry.path, overview.path
-            ));
+            overview.defects.add_damage(DefectText::Unlisted(&entry.path, &overview.path));
         }
     }
     merge(items, more);

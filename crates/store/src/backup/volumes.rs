@@ -10,7 +10,7 @@ use blockio::{Buffer, Crc, File, if_exists, in_parallel};
 use compress::{Codec, Decoder, Encoding};
 
 use super::cache::DecodedFrame;
-use super::{Access, Defects, Opener, Overview};
+use super::{Access, DefectText, Defects, Opener, Overview};
 use crate::catalog::{Frame, SizeAndCrc, Volume};
 use crate::encryption::Layout;
 use crate::{Error, FrameNumber, Result, StoredPiece};
@@ -91,10 +91,12 @@ impl Volumes {
                     Err(format!("it needs the destination {recorded:?}, which is not available"))
                 }
                 Some(path) => match if_exists(opener.disk.metadata(path)) {
-                    Ok(found) => found
-                        .map(|found| found.len())
-                        .ok_or_else(|| format!("{path:?} ({} bytes) is missing", volume.bytes()))
-                        .inspect_err(|reason| overview.defects.add_damage(reason.clone())),
+                    Ok(Some(found)) => Ok(found.len()),
+                    Ok(None) => {
+                        let missing = || DefectText::NoVolume(path, volume.bytes());
+                        overview.defects.add_damage(missing());
+                        Err(missing().to_string())
+                    }
                     Err(trouble) => {
                         overview.defects.add(&trouble.into());
                         has_trouble = true;
@@ -163,7 +165,7 @@ impl Volumes {
     pub fn loss(&self, number: FrameNumber) -> Option<String> {
         let reasons: Option<Vec<_>> =
             self.copies_of(number).iter().map(|copy| self.absence(copy)).collect();
-        reasons.map(|reasons| reasons.join("; "))
+        reasons.map(|reasons| reasons.join(", and "))
     }
 
     /// Fails if the best copy of a frame had trouble, and still has.

@@ -6,6 +6,8 @@ use compress::Spec;
 
 use super::CHAIN_LENGTH_MAX;
 use super::links::{builds_on, is_same};
+use crate::backup::DefectText;
+use crate::error::split_message;
 use crate::{Area, Backup, ChainError, Error, Format, Opener, Overview, Result};
 
 /// Opens a backup that `child` builds on, and that is none of `descendants`.
@@ -86,7 +88,10 @@ fn not_found(child: &Backup, descendants: &[Backup], recorded: Option<&Path>) ->
         failure.filter(|error| !matches!(error, Error::Io(cause) if cause.is_not_found()));
     let defects = descendants.iter().flat_map(Backup::defects).map(|defect| defect.0);
     let others = failure.map(|error| error.to_string()).into_iter().chain(defects);
-    let also = others.map(|problem| format!("\n  also: {problem}")).collect();
+    let also = others.fold(String::new(), |also, problem| {
+        let (message, rest) = split_message(&problem);
+        format!("{also}\ndetail: There is also this problem: {message}.{rest}")
+    });
     ChainError::ParentNotFound { child: child.path().to_owned(), wanted, also }
 }
 
@@ -139,9 +144,7 @@ impl Backup {
             let Some(mut parent) = parent else {
                 let path = &named.path;
                 trouble(&self.opener, &child.path, Some(path), &[]).map_or(Ok(()), Err)?;
-                ancestry.problems.push(format!(
-                    "its ancestor {path:?} was not found; name its place with --search"
-                ));
+                ancestry.problems.push(DefectText::NoAncestor(path).to_string());
                 break;
             };
             ancestry.directories.extend(parent.located.iter().flatten().cloned());

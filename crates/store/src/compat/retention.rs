@@ -120,7 +120,7 @@ impl Rules {
         let has_rule = self.full.is_some() || self.since.is_some();
         let reason = |index: usize| match () {
             _ if usable.first() == Some(&index) => {
-                Some("it is the newest backup that can be restored; take a newer one first")
+                Some("it is the newest backup that can be restored\nhint: First take a newer one.")
             }
             _ if current == Some(index) => Some("it is the best backup for the newest timeline"),
             // Its trouble may pass, unless the user says otherwise.

@@ -77,10 +77,8 @@ impl Copier<'_> {
             }
         }
         if bytes < listed.record.stored_bytes() {
-            return Err(Error::damaged(
-                listed.path(),
-                "it has lost data; delete it from each member, and copy again",
-            ));
+            let detail = "it has lost data\nhint: Delete it from each member, and copy again.";
+            return Err(Error::damaged(listed.path(), detail));
         }
         Ok(())
     }

@@ -192,7 +192,7 @@ fn problem(listed: &ListedBackup, all: &[ListedBackup]) -> Option<String> {
     let lost = destinations.len().saturating_sub(listed.directories.len());
     match listed.parent.map(|parent| &all[parent]) {
         _ if lost >= *copies => {
-            let why = listed.doubt.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+            let why = listed.doubt.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
             Some(format!("it lacks {lost} of its {} destinations{why}", destinations.len()))
         }
         None if !listed.is_full() => Some("its parent is missing".into()),

@@ -58,7 +58,8 @@ impl From<UnusableWal> for Error {
             WhyUnusable::Unknown => Self::TooNew {
                 path,
                 what: format!(
-                    "it holds {name} in a form that this one does not know. If no pbackup wrote it, move it away"
+                    "it holds {name} in a form that this one does not know\n\
+                    hint: If no pbackup wrote it, move it away."
                 ),
             },
         }

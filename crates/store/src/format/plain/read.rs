@@ -6,7 +6,7 @@ use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, if_exists};
 use postgres::tablespace;
 
-use crate::backup::{Container, Item, ItemPlace, Opener, Overview, listing};
+use crate::backup::{Container, DefectText, Item, ItemPlace, Opener, Overview, listing};
 use crate::layout::{MANIFEST, META_DIRECTORY};
 use crate::{Entry, Kind, Result};
 
@@ -55,17 +55,13 @@ fn walk(
             }
             match if_exists(disk.metadata(&real))? {
                 Some(behind) => metadata = behind,
-                None => overview
-                    .defects
-                    .add_damage(format!("{real:?} links to {target:?}, which does not exist")),
+                None => overview.defects.add_damage(DefectText::BrokenLink(&real, &target)),
             }
             container.linked_directories.push(target);
         } else if metadata.is_file() {
             kind = Kind::file(metadata.len());
         } else if !metadata.is_dir() {
-            overview
-                .defects
-                .add_damage(format!("{real:?} is a link or a special file, and is passed over"));
+            overview.defects.add_damage(DefectText::SpecialFile(&real));
             continue;
         }
         container

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use blockio::Disk;
 
 use crate::backup::{
-    Access, Container, Opener, Overview, Volumes, listing, read_catalog, read_manifest,
+    Access, Container, DefectText, Opener, Overview, Volumes, listing, read_catalog, read_manifest,
     require_digest,
 };
 use crate::error::first_whole;
@@ -149,9 +149,7 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     }
     problems.into_iter().for_each(|problem| overview.defects.add(&problem));
     for path in missing.iter().filter(|_| overview.unreachable.is_empty()) {
-        overview.defects.add_damage(format!(
-            "the destination {path:?} was not found; mount it, or name its place with --search"
-        ));
+        overview.defects.add_damage(DefectText::NoDestination(path));
     }
     Ok(())
 }
