@@ -82,11 +82,19 @@ impl SizeAndCrc {
 impl Volume {
     /// Of the file.
     pub fn bytes(&self) -> u64 {
-        self.encrypted.map_or_else(|| self.content_bytes(), |whole| whole.bytes)
+        let of_frames = || self.frames.iter().map(|frame| u64::from(frame.bytes)).sum();
+        self.encrypted.map_or_else(of_frames, |whole| whole.bytes)
     }
 
-    pub fn content_bytes(&self) -> u64 {
-        self.frames.iter().map(|frame| u64::from(frame.bytes)).sum()
+    /// Notes that the encrypted file has grown by `bytes`.
+    pub fn count_encrypted(&mut self, bytes: &[u8]) {
+        let grown = |so_far: SizeAndCrc| so_far.followed_by(bytes.len() as u64, Crc::of(bytes));
+        self.encrypted = self.encrypted.map(grown);
+    }
+
+    /// Of those `volumes` that lie on `destination`.
+    pub fn bytes_on(volumes: &[Self], destination: usize) -> u64 {
+        volumes.iter().filter(|volume| volume.destination == destination).map(Self::bytes).sum()
     }
 
     /// What the file can be checked against without a key.
@@ -228,15 +236,13 @@ fn read_within(input: impl Read, limits: Counts) -> io::Result<BackupCatalog> {
             return Ok(catalog);
         }
         if line.last() != Some(&b'\n') {
-            return Err(io::Error::other(format!(
-                "a line is cut short, or longer than {LINE_BYTES_MAX} bytes"
-            )));
+            let detail = format!("a line is cut short, or longer than {LINE_BYTES_MAX} bytes");
+            return Err(io::Error::other(detail));
         }
         text_bytes += line.len() as u64;
         if text_bytes > EXPANSION_ALLOWANCE_BYTES + EXPANSION_MAX * stored_bytes.get() {
-            return Err(io::Error::other(format!(
-                "it expands to more than {EXPANSION_MAX} times its size"
-            )));
+            let detail = format!("it expands to more than {EXPANSION_MAX} times its size");
+            return Err(io::Error::other(detail));
         }
         let line = serde_json::from_slice(&line)
             .map_err(|error| io::Error::other(crate::record::describe_json_error(&error)))?;

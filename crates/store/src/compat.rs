@@ -12,7 +12,7 @@ pub use self::coverage::{Coverage, Reach};
 pub use self::retention::{Expiry, Rules};
 use crate::chain::CHAIN_LENGTH_MAX;
 use crate::repository::{Inventory, ListedBackup};
-use crate::writing::ExpectedSize;
+use crate::writing::{ExpectedSize, SinkSettings};
 use crate::{Backup, Chain};
 
 /// A backup with a commit record.
@@ -22,6 +22,10 @@ pub type Held = ListedBackup;
 /// The size of what is about to be written.
 #[deprecated = "renamed to `ExpectedSize`"]
 pub type Outlook = ExpectedSize;
+
+/// How to write.
+#[deprecated = "renamed to `SinkSettings`"]
+pub type Settings = SinkSettings;
 
 impl Chain {
     /// Oldest first.

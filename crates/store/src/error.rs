@@ -84,7 +84,8 @@ pub enum Error {
     )]
     NotABackup(PathBuf),
     #[error(
-        "{0:?} is a data directory to run a server on, not a backup\n\
+        "{0:?} holds no backup\n\
+        detail: It is a data directory to run a server on.\n\
         hint: Run `pbackup take` to make a backup of it."
     )]
     LiveCluster(PathBuf),

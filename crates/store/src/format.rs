@@ -14,11 +14,11 @@ use postgres::manifest::Manifest;
 
 use crate::backup::read_manifest;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, TarArchive, is_volume_name};
-use crate::writing::{Settings, Sink};
+use crate::writing::{Sink, SinkSettings};
 use crate::{Backup, Error, Format, Opener, Outputs, Overview, Result};
 
 /// Claims `outputs`, and starts to write there.
-pub fn create(outputs: &Outputs, settings: Settings) -> Result<Box<dyn Sink>> {
+pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Box<dyn Sink>> {
     Ok(match settings.format {
         Format::Striped => Box::new(striped::write::Striped::create(outputs, settings)?),
         Format::Plain => Box::new(plain::write::Plain::create(outputs, settings)?),
@@ -27,7 +27,7 @@ pub fn create(outputs: &Outputs, settings: Settings) -> Result<Box<dyn Sink>> {
 }
 
 impl Opener {
-    /// Opens a backup to build on. Without its key, it has its list of files and no [`Cluster`].
+    /// Opens a backup to build on. Without its key, it has its list of files and no cluster.
     pub fn open_as_parent(&self, path: &Path) -> Result<Backup> {
         match self.open(path) {
             Err(error @ (Error::NoKey(_) | Error::WrongKey(_))) => {

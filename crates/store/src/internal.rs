@@ -1,11 +1,9 @@
 //! For pbackup's other crates. It is not a stable interface.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk};
-use postgres::Timeline;
-use postgres::wal::{FileName, SegmentNumber, SegmentSize};
+use postgres::wal::FileName;
 
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
 pub use crate::backup::{not_requiring_wal, stream_file};
@@ -15,10 +13,14 @@ pub use crate::error::first_whole;
 pub use crate::layout::NAMES;
 pub use crate::outputs::{create_durably, resolve};
 pub use crate::record::{Link, Provenance, ServerStatus, WholeSegment};
+pub use crate::repository::archive::{
+    copies, current_wal, histories, remove_wal, tidy_wal, unknown_wal, unusable_wal,
+};
 use crate::repository::binding::IncomingWrite;
+pub use crate::repository::binding::{close_to_plain_backups, require_fit};
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
-pub use crate::repository::locking::LockConflict;
+pub use crate::repository::locking::{LockConflict, try_lock};
 pub use crate::repository::mend::{is_encrypted_to, mend_wal};
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
@@ -26,23 +28,13 @@ pub use crate::repository::push::StagedWal;
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
 pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
 pub use crate::repository::unusable::{UnusableWal, WhyUnusable};
-use crate::repository::{Archive, Packing, Purpose, Pushed, Repository, Source, StoredWal};
+use crate::repository::{Archive, Packing, Pushed, Repository, Source, StoredWal};
 pub use crate::stream::{crc_of, hash_of};
 use crate::{Item, Outputs, Result};
 
 /// The checksum of a file, which the catalog tells without a key.
 pub fn crc(item: &Item) -> Option<Crc> {
     item.expected_crc()
-}
-
-/// Every copy of an archived file.
-pub fn copies(archive: Archive<'_>, name: &FileName) -> Result<Vec<StoredWal>> {
-    archive.copies(name)
-}
-
-/// Every archived file with its copies, but for those that a longer one has replaced.
-pub fn current_wal(archive: Archive<'_>) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
-    archive.current()
 }
 
 /// Archives a file beside the `others` of its name, which the caller then removes.
@@ -71,28 +63,6 @@ pub fn publish_wal<'a>(archive: Archive<'a>, files: Vec<StagedWal<'a>>) -> Resul
     archive.publish_in_order(files)
 }
 
-/// The archive's files that are empty, or have a form that we do not know.
-pub fn unusable_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
-    archive.unusable_files()
-}
-
-/// Only those of a form that we do not know, for which a listing is enough.
-pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
-    archive.unknown_files()
-}
-
-/// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
-pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
-    repository
-        .require_fit(IncomingWrite { source: Some(source), is_encrypted: Some(is_encrypted) })?;
-    if is_encrypted { Ok(()) } else { repository.require_open_to_plain_backups() }
-}
-
-/// Makes [`require_fit`] refuse a backup without a key, and leaves the WAL alone.
-pub fn close_to_plain_backups(repository: &Repository) -> Result<()> {
-    repository.close_to_plain_backups()
-}
-
 /// Binds and marks the repository, and runs `commit`. If that fails, the new marks go again.
 /// The first `wal-push` waits for it, so it should be brief. Without `is_encrypted`, that mark stays as it is.
 pub fn adopt<T, E: From<crate::Error>>(
@@ -107,29 +77,6 @@ pub fn adopt<T, E: From<crate::Error>>(
 /// Tries a write on each member, and gives the errors.
 pub fn write_failures(repository: &Repository) -> Vec<crate::Error> {
     repository.write_failures().into_iter().map(Into::into).collect()
-}
-
-/// Like [`Repository::lock`], with what is known of a command that is in the way.
-pub fn try_lock(
-    repository: &Repository,
-    purpose: Purpose,
-) -> Result<std::result::Result<Vec<blockio::Lock>, LockConflict>> {
-    repository.try_lock(purpose)
-}
-
-/// The history files, each with its copies.
-pub fn histories(archive: Archive<'_>) -> Result<BTreeMap<Timeline, Vec<StoredWal>>> {
-    archive.histories()
-}
-
-/// Removes copies of archived files. Returns the number of their bytes. A dry run only counts.
-pub fn remove_wal(archive: Archive<'_>, files: &[&StoredWal], is_dry: bool) -> Result<u64> {
-    archive.remove(files, is_dry)
-}
-
-/// Removes what crashes left in the archive, and its empty folders before `first`.
-pub fn tidy_wal(archive: Archive<'_>, first: SegmentNumber, size: SegmentSize) -> Result<()> {
-    archive.tidy(first, size)
 }
 
 /// Like [`Outputs::check`] for a data directory and its tablespaces, which may lie in each other.

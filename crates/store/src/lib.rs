@@ -9,6 +9,7 @@
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
 //! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]
 //!   entries. It knows blocks and nothing of containers.
+//! - Formats: each has a folder in `format` with its writer and its reader.
 //! - Keeping: a [`repository::Repository`] holds the backups and the archived WAL of one source.
 
 mod backup;

@@ -8,7 +8,7 @@
 //! - `given-up/`, which names the branches that were given up;
 //! - the files and the leases of `locking`, and a note from each server in `recovery`.
 
-mod archive;
+pub(crate) mod archive;
 pub(crate) mod binding;
 mod copy;
 pub(crate) mod given_up;

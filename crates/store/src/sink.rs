@@ -6,11 +6,11 @@
 //!    batches, through the [`Packer`] of any worker.
 //! 3. [`Sink::commit`]. A sink that is dropped instead removes all that it wrote.
 
-#[expect(deprecated, reason = "release 1 had it here")]
-pub use crate::compat::Outlook;
+#[expect(deprecated, reason = "release 1 had them here")]
+pub use crate::compat::{Outlook, Settings};
 pub use crate::format::create;
 pub use crate::format::plain::delta::{Delta, Overwriting, marked_cluster};
 pub use crate::writing::share::Traffic;
 pub use crate::writing::{
-    Contents, Discard, ExpectedSize, Lane, Packer, Piece, Settings, Sink, Stored, Written,
+    Contents, Discard, ExpectedSize, Lane, Packer, Piece, Sink, SinkSettings, Stored, Written,
 };

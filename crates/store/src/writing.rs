@@ -183,6 +183,12 @@ pub struct Contents {
     pub state_id: Option<Digest>,
 }
 
+impl Contents {
+    pub(crate) fn tree(&self) -> impl DoubleEndedIterator<Item = &Entry> + Clone {
+        self.entries.iter().map(|stored| &stored.cataloged.entry)
+    }
+}
+
 /// What a commit left.
 #[derive(Default)]
 pub struct Written {
@@ -197,7 +203,7 @@ pub struct Written {
 }
 
 /// How to write.
-pub struct Settings {
+pub struct SinkSettings {
     /// The way to the files.
     pub disk: Disk,
     /// Ends the writers' waits, and takes their failures.

@@ -12,7 +12,7 @@ use postgres::wal::{self, Segment, TablespaceFinder};
 use postgres::{BLOCK_BYTES, FormatError, Lsn, Major};
 
 use super::wal::is_of_later_major;
-use super::{Backup, Item, ItemPlace, listing};
+use super::{Backup, DefectText, Item, ItemPlace, listing};
 use crate::{
     Area, ClusterFacts, Entry, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
 };
@@ -50,27 +50,21 @@ pub fn identify(backup: &Backup) -> Result<(Origin, Option<Cluster>)> {
         return Ok((origin, None));
     }
     let missing = |name| Error::damaged(backup.path(), format!("it has no {name}"));
+    let unsupported = |what| Err(Error::Unsupported { path: backup.path().to_owned(), what });
     let major =
         key_file(backup, "PG_VERSION", Major::parse)?.ok_or_else(|| missing("PG_VERSION"))?;
     if !major.is_supported() {
-        return Err(Error::Unsupported {
-            path: backup.path().to_owned(),
-            what: format!("PostgreSQL {major}"),
-        });
+        return unsupported(format!("PostgreSQL {major}"));
     }
     if key_file(backup, control::PATH, |bytes| Ok(is_big_endian(bytes)))? == Some(true) {
-        let (path, what) = (backup.path().to_owned(), "big-endian byte order".into());
-        return Err(Error::Unsupported { path, what });
+        return unsupported("big-endian byte order".into());
     }
     let parse_control =
         |bytes: &[u8]| ControlFile::parse(bytes).map(|control| (control, Digest::of(bytes)));
     let (control, control_sha256) =
         key_file(backup, control::PATH, parse_control)?.ok_or_else(|| missing(control::PATH))?;
     if control.block_bytes as usize != BLOCK_BYTES {
-        return Err(Error::Unsupported {
-            path: backup.path().to_owned(),
-            what: format!("blocks of {} bytes", control.block_bytes),
-        });
+        return unsupported(format!("blocks of {} bytes", control.block_bytes));
     }
     let cluster = Cluster { major, control, label: key_file(backup, label::PATH, Label::parse)? };
 
@@ -86,10 +80,8 @@ pub fn identify(backup: &Backup) -> Result<(Origin, Option<Cluster>)> {
         || listed_identifier.is_some_and(|listed| listed != cluster.control.system_identifier)
         || !cluster.control.matches(major)
     {
-        return Err(Error::damaged(
-            backup.path(),
-            format!("its {} is that of another backup", control::PATH),
-        ));
+        let detail = format!("its {} is that of another backup", control::PATH);
+        return Err(Error::damaged(backup.path(), detail));
     }
     Ok((origin, Some(cluster)))
 }
@@ -198,7 +190,7 @@ pub fn require_wal(backup: &mut Backup) {
                 return None;
             }
             Some(item) if item.entry.size() != size.bytes() => {
-                format!("it has {} bytes instead of {}", item.entry.size(), size.bytes())
+                DefectText::Size(item.entry.size(), size.bytes()).to_string()
             }
             Some(item) => {
                 let mut header = [0; wal::HEADER_BYTES];

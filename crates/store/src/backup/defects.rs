@@ -11,7 +11,7 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Defect(pub String);
 
-/// The defects that are no [`Error`].
+/// What is wrong with a backup, where no [`Error`] says it.
 #[derive(Debug, thiserror::Error)]
 pub enum DefectText<'a> {
     #[error(
@@ -31,6 +31,8 @@ pub enum DefectText<'a> {
     BrokenLink(&'a Path, &'a Path),
     #[error("{0:?} is a link or a special file, and is passed over")]
     SpecialFile(&'a Path),
+    #[error("it has {0} bytes instead of {1}")]
+    Size(u64, u64),
 }
 
 /// Each with whether it is only trouble with reading.

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use blockio::File;
+use blockio::{Crc, File};
 use postgres::checksum::Checksum;
 
+use super::DefectText::Size;
 use super::read_log::{Mismatch, ReadLog};
 use super::{Access, Backup, Item, ItemPlace};
 use crate::layout::META_DIRECTORY;
@@ -160,20 +161,11 @@ impl<'a> StoredFile<'a> {
                         .unverified_bytes
                         .fetch_add(self.item.entry.size(), Ordering::Relaxed);
                 }
-                let by_catalog = self
-                    .item
-                    .crc
-                    .map(|crc| (Checksum::Crc32c(streamed.crc.0), Checksum::Crc32c(crc.0)));
-                let pairs = streamed
-                    .checksum
-                    .clone()
-                    .zip(self.item.checksum.clone())
-                    .into_iter()
-                    .chain(by_catalog);
-                pairs
-                    .filter(|(found, expected)| found != expected)
-                    .map(|(found, expected)| Mismatch { found, expected })
-                    .next()
+                let by_manifest = streamed.checksum.clone().zip(self.item.checksum.clone());
+                let of = |crc: Crc| Checksum::Crc32c(crc.0);
+                let by_catalog = self.item.crc.map(|crc| (of(streamed.crc), of(crc)));
+                let wrong = by_manifest.into_iter().chain(by_catalog).find(|(a, b)| a != b);
+                wrong.map(|(found, expected)| Mismatch { found, expected })
             }
             _ => self.read_log.settle(|offset, out| self.read_unchecked(offset, out))?,
         };
@@ -192,13 +184,10 @@ impl<'a> StoredFile<'a> {
     pub(crate) fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.backup.opener.stop.check()?;
         let range = offset..offset.saturating_add(out.len() as u64);
-        let fail = |detail: &dyn ToString| self.backup.unreadable(self.item, detail.to_string());
-        if range.end > self.item.entry.size() {
-            return Err(fail(&format!(
-                "it has {} bytes, and {} are needed",
-                self.item.entry.size(),
-                range.end
-            )));
+        let size = self.item.entry.size();
+        let fail = |detail: &str| self.backup.unreadable(self.item, detail);
+        if range.end > size {
+            return Err(fail(&format!("it has {size} bytes, and {} are needed", range.end)));
         }
         match &self.bytes {
             Bytes::Tree => open_in_tree(self.backup, self.item)?
@@ -210,7 +199,7 @@ impl<'a> StoredFile<'a> {
             Bytes::Head(head) => {
                 let kept = head.get(range.start as usize..range.end as usize);
                 kept.map(|kept| out.copy_from_slice(kept))
-                    .ok_or_else(|| fail(&"its start is malformed"))
+                    .ok_or_else(|| fail("its start is malformed"))
             }
             Bytes::Pieces(pieces, ends) => {
                 let volumes = self.backup.volumes.as_ref().expect("pieces lie in volumes");
@@ -252,10 +241,7 @@ fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
         let file = backup.opener.disk.open(&path_in_tree(backup, item))?;
         match file.metadata()?.len() {
             size if size == item.entry.size() => Ok(file),
-            size => Err(Error::damaged(
-                file.path(),
-                format!("it has {size} bytes instead of {}", item.entry.size()),
-            )),
+            size => Err(Error::damaged(file.path(), Size(size, item.entry.size()))),
         }
     };
     open().map_err(|error: Error| backup.blame(item, error))

@@ -133,8 +133,7 @@ pub fn check_size(item: &mut Item, expected: u64) {
     match item.entry.file() {
         Some(info) if info.size == expected => return,
         Some(info) => {
-            item.place =
-                ItemPlace::Lost(format!("it has {} bytes instead of {expected}", info.size))
+            item.place = ItemPlace::Lost(DefectText::Size(info.size, expected).to_string())
         }
         None => item.place = ItemPlace::Lost("it is not a regular file".into()),
     }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -82,12 +82,9 @@ impl Volumes {
             let (path, mut has_trouble) = (place(volume), false);
             let size = match &path {
                 None => {
-                    let destination = overview
-                        .record
-                        .as_ref()
-                        .and_then(|record| record.destinations.get(volume.destination));
+                    let mut destinations = overview.record.iter().flat_map(|it| &it.destinations);
                     let recorded =
-                        destination.map(|destination| destination.path.clone()).unwrap_or_default();
+                        destinations.nth(volume.destination).map_or(Path::new(""), |it| &it.path);
                     Err(format!("it needs the destination {recorded:?}, which is not available"))
                 }
                 Some(path) => match if_exists(opener.disk.metadata(path)) {
@@ -106,10 +103,9 @@ impl Volumes {
             };
             let path = path.unwrap_or_default();
             if let Some(size) = size.as_ref().ok().filter(|size| **size != volume.bytes()) {
-                overview.defects.add(&Error::damaged(
-                    &path,
-                    format!("it has {size} bytes instead of {}", volume.bytes()),
-                ));
+                overview
+                    .defects
+                    .add(&Error::damaged(&path, DefectText::Size(*size, volume.bytes())));
             }
             let mut offset = 0;
             for frame in &volume.frames {
@@ -358,14 +354,12 @@ impl Volumes {
                     header.get_or_init(|| bytes);
                 }
                 // The record has shown that the key is right.
-                self.opener.keys.read(&file, *layout, header.wait(), copy.offset, out).map_err(
-                    |error| match error {
-                        Error::WrongKey(path) => {
-                            Error::damaged(&path, "its age header was changed")
-                        }
-                        error => error,
-                    },
-                )?;
+                match self.opener.keys.read(&file, *layout, header.wait(), copy.offset, out) {
+                    Err(Error::WrongKey(path)) => {
+                        Err(Error::damaged(&path, "its age header was changed"))
+                    }
+                    result => result,
+                }?;
             }
         }
         self.check(copy, out, copy.frame.crc)?;

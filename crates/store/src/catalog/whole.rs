@@ -29,10 +29,8 @@ impl SizeAndCrc {
             each(&buffer)?;
         }
         if found != self {
-            return Err(Error::damaged(
-                file.path(),
-                "it does not match its checksums in the catalog",
-            ));
+            let detail = "it does not match its checksums in the catalog";
+            return Err(Error::damaged(file.path(), detail));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use postgres::wal::{SegmentNumber, SegmentSize};
 
 use crate::Result;
 use crate::repository::Archive;
+use crate::repository::archive::{remove_wal, tidy_wal};
 
 impl Archive<'_> {
     /// Removes all that lies before `first`, on any timeline and oldest first, but no history file.
@@ -17,9 +18,9 @@ impl Archive<'_> {
     ) -> Result<(u64, u64)> {
         let mut files = self.list()?;
         files.retain(|name, _| name.segment(size).is_some_and(|segment| segment.number < first));
-        let bytes = self.remove(&Vec::from_iter(files.values().flatten()), is_dry)?;
+        let bytes = remove_wal(*self, &Vec::from_iter(files.values().flatten()), is_dry)?;
         if !is_dry {
-            self.tidy(first, size)?;
+            tidy_wal(*self, first, size)?;
         }
         Ok((files.len() as u64, bytes))
     }

@@ -12,9 +12,7 @@ use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 
 use super::last_commit::Commit;
 use super::unusable::{UnusableWal, WhyUnusable};
-use super::{
-    Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, RepositoryError, StoredWal, WAL, stored_wal,
-};
+use super::{Copier, Fingerprint, LOOKUPS_AT_ONCE, Repository, StoredWal, WAL, stored_wal};
 use crate::{Error, Result};
 
 /// A file under a temporary name for this long was left by a crash.
@@ -55,7 +53,7 @@ impl<'a> Archive<'a> {
         let copier = Copier { from, to: from, stop, jobs: 1, advance: &drop };
         // One file that cannot be copied is no reason to leave out all that follow it.
         let mut failure = None;
-        for copies in self.current()?.values() {
+        for copies in current_wal(*self)?.values() {
             match copier.wal(copies, copies) {
                 Ok(copied) => count += u64::from(copied.is_some()),
                 Err(error @ (Error::Damaged { .. } | Error::Repository(_))) => {
@@ -65,13 +63,6 @@ impl<'a> Archive<'a> {
             }
         }
         failure.map_or(Ok(count), Err)
-    }
-
-    /// Every copy of `name`.
-    pub(crate) fn copies(&self, name: &FileName) -> Result<Vec<StoredWal>> {
-        let copies =
-            self.repository.present().map(|member| Ok(self.copies_on(member, name)?.known));
-        Ok(copies.collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub(super) fn copies_on(&self, member: &Path, name: &FileName) -> Result<MemberCopies> {
@@ -115,15 +106,7 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
-        if let Some(other) =
-            copies.iter().find(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
-        {
-            return Err(RepositoryError::Conflict {
-                name: name.clone(),
-                stored: other.path.clone(),
-            }
-            .into());
-        }
+        StoredWal::require_alike(&copies)?;
         let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
         for copy in copies {
             match copy.read(
@@ -156,70 +139,9 @@ impl<'a> Archive<'a> {
         Ok(files)
     }
 
-    /// A push that was cut off leaves a `.partial` segment beside the longer one that replaces it.
-    pub(crate) fn current(&self) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
-        let mut files = self.list()?;
-        for (name, copies) in &mut files {
-            let differs = |copy: &StoredWal| copy.facts.fingerprint != copies[0].facts.fingerprint;
-            if !name.has_pages() || name.is_segment() || !copies.iter().any(differs) {
-                continue;
-            }
-            let end = |copy: &StoredWal| {
-                let last = Commit::last_archived(self.repository, copy).ok()?;
-                Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
-            };
-            let ends: Option<Vec<_>> = copies.iter().map(end).collect();
-            if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
-                copies.retain(|copy| copy.facts.fingerprint == longest);
-            }
-        }
-        Ok(files)
-    }
-
-    /// The history files, each with its copies.
-    pub(crate) fn histories(&self) -> Result<BTreeMap<Timeline, Vec<StoredWal>>> {
-        let mut histories: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for member in self.repository.present() {
-            for stored in self.files_in(&member.join(WAL))? {
-                if let Some(timeline) = stored.name.history_of() {
-                    histories.entry(timeline).or_default().push(stored);
-                }
-            }
-        }
-        Ok(histories)
-    }
-
     fn files_in(&self, folder: &Path) -> Result<Vec<StoredWal>> {
         let names = self.repository.names(folder)?;
         Ok(names.into_iter().filter_map(|name| StoredWal::parse(folder.join(name))).collect())
-    }
-
-    /// Those that their names give away, in order.
-    pub(crate) fn unknown_files(&self) -> Result<Vec<UnusableWal>> {
-        self.find_in_each_folder(|folder| {
-            let names = self.repository.names(folder)?;
-            Ok(names
-                .into_iter()
-                .filter_map(|name| UnusableWal::unknown(folder.join(name)))
-                .collect())
-        })
-    }
-
-    /// Those and the empty ones, for which a directory's files are examined one by one.
-    pub(crate) fn unusable_files(&self) -> Result<Vec<UnusableWal>> {
-        let mut files = self.find_in_each_folder(|folder| {
-            let parse = |name: &OsString| StoredWal::parse(folder.join(name));
-            let names = empty_files(&self.repository.disk, folder, |name| parse(name).is_some());
-            let names = if_exists(names)?.unwrap_or_default();
-            let unusable = |it: StoredWal| UnusableWal {
-                name: it.name,
-                path: it.path,
-                form: WhyUnusable::Empty,
-            };
-            Ok(names.iter().filter_map(parse).map(unusable).collect())
-        })?;
-        files.extend(self.unknown_files()?);
-        Ok(files)
     }
 
     fn find_in_each_folder(
@@ -247,34 +169,6 @@ impl<'a> Archive<'a> {
         Ok(folders)
     }
 
-    /// Removes every copy of `files`. Returns the number of their bytes. A dry run only counts.
-    pub(crate) fn remove(&self, files: &[&StoredWal], is_dry: bool) -> Result<u64> {
-        let (disk, mut bytes) = (&self.repository.disk, 0);
-        for copy in files {
-            bytes += disk.metadata(&copy.path)?.len();
-            if !is_dry {
-                disk.remove_file(&copy.path)?;
-            }
-        }
-        Ok(bytes)
-    }
-
-    /// Removes what crashes left, and the empty folders that lie wholly before `first`.
-    pub(crate) fn tidy(&self, first: SegmentNumber, size: SegmentSize) -> Result<()> {
-        let disk = &self.repository.disk;
-        for folder in &self.folders()? {
-            self.remove_stale(folder)?;
-            // No push can be on its way into a group that lies wholly before a kept backup.
-            let group = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-            let last = format!("{group}{:08X}", (1u64 << 32) / size.bytes() - 1);
-            let last = Segment::parse(last.as_ref(), size);
-            if last.is_some_and(|last| last.number < first) && disk.list(folder)?.is_empty() {
-                disk.remove_directory(folder)?;
-            }
-        }
-        Ok(())
-    }
-
     fn remove_stale(&self, folder: &Path) -> Result<()> {
         let disk = &self.repository.disk;
         for name in disk.list(folder)?.iter().filter(|name| StagedFile::is_staging_name(name)) {
@@ -296,4 +190,94 @@ impl<'a> Archive<'a> {
 /// Whether a folder in `wal` is one for segments.
 pub(super) fn is_group(name: &[u8]) -> bool {
     name.len() == 16 && name.iter().all(u8::is_ascii_hexdigit)
+}
+
+/// Every copy of an archived file.
+pub fn copies(archive: Archive<'_>, name: &FileName) -> Result<Vec<StoredWal>> {
+    let copies =
+        archive.repository.present().map(|member| Ok(archive.copies_on(member, name)?.known));
+    Ok(copies.collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The history files, each with its copies.
+pub fn histories(archive: Archive<'_>) -> Result<BTreeMap<Timeline, Vec<StoredWal>>> {
+    let mut histories: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for member in archive.repository.present() {
+        for stored in archive.files_in(&member.join(WAL))? {
+            if let Some(timeline) = stored.name.history_of() {
+                histories.entry(timeline).or_default().push(stored);
+            }
+        }
+    }
+    Ok(histories)
+}
+
+/// The archive's files that are empty, or have a form that we do not know.
+pub fn unusable_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
+    let mut files = archive.find_in_each_folder(|folder| {
+        let parse = |name: &OsString| StoredWal::parse(folder.join(name));
+        let names = empty_files(&archive.repository.disk, folder, |name| parse(name).is_some());
+        let names = if_exists(names)?.unwrap_or_default();
+        let unusable =
+            |it: StoredWal| UnusableWal { name: it.name, path: it.path, form: WhyUnusable::Empty };
+        Ok(names.iter().filter_map(parse).map(unusable).collect())
+    })?;
+    files.extend(unknown_wal(archive)?);
+    Ok(files)
+}
+
+/// Only those of a form that we do not know, for which a listing is enough.
+pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
+    archive.find_in_each_folder(|folder| {
+        let names = archive.repository.names(folder)?;
+        Ok(names.into_iter().filter_map(|name| UnusableWal::unknown(folder.join(name))).collect())
+    })
+}
+
+/// Removes copies of archived files. Returns the number of their bytes. A dry run only counts.
+pub fn remove_wal(archive: Archive<'_>, files: &[&StoredWal], is_dry: bool) -> Result<u64> {
+    let (disk, mut bytes) = (&archive.repository.disk, 0);
+    for copy in files {
+        bytes += disk.metadata(&copy.path)?.len();
+        if !is_dry {
+            disk.remove_file(&copy.path)?;
+        }
+    }
+    Ok(bytes)
+}
+
+/// Removes what crashes left in the archive, and its empty folders before `first`.
+pub fn tidy_wal(archive: Archive<'_>, first: SegmentNumber, size: SegmentSize) -> Result<()> {
+    let disk = &archive.repository.disk;
+    for folder in &archive.folders()? {
+        archive.remove_stale(folder)?;
+        // No push can be on its way into a group that lies wholly before a kept backup.
+        let group = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let last = format!("{group}{:08X}", (1u64 << 32) / size.bytes() - 1);
+        let last = Segment::parse(last.as_ref(), size);
+        if last.is_some_and(|last| last.number < first) && disk.list(folder)?.is_empty() {
+            disk.remove_directory(folder)?;
+        }
+    }
+    Ok(())
+}
+
+/// Every archived file with its copies, but for those that a longer one has replaced.
+/// A push that was cut off leaves a `.partial` segment beside the longer one.
+pub fn current_wal(archive: Archive<'_>) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
+    let mut files = archive.list()?;
+    for (name, copies) in &mut files {
+        if !name.has_pages() || name.is_segment() || StoredWal::require_alike(&*copies).is_ok() {
+            continue;
+        }
+        let end = |copy: &StoredWal| {
+            let last = Commit::last_archived(archive.repository, copy).ok()?;
+            Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
+        };
+        let ends: Option<Vec<_>> = copies.iter().map(end).collect();
+        if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
+            copies.retain(|copy| copy.facts.fingerprint == longest);
+        }
+    }
+    Ok(files)
 }

@@ -69,20 +69,6 @@ impl Repository {
         self.present().try_fold(false, |found, member| Ok(found || has_mark(member)?.is_some()))
     }
 
-    /// From now on `take` needs a key, while WAL may still come without one.
-    pub(crate) fn close_to_plain_backups(&self) -> Result<()> {
-        self.present().try_for_each(|member| {
-            self.publish(&member.join(BACKUPS_ENCRYPTED), BACKUPS_ENCRYPTED_TEXT.as_bytes())
-        })
-    }
-
-    pub(crate) fn require_open_to_plain_backups(&self) -> Result<()> {
-        match self.has_mark(BACKUPS_ENCRYPTED)? {
-            true => Err(RepositoryError::Unencrypted.into()),
-            false => Ok(()),
-        }
-    }
-
     /// Call it before a write. One job that forgets its key must not give the data away.
     pub fn admit_encryption(&self, is_encrypted: bool) -> Result<()> {
         self.adopt(IncomingWrite { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
@@ -165,4 +151,21 @@ impl Repository {
             .map(|_| read_checksummed::<BindingFile>(&self.disk, &path));
         Ok(binding.transpose()?.map(|binding| binding.source))
     }
+}
+
+/// Makes [`require_fit`] refuse a backup without a key, and leaves the WAL alone.
+pub fn close_to_plain_backups(repository: &Repository) -> Result<()> {
+    repository.present().try_for_each(|member| {
+        repository.publish(&member.join(BACKUPS_ENCRYPTED), BACKUPS_ENCRYPTED_TEXT.as_bytes())
+    })
+}
+
+/// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
+pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
+    repository
+        .require_fit(IncomingWrite { source: Some(source), is_encrypted: Some(is_encrypted) })?;
+    if !is_encrypted && repository.has_mark(BACKUPS_ENCRYPTED)? {
+        return Err(RepositoryError::Unencrypted.into());
+    }
+    Ok(())
 }

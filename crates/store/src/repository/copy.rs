@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
 use postgres::manifest::Digest;
 
-use super::{ListedBackup, Repository, RepositoryError, StoredWal};
-use crate::backup::read_catalog;
+use super::{ListedBackup, Repository, StoredWal};
+use crate::backup::{read_catalog, require_digest};
 use crate::catalog::{self, BackupCatalog, SizeAndCrc, Volume};
 use crate::commit::Claim;
 use crate::digest::Digesting;
@@ -36,18 +36,7 @@ impl Copier<'_> {
     /// members that lack it. Returns its size if there was such a member.
     pub fn wal(&self, copies: &[StoredWal], present: &[StoredWal]) -> Result<Option<u64>> {
         self.stop.check()?;
-        let first = &copies[0];
-        if let Some(other) = copies
-            .iter()
-            .chain(present)
-            .find(|other| other.facts.fingerprint != first.facts.fingerprint)
-        {
-            return Err(RepositoryError::Conflict {
-                name: first.name.clone(),
-                stored: other.path.clone(),
-            }
-            .into());
-        }
+        StoredWal::require_alike(copies.iter().chain(present))?;
         let members = self.to.archive().members_without(present);
         if members.is_empty() {
             return Ok(None);
@@ -64,16 +53,11 @@ impl Copier<'_> {
 
     /// Fails if `listed`, which the target has, has lost a volume or a part of one.
     pub fn require_volumes(&self, listed: &ListedBackup) -> Result<()> {
-        let mut bytes = 0u64;
+        let (disk, mut bytes) = (&self.to.disk, 0u64);
         for directory in &listed.directories {
-            for name in self
-                .to
-                .disk
-                .list(directory)?
-                .iter()
-                .filter(|name| name.as_encoded_bytes().starts_with(b"volume-"))
-            {
-                bytes += self.to.disk.metadata(&directory.join(name))?.len();
+            let names = disk.list(directory)?.into_iter();
+            for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"volume-")) {
+                bytes += disk.metadata(&directory.join(name))?.len();
             }
         }
         if bytes < listed.record.stored_bytes() {
@@ -108,19 +92,14 @@ impl Copier<'_> {
         in_parallel(&catalog.volumes, self.jobs, |volume| {
             let _admitted = rooms[volume.destination].admit(volume.bytes())?;
             let target = disk.create(&paths[volume.destination].join(&volume.name), mode)?;
-            Result::Ok(sync.file(self.volume(
-                &self.open_volume(listed, volume)?,
-                volume.whole(),
-                target,
-            )?)?)
+            let source = self.open_volume(listed, volume)?;
+            Result::Ok(sync.file(self.volume(&source, volume.whole(), target)?)?)
         })?;
         let digests =
             in_parallel(&paths, paths.len(), |path| self.describe(listed, &catalog, path, &sync))?;
 
-        let volumes = catalog
-            .volumes
-            .iter()
-            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
+        let place = |it: &Volume| (paths[it.destination].join(&it.name), Some(it.bytes()));
+        let volumes = catalog.volumes.iter().map(place);
 
         let json = with_checksum(&moved(record, &paths, &catalog.volumes, digests[0]));
         let stage =
@@ -168,11 +147,7 @@ impl Copier<'_> {
         };
         let disk = &self.from.disk;
         let original = first_whole(&listed.directories, |directory| {
-            crate::backup::require_digest(
-                disk,
-                &directory.join(MANIFEST),
-                listed.record.manifest_sha256,
-            )?;
+            require_digest(disk, &directory.join(MANIFEST), listed.record.manifest_sha256)?;
             Ok(disk.open(&directory.join(MANIFEST))?)
         })?;
         let copy = |out: &mut dyn Write| {
@@ -189,8 +164,7 @@ impl Copier<'_> {
 /// The record of the copy, whose ids are the original's.
 fn moved(record: &Record, paths: &[PathBuf], volumes: &[Volume], catalog_sha256: Digest) -> Record {
     let destinations = paths.iter().enumerate().map(|(index, path)| {
-        let bytes =
-            volumes.iter().filter(|volume| volume.destination == index).map(Volume::bytes).sum();
+        let bytes = Volume::bytes_on(volumes, index);
         Destination { path: path.clone(), bytes, bytes_per_second: 0, writers: 0, filled_up: false }
     });
     // On fewer members, two copies of a piece may lie together.

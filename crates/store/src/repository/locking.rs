@@ -34,36 +34,11 @@ impl From<LockConflict> for RepositoryError {
 impl Repository {
     /// Locks every member that is present. Gives nothing while `expire` keeps a reader or a `take` out.
     pub fn lock(&self, purpose: Purpose) -> Result<Option<Vec<Lock>>> {
-        match self.try_lock(purpose)? {
+        match try_lock(self, purpose)? {
             Ok(locks) => Ok(Some(locks)),
             Err(conflict) if purpose != Purpose::Expire && !conflict.is_second_take => Ok(None),
             Err(conflict) => Err(RepositoryError::from(conflict).into()),
         }
-    }
-
-    pub(crate) fn try_lock(
-        &self,
-        purpose: Purpose,
-    ) -> Result<std::result::Result<Vec<Lock>, LockConflict>> {
-        let wanted: &[_] = match purpose {
-            Purpose::Read => &[(USE_LOCK, Sharing::Shared)],
-            Purpose::Take => &[(USE_LOCK, Sharing::Shared), (TAKE_LOCK, Sharing::Exclusive)],
-            Purpose::Expire => &[(USE_LOCK, Sharing::Exclusive)],
-        };
-        let mut locks = Vec::new();
-        for member in self.present() {
-            for (name, sharing) in wanted {
-                match lock_across_hosts(&self.disk, &member.join(name), *sharing)? {
-                    Ok(lock) => locks.push(lock),
-                    Err(rival) => {
-                        let (member, is_second_take) = (member.to_owned(), *name == TAKE_LOCK);
-                        return Ok(Err(LockConflict { member, rival, is_second_take }));
-                    }
-                }
-            }
-        }
-        self.present().for_each(|member| self.forget_cached(member, purpose));
-        Ok(Ok(locks))
     }
 
     /// With an old listing or size, `expire` would take a backup that another host has just
@@ -84,4 +59,30 @@ impl Repository {
         let lock = |member| Ok(await_directory(&self.disk, member, MARKER_PATIENCE)?);
         self.present().map(lock).collect()
     }
+}
+
+/// Like [`Repository::lock`], with what is known of a command that is in the way.
+pub fn try_lock(
+    repository: &Repository,
+    purpose: Purpose,
+) -> Result<std::result::Result<Vec<Lock>, LockConflict>> {
+    let wanted: &[_] = match purpose {
+        Purpose::Read => &[(USE_LOCK, Sharing::Shared)],
+        Purpose::Take => &[(USE_LOCK, Sharing::Shared), (TAKE_LOCK, Sharing::Exclusive)],
+        Purpose::Expire => &[(USE_LOCK, Sharing::Exclusive)],
+    };
+    let mut locks = Vec::new();
+    for member in repository.present() {
+        for (name, sharing) in wanted {
+            match lock_across_hosts(&repository.disk, &member.join(name), *sharing)? {
+                Ok(lock) => locks.push(lock),
+                Err(rival) => {
+                    let (member, is_second_take) = (member.to_owned(), *name == TAKE_LOCK);
+                    return Ok(Err(LockConflict { member, rival, is_second_take }));
+                }
+            }
+        }
+    }
+    repository.present().for_each(|member| repository.forget_cached(member, purpose));
+    Ok(Ok(locks))
 }

@@ -24,7 +24,7 @@ pub fn is_encrypted_to(
 /// one, and what stood in the way of the rest.
 pub fn mend_wal(repository: &Repository, copies: &[StoredWal]) -> (bool, Vec<Error>) {
     // Nothing tells which is right.
-    if copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint) {
+    if StoredWal::require_alike(copies).is_err() {
         return (false, Vec::new());
     }
     let read = |copy| (copy, stream_stored(copy, &repository.disk, |_| ()));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::SyncedFile;
-use blockio::{Crc, Durability, StagedFile, if_exists, in_parallel, is_object, roomy_vec};
+use blockio::{Crc, if_exists, in_parallel, is_object, roomy_vec};
 use compress::{Encoder, Envelope, Spec};
 use jiff::Timestamp;
 use postgres::wal::{self, FileName, TablespaceFinder};
@@ -175,7 +175,7 @@ impl<'a> Archive<'a> {
         for PushTarget { member, path, file, .. } in targets {
             match file.take() {
                 Some(file) => file.rename()?,
-                None => self.write(path, stored)?,
+                None => self.repository.publish(path, stored)?,
             }
             placed.push(path.clone());
             // A rival may have published other content meanwhile. Then neither succeeds.
@@ -248,7 +248,8 @@ impl<'a> Archive<'a> {
     pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
         members.iter().try_for_each(|member| {
             let folder = self.make_folder(member, &original.name)?;
-            self.write(&folder.join(original.path.file_name().unwrap_or_default()), stored)?;
+            self.repository
+                .publish(&folder.join(original.path.file_name().unwrap_or_default()), stored)?;
             Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
         })
     }
@@ -257,11 +258,6 @@ impl<'a> Archive<'a> {
         let folder = stored_wal::folder(&member.join(WAL), name);
         self.repository.disk.ensure_directory(&folder, self.repository.permissions.directory())?;
         Ok(folder)
-    }
-
-    fn write(&self, path: &Path, stored: &[u8]) -> Result<()> {
-        let (disk, mode) = (&self.repository.disk, self.repository.permissions.file());
-        Ok(StagedFile::with_content(disk, path, mode, stored)?.publish(Durability::Fsync)?)
     }
 
     fn sync_folder(&self, member: &Path, folder: &Path) -> Result<()> {

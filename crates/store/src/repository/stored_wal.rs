@@ -11,7 +11,7 @@ use compress::{Codec, Encoder};
 use jiff::Timestamp;
 use postgres::wal::FileName;
 
-use super::Fingerprint;
+use super::{Fingerprint, RepositoryError};
 use crate::stream::ObservedReader;
 use crate::{Error, Keys, Result, encryption};
 
@@ -73,6 +73,17 @@ impl StoredWal {
             codec: Codec::ALL.into_iter().find(|codec| codec.suffix() == suffix)?,
             path,
         })
+    }
+
+    /// Fails unless all `copies` of one name have the same content.
+    pub(super) fn require_alike<'a>(copies: impl IntoIterator<Item = &'a Self>) -> Result<()> {
+        let mut copies = copies.into_iter();
+        let first = copies.next().map(|first| first.facts.fingerprint);
+        let Some(other) = copies.find(|copy| Some(copy.facts.fingerprint) != first) else {
+            return Ok(());
+        };
+        Err(RepositoryError::Conflict { name: other.name.clone(), stored: other.path.clone() }
+            .into())
     }
 
     /// The bytes as they lie there, if they are whole.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use blockio::{File, StagedFile, SyncQueue};
 use postgres::manifest::{self, Digest};
 
-use super::{Contents, Settings};
+use super::{Contents, SinkSettings};
 use crate::catalog::{self, Volume};
 use crate::digest::Digesting;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
@@ -38,7 +38,7 @@ impl Described {
         volumes: &[Volume],
         destinations: Vec<Destination>,
         provenance: Option<Provenance>,
-        settings: &Settings,
+        settings: &SinkSettings,
         sync: &SyncQueue,
     ) -> Result<Self> {
         let (disk, mode, meta) =
@@ -112,14 +112,13 @@ impl Contents {
 
     pub(crate) fn record(
         &self,
-        settings: &Settings,
+        settings: &SinkSettings,
         digests: Digests,
         destinations: Vec<Destination>,
         provenance: Option<Provenance>,
     ) -> Record {
-        let entries = self.entries.iter().map(|stored| &stored.cataloged.entry);
         let files =
-            entries.filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
+            self.tree().filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
         Record {
             format_version: FORMAT_VERSION,
             id: settings.id.clone(),

@@ -8,9 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use blockio::{
-    Buffer, BufferPool, Crc, DirectFile, Disk, Durability, File, Mode, Stopped, SyncQueue,
-};
+use blockio::{Buffer, BufferPool, Crc, DirectFile, Disk, File, Stopped, SyncQueue};
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
@@ -18,7 +16,7 @@ use self::writers::{OpenFile, TreeState, Write, is_sparse, runs_to_write};
 use super::meter::Meter;
 use super::share::{self, Filled, Traffic};
 use super::threads::Threads;
-use super::{Packer, Piece, Settings, timed};
+use super::{Packer, Piece, SinkSettings, timed};
 use crate::layout::{LOST_AND_FOUND, META_DIRECTORY};
 use crate::{Area, Attributes, Entry, Extent, PIECE_BYTES, Result};
 
@@ -48,7 +46,7 @@ pub struct Flushed {
 }
 
 impl TreeWriter {
-    pub fn new(root: &Path, settings: &Settings, sync: SyncQueue) -> Self {
+    pub fn new(root: &Path, settings: &SinkSettings, sync: SyncQueue) -> Self {
         let (sender, threads, shared) = writers::start(settings, sync);
         Self {
             sender,
@@ -180,26 +178,6 @@ pub fn path_of(root: &Path, held_control: &Path, entry: &Entry) -> PathBuf {
 pub fn apply_owner_and_time(disk: &Disk, path: &Path, attributes: Attributes) -> Result<()> {
     disk.try_set_owner(path, attributes.user, attributes.group)?;
     Ok(disk.set_modified(path, attributes.modified, attributes.nanoseconds)?)
-}
-
-/// Gives a finished directory its attributes, durably. It may then be closed to us.
-pub fn close_directory(
-    disk: &Disk,
-    path: &Path,
-    attributes: Attributes,
-    durability: Durability,
-) -> Result<()> {
-    let directory = disk.open(path)?;
-    apply_owner_and_time(disk, path, attributes)?;
-    match directory.set_mode(Mode(attributes.mode.0)) {
-        // A mount point, or its lost+found, may be another user's.
-        Err(error) if error.is_permission_denied() => {}
-        result => result?,
-    }
-    if durability != Durability::None {
-        directory.sync_as_directory()?;
-    }
-    Ok(())
 }
 
 pub struct TreePacker<'a> {

@@ -86,8 +86,7 @@ impl VolumeWriter {
             return self.appender.append(bytes);
         };
         encryptor.push(bytes, |ready| {
-            volume.encrypted =
-                volume.encrypted.map(|whole| whole.followed_by(ready.len() as u64, Crc::of(ready)));
+            volume.count_encrypted(ready);
             let result =
                 appender.append(owed).map(|()| owed.clear()).and_then(|()| appender.append(ready));
             result.inspect_err(|_| owed.extend(ready))
@@ -97,10 +96,7 @@ impl VolumeWriter {
     pub fn close(mut self, sync: &SyncQueue) -> Result<Volume> {
         self.append_opaque(&self.envelope.trailer())?;
         if let Some(last) = self.encryptor.take().map(FileEncryptor::finish) {
-            self.volume.encrypted = self
-                .volume
-                .encrypted
-                .map(|whole| whole.followed_by(last.len() as u64, Crc::of(&last)));
+            self.volume.count_encrypted(&last);
             self.appender.append(&[self.owed, last].concat())?;
         }
         sync.file(self.appender.finish()?)?;

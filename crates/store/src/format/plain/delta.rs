@@ -15,9 +15,12 @@ use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 
 use self::prune::WantedKind;
+use super::{close_directories, make_links};
 use crate::outputs::{create_durably, require_empty};
 use crate::writing::share::Traffic;
-use crate::writing::{Contents, ExpectedSize, Lane, Packer, Piece, Settings, Sink, Written, tree};
+use crate::writing::{
+    Contents, ExpectedSize, Lane, Packer, Piece, Sink, SinkSettings, Written, tree,
+};
 use crate::{Entry, Error, Kind, Outputs, Result};
 
 const MARKER_START: &str = "pbackup is restoring cluster ";
@@ -38,7 +41,7 @@ pub struct Overwriting {
 
 /// The sink for `restore --delta`. Every entry has to be admitted, since all else is removed.
 pub struct Delta {
-    settings: Settings,
+    settings: SinkSettings,
     root: PathBuf,
     /// Absent for an ordinary directory.
     cluster: Option<SystemIdentifier>,
@@ -60,7 +63,7 @@ impl Delta {
     /// The caller has made sure that the first of `outputs` is a stopped copy of `cluster`.
     pub fn open(
         outputs: &Outputs,
-        settings: Settings,
+        settings: SinkSettings,
         Overwriting { cluster, cleared }: Overwriting,
     ) -> Result<Self> {
         let (disk, (root, locations)) =
@@ -224,15 +227,8 @@ impl Sink for Delta {
     }
 
     fn commit(mut self: Box<Self>, contents: Contents) -> Result<Written> {
-        let entries = || contents.entries.iter().map(|stored| &stored.cataloged.entry);
         assert!(self.open_files.lock().is_empty(), "every piece of a file is kept");
-        for entry in entries() {
-            if let Kind::Symlink(target) = &entry.kind {
-                let path = self.root.join(&entry.path);
-                self.disk().symlink(target, &path)?;
-                tree::apply_owner_and_time(self.disk(), &path, entry.attributes)?;
-            }
-        }
+        make_links(self.disk(), &self.root, &contents)?;
         let (idle, durability) =
             (SyncQueue::new(self.disk(), Durability::None), self.settings.durability);
         std::mem::replace(&mut self.sync, idle).finish()?;
@@ -240,14 +236,7 @@ impl Sink for Delta {
         if self.cluster.is_some() {
             self.replace_control(&self.control.lock(), durability)?;
         } else {
-            for entry in entries().rev().filter(|entry| entry.kind == Kind::Directory) {
-                tree::close_directory(
-                    self.disk(),
-                    &self.root.join(&entry.path),
-                    entry.attributes,
-                    durability,
-                )?;
-            }
+            close_directories(&self.root, &contents, &self.settings)?;
         }
         let unchanged_bytes = self.unchanged_bytes.into_inner();
         Ok(Written {

@@ -16,11 +16,8 @@ pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
     if let Some(catalog) = overview.unstriped_catalog(&opener.disk)? {
         listing::apply_catalog(&mut container.items, catalog.entries, overview);
     }
-    listing::apply_manifest(
-        &mut container.items,
-        overview.manifest.as_ref().expect("it commits"),
-        overview,
-    );
+    let manifest = overview.manifest.as_ref().expect("it commits");
+    listing::apply_manifest(&mut container.items, manifest, overview);
     Ok(container)
 }
 

@@ -7,12 +7,13 @@ use blockio::SyncQueue;
 use blockio::copy::Attempt;
 use postgres::{Oid, tablespace};
 
+use super::{close_directories, make_links};
 use crate::commit::Claim;
 use crate::layout::META_DIRECTORY;
 use crate::record::Provenance;
 use crate::writing::describe::Described;
 use crate::writing::tree::{self, Flushed, TreeWriter};
-use crate::writing::{Contents, Lane, Packer, Settings, Sink, Written, destination, share};
+use crate::writing::{Contents, Lane, Packer, Sink, SinkSettings, Written, destination, share};
 use crate::{Area, Entry, Error, Extent, Kind, Outputs, Result, SourceKind};
 
 pub struct Plain {
@@ -21,12 +22,12 @@ pub struct Plain {
     claim: Claim,
     root: PathBuf,
     tablespaces: HashMap<Oid, PathBuf>,
-    settings: Settings,
+    settings: SinkSettings,
     provenance: Option<Provenance>,
 }
 
 impl Plain {
-    pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
+    pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
         let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let (root, locations) = outputs.paths().split_first().expect("there is an output");
@@ -37,10 +38,13 @@ impl Plain {
         Ok(Self { provenance: None, tree, claim, root: root.clone(), tablespaces, settings })
     }
 
+    fn location_of(&self, entry: &Entry) -> Option<&PathBuf> {
+        self.tablespaces.get(&tablespace::split_path(&entry.path)?.0)
+    }
+
     /// The claimed directory that `entry` goes into.
     fn output_of(&self, entry: &Entry) -> &Path {
-        let oid = tablespace::split_path(&entry.path).map(|(oid, _)| oid);
-        oid.and_then(|oid| self.tablespaces.get(&oid)).unwrap_or(&self.root)
+        self.location_of(entry).unwrap_or(&self.root)
     }
 }
 
@@ -58,12 +62,8 @@ impl Sink for Plain {
         match entry.kind {
             Kind::Directory => self.tree.ensure_directory(&self.tree.path_of(entry))?,
             Kind::Tablespace(_) => {
-                let location = tablespace::split_path(&entry.path)
-                    .and_then(|(oid, _)| self.tablespaces.get(&oid));
-                self.tree.link_directory(
-                    &self.tree.path_of(entry),
-                    location.expect("every tablespace is mapped"),
-                )?;
+                let location = self.location_of(entry).expect("every tablespace is mapped");
+                self.tree.link_directory(&self.tree.path_of(entry), location)?;
             }
             // Links are made last, so that nothing is ever written through one.
             Kind::Symlink(_) | Kind::File(_) => {}
@@ -99,30 +99,13 @@ impl Sink for Plain {
             tree.ensure_directory(&root.join(META_DIRECTORY))?;
         }
         let Flushed { sync, meter, held_control, traffic } = tree.flush()?;
-        let entries = || contents.entries.iter().map(|stored| &stored.cataloged.entry);
         let destinations =
-            vec![destination(root.clone(), entries().map(Entry::size).sum(), &meter)];
-        for entry in entries() {
-            if let Kind::Symlink(target) = &entry.kind {
-                settings.disk.symlink(target, &root.join(&entry.path))?;
-                tree::apply_owner_and_time(
-                    &settings.disk,
-                    &root.join(&entry.path),
-                    entry.attributes,
-                )?;
-            }
-        }
+            vec![destination(root.clone(), contents.tree().map(Entry::size).sum(), &meter)];
+        make_links(&settings.disk, &root, &contents)?;
         claim.confirm()?;
         let described = is_backup.then(|| {
-            Described::write(
-                &root,
-                &contents,
-                &[],
-                destinations.clone(),
-                provenance,
-                &settings,
-                &sync,
-            )
+            let destinations = destinations.clone();
+            Described::write(&root, &contents, &[], destinations, provenance, &settings, &sync)
         });
         let described = described.transpose()?;
 
@@ -130,24 +113,21 @@ impl Sink for Plain {
         let place = |entry: &Entry| {
             (tree::path_of(&root, &held_control, entry), entry.file().map(|file| file.size))
         };
-        let written = entries()
+        let written = contents
+            .tree()
             .map(place)
             .chain(described.as_ref().map(Described::files).into_iter().flatten());
         let (record, manifest) = described.map(|done| (done.record, done.manifest)).unzip();
         let durable =
             claim.make_durable(sync, &settings.stop, written, Vec::from_iter(manifest))?;
-        if entries().any(|entry| entry.key() == (Area::Data, control) && entry.file().is_some()) {
+        if contents
+            .tree()
+            .any(|entry| entry.key() == (Area::Data, control) && entry.file().is_some())
+        {
             durable.release_control(&held_control, &root)?;
         }
         if is_bare {
-            for entry in entries().rev().filter(|entry| entry.kind == Kind::Directory) {
-                tree::close_directory(
-                    &settings.disk,
-                    &root.join(&entry.path),
-                    entry.attributes,
-                    settings.durability,
-                )?;
-            }
+            close_directories(&root, &contents, &settings)?;
         }
         durable.commit()?;
         Ok(Written { record, destinations, traffic, left_out: Vec::new() })

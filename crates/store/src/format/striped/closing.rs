@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::PIECE_BYTES;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
-use crate::writing::{ExpectedSize, Settings};
+use crate::writing::{ExpectedSize, SinkSettings};
 
 /// For the record with its warnings, and for the entries that come unplanned, such as WAL.
 const SPARE_BYTES: u64 = 512 << 10;
@@ -36,7 +36,7 @@ impl ClosingFiles {
     pub fn create(
         directory: &Path,
         size: Option<ExpectedSize>,
-        settings: &Settings,
+        settings: &SinkSettings,
     ) -> Result<(Self, Option<Ballast>)> {
         let (disk, mode) = (&settings.disk, settings.permissions.file());
         let files = Self {
@@ -67,7 +67,7 @@ impl ClosingFiles {
 
 impl Ballast {
     /// It covers `bytes`, and the first volume.
-    fn create(directory: &Path, bytes: u64, mode: Mode, settings: &Settings) -> Result<Self> {
+    fn create(directory: &Path, bytes: u64, mode: Mode, settings: &SinkSettings) -> Result<Self> {
         let file = settings.disk.create(&directory.join("pbackup.ballast"), mode)?;
         // An encrypted volume still has to take the frame that did not fit.
         let owed_bytes = if settings.recipients.is_empty() { 0 } else { PIECE_BYTES as u64 };

@@ -70,12 +70,8 @@ fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usi
 }
 
 fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
-    disk.metadata(&directory.join(volume_name(
-        index.saturating_add(1),
-        record.encoding(),
-        record.is_encrypted(),
-    )))
-    .is_ok()
+    let name = volume_name(index.saturating_add(1), record.encoding(), record.is_encrypted());
+    disk.metadata(&directory.join(name)).is_ok()
 }
 
 /// Fills in the record and the destinations of `overview`.
@@ -83,11 +79,8 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     let (disk, path) = (&opener.disk, overview.path.clone());
     let given = DestinationFiles::read(disk, &path);
     let Some((id, recorded)) = given.identity() else {
-        return Err(unusable(
-            &path,
-            given.record.err().into_iter().chain(given.begin.err()).collect(),
-            Vec::new(),
-        ));
+        let problems = given.record.err().into_iter().chain(given.begin.err());
+        return Err(unusable(&path, problems.collect(), Vec::new()));
     };
     let mut found: Vec<Option<(PathBuf, DestinationFiles)>> =
         recorded.iter().map(|_| None).collect();

@@ -15,7 +15,9 @@ use crate::layout::{BEGIN, CATALOG, MANIFEST};
 use crate::record::{self, Begin, Provenance};
 use crate::tar_header::{TarEntry, TarEntryKind};
 use crate::writing::frame::{self, FrameBuilder};
-use crate::writing::{Contents, ExpectedSize, Lane, Packer, Piece, Settings, Sink, Written, timed};
+use crate::writing::{
+    Contents, ExpectedSize, Lane, Packer, Piece, Sink, SinkSettings, Written, timed,
+};
 use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
 
 pub struct Striped {
@@ -27,7 +29,7 @@ pub struct Striped {
     claim: Mutex<Claim>,
     offered: Vec<PathBuf>,
     pool: BufferPool,
-    settings: Settings,
+    settings: SinkSettings,
     provenance: Option<Provenance>,
 }
 
@@ -40,20 +42,15 @@ struct Started {
 }
 
 impl Striped {
-    pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
+    pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = Mutex::new(Claim::new(
-            &settings.disk,
-            outputs,
-            settings.permissions.directory(),
-            &sync,
-        )?);
+        let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let (offered, started) = (outputs.paths().to_vec(), OnceLock::new());
         let striped = Self {
             started,
             sync,
             begun: Mutex::default(),
-            claim,
+            claim: Mutex::new(claim),
             offered,
             pool: frame::pool(),
             settings,
@@ -64,7 +61,7 @@ impl Striped {
     }
 
     fn begin(&self, paths: &[PathBuf]) -> Result<()> {
-        let Settings { disk, id, permissions, .. } = &self.settings;
+        let SinkSettings { disk, id, permissions, .. } = &self.settings;
         for destination in 0..paths.len() {
             let file = Begin::write(disk, id, paths, destination, permissions.file())?;
             self.begun.lock().push(disk.open(file.path())?);
@@ -164,9 +161,8 @@ impl Sink for Striped {
         let small = paths
             .iter()
             .flat_map(|path| [BEGIN, CATALOG, MANIFEST].map(|name| (path.join(name), None)));
-        let large = volumes
-            .iter()
-            .map(|volume| (paths[volume.destination].join(&volume.name), Some(volume.bytes())));
+        let large =
+            volumes.iter().map(|it| (paths[it.destination].join(&it.name), Some(it.bytes())));
         // All that the record vouches for is then durable everywhere, so any one record commits.
         claim.make_durable(sync, &settings.stop, small.chain(large), staged)?.commit()?;
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })

@@ -17,7 +17,7 @@ use crate::room::Room;
 use crate::writing::frame::{self, FinishedFrame};
 use crate::writing::threads::{Threads, fit_writers};
 use crate::writing::volume::VolumeWriter;
-use crate::writing::{Settings, destination};
+use crate::writing::{SinkSettings, destination};
 use crate::{Destination, Error, Recipient, Result};
 
 impl Load for FinishedFrame {
@@ -74,7 +74,7 @@ impl Writers {
     pub fn start(
         paths: &[PathBuf],
         ballasts: Vec<Option<Ballast>>,
-        settings: &Settings,
+        settings: &SinkSettings,
     ) -> Result<Self> {
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
         for path in paths {
@@ -186,11 +186,7 @@ impl Drained {
         volumes.append(&mut state.finished);
         let shares = state.balancer.shares().iter().zip(&self.0.paths).enumerate();
         let destinations = shares.map(|(index, (share, path))| {
-            let bytes = volumes
-                .iter()
-                .filter(|volume| volume.destination == index)
-                .map(Volume::bytes)
-                .sum();
+            let bytes = Volume::bytes_on(&volumes, index);
             Destination {
                 filled_up: share.full,
                 ..destination(path.clone(), bytes, state.balancer.meter(share.device))
@@ -272,19 +268,11 @@ impl VolumeQueue {
     }
 
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
-        let name = volume_name(
-            self.volume_count.fetch_add(1, Ordering::Relaxed) + 1,
-            self.encoding,
-            !self.recipients.is_empty(),
-        );
+        let number = self.volume_count.fetch_add(1, Ordering::Relaxed) + 1;
+        let name = volume_name(number, self.encoding, !self.recipients.is_empty());
         let path = self.paths[destination].join(&name);
-        let volume = VolumeWriter::new(
-            self.disk.create(&path, self.mode)?,
-            name,
-            destination,
-            self.encoding.codec,
-            &self.recipients,
-        );
+        let (file, codec) = (self.disk.create(&path, self.mode)?, self.encoding.codec);
+        let volume = VolumeWriter::new(file, name, destination, codec, &self.recipients);
         let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
         // The backup may go on, and no catalog would list it.
         ready.or_else(|error| self.disk.remove_file(&path).and(Err(error)))

@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::catalog::Volume;
 use crate::layout::TarArchive;
-use crate::writing::Settings;
+use crate::writing::SinkSettings;
 use crate::writing::frame::{self, FinishedFrame};
 use crate::writing::meter::Meter;
 use crate::writing::threads::Threads;
@@ -45,7 +45,7 @@ pub struct Archives {
 }
 
 impl Archives {
-    pub fn start(root: &Path, settings: &Settings) -> Result<Self> {
+    pub fn start(root: &Path, settings: &SinkSettings) -> Result<Self> {
         let (stop, window) = (settings.stop.clone(), settings.jobs as u32 + 2);
         let shared = Arc::new(OrderedFrames {
             queue: Mutex::default(),

@@ -41,10 +41,8 @@ fn scan_archives(opener: &Opener, overview: &Overview) -> Result<Vec<Item>> {
         .filter_map(|name| Some((overview.path.join(name), TarArchive::parse(name)?)))
         .collect();
     if !archives.iter().any(|(_, (archive, _))| *archive == TarArchive::Base) {
-        return Err(Error::damaged(
-            &overview.path,
-            "it has a manifest, but neither base.tar nor PG_VERSION",
-        ));
+        let detail = "it has a manifest, but neither base.tar nor PG_VERSION";
+        return Err(Error::damaged(&overview.path, detail));
     }
     let mut scanner = Scanner::new(opener, overview.manifest.as_ref().expect("it commits"));
     for (path, (archive, codec)) in &archives {

@@ -193,10 +193,8 @@ impl<'a> Scanner<'a> {
         let padded = size.checked_next_multiple_of(TAR_BLOCK_BYTES as u64).unwrap_or(u64::MAX);
         if let ArchiveInput::Direct { file, offset, size: archive_size } = input {
             if padded > archive_size.saturating_sub(*offset) {
-                return Err(Error::damaged(
-                    archive,
-                    format!("it is cut short in {:?}", entry.path),
-                ));
+                let detail = format!("it is cut short in {:?}", entry.path);
+                return Err(Error::damaged(archive, detail));
             }
             if is_map {
                 self.tablespace_map = vec![0; size.min(CHUNK_BYTES as u64) as usize];

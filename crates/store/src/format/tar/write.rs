@@ -17,7 +17,9 @@ use crate::tar_header::{TarEntry, TarEntryKind};
 use crate::writing::describe::Described;
 use crate::writing::frame::{self, FrameBuilder};
 use crate::writing::tree::{TreePacker, TreeWriter};
-use crate::writing::{Contents, Lane, Packer, Piece, Settings, Sink, Written, destination, timed};
+use crate::writing::{
+    Contents, Lane, Packer, Piece, Sink, SinkSettings, Written, destination, timed,
+};
 use crate::{Area, Entry, Error, FrameNumber, Kind, Outputs, Result, SourceKind, path};
 
 pub struct Tar {
@@ -30,12 +32,12 @@ pub struct Tar {
     /// The tablespaces that have an archive. One that lies in `pg_tblspc` itself has none.
     tablespaces: Mutex<Vec<Oid>>,
     pool: BufferPool,
-    settings: Settings,
+    settings: SinkSettings,
     provenance: Option<Provenance>,
 }
 
 impl Tar {
-    pub fn create(outputs: &Outputs, settings: Settings) -> Result<Self> {
+    pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
         let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
         let root = outputs.paths()[0].clone();
@@ -131,22 +133,19 @@ impl Sink for Tar {
             &root,
             &contents,
             &volumes,
-            destinations.clone(),
+            destinations,
             provenance,
             &settings,
             &sync,
         )?;
 
-        let ours = contents
-            .entries
-            .iter()
-            .map(|stored| &stored.cataloged.entry)
-            .filter(|entry| entry.area == Area::Meta);
+        let ours = contents.tree().filter(|entry| entry.area == Area::Meta);
         let ours =
             ours.map(|entry| (root.join(META_DIRECTORY).join(&entry.path), Some(entry.size())));
         let archives = volumes.iter().map(|volume| (root.join(&volume.name), Some(volume.bytes())));
         let written = archives.chain(ours).chain(described.files());
         claim.make_durable(sync, &settings.stop, written, vec![described.manifest])?.commit()?;
+        let destinations = described.record.destinations.clone();
         Ok(Written { record: Some(described.record), destinations, ..Written::default() })
     }
 }

@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::{Condvar, Mutex};
 
 use super::apply_owner_and_time;
-use crate::writing::Settings;
+use crate::writing::SinkSettings;
 use crate::writing::meter::Meter;
 use crate::writing::share::Sharer;
 use crate::writing::threads::{Threads, fit_writers};
@@ -48,7 +48,7 @@ pub struct Write {
 
 /// Dropping the sender ends the threads. There is none if no thread could be started.
 pub fn start(
-    settings: &Settings,
+    settings: &SinkSettings,
     sync: SyncQueue,
 ) -> (Option<Sender<Write>>, Threads, Arc<TreeState>) {
     let meter = Meter::new(settings.writers, USUAL_WRITERS);
