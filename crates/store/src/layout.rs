@@ -14,6 +14,8 @@ pub const CATALOG: &str = "catalog.jsonl.zst";
 pub const MANIFEST: &str = "backup_manifest";
 /// Where plain and tar backups keep our files: PostgreSQL's tools carry it along unchecked.
 pub const META_DIRECTORY: &str = "pg_wal/pbackup";
+/// The file that makes a directory a member of a repository.
+pub const MARKER: &str = "pbackup-repository.json";
 pub const LOST_AND_FOUND: &str = "lost+found";
 /// The folder of the meta tree that holds configuration from outside the data directory.
 pub const SAVED_CONFIG: &str = "saved-config";
@@ -58,13 +60,13 @@ pub fn is_volume_name(name: &OsStr) -> bool {
 
 /// One archive of the tar format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Archive {
+pub enum TarArchive {
     Base,
     Wal,
     Tablespace(Oid),
 }
 
-impl Archive {
+impl TarArchive {
     pub fn file_name(self, codec: Codec) -> String {
         match self {
             Self::Base => format!("base.tar{}", codec.suffix()),

@@ -9,6 +9,7 @@
 //!   [`Backup`]. Every byte that it hands out is checked, or counted as unverified.
 //! - Combining: a [`Chain`] of backups gives the tree that they stand for, as [`Restorable`]
 //!   entries. It knows blocks and nothing of containers.
+//! - Formats: each has a folder in `format` with its writer and its reader.
 //! - Keeping: a [`repository::Repository`] holds the backups and the archived WAL of one source.
 
 mod backup;
@@ -20,31 +21,38 @@ mod digest;
 mod encryption;
 mod entry;
 mod error;
+mod fingerprint;
+mod format;
 mod hashes;
+mod id;
 #[doc(hidden)]
 pub mod internal;
 mod layout;
-mod member;
 mod outputs;
 mod path;
 mod record;
 pub mod repository;
 mod room;
 pub mod sink;
+mod stream;
+mod tar_header;
+mod writing;
 
 pub use backup::{Access, Backup, Cluster, Defect, Item, Opener, Overview, StoredFile};
 pub use catalog::{Cataloged, FrameNumber, StoredPiece};
-pub use chain::{Ancestry, Chain, ChainError, ChainFile, Extent, Restorable};
+pub use chain::{Ancestry, Chain, ChainFile, Restorable};
 pub use encryption::{Keys, Recipient};
 pub use entry::{Area, Attributes, Entry, FileInfo, Kind, Permissions};
-pub use error::{Error, Result};
+pub use error::{ChainError, Error, Result};
 pub use hashes::{BlockHash, HashPacker, HashRange};
+pub use id::BackupId;
 pub use layout::{Format, MANIFEST, META_DIRECTORY, RECORD, SAVED_CONFIG};
 pub use outputs::{Outputs, holds_backups};
+pub use path::Place;
 pub use record::{
-    BackupId, ChangeMethod, ClusterFacts, Destination, Origin, Parent, Place, Record, SourceKind,
-    SummaryProof,
+    ChangeMethod, ClusterFacts, Destination, Origin, Parent, Record, SourceKind, SummaryProof,
 };
+pub use writing::Extent;
 
 /// The most bytes of a file that are read, checksummed and compressed as a unit.
 pub const PIECE_BYTES: usize = 4 << 20;

@@ -12,8 +12,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The longest path or link target that a backup may hold, as for Linux itself.
 pub const BYTES_MAX: usize = 4096;
 
+/// A directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place(#[serde(with = "self")] pub PathBuf);
+
 #[derive(Serialize, Deserialize)]
-struct Encoded {
+struct HexPath {
     hex: String,
 }
 
@@ -32,7 +36,7 @@ impl<'de> Visitor<'de> for EitherSpelling {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<u8>, A::Error> {
-        hex::decode(Encoded::deserialize(MapAccessDeserializer::new(map))?.hex)
+        hex::decode(HexPath::deserialize(MapAccessDeserializer::new(map))?.hex)
             .map_err(A::Error::custom)
     }
 }
@@ -40,7 +44,7 @@ impl<'de> Visitor<'de> for EitherSpelling {
 pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     match path.to_str() {
         Some(text) => serializer.serialize_str(text),
-        None => Encoded { hex: hex::encode(bytes(path)) }.serialize(serializer),
+        None => HexPath { hex: hex::encode(bytes(path)) }.serialize(serializer),
     }
 }
 

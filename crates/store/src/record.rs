@@ -1,8 +1,7 @@
 //! `pbackup.json`, which says what a backup is, and `pbackup.begin`, which says where it goes.
 
-mod id;
+mod checksummed;
 mod provenance;
-mod sealed;
 #[cfg(test)]
 mod tests;
 
@@ -16,11 +15,12 @@ use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Major, SystemIdentifier, Timeline};
 use serde::{Deserialize, Serialize};
 
-pub use self::id::BackupId;
-pub use self::provenance::{Link, Provenance, WholeSegment};
-pub(crate) use self::sealed::{Sealed, at_most, describe_json_error, read_sealed, seal};
+pub(crate) use self::checksummed::{
+    Checksummed, at_most, describe_json_error, read_checksummed, with_checksum,
+};
+pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
 use crate::layout::BEGIN;
-use crate::{Format, Permissions, Result};
+use crate::{BackupId, Format, Permissions, Place, Result};
 
 /// The version of everything that pbackup stores.
 pub const FORMAT_VERSION: u32 = 1;
@@ -251,18 +251,14 @@ impl Begin {
         let (id, destinations) = (id.clone(), paths.iter().cloned().map(Place).collect());
         let file = disk.create(&paths[destination].join(BEGIN), mode)?;
         file.write_all(
-            &seal(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
+            &with_checksum(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
             0,
         )?;
         Ok(file)
     }
 }
 
-/// A directory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place(#[serde(with = "crate::path")] pub PathBuf);
-
-impl Sealed for Record {
+impl Checksummed for Record {
     fn contradiction(&self) -> Option<&'static str> {
         if !(1..=self.destinations.len()).contains(&self.copies) {
             return Some("its number of copies does not fit its destinations");
@@ -276,7 +272,7 @@ impl Sealed for Record {
     }
 }
 
-impl Sealed for Begin {
+impl Checksummed for Begin {
     fn contradiction(&self) -> Option<&'static str> {
         (self.destination >= self.destinations.len()).then_some("it is none of its destinations")
     }

@@ -1,16 +1,19 @@
 //! One file of a backup, open for reading.
 
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use blockio::File;
+use blockio::{Crc, File};
 use postgres::checksum::Checksum;
 
-use super::ledger::{Ledger, Mismatch};
-use super::{Access, Backup, Item, Place};
+use super::DefectText::Size;
+use super::read_log::{Mismatch, ReadLog};
+use super::{Access, Backup, Item, ItemPlace};
 use crate::layout::META_DIRECTORY;
+use crate::stream::Sequential;
 use crate::{Area, Error, Result, StoredPiece};
 
 /// Reads any ranges of a file, from any threads. What was read counts as checked only after
@@ -19,11 +22,11 @@ pub struct StoredFile<'a> {
     backup: &'a Backup,
     item: &'a Item,
     bytes: Bytes<'a>,
-    ledger: Ledger,
+    read_log: ReadLog,
 }
 
 /// A stretch of a stored file that lies as it is in a file on disk.
-pub struct Window {
+pub struct FileWindow {
     pub file: Arc<File>,
     /// The stretch.
     pub stored: Range<u64>,
@@ -55,11 +58,11 @@ impl<'a> StoredFile<'a> {
             .clone()
             .filter(|checksum| wants_sha && matches!(checksum, Checksum::Sha(..)));
         let bytes = match &item.place {
-            Place::Tree => Bytes::Tree,
-            Place::Range { file, offset } => {
+            ItemPlace::Tree => Bytes::Tree,
+            ItemPlace::Range { file, offset } => {
                 Bytes::Range { file: Arc::clone(file), start: *offset }
             }
-            Place::Pieces(pieces) => {
+            ItemPlace::Pieces(pieces) => {
                 crc = None;
                 let ends = pieces.iter().scan(0, |end, piece| {
                     *end += u64::from(piece.bytes);
@@ -67,19 +70,19 @@ impl<'a> StoredFile<'a> {
                 });
                 Bytes::Pieces(pieces, ends.collect())
             }
-            Place::Streamed(streamed) => {
+            ItemPlace::Streamed(streamed) => {
                 (crc, sha) = (None, None);
                 Bytes::Head(&streamed.head)
             }
-            Place::Lost(reason) => return Err(backup.unreadable(item, reason)),
+            ItemPlace::Lost(reason) => return Err(backup.unreadable(item, reason)),
         };
-        Ok(Self { backup, item, bytes, ledger: Ledger::new(item.entry.size(), crc, sha) })
+        Ok(Self { backup, item, bytes, read_log: ReadLog::new(item.entry.size(), crc, sha) })
     }
 
     /// Fills `out` from `offset`.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.read_unchecked(offset, out)?;
-        self.ledger.note(offset, out);
+        self.read_log.note(offset, out);
         if !self.has_checksum() && !self.item.was_streamed() {
             self.backup.unverified_bytes.fetch_add(out.len() as u64, Ordering::Relaxed);
         }
@@ -107,7 +110,7 @@ impl<'a> StoredFile<'a> {
         }
     }
 
-    /// Whether every byte of it has a [`Window`].
+    /// Whether every byte of it has a [`FileWindow`].
     pub(crate) fn lies_uncompressed(&self) -> bool {
         match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree | Bytes::Range { .. }, _) => true,
@@ -117,15 +120,15 @@ impl<'a> StoredFile<'a> {
     }
 
     /// The longest stretch around `offset`, in a file that lies uncompressed.
-    pub(crate) fn window(&self, offset: u64) -> Result<Window> {
+    pub(crate) fn window(&self, offset: u64) -> Result<FileWindow> {
         let stored = 0..self.item.entry.size();
         Ok(match (&self.bytes, &self.backup.volumes) {
             (Bytes::Tree, _) => {
                 let file = Arc::new(open_in_tree(self.backup, self.item)?);
-                Window { file, stored, at: 0, ends_file: true }
+                FileWindow { file, stored, at: 0, ends_file: true }
             }
             (Bytes::Range { file, start }, _) => {
-                Window { file: Arc::clone(file), stored, at: *start, ends_file: false }
+                FileWindow { file: Arc::clone(file), stored, at: *start, ends_file: false }
             }
             (Bytes::Pieces(pieces, ends), Some(volumes)) => {
                 let mut around = overlapping(pieces, ends, offset..offset + 1);
@@ -134,7 +137,7 @@ impl<'a> StoredFile<'a> {
                 let (file, at) = located
                     .ok_or_else(|| self.backup.unreadable(self.item, "no copy of it is whole"))?;
                 let stored = start..start + u64::from(piece.bytes);
-                Window { file: Arc::new(file), stored, at, ends_file: false }
+                FileWindow { file: Arc::new(file), stored, at, ends_file: false }
             }
             _ => unreachable!("it does not lie uncompressed"),
         })
@@ -152,28 +155,19 @@ impl<'a> StoredFile<'a> {
             open_in_tree(self.backup, self.item)?;
         }
         let mismatch = match &self.item.place {
-            Place::Streamed(streamed) => {
+            ItemPlace::Streamed(streamed) => {
                 if !self.has_checksum() {
                     self.backup
                         .unverified_bytes
                         .fetch_add(self.item.entry.size(), Ordering::Relaxed);
                 }
-                let by_catalog = self
-                    .item
-                    .crc
-                    .map(|crc| (Checksum::Crc32c(streamed.crc.0), Checksum::Crc32c(crc.0)));
-                let pairs = streamed
-                    .checksum
-                    .clone()
-                    .zip(self.item.checksum.clone())
-                    .into_iter()
-                    .chain(by_catalog);
-                pairs
-                    .filter(|(found, expected)| found != expected)
-                    .map(|(found, expected)| Mismatch { found, expected })
-                    .next()
+                let by_manifest = streamed.checksum.clone().zip(self.item.checksum.clone());
+                let of = |crc: Crc| Checksum::Crc32c(crc.0);
+                let by_catalog = self.item.crc.map(|crc| (of(streamed.crc), of(crc)));
+                let wrong = by_manifest.into_iter().chain(by_catalog).find(|(a, b)| a != b);
+                wrong.map(|(found, expected)| Mismatch { found, expected })
             }
-            _ => self.ledger.settle(|offset, out| self.read_unchecked(offset, out))?,
+            _ => self.read_log.settle(|offset, out| self.read_unchecked(offset, out))?,
         };
         let Some(Mismatch { found, expected }) = mismatch else { return Ok(()) };
         let algorithm = expected.algorithm();
@@ -190,13 +184,10 @@ impl<'a> StoredFile<'a> {
     pub(crate) fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.backup.opener.stop.check()?;
         let range = offset..offset.saturating_add(out.len() as u64);
-        let fail = |detail: &dyn ToString| self.backup.unreadable(self.item, detail.to_string());
-        if range.end > self.item.entry.size() {
-            return Err(fail(&format!(
-                "it has {} bytes, and {} are needed",
-                self.item.entry.size(),
-                range.end
-            )));
+        let size = self.item.entry.size();
+        let fail = |detail: &str| self.backup.unreadable(self.item, detail);
+        if range.end > size {
+            return Err(fail(&format!("it has {size} bytes, and {} are needed", range.end)));
         }
         match &self.bytes {
             Bytes::Tree => open_in_tree(self.backup, self.item)?
@@ -208,7 +199,7 @@ impl<'a> StoredFile<'a> {
             Bytes::Head(head) => {
                 let kept = head.get(range.start as usize..range.end as usize);
                 kept.map(|kept| out.copy_from_slice(kept))
-                    .ok_or_else(|| fail(&"its start is malformed"))
+                    .ok_or_else(|| fail("its start is malformed"))
             }
             Bytes::Pieces(pieces, ends) => {
                 let volumes = self.backup.volumes.as_ref().expect("pieces lie in volumes");
@@ -250,10 +241,7 @@ fn open_in_tree(backup: &Backup, item: &Item) -> Result<File> {
         let file = backup.opener.disk.open(&path_in_tree(backup, item))?;
         match file.metadata()?.len() {
             size if size == item.entry.size() => Ok(file),
-            size => Err(Error::damaged(
-                file.path(),
-                format!("it has {size} bytes instead of {}", item.entry.size()),
-            )),
+            size => Err(Error::damaged(file.path(), Size(size, item.entry.size()))),
         }
     };
     open().map_err(|error: Error| backup.blame(item, error))
@@ -271,4 +259,19 @@ fn overlapping<'a>(
         .zip(&ends[first..])
         .map(|(piece, end)| (end - u64::from(piece.bytes), piece));
     starts.take_while(move |(start, _)| *start < range.end)
+}
+
+/// What `consume` makes of a file of a backup, if that file turns out whole.
+pub fn stream_file<T>(
+    backup: &Backup,
+    item: &Item,
+    consume: impl FnOnce(&mut dyn Read) -> T,
+) -> Result<T> {
+    let (file, mut failure) = (backup.open_file(item)?, None);
+    let value = consume(&mut Sequential::buffered(|buffer: &mut [u8], offset| {
+        let bytes = (item.entry.size() - offset).min(buffer.len() as u64) as usize;
+        let read = file.read(offset, &mut buffer[..bytes]);
+        read.map(|()| bytes).map_err(|error| io::Error::other(failure.insert(error).to_string()))
+    }));
+    failure.map_or_else(|| file.finish().map(|()| value), Err)
 }

@@ -1,6 +1,5 @@
 //! What a directory holds: which format, whether it is complete, and where its other parts are.
 
-use std::ffi::OsString;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
@@ -9,11 +8,11 @@ use postgres::SystemIdentifier;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest};
 
-use super::stream::Watched;
-use super::{Defect, Defects, Opener, striped};
-use crate::catalog::{self, Catalog};
+use super::{Defect, Defects};
+use crate::catalog::{self, BackupCatalog};
 use crate::digest::Digesting;
-use crate::layout::{Archive, BEGIN, CATALOG, MANIFEST, META_DIRECTORY, RECORD, is_volume_name};
+use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
+use crate::stream::ObservedReader;
 use crate::{Error, Format, Record, Result, record};
 
 const READ_BYTES: usize = 256 << 10;
@@ -33,36 +32,25 @@ pub struct Overview {
     /// The record of the last input, in a backup that pg_combinebackup made.
     carried: Option<Record>,
     /// Places that could not be read, in which a destination that was not found may lie.
-    pub(super) unreachable: Vec<PathBuf>,
-    pub(super) has_lost_metadata: bool,
-    pub(super) defects: Defects,
+    pub(crate) unreachable: Vec<PathBuf>,
+    pub(crate) has_lost_metadata: bool,
+    pub(crate) defects: Defects,
 }
 
 impl Overview {
-    pub(super) fn read(opener: &Opener, path: &Path) -> Result<Self> {
-        let disk = &opener.disk;
-        if !disk.metadata(path)?.is_dir() {
-            return Err(Error::NotABackup(path.to_owned()));
-        }
-        let format = detect(&disk.list(path)?).ok_or_else(|| Error::NotABackup(path.to_owned()))?;
-        let (located, defects) = (vec![Some(path.to_owned())], Defects::default());
-        let mut overview = Self {
+    /// Before the reader of `format` has filled it in.
+    pub(crate) fn new(path: &Path, format: Format) -> Self {
+        Self {
             path: path.to_owned(),
             format,
             record: None,
             manifest: None,
-            located,
+            located: vec![Some(path.to_owned())],
             carried: None,
             unreachable: Vec::new(),
             has_lost_metadata: false,
-            defects,
-        };
-        if format == Format::Striped {
-            striped::locate(opener, &mut overview)?;
-        } else {
-            overview.read_unstriped(disk)?;
+            defects: Defects::default(),
         }
-        Ok(overview)
     }
 
     /// Names the state of the source that the backup holds.
@@ -113,7 +101,8 @@ impl Overview {
         self.defects.troubles()
     }
 
-    fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
+    /// Reads the commit record of a plain or tar backup, and our record if it has one.
+    pub(crate) fn read_unstriped(&mut self, disk: &Disk) -> Result<()> {
         let (manifest_path, meta) = (self.path.join(MANIFEST), self.path.join(META_DIRECTORY));
         if if_exists(disk.metadata(&manifest_path))?.is_none() {
             // A server leaves the one, and a restore the other.
@@ -126,7 +115,7 @@ impl Overview {
         }
         let (manifest, sha256) = read_manifest(disk, &manifest_path)?;
         if if_exists(disk.metadata(&meta))?.is_some() {
-            match record::read_sealed::<Record>(disk, &meta.join(RECORD)) {
+            match record::read_checksummed::<Record>(disk, &meta.join(RECORD)) {
                 Ok(record) if record.manifest_checksum == manifest.checksum => {
                     if record.manifest_sha256 != sha256 {
                         self.defects
@@ -152,7 +141,7 @@ impl Overview {
     }
 
     /// The catalog of a plain or tar backup, if it has one that is whole.
-    pub(super) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<Catalog>> {
+    pub(crate) fn unstriped_catalog(&mut self, disk: &Disk) -> Result<Option<BackupCatalog>> {
         let Some(record) = &self.record else { return Ok(None) };
         match read_catalog(disk, &self.path.join(META_DIRECTORY), record) {
             Ok(catalog) => Ok(Some(catalog)),
@@ -171,35 +160,15 @@ impl Overview {
     }
 }
 
-fn detect(names: &[OsString]) -> Option<Format> {
-    let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    if has("PG_VERSION") || has("global") {
-        Some(Format::Plain)
-    } else if has(BEGIN)
-        || has(RECORD)
-        || has(CATALOG)
-        || names.iter().any(|name| is_volume_name(name))
-    {
-        Some(Format::Striped)
-    } else if names.iter().any(|name| Archive::parse(name).is_some())
-        || has(MANIFEST)
-        || has("pg_wal")
-    {
-        Some(Format::Tar)
-    } else {
-        None
-    }
-}
-
 /// Also returns the SHA-256 of the whole file.
 pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let file = disk.open(path)?;
-    let mut watched = Watched::new(file.cursor(), |_| ());
-    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut watched));
+    let mut observed = ObservedReader::new(file.cursor(), |_| ());
+    let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut observed));
     let manifest = match Manifest::parse(&mut input) {
         Ok(manifest) => manifest,
         Err(error) => {
-            return Err(watched
+            return Err(observed
                 .failure
                 .map_or(Error::damaged(path, error), |cause| Error::in_stream(path, cause)));
         }
@@ -207,7 +176,7 @@ pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let digest = input.finish_reading();
     Ok((
         manifest,
-        digest.map_err(|error| Error::in_stream(path, watched.failure.unwrap_or(error)))?,
+        digest.map_err(|error| Error::in_stream(path, observed.failure.unwrap_or(error)))?,
     ))
 }
 
@@ -221,7 +190,7 @@ pub fn require_digest(disk: &Disk, path: &Path, expected: Digest) -> Result<()> 
     Ok(())
 }
 
-pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<Catalog> {
+pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<BackupCatalog> {
     let path = directory.join(CATALOG);
     require_digest(disk, &path, record.catalog_sha256)?;
     let file = disk.open(&path)?;

@@ -1,16 +1,14 @@
 //! What a repository takes: the backups of one source, and perhaps only encrypted ones.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use postgres::SystemIdentifier;
 use postgres::wal::SegmentSize;
 use serde::{Deserialize, Serialize};
 
-use super::{Repository, RepositoryError};
-use crate::record::{FORMAT_VERSION, Sealed, read_sealed, seal};
-use crate::{Error, Place, Result};
+use super::{Repository, RepositoryError, Source};
+use crate::record::{Checksummed, FORMAT_VERSION, read_checksummed, with_checksum};
+use crate::{Error, Result};
 
 /// Apart from the marker, since any command may be the first to write it.
 const BINDING: &str = "pbackup-source.json";
@@ -27,47 +25,20 @@ const BACKUPS_ENCRYPTED_TEXT: &str =
 
 /// What a write says of the repository that takes it. What is absent, it leaves open.
 #[derive(Clone, Copy)]
-pub(crate) struct Marks<'a> {
+pub(crate) struct IncomingWrite<'a> {
     pub source: Option<&'a Source>,
     pub is_encrypted: Option<bool>,
 }
 
-/// The one thing that a repository holds backups of.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Source {
-    /// A cluster, with its standbys and its restores.
-    Cluster {
-        /// What they have in common.
-        system_identifier: SystemIdentifier,
-        /// Without it, the names of segments do not say which follows which.
-        wal_segment_size: SegmentSize,
-    },
-    /// An ordinary directory.
-    Directory(Place),
-}
-
 #[derive(Serialize, Deserialize)]
-struct Binding {
+struct BindingFile {
     format_version: u32,
     source: Source,
 }
 
-impl Sealed for Binding {
+impl Checksummed for BindingFile {
     fn contradiction(&self) -> Option<&'static str> {
         None
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cluster { system_identifier, wal_segment_size } => {
-                let mebibytes = wal_segment_size.bytes() >> 20;
-                write!(f, "the cluster {system_identifier} (WAL segments of {mebibytes} MiB)")
-            }
-            Self::Directory(Place(path)) => write!(f, "the directory {path:?}"),
-        }
     }
 }
 
@@ -85,7 +56,7 @@ impl Repository {
 
     /// Fails if the repository is another source's. From now on it is this one's.
     pub fn bind(&self, offered: &Source) -> Result<()> {
-        self.adopt(Marks { source: Some(offered), is_encrypted: None }, |_| Ok(()))
+        self.adopt(IncomingWrite { source: Some(offered), is_encrypted: None }, |_| Ok(()))
     }
 
     /// Whether it takes only what is encrypted.
@@ -98,44 +69,30 @@ impl Repository {
         self.present().try_fold(false, |found, member| Ok(found || has_mark(member)?.is_some()))
     }
 
-    /// From now on `take` needs a key, while WAL may still come without one.
-    pub(crate) fn close_to_plain_backups(&self) -> Result<()> {
-        self.present().try_for_each(|member| {
-            self.publish(&member.join(BACKUPS_ENCRYPTED), BACKUPS_ENCRYPTED_TEXT.as_bytes())
-        })
-    }
-
-    pub(crate) fn require_open_to_plain_backups(&self) -> Result<()> {
-        match self.has_mark(BACKUPS_ENCRYPTED)? {
-            true => Err(RepositoryError::Unencrypted.into()),
-            false => Ok(()),
-        }
-    }
-
     /// Call it before a write. One job that forgets its key must not give the data away.
     pub fn admit_encryption(&self, is_encrypted: bool) -> Result<()> {
-        self.adopt(Marks { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
+        self.adopt(IncomingWrite { source: None, is_encrypted: Some(is_encrypted) }, |_| Ok(()))
     }
 
     /// Fails if the repository would not take such a write. It changes nothing.
-    pub(crate) fn require_fit(&self, marks: Marks<'_>) -> Result<()> {
-        self.lacking_marks(marks).map(drop)
+    pub(crate) fn require_fit(&self, write: IncomingWrite<'_>) -> Result<()> {
+        self.lacking_marks(write).map(drop)
     }
 
     /// Marks the repository for a write, and has `commit` make that visible. If that fails, the
     /// new marks go again. `commit` is told whether there are any, and others wait for it then.
     pub(crate) fn adopt<T, E: From<Error>>(
         &self,
-        marks: Marks<'_>,
+        write: IncomingWrite<'_>,
         commit: impl FnOnce(bool) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
-        if self.lacking_marks(marks)?.is_empty() {
+        if self.lacking_marks(write)?.is_empty() {
             return commit(false);
         }
         let _locks = self.lock_marks()?;
         // The look above has left "not found" in an NFS client's cache, which listing the
         // directory for its lock has cleared.
-        let lacking = self.lacking_marks(marks)?;
+        let lacking = self.lacking_marks(write)?;
         let written = lacking.iter().try_for_each(|(path, bytes)| self.publish(path, bytes));
         let result = written.map_err(E::from).and_then(|()| commit(!lacking.is_empty()));
         for (path, _) in lacking.iter().filter(|it| result.is_ok() && it.0.ends_with(ENCRYPTED)) {
@@ -150,9 +107,12 @@ impl Repository {
     }
 
     /// The files that members lack for such a write, each with its content.
-    pub(super) fn lacking_marks(&self, marks: Marks<'_>) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    pub(super) fn lacking_marks(
+        &self,
+        write: IncomingWrite<'_>,
+    ) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let mut lacking = Vec::new();
-        for (member, offered) in self.present().filter_map(|it| Some((it, marks.source?))) {
+        for (member, offered) in self.present().filter_map(|it| Some((it, write.source?))) {
             match self.source_in(member)? {
                 Some(held) if held != *offered => {
                     let offered = offered.clone();
@@ -161,15 +121,15 @@ impl Repository {
                 Some(_) => {}
                 None => {
                     let binding =
-                        Binding { format_version: FORMAT_VERSION, source: offered.clone() };
-                    lacking.push((member.join(BINDING), seal(&binding)));
+                        BindingFile { format_version: FORMAT_VERSION, source: offered.clone() };
+                    lacking.push((member.join(BINDING), with_checksum(&binding)));
                 }
             }
         }
-        if marks.is_encrypted == Some(false) && self.is_encrypted()? {
+        if write.is_encrypted == Some(false) && self.is_encrypted()? {
             return Err(RepositoryError::Unencrypted.into());
         }
-        for member in self.present().filter(|_| marks.is_encrypted == Some(true)) {
+        for member in self.present().filter(|_| write.is_encrypted == Some(true)) {
             if if_exists(self.disk.metadata(&member.join(ENCRYPTED)))?.is_none() {
                 lacking.push((member.join(ENCRYPTED), ENCRYPTED_TEXT.into()));
             }
@@ -188,7 +148,24 @@ impl Repository {
     fn source_in(&self, member: &Path) -> Result<Option<Source>> {
         let path = member.join(BINDING);
         let binding = if_exists(self.disk.metadata(&path))?
-            .map(|_| read_sealed::<Binding>(&self.disk, &path));
+            .map(|_| read_checksummed::<BindingFile>(&self.disk, &path));
         Ok(binding.transpose()?.map(|binding| binding.source))
     }
+}
+
+/// Makes [`require_fit`] refuse a backup without a key, and leaves the WAL alone.
+pub fn close_to_plain_backups(repository: &Repository) -> Result<()> {
+    repository.present().try_for_each(|member| {
+        repository.publish(&member.join(BACKUPS_ENCRYPTED), BACKUPS_ENCRYPTED_TEXT.as_bytes())
+    })
+}
+
+/// Fails if the repository is another source's, or takes only what is encrypted. It writes nothing.
+pub fn require_fit(repository: &Repository, source: &Source, is_encrypted: bool) -> Result<()> {
+    repository
+        .require_fit(IncomingWrite { source: Some(source), is_encrypted: Some(is_encrypted) })?;
+    if !is_encrypted && repository.has_mark(BACKUPS_ENCRYPTED)? {
+        return Err(RepositoryError::Unencrypted.into());
+    }
+    Ok(())
 }

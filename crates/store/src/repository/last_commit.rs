@@ -9,9 +9,9 @@ use postgres::Lsn;
 use postgres::internal::{Event, SegmentPages};
 use postgres::wal::{self, Pages, Reader};
 
-use super::presence::archived::stream_wal;
+use super::stored_wal::stream_wal;
 use super::{Repository, StoredWal};
-use crate::backup::stream::PageStream;
+use crate::stream::PageStream;
 use crate::{Result, encryption};
 
 /// Enough for the notes of an age header, which come first.

@@ -4,15 +4,31 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::SyncedFile;
-use blockio::{Durability, StagedFile, if_exists, in_parallel, is_object};
+use blockio::{Crc, if_exists, in_parallel, is_object, roomy_vec};
+use compress::{Encoder, Envelope, Spec};
 use jiff::Timestamp;
-use postgres::wal::{FileName, TablespaceFinder};
+use postgres::wal::{self, FileName, TablespaceFinder};
 
-use super::archive::Copies;
-use super::binding::Marks;
-use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts, Packing};
+use super::archive::MemberCopies;
+use super::binding::IncomingWrite;
+use super::last_commit::Commit;
+use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts};
 use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origin};
-use crate::{Error, Result};
+use crate::{Error, Recipient, Result, encryption};
+
+/// Small enough that one segment keeps eight cores busy.
+const FRAME_BYTES: usize = 2 << 20;
+
+/// How to store a file.
+#[derive(Clone, Copy)]
+pub struct Packing<'a> {
+    /// Its codec.
+    pub spec: Spec,
+    /// Whom it is encrypted to, if anybody.
+    pub recipients: &'a [Recipient],
+    /// How many threads compress it.
+    pub threads: usize,
+}
 
 /// What [`Archive::push`] did.
 pub struct Pushed {
@@ -30,13 +46,13 @@ pub struct StagedWal<'a> {
     source: Option<Source>,
     /// Absent if any repository takes it.
     is_encrypted: Option<bool>,
-    targets: Vec<Target<'a>>,
+    targets: Vec<PushTarget<'a>>,
     /// Kept only for a member on S3, where to write is to publish.
     stored: Vec<u8>,
 }
 
 /// A member that lacks a whole copy.
-struct Target<'a> {
+struct PushTarget<'a> {
     member: &'a Path,
     path: PathBuf,
     file: Option<SyncedFile>,
@@ -78,7 +94,8 @@ impl<'a> Archive<'a> {
         // A history file is never encrypted.
         let is_encrypted = Some(!packing.recipients.is_empty())
             .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
-        self.repository.require_fit(Marks { source: origin.source.as_ref(), is_encrypted })?;
+        self.repository
+            .require_fit(IncomingWrite { source: origin.source.as_ref(), is_encrypted })?;
         let fingerprint = Fingerprint::of(&content);
         let lacking = self.lacking(name, fingerprint)?;
         // Records that we cannot read may be of any kind.
@@ -90,13 +107,13 @@ impl<'a> Archive<'a> {
         let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
             .unwrap_or_else(|_| Timestamp::now());
         let facts = Facts { fingerprint, finished, creates_tablespace };
-        let (file_name, stored) = stored_wal::pack(name, content, facts, packing)?;
+        let (file_name, stored) = pack(name, content, facts, packing)?;
         let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
             let path = self.make_folder(member, name)?.join(&file_name);
             let mode = self.repository.permissions.file();
             let write = || SyncedFile::with_content(disk, &path, mode, &stored);
             let file = (!is_object(member)).then(write).transpose()?;
-            Result::Ok(Target { member, path, file, damaged: damaged.clone() })
+            Result::Ok(PushTarget { member, path, file, damaged: damaged.clone() })
         })?;
         let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
         let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
@@ -112,16 +129,19 @@ impl<'a> Archive<'a> {
             first.map_or((None, None), |it| (it.source.clone(), it.is_encrypted));
         let fits = |file: &&StagedWal<'_>| file.targets.is_empty() || file.source == source;
         files.truncate(files.iter().take_while(fits).count());
-        self.repository.adopt(Marks { source: source.as_ref(), is_encrypted }, |is_first| {
-            let mut placed = Vec::new();
-            let result = self.place_all(&mut files, &mut placed);
-            // The marks are taken back then, and another source may come.
-            if result.is_err() && is_first {
-                placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
-            }
-            result
-        })?;
-        for Target { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
+        self.repository.adopt(
+            IncomingWrite { source: source.as_ref(), is_encrypted },
+            |is_first| {
+                let mut placed = Vec::new();
+                let result = self.place_all(&mut files, &mut placed);
+                // The marks are taken back then, and another source may come.
+                if result.is_err() && is_first {
+                    placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
+                }
+                result
+            },
+        )?;
+        for PushTarget { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
             for copy in damaged.iter().filter(|copy| copy.path != *path) {
                 if_exists(self.repository.disk.remove_file(&copy.path))?;
             }
@@ -152,10 +172,10 @@ impl<'a> Archive<'a> {
 
     fn place(&self, staged: &mut StagedWal<'a>, placed: &mut Vec<PathBuf>) -> Result<()> {
         let StagedWal { name, fingerprint, targets, stored, .. } = staged;
-        for Target { member, path, file, .. } in targets {
+        for PushTarget { member, path, file, .. } in targets {
             match file.take() {
                 Some(file) => file.rename()?,
-                None => self.write(path, stored)?,
+                None => self.repository.publish(path, stored)?,
             }
             placed.push(path.clone());
             // A rival may have published other content meanwhile. Then neither succeeds.
@@ -176,9 +196,9 @@ impl<'a> Archive<'a> {
     ) -> Result<Vec<(&'a Path, Vec<StoredWal>)>> {
         let (mut lacking, mut doubt, mut is_known) = (Vec::new(), None, false);
         for member in self.repository.present() {
-            let Copies { known, unknown } = self.require_alike(member, name, fingerprint)?;
+            let MemberCopies { known, unknown } = self.require_alike(member, name, fingerprint)?;
             is_known |= !known.is_empty();
-            doubt = doubt.or(unknown.into_iter().find(|odd| odd.fingerprint().is_none()));
+            doubt = doubt.or(unknown.into_iter().find(|unusable| unusable.fingerprint().is_none()));
             match self.has_whole(&known)? {
                 // Whoever renamed it may have died before syncing its folder.
                 true => self.sync_folder(member, &stored_wal::folder(&member.join(WAL), name))?,
@@ -186,7 +206,7 @@ impl<'a> Archive<'a> {
             }
         }
         // It may have other content, and would then be hidden by ours.
-        doubt.filter(|_| !is_known).map_or(Ok(lacking), |odd| Err(odd.into()))
+        doubt.filter(|_| !is_known).map_or(Ok(lacking), |unusable| Err(unusable.into()))
     }
 
     /// Only bytes that were read and are wrong are damage. Any other failure proves nothing.
@@ -209,11 +229,14 @@ impl<'a> Archive<'a> {
         member: &Path,
         name: &FileName,
         fingerprint: Fingerprint,
-    ) -> Result<Copies> {
+    ) -> Result<MemberCopies> {
         let mut copies = self.copies_on(member, name)?;
         copies.known.retain(|copy| self.ignored.iter().all(|other| other.path != copy.path));
         let known = copies.known.iter().map(|copy| (copy.facts.fingerprint, &copy.path));
-        let unknown = copies.unknown.iter().filter_map(|odd| Some((odd.fingerprint()?, &odd.path)));
+        let unknown = copies
+            .unknown
+            .iter()
+            .filter_map(|unusable| Some((unusable.fingerprint()?, &unusable.path)));
         if let Some((_, path)) = known.chain(unknown).find(|(other, _)| *other != fingerprint) {
             let (name, stored) = (name.clone(), path.clone());
             return Err(RepositoryError::Conflict { name, stored }.into());
@@ -225,7 +248,8 @@ impl<'a> Archive<'a> {
     pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
         members.iter().try_for_each(|member| {
             let folder = self.make_folder(member, &original.name)?;
-            self.write(&folder.join(original.path.file_name().unwrap_or_default()), stored)?;
+            self.repository
+                .publish(&folder.join(original.path.file_name().unwrap_or_default()), stored)?;
             Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
         })
     }
@@ -236,13 +260,48 @@ impl<'a> Archive<'a> {
         Ok(folder)
     }
 
-    fn write(&self, path: &Path, stored: &[u8]) -> Result<()> {
-        let (disk, mode) = (&self.repository.disk, self.repository.permissions.file());
-        Ok(StagedFile::with_content(disk, path, mode, stored)?.publish(Durability::Fsync)?)
-    }
-
     fn sync_folder(&self, member: &Path, folder: &Path) -> Result<()> {
         self.repository.disk.sync_directory(folder)?;
         Ok(self.repository.disk.sync_directory(&member.join(WAL))?)
     }
+}
+
+/// What to store of a file, and under which name.
+fn pack(
+    name: &FileName,
+    content: Vec<u8>,
+    facts: Facts,
+    packing: Packing<'_>,
+) -> Result<(String, Vec<u8>)> {
+    let Packing { spec, recipients, threads } = packing;
+    // Listing and expiring need the timelines, and must work without a key.
+    let recipients = if name.history_of().is_some() { &[] } else { recipients };
+    // An empty file still needs a frame.
+    let pieces: Vec<_> =
+        content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(&content[..])).collect();
+    let shares: Vec<_> = pieces.chunks(pieces.len().div_ceil(threads)).collect();
+    let frames = in_parallel(&shares, threads, |share| {
+        let (mut encoder, mut room) = (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
+        let encode = |piece: &&[u8]| {
+            encoder
+                .encode(piece, &mut room)
+                .map(|encoded| (room[..encoded.bytes].to_vec(), encoded.tally))
+        };
+        share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
+    });
+    // Of a major that we cannot read, we do not claim that it has no commit.
+    let is_noted = !recipients.is_empty() && name.has_pages() && wal::identify(&content).is_ok();
+    let note = is_noted.then(|| Commit::note(Commit::last_in(&content)));
+    let bytes_max = Encoder::bound(content.len());
+    drop(content);
+    let (mut envelope, mut stored) = (Envelope::new(spec.codec()), roomy_vec(bytes_max));
+    stored.extend(envelope.header());
+    for (frame, tally) in frames.map_err(Error::compress)?.into_iter().flatten() {
+        stored.extend(frame);
+        envelope.add(&tally);
+    }
+    stored.extend(envelope.trailer());
+    let stored = encryption::encrypt(stored, recipients, note);
+    let (crc, is_encrypted) = (Crc::of(&stored), !recipients.is_empty());
+    Ok((stored_wal::file_name(name, facts, crc, spec.codec(), is_encrypted), stored))
 }
