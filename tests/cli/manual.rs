@@ -125,6 +125,6 @@ fn the_manual_lists_exactly_the_warning_codes() {
     let mut listed: Vec<_> =
         rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
     listed.sort_unstable();
-    let codes = engine::internal::WarningCode::ALL.iter().map(ToString::to_string);
+    let codes = engine::WarningCode::ALL.iter().map(ToString::to_string);
     assert_eq!(listed, codes.collect::<Vec<_>>());
 }

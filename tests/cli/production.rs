@@ -280,7 +280,7 @@ fn an_emptied_tablespace_is_an_error_only_if_it_held_tables() {
     }
     fs::rename(lab.path("needed"), lab.path("unmounted")).unwrap();
     for way in Way::BOTH {
-        lab.run(&way.line(&source, "-N -o out")).fails("holds tables; mount its disk");
+        lab.run(&way.line(&source, "-N -o out")).fails("although it holds tables");
     }
 }
 

@@ -1,9 +1,10 @@
 //! The command line.
 
 mod combine;
+mod connect;
 mod habits;
 mod recovery;
-mod refusal;
+mod rejection;
 mod repository;
 mod take;
 #[cfg(test)]
@@ -23,12 +24,13 @@ use engine::{Error, WarningCode, error};
 use tracing::Level;
 
 pub use self::combine::CombineArgs;
+use self::connect::ConnectArgs;
 pub use self::recovery::{DrillArgs, PrefetchArgs, RecoveryArgs, RestoreArgs};
-pub use self::refusal::Rejection;
+pub use self::rejection::Rejection;
 pub use self::repository::{
     CheckArgs, CopyArgs, ExpireArgs, InitArgs, ListArgs, RepoArgs, WalGetArgs, WalPushArgs,
 };
-pub use self::take::{ConnectArgs, TakeArgs};
+pub use self::take::TakeArgs;
 pub use self::writing::{EncryptionArgs, SyncingArgs, WritingArgs};
 
 const OPENING: &str = "\

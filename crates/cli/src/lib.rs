@@ -79,7 +79,7 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
     let screens = if is_process { Screens::detect() } else { Screens::default() };
     let arguments = match Arguments::read(words) {
         Ok(arguments) => arguments,
-        Err(rejection) => return rejection.show(words, screens, out, &mut log),
+        Err(rejection) => return ui::show_rejection(&rejection, words, screens, out, &mut log),
     };
     let console = Arc::new(Console::new(log, arguments.reporting.clone(), screens));
     let process = is_process.then(|| Process::take_over(&arguments.command, failed, &console));

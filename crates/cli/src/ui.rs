@@ -2,6 +2,7 @@
 
 mod json;
 mod progress;
+mod rejection;
 mod report;
 mod screen;
 mod summary;
@@ -15,8 +16,8 @@ pub use engine::internal::units;
 use engine::{Event, Message, Warning, WarningCode, message};
 use parking_lot::Mutex;
 
-pub use self::json::failure_as_json;
 use self::progress::ProgressView;
+pub use self::rejection::show_rejection;
 pub use self::report::Report;
 pub use self::screen::{Screens, printable};
 use crate::args::ReportingArgs;

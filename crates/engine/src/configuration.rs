@@ -20,7 +20,7 @@ const DEPTH_MAX: usize = 10;
 const FILES_MAX: usize = 10_000;
 
 /// Where configuration files are read from, by their absolute paths.
-pub trait Files {
+pub trait ConfigFiles {
     /// Gives nothing if it is not there.
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>>;
 
@@ -28,7 +28,7 @@ pub trait Files {
     fn list(&self, directory: &Path) -> Result<Option<Vec<PathBuf>>>;
 }
 
-impl Files for Disk {
+impl ConfigFiles for Disk {
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         Ok(if_exists(Disk::read(self, path, FILE_BYTES_MAX))?)
     }
@@ -40,12 +40,12 @@ impl Files for Disk {
 }
 
 /// A configuration file with all that it includes.
-pub struct File {
+pub struct ConfigFile {
     pub path: PathBuf,
-    pub lines: Vec<Line>,
+    pub lines: Vec<ConfigLine>,
 }
 
-pub struct Line {
+pub struct ConfigLine {
     /// With its end.
     pub text: Vec<u8>,
     pub included: Option<Included>,
@@ -59,21 +59,21 @@ pub struct Included {
     pub is_directory: bool,
     /// Whether the server would refuse to start for the lack of it.
     pub is_missing: bool,
-    pub files: Vec<File>,
+    pub files: Vec<ConfigFile>,
 }
 
 /// The last value of each setting, by its name in lower case.
 #[derive(Default)]
 pub struct Values(BTreeMap<String, OsString>);
 
-impl File {
+impl ConfigFile {
     /// Gives nothing if `path` is not there.
-    pub fn read(files: &dyn Files, path: &Path) -> Result<Option<Self>> {
+    pub fn read(files: &dyn ConfigFiles, path: &Path) -> Result<Option<Self>> {
         Self::read_within(files, path, DEPTH_MAX, &mut { FILES_MAX })
     }
 
     fn read_within(
-        files: &dyn Files,
+        files: &dyn ConfigFiles,
         path: &Path,
         depth: usize,
         count: &mut usize,
@@ -93,13 +93,13 @@ impl File {
                 )
             });
             let end = if text.ends_with(b"\n") { &b""[..] } else { b"\n" };
-            lines.push(Line { text: [text, end].concat(), included: included.transpose()? });
+            lines.push(ConfigLine { text: [text, end].concat(), included: included.transpose()? });
         }
         Ok(Some(Self { path: path.into(), lines }))
     }
 
     /// Every line in the order in which the server meets it.
-    pub fn each_line(&self, visit: &mut dyn FnMut(&Line)) {
+    pub fn each_line(&self, visit: &mut dyn FnMut(&ConfigLine)) {
         for line in &self.lines {
             visit(line);
             line.included.iter().flat_map(|it| &it.files).for_each(|file| file.each_line(visit));
@@ -109,7 +109,7 @@ impl File {
 
 impl Included {
     fn read(
-        files: &dyn Files,
+        files: &dyn ConfigFiles,
         from: &Path,
         directive: &Include,
         depth: usize,
@@ -131,8 +131,9 @@ impl Included {
             }
             _ => (vec![path.clone()], false),
         };
-        let read =
-            paths.iter().filter_map(|it| File::read_within(files, it, depth, count).transpose());
+        let read = paths
+            .iter()
+            .filter_map(|it| ConfigFile::read_within(files, it, depth, count).transpose());
         let files = read.collect::<Result<Vec<_>>>()?;
         let is_missing = is_missing || files.is_empty() && matches!(directive, Include::File(_));
         let is_directory = matches!(directive, Include::Directory(_));
@@ -140,7 +141,7 @@ impl Included {
     }
 }
 
-impl Line {
+impl ConfigLine {
     /// The name in lower case, and the value.
     pub fn setting(&self) -> Option<(String, OsString)> {
         let (name, value) = assignment(&self.text).filter(|_| self.included.is_none())?;
@@ -150,7 +151,7 @@ impl Line {
 
 impl Values {
     /// Later files win.
-    pub fn of<'f>(files: impl IntoIterator<Item = &'f File>) -> Self {
+    pub fn of<'f>(files: impl IntoIterator<Item = &'f ConfigFile>) -> Self {
         let mut values = BTreeMap::new();
         files
             .into_iter()
@@ -182,7 +183,7 @@ impl Values {
 /// from outside its data directory are not seen.
 pub fn streams_when_caught_up(disk: &Disk, data_directory: &Path) -> bool {
     let files =
-        [MAIN, AUTO].map(|name| File::read(disk, &data_directory.join(name)).ok().flatten());
+        [MAIN, AUTO].map(|name| ConfigFile::read(disk, &data_directory.join(name)).ok().flatten());
     let values = Values::of(files.iter().flatten());
     let is_positive =
         |it: &OsStr| it.as_encoded_bytes().iter().any(|it| (b'1'..=b'9').contains(it));

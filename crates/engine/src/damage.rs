@@ -89,7 +89,9 @@ pub fn read_all(
             let (entry, ledger, troubles) = (&item.entry, &ledger, &troubles);
             let open = move || {
                 let attempts = Attempts { entry, ledger, troubles, has_trouble: false.into() };
-                Ok(attempts.make(|| backup.open_file(item))?.map(|file| Checked { file, attempts }))
+                Ok(attempts
+                    .make(|| backup.open_file(item))?
+                    .map(|file| CheckedFile { file, attempts }))
             };
             if !item.was_streamed() {
                 feeder.feed(Job::file(entry.clone(), open))?;
@@ -103,8 +105,10 @@ pub fn read_all(
     if troubles.len() < TROUBLES_MAX {
         backup.audit(jobs)?;
     } else {
-        troubles
-            .push(message!("after so much trouble, the rest of {:?} was not read", backup.path()));
+        troubles.push(message!(
+            "the rest of {:?} was not read\ndetail: Too many reads of it had failed.",
+            backup.path()
+        ));
     }
     Ok((ledger.take(), troubles.into_iter().collect()))
 }
@@ -146,12 +150,12 @@ impl Attempts<'_> {
     }
 }
 
-struct Checked<'a> {
+struct CheckedFile<'a> {
     file: StoredFile<'a>,
     attempts: Attempts<'a>,
 }
 
-impl Content for Checked<'_> {
+impl Content for CheckedFile<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.attempts.make(|| self.file.read(offset, out)).map(drop)
     }

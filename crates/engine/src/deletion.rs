@@ -20,7 +20,7 @@ pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
 use self::sparing::Spared;
 use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
 use crate::survey::Survey;
-use crate::{Result, Task, Warning};
+use crate::{Message, Result, Task, Warning};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
@@ -72,7 +72,7 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpiryRequest, task: &Task) -> R
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
     let spared = sparing::spare_recoveries(&survey, &mut expiry, options)?;
     for (backup, why) in expiry.kept() {
-        tracing::info!("{} stays: {why}", survey.facts.backups[backup.0].id);
+        tracing::info!("{} stays: {}", survey.facts.backups[backup.0].id, Message::of(why).text);
     }
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.

@@ -9,15 +9,31 @@ use store::repository::RepositoryError;
 use crate::Message;
 use crate::refusal::Refusal;
 
+/// An error of one kind, with a [`message!`].
+#[doc(hidden)]
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($text:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::$kind, $crate::message!($($text)*))
+    };
+}
+
+/// Returns an [`error!`].
+#[doc(hidden)]
+#[macro_export]
+macro_rules! fail {
+    ($($error:tt)*) => { return Err($crate::error!($($error)*)) };
+}
+
 /// The result of an operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation has failed. It displays as its [`Message`], which includes its causes.
 #[derive(Debug)]
-pub struct Error(Box<Failure>);
+pub struct Error(Box<ErrorParts>);
 
 #[derive(Debug)]
-struct Failure {
+struct ErrorParts {
     kind: ErrorKind,
     message: Message,
     cause: Option<Box<dyn StdError + Send + Sync>>,
@@ -44,7 +60,7 @@ pub enum ErrorKind {
 impl Error {
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: Message) -> Self {
-        Self(Box::new(Failure { kind, message, cause: None }))
+        Self(Box::new(ErrorParts { kind, message, cause: None }))
     }
 
     /// Its class.
@@ -79,7 +95,7 @@ impl Error {
         };
         let chain = std::iter::successors(Some(&*cause as &dyn StdError), |it| (*it).source());
         let message = Message::of(Vec::from_iter(chain.map(ToString::to_string)).join(": "));
-        Self(Box::new(Failure { kind: kind_of(&*cause), message, cause: Some(cause) }))
+        Self(Box::new(ErrorParts { kind: kind_of(&*cause), message, cause: Some(cause) }))
     }
 }
 

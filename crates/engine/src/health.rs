@@ -29,7 +29,7 @@ pub fn holes(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Resul
     }
     let describe = |(member, count)| {
         message!(
-            "{member:?} lacks {} that another member has; run `pbackup check --mend`",
+            "{member:?} lacks {} that another member has\nhint: To copy them there, run `pbackup check --mend`.",
             units::count(count, "WAL file")
         )
     };

@@ -1,7 +1,7 @@
 //! The one planner for every question about time: which backup `latest` is, which parent an
 //! incremental gets, where recovery ends, what can be restored, and what may go.
 //!
-//! It touches no disk and reads no clock. Its input is [`Facts`], and a [`WalReader`] for the few
+//! It touches no disk and reads no clock. Its input is [`HistoryFacts`], and a [`WalReader`] for the few
 //! answers that lie inside archived segments.
 //!
 //! - `branches` sorts timelines and backups into branches by their content, never by number alone.
@@ -36,10 +36,10 @@ use std::ops::Index;
 use jiff::Timestamp;
 use postgres::wal::SegmentSize;
 
-pub use self::branches::{Branch, BranchIndex, Place, State};
+pub use self::branches::{Branch, BranchIndex, Liveness, WalPlace};
 pub use self::choice::BranchName;
 pub use self::facts::{
-    Agreement, BackupFacts, BackupIndex, Facts, LastCommit, Position, Reading, SegmentFile,
+    Agreement, BackupFacts, BackupIndex, HistoryFacts, LastCommit, Position, Reading, SegmentFile,
     Stretch, WalFile, WalReader,
 };
 pub use self::health::Problem;
@@ -53,7 +53,7 @@ pub use self::timeline::HistoryFile;
 
 /// The branches of one repository, and where each backup lies on them.
 pub struct Planner<'a> {
-    facts: &'a Facts,
+    facts: &'a HistoryFacts,
     wal: &'a dyn WalReader,
     /// In the order of their birth. An ordinary directory has one.
     branches: Vec<Branch>,
@@ -69,7 +69,7 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// Reads a segment only where a branch grew after the birth of its successor.
-    pub fn new(facts: &'a Facts, wal: &'a dyn WalReader) -> Self {
+    pub fn new(facts: &'a HistoryFacts, wal: &'a dyn WalReader) -> Self {
         let times: Vec<_> = facts.backups.iter().map(|backup| facts.time_of(backup)).collect();
         let (branches, homes) = branches::find(facts, &times);
         let mut order: Vec<_> = (0..facts.backups.len()).map(BackupIndex).collect();

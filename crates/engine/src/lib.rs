@@ -52,6 +52,8 @@
 
 #[macro_use]
 mod message;
+#[macro_use]
+mod error;
 
 mod admission;
 mod bottleneck;
@@ -60,7 +62,7 @@ mod context;
 mod damage;
 mod deletion;
 mod directory;
-mod error;
+
 mod event;
 mod health;
 mod history;

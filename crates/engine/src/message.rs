@@ -9,22 +9,6 @@ macro_rules! message {
     ($($text:tt)*) => { $crate::Message::of(format_args!($($text)*)) };
 }
 
-/// An error of one kind, with a [`message!`].
-#[doc(hidden)]
-#[macro_export]
-macro_rules! error {
-    ($kind:ident, $($text:tt)*) => {
-        $crate::Error::new($crate::ErrorKind::$kind, $crate::message!($($text)*))
-    };
-}
-
-/// Returns an [`error!`].
-#[doc(hidden)]
-#[macro_export]
-macro_rules! fail {
-    ($($error:tt)*) => { return Err($crate::error!($($error)*)) };
-}
-
 /// The text of an error, a warning, a notice or a problem. It displays a line for each part.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]

@@ -64,23 +64,29 @@ impl<'a> Output<'a> {
                 fail!(Usage, "--copies and --writers need at least 1")
             }
             Format::Plain if compression.codec() != Codec::None => {
-                fail!(Usage, "the plain format cannot be compressed; add -F striped or -F tar")
+                fail!(
+                    Usage,
+                    "the plain format cannot be compressed\nhint: Add -F striped or -F tar."
+                )
             }
             Format::Plain | Format::Tar if is_remote => {
                 fail!(
                     Usage,
-                    "only the striped format can lie in S3, not {format}; give a directory"
+                    "only the striped format can lie in S3, not {format}\nhint: For that format, give a directory."
                 )
             }
             Format::Plain | Format::Tar if !writing.recipients.is_empty() => {
                 fail!(Usage, "only the striped format can be encrypted, not {format}")
             }
             Format::Tar if compression.encoding().filter.is_some() => {
-                fail!(Usage, "no other program could read a tar archive with pages; use -F striped")
+                fail!(
+                    Usage,
+                    "no other program could read a tar archive with pages\nhint: Use -F striped."
+                )
             }
             Format::Plain | Format::Tar if outputs > 1 || copies > 1 => fail!(
                 Usage,
-                "the {format} format is one directory; only -F striped takes several -o, or --copies"
+                "the {format} format is one directory, and only -F striped takes several -o, or --copies"
             ),
             _ if outputs > Record::DESTINATIONS_MAX => {
                 fail!(Usage, "a backup has at most {} destinations", Record::DESTINATIONS_MAX)
@@ -95,7 +101,7 @@ impl<'a> Output<'a> {
         }
         if compression.wants_single_frame() && format != Format::Tar {
             task.notice(message!(
-                "workers and long apply only to -F tar; here -j sets the threads"
+                "workers and long apply only to -F tar\ndetail: Here, -j sets the number of threads."
             ));
         }
         if compression.has_idle_level() {
@@ -157,7 +163,7 @@ impl<'a> Output<'a> {
             if !advice.is_empty() {
                 fail!(
                     Refused,
-                    "the output must not point at the source's tablespaces, so each needs a new directory; add {}",
+                    "the output must not point at the source's tablespaces\ndetail: Each tablespace needs a new directory.\nhint: To give it one, add {}",
                     advice.join(" ")
                 );
             }
@@ -192,7 +198,7 @@ impl<'a> Output<'a> {
         if tree.manifest && tree.source != SourceKind::Directory {
             give_to_server_user(outputs.paths(), tree.inputs, task)?;
         }
-        let settings = sink::Settings {
+        let settings = sink::SinkSettings {
             disk: task.disk.clone(),
             stop: task.stop.clone(),
             id: tree.id.clone(),
@@ -257,7 +263,7 @@ fn warn_of_shared_devices(paths: &[PathBuf], task: &Task) -> Result<()> {
             task.warn(
                 WarningCode::SharedDevice,
                 message!(
-                    "{:?} and {path:?} are on one device, so they would be lost together",
+                    "{:?} and {path:?} are on one device\ndetail: If it fails, the copies on both would be lost together.",
                     paths[first]
                 ),
             );

@@ -18,7 +18,7 @@ use crossbeam_channel::Sender;
 use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
-use store::sink::{Outlook, Sink, Stored};
+use store::sink::{ExpectedSize, Sink, Stored};
 use store::{Attributes, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
 
 use self::clock::Clock;
@@ -212,15 +212,15 @@ impl<'p, 'a> Pipeline<'p, 'a> {
     /// Has the sink refuse what it cannot hold before any byte moves, and says how much is coming.
     pub fn plan<'e>(&self, entries: impl Iterator<Item = &'e Entry>, bytes: u64) -> Result<()> {
         let Setup { sink, progress, .. } = self.shared.setup;
-        let mut outlook = Outlook { bytes, ..Outlook::default() };
+        let mut expected = ExpectedSize { bytes, ..ExpectedSize::default() };
         for entry in entries {
             sink.admit(entry)?;
-            outlook.entries += 1;
-            outlook.path_bytes += entry.path.as_os_str().len() as u64;
+            expected.entries += 1;
+            expected.path_bytes += entry.path.as_os_str().len() as u64;
         }
         progress.expect(bytes);
         self.shared.clock.start();
-        Ok(sink.expect(outlook)?)
+        Ok(sink.expect(expected)?)
     }
 
     /// After this, every file has added its hashes.

@@ -38,7 +38,7 @@ use self::inherited::Inheritance;
 use self::links::Links;
 use self::recovery::Recovery;
 pub use self::replay::ReplayPlan;
-use self::settings::Settings;
+use self::settings::RoleSettings;
 pub use self::settings::TurnedOff;
 pub use self::tablespaces::occupied_folder;
 use crate::configuration::FILE_BYTES_MAX;
@@ -69,7 +69,7 @@ pub struct Prepared {
 }
 
 /// One restore, as all its parts see it.
-struct Job<'a> {
+struct Preparation<'a> {
     options: &'a RestoreOptions,
     backup: &'a Backup,
     replay: Option<&'a ReplayPlan>,
@@ -95,7 +95,7 @@ pub fn prepare(
     let (disk, source) = (&task.disk, &backup.origin().path);
     let output = resolve(disk, &options.output)?;
     let names = options.delta.then(|| if_exists(disk.list(&output))).transpose()?.flatten();
-    let job = Job {
+    let job = Preparation {
         is_in_place: source.is_absolute()
             && is_same(&resolve(disk, source).unwrap_or_default(), &output, disk),
         overwrites: names.is_some_and(|names| !names.iter().all(belongs_to_filesystem)),
@@ -147,7 +147,7 @@ fn known_clusters(output: &Path, source: &Path, task: &Task) -> Vec<PathBuf> {
     main.map(|main| main.with_file_name("")).into_iter().chain([source.to_owned()]).collect()
 }
 
-impl Job<'_> {
+impl Preparation<'_> {
     /// Returns the folders outside the output that are written to.
     fn prepare_cluster(&self, cluster: &Cluster, prepared: &mut Prepared) -> Result<Vec<PathBuf>> {
         let warnings = &mut prepared.warnings;
@@ -156,7 +156,8 @@ impl Job<'_> {
         let mut edited = Edited::new(self.backup);
         let inheritance = Inheritance::localize(self, &links, &mut edited, warnings)?;
         let recovery = Recovery::plan(self, &inheritance, warnings)?;
-        let settings = Settings::plan(self, cluster, &inheritance, recovery.is_some(), warnings)?;
+        let settings =
+            RoleSettings::plan(self, cluster, &inheritance, recovery.is_some(), warnings)?;
         inheritance.protect_key(&mut edited)?;
         recovery::write(recovery.as_ref(), &settings, &inheritance, &mut edited);
         if recovery.is_some() {
@@ -194,7 +195,7 @@ impl Job<'_> {
         let ownership = Ownership::like(&self.output, source, &places, &self.task.disk)?;
         if ownership.is_roots() {
             let text = message!(
-                "root owns {:?}, and a server does not run as root; give it and its tablespaces to the server's user with chown -R",
+                "root owns {:?}, and a server does not run as root\nhint: Give it and its tablespaces to the server's user with chown -R.",
                 self.options.output
             );
             warnings.push(Warning::harmless(WarningCode::RootOwner, text));

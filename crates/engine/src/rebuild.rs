@@ -123,7 +123,7 @@ pub fn write(
     }
     let planned = Planned::new(chain, output, request, edits)?;
     let inputs: Vec<_> =
-        chain.members().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
+        chain.backups().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
     let tree = Tree {
         id: BackupId::generate(),
         delta,
@@ -156,13 +156,13 @@ pub fn write(
     }
     let method = Method::probe(request, &planned, &*sink, &tree, task)?;
     let stores_hashes =
-        output.format != Format::Plain && chain.members().iter().any(Backup::has_hashes);
+        output.format != Format::Plain && chain.backups().iter().any(Backup::has_hashes);
     let copying = Copying::new(method, stores_hashes, request, task);
     let (written, timings) = task.track(|progress| {
         let algorithm = request.writing.manifest_checksums;
         let setup = Setup { sink: &*sink, stop: &task.stop, progress, jobs: tree.jobs, algorithm };
         let (entries, (), timings) =
-            pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))?;
+            pipeline::run(setup, |pipeline| planned.feed(|it| copying.job(it), pipeline))?;
         copying.require_whole(chain)?;
         task.phase("making the output durable");
         let state_id = Some(newest.state_id());
@@ -189,7 +189,7 @@ fn check_all(chain: &Chain, planned: &Planned<'_>, request: &Request, task: &Tas
         task.phase("checking the backup before anything is changed");
         let (stop, algorithm) = (&task.stop, request.writing.manifest_checksums);
         let setup = Setup { sink: &Discard, stop, progress, jobs: task.jobs(), algorithm };
-        pipeline::run(setup, |pipeline| planned.feed(&copying, pipeline))
+        pipeline::run(setup, |pipeline| planned.feed(|it| copying.job(it), pipeline))
     })?;
     copying.require_whole(chain)
 }
@@ -198,7 +198,7 @@ fn check_all(chain: &Chain, planned: &Planned<'_>, request: &Request, task: &Tas
 fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
     // What was wrong with the source of any member may be in the result.
     let alarms: BTreeSet<_> =
-        chain.members().iter().flat_map(|member| &member.origin().alarms).collect();
+        chain.backups().iter().flat_map(|backup| &backup.origin().alarms).collect();
     let alarms = alarms.into_iter().take(ALARMS_MAX).cloned().collect();
     let mut origin = Origin { parent: None, alarms, ..chain.newest().origin().clone() };
     match &mut origin.cluster {
@@ -209,7 +209,7 @@ fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
         None if output.format == Format::Tar => {
             fail!(
                 Usage,
-                "an ordinary directory cannot be stored as tar; use -F plain or -F striped"
+                "an ordinary directory cannot be stored as tar\nhint: Use -F plain or -F striped."
             )
         }
         None => {}
@@ -219,7 +219,7 @@ fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
 
 impl Rebuilt {
     fn planned(chain: &Chain, origin: Origin, planned: &Planned<'_>) -> Self {
-        let ((files, bytes), backups) = (planned.size(), chain.members().iter());
+        let ((files, bytes), backups) = (planned.size(), chain.backups().iter());
         let inputs = backups.clone().map(|it| (it.path().to_owned(), it.format())).collect();
         let unverified_bytes = backups.map(Backup::unverified_bytes).sum();
         Self { inputs, origin, record: None, files, bytes, unverified_bytes, written: None }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use blockio::Lock;
 use blockio::internal::Rival;
 use store::internal::{Obstacle, RecoveringServer};
-use store::repository::{Held, Inventory, Member, Purpose, Repository, RepositoryError, Selector};
+use store::repository::{
+    Inventory, ListedBackup, Member, Purpose, Repository, RepositoryError, Selector,
+};
 use store::{Access, BackupId, Opener};
 
 use crate::history::BackupIndex;
@@ -154,7 +156,7 @@ impl Locked {
     }
 
     /// For a command that is about to use the backup.
-    pub fn choose(&self, name: &Path, task: &Task) -> Result<&Held> {
+    pub fn choose(&self, name: &Path, task: &Task) -> Result<&ListedBackup> {
         let selector = selector(name);
         if !selector.is_automatic() {
             return Ok(&self.inventory.backups[self.inventory.select(selector)?]);
@@ -166,17 +168,17 @@ impl Locked {
                 task.step(format!(
                     "{} is {}, by timeline and position",
                     name.display(),
-                    self.held(backup).id()
+                    self.listed(backup).id()
                 ));
-                Ok(self.held(backup))
+                Ok(self.listed(backup))
             }
             // Only `restore` has a flag for the timeline.
             Err(error) if matches!(error.cause(), Some(Refusal::SeveralLive { .. })) => {
                 let all = survey.planner().select_all(selector)?;
-                let ids: Vec<_> = all.into_iter().map(|it| self.held(it).id().as_str()).collect();
+                let ids: Vec<_> = all.into_iter().map(|it| self.listed(it).id().as_str()).collect();
                 fail!(
                     Refused,
-                    "more than one timeline is in use, as `pbackup list` shows, so name the backup: {}",
+                    "more than one timeline is in use\ndetail: `pbackup list` shows them.\nhint: You have to name the backup: {}",
                     ids.join(" or ")
                 )
             }
@@ -201,7 +203,7 @@ impl Locked {
         })
     }
 
-    pub fn held(&self, backup: BackupIndex) -> &Held {
+    pub fn listed(&self, backup: BackupIndex) -> &ListedBackup {
         &self.inventory.backups[backup.0]
     }
 }
@@ -226,7 +228,7 @@ pub fn announce_recovery(
         .and_then(|it| RecoveringServer::at(&it).announce(&locked.repository, first));
     if announced.is_err() {
         let text = message!(
-            "the repository cannot be written from here, so `expire` will not know of this recovery; let it end before this backup expires"
+            "`expire` will not know of this recovery\ndetail: The repository cannot be written from here.\nhint: Let the recovery end before this backup expires."
         );
         task.notice(text);
     }
@@ -247,14 +249,14 @@ pub fn require_paths(names: &[PathBuf], task: &Task) -> Result<()> {
         if Repository::is_member(&task.disk, path) {
             fail!(
                 Usage,
-                "{path:?} is a repository; give it with --repo, and name a backup by its id or as latest"
+                "{path:?} is a repository\nhint: Name it with --repo, and name a backup by its id or as latest."
             );
         }
         let is_id = path.to_str().and_then(BackupId::generated).is_some();
         if (is_id || selector(path).is_automatic()) && task.disk.metadata(path).is_err() {
             fail!(
                 Usage,
-                "{} needs a repository; name it with --repo, or in PBACKUP_REPO",
+                "{} needs a repository\nhint: Name it with --repo, or in PBACKUP_REPO.",
                 path.display()
             );
         }
@@ -282,7 +284,7 @@ impl Inputs {
             *path = locked.choose(path, task)?.path().to_owned();
         }
         if names.is_empty() {
-            inputs.paths = backups.iter().rev().map(|held| held.path().to_owned()).collect();
+            inputs.paths = backups.iter().rev().map(|listed| listed.path().to_owned()).collect();
         }
         Ok(inputs.within(locked))
     }

@@ -6,7 +6,7 @@ use blockio::Stopped;
 
 use parking_lot::Mutex;
 use postgres::Major;
-use postgres::connection::{self, Connection, Defaults, Event, Row, Settings};
+use postgres::connection::{self, Connection, Defaults, ReplicationEvent, Row, Settings};
 use postgres::internal::session;
 
 use crate::options::{ConnectOptions, PasswordPrompt};
@@ -57,7 +57,7 @@ impl<'a> Session<'a> {
         if flags.prompt == PasswordPrompt::Always {
             let password = ask_password(settings.user(), task)?;
             settings.set_password(password.ok_or_else(|| {
-                error!(Server, "-W needs a terminal; use PGPASSWORD or ~/.pgpass")
+                error!(Server, "-W needs a terminal\nhint: Use PGPASSWORD or ~/.pgpass.")
             })?);
         }
         let mut result = connect(&settings, major, task)?;
@@ -194,12 +194,12 @@ impl<'a> Session<'a> {
         Ok(self.with(async |connection| connection.command(text).await)??)
     }
 
-    pub fn event(&self) -> Result<Event> {
+    pub fn event(&self) -> Result<ReplicationEvent> {
         Ok(self.with(async |connection| connection.event().await)??)
     }
 
     /// Gives nothing if the server is silent for a moment.
-    pub fn poll_event(&self) -> Result<Option<Event>> {
+    pub fn poll_event(&self) -> Result<Option<ReplicationEvent>> {
         Ok(self.with(async |connection| {
             tokio::time::timeout(POLL_INTERVAL, connection.event()).await.ok().transpose()
         })??)
@@ -215,8 +215,8 @@ impl<'a> Session<'a> {
         let mut rows = Vec::new();
         loop {
             match self.event()? {
-                Event::Row(row) => rows.push(row),
-                Event::Ready => return Ok(rows),
+                ReplicationEvent::Row(row) => rows.push(row),
+                ReplicationEvent::Ready => return Ok(rows),
                 _ => {}
             }
         }

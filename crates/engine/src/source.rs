@@ -10,6 +10,7 @@ mod online;
 mod pages;
 mod reader;
 mod remote;
+mod server;
 mod slot_limits;
 mod standing;
 mod stopped;
@@ -24,31 +25,38 @@ use postgres::manifest::Manifest;
 use postgres::postmaster;
 use postgres::tablespace::Tablespace;
 use store::internal::Provenance;
-use store::{ClusterFacts, Permissions, Place, SourceKind, repository};
+use store::{ChangeMethod, ClusterFacts, Permissions, Place, SourceKind, repository};
 
-pub use self::cluster::Cluster;
-pub use self::incremental::{Choice, Parent};
-use self::online::Server;
-pub use self::reader::Reader;
+pub use self::cluster::SourceCluster;
+pub use self::incremental::ParentBackup;
+pub use self::reader::SourceReader;
 pub use self::remote::Remote;
+use self::server::Server;
 use crate::history::HistoryFile;
 use crate::options::TakeOptions;
 use crate::pipeline::Pipeline;
 use crate::{Result, Task};
 
 /// A directory that can be backed up as it is.
-pub struct Source {
+pub struct LocalSource {
     /// Absolute, and without links.
     pub root: PathBuf,
     /// Absent for an ordinary directory.
-    cluster: Option<Cluster>,
+    cluster: Option<SourceCluster>,
     is_running: bool,
 }
 
 /// A source that is ready to be read: for a running cluster, with its server's session.
 pub struct Ready<'a> {
-    source: &'a Source,
+    source: &'a LocalSource,
     server: Option<Server<'a>>,
+}
+
+/// How the changed blocks were found, and why that way.
+#[derive(Clone)]
+pub struct Choice {
+    pub method: ChangeMethod,
+    pub reason: String,
 }
 
 /// What only reading the source could tell.
@@ -64,21 +72,24 @@ pub struct Outcome {
     pub sent: Option<Manifest>,
 }
 
-impl Source {
+impl LocalSource {
     pub fn recognize(given: &Path, take: &TakeOptions, task: &Task) -> Result<Self> {
         if blockio::is_object(given) {
-            fail!(Refused, "{given:?} is no directory; `pbackup copy` reads a repository in S3");
+            fail!(
+                Refused,
+                "{given:?} is no directory\nhint: To read a repository in S3, use `pbackup copy`."
+            );
         }
         if given.starts_with("postgresql:") || given.starts_with("postgres:") {
             // It may hold a password.
-            fail!(Usage, "DIR is the data directory; give a connection URI with -d");
+            fail!(Usage, "DIR is the data directory\nhint: Give a connection URI with -d.");
         }
         let disk = &task.disk;
         let root = disk.canonicalize(given)?;
         if !disk.metadata(&root)?.is_dir() {
             fail!(
                 Refused,
-                "the source {given:?} is not a directory; give the data directory, which holds PG_VERSION"
+                "the source {given:?} is not a directory\nhint: Give the data directory, which holds PG_VERSION."
             );
         }
         let names = disk.list(&root)?;
@@ -86,7 +97,7 @@ impl Source {
         if !take.as_directory {
             if has("PG_VERSION") {
                 let is_running = has(postmaster::PID_PATH);
-                let cluster = Cluster::read(&root, task)?;
+                let cluster = SourceCluster::read(&root, task)?;
                 if !is_running {
                     stopped::require_clean(&root, &cluster, task)?;
                 }
@@ -95,20 +106,20 @@ impl Source {
             if names.iter().all(blockio::internal::belongs_to_filesystem) {
                 fail!(
                     Refused,
-                    "the source {given:?} is empty, as a disk that is not mounted would be; mount it, or give --as-directory"
+                    "the source {given:?} is empty\ndetail: A disk that is not mounted would look like that.\nhint: Either mount it, or give --as-directory."
                 );
             }
             if has("postgresql.conf") {
                 fail!(
                     Refused,
-                    "{given:?} holds a server's configuration, not its data; back up {}, or give --as-directory",
+                    "{given:?} holds a server's configuration, not its data\nhint: Back up {}, or give --as-directory.",
                     data_directory_of(&root, task)
                 );
             }
             if if_exists(disk.metadata(&root.join(postgres::control::PATH)))?.is_some() {
                 fail!(
                     Refused,
-                    "{given:?} is a data directory without PG_VERSION; repair it, or give --as-directory"
+                    "{given:?} is a data directory without PG_VERSION\nhint: Repair it, or give --as-directory."
                 );
             }
         }
@@ -127,7 +138,7 @@ impl Source {
 
     /// That of the timeline that it is on.
     pub fn history(&self, task: &Task) -> Result<Option<HistoryFile>> {
-        let Some(Cluster { control, .. }) = &self.cluster else { return Ok(None) };
+        let Some(SourceCluster { control, .. }) = &self.cluster else { return Ok(None) };
         let timeline = control.timeline.max(control.min_recovery_timeline);
         let (text, written) =
             cluster::history_file(&self.root, timeline, task)?.unwrap_or_default();
@@ -187,8 +198,8 @@ impl Ready<'_> {
     /// Feeds the whole backup, and ends the session.
     pub fn read<'a>(
         self,
-        reader: &'a Reader<'a>,
-        parent: Option<&Parent>,
+        reader: &'a SourceReader<'a>,
+        parent: Option<&ParentBackup>,
         pipeline: &Pipeline<'_, 'a>,
     ) -> Result<Outcome> {
         match (&self.source.cluster, &self.server) {

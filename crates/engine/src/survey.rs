@@ -12,11 +12,11 @@ use blockio::in_parallel;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentSize};
 use store::internal::{GivenUp, Provenance, current_wal, hidden_record, lost_volumes};
-use store::repository::{Held, Inventory, Repository, StoredWal};
+use store::repository::{Inventory, ListedBackup, Repository, StoredWal};
 
-pub use self::archive::{ArchivedWal, Files};
+pub use self::archive::{ArchivedFiles, ArchivedWal};
 use crate::history::{
-    BackupFacts, BackupIndex, Facts, HistoryFile, Planner, Position, SegmentFile,
+    BackupFacts, BackupIndex, HistoryFacts, HistoryFile, Planner, Position, SegmentFile,
 };
 use crate::refusal::Refusal;
 use crate::{Error, Message, Result, Task};
@@ -29,7 +29,7 @@ const USUAL_SEGMENT_BYTES: u32 = 16 << 20;
 pub struct Survey<'a> {
     pub(crate) repository: &'a Repository,
     inventory: &'a Inventory,
-    pub(crate) facts: Facts,
+    pub(crate) facts: HistoryFacts,
     pub(crate) wal: ArchivedWal<'a>,
     is_of_cluster: bool,
     unreadable_histories: Vec<(Timeline, Error)>,
@@ -52,12 +52,12 @@ impl<'a> Survey<'a> {
         let segment_size =
             size.unwrap_or(SegmentSize::new(USUAL_SEGMENT_BYTES).expect("it is a power of two"));
         let hidden = hidden_record(repository, &inventory.unfinished);
-        let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |held| {
-            let state = loss_or_doubt(repository, inventory, held, hidden.as_ref());
-            Ok::<_, Infallible>(backup_facts(held, state, segment_size))
+        let Ok(mut backups) = in_parallel(&inventory.backups, LOOKUPS_AT_ONCE, |listed| {
+            let state = loss_or_doubt(repository, inventory, listed, hidden.as_ref());
+            Ok::<_, Infallible>(backup_facts(listed, state, segment_size))
         });
         mark_announced(&mut backups, inventory, &files, segment_size);
-        let mut facts = Facts {
+        let mut facts = HistoryFacts {
             segment_size,
             backups,
             unfinished: inventory
@@ -172,7 +172,7 @@ impl<'a> Survey<'a> {
     }
 
     /// Every archived file, with its copies.
-    pub fn files(&self) -> &Files {
+    pub fn files(&self) -> &ArchivedFiles {
         self.wal.files()
     }
 
@@ -192,7 +192,7 @@ pub fn read_history(timeline: Timeline, copies: &[StoredWal], task: &Task) -> Re
 }
 
 fn segments(
-    files: &Files,
+    files: &ArchivedFiles,
     size: SegmentSize,
     is_wanted: impl Fn(&FileName) -> bool,
 ) -> BTreeMap<Segment, SegmentFile> {
@@ -204,54 +204,61 @@ fn segments(
     described.collect()
 }
 
-/// What `held` has lost, and what leaves that unknown. `hidden` keeps some record from being read.
+/// What `listed` has lost, and what leaves that unknown. `hidden` keeps some record from being read.
 fn loss_or_doubt(
     repository: &Repository,
     inventory: &Inventory,
-    held: &Held,
+    listed: &ListedBackup,
     hidden: Option<&store::Error>,
 ) -> (Option<String>, Option<String>) {
-    let doubt = |held: &Held| {
-        let hidden = hidden.filter(|_| held.parent.is_none() && !held.is_full());
-        held.doubt.clone().or(hidden.map(|why| format!("its parent may be out of reach: {why}")))
+    let doubt = |listed: &ListedBackup| {
+        let hidden = hidden.filter(|_| listed.parent.is_none() && !listed.is_full());
+        listed.doubt.clone().or(hidden.map(|why| format!("its parent may be out of reach: {why}")))
     };
-    if let Some(doubt) = doubt(held) {
-        return (held.problem.clone().filter(|_| held.directories.is_empty()), Some(doubt));
+    if let Some(doubt) = doubt(listed) {
+        return (listed.problem.clone().filter(|_| listed.directories.is_empty()), Some(doubt));
     }
-    let mut ancestors = held.parent.into_iter().flat_map(|parent| inventory.chain(parent));
-    match &held.problem {
+    let mut ancestors = listed.parent.into_iter().flat_map(|parent| inventory.chain(parent));
+    match &listed.problem {
         Some(problem) if ancestors.all(|it| doubt(&inventory.backups[it]).is_none()) => {
             let is_passing = repository.absences().next().is_some();
             (
-                Some(problem.clone() + if is_passing { ", while a member is absent" } else { "" }),
+                Some(
+                    problem.clone()
+                        + if is_passing {
+                            "\ndetail: That may pass, since a member is absent."
+                        } else {
+                            ""
+                        },
+                ),
                 None,
             )
         }
-        _ => lost_volumes(repository, held)
+        _ => lost_volumes(repository, listed)
             .map_or_else(|trouble| (None, Some(trouble.to_string())), |loss| (loss, None)),
     }
 }
 
 fn backup_facts(
-    held: &Held,
+    listed: &ListedBackup,
     (loss, doubt): (Option<String>, Option<String>),
     size: SegmentSize,
 ) -> BackupFacts {
     BackupFacts {
-        id: held.id().clone(),
-        is_full: held.is_full(),
-        parent: held.parent.map(BackupIndex),
+        id: listed.id().clone(),
+        is_full: listed.is_full(),
+        parent: listed.parent.map(BackupIndex),
         loss,
         doubt,
-        has_damaged_pages: held.cluster().is_some_and(|facts| facts.damaged_pages > 0),
-        client_time: held.finished(),
-        order: Provenance::of(&held.record).and_then(|it| it.order).unwrap_or(held.started()),
-        position: position(held, size),
+        has_damaged_pages: listed.cluster().is_some_and(|facts| facts.damaged_pages > 0),
+        client_time: listed.finished(),
+        order: Provenance::of(&listed.record).and_then(|it| it.order).unwrap_or(listed.started()),
+        position: position(listed, size),
     }
 }
 
-fn position(held: &Held, size: SegmentSize) -> Option<Position> {
-    let (facts, recorded) = (held.cluster()?, Provenance::of(&held.record));
+fn position(listed: &ListedBackup, size: SegmentSize) -> Option<Position> {
+    let (facts, recorded) = (listed.cluster()?, Provenance::of(&listed.record));
     let timeline = facts.last_range().map_or(facts.timeline, |range| range.timeline);
     let history = recorded.and_then(|recorded| {
         HistoryFile::parse(
@@ -263,7 +270,7 @@ fn position(held: &Held, size: SegmentSize) -> Option<Position> {
     });
     let segments = recorded.into_iter().flat_map(|recorded| &recorded.segments);
     Some(Position {
-        kind: held.record.origin.kind,
+        kind: listed.record.origin.kind,
         start: facts.start_lsn,
         end: facts.end_lsn,
         timeline,
@@ -286,12 +293,12 @@ fn position(held: &Held, size: SegmentSize) -> Option<Position> {
 fn mark_announced(
     backups: &mut [BackupFacts],
     inventory: &Inventory,
-    files: &Files,
+    files: &ArchivedFiles,
     size: SegmentSize,
 ) {
     let mut by_name: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (backup, held) in backups.iter_mut().zip(&inventory.backups) {
-        let (Some(position), Some(facts)) = (&mut backup.position, held.cluster()) else {
+    for (backup, listed) in backups.iter_mut().zip(&inventory.backups) {
+        let (Some(position), Some(facts)) = (&mut backup.position, listed.cluster()) else {
             continue;
         };
         let segment =

@@ -7,3 +7,7 @@ pub type File = crate::manifest::ManifestFile;
 /// The old name of [`WalRecord`](crate::wal::WalRecord).
 #[deprecated = "use `WalRecord`"]
 pub type Record<'a> = crate::wal::WalRecord<'a>;
+
+/// The old name of [`ReplicationEvent`](crate::connection::ReplicationEvent).
+#[deprecated = "use `ReplicationEvent`"]
+pub type Event = crate::connection::ReplicationEvent;

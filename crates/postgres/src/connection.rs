@@ -2,7 +2,7 @@
 //!
 //! [`Settings`] gathers the command line, the service file, the environment and the password
 //! file. [`Connection`] runs simple queries, which yield [`Row`]s, and a [`Canceller`]
-//! interrupts them. The answer to a replication command comes as [`Event`]s.
+//! interrupts them. The answer to a replication command comes as [`ReplicationEvent`]s.
 
 mod authentication;
 pub(crate) mod backup;
@@ -22,9 +22,11 @@ use std::{fmt, mem};
 
 use postgres_protocol::message::{backend::Message, frontend};
 
+#[expect(deprecated)]
+pub use crate::compat::Event;
 pub use cancel::Canceller;
 pub use error::Error;
-pub use replication::Event;
+pub use replication::ReplicationEvent;
 pub use row::Row;
 pub use settings::{Defaults, Options, Settings, SettingsError};
 

@@ -1,6 +1,6 @@
 //! `pbackup drill`
 
-use engine::internal::drill::{DrillOptions, Drilled, Examination, Started, drill};
+use engine::internal::drill::{DrillOptions, Drilled, Examination, StartedCopy, drill};
 use engine::{Context, Result};
 use serde_json::json;
 
@@ -19,7 +19,7 @@ pub fn run(args: &DrillArgs, context: &Context) -> Result<Report> {
     let (mut report, seconds) = (Report::default(), restore_time.as_secs_f64());
     report.row("restore", format!("{} in {}", units::bytes(bytes), units::duration(seconds)));
     report.extend(json!({"id": id, "bytes": bytes, "restore_seconds": seconds, "problems": []}));
-    if let Some(Started { program, recovery_time, examination }) = started {
+    if let Some(StartedCopy { program, recovery_time, examination }) = started {
         let seconds = recovery_time.as_secs_f64();
         report.row(
             "recovery",

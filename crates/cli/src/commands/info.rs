@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use engine::internal::info::{Described, InfoOptions, StockBackup, info};
+use engine::internal::info::{BackupInfo, InfoOptions, StockBackup, info};
 use engine::{Context, Record, Result};
 use serde_json::json;
 
@@ -13,8 +13,10 @@ pub fn run(args: &InfoArgs, context: &Context) -> Result<Report> {
     let (backup, search) = (args.backup.clone(), args.search.directories.clone());
     let report =
         match info(&InfoOptions { backup, repository: args.repo.options(), search }, context)? {
-            Described::Ours { record, found, has_trouble } => of_ours(&record, &found, has_trouble),
-            Described::Stock(backup) => of_stock(backup),
+            BackupInfo::Ours { record, found, has_trouble } => {
+                of_ours(&record, &found, has_trouble)
+            }
+            BackupInfo::Stock(backup) => of_stock(backup),
         };
     Ok(report.answering_if(true))
 }

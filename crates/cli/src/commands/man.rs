@@ -29,7 +29,7 @@ pub fn run(man: &ManArgs) -> Result<Report> {
     }
     let Some(command) = man.command.as_ref().map_or(Some(&top), |name| top.find_subcommand(name))
     else {
-        fail!(Usage, "there is no such command; `pbackup --help` lists them");
+        fail!(Usage, "there is no such command\nhint: `pbackup --help` lists them.");
     };
     Ok(Report::verbatim(&String::from_utf8_lossy(&page(command)?)))
 }

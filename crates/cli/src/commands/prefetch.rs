@@ -1,6 +1,6 @@
 //! `pbackup prefetch`
 
-use engine::internal::prefetch::{Prefetched, prefetch};
+use engine::internal::prefetch::{ReadAhead, prefetch};
 use engine::{Context, Result};
 use serde_json::json;
 
@@ -8,7 +8,7 @@ use crate::args::PrefetchArgs;
 use crate::ui::{Report, units};
 
 pub fn run(args: &PrefetchArgs, context: &Context) -> Result<Report> {
-    let Prefetched { records, blocks_requested: requested, blocks_skipped: skipped } =
+    let ReadAhead { records, blocks_requested: requested, blocks_skipped: skipped } =
         prefetch(&args.directory, args.distance, context)?;
     let mut report =
         Report::saying(format!("Followed {} of WAL.", units::count(records, "record")));

@@ -32,7 +32,7 @@ pub(super) fn spare_recoveries(
     options: &ExpiryRequest,
 ) -> Result<Vec<Spared>> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
-    let (mut held, mut spared) = (Vec::new(), Vec::new());
+    let (mut listed, mut spared) = (Vec::new(), Vec::new());
     for recovery in Recovery::read(repository)? {
         let until = recovery.heard.saturating_add(RECOVERY_HOLDS_FOR).unwrap_or(Timestamp::MAX);
         let is_current = options.now < until && !options.ignores_recoveries;
@@ -43,13 +43,13 @@ pub(super) fn spare_recoveries(
                     let server = recovery.server(repository);
                     spared.push(Spared { server, segment: recovery.segment, until });
                 }
-                held.push(first);
+                listed.push(first);
             }
             None if options.is_dry => {}
             None => recovery.forget(repository)?,
         }
     }
-    held.into_iter().for_each(|first| expiry.spare_from(first));
+    listed.into_iter().for_each(|first| expiry.spare_from(first));
     Ok(spared)
 }
 

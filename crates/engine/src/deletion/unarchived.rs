@@ -13,17 +13,17 @@ use store::internal::{Commit, GivenUp, Provenance};
 use store::repository::{Fingerprint, Repository, StoredWal};
 use store::{Area, Backup};
 
-use crate::configuration::{self, AUTO, FILE_BYTES_MAX, File, MAIN, Values};
+use crate::configuration::{self, AUTO, ConfigFile, FILE_BYTES_MAX, MAIN, Values};
 use crate::history::HistoryFile;
 use crate::refusal::Refusal;
-use crate::survey::Files;
+use crate::survey::ArchivedFiles;
 use crate::{Result, Task};
 
 /// Each holds up to three segments in memory.
 const FILES_AT_ONCE_MAX: usize = 4;
 
 /// The `pg_wal` of a stopped server, and the places where its commits may be kept.
-struct Wal<'a> {
+struct LocalWal<'a> {
     folder: PathBuf,
     /// The names in its `archive_status`.
     statuses: BTreeSet<OsString>,
@@ -32,7 +32,7 @@ struct Wal<'a> {
     /// For each timeline on the backup's way, up to where the backup has its commits.
     in_backup: Vec<(Timeline, Lsn)>,
     repository: Option<&'a Repository>,
-    archived: Files,
+    archived: ArchivedFiles,
     /// The archive's timelines, and its first segment.
     timelines: BTreeSet<Timeline>,
     first: Option<SegmentNumber>,
@@ -69,7 +69,7 @@ pub fn require_none(
         // A standby marks what it has streamed as done, whether or not its primary archived that.
         statuses.retain(|name| !name.as_encoded_bytes().ends_with(b".done"));
     }
-    let wal = Wal {
+    let wal = LocalWal {
         statuses: statuses.into_iter().collect(),
         in_backup: in_backup(&folder, backup, disk),
         timelines: segments().map(|segment| segment.timeline).collect(),
@@ -102,7 +102,8 @@ fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
     let main = main.filter(|_| {
         given_setting(options, "config_file").is_some() || disk.metadata(&root.join(MAIN)).is_err()
     });
-    let files = [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| File::read(disk, &it));
+    let files =
+        [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| ConfigFile::read(disk, &it));
     let [Ok(main), Ok(auto)] = files else { return true };
     Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
 }
@@ -126,7 +127,7 @@ fn in_backup(folder: &Path, backup: &Backup, disk: &Disk) -> Vec<(Timeline, Lsn)
     ends.map(|(timeline, end)| (timeline, end.min(range.end))).collect()
 }
 
-impl Wal<'_> {
+impl LocalWal<'_> {
     /// Whether the archive should have the commits of this file.
     fn is_owed(&self, name: &FileName, archives_all: bool) -> bool {
         let Some(segment) = name.segment(self.size).filter(|_| name.has_pages()) else {

@@ -12,7 +12,7 @@ use postgres::{Lsn, Timeline};
 use store::SourceKind;
 use store::internal::GivenUp;
 
-use super::{Agreement, BackupIndex, Facts, HistoryFile, Planner, Position};
+use super::{Agreement, BackupIndex, HistoryFacts, HistoryFile, Planner, Position};
 
 /// Segments without a gap, in order.
 type Runs = Vec<Range<SegmentNumber>>;
@@ -27,9 +27,9 @@ pub struct Branch {
     /// Its time is the branch's birth, or the first sign of it.
     pub history: HistoryFile,
     /// Where its WAL is.
-    pub place: Place,
+    pub place: WalPlace,
     /// Whether a server writes to it.
-    pub state: State,
+    pub state: Liveness,
     /// The backups that were taken on it.
     pub own: Vec<BackupIndex>,
     /// Oldest first: those, and the ones on its way from its ancestors.
@@ -40,7 +40,7 @@ pub struct Branch {
 
 /// Where the WAL of a branch is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum WalPlace {
     /// It is the archive's branch of that number.
     Archived,
     /// Only backups show it. The archive has nothing of that number.
@@ -51,7 +51,7 @@ pub enum Place {
 
 /// Whether a server writes to a branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum Liveness {
     /// As far as the repository shows.
     Live,
     /// The birth of this branch ended it.
@@ -63,9 +63,9 @@ pub enum State {
 }
 
 impl Branch {
-    fn new(history: HistoryFile, place: Place) -> Self {
+    fn new(history: HistoryFile, place: WalPlace) -> Self {
         let (own, backups, runs) = Default::default();
-        Self { history, place, state: State::Live, own, backups, runs }
+        Self { history, place, state: Liveness::Live, own, backups, runs }
     }
 
     /// Its number.
@@ -86,7 +86,7 @@ impl Branch {
 }
 
 /// The branches in the order of their birth, and the one that each backup was taken on.
-pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex>) {
+pub fn find(facts: &HistoryFacts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex>) {
     let mut archived = of_archive(facts);
     let mut others: Vec<Branch> = Vec::new();
     // Those that are proved to be another server's come first, since the rest may join them.
@@ -114,13 +114,15 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
         }
 
         let place = match archived.get(&position.timeline) {
-            Some(_) if joins_others || is_stranger(facts, position, times[index]) => Place::Foreign,
+            Some(_) if joins_others || is_stranger(facts, position, times[index]) => {
+                WalPlace::Foreign
+            }
             Some(branch) if is_alike(branch) => {
                 archived.entry(position.timeline).and_modify(|branch| branch.own.push(own));
                 continue;
             }
-            _ if archived.values().any(|it| history.contradicts(&it.history)) => Place::Foreign,
-            _ => Place::Unarchived,
+            _ if archived.values().any(|it| history.contradicts(&it.history)) => WalPlace::Foreign,
+            _ => WalPlace::Unarchived,
         };
         match others.iter_mut().find(|branch| may_be_home(branch)) {
             Some(branch) => branch.own.push(own),
@@ -131,7 +133,7 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
     let archived_runs = runs_by_timeline(facts);
     for branch in &mut branches {
         complete(branch, facts, times);
-        if branch.place != Place::Foreign {
+        if branch.place != WalPlace::Foreign {
             branch.runs = runs_along(&branch.history, &archived_runs, facts);
         }
     }
@@ -144,21 +146,21 @@ pub fn find(facts: &Facts, times: &[Timestamp]) -> (Vec<Branch>, Vec<BranchIndex
 }
 
 fn first_branch() -> Branch {
-    Branch::new(HistoryFile::alone(Timeline(1)), Place::Archived)
+    Branch::new(HistoryFile::alone(Timeline(1)), WalPlace::Archived)
 }
 
-fn of_archive(facts: &Facts) -> BTreeMap<Timeline, Branch> {
+fn of_archive(facts: &HistoryFacts) -> BTreeMap<Timeline, Branch> {
     let mut histories = facts.histories.clone();
     for timeline in facts.segments.keys().chain(facts.partials.keys()).map(|at| at.timeline) {
         histories.entry(timeline).or_insert_with(|| unarchived_history(facts, timeline));
     }
-    let branch = |(timeline, history)| (timeline, Branch::new(history, Place::Archived));
+    let branch = |(timeline, history)| (timeline, Branch::new(history, WalPlace::Archived));
     histories.into_iter().map(branch).collect()
 }
 
 /// For a timeline of which the archive has WAL, and no history file. A backup that is not proved
 /// to fit that WAL may be a clone's, so a descendant in the archive is the better witness.
-fn unarchived_history(facts: &Facts, timeline: Timeline) -> HistoryFile {
+fn unarchived_history(facts: &HistoryFacts, timeline: Timeline) -> HistoryFile {
     let positions = facts.backups.iter().filter_map(|backup| backup.position.as_ref());
     let fitting = positions
         .filter(|at| at.timeline == timeline && facts.agreement(at) != Agreement::Differs)
@@ -178,7 +180,7 @@ fn unarchived_history(facts: &Facts, timeline: Timeline) -> HistoryFile {
 }
 
 /// Whether a backup with the archive's history was taken from another server all the same.
-fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
+fn is_stranger(facts: &HistoryFacts, position: &Position, time: Timestamp) -> bool {
     let agreement = facts.agreement(position);
     let archived = facts.histories.get(&position.timeline);
     let histories = position.history.as_ref().zip(archived);
@@ -208,7 +210,7 @@ fn is_stranger(facts: &Facts, position: &Position, time: Timestamp) -> bool {
 }
 
 /// Whether a backup and those of `branch` show two primaries that each wrote its own history file.
-fn is_twin(facts: &Facts, position: &Position, branch: &Branch) -> bool {
+fn is_twin(facts: &HistoryFacts, position: &Position, branch: &Branch) -> bool {
     fn original(position: &Position) -> Option<&HistoryFile> {
         let history = position.history.as_ref().filter(|history| history.written.is_some());
         history.filter(|_| position.kind == SourceKind::Primary)
@@ -220,7 +222,7 @@ fn is_twin(facts: &Facts, position: &Position, branch: &Branch) -> bool {
 }
 
 /// Whether a backup's history file was written before the archive's, and so is no copy of that.
-fn has_older_history(facts: &Facts, position: &Position) -> bool {
+fn has_older_history(facts: &HistoryFacts, position: &Position) -> bool {
     let histories = position.history.as_ref().zip(facts.histories.get(&position.timeline));
     histories.is_some_and(|(ours, theirs)| {
         ours.is_born_with(theirs) == Some(false) && ours.written < theirs.written
@@ -228,11 +230,11 @@ fn has_older_history(facts: &Facts, position: &Position) -> bool {
 }
 
 /// Gives a branch its birth, and the state of one that was given up.
-fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
+fn complete(branch: &mut Branch, facts: &HistoryFacts, times: &[Timestamp]) {
     let timeline = branch.timeline();
     let position = |backup: &BackupIndex| facts.backups[backup.0].position.as_ref();
     let recorded = || branch.own.iter().filter_map(|backup| position(backup)?.history.as_ref());
-    let is_archived = branch.place == Place::Archived;
+    let is_archived = branch.place == WalPlace::Archived;
     if timeline != Timeline(1) && !(is_archived && facts.histories.contains_key(&timeline)) {
         let partial = || facts.partials.iter().find(|(segment, _)| segment.timeline == timeline);
         let first_segment =
@@ -257,11 +259,11 @@ fn complete(branch: &mut Branch, facts: &Facts, times: &[Timestamp]) {
     } else {
         branch.own.iter().all(is_given_up)
     } {
-        branch.state = State::GivenUp;
+        branch.state = Liveness::GivenUp;
     }
 }
 
-fn runs_by_timeline(facts: &Facts) -> BTreeMap<Timeline, Runs> {
+fn runs_by_timeline(facts: &HistoryFacts) -> BTreeMap<Timeline, Runs> {
     let mut runs = BTreeMap::new();
     for segment in facts.segments.keys() {
         append(runs.entry(segment.timeline).or_default(), segment.number..segment.next().number);
@@ -269,7 +271,11 @@ fn runs_by_timeline(facts: &Facts) -> BTreeMap<Timeline, Runs> {
     runs
 }
 
-fn runs_along(history: &HistoryFile, archived: &BTreeMap<Timeline, Runs>, facts: &Facts) -> Runs {
+fn runs_along(
+    history: &HistoryFile,
+    archived: &BTreeMap<Timeline, Runs>,
+    facts: &HistoryFacts,
+) -> Runs {
     let mut runs = Runs::new();
     for span in history.spans() {
         // Release 1 let in the history of a timeline whose ancestor was not the archive's.
@@ -292,7 +298,7 @@ fn append(runs: &mut Runs, run: Range<SegmentNumber>) {
     }
 }
 
-impl Facts {
+impl HistoryFacts {
     pub(super) fn is_given_up(&self, backup: BackupIndex) -> bool {
         self.given_up.contains(&GivenUp::Backup(self.backups[backup.0].id.clone()))
     }
@@ -322,8 +328,8 @@ impl Planner<'_> {
     pub(super) fn descends_from(&self, branch: BranchIndex, ancestor: BranchIndex) -> bool {
         let (branch, ancestor) = (&self[branch], &self[ancestor]);
         ancestor.timeline() < branch.timeline()
-            && branch.place != Place::Foreign
-            && ancestor.place != Place::Foreign
+            && branch.place != WalPlace::Foreign
+            && ancestor.place != WalPlace::Foreign
             && !branch.history.contradicts(&ancestor.history)
     }
 

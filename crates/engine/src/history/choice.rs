@@ -5,8 +5,10 @@ use postgres::Timeline;
 use store::internal::CHAIN_LENGTH_MAX;
 use store::repository::{RepositoryError, Selector};
 
-use super::liveness::Use;
-use super::{Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Place, Planner, State};
+use super::liveness::BranchUse;
+use super::{
+    Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Liveness, Planner, WalPlace,
+};
 use crate::refusal::Refusal;
 use crate::{Error, Result, Warning, WarningCode, units};
 
@@ -88,15 +90,15 @@ impl Planner<'_> {
         };
         match (position.history.as_ref().and_then(is_same), home.place) {
             (Some(true), _) => true,
-            (_, Place::Archived) if self.facts.agreement(position) == Agreement::Agrees => {
+            (_, WalPlace::Archived) if self.facts.agreement(position) == Agreement::Agrees => {
                 self.facts.histories.get(&position.timeline).and_then(is_same) != Some(false)
             }
             (Some(false), _) => false,
-            (None, Place::Archived) => {
+            (None, WalPlace::Archived) => {
                 position.timeline == Timeline(1) || !self.is_doubtful(backup)
             }
-            (None, Place::Unarchived) => true,
-            (None, Place::Foreign) => {
+            (None, WalPlace::Unarchived) => true,
+            (None, WalPlace::Foreign) => {
                 self.facts.histories.values().any(|it| server.contradicts(it))
             }
         }
@@ -137,7 +139,7 @@ impl Planner<'_> {
             BranchName::Timeline(timeline) => *timeline,
         };
         let found: Vec<_> = self.branches().filter(|it| self[*it].timeline() == timeline).collect();
-        let archived = found.iter().find(|branch| self[**branch].place == Place::Archived);
+        let archived = found.iter().find(|branch| self[**branch].place == WalPlace::Archived);
         match (archived, &found[..]) {
             (Some(branch), _) | (None, [branch]) => Ok(*branch),
             (None, []) => Err(Refusal::UnknownTimeline(timeline).into()),
@@ -160,13 +162,13 @@ impl Planner<'_> {
         let is_behind = |other: &BranchIndex| {
             let fork = self[highest].history.parting_from(&self[*other].history);
             matches!(self.last_commit(highest, fork, Timestamp::MIN), LastCommit::Is(commit)
-                if self.use_after(*other, highest, commit.time) == Use::NotLater)
+                if self.use_after(*other, highest, commit.time) == BranchUse::NotLater)
         };
         if !others.iter().all(is_behind) {
             return Err(Refusal::SeveralLive { choices: self.choices(live) }.into());
         }
         let text = message!(
-            "more than one timeline is in use. This follows timeline {}, which has the newest commit. Make sure that it is production.{}",
+            "more than one timeline is in use\ndetail: Recovery follows timeline {}, which has the newest commit.\nhint: Make sure that it is production.{}",
             self[highest].timeline(),
             self.choices(live)
         );
@@ -188,7 +190,7 @@ impl Planner<'_> {
 
     /// What a user has to type for `branch`.
     pub fn name_of(&self, branch: BranchIndex) -> BranchName {
-        match self[branch].own.last().filter(|_| self[branch].place != Place::Archived) {
+        match self[branch].own.last().filter(|_| self[branch].place != WalPlace::Archived) {
             Some(backup) => BranchName::Backup(self[*backup].id.to_string()),
             None => BranchName::Timeline(self[branch].timeline()),
         }
@@ -207,12 +209,12 @@ impl Planner<'_> {
         if let Some(seen) = self.last_seen(branch) {
             text += &format!(", last seen {}", units::time(seen));
         }
-        text + if self[branch].place == Place::Archived { "" } else { ", only in backups" }
+        text + if self[branch].place == WalPlace::Archived { "" } else { ", only in backups" }
     }
 
     /// The time of the newest segment or backup of the branch itself.
     pub fn last_seen(&self, branch: BranchIndex) -> Option<Timestamp> {
-        let is_archived = self[branch].place == Place::Archived;
+        let is_archived = self[branch].place == WalPlace::Archived;
         let last = self.facts.segments_of(self[branch].timeline()).next_back();
         let times = self[branch].own.iter().map(|backup| self.time(*backup));
         times.chain(last.filter(|_| is_archived).map(|(_, file)| file.finished)).max()
@@ -230,7 +232,8 @@ impl Planner<'_> {
 
     fn admits(&self, selector: Selector<'_>, backup: BackupIndex) -> bool {
         (selector != Selector::LatestFull || self[backup].is_full)
-            && (!self.facts.is_given_up(backup) || self[self.home(backup)].state == State::GivenUp)
+            && (!self.facts.is_given_up(backup)
+                || self[self.home(backup)].state == Liveness::GivenUp)
     }
 
     /// For `latest`, which became `chosen`: the newer ones that it should have been.

@@ -23,7 +23,7 @@ pub struct BackupIndex(pub usize);
 
 /// What a repository holds.
 #[derive(Clone)]
-pub struct Facts {
+pub struct HistoryFacts {
     /// Of no account for an ordinary directory.
     pub segment_size: SegmentSize,
     /// Each after its parent.
@@ -198,7 +198,7 @@ impl Position {
     }
 }
 
-impl Facts {
+impl HistoryFacts {
     /// Whether any server has archived here.
     pub fn has_wal(&self) -> bool {
         !self.segments.is_empty()

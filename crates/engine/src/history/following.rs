@@ -7,8 +7,8 @@ use postgres::Lsn;
 use postgres::internal::Event;
 
 use super::{
-    BackupIndex, BranchIndex, BranchName, Place, Planner, RecoveryRequest, State, Target,
-    TargetTimeline,
+    BackupIndex, BranchIndex, BranchName, Liveness, Planner, RecoveryRequest, Target,
+    TargetTimeline, WalPlace,
 };
 use crate::{Result, Warning, WarningCode};
 
@@ -23,7 +23,7 @@ impl Planner<'_> {
         match (request.timeline, home) {
             (Some(TargetTimeline::Number(timeline)), _) => {
                 let own = home.filter(|home| self[*home].timeline() == timeline);
-                let own = own.filter(|home| self[*home].place != Place::Foreign);
+                let own = own.filter(|home| self[*home].place != WalPlace::Foreign);
                 own.map_or_else(|| self.named_branch(&BranchName::Timeline(timeline)), Ok)
             }
             (Some(TargetTimeline::Current), Some(home)) => Ok(home),
@@ -53,7 +53,7 @@ impl Planner<'_> {
         let Some(backup) = named.filter(|_| live.is_empty()) else {
             return self.default_branch(&live, warnings);
         };
-        let kept = ways.into_iter().rfind(|branch| self[*branch].state != State::GivenUp);
+        let kept = ways.into_iter().rfind(|branch| self[*branch].state != Liveness::GivenUp);
         let branch = kept.unwrap_or(self.home(backup));
         let text = message!(
             "the live timeline branched off before {} ended, so recovery follows timeline {}",
@@ -87,18 +87,18 @@ impl Planner<'_> {
         {
             alike = self.alike_at(time, closest, &alike)?;
         }
-        let archived = alike.iter().rfind(|branch| self[**branch].place == Place::Archived);
+        let archived = alike.iter().rfind(|branch| self[**branch].place == WalPlace::Archived);
         let chosen = archived.filter(|_| !alike.contains(&then)).copied().unwrap_or(then);
         let number = self[chosen].timeline();
         if let ([now], []) = (&live[..], &alike[..]) {
             let text = message!(
-                "at the target time the cluster was on timeline {number}, which was abandoned later. Recovery follows that, for the data of that time. Confirm with --target-timeline {number}, or stay on today's history with --target-timeline {}",
+                "at the target time the cluster was on timeline {number}, which was abandoned later\ndetail: Recovery follows that timeline, because it has the data of that time.\nhint: Confirm with --target-timeline {number}, or stay on today's history with --target-timeline {}.",
                 self[*now].timeline()
             );
             warnings.push(Warning::new(WarningCode::AbandonedTimeline, text));
         } else if alike.len() < live.len() {
             let text = message!(
-                "more than one timeline is in use, and they differ at the target time. This follows timeline {number}, which has the data of that time. Make sure that it is production.{}",
+                "more than one timeline is in use, and they differ at the target time\ndetail: Recovery follows timeline {number}, which has the data of that time.\nhint: Make sure that it is production.{}",
                 self.choices(&live)
             );
             warnings.push(Warning::new(WarningCode::SeveralLiveTimelines, text));
@@ -127,7 +127,7 @@ impl Planner<'_> {
         let fork = self[one].history.parting_from(&self[other].history);
         for branch in [one, other] {
             // Of a branch that the archive lacks, any backup may hold one.
-            let has_backup = self[branch].place != Place::Archived
+            let has_backup = self[branch].place != WalPlace::Archived
                 && self[branch].own.iter().any(|backup| self.time(*backup) <= time);
             if has_backup || self.first_commit(branch, fork)?.is_some_and(|first| first <= time) {
                 return Ok(true);

@@ -7,7 +7,8 @@ use store::{BackupId, SourceKind};
 
 use super::facts::Position;
 use super::{
-    Agreement, BackupIndex, BranchIndex, BranchName, HistoryFile, LastCommit, Place, Planner, State,
+    Agreement, BackupIndex, BranchIndex, BranchName, HistoryFile, LastCommit, Liveness, Planner,
+    WalPlace,
 };
 
 /// An archiver that is this far behind the end of a backup is not merely busy.
@@ -24,40 +25,40 @@ pub enum Problem {
     Broken(BackupId, String),
     /// With a line for each.
     #[error(
-        "more than one timeline is in use, as after a rehearsal or a clone. Stop the server that is not production, and give its timeline up:{0}"
+        "more than one timeline is in use\ndetail: That happens after a rehearsal or a clone.\nhint: Stop the server that is not production, and give its timeline up:{0}"
     )]
     SeveralLive(String),
     /// A live branch has no backup.
-    #[error("no backup can be recovered along the newest timeline, {0}; take one")]
+    #[error("no backup can be recovered along the newest timeline, {0}\nhint: Take a backup.")]
     NoBackup(Timeline),
     /// The WAL of a live branch has a hole.
     #[error(
-        "the archive has a gap at {0}, so {1} cannot be recovered beyond it; push the file if you have it, or take a new backup and expire the older ones"
+        "the archive has a gap at {0}, so {1} cannot be recovered beyond it\nhint: If you have the file, archive it with `pbackup wal-push`. If not, take a new backup and expire the older ones."
     )]
     Gap(FileName, BackupId),
     /// The archiver has not delivered the end of this backup.
     #[error(
-        "the archive ends before {0} does, so archiving has stopped; see pg_stat_archiver on the primary. If this repository is a copy, run `pbackup copy` again"
+        "the archive ends before {0} does, so archiving has stopped\nhint: See pg_stat_archiver on the primary. If this repository is a copy, run `pbackup copy` again."
     )]
     ArchiveBehind(BackupId),
     /// The server of this backup was to archive, and the archive is empty.
     #[error(
-        "the server of {0} has archiving on, but no WAL has arrived; see pg_stat_archiver, and the server's log"
+        "the server of {0} has archiving on, but no WAL has arrived\nhint: See pg_stat_archiver, and the server's log."
     )]
     NoWalArrived(BackupId),
     /// The newest backup has damaged pages, or builds on the second, which has.
     #[error(
-        "the newest backup, {0}, has damaged pages; `pbackup info {1}` names them. Repair the server, and take a full backup"
+        "the newest backup, {0}, has damaged pages\ndetail: `pbackup info {1}` names them.\nhint: Repair the server, and take a full backup."
     )]
     DamagedPages(BackupId, BackupId),
     /// The server of this backup sends no WAL.
     #[error(
-        "the server of {0} does not archive its WAL here. If it is production, set archive_mode = on and restart it. If it is a copy, run `pbackup expire --timeline {0}`"
+        "the server of {0} does not archive its WAL here\nhint: If it is production, set archive_mode = on and restart it. If it is a copy, run `pbackup expire --timeline {0}`."
     )]
     NotArchiving(BackupId),
     /// A timeline's number could be used again.
     #[error(
-        "the archive lacks {0}, so the next recovery would use that timeline's number again; archive it from the server's pg_wal with `pbackup wal-push`"
+        "the archive lacks {0}\ndetail: The next recovery would use that timeline's number again.\nhint: Archive the file from the server's pg_wal with `pbackup wal-push`."
     )]
     NoHistoryFile(FileName),
 }
@@ -114,7 +115,7 @@ impl Planner<'_> {
         } else {
             problems.extend(self.stalled_archiver(branch, now));
         }
-        if self[branch].place == Place::Archived
+        if self[branch].place == WalPlace::Archived
             && timeline != Timeline(1)
             && !self.facts.histories.contains_key(&timeline)
         {
@@ -184,7 +185,7 @@ impl Planner<'_> {
             position.is_some_and(|at| self.facts.agreement(at) == Agreement::Agrees)
         };
         let lacking = self.branches.iter().filter(move |branch| {
-            branch.place == Place::Archived
+            branch.place == WalPlace::Archived
                 && branch.history.is_known()
                 && !self.facts.histories.contains_key(&branch.timeline())
                 && branch.own.iter().any(agrees)
@@ -216,7 +217,7 @@ impl Planner<'_> {
         let last = self[backup].position.as_ref()?.last_segment(self.size());
         let archived = self.facts.segments_of(last.timeline).next_back();
         let is_beyond = archived.is_none_or(|(segment, _)| segment.number < last.number);
-        (is_beyond || self[branch].place != Place::Archived).then_some(backup)
+        (is_beyond || self[branch].place != WalPlace::Archived).then_some(backup)
     }
 
     /// The newest backup of `branch`, if it shows that its server does not archive here.
@@ -225,7 +226,7 @@ impl Planner<'_> {
         let position = self[backup].position.as_ref()?;
         let is_off =
             position.archives == Some(false) && self.facts.agreement(position) != Agreement::Agrees;
-        (is_off || self[branch].place != Place::Archived).then_some(backup)
+        (is_off || self[branch].place != WalPlace::Archived).then_some(backup)
     }
 
     /// The time from which the age of `backup` counts.
@@ -247,7 +248,7 @@ impl Planner<'_> {
         let mut earlier = files.filter(|(_, found)| found.finished < taken);
         let missed = |file| matches!(self.wal.last_commit(file), LastCommit::Is(it) if it.lsn >= position.end);
         let successor = match self[home].state {
-            State::Ended(successor) => self[successor].birth(),
+            Liveness::Ended(successor) => self[successor].birth(),
             _ => None,
         };
         let is_stale = successor.is_some_and(|birth| birth < taken);

@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use postgres::Lsn;
 use store::SourceKind;
 
-use super::{BackupIndex, BranchIndex, LastCommit, Planner, State};
+use super::{BackupIndex, BranchIndex, LastCommit, Liveness, Planner};
 
 /// Whether a branch was used after some time.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Use {
+pub(super) enum BranchUse {
     Later,
     NotLater,
     Unknown,
@@ -26,14 +26,14 @@ impl Planner<'_> {
 
     /// In the order of their birth.
     pub fn live(&self) -> Vec<BranchIndex> {
-        self.branches().filter(|branch| self[*branch].state == State::Live).collect()
+        self.branches().filter(|branch| self[*branch].state == Liveness::Live).collect()
     }
 
     /// The branches that were live at `time`, or may have been. A recovery has the keys at hand,
     /// so what it still cannot read is a doubt.
     pub(super) fn perhaps_live_at(&self, time: Timestamp) -> Vec<BranchIndex> {
         let mut ended = self.endings(time);
-        ended.retain(|(_, state)| matches!(state, State::Ended(_)));
+        ended.retain(|(_, state)| matches!(state, Liveness::Ended(_)));
         self.born_by(time).filter(|branch| ended.iter().all(|(other, _)| other != branch)).collect()
     }
 
@@ -43,7 +43,7 @@ impl Planner<'_> {
     }
 
     fn born_by(&self, time: Timestamp) -> impl Iterator<Item = BranchIndex> {
-        let is_kept = |branch: &BranchIndex| self[*branch].state != State::GivenUp;
+        let is_kept = |branch: &BranchIndex| self[*branch].state != Liveness::GivenUp;
         let is_past_of_heir = move |branch: BranchIndex| {
             self.branches().filter(is_kept).any(|heir| self.left_at(heir, branch) > Some(time))
         };
@@ -62,7 +62,7 @@ impl Planner<'_> {
     }
 
     /// The branches that had ended by `time`, and how.
-    fn endings(&self, time: Timestamp) -> Vec<(BranchIndex, State)> {
+    fn endings(&self, time: Timestamp) -> Vec<(BranchIndex, Liveness)> {
         let (mut live, mut endings) = (Vec::<BranchIndex>::new(), Vec::new());
         for new in self.born_by(time) {
             // Of several, it takes the place of its parent only. The others are still in doubt.
@@ -71,9 +71,9 @@ impl Planner<'_> {
                 let is_replaced = is_alone || parent == Some(self[*old].timeline());
                 let Some(birth) = self[new].birth().filter(|_| is_replaced) else { return true };
                 match self.use_after(*old, new, birth) {
-                    Use::Later => return true,
-                    Use::NotLater => endings.push((*old, State::Ended(new))),
-                    Use::Unknown => endings.push((*old, State::PerhapsEnded(new))),
+                    BranchUse::Later => return true,
+                    BranchUse::NotLater => endings.push((*old, Liveness::Ended(new))),
+                    BranchUse::Unknown => endings.push((*old, Liveness::PerhapsEnded(new))),
                 }
                 false
             });
@@ -88,7 +88,7 @@ impl Planner<'_> {
         branch: BranchIndex,
         rival: BranchIndex,
         time: Timestamp,
-    ) -> Use {
+    ) -> BranchUse {
         let fork = self[branch].history.parting_from(&self[rival].history);
         let shows_a_primary = |backup: &BackupIndex| {
             let position = self[*backup].position.as_ref();
@@ -97,13 +97,13 @@ impl Planner<'_> {
                 && !self.facts.is_given_up(*backup)
         };
         if self[branch].birth() > Some(time) || self[branch].own.iter().any(shows_a_primary) {
-            return Use::Later;
+            return BranchUse::Later;
         }
         match self.last_commit(branch, fork, time) {
-            LastCommit::Is(commit) if commit.time > time => Use::Later,
-            LastCommit::Unreadable => Use::Later,
-            LastCommit::Unknown => Use::Unknown,
-            _ => Use::NotLater,
+            LastCommit::Is(commit) if commit.time > time => BranchUse::Later,
+            LastCommit::Unreadable => BranchUse::Later,
+            LastCommit::Unknown => BranchUse::Unknown,
+            _ => BranchUse::NotLater,
         }
     }
 

@@ -9,14 +9,14 @@ use store::repository::Selector;
 use super::route::Route;
 use super::stop::Search;
 use super::{
-    BackupIndex, BranchIndex, Place, Planner, Position, RecoveryEnd, RecoveryPlan, RecoveryRequest,
-    State, Stretch, Target, TargetTimeline, WalFile,
+    BackupIndex, BranchIndex, Liveness, Planner, Position, RecoveryEnd, RecoveryPlan,
+    RecoveryRequest, Stretch, Target, TargetTimeline, WalFile, WalPlace,
 };
 use crate::refusal::Refusal;
 use crate::{Message, Result, Warning, WarningCode, units};
 
 /// One backup's way, as far as it was read.
-struct Walk<'a> {
+struct RecoveryWalk<'a> {
     backup: BackupIndex,
     position: &'a Position,
     route: Route,
@@ -38,14 +38,14 @@ impl Planner<'_> {
         let branch = self.choose_branch(request, named, &mut warnings)?;
         let walk = self.choose_backup(request, named, branch, &mut warnings)?;
         let end = walk.search.by_position(self.choose_end(request, &walk, &mut warnings)?);
-        let Walk { backup, position, mut route, mut files, search, last_origin, .. } = walk;
+        let RecoveryWalk { backup, position, mut route, mut files, search, last_origin, .. } = walk;
         let findings = search.findings(&end);
         if let Some(lsn) = findings.minimal_wal {
             return Err(Refusal::MinimalWal(lsn).into());
         }
         if findings.ends_early {
             let text = message!(
-                "a DROP DATABASE was under way at the target. Recovery ends before it began, so it lacks what others committed since then"
+                "a DROP DATABASE was under way at the target\ndetail: Recovery ends before it began. So it lacks what others committed since then."
             );
             warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
         }
@@ -59,13 +59,13 @@ impl Planner<'_> {
         let stops_instead = request.pauses && !self.can_pause(backup, branch, &end)?;
         if stops_instead {
             let text = message!(
-                "the server cannot pause at the target, because a transaction with over 64 subtransactions is open from the backup until then. It shuts down there. To read the data, restore a copy with --target-action promote"
+                "the server cannot pause at the target, and shuts down there\ndetail: A transaction with over 64 subtransactions is open from the backup until the target.\nhint: To read the data, restore a copy with --target-action promote."
             );
             warnings.push(Warning::new(WarningCode::CannotPause, text));
         }
         let is_self_sufficient =
             end == RecoveryEnd::EndOfBackup && position.has_wal && !request.is_standby;
-        let uses_archive = self[branch].place != Place::Foreign && !is_self_sufficient;
+        let uses_archive = self[branch].place != WalPlace::Foreign && !is_self_sufficient;
         if uses_archive {
             self.wal.require_readable(&self.also_fetched(position, &route))?;
             route.tail = self.tail_to_supply(position, &route)?;
@@ -81,7 +81,7 @@ impl Planner<'_> {
             follows_promotions: stop.is_none()
                 && self.follows_promotions(request, branch, &mut warnings),
             uses_archive,
-            fits_archive: self[branch].place != Place::Foreign,
+            fits_archive: self[branch].place != WalPlace::Foreign,
             end,
             forks: self.forks_to_supply(position, route.branch, &files),
             files,
@@ -121,7 +121,7 @@ impl Planner<'_> {
         named: Option<BackupIndex>,
         branch: BranchIndex,
         warnings: &mut Vec<Warning>,
-    ) -> Result<Walk<'w>> {
+    ) -> Result<RecoveryWalk<'w>> {
         let (target, timeline) = (request.target, self[branch].timeline());
         if let Some(backup) = named {
             let id = self[backup].id.clone();
@@ -192,7 +192,7 @@ impl Planner<'_> {
         backup: BackupIndex,
         branch: BranchIndex,
         request: &'w RecoveryRequest<'_>,
-    ) -> Result<Walk<'w>> {
+    ) -> Result<RecoveryWalk<'w>> {
         let position = self.position(backup)?;
         let mut route = self.route(position, branch);
         let mut stretch = self.stretch(position, &route);
@@ -222,7 +222,7 @@ impl Planner<'_> {
             let missing = FileName::of_segment(route.missing, self.size());
             return Err(Refusal::NotConsistent { id: self[backup].id.clone(), missing }.into());
         }
-        Ok(Walk {
+        Ok(RecoveryWalk {
             backup,
             position,
             route,
@@ -236,7 +236,7 @@ impl Planner<'_> {
     fn choose_end(
         &self,
         request: &RecoveryRequest<'_>,
-        walk: &Walk<'_>,
+        walk: &RecoveryWalk<'_>,
         warnings: &mut Vec<Warning>,
     ) -> Result<RecoveryEnd> {
         if let Some(end) = walk.search.found() {
@@ -270,7 +270,7 @@ impl Planner<'_> {
             None => {}
             Some(Target::Time(_) | Target::Lsn(_)) if can_grow => {
                 let text = message!(
-                    "the archive ends at {at}, before the target, and recovery fails unless more arrives. On the primary, commit something and run SELECT pg_switch_wal()"
+                    "the archive ends at {at}, before the target\ndetail: Recovery fails unless more WAL arrives.\nhint: On the primary, commit something and run SELECT pg_switch_wal()."
                 );
                 warnings.push(Warning::new(WarningCode::TargetNotArchived, text));
             }
@@ -290,7 +290,7 @@ impl Planner<'_> {
     }
 
     fn can_grow(&self, branch: BranchIndex) -> bool {
-        self[branch].state == State::Live && self[branch].place != Place::Foreign
+        self[branch].state == Liveness::Live && self[branch].place != WalPlace::Foreign
     }
 
     /// The server prefers the archive's copy even of the segments that the backup brings.
@@ -315,7 +315,7 @@ impl Planner<'_> {
                 self[*backup].id
             )),
             None => self.silent_server(route.branch).filter(|_| is_implied).map(|backup| {
-                message!("the server of {} does not archive its WAL here, so recovery lacks what it committed after that backup",
+                message!("the server of {} does not archive its WAL here\ndetail: Recovery lacks what it committed after that backup.",
                     self[backup].id
                 )
             }),
@@ -335,7 +335,7 @@ impl Planner<'_> {
         let Some(higher) = self.higher_timeline(branch) else { return true };
         let timeline = self[branch].timeline();
         let text = message!(
-            "the archive also has timeline {higher}, so the standby is set to stay on timeline {timeline}. After the next failover, set its recovery_target_timeline to latest"
+            "the standby is set to stay on timeline {timeline}\ndetail: The archive also has timeline {higher}, which it would follow otherwise.\nhint: After the next failover, set its recovery_target_timeline to latest."
         );
         warnings.push(Warning::new(WarningCode::TimelinePinned, text));
         false

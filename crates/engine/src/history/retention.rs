@@ -11,7 +11,7 @@ use store::internal::GivenUp;
 use store::repository::{RepositoryError, Selector};
 
 use super::health::ARCHIVER_LAG_MAX;
-use super::{Agreement, BackupIndex, BranchIndex, BranchName, Place, Planner, State};
+use super::{Agreement, BackupIndex, BranchIndex, BranchName, Liveness, Planner, WalPlace};
 use crate::refusal::Refusal;
 use crate::{Result, Warning, WarningCode};
 
@@ -123,14 +123,15 @@ impl Planner<'_> {
         }
         let branch = self.named_branch(name)?;
         if let BranchName::Backup(id) = name
-            && self[branch].place == Place::Archived
+            && self[branch].place == WalPlace::Archived
             && let named = self.named_backup(id)?
             && let Some(position) = self[named].position.as_ref().filter(|_| self.facts.has_wal())
             && self.facts.agreement(position) != Agreement::Agrees
         {
             return self.give_up_strays(named, branch);
         }
-        let stays = |other: &BranchIndex| *other != branch && self[*other].state != State::GivenUp;
+        let stays =
+            |other: &BranchIndex| *other != branch && self[*other].state != Liveness::GivenUp;
         let others: Vec<_> = self.branches().filter(stays).collect();
         let has_backup = |other: &BranchIndex| self.usable(*other).next().is_some();
         if !others.iter().any(has_backup) {
@@ -139,7 +140,7 @@ impl Planner<'_> {
         let shared: BTreeSet<_> = others.iter().flat_map(|other| &self[*other].backups).collect();
         let own = self[branch].backups.iter().filter(|backup| !shared.contains(backup));
         let mut marks: Vec<_> = own.map(|it| GivenUp::Backup(self[*it].id.clone())).collect();
-        if self[branch].place == Place::Archived {
+        if self[branch].place == WalPlace::Archived {
             let (timeline, own) = (self[branch].timeline(), self[branch].own.iter());
             let last = self.facts.segments_of(timeline).next_back();
             let last = last.map(|(segment, _)| self.size().start_of(segment.next().number));
@@ -168,10 +169,10 @@ impl Planner<'_> {
 
     /// For after a branch was given up: standbys still take the archive's highest timeline.
     pub fn warning_for_standbys(&self) -> Option<Warning> {
-        let live = self.live().into_iter().rfind(|it| self[*it].place == Place::Archived)?;
+        let live = self.live().into_iter().rfind(|it| self[*it].place == WalPlace::Archived)?;
         let (higher, timeline) = (self.higher_timeline(live)?, self[live].timeline());
         let text = message!(
-            "the history file of timeline {higher} stays, so that its number is not used again. Until the next failover, set recovery_target_timeline = {timeline} on each standby that reads this archive"
+            "the history file of timeline {higher} stays, so that its number is not used again\nhint: Until the next failover, set recovery_target_timeline = {timeline} on each standby that reads this archive."
         );
         Some(Warning::new(WarningCode::TimelinePinned, text))
     }
@@ -248,16 +249,16 @@ impl Planner<'_> {
     /// A branch that only backups show to have ended may be a production that was idle.
     fn may_be_production(&self, branch: BranchIndex) -> bool {
         let mut state = self[branch].state;
-        while let State::Ended(successor) = state
+        while let Liveness::Ended(successor) = state
             && self.facts.has_wal()
-            && self[successor].place != Place::Archived
+            && self[successor].place != WalPlace::Archived
         {
-            if self[branch].place != Place::Archived {
+            if self[branch].place != WalPlace::Archived {
                 return false;
             }
             state = self[successor].state;
         }
-        matches!(state, State::Live | State::PerhapsEnded(_))
+        matches!(state, Liveness::Live | Liveness::PerhapsEnded(_))
     }
 
     /// One that was given up is about to go, even if its branch is live again.
@@ -287,14 +288,14 @@ impl Planner<'_> {
         keeping: &mut Keeping,
     ) {
         // Naming its backups is a way to give up a branch that has nothing else.
-        let may_go = has_rival && self[branch].place != Place::Archived;
+        let may_go = has_rival && self[branch].place != WalPlace::Archived;
         let stays = |backup: &BackupIndex| !(may_go && named.contains(backup));
         keeping.rely_on(
             self.usable(branch).find(stays),
-            "it is the newest backup that can be restored; take a newer one first",
+            "it is the newest backup that can be restored\nhint: Take a newer backup first.",
         );
         keeping.rely_on(self.good(branch).find(stays), "it is the best backup for its timeline");
-        if self[branch].place == Place::Archived {
+        if self[branch].place == WalPlace::Archived {
             keeping.rely_on(
                 self.good(branch).find(|backup| !self.is_doubtful(*backup)),
                 "it is the newest backup that is known to fit the archive",
@@ -319,7 +320,7 @@ impl Planner<'_> {
     fn keep_since(&self, since: Timestamp, guarded: &[BranchIndex], keeping: &mut Keeping) {
         const WHY: &str = "--keep-within keeps it";
         let was_live = |branch: &BranchIndex| match self[*branch].state {
-            State::Ended(successor) => self[successor].birth() >= Some(since),
+            Liveness::Ended(successor) => self[successor].birth() >= Some(since),
             _ => false,
         };
         let ended = self.branches().filter(was_live);
@@ -376,15 +377,15 @@ impl Planner<'_> {
 
     fn cuts(&self) -> BTreeMap<Timeline, SegmentNumber> {
         let (given_up, others): (Vec<_>, Vec<_>) =
-            self.branches.iter().partition(|branch| branch.state == State::GivenUp);
+            self.branches.iter().partition(|branch| branch.state == Liveness::GivenUp);
         let cut = |timeline: Timeline| {
-            let ways = others.iter().filter(|branch| branch.place != Place::Foreign);
+            let ways = others.iter().filter(|branch| branch.place != WalPlace::Foreign);
             let ends =
                 ways.flat_map(|branch| branch.history.ends()).filter(|end| end.0 == timeline);
             let needed = ends.map(|(_, end)| end.0.div_ceil(self.size().bytes())).max();
             (timeline, SegmentNumber(needed.unwrap_or(0)))
         };
-        let archived = given_up.iter().filter(|branch| branch.place == Place::Archived);
+        let archived = given_up.iter().filter(|branch| branch.place == WalPlace::Archived);
         archived.map(|branch| cut(branch.timeline())).collect()
     }
 }

@@ -8,7 +8,7 @@ use postgres::{Lsn, Timeline};
 use store::SourceKind;
 
 use super::{
-    BackupIndex, BranchIndex, Place, Planner, Position, SegmentFile, State, Stretch, WalFile,
+    BackupIndex, BranchIndex, Liveness, Planner, Position, SegmentFile, Stretch, WalFile, WalPlace,
 };
 use crate::Result;
 
@@ -83,7 +83,7 @@ impl Planner<'_> {
         // What the backup's own ancestors have of its last segment, the backup has too.
         let oldest = if missing.number > last.number { Timeline(1) } else { position.timeline };
         let tail = self.tail(oldest, branch, missing);
-        let has_later_partial = self[branch].place == Place::Archived
+        let has_later_partial = self[branch].place == WalPlace::Archived
             && self
                 .facts
                 .partials
@@ -107,7 +107,7 @@ impl Planner<'_> {
 
     /// From the files of `oldest` and later timelines.
     fn tail(&self, oldest: Timeline, branch: BranchIndex, missing: Segment) -> Option<Tail> {
-        if self[branch].place == Place::Foreign {
+        if self[branch].place == WalPlace::Foreign {
             return None;
         }
         let (start, mut has_abandoned) = (self.size().start_of(missing.number), false);
@@ -245,7 +245,7 @@ impl Planner<'_> {
     ) -> impl Iterator<Item = (WalFile, &SegmentFile)> {
         let (history, runs) = (&self[branch].history, &self[branch].runs);
         let is_unfinished = move |segment: &&Segment| {
-            self[branch].place == Place::Archived
+            self[branch].place == WalPlace::Archived
                 && segment.timeline == history.timeline()
                 && runs.last().is_none_or(|run| segment.number >= run.end)
         };
@@ -318,7 +318,7 @@ impl Planner<'_> {
     pub fn windows(&self) -> Vec<Window> {
         let mut windows = Vec::new();
         for branch in self.branches() {
-            if self[branch].place != Place::Archived || self[branch].state == State::GivenUp {
+            if self[branch].place != WalPlace::Archived || self[branch].state == Liveness::GivenUp {
                 continue;
             }
             let mut covered = None;

@@ -73,7 +73,7 @@ pub(super) struct Search<'a> {
 
 /// What the server meets on its way to the end.
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct WalFindings {
     /// The highest values of `ControlFile::limits`.
     pub limits: [u32; 5],
     /// The locations of the tablespaces that replay creates.
@@ -240,12 +240,12 @@ impl<'a> Search<'a> {
         last.map_or(end, RecoveryEnd::After)
     }
 
-    pub fn findings(self, end: &RecoveryEnd) -> Findings {
+    pub fn findings(self, end: &RecoveryEnd) -> WalFindings {
         let is_replayed = |lsn: Lsn| end.replays(lsn, self.backup_end);
-        let mut findings = Findings {
+        let mut findings = WalFindings {
             has_commits: self.last_commit.is_some(),
             ends_early: self.last_commit.is_some_and(|commit| !is_replayed(commit)),
-            ..Findings::default()
+            ..WalFindings::default()
         };
         for (lsn, event) in self.needs.into_iter().filter(|(lsn, _)| is_replayed(*lsn)) {
             match event {

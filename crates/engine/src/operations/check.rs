@@ -89,26 +89,26 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
     let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
     let age = newest.map(|(time, _)| Timestamp::now().duration_since(time).as_secs_f64().max(0.0));
-    let newest = newest.map(|(_, backup)| locked.held(backup));
+    let newest = newest.map(|(_, backup)| locked.listed(backup));
     match (newest.zip(age), check.max_age) {
         (None, None)
             if planner.backups().is_empty() && (check.connection.names_server() || check.mend) =>
         {
             task.warn(WarningCode::NoBackup, message!("the repository has no backup yet"));
         }
-        (None, _) => {
-            found.push(message!("the repository has no backup that can be restored; take one"))
-        }
-        (Some((held, age)), max_age) => {
-            let said = format!("{}, which is {} old", held.id(), units::duration(age));
+        (None, _) => found.push(message!(
+            "the repository has no backup that can be restored\nhint: Take a backup."
+        )),
+        (Some((listed, age)), max_age) => {
+            let said = format!("{}, which is {} old", listed.id(), units::duration(age));
             found.extend(max_age.filter(|max| age > max.as_secs_f64()).map(|max| {
-                let since = Timestamp::now().duration_since(held.finished()).as_secs_f64();
-                match held.record.origin.kind == SourceKind::Standby && since <= max.as_secs_f64() {
-                    true => message!("the newest backup is {said}, because its standby is stale; see why that does not follow its primary"),
-                    false => message!("the newest backup is {said}; take one, and see why the job has not"),
+                let since = Timestamp::now().duration_since(listed.finished()).as_secs_f64();
+                match listed.record.origin.kind == SourceKind::Standby && since <= max.as_secs_f64() {
+                    true => message!("the newest backup is {said}, because its standby is stale\nhint: Find out why the standby does not follow its primary."),
+                    false => message!("the newest backup is {said}\nhint: Take a backup, and find out why the scheduled job has not."),
                 }
             }));
-            checked.newest = Some((held.id().clone(), Duration::from_secs_f64(age)));
+            checked.newest = Some((listed.id().clone(), Duration::from_secs_f64(age)));
         }
     }
     if survey.is_of_cluster()
@@ -116,7 +116,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
         && found.is_empty()
         && !planner.awaits_wal(Timestamp::now())
     {
-        task.warn(WarningCode::NoWal, message!("the repository has no WAL, so a backup restores only to its own end; set archive_command"));
+        task.warn(WarningCode::NoWal, message!("the repository has no WAL\ndetail: A backup can be restored only to its own end.\nhint: On the server, set archive_command to `pbackup wal-push`."));
     }
     let mut said = HashSet::new();
     found.retain(|problem| said.insert(problem.clone()));
@@ -146,17 +146,20 @@ fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> 
     if row.parse(1)? {
         fail!(
             Refused,
-            "the server is a standby, which cannot switch its WAL; connect to the primary"
+            "the server is a standby, which cannot switch its WAL\nhint: Connect to the primary."
         );
     }
     if row.text(2)? == "off" {
-        fail!(Refused, "the server has archive_mode = off; set it to on, and restart the server");
+        fail!(
+            Refused,
+            "the server has archive_mode = off\nhint: Set it to on, and restart the server."
+        );
     }
     // A commit first, since an idle server does not switch.
     session.rows("SET synchronous_commit = local; SELECT pg_current_xact_id()")?;
     let switched = session.row("SELECT pg_walfile_name(pg_switch_wal() - 1)");
     let name: FileName = switched
-        .during(|| message!("could not switch the WAL (a role other than a superuser needs GRANT EXECUTE ON FUNCTION pg_switch_wal() TO it)"))?
+        .during(|| message!("could not switch the WAL\nhint: A role other than a superuser needs GRANT EXECUTE ON FUNCTION pg_switch_wal()."))?
         .parse(0)?;
     let began = Instant::now();
     while !repository.archive().has(&name)? {
@@ -164,7 +167,7 @@ fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> 
             let waited = units::duration(check.archive_wait.as_secs_f64());
             fail!(
                 Refused,
-                "{name} has not reached the archive in {waited}; see archive_command, and the server's log"
+                "{name} has not reached the archive in {waited}\nhint: See archive_command, and the server's log."
             );
         }
         task.stop.sleep(Duration::from_millis(50))?;

@@ -57,11 +57,11 @@ fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
     };
     let chain = rebuild::open(&inputs, &request, task)?;
     let writing = &combine.writing;
-    if chain.members().iter().any(Backup::is_encrypted) && writing.recipients.is_empty() {
+    if chain.backups().iter().any(Backup::is_encrypted) && writing.recipients.is_empty() {
         if writing.outputs.iter().any(|path| blockio::is_object(path)) {
             fail!(
                 Refused,
-                "the backup is encrypted, and what goes to S3 would not be; give --encrypt-to"
+                "the backup is encrypted, and what goes to S3 would not be\nhint: To encrypt it, give --encrypt-to."
             );
         }
         if writing.format.is_some_and(|format| format != Format::Plain) {
@@ -78,13 +78,16 @@ fn check_flags(combine: &CombineOptions, format: Format) -> Result<()> {
     match combine.method {
         _ if combine.backups.is_empty() => fail!(Usage, "name a backup"),
         _ if combine.writing.compression.is_some_and(|spec| spec.is_on_server()) => {
-            fail!(Usage, "no server takes part; leave out \"server-\"")
+            fail!(
+                Usage,
+                "there is no server to compress the output\nhint: In -Z, leave out \"server-\"."
+            )
         }
         _ if format == Format::Plain => Ok(()),
         _ if combine.no_manifest => {
             fail!(
                 Usage,
-                "--no-manifest needs -F plain: the other formats cannot be read without it"
+                "--no-manifest needs -F plain\ndetail: The other formats cannot be read without their manifest."
             )
         }
         CopyMethod::Clone | CopyMethod::Link => fail!(Usage, "--clone and --link need -F plain"),

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use store::internal::{OddForm, SMALL_SEGMENT_BYTES_MAX, odd_wal};
-use store::repository::{Copier, Held, Purpose, RepositoryError, Selector, StoredWal};
+use store::repository::{Copier, ListedBackup, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
 use super::{Needs, perform};
@@ -18,15 +18,13 @@ use crate::admission::{pass_on_given_up, unfit_timelines};
 use crate::history::BackupIndex;
 use crate::options::RepositoryOptions;
 use crate::repository::{self, Locked};
-use crate::survey::Survey;
+use crate::survey::{ArchivedFiles, Survey};
 use crate::{Context, Message, Result, Task, WarningCode, units};
 
 /// Most of the time is spent waiting for the other end.
 const FILES_PER_JOB: usize = 4;
 
 const ARCHIVER_PATIENCE: Duration = Duration::from_secs(5);
-
-type Files = BTreeMap<FileName, Vec<StoredWal>>;
 
 pub struct CopyOptions {
     /// Ids or `latest`, with their ancestors. Without any, all.
@@ -56,7 +54,10 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
     let purpose = if copy.dry_run { Purpose::Read } else { Purpose::Take };
     let to = Locked::open(&RepositoryOptions::new(&copy.to), purpose, task)?;
     if from.repository.id() == to.repository.id() {
-        fail!(Usage, "--repo and --to are the same repository; make another with `pbackup init`");
+        fail!(
+            Usage,
+            "--repo and --to are the same repository\nhint: Make another with `pbackup init`."
+        );
     }
     [&from, &to].iter().for_each(|locked| repository::alarm_absences(&locked.repository, task));
     let (source, target) = (settled_survey(&from, copy, task)?, to.survey(task)?);
@@ -70,7 +71,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
     for timeline in unfit_timelines(&source, &target) {
         wal.retain(|name, _| timeline_of(name) != timeline);
         copied.problems.push(message!(
-            "the WAL of timeline {timeline} was not copied: the target has that timeline, or one before it, with other content; is another server archiving there?"
+            "the WAL of timeline {timeline} was not copied\ndetail: The target has that timeline, or one before it, with other content.\nhint: Find out whether another server archives there."
         ));
     }
     // The source may have replaced one with a longer one, whose commits the next timeline has too.
@@ -83,31 +84,32 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
             || !present.get(name).is_some_and(|it| differs(copies, it))
     });
     if copy.dry_run {
-        copied.backups = backups.iter().map(|held| held.id().clone()).collect();
-        copied.bytes = backups.iter().map(|held| held.record.stored_bytes()).sum();
+        copied.backups = backups.iter().map(|listed| listed.id().clone()).collect();
+        copied.bytes = backups.iter().map(|listed| listed.record.stored_bytes()).sum();
         copied.wal_files = wal.keys().filter(|name| !present.contains_key(name)).count() as u64;
         return Ok(copied);
     }
     from.repository.source()?.map_or(Ok(()), |source| to.repository.bind(&source))?;
     task.track(|progress| {
-        progress.expect(backups.iter().map(|held| held.record.stored_bytes()).sum());
+        progress.expect(backups.iter().map(|listed| listed.record.stored_bytes()).sum());
         let (jobs, advance) = (task.jobs() * FILES_PER_JOB, &|bytes| progress.advance(bytes));
         let copier =
             Copier { from: &from.repository, to: &to.repository, stop: &task.stop, jobs, advance };
-        let is_ours =
-            |held: &&Held| from.inventory.backups.iter().any(|other| other.id() == held.id());
-        for held in to
+        let is_ours = |listed: &&ListedBackup| {
+            from.inventory.backups.iter().any(|other| other.id() == listed.id())
+        };
+        for listed in to
             .inventory
             .backups
             .iter()
             .filter(is_ours)
             .filter(|_| to.repository.require_all().is_ok())
         {
-            let loss = || copier.require_volumes(held).err().map(|error| error.to_string());
-            copied.problems.extend(held.doubt.clone().or_else(loss).map(Message::of));
+            let loss = || copier.require_volumes(listed).err().map(|error| error.to_string());
+            copied.problems.extend(listed.doubt.clone().or_else(loss).map(Message::of));
         }
         copied.wal(&copier, &wal, &present, task)?;
-        backups.iter().try_for_each(|held| copied.backup(&copier, held, &from, &backups))
+        backups.iter().try_for_each(|listed| copied.backup(&copier, listed, &from, &backups))
     })?;
     // They let the target's `expire` delete, so only once it has all else.
     if copied.problems.is_empty() && copied.unencrypted == 0 {
@@ -117,7 +119,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         to.repository.admit_encryption(true)?;
     }
     if copied.unencrypted > 0 {
-        task.warn(WarningCode::Unencrypted, message!("the target is encrypted, so {} of the backups and WAL files, which are not, stay out", copied.unencrypted));
+        task.warn(WarningCode::Unencrypted, message!("{} of the backups and WAL files stay out of the target\ndetail: They are not encrypted, and the target is encrypted.", copied.unencrypted));
     }
     Ok(copied)
 }
@@ -133,7 +135,7 @@ fn settled_survey<'a>(from: &'a Locked, copy: &CopyOptions, task: &'a Task) -> R
         }
         if began.elapsed() > ARCHIVER_PATIENCE {
             task.notice(message!(
-                "the last WAL of the newest backup is not archived yet; copy again later"
+                "the last WAL of the newest backup is not archived yet\nhint: Copy again later."
             ));
             return Ok(survey);
         }
@@ -148,14 +150,18 @@ fn plan<'a>(
     source: &Survey<'_>,
     from: &'a Locked,
     to: &Locked,
-) -> Result<(Vec<&'a Held>, Transferred)> {
+) -> Result<(Vec<&'a ListedBackup>, Transferred)> {
     let (inventory, mut copied) = (&from.inventory, Transferred::default());
-    let is_there = |held: &Held| to.inventory.backups.iter().any(|other| other.id() == held.id());
-    let mut backups: Vec<_> =
-        wanted.iter().map(|backup| from.held(*backup)).filter(|held| !is_there(held)).collect();
+    let is_there =
+        |listed: &ListedBackup| to.inventory.backups.iter().any(|other| other.id() == listed.id());
+    let mut backups: Vec<_> = wanted
+        .iter()
+        .map(|backup| from.listed(*backup))
+        .filter(|listed| !is_there(listed))
+        .collect();
     // One whose record is out of sight would be taken for debris, and may be the only good copy.
     let doubts: BTreeMap<_, _> = to.inventory.doubts().collect();
-    if backups.iter().any(|held| held.problem.is_none() && doubts.contains_key(held.id())) {
+    if backups.iter().any(|listed| listed.problem.is_none() && doubts.contains_key(listed.id())) {
         to.repository.require_all()?;
     }
     let (mut left_out, planner) = (BTreeSet::new(), source.planner());
@@ -167,13 +173,13 @@ fn plan<'a>(
     let hidden =
         hidden.filter_map(|it| Some(message!("{} was not copied: {}", it.id, it.doubt.as_ref()?)));
     copied.problems.extend(hidden);
-    backups.retain(|held| {
-        let (id, parent) = (held.id(), held.parent.map(|parent| inventory.backups[parent].id()));
-        let why = match (&held.problem, doubts.get(id)) {
+    backups.retain(|listed| {
+        let (id, parent) = (listed.id(), listed.parent.map(|parent| inventory.backups[parent].id()));
+        let why = match (&listed.problem, doubts.get(id)) {
             (Some(_), _) if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
             (Some(why), _) => own_doubts.get(id).map_or(why.clone(), ToString::to_string),
             (None, Some(why)) => format!(
-                "its state in the target is unknown: {why}; mend that, or remove it with `pbackup expire --repo {} {id}`",
+                "its state in the target is unknown: {why}\nhint: Fix that, or remove it with `pbackup expire --repo {} {id}`.",
                 units::path(&copy.to[0])
             ),
             _ if parent.is_some_and(|id| left_out.contains(id)) => "its parent was not".into(),
@@ -202,9 +208,9 @@ fn wanted_wal(
     backups: &BTreeSet<BackupIndex>,
     from: &Locked,
     source: &Survey<'_>,
-) -> Result<Files> {
+) -> Result<ArchivedFiles> {
     let mut files = source.files().clone();
-    let start = backups.iter().filter_map(|it| Some(from.held(*it).cluster()?.start_lsn)).min();
+    let start = backups.iter().filter_map(|it| Some(from.listed(*it).cluster()?.start_lsn)).min();
     if let Some((start, size)) =
         start.zip(from.repository.wal_segment_size()?).filter(|_| !copy.backups.is_empty())
     {
@@ -219,8 +225,8 @@ impl Transferred {
     /// An empty file of the source is not spread, and one of the target is copied again.
     fn sort_out_odd_files(
         &mut self,
-        wal: &mut Files,
-        present: &mut Files,
+        wal: &mut ArchivedFiles,
+        present: &mut ArchivedFiles,
         from: &Locked,
         to: &Locked,
     ) -> Result<()> {
@@ -251,8 +257,8 @@ impl Transferred {
     fn wal(
         &mut self,
         copier: &Copier<'_>,
-        wal: &Files,
-        present: &Files,
+        wal: &ArchivedFiles,
+        present: &ArchivedFiles,
         task: &Task,
     ) -> Result<()> {
         let files: Vec<_> = wal.iter().collect();
@@ -284,29 +290,29 @@ impl Transferred {
     fn backup(
         &mut self,
         copier: &Copier<'_>,
-        held: &Held,
+        listed: &ListedBackup,
         from: &Locked,
-        planned: &[&Held],
+        planned: &[&ListedBackup],
     ) -> Result<()> {
-        let parent = held.parent.map(|parent| from.inventory.backups[parent].id());
+        let parent = listed.parent.map(|parent| from.inventory.backups[parent].id());
         let has_failed = |id: &BackupId| {
             planned.iter().any(|other| other.id() == id) && !self.backups.contains(id)
         };
         // The child of an unencrypted backup is counted as that too, and not as damage.
         let result = match parent.is_some_and(has_failed) {
-            true if held.record.is_encrypted() || !copier.to.is_encrypted()? => {
+            true if listed.record.is_encrypted() || !copier.to.is_encrypted()? => {
                 Err(Left::Failed(message!("its parent was not")))
             }
-            _ => sort(copier, copier.backup(held))?,
+            _ => sort(copier, copier.backup(listed))?,
         };
         match result {
             Ok(()) => {
-                self.backups.push(held.id().clone());
-                self.bytes += held.record.stored_bytes();
+                self.backups.push(listed.id().clone());
+                self.bytes += listed.record.stored_bytes();
             }
             Err(Left::Unencrypted) => self.unencrypted += 1,
             Err(Left::Failed(why)) => {
-                self.problems.push(message!("{} was not copied: {why}", held.id()))
+                self.problems.push(message!("{} was not copied: {why}", listed.id()))
             }
         }
         Ok(())

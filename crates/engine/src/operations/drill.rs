@@ -37,10 +37,10 @@ pub struct Drilled {
     pub bytes: u64,
     pub restore_time: Duration,
     /// Absent for an ordinary directory.
-    pub started: Option<Started>,
+    pub started: Option<StartedCopy>,
 }
 
-pub struct Started {
+pub struct StartedCopy {
     pub program: PathBuf,
     pub recovery_time: Duration,
     pub examination: Examination,
@@ -72,7 +72,7 @@ fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
     if let Some(location) = backup.created_tablespaces()?.first() {
         fail!(
             Refused,
-            "recovery of this backup would write into the source's tablespace {location:?}, so it cannot be drilled; take a new one"
+            "this backup cannot be drilled\ndetail: Its recovery would write into the source's tablespace {location:?}.\nhint: Take a new backup."
         );
     }
     let id = backup.record().map(|record| record.id.clone());
@@ -91,7 +91,7 @@ fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
         let mut server = DrillServer::start(&installation, &root, socket.path(), backup, task)?;
         let (program, recovery_time) = (installation.program.clone(), began.elapsed());
         let examination = examination::run(&mut server, task)?;
-        Ok::<_, Error>(Started { program, recovery_time, examination })
+        Ok::<_, Error>(StartedCopy { program, recovery_time, examination })
     };
     let started = installation.map(start).transpose()?;
     // Not left to the guard, which would say nothing if it failed.
@@ -114,7 +114,10 @@ fn fetch_wal(backup: &Backup, inputs: &Inputs, directory: &Path, task: &Task) ->
         return Ok(());
     };
     let locked = inputs.locked.as_ref().ok_or_else(|| {
-        error!(Refused, "the backup holds no WAL, so a drill needs its repository; give --repo")
+        error!(
+            Refused,
+            "the backup holds no WAL, so a drill needs its repository\nhint: Give --repo."
+        )
     })?;
     let (archive, size) = (locked.repository.archive(), cluster.control.wal_segment_size);
     let fetch = |name: FileName| {

@@ -86,20 +86,20 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
     task.tell_all(&gone.warnings);
     for spared in &gone.spared {
         task.notice(message!(
-            "the WAL from {} on stays for the recovery of {}, until that ends or {}. If it was abandoned, give --ignore-recoveries",
+            "the WAL from {} on stays for the recovery of {}\ndetail: It stays until that recovery ends, or until {}.\nhint: If the recovery was abandoned, give --ignore-recoveries.",
             spared.segment,
             spared.server,
             spared.until.strftime("%Y-%m-%d %H:%M UTC"),
         ));
     }
-    let removed = Vec::from_iter(gone.backups.iter().map(|it| locked.held(*it).record.clone()));
+    let removed = Vec::from_iter(gone.backups.iter().map(|it| locked.listed(*it).record.clone()));
     let kept = all.into_iter().filter(|backup| !gone.backups.contains(backup));
     Ok(Expired {
         stored_bytes: removed
             .iter()
             .map(Record::stored_bytes)
             .fold(gone.wal_bytes, u64::saturating_add),
-        kept: kept.map(|backup| locked.held(backup).id().clone()).collect(),
+        kept: kept.map(|backup| locked.listed(backup).id().clone()).collect(),
         debris: gone.debris,
         wal_files: gone.wal_files,
         removed,

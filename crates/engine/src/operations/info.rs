@@ -15,7 +15,7 @@ pub struct InfoOptions {
     pub search: Vec<PathBuf>,
 }
 
-pub enum Described {
+pub enum BackupInfo {
     Ours {
         record: Record,
         /// Where each destination is now, if it was found.
@@ -39,11 +39,11 @@ pub struct StockBackup {
     pub bytes: u64,
 }
 
-pub fn info(options: &InfoOptions, context: &Context) -> Result<Described> {
+pub fn info(options: &InfoOptions, context: &Context) -> Result<BackupInfo> {
     perform(context, Needs::default(), |task| run(options, task))
 }
 
-fn run(info: &InfoOptions, task: &Task) -> Result<Described> {
+fn run(info: &InfoOptions, task: &Task) -> Result<BackupInfo> {
     let inputs =
         Inputs::find(std::slice::from_ref(&info.backup), &info.repository, &info.search, task)?;
     let opener = inputs.opener(Access::Plan, task);
@@ -56,9 +56,9 @@ fn run(info: &InfoOptions, task: &Task) -> Result<Described> {
             }
             let real = |found: &PathBuf| task.disk.canonicalize(found).unwrap_or(found.clone());
             let found = overview.located.iter().map(|it| it.as_ref().map(real)).collect();
-            Described::Ours { record, found, has_trouble: !overview.troubles().is_empty() }
+            BackupInfo::Ours { record, found, has_trouble: !overview.troubles().is_empty() }
         }
-        None => Described::Stock(describe_stock(&opener.open(&overview.path)?)),
+        None => BackupInfo::Stock(describe_stock(&opener.open(&overview.path)?)),
     };
     for defect in overview.defects() {
         task.alarm(damage::code_of(&defect, &overview.troubles()), Message::of(&defect.0));

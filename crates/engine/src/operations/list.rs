@@ -7,7 +7,7 @@ use store::repository::{Inventory, Source};
 use store::{BackupId, Record};
 
 use super::{Needs, perform};
-use crate::history::{BackupIndex, BranchIndex, BranchName, Place, Planner, State};
+use crate::history::{BackupIndex, BranchIndex, BranchName, Liveness, Planner, WalPlace};
 use crate::options::RepositoryOptions;
 use crate::repository::{self, RepositoryStatus};
 use crate::survey::Survey;
@@ -158,7 +158,7 @@ fn backup(index: BackupIndex, planner: &Planner<'_>, inventory: &Inventory) -> B
         consistent_at: planner.time(index),
         problem: planner.problem(index).map(Message::of),
         doubt: planner[index].doubt.as_ref().map(Message::of),
-        is_foreign: planner[planner.home(index)].place == Place::Foreign,
+        is_foreign: planner[planner.home(index)].place == WalPlace::Foreign,
     }
 }
 
@@ -169,11 +169,11 @@ fn branch(index: BranchIndex, planner: &Planner<'_>) -> BranchStatus {
         name: planner.name_of(index),
         description: planner.describe(index),
         state: match branch.state {
-            State::Live => BranchState::Live,
-            State::Ended(_) | State::PerhapsEnded(_) => BranchState::Ended,
-            State::GivenUp => BranchState::GivenUp,
+            Liveness::Live => BranchState::Live,
+            Liveness::Ended(_) | Liveness::PerhapsEnded(_) => BranchState::Ended,
+            Liveness::GivenUp => BranchState::GivenUp,
         },
-        in_archive: branch.place == Place::Archived,
+        in_archive: branch.place == WalPlace::Archived,
         fork: branch.history.fork(),
         began: branch.birth(),
         last_seen: planner.last_seen(index),

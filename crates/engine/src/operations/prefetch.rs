@@ -16,7 +16,7 @@ use self::blocks::Blocks;
 use self::replay::{Replay, ReplayPosition};
 use self::segments::Segments;
 use super::{Needs, perform};
-use crate::source::Cluster;
+use crate::source::SourceCluster;
 use crate::{Context, Result, Task};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -25,19 +25,19 @@ const START_PATIENCE: Duration = Duration::from_secs(10);
 /// So many records are decoded between two looks at the server.
 const RECORDS_PER_ROUND: usize = 2000;
 
-pub struct Prefetched {
+pub struct ReadAhead {
     pub records: u64,
     pub blocks_requested: u64,
     pub blocks_skipped: u64,
 }
 
 /// Reads `distance_bytes` beyond the segment that the server on `root` is replaying.
-pub fn prefetch(root: &Path, distance_bytes: u64, context: &Context) -> Result<Prefetched> {
+pub fn prefetch(root: &Path, distance_bytes: u64, context: &Context) -> Result<ReadAhead> {
     perform(context, Needs::default(), |task| run(root, distance_bytes, task))
 }
 
-fn run(root: &Path, distance_bytes: u64, task: &Task) -> Result<Prefetched> {
-    let cluster = Cluster::read(root, task)?;
+fn run(root: &Path, distance_bytes: u64, task: &Task) -> Result<ReadAhead> {
+    let cluster = SourceCluster::read(root, task)?;
     let size = cluster.control.wal_segment_size;
     let (mut replay, mut blocks) =
         (Replay::new(root, size, &task.disk), Blocks::new(root, &cluster, &task.disk));
@@ -54,7 +54,7 @@ fn run(root: &Path, distance_bytes: u64, task: &Task) -> Result<Prefetched> {
             {
                 fail!(
                     Refused,
-                    "no server is running on {root:?}, or its processes cannot be seen from here; start it, and run this as its user"
+                    "no server is running on {root:?}, or its processes cannot be seen from here\nhint: Start the server, and run this command as its user."
                 )
             }
             ReplayPosition::NoServer if !has_seen_server => {}
@@ -93,5 +93,5 @@ fn run(root: &Path, distance_bytes: u64, task: &Task) -> Result<Prefetched> {
     if records == 0 {
         task.notice(message!("the server is not recovering, so there was nothing to read ahead"));
     }
-    Ok(Prefetched { records, blocks_requested: blocks.requested, blocks_skipped: blocks.skipped })
+    Ok(ReadAhead { records, blocks_requested: blocks.requested, blocks_skipped: blocks.skipped })
 }

@@ -82,14 +82,14 @@ fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
     }
     if prepared.recovers && repository.is_some_and(|it| it.present().any(blockio::is_object)) {
         task.notice(message!(
-            "the server fetches WAL from S3, so start it with the same AWS_* variables"
+            "the server fetches WAL from S3\nhint: Start it with the same AWS_* variables."
         ));
     }
 
     let written = rebuild::restore(&chain, &inputs, &request, &mut prepared, task);
     let tree = written.map_err(|error| match error.cause() {
         Some(store::Error::OutputNotEmpty(path)) if is_copy_of(path, backup, task) => error!(Refused,
-            "the output {path:?} is not empty; give a new or empty directory, or --delta to overwrite this copy of the cluster and delete what the backup lacks"
+            "the output {path:?} is not empty\ndetail: It holds a copy of this cluster.\nhint: Give a new or empty directory. Or give --delta to overwrite this copy of the cluster, and delete what the backup lacks."
         ),
         _ => error,
     })?;
@@ -119,10 +119,13 @@ fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
 fn check_options(options: &RestoreOptions) -> Result<()> {
     match options {
         _ if blockio::is_object(&options.output) => {
-            fail!(Usage, "a server cannot run on S3; give a directory with -o")
+            fail!(Usage, "a server cannot run on S3\nhint: With -o, give a directory.")
         }
         _ if options.method == CopyMethod::Link => {
-            fail!(Usage, "a restore cannot link files, since the server would change the backup")
+            fail!(
+                Usage,
+                "a restore cannot link files\ndetail: The server would change the backup through the links."
+            )
         }
         _ if options.delta && options.method != CopyMethod::Copy => {
             fail!(Usage, "--delta cannot share blocks")
@@ -143,7 +146,7 @@ fn require_sense(options: &RestoreOptions, is_cluster: bool, has_archive: bool) 
     if needs_archive && !is_standby && !has_archive {
         fail!(
             Usage,
-            "a target after the backup needs archived WAL; give --repo, or --set restore_command=…"
+            "a target after the backup needs archived WAL\nhint: Give --repo, or --set restore_command=…"
         );
     }
     Ok(())
@@ -166,7 +169,7 @@ fn choose(options: &RestoreOptions, task: &Task) -> Result<(Inputs, Option<Repla
     locked.repository.require_all()?;
     let replay = locked.plan_replay(repository::selector(name), options, task)?;
     let listed = match &replay {
-        Some(replay) => locked.held(replay.backup()),
+        Some(replay) => locked.listed(replay.backup()),
         None => locked.choose(name, task)?,
     };
     Ok((Inputs::chosen(listed.path().to_owned(), search, locked), replay))

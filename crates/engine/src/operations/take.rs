@@ -24,7 +24,7 @@ use crate::pipeline::{self, Pipeline, Setup};
 use super::{Needs, perform};
 use crate::history::HistoryFile;
 use crate::options::{Checkpoint, TakeOptions, WalMethod, check_label};
-use crate::source::{Outcome, Parent, Reader, Remote, Source};
+use crate::source::{LocalSource, Outcome, ParentBackup, Remote, SourceReader};
 use crate::{Context, Error, Result, Task, WarningCode, repository};
 
 /// A backup that is complete and durable.
@@ -45,7 +45,7 @@ pub struct Taken {
 struct Taking<'a> {
     take: TakeOptions,
     id: BackupId,
-    parent: Option<Parent>,
+    parent: Option<ParentBackup>,
     /// The directories of the parent's chain.
     inputs: Vec<PathBuf>,
     started: Timestamp,
@@ -80,12 +80,17 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
         if is_for_repository {
             Output::validate(&take.writing, Format::Striped, task)?;
         }
-        let parent =
-            take.parent.as_ref().map(|path| Parent::open(path, source, &take, task)).transpose()?;
-        if parent.as_ref().is_some_and(Parent::is_encrypted) && take.writing.recipients.is_empty() {
+        let parent = take
+            .parent
+            .as_ref()
+            .map(|path| ParentBackup::open(path, source, &take, task))
+            .transpose()?;
+        if parent.as_ref().is_some_and(ParentBackup::is_encrypted)
+            && take.writing.recipients.is_empty()
+        {
             fail!(
                 Refused,
-                "the parent is encrypted, and this backup would not be; give --encrypt-to, or take a full one"
+                "the parent is encrypted, and this backup would not be\nhint: Either give --encrypt-to, or take a full backup."
             );
         }
         let inputs = parent.iter().flat_map(|parent| parent.survey(task)).collect();
@@ -101,7 +106,7 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     };
     if take.writing.format != Some(Format::Plain) && !take.writing.mappings.is_empty() {
         task.notice(message!(
-            "-T applies only to -F plain; give it to `pbackup combine` when you restore"
+            "-T applies only to -F plain\nhint: Give it to `pbackup combine` when you restore."
         ));
     }
     let Some(directory) = &take.directory else {
@@ -111,14 +116,14 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     if take.writing.compression.is_some_and(|spec| spec.is_on_server()) {
         fail!(
             Usage,
-            "the server compresses only what it sends, and pbackup reads DIR itself; leave out \"server-\""
+            "the server compresses only what it sends, and pbackup reads DIR itself\nhint: In -Z, leave out \"server-\"."
         );
     }
-    let source = Source::recognize(directory, take, task)?;
+    let source = LocalSource::recognize(directory, take, task)?;
     if !source.is_cluster() && take.writing.format.is_some_and(|format| format != Format::Striped) {
         fail!(
             Usage,
-            "{directory:?} is read as an ordinary directory, which only the striped format holds; leave out -F"
+            "{directory:?} is read as an ordinary directory, which only the striped format holds\nhint: Leave out -F."
         );
     }
     settle(&source.identity(), source.history(task)?, Some(&source.root))?.local(&source)
@@ -139,7 +144,7 @@ impl Taking<'_> {
         }
     }
 
-    fn local(mut self, source: &Source) -> Result<Taken> {
+    fn local(mut self, source: &LocalSource) -> Result<Taken> {
         let tablespaces = source.tablespaces(self.task)?;
         let inputs = [source.directories(&tablespaces), self.inputs.clone()].concat();
         let ready = source.prepare(&self.take, self.task)?;
@@ -147,7 +152,7 @@ impl Taking<'_> {
         let (take, task, output) = (&self.take, self.task, self.output());
         let tree = self.tree(ready.kind(), source.permissions(task)?, &tablespaces, &inputs);
         let sink = output.create(&tree, task)?;
-        let reader = Reader::new(source, tree.source, output.format, take, task)?;
+        let reader = SourceReader::new(source, tree.source, output.format, take, task)?;
         self.store(sink, &tree, &source.root, reader.limit.as_ref(), |pipeline| {
             ready.read(&reader, self.parent.as_ref(), pipeline)
         })
@@ -250,7 +255,7 @@ impl Taking<'_> {
         let record = written.record.expect("a backup has a record");
         let how = choice
             .as_ref()
-            .map(|it| format!(", and is incremental; its method was chosen because {}", it.reason));
+            .map(|it| format!(", and found its changes by {:?} because {}", it.method, it.reason));
         tracing::info!("{} is complete{}", record.id, how.unwrap_or_default());
         match &self.placement {
             Some(placement) => placement.conclude(&record, task),
@@ -276,7 +281,7 @@ fn mention_missing_wal(record: &Record, task: &Task) {
     }
     match Provenance::of(record).and_then(|recorded| recorded.archives) {
         Some(false) => task.warn(
-            WarningCode::NoWal, message!("the backup has no WAL, and the server does not archive any; unless you keep its WAL in another way, this backup cannot be restored"),
+            WarningCode::NoWal, message!("the backup has no WAL, and the server does not archive any\ndetail: Unless you keep its WAL in another way, this backup cannot be restored."),
         ),
         _ => task.notice( message!("with -X none, a restore needs this backup's WAL from your archive")),
     }
@@ -294,7 +299,7 @@ fn require_received(sent: &Manifest, entries: &[Stored]) -> Result<()> {
         if found != Some((file.size, file.checksum.clone())) {
             fail!(
                 Refused,
-                "{:?} did not arrive as the server's manifest describes it; check the network, and take the backup again",
+                "{:?} did not arrive as the server's manifest describes it\nhint: Check the network, and take the backup again.",
                 file.path
             );
         }

@@ -11,7 +11,7 @@ use blockio::in_parallel;
 use store::internal::{not_requiring_wal, unchecked_wal_bytes};
 use store::{Access, Area, Backup, BackupId, Chain, Entry, Item, Record, Restorable, SAVED_CONFIG};
 
-use self::reading::Reading;
+use self::reading::BackupReading;
 use super::{Needs, perform};
 use crate::damage::{self, Losses};
 use crate::options::RepositoryOptions;
@@ -87,7 +87,7 @@ struct Findings {
     backups: Vec<VerifiedBackup>,
     wal: Option<(u64, u64)>,
     /// Those that have been read, since chains can share ancestors.
-    seen: HashMap<PathBuf, Reading>,
+    seen: HashMap<PathBuf, BackupReading>,
     problems: Vec<Message>,
     /// What could not be read, and may be whole.
     troubles: BTreeSet<Message>,
@@ -134,7 +134,7 @@ fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
                 }
                 Err(error) => {
                     if let Some(remains) = damage::remains(&error, &opener) {
-                        let reading = Reading::of(&remains, progress, task)?;
+                        let reading = BackupReading::of(&remains, progress, task)?;
                         findings.add(&remains, &reading, task);
                     }
                     findings.fail(&error);
@@ -179,21 +179,21 @@ impl Findings {
     ) -> Result<()> {
         let (mut losses, mut has_trouble) = (HashMap::new(), false);
         let directory = verify.wal_directory.as_deref();
-        for member in chain.members() {
-            let real = task.disk.canonicalize(member.path())?;
+        for backup in chain.backups() {
+            let real = task.disk.canonicalize(backup.path())?;
             if !self.seen.contains_key(&real) {
-                let mut reading = Reading::of(member, progress, task)?;
+                let mut reading = BackupReading::of(backup, progress, task)?;
                 // A directory need not have the WAL of ancestors, which no restore replays.
-                let is_named = member.path() == chain.newest().path()
-                    || verify.backups.iter().any(|it| it == member.path());
+                let is_named = backup.path() == chain.newest().path()
+                    || verify.backups.iter().any(|it| it == backup.path());
                 if !verify.no_parse_wal && (directory.is_none() || is_named) {
-                    reading.parse_wal(member, directory, task)?;
+                    reading.parse_wal(backup, directory, task)?;
                 }
-                self.add(member, &reading, task);
+                self.add(backup, &reading, task);
                 self.seen.insert(real.clone(), reading);
             }
             has_trouble |= !self.seen[&real].troubles.is_empty();
-            losses.insert(member.path(), self.seen[&real].losses.clone());
+            losses.insert(backup.path(), self.seen[&real].losses.clone());
         }
         // WAL in a directory is no item of the backup.
         let is_wal = |(_, path): &(Area, PathBuf)| directory.is_some_and(|it| path.starts_with(it));
@@ -206,7 +206,7 @@ impl Findings {
         self.check_fit(chain, &losses, task)?;
         for location in chain.newest().created_tablespaces().unwrap_or_default() {
             task.alarm(WarningCode::TablespaceCreated, message!(
-                "recovery of {:?} creates a tablespace in {location:?}, so restore it only where that is free",
+                "recovery of {:?} creates a tablespace in {location:?}\nhint: Restore it only on a host where that directory is free.",
                 chain.newest().path()
             ));
         }
@@ -286,8 +286,8 @@ impl Findings {
         Ok(())
     }
 
-    fn add(&mut self, backup: &Backup, reading: &Reading, task: &Task) {
-        let Reading { losses, troubles, is_wal_parsed } = reading;
+    fn add(&mut self, backup: &Backup, reading: &BackupReading, task: &Task) {
+        let BackupReading { losses, troubles, is_wal_parsed } = reading;
         let ((defects, has_trouble), path) = (self.sort_defects(backup), backup.path());
         let (is_intact, is_in_doubt) =
             (losses.is_empty() && defects.is_empty(), !troubles.is_empty());
@@ -304,7 +304,7 @@ impl Findings {
             task.warn(
                 WarningCode::NotVerified,
                 message!(
-                    "{} of {path:?} could be read but not verified, having no checksum",
+                    "{} of {path:?} could be read but not verified\ndetail: They have no checksum.",
                     units::bytes(beside_wal)
                 ),
             );
@@ -341,19 +341,19 @@ impl Findings {
             [] => None,
             [only] if self.backups.is_empty() => Some(only.clone()),
             _ if self.has_absence => Some(message!(
-                "found {found}; a member is absent, so verify again once it is back, or accept its loss with --without"
+                "found {found}, and a member is absent\nhint: Verify again once it is back, or accept its loss with --without."
             )),
             _ if is_open && self.troubles.is_empty() => Some(message!(
-                "found {found}; not all could be checked, so see to what is named above, and verify again"
+                "found {found}\ndetail: Not all could be checked.\nhint: Fix what is named above, and verify again."
             )),
             _ if !is_damaged || is_open => Some(message!(
-                "found {found}; there was trouble with reading, so verify again once that is over"
+                "found {found}\ndetail: There was trouble with reading.\nhint: Verify again once that is over."
             )),
             _ if self.is_restorable => Some(message!(
-                "found {found}; the backup can still be restored, so make a whole one with `pbackup combine` or take a new one"
+                "found {found}, but the backup can still be restored\nhint: Make a whole backup of it with `pbackup combine`, or take a new one."
             )),
             _ => Some(message!(
-                "found {found}; the backup cannot be restored whole; mend that if you can, or take a new full one"
+                "found {found}, and the backup cannot be restored whole\nhint: Repair it if you can, or take a new full backup."
             )),
         };
         // Whether what was not decrypted restores is unknown.
@@ -375,7 +375,7 @@ fn warn_of_missing_wal(backup: &Backup, task: &Task) {
         return;
     };
     let text = message!(
-        "{:?} holds no WAL; a restore needs {} to {} from an archive, which was not checked",
+        "{:?} holds no WAL\ndetail: A restore needs {} to {} from an archive, which was not checked.",
         backup.path(),
         facts.start_lsn,
         facts.end_lsn

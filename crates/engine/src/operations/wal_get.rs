@@ -98,7 +98,7 @@ fn fetch(get: &WalGetOptions, task: &Task) -> Result<Fetched> {
             if name.is_segment() && get.expect.iter().any(|range| range.contains(name)) {
                 fail!(
                     Refused,
-                    "{name} was in the archive at the restore, and is gone, perhaps expired; restore again"
+                    "{name} was in the archive at the restore, and is gone, perhaps expired\nhint: Run the restore again."
                 );
             }
             if is_for_server {

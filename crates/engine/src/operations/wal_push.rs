@@ -53,7 +53,7 @@ pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
         .unwrap_or_default()
         .to_string_lossy()
         .parse()
-        .map_err(|error| error!(Usage, "{error}; give %p in archive_command"))?;
+        .map_err(|error| error!(Usage, "{error}\nhint: Give %p in archive_command."))?;
     check_recipients(&push.recipients)?;
     let (push, needs) =
         (push.clone(), Needs { spares_cache: true, is_brief: true, ..Needs::default() });
@@ -87,7 +87,7 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     let Some(own) = pushed.into_iter().next() else {
         let segment = name.as_str().trim_end_matches(".partial");
         let text = message!(
-            "the archive has {segment}.partial from an earlier promotion, and keeps that one"
+            "the archive keeps its own {segment}.partial\ndetail: That file is from an earlier promotion."
         );
         task.warn(WarningCode::PartialKept, text);
         return Ok(Archived {

@@ -98,7 +98,7 @@ impl Stopwatch {
         if !self.named.iter().any(|path| path == member.path()) {
             self.named.push(member.path().to_owned());
             notice(message!(
-                "the member {:?} does not answer (waiting to {} {:?}); after {} it counts as absent",
+                "the member {:?} does not answer\ndetail: pbackup is waiting to {} {:?}. After {} it counts as absent.",
                 member.path(),
                 call.operation,
                 call.path,

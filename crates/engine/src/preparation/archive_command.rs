@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use blockio::is_object;
 use store::internal::{Provenance, is_encrypted_to};
-use store::repository::{Held, Repository, RepositoryError};
+use store::repository::{ListedBackup, Repository, RepositoryError};
 
-use super::Job;
+use super::Preparation;
 use crate::{Warning, WarningCode};
 
 /// They run a program on this host, with our paths.
@@ -74,7 +74,7 @@ fn may_run_elsewhere(words: &[String]) -> bool {
 }
 
 /// For a server that is to archive with `command`.
-pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
+pub(super) fn misfit(command: &str, job: &Preparation<'_>) -> Option<Warning> {
     PushCommand::all_in(command).iter().find_map(|push| {
         let first = push.members.first();
         let is_ours = |it: &&Repository| match first {
@@ -89,26 +89,30 @@ pub(super) fn misfit(command: &str, job: &Job<'_>) -> Option<Warning> {
         first.filter(|_| !push.members.iter().any(|member| is_object(member)))?;
         let text = match Repository::open(&job.task.disk, &push.members, &[]) {
             Ok(named) => return other_key(push, &named.with_keys(&job.task.keys), job),
-            Err(store::Error::Repository(RepositoryError::NotFound { path, why })) => message!("archive_command names the repository {path:?}, which this host lacks ({why}); mount it, or {ADVICE}"
+            Err(store::Error::Repository(RepositoryError::NotFound { path, why })) => message!("archive_command names the repository {path:?}, which this host lacks: {why}\nhint: Mount it, or {ADVICE}"
             ),
             Err(error) if error.is_trouble() => return None,
-            Err(error) => message!("archive_command would fail: {error}; {ADVICE}"),
+            Err(error) => message!("archive_command would fail: {error}\nhint: To replace the command, {ADVICE}"),
         };
         Some(Warning::new(WarningCode::NotArchiving, text))
     })
 }
 
-fn other_key(push: &PushCommand, repository: &Repository, job: &Job<'_>) -> Option<Warning> {
+fn other_key(
+    push: &PushCommand,
+    repository: &Repository,
+    job: &Preparation<'_>,
+) -> Option<Warning> {
     let recipients = push.recipients.as_ref()?;
     repository.is_encrypted().ok().filter(|is_encrypted| *is_encrypted)?;
     let Some(first) = recipients.first() else {
         let text = message!(
-            "the repository is encrypted, and archive_command lacks --encrypt-to, so it would fail; {ADVICE}"
+            "the repository is encrypted, and archive_command lacks --encrypt-to\ndetail: The command would fail.\nhint: To replace it, {ADVICE}"
         );
         return Some(Warning::new(WarningCode::NotArchiving, text));
     };
     let text = message!(
-        "archive_command encrypts to {first}, and the repository has moved on to other keys; {ADVICE}"
+        "archive_command encrypts to {first}, and the repository has moved on to other keys\nhint: To replace the command, {ADVICE}"
     );
     has_moved_on(recipients, repository, job)?
         .then(|| Warning::new(WarningCode::OldKeyNeeded, text))
@@ -116,7 +120,11 @@ fn other_key(push: &PushCommand, repository: &Repository, job: &Job<'_>) -> Opti
 
 /// An age file does not name its keys. So the newest segment tells only of those whose secret half
 /// we have, and the newest backup tells of the rest.
-fn has_moved_on(recipients: &[String], repository: &Repository, job: &Job<'_>) -> Option<bool> {
+fn has_moved_on(
+    recipients: &[String],
+    repository: &Repository,
+    job: &Preparation<'_>,
+) -> Option<bool> {
     let files = repository.archive().list().ok()?;
     let segments = files.values().flatten().filter(|it| it.is_encrypted && it.name.is_segment());
     let last = segments.max_by_key(|copy| (copy.facts.finished, &copy.name));
@@ -129,8 +137,8 @@ fn has_moved_on(recipients: &[String], repository: &Repository, job: &Job<'_>) -
             None => unknown.push(recipient),
         }
     }
-    let order = |held: &&Held| {
-        Provenance::of(&held.record).and_then(|it| it.order).unwrap_or(held.started())
+    let order = |listed: &&ListedBackup| {
+        Provenance::of(&listed.record).and_then(|it| it.order).unwrap_or(listed.started())
     };
     let inventory = repository.inventory().ok()?;
     let newest =

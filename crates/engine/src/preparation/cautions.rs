@@ -11,12 +11,12 @@ use nix::unistd::{Uid, User, getgrouplist, setfsgid, setfsuid};
 use store::internal::Provenance;
 
 use super::inherited::Inheritance;
-use super::{Job, Role, archive_command};
+use super::{Preparation, Role, archive_command};
 use crate::configuration::is_on;
 use crate::{Warning, WarningCode};
 
 /// For a server that is to archive, and will not.
-pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<Warning> {
+pub(super) fn archiving(job: &Preparation<'_>, inheritance: &Inheritance<'_>) -> Option<Warning> {
     let (options, Inheritance { values, present, .. }) = (job.options, inheritance);
     let is_replacement = options.role == Role::Replacement;
     let archived = job.backup.record().and_then(Provenance::of).and_then(|it| it.archives);
@@ -40,7 +40,7 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
         }
         _ if is_replacement && values.is_on("archive_mode") == Some(true) => {
             message!(
-                "the server will read this host's configuration, which has archive_mode = off, unlike the source's. Put the source's files back from saved-config in the data directory before you start it"
+                "the server will read this host's configuration, which has archive_mode = off\ndetail: The source had archiving on.\nhint: Before you start the server, put the source's files back from saved-config in the data directory."
             )
         }
         // The source may have been a copy, or a standby that only took backups.
@@ -48,7 +48,7 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
             if is_expected && (is_replacement || archived.is_some()) =>
         {
             message!(
-                "the server of this backup had archive_mode = off, so this one will not archive its WAL either; restore with --set archive_mode=on. If that server was a copy, see postgresql.auto.conf for what else is off"
+                "the server of this backup had archive_mode = off, so this one will not archive its WAL either\nhint: Restore with --set archive_mode=on. If that server was a copy, see postgresql.auto.conf for what else is off."
             )
         }
         _ => return None,
@@ -57,10 +57,10 @@ pub(super) fn archiving(job: &Job<'_>, inheritance: &Inheritance<'_>) -> Option<
 }
 
 /// For a backup that cannot become consistent.
-pub(super) fn lack_of_wal(job: &Job<'_>) -> Option<Warning> {
+pub(super) fn lack_of_wal(job: &Preparation<'_>) -> Option<Warning> {
     let facts = job.backup.origin().cluster.as_ref().filter(|facts| !facts.wal_included)?;
     let text = message!(
-        "the backup holds no WAL; to start, it needs {} to {} from your archive. Give --repo, or --set restore_command=…",
+        "the backup holds no WAL\ndetail: To start, it needs {} to {} from your archive.\nhint: Give --repo, or --set restore_command=…",
         facts.start_lsn,
         facts.end_lsn
     );
@@ -69,7 +69,7 @@ pub(super) fn lack_of_wal(job: &Job<'_>) -> Option<Warning> {
 }
 
 /// For what root has named in `restore_command`, and the server's user cannot reach.
-pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
+pub(super) fn access(job: &Preparation<'_>, owner: Owner) -> Option<Warning> {
     job.replay.filter(|replay| replay.plan.uses_archive)?;
     let user = User::from_uid(Uid::from_raw(owner.user)).ok()??;
     let groups = getgrouplist(&CString::new(user.name.clone()).ok()?, user.gid).ok()?;
@@ -90,7 +90,7 @@ pub(super) fn access(job: &Job<'_>, owner: Owner) -> Option<Warning> {
         thread.ok()?.join().ok()?
     })?;
     let text = message!(
-        "recovery needs {closed:?}, which the user {} cannot reach; allow that before you start the server",
+        "recovery needs {closed:?}, which the user {} cannot reach\nhint: Give that user access before you start the server.",
         user.name
     );
     Some(Warning::new(WarningCode::PathMissing, text))

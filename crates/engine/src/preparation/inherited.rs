@@ -16,9 +16,9 @@ use store::internal::Provenance;
 
 use super::edits::Edited;
 use super::links::Links;
-use super::source::{Present, Source};
-use super::{Job, Role};
-use crate::configuration::{AUTO, File, Included, Line, MAIN, Values};
+use super::source::{Present, SourceConfig};
+use super::{Preparation, Role};
+use crate::configuration::{AUTO, ConfigFile, ConfigLine, Included, MAIN, Values};
 use crate::directory::is_same;
 use crate::{Result, Warning, WarningCode};
 
@@ -53,7 +53,7 @@ const ACCESS_FILES: [(&str, &str, &str); 3] = [
 
 /// What the restored server reads before our own settings.
 pub(super) struct Inheritance<'a> {
-    pub source: Source<'a>,
+    pub source: SourceConfig<'a>,
     /// As the source had them.
     pub values: Values,
     /// With this host's files, which may have changed since.
@@ -67,9 +67,9 @@ pub(super) struct Inheritance<'a> {
     pub links: &'a Links,
 }
 
-struct Writer<'w, 'a> {
-    job: &'w Job<'w>,
-    source: &'w Source<'a>,
+struct ConfigWriter<'w, 'a> {
+    job: &'w Preparation<'w>,
+    source: &'w SourceConfig<'a>,
     links: &'w Links,
     edited: &'w mut Edited<'a>,
     missing: Vec<PathBuf>,
@@ -77,19 +77,21 @@ struct Writer<'w, 'a> {
 
 impl<'a> Inheritance<'a> {
     pub fn localize(
-        job: &Job<'a>,
+        job: &Preparation<'a>,
         links: &'a Links,
         edited: &mut Edited<'a>,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
-        let source = Source::new(job.backup);
-        let (main, auto) =
-            (File::read(&source, &source.main)?, File::read(&source, &source.path(AUTO))?);
+        let source = SourceConfig::new(job.backup);
+        let (main, auto) = (
+            ConfigFile::read(&source, &source.main)?,
+            ConfigFile::read(&source, &source.path(AUTO))?,
+        );
         let values = Values::of(main.iter().chain(&auto));
         let on_host = Present { source: &source, links, disk: &job.task.disk };
         let present_main = match job.options.role {
-            Role::Copy => File::read(&source, &source.main)?,
-            _ => File::read(&on_host, &source.main)?,
+            Role::Copy => ConfigFile::read(&source, &source.main)?,
+            _ => ConfigFile::read(&on_host, &source.main)?,
         };
         let present = Values::of(present_main.iter().chain(&auto));
         let is_outside = source.inside(&source.main).is_none();
@@ -102,7 +104,7 @@ impl<'a> Inheritance<'a> {
             && job.task.disk.metadata(&source.main).is_ok()
             && present.get("data_directory").is_some_and(leads_here);
 
-        let mut writer = Writer { job, source: &source, links, edited, missing: Vec::new() };
+        let mut writer = ConfigWriter { job, source: &source, links, edited, missing: Vec::new() };
         if !has_own_main {
             writer.write(main.as_ref(), &source.main, MAIN.as_ref(), "")?;
             writer.write_access_files(&values)?;
@@ -140,11 +142,11 @@ impl<'a> Inheritance<'a> {
     }
 }
 
-impl Writer<'_, '_> {
+impl ConfigWriter<'_, '_> {
     /// Puts the source's `file`, which lay at `from`, at `place` in the output.
     fn write(
         &mut self,
-        file: Option<&File>,
+        file: Option<&ConfigFile>,
         from: &Path,
         place: &Path,
         otherwise: &str,
@@ -188,7 +190,7 @@ impl Writer<'_, '_> {
                 set.as_deref().and_then(|path| self.source.inside(path)).unwrap_or(usual.as_ref());
             let from = recorded.map(|place| place.0).or(set.clone());
             let from = from.unwrap_or(self.source.main.with_file_name(usual));
-            let file = File::read(self.source, &from)?;
+            let file = ConfigFile::read(self.source, &from)?;
             self.write(file.as_ref(), &from, place, otherwise)?;
             file.iter().try_for_each(|file| self.write_lists(file, place))?;
         }
@@ -196,7 +198,7 @@ impl Writer<'_, '_> {
     }
 
     /// Those that an access `file` names as `@file` go along to its new `place`.
-    fn write_lists(&mut self, file: &File, place: &Path) -> Result<()> {
+    fn write_lists(&mut self, file: &ConfigFile, place: &Path) -> Result<()> {
         let is_below = |name: &&Path| {
             name.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
         };
@@ -212,7 +214,7 @@ impl Writer<'_, '_> {
                 continue;
             }
             let from = normalize(&file.path.with_file_name(name));
-            let Some(list) = File::read(self.source, &from)? else {
+            let Some(list) = ConfigFile::read(self.source, &from)? else {
                 // The server refuses an empty one.
                 self.edited.put(place, "\"not in the backup\"\n".into());
                 self.missing.push(from);
@@ -225,7 +227,7 @@ impl Writer<'_, '_> {
     }
 
     /// `is_at_home` if the file keeps its place in the data directory, and so its relative paths.
-    fn render(&mut self, file: &File, is_at_home: bool) -> Result<Vec<u8>> {
+    fn render(&mut self, file: &ConfigFile, is_at_home: bool) -> Result<Vec<u8>> {
         let mut text = Vec::new();
         for line in &file.lines {
             text.extend(match &line.included {
@@ -236,7 +238,12 @@ impl Writer<'_, '_> {
         Ok(text)
     }
 
-    fn include(&mut self, line: &Line, included: &Included, is_at_home: bool) -> Result<Vec<u8>> {
+    fn include(
+        &mut self,
+        line: &ConfigLine,
+        included: &Included,
+        is_at_home: bool,
+    ) -> Result<Vec<u8>> {
         let source = self.source;
         let place = source.inside(&included.path);
         let leads_there = match (included.is_relative, place) {
@@ -277,7 +284,7 @@ impl Writer<'_, '_> {
             && (self.job.is_in_place || !super::links::names_data_directory(path, disk))
     }
 
-    fn setting(&self, line: &Line) -> Vec<u8> {
+    fn setting(&self, line: &ConfigLine) -> Vec<u8> {
         let Some((name, value)) = line.setting() else { return line.text.clone() };
         let (name, job, path) = (name.as_str(), self.job, self.source.path(&value));
         let is_copy = job.options.role == Role::Copy;
@@ -316,7 +323,7 @@ impl Writer<'_, '_> {
     fn warning(&self) -> Option<Warning> {
         let names = self.missing.iter().map(|path| self.source.inside(path).unwrap_or(path));
         let text = message!(
-            "the backup lacks {:?}, so the server has the defaults in their place, and perhaps only local connections by peer",
+            "the backup lacks {:?}\ndetail: The server has the defaults in their place. It may allow only local connections by peer.",
             names.collect::<Vec<_>>()
         );
         // On Debian's layout, a standby gets those of its own host.
@@ -328,12 +335,12 @@ impl Writer<'_, '_> {
     }
 }
 
-fn commented(line: &Line) -> Vec<u8> {
+fn commented(line: &ConfigLine) -> Vec<u8> {
     [b"# ", &line.text[..]].concat()
 }
 
 /// Puts what lay outside the source's data directory, unchanged, where no server reads it.
-fn add_saved(source: &Source<'_>, edited: &mut Edited<'_>) -> Result<()> {
+fn add_saved(source: &SourceConfig<'_>, edited: &mut Edited<'_>) -> Result<()> {
     // The source may itself have been restored.
     if !source.saved().is_empty() {
         edited.leave_out(SAVED_CONFIG);

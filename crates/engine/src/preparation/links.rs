@@ -12,8 +12,8 @@ use blockio::{Disk, Durability, StagedFile, if_exists};
 use store::internal::{Link, Provenance, create_durably};
 use store::{Area, Kind, Permissions};
 
-use super::{Job, Role};
-use crate::configuration::{FILE_BYTES_MAX, File, Files, Values};
+use super::{Preparation, Role};
+use crate::configuration::{ConfigFile, ConfigFiles, FILE_BYTES_MAX, Values};
 use crate::deletion::Clearance;
 use crate::{Result, Warning, WarningCode, directory};
 
@@ -29,7 +29,7 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn plan(job: &Job<'_>, warnings: &mut Vec<Warning>) -> Self {
+    pub fn plan(job: &Preparation<'_>, warnings: &mut Vec<Warning>) -> Self {
         let (disk, root, role) = (&job.task.disk, &job.output, job.options.role);
         let found = directory::links(root, disk).into_iter().filter(|_| job.overwrites);
         let own = found.filter(|link| link.parent() == Some(root));
@@ -124,7 +124,7 @@ impl Links {
 }
 
 /// No stored path may lead out of the output, or replace what the backup has.
-fn has_room(job: &Job<'_>, link: &Link) -> bool {
+fn has_room(job: &Preparation<'_>, link: &Link) -> bool {
     let find = |path| job.backup.find(Area::Data, path).map(|item| &item.entry.kind);
     let is_in_folder =
         link.path.parent().is_some_and(|it| it == "" || find(it) == Some(&Kind::Directory));
@@ -134,7 +134,7 @@ fn has_room(job: &Job<'_>, link: &Link) -> bool {
         && (link.path == Path::new(WAL) || find(&link.path).is_none())
 }
 
-fn obstacle(job: &Job<'_>, link: &Link, is_own: bool) -> Option<String> {
+fn obstacle(job: &Preparation<'_>, link: &Link, is_own: bool) -> Option<String> {
     let (disk, target) = (&job.task.disk, &link.target);
     if job.options.role == Role::Copy {
         return Some("that may be another server's, and a copy uses no path of its source".into());
@@ -165,10 +165,10 @@ fn obstacle(job: &Job<'_>, link: &Link, is_own: bool) -> Option<String> {
 
 /// Whether this host's configuration file does, or one in that directory, or one that they include.
 pub(super) fn names_data_directory(path: &Path, disk: &Disk) -> bool {
-    let paths = Files::list(disk, path).ok().flatten().unwrap_or(vec![path.into()]);
+    let paths = ConfigFiles::list(disk, path).ok().flatten().unwrap_or(vec![path.into()]);
     let is_read = |it: &&PathBuf| *it == path || it.extension() == Some("conf".as_ref());
     let files: Vec<_> =
-        paths.iter().filter(is_read).filter_map(|it| File::read(disk, it).ok()?).collect();
+        paths.iter().filter(is_read).filter_map(|it| ConfigFile::read(disk, it).ok()?).collect();
     Values::of(&files).get("data_directory").is_some()
 }
 

@@ -14,8 +14,8 @@ use store::{Area, Backup, SourceKind};
 
 use super::edits::Edited;
 use super::inherited::Inheritance;
-use super::settings::Settings;
-use super::{Job, ReplayPlan, Role, TargetAction};
+use super::settings::RoleSettings;
+use super::{Preparation, ReplayPlan, Role, TargetAction};
 use crate::configuration::AUTO;
 use crate::history::{RecoveryEnd, Target, TargetTimeline};
 use crate::refusal::Refusal;
@@ -51,13 +51,13 @@ const HEADING: &[u8] = b"# Added by pbackup restore.\n";
 pub(super) struct Recovery {
     /// Whether it waits at the end of its WAL.
     is_standby: bool,
-    settings: Settings,
+    settings: RoleSettings,
 }
 
 impl Recovery {
     /// Gives nothing if the server starts as its stopped source would have.
     pub fn plan(
-        job: &Job<'_>,
+        job: &Preparation<'_>,
         inheritance: &Inheritance<'_>,
         warnings: &mut Vec<Warning>,
     ) -> Result<Option<Self>> {
@@ -73,7 +73,7 @@ impl Recovery {
             return Ok(None);
         }
         let mut recovery =
-            Self { is_standby: options.role == Role::Standby, settings: Settings::default() };
+            Self { is_standby: options.role == Role::Standby, settings: RoleSettings::default() };
         for (name, value) in RESETS.iter().filter(|(name, _)| inheritance.may_have(name)) {
             recovery.settings.set(name, value);
         }
@@ -105,7 +105,7 @@ impl Recovery {
 
     fn set_end(
         &mut self,
-        job: &Job<'_>,
+        job: &Preparation<'_>,
         inheritance: &Inheritance<'_>,
         end: RecoveryEnd,
         action: TargetAction,
@@ -151,7 +151,7 @@ impl Recovery {
 
 /// Recovery empties unlogged tables, so a stopped cluster has none without a reason.
 fn stopped_cluster_recovers(
-    job: &Job<'_>,
+    job: &Preparation<'_>,
     end: &RecoveryEnd,
     warnings: &mut Vec<Warning>,
 ) -> Result<bool> {
@@ -172,7 +172,7 @@ fn stopped_cluster_recovers(
     let recovers = replays || plan.is_some() && (job.options.archives() || !empties);
     if recovers && empties && role != Role::Standby {
         let text = message!(
-            "recovery empties the unlogged tables that this backup of a stopped cluster holds; to keep their rows, restore a copy with --target-immediate"
+            "recovery empties the unlogged tables that this backup of a stopped cluster holds\nhint: To keep their rows, restore a copy with --target-immediate."
         );
         let code = WarningCode::UnloggedEmptied;
         warnings.push(Warning { code, message: text, needs_a_person: !replays });
@@ -194,7 +194,7 @@ fn has_unlogged_rows(backup: &Backup) -> bool {
 }
 
 /// A standby goes on following promotions. Any other server stays on the history that was checked.
-fn timeline(job: &Job<'_>) -> String {
+fn timeline(job: &Preparation<'_>) -> String {
     let facts = job.backup.origin().cluster.as_ref().expect("it is a cluster");
     let follows = job.options.role == Role::Standby || job.has_wal_source();
     let chosen = match (job.replay, job.options.timeline) {
@@ -209,7 +209,11 @@ fn timeline(job: &Job<'_>) -> String {
 }
 
 /// Every member is named, so that any one of them can be missed later without hiding the others.
-fn restore_command(job: &Job<'_>, repository: Option<&Repository>, is_standby: bool) -> Vec<u8> {
+fn restore_command(
+    job: &Preparation<'_>,
+    repository: Option<&Repository>,
+    is_standby: bool,
+) -> Vec<u8> {
     // A server ends on a new timeline only if it has an archive, be it an empty one.
     let Some(repository) = repository else { return if is_standby { "" } else { "false" }.into() };
     let quoted = |path: &std::path::Path| quoted_for_server(path.as_os_str().as_bytes());
@@ -233,7 +237,7 @@ fn restore_command(job: &Job<'_>, repository: Option<&Repository>, is_standby: b
 /// Writes `postgresql.auto.conf`, and the file that starts recovery.
 pub(super) fn write(
     recovery: Option<&Recovery>,
-    kept: &Settings,
+    kept: &RoleSettings,
     inheritance: &Inheritance<'_>,
     edited: &mut Edited<'_>,
 ) {

@@ -65,7 +65,7 @@ impl ReplayPlan {
         let mut plan = plan?;
         if options.archives() && !plan.fits_archive {
             let text = message!(
-                "the archive has another history under the number of timeline {}, and will refuse this server's WAL; give the server a new repository",
+                "the archive has another history under the number of timeline {}, and will refuse this server's WAL\nhint: Give the server a new repository.",
                 plan.timeline
             );
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));

@@ -10,7 +10,7 @@ use postgres::tablespace;
 use store::{Cluster, Kind};
 
 use super::inherited::{Inheritance, TLS_FILES};
-use super::{Job, Role};
+use super::{Preparation, Role};
 use crate::refusal::Refusal;
 use crate::{Result, Warning, WarningCode};
 
@@ -32,20 +32,20 @@ pub struct TurnedOff {
 
 /// Lines for `postgresql.auto.conf`.
 #[derive(Default)]
-pub(super) struct Settings {
+pub(super) struct RoleSettings {
     pub lines: Vec<(String, Vec<u8>)>,
     pub turned_off: Vec<TurnedOff>,
 }
 
 struct Chooser<'a> {
-    job: &'a Job<'a>,
+    job: &'a Preparation<'a>,
     inheritance: &'a Inheritance<'a>,
-    settings: Settings,
+    settings: RoleSettings,
 }
 
-impl Settings {
+impl RoleSettings {
     pub fn plan(
-        job: &Job<'_>,
+        job: &Preparation<'_>,
         cluster: &Cluster,
         inheritance: &Inheritance<'_>,
         recovers: bool,
@@ -166,7 +166,7 @@ impl Chooser<'_> {
         let missing: Vec<_> =
             missing.map(Path::as_os_str).chain(self.foreign_addresses()).collect();
         let text = message!(
-            "the server's settings name {missing:?}, which neither the backup nor this host has; put that in place before you start it"
+            "the server's settings name {missing:?}, which neither the backup nor this host has\nhint: Put that in place before you start the server."
         );
         (!missing.is_empty()).then(|| Warning::new(WarningCode::PathMissing, text))
     }

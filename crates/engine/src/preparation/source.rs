@@ -8,12 +8,12 @@ use store::{Area, Backup, Item, Kind, SAVED_CONFIG};
 
 use super::links::Links;
 use crate::Result;
-use crate::configuration::{FILE_BYTES_MAX, Files, MAIN};
+use crate::configuration::{ConfigFiles, FILE_BYTES_MAX, MAIN};
 
 /// Stands for a data directory whose place is unknown.
 const UNKNOWN_ROOT: &str = "/$PGDATA";
 
-pub(super) struct Source<'a> {
+pub(super) struct SourceConfig<'a> {
     backup: &'a Backup,
     /// The paths by which its data directory was known. There is at least one.
     roots: Vec<PathBuf>,
@@ -26,12 +26,12 @@ pub(super) struct Source<'a> {
 
 /// The same, but with this host's files wherever the restored server may read those.
 pub(super) struct Present<'a> {
-    pub source: &'a Source<'a>,
+    pub source: &'a SourceConfig<'a>,
     pub links: &'a Links,
     pub disk: &'a Disk,
 }
 
-impl<'a> Source<'a> {
+impl<'a> SourceConfig<'a> {
     pub fn new(backup: &'a Backup) -> Self {
         let is_saved = |item: &&Item| {
             let entry = &item.entry;
@@ -96,7 +96,7 @@ fn place_of(item: &Item) -> PathBuf {
     Path::new("/").join(item.entry.path.strip_prefix(SAVED_CONFIG).unwrap_or(&item.entry.path))
 }
 
-impl Files for Source<'_> {
+impl ConfigFiles for SourceConfig<'_> {
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         Ok(self.item(path).map(|item| self.backup.read_small(item, FILE_BYTES_MAX)).transpose()?)
     }
@@ -123,9 +123,9 @@ impl Present<'_> {
     }
 }
 
-impl Files for Present<'_> {
+impl ConfigFiles for Present<'_> {
     fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
-        let found = self.on_host(path).and_then(|path| Files::read(self.disk, &path).ok()?);
+        let found = self.on_host(path).and_then(|path| ConfigFiles::read(self.disk, &path).ok()?);
         found.map_or_else(|| self.source.read(path), |text| Ok(Some(text)))
     }
 

@@ -7,7 +7,7 @@ use postgres::tablespace::{self, Mapping};
 use store::internal::resolve;
 use store::{Backup, Cluster};
 
-use super::Job;
+use super::Preparation;
 use crate::refusal::Refusal;
 use crate::{Result, Warning, WarningCode};
 
@@ -25,7 +25,7 @@ pub(super) struct Places {
 }
 
 pub(super) fn plan(
-    job: &Job<'_>,
+    job: &Preparation<'_>,
     cluster: &Cluster,
     warnings: &mut Vec<Warning>,
 ) -> Result<Places> {
@@ -65,7 +65,7 @@ pub(super) fn plan(
 }
 
 fn to_clear(
-    job: &Job<'_>,
+    job: &Preparation<'_>,
     kept: &[PathBuf],
     created: &[PathBuf],
     later: &[PathBuf],
@@ -89,7 +89,7 @@ fn to_clear(
             && !cleared.contains(&folder)
         {
             let text = message!(
-                "{folder:?} is left as it is, with files that were not restored. If replay creates a tablespace there, it takes them over. If no other cluster uses them, delete them before you start the server"
+                "{folder:?} already has files, which were not restored\ndetail: It is left as it is. If WAL replay creates a tablespace there, it takes them over.\nhint: If no other cluster uses them, delete them before you start the server."
             );
             warnings.push(Warning::new(WarningCode::TablespaceInUse, text));
         }

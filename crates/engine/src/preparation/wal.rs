@@ -7,11 +7,11 @@ use postgres::wal::FileName;
 use store::SourceKind;
 
 use super::edits::Edited;
-use super::{Job, Role};
+use super::{Preparation, Role};
 use crate::history::RecoveryEnd;
 
 /// For a server that recovers.
-pub(super) fn supply(job: &Job<'_>, edited: &mut Edited<'_>) {
+pub(super) fn supply(job: &Preparation<'_>, edited: &mut Edited<'_>) {
     let folder = Path::new("pg_wal");
     if let Some(replay) = job.replay {
         for (timeline, text) in &replay.plan.histories {
@@ -43,7 +43,7 @@ pub(super) fn supply(job: &Job<'_>, edited: &mut Edited<'_>) {
 
 /// Whether a standby goes on with its `last` segment. If it is promoted there, it has to archive
 /// that as a `.partial` file.
-fn is_streamed_into(last: &FileName, job: &Job<'_>) -> bool {
+fn is_streamed_into(last: &FileName, job: &Preparation<'_>) -> bool {
     let Some(replay) = job.replay else { return false };
     let is_supplied = replay.segments.iter().any(|(name, _)| name == last);
     job.options.role == Role::Standby

@@ -1,15 +1,15 @@
 //! The files of a chain, as the pipeline reads them.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Once;
 
 use blockio::Crc;
 use postgres::relation::RelationFile;
-use store::{Area, Chain, ChainFile, Entry, Extent, Origin, Restorable};
+use store::{Chain, ChainFile, Entry, Extent, Origin, Restorable};
 
 use super::Request;
-use super::method::Method;
+use super::method::{Method, may_be_linked};
 use crate::damage::{self, Ledger};
 use crate::pipeline::{Content, Job};
 use crate::{Event, Result, Task, WarningCode, units};
@@ -62,8 +62,9 @@ impl<'a> Copying<'a> {
         if value.is_none() {
             self.first_damage.call_once(|| {
                 let path = &entry.path;
-                self.task
-                    .notice(message!("{path:?} is damaged; reading on to list all files that are"));
+                self.task.notice(message!(
+                    "{path:?} is damaged\ndetail: pbackup is reading on, to list all damaged files."
+                ));
             });
         }
         Ok(value)
@@ -75,7 +76,7 @@ impl<'a> Copying<'a> {
         if losses.is_empty() {
             return Ok(());
         }
-        Err(damage::listing(losses.into_values().collect(), chain.members()))
+        Err(damage::listing(losses.into_values().collect(), chain.backups()))
     }
 
     /// Gives nothing if the file is damaged.
@@ -85,7 +86,7 @@ impl<'a> Copying<'a> {
         let Some(file) = self.note(entry, restorable.open())? else { return Ok(None) };
         if file.differs_from_stock() {
             task.warn(WarningCode::DiffersFromStock, message!(
-                "{path:?} was cut short and grew again within the chain; pg_combinebackup would bring its deleted blocks back, and this output differs from that"
+                "{path:?} was cut short and grew again within the chain\ndetail: pg_combinebackup would bring its deleted blocks back. This output does not have them."
             ));
         }
         if self.request.debug {
@@ -105,13 +106,13 @@ impl<'a> Copying<'a> {
     /// Says what the user should know about the inputs, now that they have been read.
     pub fn warn(&self, chain: &Chain, origin: &Origin, judges_wal: bool) {
         let task = self.task;
-        for member in chain.members() {
-            damage::warn_of_defects(member, self.task);
-            if member.unverified_bytes() > 0 && !self.request.dry_run {
-                let bytes = units::bytes(member.unverified_bytes());
+        for backup in chain.backups() {
+            damage::warn_of_defects(backup, self.task);
+            if backup.unverified_bytes() > 0 && !self.request.dry_run {
+                let bytes = units::bytes(backup.unverified_bytes());
                 let text =
-                    message!("{bytes} of {:?} have no checksum, and are unverified", member.path());
-                if member.has_lost_metadata() {
+                    message!("{bytes} of {:?} have no checksum, and are unverified", backup.path());
+                if backup.has_lost_metadata() {
                     task.alarm(WarningCode::NotVerified, text)
                 } else {
                     task.notice(text)
@@ -131,18 +132,11 @@ impl<'a> Copying<'a> {
             task.warn(
                 WarningCode::NoWal,
                 message!(
-                    "the backup holds no WAL; to start, it needs {start} to {end} from your archive"
+                    "the backup holds no WAL\ndetail: To start, it needs {start} to {end} from your archive."
                 ),
             );
         }
     }
-}
-
-/// A server rewrites `pg_control` and the WAL as soon as it starts, and the metadata is the output's own.
-pub fn may_be_linked(entry: &Entry) -> bool {
-    entry.area == Area::Data
-        && !entry.is_in_wal()
-        && entry.path != Path::new(postgres::control::PATH)
 }
 
 impl Content for Combined<'_> {

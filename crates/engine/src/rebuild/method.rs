@@ -1,16 +1,17 @@
 //! What the copy method that was asked for comes to, on these inputs and this filesystem.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use blockio::copy::Attempt;
 use compress::Codec;
 use postgres::checksum::Algorithm;
 use postgres::{BLOCK_BYTES, tablespace};
 use store::sink::{Sink, Traffic};
-use store::{Backup, Chain, Format, Restorable, SourceKind};
+use store::{Area, Backup, Chain, Entry, Format, Restorable, SourceKind};
 
 use super::Request;
-use super::content::may_be_linked;
+
 use super::tree::Planned;
 use crate::error::During;
 use crate::options::CopyMethod;
@@ -54,7 +55,14 @@ pub struct Method {
 /// `copy_file_range` beats our own writes only if it saves reading the bytes, or sending them back.
 pub fn copies_in_kernel(request: &Request, chain: &Chain, task: &Task) -> Result<bool> {
     Ok(request.method == CopyMethod::CopyFileRange
-        && (request.trust_inputs || task.disk.is_remote(chain.members()[0].path())?))
+        && (request.trust_inputs || task.disk.is_remote(chain.backups()[0].path())?))
+}
+
+/// A server rewrites `pg_control` and the WAL as soon as it starts, and the metadata is the output's own.
+pub fn may_be_linked(entry: &Entry) -> bool {
+    entry.area == Area::Data
+        && !entry.is_in_wal()
+        && entry.path != Path::new(postgres::control::PATH)
 }
 
 /// What can be refused without writing anything.
@@ -68,14 +76,14 @@ pub fn check_inputs(request: &Request, planned: &Planned<'_>) -> Result<()> {
                 let (path, format) = (other.path(), other.format());
                 fail!(
                     Refused,
-                    "--link needs plain inputs, and {path:?} is {format}; use --copy-file-range or --copy"
+                    "--link needs plain inputs, and {path:?} is {format}\nhint: Use --copy-file-range or --copy."
                 );
             }
         }
         CopyMethod::Clone if sources.all(is_compressed) => {
             fail!(
                 Refused,
-                "--clone has nothing to share, because the inputs are compressed; use --copy"
+                "--clone has nothing to share, because the inputs are compressed\nhint: Use --copy."
             );
         }
         _ => {}
@@ -104,7 +112,7 @@ impl Method {
                 probe_links(planned, sink)?;
                 method.links = true;
                 task.warn(
-                    WarningCode::LinkedOutput, message!("with --link the output shares files with its inputs; starting a server on it, or changing it, damages them"),
+                    WarningCode::LinkedOutput, message!("with --link the output shares files with its inputs\ndetail: Starting a server on it, or changing it, damages them."),
                 );
             }
             asked @ (CopyMethod::CopyFileRange | CopyMethod::Clone) => {
@@ -113,14 +121,20 @@ impl Method {
                     Attempt::Unsupported(why) => Some((*why, backup.path())),
                     Attempt::Done => None,
                 });
-                let advice = "--copy-file-range shares what it can, and copies the rest";
+
                 match failure {
                     _ if asked != CopyMethod::Clone => {}
                     Some((why, path)) => {
-                        fail!(Refused, "--clone cannot share blocks with {path:?}: {why}; {advice}")
+                        fail!(
+                            Refused,
+                            "--clone cannot share blocks with {path:?}: {why}\nhint: --copy-file-range shares what it can, and copies the rest."
+                        )
                     }
                     None if attempts.is_empty() => {
-                        fail!(Refused, "--clone has nothing to share: {NOTHING_TO_SHARE}; {advice}")
+                        fail!(
+                            Refused,
+                            "--clone has nothing to share: {NOTHING_TO_SHARE}\nhint: --copy-file-range shares what it can, and copies the rest."
+                        )
                     }
                     None => {}
                 }
@@ -141,7 +155,7 @@ impl Method {
         method.trusts = request.trust_inputs && objection.is_none();
         if let Some(why) = objection.filter(|_| request.trust_inputs) {
             task.notice(message!(
-                "--trust-inputs has no effect, because {why}: all is read and verified"
+                "--trust-inputs has no effect, because {why}\ndetail: Everything is read and verified."
             ));
         }
         Ok(method)

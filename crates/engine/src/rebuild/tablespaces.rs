@@ -22,7 +22,7 @@ pub(super) fn require_places(
         if output.mapped(location) != Some(location) {
             fail!(
                 Refused,
-                "the backup's WAL creates a tablespace at {location:?}, and recovery would write into that very directory, whatever -T says; where no live cluster uses it, confirm with -T {location:?}={location:?}"
+                "the backup's WAL creates a tablespace at {location:?}\ndetail: Recovery would write into that very directory, whatever -T says.\nhint: If no live cluster uses it, confirm with -T {location:?}={location:?}"
             );
         }
         if let Some(folder) = occupied_folder(location, backup, &task.disk)?

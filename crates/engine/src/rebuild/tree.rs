@@ -9,7 +9,7 @@ use store::internal::{NAMES, parse_wal};
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::Request;
-use super::content::Copying;
+
 use crate::output::Output;
 use crate::pipeline::{Job, Pipeline};
 use crate::preparation::Edits;
@@ -63,11 +63,11 @@ impl<'a> Planned<'a> {
         }
         if !problems.is_empty() {
             let problems = problems.iter().map(Message::of);
-            return Err(damage::listing(problems.collect(), chain.members()));
+            return Err(damage::listing(problems.collect(), chain.backups()));
         }
         parse_wal(newest, None)?;
         entries.iter_mut().for_each(|restorable| output.relocate(&mut restorable.entry));
-        let is_short = chain.members().len() <= SHORT_CHAIN_MAX;
+        let is_short = chain.backups().len() <= SHORT_CHAIN_MAX;
         let order_is_free = output.format == Format::Plain && is_short;
         // With pg_control last, whoever unpacks a tar backup and is cut off gets nothing that starts.
         entries.sort_by_cached_key(|restorable| {
@@ -108,7 +108,11 @@ impl<'a> Planned<'a> {
         sizes.fold((0, 0), |(files, bytes), size| (files + 1, bytes.saturating_add(size)))
     }
 
-    pub fn feed<'j>(&'j self, copying: &'j Copying<'j>, pipeline: &Pipeline<'_, 'j>) -> Result<()> {
+    pub fn feed<'j>(
+        &'j self,
+        job: impl Fn(&'j Restorable<'j>) -> Job<'j> + Sync,
+        pipeline: &Pipeline<'_, 'j>,
+    ) -> Result<()> {
         let entries = self.entries.iter().map(|restorable| &restorable.entry);
         pipeline.plan(entries.chain(self.made.iter().map(|(entry, _)| entry)), self.size().1)?;
         let mut feeder = pipeline.feeder();
@@ -124,12 +128,12 @@ impl<'a> Planned<'a> {
         let (bare, small): (Vec<_>, Vec<_>) = rest
             .into_iter()
             .partition(|restorable| self.order_is_free && restorable.entry.file().is_none());
-        bare.into_iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))?;
+        bare.into_iter().try_for_each(|restorable| feeder.feed(job(restorable)))?;
         feeder.settle()?;
         large.sort_by_key(|restorable| Reverse(restorable.entry.size()));
         let groups: Vec<_> = large.chunks(1).chain([&small[..]]).collect();
         pipeline.feed_side_by_side(&groups, |group, feeder| {
-            group.iter().try_for_each(|restorable| feeder.feed(copying.job(restorable)))
+            group.iter().try_for_each(|restorable| feeder.feed(job(restorable)))
         })?;
         nested.into_iter().try_for_each(|made| feeder.feed(job_for(made)))?;
         feeder.settle()

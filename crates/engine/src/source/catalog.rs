@@ -37,7 +37,7 @@ const RELATIONS: &str = "SELECT c.oid, relkind, reltablespace,
     WHERE relkind IN ('r', 'm', 'p', 't', 'i', 'S') AND relpersistence <> 't'";
 
 /// The catalogs of the server that a backup's session is on.
-pub struct Catalog<'s, 'a> {
+pub struct ServerCatalog<'s, 'a> {
     backup: &'s Session<'a>,
     system_identifier: SystemIdentifier,
     task: &'a Task,
@@ -52,20 +52,20 @@ struct NoEntrance {
 }
 
 /// Whether a tablespace holds anything that a restore needs.
-pub enum Use {
+pub enum TablespaceUse {
     OnlyTemporary,
     Needed,
     Unknown,
 }
 
-struct Database {
+struct CatalogDatabase {
     oid: Oid,
     tablespace: Oid,
     /// Absent if this role cannot enter it now.
     name: Option<String>,
 }
 
-impl<'s, 'a> Catalog<'s, 'a> {
+impl<'s, 'a> ServerCatalog<'s, 'a> {
     pub fn new(
         backup: &'s Session<'a>,
         system_identifier: SystemIdentifier,
@@ -118,7 +118,7 @@ impl<'s, 'a> Catalog<'s, 'a> {
         self.visit(self.entrance().map_err(|it| error!(Server, "{}", it.why))?, work)
     }
 
-    fn databases(session: &Session<'_>) -> Result<Vec<Database>> {
+    fn databases(session: &Session<'_>) -> Result<Vec<CatalogDatabase>> {
         // A role that may not see the locks takes the chance.
         let locks = session.rows(LOCKED).or_else(|error| match sqlstate(&error) {
             Some(NOT_ALLOWED) => Ok(Vec::new()),
@@ -132,7 +132,7 @@ impl<'s, 'a> Catalog<'s, 'a> {
         let database = |row: &Row| {
             let oid = Oid(row.parse(0)?);
             let name = row.text(2).ok().filter(|_| !locked.contains(&oid.0)).map(str::to_owned);
-            Ok(Database { oid, tablespace: Oid(row.parse(1)?), name })
+            Ok(CatalogDatabase { oid, tablespace: Oid(row.parse(1)?), name })
         };
         rows.iter().map(database).collect()
     }
@@ -142,21 +142,21 @@ impl<'s, 'a> Catalog<'s, 'a> {
         Ok(self.ask(Self::databases)?.iter().map(|it| (it.oid, it.tablespace)).collect())
     }
 
-    pub fn use_of(&self, tablespace: Oid) -> Use {
+    pub fn use_of(&self, tablespace: Oid) -> TablespaceUse {
         const TEMPLATE0: Oid = Oid(4);
         let holds_any = format!(
             "{IMPATIENT} SELECT FROM pg_class
              WHERE reltablespace = {tablespace} AND relfilenode <> 0 AND relpersistence <> 't' LIMIT 1"
         );
-        let Ok(databases) = self.ask(Self::databases) else { return Use::Unknown };
-        let mut found = Use::OnlyTemporary;
+        let Ok(databases) = self.ask(Self::databases) else { return TablespaceUse::Unknown };
+        let mut found = TablespaceUse::OnlyTemporary;
         for database in databases {
             match database.name.map(|name| self.visit(&name, |it| it.rows(&holds_any))) {
-                _ if database.tablespace == tablespace => return Use::Needed,
-                Some(Ok(rows)) if !rows.is_empty() => return Use::Needed,
+                _ if database.tablespace == tablespace => return TablespaceUse::Needed,
+                Some(Ok(rows)) if !rows.is_empty() => return TablespaceUse::Needed,
                 Some(Ok(_)) => {}
                 None if database.oid == TEMPLATE0 => {}
-                _ => found = Use::Unknown,
+                _ => found = TablespaceUse::Unknown,
             }
         }
         found

@@ -16,38 +16,38 @@ use crate::{Result, Task};
 const FILE_BYTES_MAX: usize = 1 << 20;
 const CONTROL_READS_MAX: usize = 20;
 
-pub struct Cluster {
+pub struct SourceCluster {
     pub major: Major,
     /// As it was when the directory was first looked at.
     pub control: ControlFile,
 }
 
-impl Cluster {
+impl SourceCluster {
     pub fn read(root: &Path, task: &Task) -> Result<Self> {
-        let way_out = "--as-directory copies it as plain files";
+        let way_out = "--as-directory copies it as plain files.";
         let version = task.disk.read(&root.join("PG_VERSION"), FILE_BYTES_MAX)?;
         let major = Major::parse(&version)
-            .during(|| message!("{root:?} is no data directory ({way_out})"))?;
+            .during(|| message!("{root:?} is no data directory\nhint: {way_out}"))?;
         if !major.is_supported() {
             fail!(
                 Refused,
-                "{root:?} is a cluster of PostgreSQL {major}, and pbackup reads {}; {way_out}",
+                "{root:?} is a cluster of PostgreSQL {major}, and pbackup reads {}\nhint: {way_out}",
                 Version::known()
             );
         }
         let (control, _) = read_control(root, task)
-            .during(|| message!("{root:?} cannot be backed up as a cluster ({way_out})"))?;
+            .during(|| message!("{root:?} cannot be backed up as a cluster\nhint: {way_out}"))?;
         if !control.matches(major) {
             fail!(
                 Refused,
-                "in {root:?}, {} is not of the version that PG_VERSION names; {way_out}",
+                "in {root:?}, {} is not of the version that PG_VERSION names\nhint: {way_out}",
                 control::PATH
             );
         }
         if control.block_bytes as usize != BLOCK_BYTES {
             fail!(
                 Refused,
-                "{root:?} has blocks of {} bytes, and pbackup reads {BLOCK_BYTES}; {way_out}",
+                "{root:?} has blocks of {} bytes, and pbackup reads {BLOCK_BYTES}\nhint: {way_out}",
                 control.block_bytes
             );
         }

@@ -9,7 +9,7 @@ use postgres::internal::{Version, listed_files};
 use postgres::{Major, postmaster, tablespace};
 use store::{Area, Place, SAVED_CONFIG};
 
-use super::Reader;
+use super::SourceReader;
 use crate::pipeline::Feeder;
 use crate::{Result, WarningCode};
 
@@ -21,7 +21,7 @@ const ACCESS_FILES: [(&str, &str); 3] =
 
 /// `named` are the main file and those for access, user names and host names, as the server reported them, if it did.
 pub fn save<'a>(
-    reader: &Reader<'a>,
+    reader: &SourceReader<'a>,
     major: Major,
     named: &[PathBuf],
     feeder: &mut Feeder<'_, '_, 'a>,
@@ -86,7 +86,7 @@ pub fn save<'a>(
 }
 
 /// Those to the WAL and to the `saved` files lose nothing.
-fn warn_of_links(reader: &Reader<'_>, saved: &[PathBuf]) {
+fn warn_of_links(reader: &SourceReader<'_>, saved: &[PathBuf]) {
     let (disk, task) = (&reader.task.disk, reader.task);
     for link in
         reader.provenance.lock().links.iter().filter(|link| link.path != Path::new("pg_wal"))
@@ -101,7 +101,7 @@ fn warn_of_links(reader: &Reader<'_>, saved: &[PathBuf]) {
 }
 
 /// Finds the files as the server would, from the command line that it was last started with.
-fn guess(reader: &Reader<'_>, version: &Version) -> Result<Vec<PathBuf>> {
+fn guess(reader: &SourceReader<'_>, version: &Version) -> Result<Vec<PathBuf>> {
     let disk = &reader.task.disk;
     let options =
         if_exists(disk.read(&reader.root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
@@ -118,7 +118,7 @@ fn guess(reader: &Reader<'_>, version: &Version) -> Result<Vec<PathBuf>> {
     Ok([main.clone()].into_iter().chain(others).collect())
 }
 
-fn included_files(reader: &Reader<'_>, directory: &Path) -> Vec<PathBuf> {
+fn included_files(reader: &SourceReader<'_>, directory: &Path) -> Vec<PathBuf> {
     let names = reader.task.disk.list(directory).unwrap_or_else(|error| {
         reader.task.warn(
             WarningCode::ConfigurationMissing,

@@ -1,18 +1,18 @@
 //! Backing up an ordinary directory.
 
-use super::incremental::{Parent, Selection};
-use super::{Outcome, Reader, walk};
+use super::incremental::{ParentBackup, Selection};
+use super::{Outcome, SourceReader, walk};
 use crate::Result;
 use crate::pipeline::Pipeline;
 
 pub fn read<'a>(
-    reader: &'a Reader<'a>,
-    parent: Option<&Parent>,
+    reader: &'a SourceReader<'a>,
+    parent: Option<&ParentBackup>,
     pipeline: &Pipeline<'_, 'a>,
 ) -> Result<Outcome> {
     let selection = Selection::without_server(reader, parent, "an ordinary directory has no WAL")?;
     let mut feeder = pipeline.feeder();
     selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline, &mut feeder)?;
     feeder.settle()?;
-    reader.outcome(None, &selection)
+    reader.outcome(None, selection.choice())
 }

@@ -6,7 +6,7 @@ use postgres::internal::BrokenCopy;
 use postgres::tablespace::Tablespace;
 use store::Format;
 
-use super::catalog::Use;
+use super::catalog::TablespaceUse;
 use crate::{Result, Task, WarningCode};
 
 /// Replay links a new tablespace to its first place, so a plain backup could not be started safely.
@@ -14,13 +14,16 @@ pub fn report_created(location: &Path, format: Format, task: &Task) -> Result<()
     let problem = format!(
         "the tablespace at {location:?} was created after the checkpoint that the backup starts at, so recovery would write into that very directory"
     );
-    let way_out = "run CHECKPOINT on the primary and take the backup again";
+
     if format == Format::Plain {
-        fail!(Refused, "{problem}; {way_out}");
+        fail!(
+            Refused,
+            "{problem}\nhint: To avoid that, run CHECKPOINT on the primary and take the backup again."
+        );
     }
     task.alarm(
         WarningCode::TablespaceCreated,
-        message!("{problem}; restore it only where that is free, or {way_out}"),
+        message!("{problem}\nhint: Restore it only where that directory is free. Or run CHECKPOINT on the primary and take the backup again."),
     );
     Ok(())
 }
@@ -37,26 +40,33 @@ pub fn refuse_copy(broken: Option<BrokenCopy>) -> Result<()> {
             "during the backup, the database with OID {database} was created with STRATEGY file_copy, and then its template (OID {template}) changed"
         ),
     };
-    fail!(Refused, "{what}, so a restore could lose its data; take the backup again")
+    fail!(Refused, "{what}\ndetail: A restore could lose its data.\nhint: Take the backup again.")
 }
 
 /// For a tablespace that lacks its `folder`. A reboot empties one in memory, which is no loss.
 /// A disk that is not mounted looks the same.
-pub fn excuse_empty(space: &Tablespace, folder: &str, found: &Use, task: &Task) -> Result<()> {
+pub fn excuse_empty(
+    space: &Tablespace,
+    folder: &str,
+    found: &TablespaceUse,
+    task: &Task,
+) -> Result<()> {
     let problem = format!("the tablespace {} has no {folder} in {:?}", space.oid, space.location);
     let mkdir =
         format!("run `mkdir -p -m 700 {:?}` as the server's user", space.location.join(folder));
     match found {
-        Use::OnlyTemporary => {
+        TablespaceUse::OnlyTemporary => {
             task.notice(message!(
-                "{problem}. It holds no table, so nothing is lost. To use it again, {mkdir}"
+                "{problem}\ndetail: It holds no table, so nothing is lost.\nhint: To use it again, {mkdir}."
             ));
             Ok(())
         }
-        Use::Needed => Err(error!(Refused, "{problem}, although it holds tables; mount its disk")),
-        Use::Unknown => Err(error!(
+        TablespaceUse::Needed => {
+            Err(error!(Refused, "{problem}, although it holds tables\nhint: Mount its disk."))
+        }
+        TablespaceUse::Unknown => Err(error!(
             Refused,
-            "{problem}; mount its disk. If it is only for temporary files, {mkdir}"
+            "{problem}\nhint: If it is on a disk of its own, mount its disk. If it is only for temporary files, {mkdir}."
         )),
     }
 }

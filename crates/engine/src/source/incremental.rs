@@ -11,25 +11,18 @@ use postgres::{BLOCK_BYTES, BlockNumber, Lsn};
 use store::{Chain, ChangeMethod, Entry, FileInfo, Kind};
 
 use self::content::ChangedBlocks;
-pub use self::parent::Parent;
+pub use self::parent::ParentBackup;
 use self::summaries::Summaries;
 pub use self::summaries::summary_proof;
-use super::Reader;
-use super::online::Server;
-use super::walk::Listed;
+use super::reader::Listed;
+use super::server::Server;
+use super::{Choice, SourceReader};
 use crate::damage::warn_of_defects;
 use crate::options::ChangeDetection;
 use crate::pipeline::{Feeder, Job, Pipeline};
 use crate::{Error, Result};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
-
-/// How the changed blocks were found, and why that way.
-#[derive(Clone)]
-pub struct Choice {
-    pub method: ChangeMethod,
-    pub reason: String,
-}
 
 pub struct Selection<'p> {
     basis: Basis<'p>,
@@ -46,7 +39,11 @@ enum Basis<'p> {
 
 impl<'p> Selection<'p> {
     /// `why` says why there are no summaries.
-    pub fn without_server(reader: &Reader<'_>, parent: Option<&Parent>, why: &str) -> Result<Self> {
+    pub fn without_server(
+        reader: &SourceReader<'_>,
+        parent: Option<&ParentBackup>,
+        why: &str,
+    ) -> Result<Self> {
         let basis =
             parent.map_or(Ok(Basis::Everything), |parent| by_hashes(reader, parent, why.into()))?;
         Ok(Self { basis, stores_hashes: true })
@@ -54,8 +51,8 @@ impl<'p> Selection<'p> {
 
     /// For a backup that began at `start`.
     pub fn with_server(
-        reader: &Reader<'_>,
-        parent: Option<&'p Parent>,
+        reader: &SourceReader<'_>,
+        parent: Option<&'p ParentBackup>,
         server: &Server<'_>,
         start: Lsn,
     ) -> Result<Self> {
@@ -87,7 +84,7 @@ impl<'p> Selection<'p> {
     /// Feeds each entry: whole, or its changed blocks.
     pub fn feed<'a>(
         &self,
-        reader: &'a Reader<'a>,
+        reader: &'a SourceReader<'a>,
         listing: &'a [Listed],
         pipeline: &Pipeline<'_, 'a>,
         feeder: &mut Feeder<'_, '_, 'a>,
@@ -123,14 +120,14 @@ impl<'p> Selection<'p> {
                 feeder.feed(job)?;
             }
         }
-        chain.members().iter().for_each(|member| warn_of_defects(member, reader.task));
+        chain.backups().iter().for_each(|backup| warn_of_defects(backup, reader.task));
         Ok(())
     }
 
     /// Gives nothing for a file that has vanished.
     fn job<'a>(
         &self,
-        reader: &'a Reader<'a>,
+        reader: &'a SourceReader<'a>,
         listed: &'a Listed,
         header: Option<Header>,
     ) -> Result<Option<Job<'a>>> {
@@ -160,11 +157,15 @@ impl<'p> Selection<'p> {
     }
 }
 
-fn by_hashes<'p>(reader: &Reader<'_>, parent: &Parent, why: String) -> Result<Basis<'p>> {
+fn by_hashes<'p>(
+    reader: &SourceReader<'_>,
+    parent: &ParentBackup,
+    why: String,
+) -> Result<Basis<'p>> {
     if reader.take.changes == ChangeDetection::Summaries {
         fail!(
             Refused,
-            "WAL summaries cannot be used: {why}; leave out --changes summaries, or take a full backup"
+            "WAL summaries cannot be used: {why}\nhint: Leave out --changes summaries, or take a full backup."
         );
     }
     if parent.is_locked() && reader.take.may_be_full {
@@ -179,7 +180,7 @@ fn by_hashes<'p>(reader: &Reader<'_>, parent: &Parent, why: String) -> Result<Ba
 }
 
 /// In a cluster, only main forks: the others change without WAL that names their blocks.
-fn may_be_incremental(reader: &Reader<'_>, listed: &Listed) -> bool {
+fn may_be_incremental(reader: &SourceReader<'_>, listed: &Listed) -> bool {
     let size = listed.entry.size();
     let blocks_max = reader.segment_blocks.unwrap_or(u32::MAX - 1);
     let is_main_fork = || {

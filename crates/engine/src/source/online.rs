@@ -1,9 +1,6 @@
 //! Backing up a running server by reading its files between `pg_backup_start` and `pg_backup_stop`.
 
 mod follower;
-mod login;
-mod server;
-mod slot;
 
 use std::time::{Duration, Instant};
 
@@ -15,14 +12,14 @@ use postgres::wal::Segment;
 use postgres::{Lsn, control, tablespace};
 use store::{Area, ClusterFacts, Format, Place};
 
-pub use self::server::Server;
-use super::catalog::Catalog;
-use super::cluster::{Cluster, read_control, read_history};
+use super::catalog::ServerCatalog;
+use super::cluster::{SourceCluster, read_control, read_history};
 use super::hazards::report_created;
-use super::incremental::{self, Parent, Selection};
+use super::incremental::{self, ParentBackup, Selection};
+use super::server::Server;
 use super::standing::standing;
 use super::wal::Wal;
-use super::{Outcome, Reader, config, walk};
+use super::{Outcome, SourceReader, config, walk};
 use crate::options::WalMethod;
 use crate::pipeline::{Feeder, Pipeline};
 use crate::{Error, Result};
@@ -32,14 +29,14 @@ const ARCHIVER_REMINDER: Duration = Duration::from_secs(60);
 /// One backup, from its checkpoint on.
 struct Online<'o, 's, 'p, 'a> {
     server: &'o Server<'s>,
-    cluster: &'o Cluster,
-    reader: &'a Reader<'a>,
+    cluster: &'o SourceCluster,
+    reader: &'a SourceReader<'a>,
     pipeline: &'o Pipeline<'p, 'a>,
     start: Lsn,
 }
 
 /// What is known once the files and the WAL have been read.
-struct Stopped {
+struct BackupEnd {
     label: Label,
     control_bytes: Vec<u8>,
     end: Lsn,
@@ -48,9 +45,9 @@ struct Stopped {
 
 pub fn read<'a>(
     server: &Server<'_>,
-    cluster: &Cluster,
-    reader: &'a Reader<'a>,
-    parent: Option<&Parent>,
+    cluster: &SourceCluster,
+    reader: &'a SourceReader<'a>,
+    parent: Option<&ParentBackup>,
     pipeline: &Pipeline<'_, 'a>,
 ) -> Result<Outcome> {
     let (take, task) = (reader.take, reader.task);
@@ -68,7 +65,7 @@ pub fn read<'a>(
         Ok((selection, tablespaces, online.stop(&mut wal)?))
     })?;
     server.slot.release_all()?;
-    let Stopped { label, control_bytes, end, wal_ranges } = stopped;
+    let BackupEnd { label, control_bytes, end, wal_ranges } = stopped;
     let created = wal.created_tablespaces();
     created.iter().try_for_each(|location| report_created(location, reader.format, task))?;
     let facts = ClusterFacts {
@@ -89,7 +86,8 @@ pub fn read<'a>(
         online.await_archiver(last)?;
     }
     reader.provenance.lock().standing = standing(&server.session, &take.writing.outputs, task);
-    let label = match parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
+    let label = match parent.filter(|_| selection.choice().is_some()).and_then(ParentBackup::start)
+    {
         Some(parent) => label.into_incremental(parent, cluster.major),
         None => label,
     };
@@ -102,19 +100,20 @@ pub fn read<'a>(
     }
     feeder.feed(reader.job(Area::Data, control::PATH, control_bytes))?;
     feeder.settle()?;
-    reader.outcome(Some(facts), &selection)
+    reader.outcome(Some(facts), selection.choice())
 }
 
 impl<'a> Online<'_, '_, '_, 'a> {
     /// `planned` are the tablespaces that the output was made for. Returns those that there are.
     fn feed_files<'b>(
         &self,
-        parent: Option<&'b Parent>,
+        parent: Option<&'b ParentBackup>,
         planned: &[Tablespace],
         feeder: &mut Feeder<'_, '_, 'a>,
     ) -> Result<(Selection<'b>, Vec<Tablespace>)> {
         let Self { server, cluster, reader, pipeline, start } = *self;
-        let catalog = Catalog::new(&server.session, cluster.control.system_identifier, server.task);
+        let catalog =
+            ServerCatalog::new(&server.session, cluster.control.system_identifier, server.task);
         catalog.store_names_beside(reader.permissions, pipeline, || {
             let selection = Selection::with_server(reader, parent, server, start)?;
             // Only now: a file that appears later is made by the WAL that we keep.
@@ -135,7 +134,7 @@ impl<'a> Online<'_, '_, '_, 'a> {
     }
 
     /// Ends the backup, and reads the rest of its WAL.
-    fn stop(&self, wal: &mut Wal<'a>) -> Result<Stopped> {
+    fn stop(&self, wal: &mut Wal<'a>) -> Result<BackupEnd> {
         let Self { server, reader, .. } = *self;
         // A standby's backup is consistent at this file's minimum recovery point, so it is read last.
         let (_, control_bytes) = read_control(reader.root, reader.task)?;
@@ -145,12 +144,12 @@ impl<'a> Online<'_, '_, '_, 'a> {
         let (wal_ranges, mut feeder) = (wal_ranges(&label, end, reader)?, self.pipeline.feeder());
         wal.feed_rest(&wal_ranges, &mut feeder)?;
         feeder.settle()?;
-        Ok(Stopped { label, control_bytes, end, wal_ranges })
+        Ok(BackupEnd { label, control_bytes, end, wal_ranges })
     }
 
     /// As `pg_backup_stop(true)` would, but without a slot or a query that the server could end meanwhile.
     fn await_archiver(&self, last: &WalRange) -> Result<()> {
-        let (Reader { root, task, .. }, size) =
+        let (SourceReader { root, task, .. }, size) =
             (self.reader, self.cluster.control.wal_segment_size);
         let number = size.segment_of(Lsn(last.end.0.saturating_sub(1)));
         let name = Segment { timeline: last.timeline, number }.file_name(size);
@@ -165,10 +164,12 @@ impl<'a> Online<'_, '_, '_, 'a> {
             self.server.session.rows("")?;
             if reminded.elapsed() > ARCHIVER_REMINDER {
                 let advice = match self.server.is_standby {
-                    true => "if the primary is idle, run pg_switch_wal() there",
-                    false => "check its archive_command",
+                    true => "If the primary is idle, run pg_switch_wal() there.",
+                    false => "Check its archive_command.",
                 };
-                task.notice(message!("still waiting for the server to archive {name}; {advice}"));
+                task.notice(message!(
+                    "still waiting for the server to archive {name}\nhint: {advice}"
+                ));
                 reminded = Instant::now();
             }
             task.stop.sleep(Duration::from_millis(100))?;
@@ -178,7 +179,7 @@ impl<'a> Online<'_, '_, '_, 'a> {
 }
 
 /// A standby may have followed its primary onto a new timeline meanwhile.
-fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRange>> {
+fn wal_ranges(label: &Label, end: Lsn, reader: &SourceReader<'_>) -> Result<Vec<WalRange>> {
     let (start, (control, _)) = (label.start(), read_control(reader.root, reader.task)?);
     let newest = control.min_recovery_timeline.max(control.timeline);
     if newest == start.timeline {
@@ -188,7 +189,7 @@ fn wal_ranges(label: &Label, end: Lsn, reader: &Reader<'_>) -> Result<Vec<WalRan
     if ranges.last().is_none_or(|first| first.timeline != start.timeline) {
         fail!(
             Server,
-            "the server's timeline {newest} does not come from {start}, where the backup began; take it again"
+            "the server's timeline {newest} does not come from {start}, where the backup began\nhint: Take the backup again."
         );
     }
     Ok(ranges)

@@ -9,16 +9,13 @@ use blockio::{File, Stop};
 use parking_lot::Mutex;
 use postgres::{BLOCK_BYTES, BlockNumber, Lsn, page};
 
-use super::Reader;
-use crate::{Result, WarningCode, units};
+use crate::{Message, Result, units};
 
 /// A write that tore our read ends within these.
 const PAUSES_MILLISECONDS: [u64; 4] = [0, 5, 20, 75];
 /// 8 GiB of damaged pages; beyond that the count is a lower bound.
 const SUSPECTS_MAX: usize = 1 << 20;
 const BLOCKS_NAMED_MAX: usize = 10;
-
-type Page = [u8; BLOCK_BYTES];
 
 pub struct PageCheck {
     is_live: bool,
@@ -53,7 +50,7 @@ impl PageCheck {
         let in_fork = |index| BlockNumber(first.0.wrapping_add(in_file(index) as u32));
         // Each with whether its last two reads were alike.
         let failing = page::invalid_pages(bytes, in_fork(0)).into_iter().map(|index| (index, true));
-        let (mut failing, pages): (Vec<_>, &mut [Page]) =
+        let (mut failing, pages): (Vec<_>, &mut [[u8; BLOCK_BYTES]]) =
             (failing.collect(), bytes.as_chunks_mut().0);
         for pause in PAUSES_MILLISECONDS {
             if failing.is_empty() || !self.is_live {
@@ -84,15 +81,12 @@ impl PageCheck {
         }
         Ok(())
     }
-}
 
-impl Reader<'_> {
-    /// Raises an alarm for each file with damaged pages, and counts them. A page that was written
-    /// within `replayed` is no loss: the WAL has an image of it.
-    pub(super) fn report_damage(&self, replayed: Option<RangeInclusive<Lsn>>) -> u64 {
-        let Some(check) = &self.pages else { return 0 };
-        let mut total = 0;
-        for (path, blocks) in std::mem::take(&mut check.suspects.lock().files) {
+    /// The number of damaged pages, and a message for each file that has any. A page that was
+    /// written within `replayed` is no loss: the WAL has an image of it.
+    pub fn damage(&self, replayed: Option<RangeInclusive<Lsn>>) -> (u64, Vec<Message>) {
+        let (mut total, mut messages) = (0, Vec::new());
+        for (path, blocks) in std::mem::take(&mut self.suspects.lock().files) {
             let is_lost = |lsn: &Lsn| !replayed.as_ref().is_some_and(|range| range.contains(lsn));
             let blocks: Vec<_> = blocks.into_iter().filter(|(_, lsn)| is_lost(lsn)).collect();
             if blocks.is_empty() {
@@ -102,12 +96,12 @@ impl Reader<'_> {
             let named: Vec<_> =
                 blocks.iter().take(BLOCKS_NAMED_MAX).map(|(block, _)| block.to_string()).collect();
             let more = if blocks.len() > named.len() { " and more" } else { "" };
-            self.alarm(WarningCode::DamagedPages, message!(
-                "the source's {path:?} has {} with a wrong checksum, stored as found: block {}{more}; keep your older backups",
+            messages.push( message!(
+                "the source's {path:?} has {} with a wrong checksum: block {}{more}\ndetail: They are stored as found.\nhint: Keep your older backups.",
                 units::count(blocks.len() as u64, "page"),
                 named.join(", "),
             ));
         }
-        total
+        (total, messages)
     }
 }

@@ -1,21 +1,21 @@
 //! Reading the files of a source, which may grow, shrink or vanish meanwhile.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use blockio::{Crc, File, RateLimit, if_exists};
+use blockio::{Crc, File, Metadata, RateLimit, if_exists};
 use parking_lot::Mutex;
-use postgres::BlockNumber;
 use postgres::relation::RelationFile;
+use postgres::{BlockNumber, Lsn};
 use store::internal::Provenance;
 use store::{Area, Attributes, ClusterFacts, Entry, Format, Kind, Permissions, SourceKind};
 
 use super::cluster::history_file;
-use super::incremental::Selection;
+
 use super::pages::PageCheck;
-use super::walk::Listed;
-use super::{Outcome, Source};
+
+use super::{Choice, LocalSource, Outcome};
 use crate::options::TakeOptions;
 use crate::pipeline::{Content, Job, made_up};
 use crate::{Message, Result, Task, WarningCode};
@@ -26,8 +26,26 @@ const ALARMS_MAX: usize = 100;
 const LOGGED_TREES: [&str; 3] = ["pg_xact", "pg_multixact", "pg_commit_ts"];
 const HELD_BYTES_MAX: u64 = 1 << 20;
 
+/// An entry as it was when listed.
+pub struct Listed {
+    pub entry: Entry,
+    /// No program can set this time back, as it can the time of modification.
+    changed: (i64, i64),
+}
+
+impl Listed {
+    pub fn new(path: PathBuf, kind: Kind, metadata: &Metadata) -> Self {
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Self { entry: Entry::new(path, kind, metadata.into()), changed }
+    }
+
+    pub fn is_still(&self, now: &Metadata) -> bool {
+        now.len() == self.entry.size() && (now.ctime(), now.ctime_nsec()) == self.changed
+    }
+}
+
 /// What the jobs of one `take` share.
-pub struct Reader<'a> {
+pub struct SourceReader<'a> {
     pub(super) root: &'a Path,
     pub(super) take: &'a TakeOptions,
     pub(super) task: &'a Task,
@@ -49,7 +67,7 @@ pub struct Reader<'a> {
 /// A file of the source, cut or filled up with zeros to the size that its entry has.
 /// In a running cluster, replay repairs either.
 pub struct SourceFile<'a> {
-    reader: &'a Reader<'a>,
+    reader: &'a SourceReader<'a>,
     listed: &'a Listed,
     file: File,
     bytes: u64,
@@ -57,9 +75,9 @@ pub struct SourceFile<'a> {
     first_block: Option<BlockNumber>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> SourceReader<'a> {
     pub fn new(
-        source: &'a Source,
+        source: &'a LocalSource,
         kind: SourceKind,
         format: Format,
         take: &'a TakeOptions,
@@ -103,10 +121,18 @@ impl<'a> Reader<'a> {
         self.task.alarm(code, message);
     }
 
+    /// Raises an alarm for each file with damaged pages, and counts those.
+    pub(super) fn report_damage(&self, replayed: Option<RangeInclusive<Lsn>>) -> u64 {
+        let (total, messages) =
+            self.pages.as_ref().map(|it| it.damage(replayed)).unwrap_or_default();
+        messages.into_iter().for_each(|message| self.alarm(WarningCode::DamagedPages, message));
+        total
+    }
+
     pub(super) fn outcome(
         &self,
         cluster: Option<ClusterFacts>,
-        selection: &Selection<'_>,
+        choice: Option<Choice>,
     ) -> Result<Outcome> {
         let mut provenance = self.provenance.lock().clone();
         let timeline = cluster.as_ref().and_then(|facts| Some(facts.last_range()?.timeline));
@@ -117,13 +143,7 @@ impl<'a> Reader<'a> {
             // A standby's is as old as its download.
             provenance.history_written = written.filter(|_| self.kind != SourceKind::Standby);
         }
-        Ok(Outcome {
-            provenance,
-            cluster,
-            choice: selection.choice(),
-            alarms: self.alarms.lock().clone(),
-            sent: None,
-        })
+        Ok(Outcome { provenance, cluster, choice, alarms: self.alarms.lock().clone(), sent: None })
     }
 
     /// An entry that we make up, owned as the source is.
@@ -188,7 +208,7 @@ impl<'a> Reader<'a> {
         if self.kind == SourceKind::Stopped {
             fail!(
                 Refused,
-                "{path:?} {what}; keep the cluster stopped, or start it before the backup"
+                "{path:?} {what}\nhint: Keep the cluster stopped, or start it before the backup."
             );
         }
         self.alarm(WarningCode::SourceChanged, message!("{path:?} {what}"));
@@ -198,7 +218,7 @@ impl<'a> Reader<'a> {
 
 impl Content for SourceFile<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let Reader { task, pages, .. } = self.reader;
+        let SourceReader { task, pages, .. } = self.reader;
         let wanted = self.bytes.saturating_sub(offset).min(out.len() as u64) as usize;
         let read = self.file.read_up_to(&mut out[..wanted], offset)?;
         out[read..].fill(0);

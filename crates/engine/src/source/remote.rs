@@ -28,7 +28,7 @@ use store::{
 
 use self::archives::{Stream, Unpacker};
 use self::begin::Begun;
-use super::catalog::Use;
+use super::catalog::TablespaceUse;
 use super::{Choice, Outcome, hazards, standing};
 use crate::error::During;
 use crate::history::HistoryFile;
@@ -69,7 +69,7 @@ impl<'a> Remote<'a> {
         {
             fail!(
                 Usage,
-                "--as-directory, --exclude and --changes hashes need the files; give the data directory"
+                "--as-directory, --exclude and --changes hashes need the files\nhint: Give the data directory."
             );
         }
         // That is the name under which the password file has it.
@@ -79,7 +79,7 @@ impl<'a> Remote<'a> {
         let address = settings.to_string();
         task.step(format!("connecting to {address} as {}", settings.user()));
         let session = Session::open(settings, &take.connection, task).map_err(|error| match sqlstate(&error) {
-            Some(code) if NOT_ALLOWED.contains(&code) => error.during(message!("without a data directory, pbackup needs a role with REPLICATION, and a line for replication in pg_hba.conf")),
+            Some(code) if NOT_ALLOWED.contains(&code) => error.during(message!("the server does not let pbackup in for replication\nhint: Without a data directory, pbackup needs a role with REPLICATION, and a line for replication in pg_hba.conf.")),
             _ => error,
         })?;
         let show = |name: &str| session.show(name);
@@ -162,7 +162,7 @@ impl<'a> Remote<'a> {
             {
                 fail!(
                     Server,
-                    "the output {output:?} lies inside {directory:?}, a data directory of this cluster; write somewhere else"
+                    "the output {output:?} lies inside {directory:?}, a data directory of this cluster\nhint: Write somewhere else."
                 );
             }
         }
@@ -219,7 +219,7 @@ impl<'a> Remote<'a> {
             let found = begun.catalog.use_of(space.oid);
             match hazards::excuse_empty(space, &folder, &found, self.task) {
                 // The server sees nothing wrong in that.
-                Err(problem) if matches!(found, Use::Unknown) => {
+                Err(problem) if matches!(found, TablespaceUse::Unknown) => {
                     alarms.push(problem.message().one_line())
                 }
                 result => result?,
@@ -329,7 +329,7 @@ impl<'a> Remote<'a> {
             |text: &String| text.split_whitespace().take(2).find_map(|word| word.parse().ok());
         let count = alarms.last().and_then(number).unwrap_or(1);
         let message = message!(
-            "the source has pages with a wrong checksum, stored as found; keep your older backups"
+            "the source has pages with a wrong checksum\ndetail: They are stored as found.\nhint: Keep your older backups."
         );
         alarms.push(message.one_line());
         self.task.alarm(WarningCode::DamagedPages, message);

@@ -12,38 +12,41 @@ use postgres::wal::{Segment, record_end};
 use postgres::{Lsn, postmaster};
 use store::{Area, ClusterFacts};
 
-use super::cluster::{Cluster, modified, read_control};
-use super::incremental::{Parent, Selection};
+use super::cluster::{SourceCluster, modified, read_control};
+use super::incremental::{ParentBackup, Selection};
 use super::wal::Wal;
-use super::{Outcome, Reader, config, walk};
+use super::{Outcome, SourceReader, config, walk};
 use crate::options::WalMethod;
 use crate::pipeline::Pipeline;
 use crate::{Result, Task};
 
-pub fn require_clean(root: &Path, cluster: &Cluster, task: &Task) -> Result<()> {
+pub fn require_clean(root: &Path, cluster: &SourceCluster, task: &Task) -> Result<()> {
     let way_out = "or give --as-directory to copy it as plain files";
     if if_exists(task.disk.metadata(&root.join(label::PATH)))?.is_some() {
-        fail!(Refused, "{root:?} is itself a backup; copy it with `pbackup combine`, {way_out}");
+        fail!(
+            Refused,
+            "{root:?} is itself a backup\nhint: Copy it with `pbackup combine`, {way_out}."
+        );
     }
     match cluster.control.state {
         State::ShutDown => Ok(()),
         State::ShutDownInRecovery => {
             fail!(
                 Refused,
-                "{root:?} is a stopped standby, which is not consistent by itself; start it, {way_out}"
+                "{root:?} is a stopped standby, which is not consistent by itself\nhint: Either start it, {way_out}."
             )
         }
         state => fail!(
             Refused,
-            "no server runs on {root:?}, and it was not shut down cleanly (its state is \"{state}\"); start it so that it recovers, {way_out}"
+            "no server runs on {root:?}, and it was not shut down cleanly\ndetail: Its state is \"{state}\".\nhint: Either start it so that it recovers, {way_out}."
         ),
     }
 }
 
 pub fn read<'a>(
-    cluster: &Cluster,
-    reader: &'a Reader<'a>,
-    parent: Option<&Parent>,
+    cluster: &SourceCluster,
+    reader: &'a SourceReader<'a>,
+    parent: Option<&ParentBackup>,
     pipeline: &Pipeline<'_, 'a>,
 ) -> Result<Outcome> {
     let (task, control) = (reader.task, &cluster.control);
@@ -66,7 +69,9 @@ pub fn read<'a>(
     config::save(reader, cluster.major, &[], &mut feeder)?;
     wal.feed_directories(&mut feeder)?;
     wal.feed_rest(&[range], &mut feeder)?;
-    if let Some(parent) = parent.filter(|_| selection.choice().is_some()).and_then(Parent::start) {
+    if let Some(parent) =
+        parent.filter(|_| selection.choice().is_some()).and_then(ParentBackup::start)
+    {
         let label =
             Label::of_stopped_cluster(start, parent, control.wal_segment_size, &reader.take.label);
         feeder.feed(reader.job(Area::Data, label::PATH, label.as_bytes().to_vec()))?;
@@ -79,7 +84,7 @@ pub fn read<'a>(
     {
         fail!(
             Refused,
-            "a server was started on {:?} during the backup; take it again",
+            "a server was started on {:?} during the backup\nhint: Take the backup again.",
             reader.root
         );
     }
@@ -100,11 +105,11 @@ pub fn read<'a>(
     };
     feeder.feed(reader.job(Area::Data, control::PATH, bytes))?;
     feeder.settle()?;
-    reader.outcome(Some(facts), &selection)
+    reader.outcome(Some(facts), selection.choice())
 }
 
 /// Where the shutdown record ends. It opens with its length.
-fn shutdown_end(cluster: &Cluster, reader: &Reader<'_>) -> Result<Lsn> {
+fn shutdown_end(cluster: &SourceCluster, reader: &SourceReader<'_>) -> Result<Lsn> {
     let (control, size) = (&cluster.control, cluster.control.wal_segment_size);
     let segment =
         Segment { timeline: control.timeline, number: size.segment_of(control.checkpoint) };

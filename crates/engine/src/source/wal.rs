@@ -12,8 +12,8 @@ use postgres::{Lsn, SystemIdentifier, Timeline};
 use store::repository::Fingerprint;
 use store::{Area, Kind, SourceKind};
 
-use super::cluster::Cluster;
-use super::{Reader, hazards};
+use super::cluster::SourceCluster;
+use super::{SourceReader, hazards};
 use crate::options::WalMethod;
 use crate::pipeline::{Content, Feeder, Job};
 use crate::{Error, Result};
@@ -23,7 +23,7 @@ const SCAN_BYTES: usize = 256 << 10;
 
 /// Knows which segments have been fed.
 pub struct Wal<'a> {
-    reader: &'a Reader<'a>,
+    reader: &'a SourceReader<'a>,
     size: SegmentSize,
     system_identifier: SystemIdentifier,
     has_summaries: bool,
@@ -38,7 +38,7 @@ pub struct Wal<'a> {
 }
 
 /// A server recycles a segment by renaming it and then writing over it.
-struct SegmentFile<'a> {
+struct OpenSegment<'a> {
     disk: &'a Disk,
     file: File,
     /// The bytes after these are still being written, and are stored as zeros.
@@ -47,7 +47,7 @@ struct SegmentFile<'a> {
 
 impl<'a> Wal<'a> {
     /// For a backup that begins at `start`.
-    pub fn new(reader: &'a Reader<'a>, cluster: &Cluster, start: Lsn) -> Self {
+    pub fn new(reader: &'a SourceReader<'a>, cluster: &SourceCluster, start: Lsn) -> Self {
         Self {
             reader,
             size: cluster.control.wal_segment_size,
@@ -212,7 +212,7 @@ impl<'a> Wal<'a> {
         let real = file.path().to_owned();
         feeder.feed(Job::file(entry, move || {
             let file = if_exists(disk.open(&real))?.ok_or_else(|| gone(&real.to_string_lossy()))?;
-            Ok(Some(SegmentFile { disk, file, valid_bytes }))
+            Ok(Some(OpenSegment { disk, file, valid_bytes }))
         }))?;
         if open_end.is_none() && self.reader.kind != SourceKind::Stopped {
             feeder.feed(self.mark_as_archived(&name))?;
@@ -229,11 +229,11 @@ impl<'a> Wal<'a> {
 fn gone(name: &str) -> Error {
     error!(
         Refused,
-        "the WAL segment {name} was removed or recycled before it was copied; raise max_slot_wal_keep_size, and take the backup again"
+        "the WAL segment {name} was removed or recycled before it was copied\nhint: Raise max_slot_wal_keep_size, and take the backup again."
     )
 }
 
-impl Content for SegmentFile<'_> {
+impl Content for OpenSegment<'_> {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let valid = self.valid_bytes.saturating_sub(offset).min(out.len() as u64) as usize;
         out[valid..].fill(0);

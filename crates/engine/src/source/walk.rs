@@ -3,44 +3,27 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use blockio::{Disk, Metadata, if_exists};
+use blockio::{Disk, if_exists};
 use globset::{GlobSet, GlobSetBuilder};
 use postgres::exclusion::{Directory, Treatment};
 use postgres::relation::RelationFile;
 use postgres::tablespace::{self, Tablespace};
 use postgres::{Oid, control, incremental, postmaster};
 use store::internal::Provenance;
-use store::{Entry, FileInfo, Kind};
+use store::{FileInfo, Kind};
 
-use super::catalog::{Catalog, Use};
-use super::cluster::Cluster;
-use super::{Reader, hazards};
+use super::catalog::{ServerCatalog, TablespaceUse};
+use super::cluster::SourceCluster;
+use super::reader::Listed;
+use super::{SourceReader, hazards};
 use crate::directory::link;
 use crate::{Result, WarningCode};
 
 /// Linux's limit on a path, which is also that of a backup.
 const PATH_BYTES_MAX: usize = 4095;
 
-/// An entry as it was when listed.
-pub struct Listed {
-    pub entry: Entry,
-    /// No program can set this time back, as it can the time of modification.
-    changed: (i64, i64),
-}
-
-impl Listed {
-    fn new(path: PathBuf, kind: Kind, metadata: &Metadata) -> Self {
-        let changed = (metadata.ctime(), metadata.ctime_nsec());
-        Self { entry: Entry::new(path, kind, metadata.into()), changed }
-    }
-
-    pub fn is_still(&self, now: &Metadata) -> bool {
-        now.len() == self.entry.size() && (now.ctime(), now.ctime_nsec()) == self.changed
-    }
-}
-
 struct Walk<'a> {
-    reader: &'a Reader<'a>,
+    reader: &'a SourceReader<'a>,
     disk: &'a Disk,
     excludes: GlobSet,
     listed: Vec<Listed>,
@@ -66,7 +49,7 @@ pub fn tablespaces(root: &Path, disk: &Disk) -> Result<Vec<Tablespace>> {
 }
 
 /// All of an ordinary directory, itself first.
-pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
+pub fn directory(reader: &SourceReader<'_>) -> Result<Vec<Listed>> {
     let mut walk = Walk::new(reader)?;
     walk.listed.push(Listed::new(
         PathBuf::new(),
@@ -77,7 +60,7 @@ pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
     if walk.listed.len() == 1 && !reader.take.exclude.is_empty() {
         reader.task.warn(
             WarningCode::FileLeftOut,
-            message!("the backup is empty; does --exclude match too much?"),
+            message!("the backup is empty\nhint: Check whether --exclude matches too much."),
         );
     }
     Ok(walk.listed)
@@ -86,9 +69,9 @@ pub fn directory(reader: &Reader<'_>) -> Result<Vec<Listed>> {
 /// What PostgreSQL would back up, without `pg_wal` and `global/pg_control`. A cluster has a
 /// `catalog` if it runs; otherwise its unlogged tables are kept.
 pub fn cluster(
-    reader: &Reader<'_>,
-    cluster: &Cluster,
-    catalog: Option<&Catalog<'_, '_>>,
+    reader: &SourceReader<'_>,
+    cluster: &SourceCluster,
+    catalog: Option<&ServerCatalog<'_, '_>>,
 ) -> Result<Vec<Listed>> {
     let mut walk = Walk::new(reader)?;
     let (spaces, version) = (tablespaces(reader.root, walk.disk)?, cluster.version_directory());
@@ -98,7 +81,7 @@ pub fn cluster(
         let inside = if_exists(walk.disk.metadata(&space.location.join(&version)))?;
         linked.extend(inside.map(|metadata| (metadata.dev(), metadata.ino())));
     }
-    let use_of = |tablespace| catalog.map_or(Use::Unknown, |it| it.use_of(tablespace));
+    let use_of = |tablespace| catalog.map_or(TablespaceUse::Unknown, |it| it.use_of(tablespace));
     walk.cluster_files(
         Path::new(""),
         &Rules { spaces, version, linked, keeps_unlogged: catalog.is_none(), use_of: &use_of },
@@ -112,11 +95,11 @@ struct Rules<'r> {
     /// The tablespaces' directories, in case one lies inside the data directory.
     linked: Vec<(u64, u64)>,
     keeps_unlogged: bool,
-    use_of: &'r dyn Fn(Oid) -> Use,
+    use_of: &'r dyn Fn(Oid) -> TablespaceUse,
 }
 
 impl<'a> Walk<'a> {
-    fn new(reader: &'a Reader<'a>) -> Result<Self> {
+    fn new(reader: &'a SourceReader<'a>) -> Result<Self> {
         let mut excludes = GlobSetBuilder::new();
         for glob in &reader.take.exclude {
             excludes.add(glob.0.clone());
@@ -135,7 +118,7 @@ impl<'a> Walk<'a> {
         if directory.as_os_str().len() > PATH_BYTES_MAX - 256 {
             fail!(
                 Refused,
-                "{directory:?} lies too deep for the names in it to fit a path; leave it out with --exclude"
+                "{directory:?} lies too deep for the names in it to fit a path\nhint: Leave it out with --exclude."
             );
         }
         match if_exists(self.disk.list(&self.reader.root.join(directory))) {
@@ -168,7 +151,7 @@ impl<'a> Walk<'a> {
         if has("PG_VERSION") && has(postmaster::PID_PATH) && !self.reader.take.as_directory {
             fail!(
                 Refused,
-                "{:?} is a running cluster, and a plain copy of it would not start; back it up by itself and --exclude it here, or give --as-directory",
+                "{:?} is a running cluster\ndetail: A plain copy of it would not start.\nhint: Back it up by itself and --exclude it here, or give --as-directory.",
                 self.reader.root.join(directory)
             );
         }
@@ -231,7 +214,7 @@ impl<'a> Walk<'a> {
             } else if metadata.is_symlink() && is_essential(&path) {
                 fail!(
                     Refused,
-                    "{real:?} is a symbolic link, which a backup of a cluster does not follow, and a restore would not work without it; use a tablespace or a mount instead"
+                    "{real:?} is a symbolic link\ndetail: A backup of a cluster does not follow it, and a restore would not work without it.\nhint: Use a tablespace or a mount instead."
                 );
             } else if !metadata.is_file() {
                 // A server's socket may lie here.
@@ -281,7 +264,7 @@ impl<'a> Walk<'a> {
         if is_excluded && is_essential(path) {
             fail!(
                 Refused,
-                "--exclude matches {path:?}, without which a restore would not work; narrow the pattern"
+                "--exclude matches {path:?}, without which a restore would not work\nhint: Narrow the pattern."
             );
         }
         if is_excluded && ["postgresql.conf", "pg_hba.conf"].iter().any(|name| path == *name) {

@@ -21,12 +21,12 @@ use crate::{Error, Message, Result, Task};
 const IN_MEMORY_BYTES_MAX: u64 = 512 << 20;
 
 /// Archived files, each with its copies.
-pub type Files = BTreeMap<FileName, Vec<StoredWal>>;
+pub type ArchivedFiles = BTreeMap<FileName, Vec<StoredWal>>;
 
 /// The archive as it was listed.
 pub struct ArchivedWal<'a> {
     repository: &'a Repository,
-    files: Files,
+    files: ArchivedFiles,
     size: SegmentSize,
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
     /// Why a copy of each of these could not be read, when its last commit was wanted.
@@ -37,7 +37,7 @@ pub struct ArchivedWal<'a> {
 impl<'a> ArchivedWal<'a> {
     pub(super) fn new(
         repository: &'a Repository,
-        files: Files,
+        files: ArchivedFiles,
         size: SegmentSize,
         task: &'a Task,
     ) -> Self {
@@ -51,7 +51,7 @@ impl<'a> ArchivedWal<'a> {
         }
     }
 
-    pub(super) fn files(&self) -> &Files {
+    pub(super) fn files(&self) -> &ArchivedFiles {
         &self.files
     }
 

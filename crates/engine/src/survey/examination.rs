@@ -12,7 +12,7 @@ use store::internal::{
     Commit, crc, crc_of, first_whole, has_whole_catalog, hash_of, stream_file, stream_stored,
     stream_wal,
 };
-use store::repository::Held;
+use store::repository::ListedBackup;
 use store::{Access, Area, Backup, Item, Opener};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
@@ -49,16 +49,17 @@ impl Survey<'_> {
 
     /// Says whether that has added to the facts. What cannot be read stays unknown.
     pub(super) fn examine(&mut self, index: BackupIndex) -> bool {
-        let (held, facts) = (&self.inventory.backups[index.0], &self.facts.backups[index.0]);
+        let (listed, facts) = (&self.inventory.backups[index.0], &self.facts.backups[index.0]);
         let Some(mut position) = facts.position.clone().filter(|_| facts.loss.is_none()) else {
             return false;
         };
         if !position.has_wal {
-            return self.checks_wal && self.check_archived_wal(index, held);
+            return self.checks_wal && self.check_archived_wal(index, listed);
         }
         let lacks_history = position.history.is_none() && position.timeline != Timeline(1);
         let is_unproven = self.facts.agreement(&position) == Agreement::Unknown;
-        let Some(backup) = (lacks_history || is_unproven).then(|| self.open(held)).flatten() else {
+        let Some(backup) = (lacks_history || is_unproven).then(|| self.open(listed)).flatten()
+        else {
             return false;
         };
         if is_unproven {
@@ -72,12 +73,12 @@ impl Survey<'_> {
     }
 
     /// Without its key, a backup still tells the checksums of its files.
-    fn open(&self, held: &Held) -> Option<Backup> {
+    fn open(&self, listed: &ListedBackup) -> Option<Backup> {
         let (disk, stop, search) =
             (&self.task.disk, &self.task.stop, self.repository.backup_folders());
         let opener =
             Opener::new(disk, stop, &search, Access::Read { temp_dir: std::env::temp_dir() });
-        opener.with_keys(&self.task.keys).open_as_parent(held.path()).ok()
+        opener.with_keys(&self.task.keys).open_as_parent(listed.path()).ok()
     }
 
     fn find_history(&self, backup: &Backup, position: &mut Position) {
@@ -119,9 +120,9 @@ impl Survey<'_> {
     }
 
     /// A backup without WAL is no better than the archive's copies of that.
-    fn check_archived_wal(&mut self, index: BackupIndex, held: &Held) -> bool {
+    fn check_archived_wal(&mut self, index: BackupIndex, listed: &ListedBackup) -> bool {
         let needed =
-            held.cluster().into_iter().flat_map(|it| it.needed_segments(self.facts.segment_size));
+            listed.cluster().into_iter().flat_map(|it| it.needed_segments(self.facts.segment_size));
         let needed: Vec<Segment> = needed.collect();
         let checked = in_parallel(&needed, self.task.jobs(), |segment| {
             match self.wal.copies(WalFile::whole(*segment)) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Connection, Defaults, Error, Event, Settings, SettingsError};
+use super::{Connection, Defaults, Error, ReplicationEvent, Settings, SettingsError};
 use crate::Major;
 use crate::version::Version;
 
@@ -90,8 +90,8 @@ pub async fn copy_out(
     connection.command(statements).await?;
     loop {
         match connection.event().await? {
-            Event::Data(row) => each(row),
-            Event::Ready => return Ok(()),
+            ReplicationEvent::Data(row) => each(row),
+            ReplicationEvent::Ready => return Ok(()),
             _ => {}
         }
     }

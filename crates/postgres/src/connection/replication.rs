@@ -8,7 +8,7 @@ use super::{Connection, Error, Row, SessionState};
 
 /// One step of an answer.
 #[derive(Debug)]
-pub enum Event {
+pub enum ReplicationEvent {
     /// One row of a result set.
     Row(Row),
     /// The end of a result set, or of a command.
@@ -30,23 +30,25 @@ impl Connection {
     }
 
     /// The future may be dropped at any point.
-    pub async fn event(&mut self) -> Result<Event, Error> {
+    pub async fn event(&mut self) -> Result<ReplicationEvent, Error> {
         loop {
             let message =
                 self.wire.receive().await.inspect_err(|_| self.state = SessionState::Broken)?;
             return Ok(match message {
                 Message::RowDescription(_) => continue,
-                Message::DataRow(body) => Event::Row(Row::new(&body)?),
-                Message::CommandComplete(_) => Event::Complete,
-                Message::CopyInResponse(_) | Message::CopyOutResponse(_) => Event::CopyStart,
-                Message::CopyData(body) => Event::Data(body.into_bytes()),
-                Message::CopyDone => Event::CopyDone,
+                Message::DataRow(body) => ReplicationEvent::Row(Row::new(&body)?),
+                Message::CommandComplete(_) => ReplicationEvent::Complete,
+                Message::CopyInResponse(_) | Message::CopyOutResponse(_) => {
+                    ReplicationEvent::CopyStart
+                }
+                Message::CopyData(body) => ReplicationEvent::Data(body.into_bytes()),
+                Message::CopyDone => ReplicationEvent::CopyDone,
                 Message::ErrorResponse(body) => {
                     return Err(Failure::Server(ServerReport::new(body.fields())?).into());
                 }
                 Message::ReadyForQuery(_) => {
                     self.state = SessionState::Idle;
-                    Event::Ready
+                    ReplicationEvent::Ready
                 }
                 _ => return Err(Failure::unexpected("in answer to a replication command").into()),
             });

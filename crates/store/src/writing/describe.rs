@@ -89,7 +89,7 @@ impl Contents {
                 && entry.file().is_some()
                 && !(cluster.is_some() && entry.is_in_wal())
             {
-                writer.file(&manifest::File {
+                writer.file(&manifest::ManifestFile {
                     path: entry.path.clone(),
                     size: entry.size(),
                     modified: Some(entry.attributes.modified),

@@ -4,7 +4,7 @@ use store::SourceKind;
 
 use super::Life;
 use crate::history::world::ServerIndex;
-use crate::history::{Agreement, BackupFacts, BackupIndex, Place};
+use crate::history::{Agreement, BackupFacts, BackupIndex, WalPlace};
 
 impl Life {
     fn backups_of(&self, server: ServerIndex) -> impl Iterator<Item = &BackupFacts> {
@@ -59,7 +59,7 @@ impl Life {
             let (position, ours) = (planner[*backup].position.as_ref().unwrap(), server(backup));
             let home = &planner[planner.home(*backup)];
             let owner = repository.owners.get(&home.timeline()).map(|it| &self.world[*it]);
-            let owner = owner.filter(|_| home.place == Place::Archived);
+            let owner = owner.filter(|_| home.place == WalPlace::Archived);
             position.history.as_ref().and_then(|it| it.written) != ours.history.written
                 && matches!(
                     repository.facts.agreement(position),

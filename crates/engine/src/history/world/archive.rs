@@ -13,14 +13,14 @@ use store::repository::Fingerprint;
 use super::{Record, Server, ServerIndex, World, size};
 use crate::Result;
 use crate::history::{
-    BackupIndex, BranchName, Expiry, Facts, LastCommit, Planner, Reading, RetentionRules,
+    BackupIndex, BranchName, Expiry, HistoryFacts, LastCommit, Planner, Reading, RetentionRules,
     SegmentFile, Stretch, WalFile, WalReader,
 };
 use crate::refusal::Refusal;
 
 #[derive(Clone)]
 pub struct Repository {
-    pub facts: Facts,
+    pub facts: HistoryFacts,
     pub files: BTreeMap<WalFile, Vec<Record>>,
     /// The files whose key is not at hand.
     pub locked: BTreeSet<WalFile>,
@@ -37,7 +37,7 @@ pub fn described(records: &[Record]) -> SegmentFile {
 
 impl Repository {
     pub fn new() -> Self {
-        let facts = Facts {
+        let facts = HistoryFacts {
             segment_size: size(),
             backups: Vec::new(),
             unfinished: Vec::new(),
@@ -56,7 +56,7 @@ impl Repository {
 
     /// It differs after any change.
     pub fn summary(&self) -> [usize; 5] {
-        let Facts { backups, histories, given_up, .. } = &self.facts;
+        let HistoryFacts { backups, histories, given_up, .. } = &self.facts;
         let records = self.files.values().map(Vec::len).sum();
         let losses = backups.iter().filter(|backup| backup.loss.is_some()).count();
         [records, backups.len(), losses, histories.len(), given_up.len()]

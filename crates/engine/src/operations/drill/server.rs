@@ -75,7 +75,7 @@ impl Installation {
             .find(is_right);
         let place =
             bindir.map_or("the usual places or PATH".into(), |bindir| format!("{bindir:?}"));
-        let program = program.ok_or_else(|| error!(Refused, "there is no `postgres` of version {major} in {place}; name its directory with --bindir"))?;
+        let program = program.ok_or_else(|| error!(Refused, "there is no `postgres` of version {major} in {place}\nhint: Name its directory with --bindir."))?;
         let described = Command::new(&program).arg("--describe-config").output();
         let described = described.ok().filter(|output| output.status.success());
         let described =
@@ -186,7 +186,7 @@ impl<'a> DrillServer<'a> {
         let last = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n  ");
         error!(
             Refused,
-            "the drill failed: the restored server did not start. Its log ends with:\n  {last}"
+            "the drill failed: the restored server did not start\ndetail: Its log ends with:\n  {last}"
         )
     }
 
@@ -277,7 +277,7 @@ fn stand_in(backup: &Backup) -> Result<User> {
         backup.find(Area::Data, "PG_VERSION".as_ref()).map(|item| item.entry.attributes.user);
     let owner =
         owner.filter(|owner| *owner != 0).and_then(|owner| User::from_uid(owner.into()).ok()?);
-    owner.or_else(|| User::from_name("postgres").ok()?).ok_or_else(|| error!(Refused, "PostgreSQL does not run as root, and there is no user postgres; run the drill as another user"))
+    owner.or_else(|| User::from_name("postgres").ok()?).ok_or_else(|| error!(Refused, "PostgreSQL does not run as root, and there is no user postgres\nhint: Run the drill as another user."))
 }
 
 /// Each directory last, so that the new owner can change nothing that we still walk through.

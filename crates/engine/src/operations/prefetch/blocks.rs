@@ -8,7 +8,7 @@ use postgres::relation::{RelationFile, RelationFork};
 use postgres::wal::BlockReference;
 use postgres::{BLOCK_BYTES, BlockNumber};
 
-use crate::source::Cluster;
+use crate::source::SourceCluster;
 
 /// A block that was seen among the last 1 GiB of them is taken to be in memory still.
 const REMEMBERED_MAX: usize = 1 << 17;
@@ -31,7 +31,7 @@ pub struct Blocks<'a> {
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(root: &'a Path, cluster: &Cluster, disk: &'a Disk) -> Self {
+    pub fn new(root: &'a Path, cluster: &SourceCluster, disk: &'a Disk) -> Self {
         Self {
             root,
             disk,

@@ -37,7 +37,7 @@ impl Mount {
     pub(super) fn open(path: &Path, space: u64, task: &Task) -> Result<Self> {
         let disk = &task.disk;
         if !disk.metadata(path)?.is_dir() {
-            fail!(Refused, "{path:?} is not a directory; give one on each mount");
+            fail!(Refused, "{path:?} is not a directory\nhint: Give a directory on each mount.");
         }
         let free = disk.free_bytes(path)?;
         if free / 2 < SPACE_BYTES_MIN {

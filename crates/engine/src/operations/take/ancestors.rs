@@ -65,7 +65,7 @@ impl Ancestors {
     pub fn warnings(&self, writing: &WriteOptions) -> Vec<Warning> {
         let copies = self.fewer_copies(writing).map(|fewest| {
             let text = message!(
-                "this backup builds on one with only {fewest} of the {} copies asked for, and a restore needs both; take a full backup",
+                "this backup builds on one with only {fewest} of the {} copies asked for\ndetail: A restore needs both backups.\nhint: Take a full backup.",
                 writing.copies
             );
             Warning::new(WarningCode::FewerCopies, text)
@@ -73,7 +73,7 @@ impl Ancestors {
         let needs_old_key =
             !writing.recipients.is_empty() && self.opened(writing).all(|opens| !opens);
         let key = needs_old_key.then(|| {
-            let text = message!("this backup builds on one that is encrypted to another key; keep the old key, or take a full backup");
+            let text = message!("this backup builds on one that is encrypted to another key\nhint: Either keep the old key, or take a full backup.");
             Warning::new(WarningCode::OldKeyNeeded, text)
         });
         copies.into_iter().chain(key).collect()

@@ -30,7 +30,7 @@ impl Committed<'_> {
         match self.provenance().and_then(|recorded| recorded.archives) {
             Some(false) if self.expects_archiving => task.alarm(
                 WarningCode::NotArchiving, message!(
-                    "this server does not archive its WAL, although the repository has WAL. If it is production, set archive_mode = on and restart it. If it is a copy, stop its job, and run `pbackup expire --timeline {}`",
+                    "this server does not archive its WAL, although the repository has WAL\nhint: If it is production, set archive_mode = on and restart it. If it is a copy, stop its backup job, and run `pbackup expire --timeline {}`.",
                     record.id
                 ),
             ),
@@ -45,7 +45,7 @@ impl Committed<'_> {
             && let Err(why) = self.require_wal(facts)
         {
             task.alarm(
-                WarningCode::NoWal, message!("the backup has no WAL, and cannot be restored yet: {why}. Have the server archive into this repository, or leave out -X none"),
+                WarningCode::NoWal, message!("the backup has no WAL, and cannot be restored yet: {why}\nhint: Have the server archive into this repository, or leave out -X none."),
             );
         }
         if record.is_encrypted()
@@ -122,7 +122,7 @@ impl Committed<'_> {
         let standing = self.provenance().and_then(|recorded| recorded.standing);
         if !repository.archive().list()?.is_empty() {
             self.task.warn(
-                WarningCode::Unencrypted, message!("the server archives its WAL here without encryption; add --encrypt-to to its archive_command"),
+                WarningCode::Unencrypted, message!("the server archives its WAL here without encryption\nhint: Add --encrypt-to to its archive_command."),
             );
         } else if standing.is_none_or(|it| !it.may_archive_here()) {
             return Ok(repository.admit_encryption(true)?);

@@ -12,7 +12,7 @@ use super::archiving::Committed;
 use crate::history::{BackupIndex, HistoryFile, Planner};
 use crate::options::TakeOptions;
 use crate::repository::{self, Locked};
-use crate::source::Parent;
+use crate::source::ParentBackup;
 use crate::survey::Survey;
 use crate::{Result, Task, WarningCode, units};
 
@@ -36,12 +36,15 @@ pub fn is_for_repository(take: &TakeOptions) -> Result<bool> {
             fail!(Usage, "name a directory to write with -o, or a repository with --repo")
         }
         (true, true) => {
-            fail!(Usage, "give either -o or --repo; in a repository, pbackup names the backup")
+            fail!(
+                Usage,
+                "give either -o or --repo\ndetail: In a repository, pbackup chooses the backup's directory."
+            )
         }
         (_, true) if take.full_every.is_some() => fail!(Usage, "--full-every needs --repo"),
         (_, true) => Ok(false),
         _ if take.writing.format.is_some_and(|format| format != Format::Striped) => {
-            fail!(Usage, "a repository holds only the striped format; leave out -F")
+            fail!(Usage, "a repository holds only the striped format\nhint: Leave out -F.")
         }
         _ => Ok(true),
     }
@@ -64,7 +67,7 @@ pub fn in_repository(
     {
         fail!(
             Refused,
-            "the repository {:?} lies inside the source; keep it on another disk",
+            "the repository {:?} lies inside the source\nhint: Keep it on another disk.",
             inside.parent().unwrap_or(inside)
         );
     }
@@ -141,20 +144,20 @@ fn parent(
     source: &Source,
     task: &Task,
 ) -> Result<PathBuf, String> {
-    let (held, full) =
-        (locked.held(backup), locked.held(planner.chain(backup).last().unwrap_or(backup)));
+    let (listed, full) =
+        (locked.listed(backup), locked.listed(planner.chain(backup).last().unwrap_or(backup)));
     // A clock that was wrong then must not put the next full backup off.
     let age = Timestamp::now().duration_since(full.started()).as_secs_f64().abs();
     if take.full_every.is_some_and(|every| age >= every.as_secs_f64() * PUNCTUALITY) {
         return Err(format!("the last one is {} old", units::duration(age)));
     }
     if take.may_be_full {
-        let parent = Parent::open(held.path(), source, take, task)
-            .map_err(|error| format!("{} is no usable parent: {error}", held.id()))?;
+        let parent = ParentBackup::open(listed.path(), source, take, task)
+            .map_err(|error| format!("{} is no usable parent: {error}", listed.id()))?;
         let Ancestry { directories, problems } =
             parent.ancestry().map_err(|trouble| trouble.to_string())?;
         if !problems.is_empty() {
-            return Err(format!("an ancestor of {} is damaged", held.id()));
+            return Err(format!("an ancestor of {} is damaged", listed.id()));
         }
         if !planner.has_room_for_child(backup) {
             return Err("the chain is as long as it may be".into());
@@ -163,7 +166,7 @@ fn parent(
             return Err(why.into());
         }
     }
-    Ok(held.path().to_owned())
+    Ok(listed.path().to_owned())
 }
 
 impl Placement {

@@ -11,14 +11,14 @@ use crate::task::ProgressCounter;
 use crate::{Message, Result, Task, WarningCode};
 
 /// What that has found.
-pub struct Reading {
+pub struct BackupReading {
     pub losses: Losses,
     /// What has kept files from being read.
     pub troubles: BTreeSet<Message>,
     pub is_wal_parsed: bool,
 }
 
-impl Reading {
+impl BackupReading {
     pub fn of(backup: &Backup, progress: &ProgressCounter, task: &Task) -> Result<Self> {
         let (losses, troubles) = damage::read_all(backup, progress, task)?;
         Ok(Self { losses, troubles, is_wal_parsed: false })

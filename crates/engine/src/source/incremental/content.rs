@@ -9,9 +9,8 @@ use postgres::incremental::Header;
 use super::BLOCK;
 use crate::Result;
 use crate::pipeline::Content;
-use crate::source::Reader;
-use crate::source::reader::SourceFile;
-use crate::source::walk::Listed;
+use crate::source::SourceReader;
+use crate::source::reader::{Listed, SourceFile};
 
 pub struct ChangedBlocks<'a> {
     header: Vec<u8>,
@@ -23,7 +22,7 @@ pub struct ChangedBlocks<'a> {
 impl<'a> ChangedBlocks<'a> {
     /// Gives nothing if the file has vanished.
     pub fn open(
-        reader: &'a Reader<'a>,
+        reader: &'a SourceReader<'a>,
         listed: &'a Listed,
         header: Header,
     ) -> Result<Option<Self>> {

@@ -9,8 +9,8 @@ use store::{BlockHash, Chain, ChainFile, PIECE_BYTES};
 use super::{BLOCK, may_be_incremental};
 use crate::Result;
 use crate::pipeline::Content;
-use crate::source::Reader;
-use crate::source::walk::Listed;
+use crate::source::SourceReader;
+use crate::source::reader::Listed;
 use crate::task::ProgressCounter;
 
 /// The chosen blocks are read again soon, before the server changes many more.
@@ -40,7 +40,7 @@ pub fn windows(listing: &[Listed]) -> impl Iterator<Item = &[Listed]> {
 
 /// For each file its changed blocks, or nothing if it has to be stored whole.
 pub fn scan<'a>(
-    reader: &'a Reader<'a>,
+    reader: &'a SourceReader<'a>,
     chain: &Chain,
     window: &'a [Listed],
     progress: &ProgressCounter,
@@ -73,7 +73,7 @@ pub fn scan<'a>(
 }
 
 fn open_older<'c>(
-    reader: &Reader<'_>,
+    reader: &SourceReader<'_>,
     chain: &'c Chain,
     listed: &Listed,
 ) -> Result<Option<Older<'c>>> {
@@ -88,7 +88,7 @@ fn open_older<'c>(
 
 /// A block beyond the parent's length has changed, even if it is all zeros.
 fn compare<'a>(
-    reader: &'a Reader<'a>,
+    reader: &'a SourceReader<'a>,
     listed: &'a Listed,
     older: &Older<'_>,
     range: Range<u64>,

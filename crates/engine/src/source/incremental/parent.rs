@@ -14,10 +14,10 @@ use store::{
 use crate::damage::warn_of_defects;
 use crate::error::During;
 use crate::options::TakeOptions;
-use crate::source::Reader;
+use crate::source::SourceReader;
 use crate::{Result, Task, WarningCode};
 
-pub struct Parent {
+pub struct ParentBackup {
     /// Absolute.
     pub path: PathBuf,
     known: Known,
@@ -36,7 +36,7 @@ pub enum Length {
     Unknown,
 }
 
-impl Parent {
+impl ParentBackup {
     /// Fails unless `given` is a complete backup of `source`.
     pub fn open(
         given: &Path,
@@ -63,7 +63,7 @@ impl Parent {
             {
                 fail!(
                     Refused,
-                    "{given:?} is a manifest by itself, which is a parent only from PostgreSQL 17 on; give the backup's directory"
+                    "{given:?} is a manifest by itself\ndetail: Such a parent needs PostgreSQL 17 or later.\nhint: Give the backup's directory."
                 )
             }
             Known::Manifest(manifest) => ours == manifest.system_identifier,
@@ -71,7 +71,7 @@ impl Parent {
         if !is_of_source {
             fail!(
                 Refused,
-                "{given:?} is a backup of another cluster or directory than {source}; take a full backup"
+                "{given:?} is a backup of another cluster or directory than {source}\nhint: Take a full backup."
             );
         }
         if let Known::Backup(backup) = &parent.known {
@@ -126,16 +126,25 @@ impl Parent {
 
     /// The directories of it and its ancestors. Warns of what is wrong with those.
     pub fn survey(&self, task: &Task) -> Vec<PathBuf> {
-        let advice = "the new backup may be of no use, so consider a full one";
         let ancestry = self.ancestry().unwrap_or_else(|trouble| {
-            task.alarm(WarningCode::Trouble, message!("{advice}: {trouble}"));
+            task.alarm(
+                WarningCode::Trouble,
+                message!(
+                    "the new backup may be of no use: {trouble}\nhint: Consider a full backup."
+                ),
+            );
             Ancestry {
                 directories: self.backup().iter().flat_map(|it| it.directories()).collect(),
                 problems: Vec::new(),
             }
         });
         for problem in ancestry.problems {
-            task.alarm(WarningCode::ParentDamaged, message!("{advice}: {problem}"));
+            task.alarm(
+                WarningCode::ParentDamaged,
+                message!(
+                    "the new backup may be of no use: {problem}\nhint: Consider a full backup."
+                ),
+            );
         }
         ancestry.directories
     }
@@ -221,12 +230,12 @@ impl Parent {
     }
 
     /// The parent with its ancestors, to compare blocks with. `why` says why that is needed.
-    pub(super) fn chain(&self, reader: &Reader<'_>, why: &str) -> Result<Chain> {
+    pub(super) fn chain(&self, reader: &SourceReader<'_>, why: &str) -> Result<Chain> {
         let (take, task) = (reader.take, reader.task);
         if self.backup().is_none() {
             fail!(
                 Refused,
-                "{:?} is a manifest by itself, which allows only WAL summaries, and those cannot be used: {why}; give the backup's directory",
+                "WAL summaries cannot be used: {why}\ndetail: {:?} is a manifest by itself, which allows only WAL summaries.\nhint: Give the backup's directory.",
                 self.path
             );
         }
@@ -235,7 +244,7 @@ impl Parent {
         if chain.newest().state_id() != self.state_id() {
             fail!(
                 Refused,
-                "the parent {:?} was replaced while the backup began; take it again",
+                "the parent {:?} was replaced while the backup began\nhint: Take the backup again.",
                 self.path
             );
         }

@@ -12,12 +12,12 @@ use postgres::{BlockNumber, Lsn};
 use store::SummaryProof;
 
 use super::parent::Length;
-use super::{BLOCK, Parent};
-use crate::Result;
-use crate::source::Reader;
+use super::{BLOCK, ParentBackup};
+use crate::source::SourceReader;
 use crate::source::cluster::{read_control, read_history};
-use crate::source::online::Server;
-use crate::source::walk::Listed;
+use crate::source::reader::Listed;
+use crate::source::server::Server;
+use crate::{Message, Result};
 
 /// As long as the server itself waits for a summarizer that makes no progress.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ const PATIENCE_FOR_PROOF: Duration = Duration::from_secs(10);
 const FILE_BYTES_MAX: usize = 1 << 30;
 
 pub struct Summaries<'p> {
-    parent: &'p Parent,
+    parent: &'p ParentBackup,
     changes: Changes,
     segment_blocks: u32,
 }
@@ -37,8 +37,8 @@ type Usable<T> = Result<Result<T, String>>;
 impl<'p> Summaries<'p> {
     /// Merges all summaries from the parent's start to `start`.
     pub fn load(
-        reader: &Reader<'_>,
-        parent: &'p Parent,
+        reader: &SourceReader<'_>,
+        parent: &'p ParentBackup,
         server: &Server<'_>,
         start: Lsn,
     ) -> Usable<Self> {
@@ -54,7 +54,12 @@ impl<'p> Summaries<'p> {
         }
         let history = match read_history(reader.root, control.timeline, reader.task) {
             Ok(history) => history,
-            Err(error) => return Ok(Err(format!("the timeline's history is unknown ({error})"))),
+            Err(error) => {
+                return Ok(Err(format!(
+                    "the timeline's history is unknown: {}",
+                    error.message().text
+                )));
+            }
         };
         if !parent.wal_ranges().iter().all(|range| history.contains(range)) {
             return Ok(Err("the parent is not on this server's timeline".into()));
@@ -93,7 +98,10 @@ impl<'p> Summaries<'p> {
             match added {
                 Some(Ok(_)) => {}
                 Some(Err(error)) => {
-                    return Ok(Err(format!("the summary {name} is damaged ({error})")));
+                    return Ok(Err(format!(
+                        "the summary {name} is damaged: {}",
+                        Message::of(error).text
+                    )));
                 }
                 None => return Ok(Err(format!("the summary {name} has just expired"))),
             }
@@ -126,7 +134,7 @@ impl<'p> Summaries<'p> {
 
 /// The summary that ends at `start`, by which a later backup can tell that it has the same history.
 pub fn summary_proof(
-    reader: &Reader<'_>,
+    reader: &SourceReader<'_>,
     server: &Server<'_>,
     start: Start,
 ) -> Result<Option<SummaryProof>> {
@@ -143,7 +151,7 @@ pub fn summary_proof(
 
 /// Says whether the summaries on disk reached `lsn`. With `is_renewed`, progress renews the patience.
 fn await_summaries(
-    reader: &Reader<'_>,
+    reader: &SourceReader<'_>,
     server: &Server<'_>,
     lsn: Lsn,
     patience: Duration,
@@ -166,24 +174,24 @@ fn await_summaries(
     Ok(false)
 }
 
-fn directory(reader: &Reader<'_>) -> PathBuf {
+fn directory(reader: &SourceReader<'_>) -> PathBuf {
     reader.root.join("pg_wal/summaries")
 }
 
-fn list(reader: &Reader<'_>) -> Result<Vec<Name>> {
+fn list(reader: &SourceReader<'_>) -> Result<Vec<Name>> {
     let names = if_exists(reader.task.disk.list(&directory(reader)))?.unwrap_or_default();
     Ok(names.iter().filter_map(|name| Name::parse(name)).collect())
 }
 
 /// Gives nothing if it is gone, or `name` is not a summary's.
-fn read(reader: &Reader<'_>, name: &str) -> Result<Option<Vec<u8>>> {
+fn read(reader: &SourceReader<'_>, name: &str) -> Result<Option<Vec<u8>>> {
     if Name::parse(name.as_ref()).is_none() {
         return Ok(None);
     }
     Ok(if_exists(reader.task.disk.read(&directory(reader).join(name), FILE_BYTES_MAX))?)
 }
 
-fn prove(reader: &Reader<'_>, name: &str) -> Result<Option<SummaryProof>> {
+fn prove(reader: &SourceReader<'_>, name: &str) -> Result<Option<SummaryProof>> {
     let crc = read(reader, name)?.and_then(|bytes| summary::crc(&bytes).ok());
     let Some(crc) = crc.map(Crc) else { return Ok(None) };
     let metadata = if_exists(reader.task.disk.metadata(&directory(reader).join(name)))?;

@@ -12,7 +12,7 @@ use postgres::wal::SegmentNumber;
 use super::Server;
 use crate::options::WalMethod;
 use crate::pipeline::Pipeline;
-use crate::source::Reader;
+use crate::source::SourceReader;
 use crate::source::wal::Wal;
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ pub fn beside<'a, T>(
     server: &Server<'_>,
     wal: &mut Wal<'a>,
     start: Lsn,
-    reader: &Reader<'a>,
+    reader: &SourceReader<'a>,
     pipeline: &Pipeline<'_, 'a>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {

@@ -10,7 +10,7 @@ use blockio::{Crc, Mode};
 use bytes::{Buf, Bytes};
 use compress::Codec;
 use postgres::checksum::Checksum;
-use postgres::connection::Event;
+use postgres::connection::ReplicationEvent;
 use postgres::incremental::{self, Header};
 use postgres::manifest::Manifest;
 use postgres::tablespace::{self, Tablespace};
@@ -52,9 +52,9 @@ impl<'s> Stream<'s> {
 
     fn receive(&mut self) -> Result<()> {
         match self.session.event()? {
-            Event::CopyStart => {}
-            Event::CopyDone => self.boundary = Some(Boundary::End),
-            Event::Data(message) => match message.first() {
+            ReplicationEvent::CopyStart => {}
+            ReplicationEvent::CopyDone => self.boundary = Some(Boundary::End),
+            ReplicationEvent::Data(message) => match message.first() {
                 Some(b'd') => self.data = message.slice(1..),
                 Some(b'n') => {
                     let name = message[1..].split(|byte| *byte == 0).next().unwrap_or_default();
@@ -205,7 +205,7 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
             }
             _ => fail!(
                 Server,
-                "{path:?} is a link that the server did not name at the start; if it is a new tablespace, take the backup again"
+                "{path:?} is a link that the server did not name at the start\nhint: If it is a new tablespace, take the backup again."
             ),
         }
     }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use blockio::internal::limits;
-use postgres::connection::{Event, Row};
+use postgres::connection::{ReplicationEvent, Row};
 use postgres::label::Start;
 use postgres::tablespace::{self, Tablespace};
 use postgres::{Oid, SystemIdentifier, Timeline};
@@ -15,8 +15,8 @@ use super::{Remote, incremental};
 use crate::Result;
 use crate::error::During;
 use crate::options::{Checkpoint, TakeOptions, WalMethod};
-use crate::source::Parent;
-use crate::source::catalog::Catalog;
+use crate::source::ParentBackup;
+use crate::source::catalog::ServerCatalog;
 
 /// One job, and the buffers of both connections.
 const BESIDE_SEGMENT_BYTES: u64 = 48 << 20;
@@ -28,14 +28,18 @@ pub struct Begun<'s, 'a> {
     pub(super) bytes: u64,
     pub(super) is_incremental: bool,
     pub(super) wal: Option<Channel<'a>>,
-    pub(super) catalog: Catalog<'s, 'a>,
+    pub(super) catalog: ServerCatalog<'s, 'a>,
     /// Each database with its tablespace, if there is no WAL to show that one moves.
     pub(super) places: Option<Vec<(Oid, Oid)>>,
 }
 
 impl<'a> Remote<'a> {
     /// Returns after the checkpoint.
-    pub fn begin(&self, take: &TakeOptions, parent: Option<&Parent>) -> Result<Begun<'_, 'a>> {
+    pub fn begin(
+        &self,
+        take: &TakeOptions,
+        parent: Option<&ParentBackup>,
+    ) -> Result<Begun<'_, 'a>> {
         if take.wal_method != WalMethod::None {
             let bytes = self.segment_size.bytes() + BESIDE_SEGMENT_BYTES;
             limits::require_memory(bytes, "a backup that streams its WAL")?;
@@ -51,25 +55,28 @@ impl<'a> Remote<'a> {
                 }
                 opened => opened.transpose()?,
             };
-        let catalog = Catalog::new(&self.session, self.system_identifier, self.task);
+        let catalog = ServerCatalog::new(&self.session, self.system_identifier, self.task);
         let places = wal.is_none().then(|| catalog.places().ok()).flatten();
         self.task.phase("waiting for the checkpoint");
-        let (start, is_incremental) =
-            match parent.map(|it| incremental::start(self, &catalog, it, take)) {
-                Some(Err(why)) if take.may_be_full && self.task.stop.check().is_ok() => {
-                    self.task.notice(message!("taking a full backup, because {why}"));
-                    // A session in which a backup has failed still counts that as running.
-                    self.reconnect()?;
-                    (self.start(take, false)?, false)
-                }
-                Some(start) => (
-                    start.during(|| {
-                        message!("the server cannot make an incremental backup; take a full one")
-                    })?,
-                    true,
-                ),
-                None => (self.start(take, false)?, false),
-            };
+        let (start, is_incremental) = match parent
+            .map(|it| incremental::start(self, &catalog, it, take))
+        {
+            Some(Err(why)) if take.may_be_full && self.task.stop.check().is_ok() => {
+                self.task.notice(message!("taking a full backup, because {why}"));
+                // A session in which a backup has failed still counts that as running.
+                self.reconnect()?;
+                (self.start(take, false)?, false)
+            }
+            Some(start) => (
+                start.during(|| {
+                    message!(
+                        "the server cannot make an incremental backup\nhint: Take a full backup."
+                    )
+                })?,
+                true,
+            ),
+            None => (self.start(take, false)?, false),
+        };
         wal.iter_mut().try_for_each(Channel::hold)?;
         let (mut tablespaces, mut bytes) = (Vec::new(), 0u64);
         for row in self.result_set()? {
@@ -91,7 +98,11 @@ impl<'a> Remote<'a> {
         if identity.parse::<SystemIdentifier>(0)? != self.system_identifier
             || self.kind != Self::kind(&self.session)?
         {
-            fail!(Server, "another server now answers at {}; take the backup again", self.address);
+            fail!(
+                Server,
+                "another server now answers at {}\nhint: Take the backup again.",
+                self.address
+            );
         }
         Ok(())
     }
@@ -121,8 +132,8 @@ impl<'a> Remote<'a> {
         let mut rows = Vec::new();
         loop {
             match self.session.event()? {
-                Event::Row(row) => rows.push(row),
-                Event::Complete => return Ok(rows),
+                ReplicationEvent::Row(row) => rows.push(row),
+                ReplicationEvent::Complete => return Ok(rows),
                 other => fail!(Server, "the server sent {other:?} in place of a row"),
             }
         }

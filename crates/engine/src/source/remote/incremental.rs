@@ -8,15 +8,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use postgres::label::Start;
-use postgres::manifest::{File, Manifest, Writer};
+use postgres::manifest::{Manifest, ManifestFile, Writer};
 use postgres::relation::{Fork, RelationFile, RelationFork};
 use postgres::{BlockNumber, Lsn, Oid, Timeline, incremental};
 
 use super::Remote;
 use crate::options::TakeOptions;
 use crate::session::{NOT_ALLOWED, Session, sqlstate};
-use crate::source::Parent;
-use crate::source::catalog::Catalog;
+use crate::source::ParentBackup;
+use crate::source::catalog::ServerCatalog;
 use crate::{Result, Task};
 
 const MANIFEST_CHUNK_BYTES: usize = 64 << 10;
@@ -31,11 +31,11 @@ struct Truncations {
     read: BTreeSet<(Timeline, Lsn, Lsn)>,
     /// The shortest length that each relation has had.
     shortest: BTreeMap<RelationFork, BlockNumber>,
-    reading: Reading,
+    reading: SummaryReading,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reading {
+enum SummaryReading {
     Works,
     /// The role has no SQL session, so the server is trusted.
     Barred,
@@ -46,14 +46,14 @@ enum Reading {
 /// Returns after the checkpoint. After a failure, the session is of no further use.
 pub fn start(
     remote: &Remote<'_>,
-    catalog: &Catalog<'_, '_>,
-    parent: &Parent,
+    catalog: &ServerCatalog<'_, '_>,
+    parent: &ParentBackup,
     take: &TakeOptions,
 ) -> Result<Start> {
     if !remote.major.has_summaries() {
         fail!(
             Server,
-            "PostgreSQL {} has none over a connection; from its data directory, pbackup can compare blocks",
+            "PostgreSQL {} has none over a connection\nhint: Take the backup from its data directory, where pbackup can compare blocks.",
             remote.major
         );
     }
@@ -72,7 +72,7 @@ pub fn start(
         segment_blocks: remote.segment_blocks,
         read: BTreeSet::new(),
         shortest: BTreeMap::new(),
-        reading: Reading::Works,
+        reading: SummaryReading::Works,
     };
     truncations.catch_up(catalog, remote.task)?;
     let mut starts = 0;
@@ -88,7 +88,7 @@ pub fn start(
         }
         starts += 1;
         if starts == STARTS_MAX {
-            truncations.reading = Reading::Failed;
+            truncations.reading = SummaryReading::Failed;
             remote.task.notice(message!(
                 "the backup stores every table whole, because VACUUM keeps shortening tables"
             ));
@@ -98,11 +98,11 @@ pub fn start(
     }
 }
 
-fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&File]) -> Result<()> {
+fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&ManifestFile]) -> Result<()> {
     let mut writer = Writer::new(Vec::new(), manifest.system_identifier)?;
     // The server looks only at the paths.
     files.iter().try_for_each(|file| {
-        writer.file(&File { checksum: None, modified: None, ..(*file).clone() })
+        writer.file(&ManifestFile { checksum: None, modified: None, ..(*file).clone() })
     })?;
     let (text, _) = writer.finish(&manifest.wal_ranges)?;
     session.command("UPLOAD_MANIFEST")?;
@@ -113,8 +113,8 @@ fn upload(session: &Session<'_>, manifest: &Manifest, files: &[&File]) -> Result
 }
 
 impl Truncations {
-    fn catch_up(&mut self, catalog: &Catalog<'_, '_>, task: &Task) -> Result<()> {
-        if self.reading != Reading::Works {
+    fn catch_up(&mut self, catalog: &ServerCatalog<'_, '_>, task: &Task) -> Result<()> {
+        if self.reading != SummaryReading::Works {
             return Ok(());
         }
         let Err(why) = catalog.ask(|session| self.read(session)) else { return Ok(()) };
@@ -123,12 +123,12 @@ impl Truncations {
         let is_barred =
             catalog.is_barred() || sqlstate(&why) == Some(NOT_ALLOWED) && self.read.is_empty();
         if !is_barred {
-            self.reading = Reading::Failed;
+            self.reading = SummaryReading::Failed;
             task.notice( message!("the backup stores every table whole, because the WAL summaries could not be read: {why}"));
         } else {
-            self.reading = Reading::Barred;
+            self.reading = SummaryReading::Barred;
             task.notice( message!(
-                "pbackup cannot check the server's choice of blocks, which can bring deleted rows back after a VACUUM has shortened a table; let this role connect to the database postgres ({why})"
+                "pbackup cannot check the server's choice of blocks: {why}\ndetail: After a VACUUM has shortened a table, that choice can bring deleted rows back.\nhint: Let this role connect to the database postgres."
             ));
         }
         Ok(())
@@ -171,20 +171,20 @@ impl Truncations {
     }
 
     /// Whether the server can be left to choose the blocks of this file of the parent.
-    fn is_safe(&self, file: &File) -> bool {
+    fn is_safe(&self, file: &ManifestFile) -> bool {
         let original = incremental::original_path(&file.path);
         let Some(file) = RelationFile::parse(original.as_deref().unwrap_or(&file.path)) else {
             return true;
         };
         let is_before = |limit: &BlockNumber| file.segment < limit.0 / self.segment_blocks;
-        self.reading != Reading::Failed
+        self.reading != SummaryReading::Failed
             && file.relation.fork == Fork::Main
             && self.shortest.get(&file.relation).is_none_or(is_before)
     }
 
     /// A summary starts at each checkpoint. A clone on the same timeline has had other checkpoints.
     fn require_same_history(&self) -> Result<()> {
-        if self.reading == Reading::Works
+        if self.reading == SummaryReading::Works
             && !self.read.iter().any(|&(timeline, lsn, _)| Start { lsn, timeline } == self.since)
         {
             fail!(

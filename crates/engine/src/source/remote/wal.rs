@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use postgres::connection::Event;
+use postgres::connection::ReplicationEvent;
 use postgres::internal::Hazards;
 use postgres::label::Start;
 use postgres::wal::{self, History, Segment};
@@ -36,7 +36,9 @@ impl<'a> Channel<'a> {
     /// Call it before the checkpoint, and [`Self::hold`] after.
     pub fn open(first: &Session<'a>) -> Result<Self> {
         let session = first.another().during(|| {
-            message!("the WAL needs a second connection; raise max_wal_senders, or give -X none")
+            message!(
+                "the WAL needs a second connection\nhint: Raise max_wal_senders, or give -X none."
+            )
         })?;
         let channel =
             Self { limits: SlotLimits::of(&session)?, session, slot: slot_name(), held_from: None };
@@ -162,19 +164,19 @@ impl Receiver<'_, '_, '_, '_> {
         self.start_replication()?;
         while !ended.get().is_some_and(|end| self.has_all(*end)) {
             match session.poll_event()? {
-                Some(Event::Data(message)) if message.first() == Some(&b'w') => {
+                Some(ReplicationEvent::Data(message)) if message.first() == Some(&b'w') => {
                     self.receive(&message)?;
                     if self.give_up_at.is_some_and(|lsn| lsn < self.position()) {
                         self.give_up_slot()?;
                     }
                 }
                 // The slot is older than the backup.
-                Some(Event::CopyStart) => self.release()?,
-                Some(Event::CopyDone) => session.send(None)?,
-                Some(Event::Row(row)) => {
+                Some(ReplicationEvent::CopyStart) => self.release()?,
+                Some(ReplicationEvent::CopyDone) => session.send(None)?,
+                Some(ReplicationEvent::Row(row)) => {
                     return session.rest().and_then(|_| Ok(Some(Timeline(row.parse(0)?))));
                 }
-                Some(Event::Complete | Event::Ready) => {
+                Some(ReplicationEvent::Complete | ReplicationEvent::Ready) => {
                     fail!(Server, "the server ended it, as it does when it shuts down")
                 }
                 _ => {}

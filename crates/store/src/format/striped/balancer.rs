@@ -40,7 +40,7 @@ struct FrameJob<T> {
 }
 
 /// One copy of a frame, for a writer to put on `destination`.
-pub struct Task<T> {
+pub struct Delivery<T> {
     pub frame: Arc<T>,
     pub destination: usize,
 }
@@ -109,7 +109,7 @@ impl<T: Load> Balancer<T> {
     }
 
     /// The oldest frame that `device` should write now.
-    pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Task<T>> {
+    pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Delivery<T>> {
         let meter = self.meter(device);
         if meter.writes_in_flight() >= meter.governor().limit() {
             return None;
@@ -123,10 +123,10 @@ impl<T: Load> Balancer<T> {
         job.holders.push(destination);
         self.shares[destination].bytes += job.frame.bytes() as u64;
         self.meters[device.0].begin(job.frame.bytes(), now);
-        Some(Task { frame: Arc::clone(&job.frame), destination })
+        Some(Delivery { frame: Arc::clone(&job.frame), destination })
     }
 
-    pub fn written(&mut self, task: Task<T>, now: Instant) {
+    pub fn written(&mut self, task: Delivery<T>, now: Instant) {
         let index = self.end(&task, now);
         self.jobs[index].written += 1;
         if self.jobs[index].written == self.copies {
@@ -135,7 +135,7 @@ impl<T: Load> Balancer<T> {
     }
 
     /// Retires the task's destination, and hands the frame to the others.
-    pub fn did_not_fit(&mut self, task: Task<T>, now: Instant) -> Result<(), NoRoom> {
+    pub fn did_not_fit(&mut self, task: Delivery<T>, now: Instant) -> Result<(), NoRoom> {
         let index = self.end(&task, now);
         self.jobs[index].holders.retain(|&holder| holder != task.destination);
         self.shares[task.destination].bytes -= task.frame.bytes() as u64;
@@ -143,7 +143,7 @@ impl<T: Load> Balancer<T> {
         self.check_room()
     }
 
-    fn end(&mut self, task: &Task<T>, now: Instant) -> usize {
+    fn end(&mut self, task: &Delivery<T>, now: Instant) -> usize {
         self.meters[self.shares[task.destination].device.0].end(task.frame.bytes(), now);
         let index = self.jobs.iter().position(|job| Arc::ptr_eq(&job.frame, &task.frame));
         index.expect("a job stays while it is being written")

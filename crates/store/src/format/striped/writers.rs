@@ -9,7 +9,7 @@ use blockio::{Disk, Durability, Mode, Stop, SyncQueue, in_parallel};
 use compress::Encoding;
 use parking_lot::{Condvar, Mutex, RwLock};
 
-use super::balancer::{Balancer, DeviceId, Load, Task};
+use super::balancer::{Balancer, Delivery, DeviceId, Load};
 use super::closing::Ballast;
 use crate::catalog::Volume;
 use crate::layout::volume_name;
@@ -244,7 +244,7 @@ impl VolumeQueue {
 
     fn write(
         &self,
-        task: &Task<FinishedFrame>,
+        task: &Delivery<FinishedFrame>,
         volume: &mut Option<VolumeWriter>,
     ) -> blockio::Result<()> {
         let _admitted = self.rooms[task.destination].admit(task.frame.bytes.len() as u64)?;

@@ -48,7 +48,7 @@ fn simulate(
     balancer.expect((frames * FRAME_BYTES) as u64);
     let start = Instant::now();
     let (mut clock, mut pushed) = (0.0, 0);
-    let mut writes: Vec<VecDeque<(f64, Task<Numbered>)>> =
+    let mut writes: Vec<VecDeque<(f64, Delivery<Numbered>)>> =
         disks.iter().map(|_| VecDeque::new()).collect();
     let mut held = vec![Vec::new(); disks.len()];
     while pushed < frames || !balancer.is_drained() {

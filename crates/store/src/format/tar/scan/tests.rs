@@ -20,11 +20,8 @@ fn scan(archive: &[u8], unlisted_left: usize) -> std::result::Result<usize, Stri
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("base.tar.zst");
     std::fs::write(&path, zstd::encode_all(archive, 1).unwrap()).unwrap();
-    let files = [("a", 0), ("b", 0), ("large", 1 << 40)].map(|(path, size)| manifest::File {
-        path: path.into(),
-        size,
-        modified: None,
-        checksum: None,
+    let files = [("a", 0), ("b", 0), ("large", 1 << 40)].map(|(path, size)| {
+        manifest::ManifestFile { path: path.into(), size, modified: None, checksum: None }
     });
     let manifest = Manifest {
         system_identifier: None,

@@ -1,65 +1,23 @@
 //! Command lines that are not run.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 
 use clap::CommandFactory;
 use clap::error::{ContextKind, ErrorKind};
-use console::Style;
 
 use super::{Arguments, habits};
-use crate::ui::{self, Screens, Status};
 
 /// A mistake, or a request for help.
-pub struct Rejection(pub(super) clap::Error);
+pub struct Rejection(pub clap::Error);
 
 impl Rejection {
-    pub fn show(
-        self,
-        words: &[OsString],
-        screens: Screens,
-        out: &mut dyn Write,
-        log: &mut dyn Write,
-    ) -> Status {
-        if !self.0.use_stderr() {
-            let help = self.0.render();
-            let help =
-                if screens.out.has_colour { help.ansi().to_string() } else { help.to_string() };
-            return match out.write_all(help.as_bytes()) {
-                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Status::Failed,
-                _ => Status::Done,
-            };
-        }
-        let text = self
-            .advice(words)
-            .map_or_else(|| self.0.to_string(), |advice| format!("error: {advice}"));
-        let text = ui::printable(text.replace("try '-?'", "try '--help'").trim_end());
-        let _ = match text.strip_prefix("error: ") {
-            Some(rest) => writeln!(
-                log,
-                "pbackup: {}{rest}",
-                screens.log.paint("error: ", Style::new().red().bold())
-            ),
-            None => writeln!(log, "{text}"),
-        };
-        if words.iter().any(|word| word == "--json") {
-            let message = text.split("\n\n").next().unwrap_or_default();
-            let _ = writeln!(
-                out,
-                "{}",
-                ui::failure_as_json(message.trim_start_matches("error: ").trim())
-            );
-        }
-        Status::WrongUsage
-    }
-
     pub(super) fn unknown_flag(&self) -> Option<String> {
         let flag = self.0.get(ContextKind::InvalidArg)?;
         (self.0.kind() == ErrorKind::UnknownArgument).then(|| flag.to_string())
     }
 
     /// For the mistakes that clap can name, but not explain.
-    fn advice(&self, words: &[OsString]) -> Option<String> {
+    pub fn advice(&self, words: &[OsString]) -> Option<String> {
         let definition = Arguments::command();
         let command = words.iter().skip(1).find_map(|word| definition.find_subcommand(word));
         let command = command.map_or("", |command| command.get_name());

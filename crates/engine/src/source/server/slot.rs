@@ -21,7 +21,7 @@ const TERMINATED: &str = "57P01";
 
 fn lost() -> Message {
     message!(
-        "the backup lost its session, as it does when the server stops or its WAL passes max_slot_wal_keep_size"
+        "the backup lost its session\ndetail: That happens when the server stops, or when its WAL passes max_slot_wal_keep_size."
     )
 }
 
@@ -153,12 +153,15 @@ impl<'a> Slot<'a> {
             .pop()
             .ok_or_else(|| error!(Server, "the server sent no row"))?;
         if row.parse::<bool>(1)? != self.is_standby {
-            fail!(Server, "the standby was promoted during the backup; take it again");
+            fail!(
+                Server,
+                "the standby was promoted during the backup\nhint: Take the backup again."
+            );
         }
         if !row.parse::<bool>(2)? {
             fail!(
                 Server,
-                "the server gave up the backup's WAL; raise max_slot_wal_keep_size, and take the backup again"
+                "the server gave up the backup's WAL\nhint: Raise max_slot_wal_keep_size, and take the backup again."
             );
         }
         Ok(row.parse(0)?)

@@ -23,7 +23,7 @@ pub fn open<'a>(
 ) -> Result<Session<'a>> {
     let path = root.join(postmaster::PID_PATH);
     let pid_file = PidFile::parse(&task.disk.read(&path, 1 << 20)?).during(|| {
-        message!("{path:?} is malformed; if no server runs, start one so that it recovers")
+        message!("{path:?} is malformed\nhint: If no server runs, start one so that it recovers.")
     })?;
     let (pid, flags) =
         (nix::unistd::Pid::from_raw(pid_file.pid.saturating_abs()), &take.connection);
@@ -33,16 +33,16 @@ pub fn open<'a>(
     task.step(format!("connecting to {address} as {}", settings.user()));
     let session = Session::open_on(Some(major), settings, flags, task).during(|| {
         if nix::sys::signal::kill(pid, None) == Err(nix::errno::Errno::ESRCH) {
-            message!("the server of {root:?} seems to have crashed, as its process {pid} is gone (start it so that it recovers, or give --as-directory to copy plain files)"
+            message!("the server of {root:?} seems to have crashed\ndetail: Its process {pid} is gone.\nhint: Either start it so that it recovers, or give --as-directory to copy plain files."
             )
         } else {
-            message!("could not back up the running server of {root:?} (-h, -p, -U, -d and the PG* variables override its postmaster.pid)")
+            message!("could not back up the running server of {root:?}\nhint: -h, -p, -U, -d and the PG* variables override its postmaster.pid.")
         }
     })?;
     let Some(database) = database_behind_pooler(&session)? else { return Ok(session) };
     // It would keep the session open for its next client, with our slot and our backup.
     let direct = session.at(&Defaults { dbname: Some(database), ..defaults }).during(|| {
-        message!("{address} is a connection pooler, through which no backup can be taken, and the server itself did not let pbackup in; point -h and -p at the server")
+        message!("the server itself did not let pbackup in\ndetail: {address} is a connection pooler, through which no backup can be taken.\nhint: Point -h and -p at the server.")
     })?;
     task.notice(message!(
         "{address} is a connection pooler, so pbackup connects to the server itself"
@@ -96,7 +96,7 @@ pub fn require_rights(session: &Session<'_>) -> Result<()> {
     if !missing.is_empty() {
         fail!(
             Server,
-            "the role {role} may not take backups; as a superuser, run this in the database {}: {}",
+            "the role {role} may not take backups\nhint: As a superuser, run this in the database {}: {}",
             name(1),
             missing.join(" ")
         );

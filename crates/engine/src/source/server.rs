@@ -1,5 +1,8 @@
 //! All that we ask of the server.
 
+mod login;
+mod slot;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -12,12 +15,11 @@ use postgres::internal::relabel;
 use postgres::label::Label;
 use postgres::{Lsn, SystemIdentifier};
 
-use super::login;
-use super::slot::Slot;
+use self::slot::Slot;
 use crate::error::During;
 use crate::options::{Checkpoint, TakeOptions};
 use crate::session::{Session, is_conflict, outlast_conflicts};
-use crate::source::cluster::Cluster;
+use crate::source::cluster::SourceCluster;
 use crate::{Result, Task};
 
 const START_PAUSE_MAX: Duration = Duration::from_secs(2);
@@ -49,7 +51,7 @@ pub struct Summarizer {
 impl<'a> Server<'a> {
     pub fn connect(
         root: &Path,
-        cluster: &Cluster,
+        cluster: &SourceCluster,
         take: &TakeOptions,
         task: &'a Task,
     ) -> Result<Self> {
@@ -65,13 +67,13 @@ impl<'a> Server<'a> {
     fn examine(
         session: Arc<Session<'a>>,
         root: &Path,
-        cluster: &Cluster,
+        cluster: &SourceCluster,
         task: &'a Task,
     ) -> Result<Self> {
         let stranger = |why: &str| {
             error!(
                 Server,
-                "the server that answered does not run on {root:?}: {why}; point -h and -p (or PGHOST and PGPORT) at the one that does"
+                "the server that answered does not run on {root:?}: {why}\nhint: Point -h and -p (or PGHOST and PGPORT) at the one that does."
             )
         };
         if session.major() != cluster.major {
@@ -94,7 +96,7 @@ impl<'a> Server<'a> {
         if row.text(2)? == "minimal" {
             fail!(
                 Server,
-                "the server runs with wal_level = minimal, which allows no online backup; set it to replica, or stop the server first"
+                "the server runs with wal_level = minimal, which allows no online backup\nhint: Set it to replica, or stop the server first."
             );
         }
         login::require_rights(&session)?;
