@@ -121,30 +121,45 @@ fn describe(cause: &io::Error, path: &Path) -> String {
     let text = cause.to_string();
     let Some(errno) = cause.raw_os_error().map(Errno::from_raw) else { return text };
     let words = text.split(" (os error").next().unwrap_or_default();
-    let way_out = match errno {
-        Errno::ENOENT if is_object(path) => "check the bucket and the prefix".into(),
-        Errno::ENOENT | Errno::ENOTDIR => "check the path, and that its disk is mounted".into(),
+    match errno {
+        Errno::ENOENT if is_object(path) => {
+            format!("{words}\nhint: Check the bucket and the prefix.")
+        }
+        Errno::ENOENT | Errno::ENOTDIR => {
+            format!("{words}\nhint: Make sure its disk is mounted, and check the path.")
+        }
         Errno::EACCES => {
             let user = User::from_uid(geteuid()).ok().flatten();
             let user = user.map_or(geteuid().to_string(), |user| user.name);
-            format!("run pbackup as the server's user, or give the user {user} access")
+            format!(
+                "{words}\nhint: Run pbackup as the server's user, or give the user {user} access."
+            )
         }
-        Errno::ENOSPC | Errno::EDQUOT => "free some space there, or write somewhere else".into(),
-        Errno::EROFS => "mount it for writing, or write somewhere else".into(),
-        Errno::EMFILE => "raise the limit with `ulimit -n`, or lower -j".into(),
+        Errno::ENOSPC | Errno::EDQUOT => {
+            format!("{words}\nhint: Free some space there, or write somewhere else.")
+        }
+        Errno::EROFS => format!("{words}\nhint: Mount it for writing, or write somewhere else."),
+        Errno::EMFILE => format!("{words}\nhint: Raise the limit with `ulimit -n`, or lower -j."),
         Errno::EFBIG => match limits::rlimit(Resource::RLIMIT_FSIZE) {
             Some(bytes) => format!(
-                "the limit on a file's size (`ulimit -f`) is {} KiB; raise that limit",
+                "{words}\ndetail: The limit on a file's size (`ulimit -f`) is {} KiB.\
+                 \nhint: Raise that limit.",
                 bytes >> 10
             ),
-            None => "the filesystem limits the size of a file, so write somewhere else".into(),
+            None => format!(
+                "{words}\ndetail: The filesystem limits the size of a file.\
+                 \nhint: Write somewhere else."
+            ),
         },
-        Errno::ENOMEM => limits::OutOfMemory(*limits::ADDRESS_SPACE).to_string(),
-        Errno::EAGAIN => "another process may hold a lease on it, so try again".into(),
-        Errno::EIO => "the disk or the mount is failing, so see the kernel's log".into(),
-        _ => return words.into(),
-    };
-    format!("{words}; {way_out}")
+        Errno::ENOMEM => format!("{words}: {}", limits::OutOfMemory(*limits::ADDRESS_SPACE)),
+        Errno::EAGAIN => {
+            format!("{words}\ndetail: Another process may hold a lease on it.\nhint: Try again.")
+        }
+        Errno::EIO => format!(
+            "{words}\ndetail: The disk or the mount is failing.\nhint: See the kernel's log."
+        ),
+        _ => words.into(),
+    }
 }
 
 impl From<Error> for io::Error {

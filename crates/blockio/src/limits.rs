@@ -49,8 +49,12 @@ pub struct OutOfMemory(pub Option<Limit>);
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Some(limit) => write!(f, "out of memory: {}; raise that limit", InMebibytes(limit)),
-            None => f.write_str("out of memory: the system gives no more; lower -j"),
+            Some(limit) => {
+                write!(f, "out of memory: {}\nhint: Raise that limit.", InMebibytes(limit))
+            }
+            None => {
+                f.write_str("out of memory\ndetail: The system gives no more.\nhint: Lower -j.")
+            }
         }
     }
 }

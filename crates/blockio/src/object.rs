@@ -54,7 +54,11 @@ pub fn normalize(path: &Path) -> io::Result<PathBuf> {
 }
 
 fn split(path: &Path) -> io::Result<(&str, Key)> {
-    let invalid = || io::Error::other("give s3://BUCKET/PREFIX, without . or .. in it");
+    let invalid = || {
+        io::Error::other(
+            "the S3 address is not valid\nhint: Give s3://BUCKET/PREFIX, without . or .. in it.",
+        )
+    };
     let mut names =
         path.to_str().ok_or_else(invalid)?.split('/').skip(1).filter(|name| !name.is_empty());
     let bucket = names.next().ok_or_else(invalid)?;

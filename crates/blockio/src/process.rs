@@ -65,7 +65,8 @@ pub(crate) fn require_descriptors() -> Result<()> {
     match rlimit(Resource::RLIMIT_NOFILE).filter(|most| *most < FIXED_DESCRIPTORS) {
         None => Ok(()),
         Some(most) => Err(Error::limit(format!(
-            "the limit on open files (`ulimit -n`) is {most}; raise that limit"
+            "the limit on open files (`ulimit -n`) is {most}, which is too low\
+             \nhint: Raise that limit."
         ))),
     }
 }
@@ -77,7 +78,8 @@ pub fn require_memory(bytes: u64, what: impl fmt::Display) -> Result<()> {
     match tightest([*ADDRESS_SPACE, whole_cgroup]).filter(|limit| limit.left < bytes) {
         None => Ok(()),
         Some(limit) => Err(Error::limit(format!(
-            "{what} needs {} MiB of memory beside the program itself, and {}; raise that limit",
+            "{what} needs {} MiB of memory beside the program itself, and {}\
+             \nhint: Raise that limit.",
             bytes.div_ceil(MEBIBYTE),
             InMebibytes(limit)
         ))),

@@ -77,7 +77,7 @@ impl Stop {
         impl Drop for OnPanic<'_> {
             fn drop(&mut self) {
                 if std::thread::panicking() {
-                    self.0.raise("a thread panicked; this is a bug in pbackup");
+                    self.0.raise("a thread panicked\ndetail: This is a bug in pbackup.");
                 }
             }
         }

@@ -129,14 +129,18 @@ fn insist<T, F: FnOnce() -> T, H>(body: F, start: impl Fn(&Body<F>) -> io::Resul
 /// The error for a thread that did not start, also for one of a library's.
 pub fn refusal() -> Error {
     let is_near = |left: u64| left <= RUNNING.load(Ordering::Relaxed) + NEEDED_MAX;
-    let reason = match (*TASKS, *ADDRESS_SPACE) {
+    let limit = match (*TASKS, *ADDRESS_SPACE) {
         (Some(limit), memory) if memory.is_none() || is_near(limit.left) => {
-            format!("{} is {}; raise that limit", limit.name, limit.most)
+            Some(format!("{} is {}", limit.name, limit.most))
         }
-        (_, Some(limit)) => format!("{}; raise that limit", InMebibytes(limit)),
-        _ => "the system refuses; see `ulimit -u`, TasksMax and kernel.threads-max".into(),
+        (_, memory) => memory.map(|limit| InMebibytes(limit).to_string()),
     };
-    Error::limit(format!("could not start a thread: {reason}"))
+    Error::limit(match limit {
+        Some(limit) => format!("could not start a thread: {limit}\nhint: Raise that limit."),
+        None => "could not start a thread: the system refuses\
+                 \nhint: Check `ulimit -u`, TasksMax and kernel.threads-max."
+            .into(),
+    })
 }
 
 /// Whether a runtime is going to look up the names of hosts.

@@ -135,8 +135,8 @@ impl Decompressor {
             }
         };
         if decoded != output.len() {
-            let detail = format!("the frame holds {decoded} bytes instead of {}", output.len());
-            return Err(Error::new(codec, detail));
+            let problem = format!("the frame holds {decoded} bytes instead of {}", output.len());
+            return Err(Error::new(codec, problem));
         }
         Ok(())
     }

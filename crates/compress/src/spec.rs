@@ -101,10 +101,14 @@ pub struct Spec {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum SpecError {
-    #[error("unknown compression {0:?}; use none, zstd, lz4 or gzip, for example zstd:3")]
+    #[error(
+        "unknown compression {0:?}\nhint: You can use none, zstd, lz4 or gzip, for example zstd:3."
+    )]
     Codec(String),
     #[error(
-        "{codec} has no option {option:?}; zstd takes level=N, pages, workers=N and long; lz4 level=N and pages; gzip level=N"
+        "{codec} has no option {option:?}\
+         \nhint: With zstd, use level=N, pages, workers=N or long. With lz4, use level=N or \
+         pages. With gzip, use level=N."
     )]
     Option { codec: Codec, option: String },
     #[error("the {name} for {codec} must be a whole number from {} to {}, not {value:?}", .range.start(), .range.end())]

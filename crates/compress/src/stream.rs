@@ -55,7 +55,7 @@ impl SingleFrame {
     }
 }
 
-/// Decodes a whole stream, of any number of frames or gzip streams. An lz4 stream that is cut between two
+/// Decodes a whole stream, or several in a row. An lz4 stream that is cut between two
 /// blocks ends without an error, so the caller checks the length or a checksum.
 pub fn decode<'a>(codec: Codec, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match codec {

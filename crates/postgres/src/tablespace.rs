@@ -120,7 +120,8 @@ impl Mapping {
                 b'\\' => side.push(bytes.next_if_eq(&b'=').unwrap_or(byte)),
                 b'=' => require!(
                     old.replace(std::mem::take(&mut side)).is_none(),
-                    "tablespace mapping {} has more than one \"=\"; write \\= for one in a path",
+                    "tablespace mapping {} has more than one \"=\"\
+                     \nhint: Write \\= for an \"=\" that is part of a path.",
                     quoted(argument)
                 ),
                 _ => side.push(byte),

@@ -158,7 +158,7 @@ impl Watched {
         disk.guard.shared.directories.read().clone()
     }
 
-    /// A disk whose every call counts as this directory's, for following the links on the way to it.
+    /// A disk whose every call counts as made here, for following the links on the way to it.
     pub fn disk(self: &Arc<Self>, disk: &Disk) -> Disk {
         let mut disk = disk.clone();
         disk.guard.watched = Some(Arc::clone(self));
@@ -216,7 +216,7 @@ impl Watched {
     }
 }
 
-/// Forgets every verdict and suspicion, so that the next attempt gives each directory its full time.
+/// Forgets every verdict and suspicion, so that the next attempt waits in full for each directory.
 pub fn forget_members(disk: &Disk) {
     disk.guard.shared.directories.write().clear();
 }

@@ -281,7 +281,8 @@ impl OwnLease {
             (LeaseState::Lost, _) => "was lost".into(),
         };
         Err(io::Error::other(format!(
-            "our lock on {:?} {why}, so another command may be using it; run this one again",
+            "our lock on {:?} {why}\ndetail: Another command may be using the directory.\
+             \nhint: Run this command again.",
             self.directory
         )))
     }

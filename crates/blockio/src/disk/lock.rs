@@ -113,7 +113,8 @@ pub fn await_directory(disk: &Disk, path: &Path, patience: Duration) -> Result<L
             return Ok(lock);
         }
         if began.elapsed() > patience {
-            let text = "another pbackup is changing it; try again when that has ended";
+            let text =
+                "another pbackup is changing it\nhint: Try again when that command has ended.";
             let cause = std::io::Error::new(std::io::ErrorKind::TimedOut, text);
             return Err(Error::new(Operation::Lock, path, cause));
         }

@@ -80,7 +80,9 @@ impl Bucket {
             && std::env::var(OPT_IN).as_deref() != Ok("1")
         {
             return Err(io::Error::other(format!(
-                "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or {OPT_IN}=1 to use those of this instance or container"
+                "there are no credentials\
+                 \nhint: Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. To use the credentials \
+                 of this instance or container, set {OPT_IN}=1."
             )));
         }
         let endpoint = has(&builder, Setting::S3Endpoint).or(has(&builder, Setting::Endpoint));
@@ -117,7 +119,7 @@ impl Bucket {
         let silent = || {
             io::Error::new(
                 io::ErrorKind::TimedOut,
-                "the store does not answer; check AWS_ENDPOINT_URL and AWS_REGION",
+                "the store does not answer\nhint: Check AWS_ENDPOINT_URL and AWS_REGION.",
             )
         };
         if self.is_silent.load(Ordering::SeqCst) {
@@ -167,7 +169,7 @@ impl Bucket {
     pub fn require_leases(&self) -> io::Result<()> {
         let lapsed = || {
             io::Error::other(
-                "our lock on it could not be renewed, so another command may be using it",
+                "our lock on it could not be renewed\ndetail: Another command may be using it.",
             )
         };
         self.renewals.are_current(SystemTime::now()).then_some(()).ok_or_else(lapsed)
@@ -179,7 +181,9 @@ fn parts_max() -> io::Result<u64> {
     let Some(text) = std::env::var_os("PBACKUP_S3_PARTS_MAX") else { return Ok(PARTS_MAX) };
     let parts = text.to_string_lossy().trim().parse().ok().filter(|parts| *parts >= 2);
     let wrong = || {
-        io::Error::other(format!("PBACKUP_S3_PARTS_MAX is {text:?}; give a whole number from 2 on"))
+        io::Error::other(format!(
+            "PBACKUP_S3_PARTS_MAX is {text:?}\nhint: Give a whole number, 2 or more."
+        ))
     };
     parts.map(|parts: u64| parts.min(PARTS_MAX)).ok_or_else(wrong)
 }

@@ -66,7 +66,9 @@ impl ObjectLease {
             .find(|object| object.location == lease.own.key)
             .map(|object| object.last_modified);
         let now = now.ok_or_else(|| {
-            io::Error::other("the store does not list what was just written, so it cannot lock")
+            io::Error::other(
+                "the store does not list what was just written\ndetail: Locks cannot work there.",
+            )
         })?;
         for other in listed.iter().filter(|object| object.location != lease.own.key) {
             let Some(rest) = other.location.filename().and_then(|name| name.strip_prefix(&start))

@@ -59,14 +59,15 @@ pub fn describe(error: object_store::Error) -> io::Error {
         .trim_end_matches([':', ' ', '\n']);
     match (error, code.as_deref()) {
         (_, Some("NoSuchBucket")) => {
-            io::Error::other("there is no such bucket; create it, or check AWS_ENDPOINT_URL")
+            io::Error::other("there is no such bucket\nhint: Create it, or check AWS_ENDPOINT_URL.")
         }
         (object_store::Error::NotFound { .. }, None | Some("NoSuchKey")) => Errno::ENOENT.into(),
         (_, code) if said.contains("403 Forbidden") || said.contains("401 Unauthorized") => {
             io::Error::new(
                 io::ErrorKind::PermissionDenied,
                 format!(
-                    "the store refuses ({}); check the AWS_* variables and the bucket's policy",
+                    "the store refuses ({})\
+                     \nhint: Check the AWS_* variables and the bucket's policy.",
                     code.unwrap_or("403")
                 ),
             )

@@ -48,8 +48,8 @@ pub(super) async fn authenticate(
         }
         _ => {
             return Err(Failure::Authentication(format!(
-                "the server asks for {} authentication, which is not supported; allow \
-                 scram-sha-256, peer or cert for this user in pg_hba.conf",
+                "the server asks for {} authentication, which is not supported\
+                 \nhint: Allow scram-sha-256, peer or cert for this user in pg_hba.conf.",
                 method.name()
             )));
         }
@@ -90,8 +90,8 @@ fn check_policy(settings: &Settings, method: AuthMethod) -> Result<(), Failure> 
         return Ok(());
     };
     Err(Failure::Authentication(format!(
-        "the server chose the authentication method {:?}, which {setting} rules out; \
-         check pg_hba.conf",
+        "the server chose the authentication method {:?}, which {setting} rules out\
+         \nhint: Check pg_hba.conf.",
         method.name()
     )))
 }
@@ -111,8 +111,8 @@ fn choose_scram(
             Ok((SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash)))
         }
         _ if policy == BindingPolicy::Require => Err(Failure::Authentication(
-            "channel_binding=require cannot be met; it needs TLS, and a server certificate \
-             signed with RSA or ECDSA"
+            "channel_binding=require cannot be met\
+             \ndetail: To work, it needs TLS, and a server certificate signed with RSA or ECDSA."
                 .into(),
         )),
         _ if !offers(body, SCRAM_SHA_256)? => {

@@ -1,7 +1,7 @@
-//! What can go wrong once the settings are known. Each message is one line and has its cause.
+//! What can go wrong once the settings are known. Each message has its cause.
 
+use std::io;
 use std::path::PathBuf;
-use std::{fmt, io};
 
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::backend::ErrorFields;
@@ -29,13 +29,13 @@ impl Error {
 pub(super) enum Failure {
     #[error("could not connect to {server}: {cause}")]
     Connect { server: String, cause: Box<Failure> },
-    #[error("{0}; then {1}")]
+    #[error("{}", in_turn(.0, .1))]
     Both(Box<Failure>, Box<Failure>),
-    #[error("{}; check the host name", describe(.0))]
+    #[error("{}\nhint: Check the host name.", describe(.0))]
     Resolve(io::Error),
-    #[error("{}; check that the server is running and listens there", describe(.0))]
+    #[error("{}\nhint: Check that the server is running and listens there.", describe(.0))]
     Unreachable(io::Error),
-    #[error("no answer in time; check the network, or raise connect_timeout")]
+    #[error("no answer in time\nhint: Check the network, or raise connect_timeout.")]
     Timeout,
     #[error("could not cancel the query: the server did not answer in time")]
     CancelTimeout,
@@ -43,23 +43,27 @@ pub(super) enum Failure {
     Unsuitable { found: &'static str },
     #[error("the server runs as {found:?}, but requirepeer is {wanted:?}")]
     WrongPeer { wanted: String, found: String },
-    #[error("the server does not offer TLS, which sslmode demands; turn on ssl in the server")]
+    #[error(
+        "the server does not offer TLS, which sslmode demands\nhint: Turn on ssl in the server."
+    )]
     NoTls,
     #[error("could not set up TLS: {0}")]
     Tls(String),
     #[error("could not use {path:?} as {keyword}: {problem}")]
     TlsFile { keyword: &'static str, path: PathBuf, problem: String },
-    #[error("the server wants a password for user {user:?}; put it in ~/.pgpass or PGPASSWORD")]
+    #[error(
+        "the server wants a password for user {user:?}\nhint: Put it in ~/.pgpass or PGPASSWORD."
+    )]
     NoPassword { user: String },
     #[error("{0}")]
     Authentication(String),
     #[error("{0}")]
     Server(ServerReport),
-    #[error("lost the connection to the server: {}; see the server's log", describe(.0))]
+    #[error("lost the connection to the server: {}\nhint: See the server's log.", describe(.0))]
     Lost(io::Error),
-    #[error("the connection to the server was lost earlier; connect again")]
+    #[error("the connection to the server was lost earlier\nhint: Connect again.")]
     Broken,
-    #[error("the server broke the protocol: {0}; check that it is PostgreSQL")]
+    #[error("the server broke the protocol: {0}\nhint: Check that it is a PostgreSQL server.")]
     Protocol(String),
     #[error("could not send text to the server: {0}")]
     Unsendable(io::Error),
@@ -96,13 +100,27 @@ impl Failure {
     }
 }
 
+/// Both messages, and then each of their details and hints once.
+fn in_turn(first: &Failure, later: &Failure) -> String {
+    let (first, later) = (first.to_string(), later.to_string());
+    let (mut first, mut later) = (first.lines(), later.lines());
+    let messages = [first.next(), later.next()].map(Option::unwrap_or_default).join(", then ");
+    let mut parts: Vec<_> = first.clone().collect();
+    parts.extend(later.filter(|part| !first.clone().any(|earlier| earlier == *part)));
+    parts.sort_by_key(|part| part.starts_with("hint: "));
+    parts.iter().fold(messages, |text, part| text + "\n" + part)
+}
+
 /// An error or a notice from the server.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, thiserror::Error)]
+#[error("{message}{detail}{hint}")]
 pub(super) struct ServerReport {
     pub(super) is_warning: bool,
     sqlstate: String,
-    /// The message, its detail and its hint.
-    parts: [String; 3],
+    message: String,
+    /// With its label, unless it is empty. So is the hint.
+    detail: String,
+    hint: String,
 }
 
 impl ServerReport {
@@ -114,9 +132,9 @@ impl ServerReport {
             match field.type_() {
                 b'V' => report.is_warning = value == "WARNING",
                 b'C' => report.sqlstate = value,
-                b'M' => report.parts[0] = value,
-                b'D' => report.parts[1] = as_clause(&value),
-                b'H' => report.parts[2] = as_clause(&value),
+                b'M' => report.message = value,
+                b'D' if !value.is_empty() => report.detail = format!("\ndetail: {value}"),
+                b'H' if !value.is_empty() => report.hint = format!("\nhint: {value}"),
                 _ => {}
             }
         }
@@ -124,19 +142,16 @@ impl ServerReport {
     }
 }
 
-impl fmt::Display for ServerReport {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [message, additions @ ..] = &self.parts;
-        formatter.write_str(message)?;
-        let mut additions = additions.iter().filter(|part| !part.is_empty());
-        additions.try_for_each(|part| write!(formatter, "; {part}"))
-    }
-}
-
 /// The operating system's words, fit for the middle of a line.
 pub(super) fn describe(error: &io::Error) -> String {
     let text = error.to_string();
-    as_clause(text.split(" (os error").next().unwrap_or(&text))
+    let words = text.split(" (os error").next().unwrap_or(&text);
+    let mut clause = words.strip_suffix('.').unwrap_or(words).to_owned();
+    // An acronym keeps its capital.
+    if matches!(clause.as_bytes(), [b'A'..=b'Z', b'a'..=b'z' | b' ', ..]) {
+        clause[..1].make_ascii_lowercase();
+    }
+    clause
 }
 
 /// Keeps text from outside short, and away from the terminal's control codes.
@@ -146,11 +161,17 @@ pub(super) fn one_line(text: &str) -> String {
     characters.map(printable).collect()
 }
 
-/// Drops a sentence's full stop and its capital, unless that starts an acronym.
-fn as_clause(sentence: &str) -> String {
-    let mut clause = sentence.strip_suffix('.').unwrap_or(sentence).to_owned();
-    if matches!(clause.as_bytes(), [b'A'..=b'Z', b'a'..=b'z' | b' ', ..]) {
-        clause[..1].make_ascii_lowercase();
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failures_in_turn_give_one_message_and_each_detail_and_hint_once() {
+        let [a, b, c] = ["a\nhint: H.", "b\ndetail: D.\nhint: I.", "c\nhint: H."]
+            .map(|text| Failure::Authentication(text.into()));
+        assert_eq!(
+            a.then(b).then(c).to_string(),
+            "a, then b, then c\ndetail: D.\nhint: H.\nhint: I."
+        );
     }
-    clause
 }

@@ -67,21 +67,29 @@ enum SettingsProblem {
     String { position: usize, problem: &'static str },
     #[error("invalid connection URI: {0}")]
     Uri(&'static str),
-    #[error("unknown connection setting {0:?}; check its spelling, which is in lower case")]
+    #[error(
+        "unknown connection setting {0:?}\nhint: Check its spelling. Keywords are in lower case."
+    )]
     Unknown(String),
     #[error("invalid connection setting {setting}: expected {expected}")]
     Invalid { setting: String, expected: String },
-    #[error("connection setting {setting} is not supported; {advice}")]
-    Unsupported { setting: String, advice: String },
+    #[error("connection setting {setting} is not supported\nhint: Remove it.")]
+    Unsupported { setting: String },
+    #[error(
+        "connection setting {setting} is not supported\nhint: Remove it, or set it to {allowed}."
+    )]
+    UnsupportedValue { setting: String, allowed: String },
     #[error("{0}")]
     Conflict(&'static str),
     #[error("could not read service file {path:?}: {}", describe(.cause))]
     ServiceFile { path: PathBuf, cause: io::Error },
     #[error("line {line} of service file {path:?} {problem}")]
     ServiceLine { path: PathBuf, line: usize, problem: &'static str },
-    #[error("no service file defines {0:?}; add it to ~/.pg_service.conf, or set PGSERVICEFILE")]
+    #[error(
+        "no service file defines {0:?}\nhint: Add it to ~/.pg_service.conf, or set PGSERVICEFILE."
+    )]
     NoService(String),
-    #[error("this process's user has no name; give the database user with -U or PGUSER")]
+    #[error("this process's user has no name\nhint: Give the database user with -U or PGUSER.")]
     NoUser,
 }
 
@@ -155,7 +163,8 @@ impl Settings {
         };
         let is_unnamed = |server: &ServerEntry| server.host.is_empty();
         if settings.tls.mode == SslMode::VerifyFull && settings.servers.iter().any(is_unnamed) {
-            let conflict = "sslmode=verify-full has no name to verify; give host beside hostaddr";
+            let conflict =
+                "sslmode=verify-full has no name to verify\nhint: Give host as well as hostaddr.";
             return Err(SettingsProblem::Conflict(conflict).into());
         }
         if settings.password.is_none() {

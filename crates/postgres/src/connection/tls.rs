@@ -54,7 +54,11 @@ pub(super) async fn negotiate(
         b'S' => {}
         b'N' => return Ok(OpenStream::plain(stream)),
         // Anybody could have written the text of this error, so it is not shown.
-        b'E' => return Err(Failure::Tls("the server sent an error; see its log".into())),
+        b'E' => {
+            return Err(Failure::Tls(
+                "the server sent an error\nhint: See the server's log.".into(),
+            ));
+        }
         _ => return Err(Failure::unexpected("in answer to the request for TLS")),
     }
     // This name only goes into SNI. The verifier has its own.
@@ -100,7 +104,10 @@ fn configure(settings: &TlsSettings, host: &str) -> Result<ClientConfig, Failure
 fn explain(error: io::Error) -> Failure {
     Failure::Tls(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(CertificateError::Other(reason))) => {
-            one_line(&reason.to_string())
+            // The message quotes the certificate. The hint is ours.
+            let text = reason.to_string();
+            let (message, hint) = text.split_at(text.rfind("\nhint: ").unwrap_or(text.len()));
+            one_line(message) + hint
         }
         _ => describe(&error),
     })

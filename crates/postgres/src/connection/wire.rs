@@ -209,7 +209,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_input_ends_in_a_one_line_error(
+        fn any_input_ends_in_an_error_without_control_codes(
             frames in prop::collection::vec(
                 ("[RSKZTDCENAW\n]", prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..24)),
                 0..4,
@@ -223,7 +223,9 @@ mod tests {
                 input.extend(body);
             }
             input.extend(tail);
-            prop_assert!(!consume(input).to_string().contains(char::is_control));
+            let text = consume(input).to_string();
+            let text = text.replace("\ndetail: ", "").replace("\nhint: ", "");
+            prop_assert!(!text.contains(char::is_control));
         }
     }
 }

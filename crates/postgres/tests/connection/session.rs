@@ -35,9 +35,10 @@ async fn queries_yield_rows_errors_and_warnings() {
         assert!(connection.query(rowless).await.unwrap().is_empty());
     }
 
-    let raise = "DO $$BEGIN RAISE E'a\\nb' USING HINT = 'Try again.'; END$$";
+    let raise = "DO $$BEGIN RAISE E'a\\nb' USING DETAIL = 'No.', HINT = 'Try again.'; END$$";
     let error = connection.query(raise).await.unwrap_err();
-    assert_eq!((error.sqlstate(), &*error.to_string()), (Some("P0001"), "a b; try again"));
+    assert_eq!(error.sqlstate(), Some("P0001"));
+    assert_eq!(error.to_string(), "a b\ndetail: No.\nhint: Try again.");
     assert!(connection.query("SELECT '\0'").await.is_err());
 
     let text = r#"it's "a" \ b"#;
@@ -117,8 +118,8 @@ async fn a_server_that_goes_away_is_an_error_with_its_reason() {
     assert_eq!(
         Connection::connect(&settings).await.unwrap_err().to_string(),
         format!(
-            "could not connect to {settings}: no such file or directory; \
-             check that the server is running and listens there"
+            "could not connect to {settings}: no such file or directory\
+             \nhint: Check that the server is running and listens there."
         )
     );
 }

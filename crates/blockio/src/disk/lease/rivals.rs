@@ -65,7 +65,8 @@ impl OwnLease {
         let now = match leases.remove(&self.holder.to_string()) {
             Some(_) if is_written => fs::metadata(self.anchor())?.modified()?,
             None if is_written => {
-                let text = "the directory does not list what was just written, so it cannot lock";
+                let text = "the directory does not list what was just written\
+                     \ndetail: Locks cannot work there.";
                 return Err(io::Error::other(text));
             }
             _ => SystemTime::now(),

@@ -29,13 +29,13 @@ fn parse_pairs(text: &str) -> Result<Pairs, SettingsProblem> {
         let name_end = rest.find(|c| c == '=' || is_space(c));
         let (name, tail) = rest.split_at(name_end.unwrap_or(rest.len()));
         let Some(tail) = tail.trim_start_matches(is_space).strip_prefix('=') else {
-            return Err(malformed("has no \"=\"; put values with spaces in single quotes"));
+            return Err(malformed("has no \"=\"\nhint: Put values with spaces in single quotes."));
         };
         let (value, tail) = take_value(tail.trim_start_matches(is_space))
             .ok_or_else(|| malformed("lacks its closing quote"))?;
         if !push(&mut pairs, name, value) {
             return Err(unknown(&pairs, name).unwrap_or_else(|| {
-                malformed("has an unknown keyword; put values with spaces in single quotes")
+                malformed("has an unknown keyword\nhint: Put values with spaces in single quotes.")
             }));
         }
         rest = tail.trim_start_matches(is_space);
@@ -72,7 +72,8 @@ fn parse_uri(text: &str) -> Result<Pairs, SettingsProblem> {
     // libpq would take the pieces of such a password for a host, a port and a database.
     if servers.contains('@') || (dbname.contains('@') && text.contains(':')) {
         return Err(SettingsProblem::Uri(
-            "write \"@\" as %40 and \"/\" as %2F inside a name or a password",
+            "an \"@\" is out of place\
+             \nhint: In a name or a password, write \"@\" as %40 and \"/\" as %2F.",
         ));
     }
     let (hosts, ports) = split_servers(servers)?;
@@ -93,14 +94,15 @@ fn parse_uri(text: &str) -> Result<Pairs, SettingsProblem> {
             .split_once('=')
             .filter(|(_, value)| !value.contains('='))
             .ok_or(SettingsProblem::Uri(
-                "each parameter needs one \"=\"; write \"=\" as %3D and \"&\" as %26 in values",
+                "each parameter needs one \"=\"\
+                 \nhint: In values, write \"=\" as %3D and \"&\" as %26.",
             ))?;
         let (name, value) = (decode(name)?, decode(value)?);
         if name == "ssl" && value == "true" {
             pairs.push(("sslmode", "require".into()));
         } else if !push(&mut pairs, &name, value) {
             return Err(unknown(&pairs, &name).filter(|_| !query.contains('@')).unwrap_or(
-                SettingsProblem::Uri("unknown parameter; write \"&\" as %26 in values"),
+                SettingsProblem::Uri("unknown parameter\nhint: In values, write \"&\" as %26."),
             ));
         }
     }
@@ -120,7 +122,10 @@ fn split_servers(servers: &str) -> Result<(String, String), SettingsProblem> {
                     "" => Some((host, "")),
                     _ => Some((host, tail.strip_prefix(':')?)),
                 })
-                .ok_or(SettingsProblem::Uri("write an IPv6 host as [address] or [address]:port"))?,
+                .ok_or(SettingsProblem::Uri(
+                    "a host in brackets is malformed\
+                     \nhint: Write an IPv6 host as [address] or [address]:port.",
+                ))?,
         };
         hosts.push(host);
         ports.push(port);
@@ -133,7 +138,9 @@ fn decode(text: &str) -> Result<String, SettingsProblem> {
     let text = text.trim_matches(' ');
     let is_escape = |after: &str| matches!(after.as_bytes(), [a, b, ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
     if !text.split('%').skip(1).all(is_escape) {
-        return Err(SettingsProblem::Uri("\"%\" needs two hexadecimal digits; write it as %25"));
+        return Err(SettingsProblem::Uri(
+            "\"%\" needs two hexadecimal digits\nhint: Write \"%\" itself as %25.",
+        ));
     }
     match percent_decode_str(text).decode_utf8() {
         Ok(decoded) if !decoded.contains('\0') => Ok(decoded.into_owned()),

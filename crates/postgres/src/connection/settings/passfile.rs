@@ -39,7 +39,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
         Err(_) => Ok(Vec::new()),
         Ok(metadata) if !metadata.is_file() => Err("it is not a regular file".into()),
         Ok(metadata) if metadata.mode() & 0o077 != 0 => {
-            Err("others have access to it; run chmod 600 on it".into())
+            Err("others have access to it\nhint: Run chmod 600 on it.".into())
         }
         Ok(_) => read_file(path).map_err(|cause| describe(&cause)),
     }

@@ -74,13 +74,20 @@ fn trim(line: &[u8]) -> &[u8] {
 fn parse_line(text: &[u8]) -> Result<(&'static str, String), &'static str> {
     let text = str::from_utf8(text).map_err(|_| "is not UTF-8 text")?;
     if text.starts_with("ldap") {
-        return Err("asks for an LDAP lookup, which is not supported; write the settings out");
+        return Err("asks for an LDAP lookup, which is not supported\
+             \nhint: Write the settings in the file.");
     }
     let (name, value) = text.split_once('=').ok_or("is not keyword=value")?;
     match keywords::find(name) {
-        Some("service" | "servicefile") => Err("names another service; services cannot be nested"),
+        Some("service" | "servicefile") => {
+            Err("names another service\ndetail: In this file, services cannot be nested.")
+        }
         Some(keyword) => Ok((keyword, value.to_owned())),
-        None if name.ends_with(is_space) => Err("has a space before \"=\"; remove it"),
-        None => Err("has an unknown keyword; check its spelling, which is in lower case"),
+        None if name.ends_with(is_space) => {
+            Err("has a space before \"=\"\nhint: Remove the space.")
+        }
+        None => {
+            Err("has an unknown keyword\nhint: Check its spelling. Keywords are in lower case.")
+        }
     }
 }

@@ -165,14 +165,14 @@ proptest! {
     }
 
     #[test]
-    fn any_connection_string_gives_a_server_or_a_one_line_error(
+    fn any_connection_string_gives_a_server_or_an_error_with_no_stray_line(
         text in r"(postgres://)?(host|port|hostaddr|sslmode|[=:@/?&,%' \\\[\]0-9aé\n]|\PC){0,16}",
     ) {
         let shown = match resolve(&dbname(&text), &[]) {
             Ok(settings) => settings.to_string(),
             Err(error) => error.to_string(),
         };
-        prop_assert!(!shown.is_empty() && !shown.contains('\n'));
+        prop_assert!(!shown.is_empty() && !shown.replace("\nhint: ", "").contains('\n'));
     }
 
     #[test]

@@ -122,8 +122,9 @@ impl KeywordValues {
             if (*keyword != "options" && text.contains("password="))
                 || (PRINTED.contains(keyword) && text.contains("://"))
             {
-                let expected = "a single value; give -d either keyword=value pairs separated by \
-                                spaces, or a URI that starts with postgresql://";
+                let expected = "a single value\
+                     \nhint: Give -d either keyword=value pairs separated by spaces, or a URI \
+                     that starts with postgresql://";
                 return Err(self.invalid(keyword, expected));
             }
         }
@@ -138,12 +139,14 @@ impl KeywordValues {
             if let (Only(harmless), Some(text)) = (support, self.get(keyword))
                 && !harmless.iter().any(|value| is_same(value, text))
             {
-                let advice = match harmless {
-                    [] => "remove it".to_owned(),
-                    _ => format!("remove it, or set it to {}", harmless.join(" or ")),
-                };
                 let setting = self.label(keyword);
-                return Err(SettingsProblem::Unsupported { setting, advice });
+                return Err(match harmless {
+                    [] => SettingsProblem::Unsupported { setting },
+                    _ => SettingsProblem::UnsupportedValue {
+                        setting,
+                        allowed: harmless.join(" or "),
+                    },
+                });
             }
         }
         Ok(())

@@ -25,19 +25,24 @@ pub(super) enum BadCertificate {
     #[error("the server sent a malformed certificate")]
     Malformed,
     #[error(
-        "the server's certificate does not descend from a current root certificate in \
-         sslrootcert; check that this is the right server and the right file"
+        "the server's certificate does not descend from a current root certificate in sslrootcert\
+         \nhint: Check that this is the right server and the right file."
     )]
     Untrusted,
-    #[error("the server's certificate is only valid from {0} to {1}; renew it")]
+    #[error("the server's certificate is only valid from {0} to {1}\nhint: Renew it.")]
     OutOfDate(ASN1Time, ASN1Time),
-    #[error("the server's certificate chain is not acceptable ({0}); issue a new certificate")]
+    #[error(
+        "the server's certificate chain is not acceptable ({0})\nhint: Issue a new certificate."
+    )]
     Invalid(String),
-    #[error("the certificate of {0:?} has been revoked; issue a new one")]
+    #[error("the certificate of {0:?} has been revoked\nhint: Issue a new certificate.")]
     Revoked(String),
-    #[error("sslcrl has no current revocation list from {0:?}; fetch a new one")]
+    #[error("sslcrl has no current revocation list from {0:?}\nhint: Fetch a new list.")]
     NoRevocationList(String),
-    #[error("the server's certificate is for {names:?}, not {host:?}; connect by one of its names")]
+    #[error(
+        "the server's certificate is for {names:?}, not {host:?}\
+         \nhint: You must connect by one of its names."
+    )]
     WrongName { host: String, names: Vec<String> },
 }
 

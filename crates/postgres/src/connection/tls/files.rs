@@ -22,8 +22,9 @@ pub(super) fn load_trust(settings: &TlsSettings) -> Result<Option<Trust>, Failur
             Some(certificates) => certificates,
             None if settings.mode < SslMode::VerifyCa => return Ok(None),
             None => {
-                let problem = "it does not exist; name the file with the certificate of the \
-                               server's authority, or use sslrootcert=system";
+                let problem = "it does not exist\
+                     \nhint: Name the file with the certificate of the server's authority, or use \
+                     sslrootcert=system.";
                 return Err(unusable("sslrootcert", path, problem));
             }
         },
@@ -48,7 +49,9 @@ pub(super) fn load_identity(
     let bad_key = |problem: &str| unusable("sslkey", &settings.key, problem);
     let key = read_key(&settings.key).map_err(|problem| bad_key(&problem))?;
     let key = provider.key_provider.load_private_key(key);
-    let key = key.map_err(|_| bad_key("use RSA of 2048 bits or more, ECDSA or Ed25519"))?;
+    let problem =
+        "its kind is not supported\nhint: Use RSA of 2048 bits or more, ECDSA or Ed25519.";
+    let key = key.map_err(|_| bad_key(problem))?;
     // rustls can make this comparison, but not for certificates of version 1.
     let identity = CertifiedKey::new(chain, key);
     let (_, leaf) = x509_parser::parse_x509_certificate(&identity.cert[0])
@@ -67,11 +70,13 @@ fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
     if !metadata.is_file() {
         return Err("it is not a regular file".into());
     } else if metadata.mode() & forbidden != 0 {
-        return Err("others have access to it; run chmod 600 on it".into());
+        return Err("others have access to it\nhint: Run chmod 600 on it.".into());
     }
     let bytes = fs::read(path).map_err(|cause| describe(&cause))?;
     if String::from_utf8_lossy(&bytes).contains("ENCRYPTED") {
-        return Err("encrypted keys are not supported; decrypt it with openssl pkey".into());
+        return Err(
+            "encrypted keys are not supported\nhint: Decrypt it with `openssl pkey`.".into()
+        );
     }
     PrivateKeyDer::from_pem_slice(&bytes)
         .or_else(|_| PrivateKeyDer::try_from(bytes))
