@@ -2,5 +2,6 @@
 
 mod circles;
 mod dependencies;
+mod messages;
 mod source;
 mod type_names;
