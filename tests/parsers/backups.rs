@@ -8,7 +8,7 @@ use compress::Codec;
 use pbackup_store::{Access, Area, Backup, Kind, Opener};
 use serde_json::json;
 
-use crate::craft::{self, entry, tar_entry};
+use crate::craft::{self, entry, member};
 use crate::{Target, accepted, scratch};
 
 /// The input is the text of the catalog of an ordinary directory.
@@ -54,7 +54,7 @@ fn record(body: &[u8]) -> bool {
     fs::write(backup.join("volume-0001.tar"), "").unwrap();
     let read = |body: &[u8]| {
         for name in ["pbackup.json", "pbackup.begin"] {
-            fs::write(backup.join(name), craft::checksummed_record(body)).unwrap();
+            fs::write(backup.join(name), craft::sealed_record(body)).unwrap();
         }
         accepted(opener(Access::Plan).overview(&backup))?.record
     };
@@ -68,14 +68,14 @@ fn record(body: &[u8]) -> bool {
 pub const TAR: Target = Target {
     name: "tar",
     seeds: || {
-        let entries = [
-            tar_entry("./base/", b'5', b""),
-            tar_entry("base/1/INCREMENTAL.2", b'0', b"\x0d\x1f\xae\xd3\0\0\0\0\x05\0\0\0"),
-            tar_entry("pg_tblspc/8", b'2', b"/space"),
-            tar_entry("tablespace_map", b'0', b"9 /other\n"),
-            tar_entry("pg_wal/000000010000000000000001", b'0', b"wal"),
+        let members = [
+            member("./base/", b'5', b""),
+            member("base/1/INCREMENTAL.2", b'0', b"\x0d\x1f\xae\xd3\0\0\0\0\x05\0\0\0"),
+            member("pg_tblspc/8", b'2', b"/space"),
+            member("tablespace_map", b'0', b"9 /other\n"),
+            member("pg_wal/000000010000000000000001", b'0', b"wal"),
         ];
-        (0..8).map(|choice| [craft::archive(&entries.concat()), vec![choice]].concat()).collect()
+        (0..8).map(|choice| [craft::archive(&members.concat()), vec![choice]].concat()).collect()
     },
     check: tar,
 };

@@ -42,7 +42,7 @@ pub fn manifest_body(files: &Value) -> String {
     )
 }
 
-pub fn checksummed_manifest(body: &[u8]) -> Vec<u8> {
+pub fn sealed_manifest(body: &[u8]) -> Vec<u8> {
     [body, format!("\"Manifest-Checksum\": \"{}\"}}\n", Digest::of(body)).as_bytes()].concat()
 }
 
@@ -51,7 +51,7 @@ pub fn record_body(record: &Value) -> Vec<u8> {
     format!("{},\n", record.to_string().strip_suffix('}').unwrap()).into_bytes()
 }
 
-pub fn checksummed_record(body: &[u8]) -> Vec<u8> {
+pub fn sealed_record(body: &[u8]) -> Vec<u8> {
     [body, format!("  \"checksum\": \"{}\"}}\n", Digest::of(body)).as_bytes()].concat()
 }
 
@@ -108,7 +108,7 @@ pub fn write_striped(directory: &Path, mut record: Value, catalog: &[u8]) {
     record["catalog_sha256"] = json!(Digest::of(catalog));
     let begin =
         json!({"format_version": 1, "id": "crafted", "destination": 0, "destinations": ["gone"]});
-    let [record, begin] = [record, begin].map(|value| checksummed_record(&record_body(&value)));
+    let [record, begin] = [record, begin].map(|value| sealed_record(&record_body(&value)));
     fs::create_dir_all(directory).unwrap();
     for (name, bytes) in [
         ("pbackup.begin", &begin[..]),
@@ -120,8 +120,8 @@ pub fn write_striped(directory: &Path, mut record: Value, catalog: &[u8]) {
     }
 }
 
-/// A ustar entry of type `b'0'` (a file), `b'1'` or `b'2'` (a link to `content`) or `b'5'`.
-pub fn tar_entry(name: &str, kind: u8, content: &[u8]) -> Vec<u8> {
+/// A ustar member of type `b'0'` (a file), `b'1'` or `b'2'` (a link to `content`) or `b'5'`.
+pub fn member(name: &str, kind: u8, content: &[u8]) -> Vec<u8> {
     let (data, target) = if kind == b'0' { (content, &[][..]) } else { (&[][..], content) };
     let (mut bytes, size) = (vec![0; 512], format!("{:011o}", data.len()));
     for (at, field) in [
@@ -159,10 +159,10 @@ pub fn key_files() -> [(&'static str, Vec<u8>); 3] {
     ]
 }
 
-/// A `base.tar` of the key files and `entries`.
-pub fn archive(entries: &[u8]) -> Vec<u8> {
-    let keys = key_files().map(|(name, content)| tar_entry(name, b'0', &content));
-    [&keys.concat(), entries, &[0; 1024]].concat()
+/// A `base.tar` of the key files and `members`.
+pub fn archive(members: &[u8]) -> Vec<u8> {
+    let keys = key_files().map(|(name, content)| member(name, b'0', &content));
+    [&keys.concat(), members, &[0; 1024]].concat()
 }
 
 /// Writes a manifest that lists the key files and `more`.
@@ -170,5 +170,5 @@ pub fn write_manifest(directory: &Path, more: &[Value]) {
     let keys = key_files().map(|(name, content)| json!({"Path": name, "Size": content.len()}));
     let body = manifest_body(&json!([&keys, more].concat()));
     fs::create_dir_all(directory).unwrap();
-    fs::write(directory.join("backup_manifest"), checksummed_manifest(body.as_bytes())).unwrap();
+    fs::write(directory.join("backup_manifest"), sealed_manifest(body.as_bytes())).unwrap();
 }

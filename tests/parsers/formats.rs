@@ -27,7 +27,7 @@ pub const MANIFEST: Target = Target {
 };
 
 fn manifest(body: &[u8]) -> bool {
-    let Some(manifest) = accepted(Manifest::parse(&craft::checksummed_manifest(body)[..])) else {
+    let Some(manifest) = accepted(Manifest::parse(&craft::sealed_manifest(body)[..])) else {
         return false;
     };
     let mut writer = Writer::new(Vec::new(), manifest.system_identifier).unwrap();
