@@ -4,8 +4,8 @@
 
 use std::fs;
 use std::hint::black_box;
-use std::io::{self, Write};
-use std::path::Path;
+use std::io::Write;
+
 use std::time::Duration;
 
 use blockio::copy::{self, Attempt, Span};
@@ -13,6 +13,7 @@ use blockio::{Buffer, Crc, DirectFile, Disk, Durability, File, Mode, SyncQueue};
 use compress::{Decoder, Encoder, Spec};
 use criterion::measurement::WallTime;
 use criterion::{BatchSize, BenchmarkGroup, Criterion, SamplingMode, Throughput};
+use engine::{CombineOptions, Context, CopyMethod, TakeOptions, VerifyOptions};
 use postgres::checksum::{Algorithm, Hasher};
 use postgres::{BLOCK_BYTES, BlockNumber, page};
 use store::{BlockHash, PIECE_BYTES};
@@ -159,16 +160,6 @@ fn copy_methods(criterion: &mut Criterion) {
     });
 }
 
-/// `@` stands for `root` and a slash.
-fn pbackup(root: &Path, line: &str) {
-    let words = line.split(' ').map(|word| word.replace('@', &format!("{}/", root.display())));
-    assert_eq!(
-        pbackup::run(words, Disk::default(), &mut io::sink(), Box::new(io::stderr())),
-        0,
-        "{line}"
-    );
-}
-
 /// The queue, against the simple way: each file synced before the next is written.
 fn syncing(criterion: &mut Criterion) {
     const FILES: usize = 500;
@@ -195,28 +186,51 @@ fn syncing(criterion: &mut Criterion) {
 fn commands(criterion: &mut Criterion) {
     let directory = TempDir::new().unwrap();
     let (root, mut table) = (directory.path(), rows(FILE_BYTES));
+    let context = &Context::new(|_| ());
+    let take = |output: &str, compression: &str, parent: Option<&str>| {
+        let mut options = TakeOptions::default();
+        options.directory = Some(root.join("source"));
+        options.parent = parent.map(|name| root.join(name));
+        options.writing.outputs = vec![root.join(output)];
+        options.writing.compression = Some(compression.parse().unwrap());
+        engine::take(&options, context).unwrap();
+    };
+    let combine = |backups: &[&str], method| {
+        let mut options = CombineOptions::default();
+        options.backups = backups.iter().map(|name| root.join(name)).collect();
+        (options.writing.outputs, options.method) = (vec![root.join("out")], method);
+        engine::combine(&options, context).unwrap();
+    };
+    let verify = || {
+        let mut options = VerifyOptions::default();
+        options.backups = vec![root.join("zstd")];
+        assert!(engine::verify(&options, context).unwrap().problems.is_empty());
+    };
     fs::create_dir(root.join("source")).unwrap();
     fs::write(root.join("source/table"), &table).unwrap();
-    pbackup(root, "take @source -o @zstd");
-    pbackup(root, "take @source -o @none -Z none");
+    take("zstd", "zstd:3", None);
+    take("none", "none", None);
     table.iter_mut().step_by(100 * BLOCK_BYTES).for_each(|byte| *byte ^= 1);
     fs::write(root.join("source/table"), &table).unwrap();
-    pbackup(root, "take @source -i @none -o @changes -Z none");
+    take("changes", "none", Some("none"));
 
     let mut group = group(criterion, "command", FILE_BYTES);
-    for (name, line) in [
-        ("take/none", "take @source -o @out -Z none"),
-        ("take/lz4", "take @source -o @out -Z lz4"),
-        ("take/zstd:3", "take @source -o @out"),
-        ("take/1 % by hashes", "take @source -i @zstd -o @out"),
-        ("verify/zstd:3", "verify @zstd"),
-        ("combine/zstd:3", "combine @zstd -o @out"),
-        ("combine/1 % --copy", "combine @none @changes -o @out"),
-        ("combine/1 % --copy-file-range", "combine @none @changes --copy-file-range -o @out"),
-    ] {
+    let operations: [(&str, &dyn Fn()); 8] = [
+        ("take/none", &|| take("out", "none", None)),
+        ("take/lz4", &|| take("out", "lz4", None)),
+        ("take/zstd:3", &|| take("out", "zstd:3", None)),
+        ("take/1 % by hashes", &|| take("out", "zstd:3", Some("zstd"))),
+        ("verify/zstd:3", &verify),
+        ("combine/zstd:3", &|| combine(&["zstd"], CopyMethod::Copy)),
+        ("combine/1 % --copy", &|| combine(&["none", "changes"], CopyMethod::Copy)),
+        ("combine/1 % --copy-file-range", &|| {
+            combine(&["none", "changes"], CopyMethod::CopyFileRange)
+        }),
+    ];
+    for (name, operation) in operations {
         group.bench_function(name, |bencher| {
             let clear = || drop(fs::remove_dir_all(root.join("out")));
-            bencher.iter_batched(clear, |()| pbackup(root, line), BatchSize::PerIteration);
+            bencher.iter_batched(clear, |()| operation(), BatchSize::PerIteration);
         });
     }
 }

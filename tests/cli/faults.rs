@@ -1,9 +1,13 @@
-//! Every call on a file fails in turn.
+//! Every call on a file fails in turn, under the engine's own interface.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use blockio::{Call, Operation, in_parallel};
+use blockio::{Call, Disk, Operation, in_parallel};
+use engine::{
+    CombineOptions, Context, CopyMethod, Durability, Event, Format, Mapping, TakeOptions,
+    WarningCode, WriteOptions,
+};
 use nix::errno::Errno;
 
 use crate::support::{Lab, Scenario, Tree, sample_tree};
@@ -17,8 +21,49 @@ enum Fault {
     FromThenOn,
 }
 
+/// The scenario's command with this `index`, as a program would ask the engine for it.
+fn perform(lab: &Lab, index: usize, out: &str, context: &Context) -> engine::Result<()> {
+    let (mut writing, [a, b]) =
+        (WriteOptions::default(), ["a", "b"].map(|it| lab.path(out).join(it)));
+    let (format, compression) = [
+        (Format::Striped, "lz4"),
+        (Format::Plain, "none"),
+        (Format::Tar, "zstd:1"),
+        (Format::Striped, "none"),
+        (Format::Plain, "none"),
+        (Format::Plain, "none"),
+        (Format::Striped, "lz4"),
+        (Format::Tar, "none"),
+    ][index];
+    (writing.format, writing.compression) = (Some(format), compression.parse().ok());
+    writing.outputs = vec![a];
+    let old = lab.path(if index == 5 { "in/plain1-space" } else { "in/space" });
+    match format {
+        Format::Striped => writing.outputs.push(b),
+        Format::Plain => writing.mappings.push(Mapping { old, new: b }),
+        Format::Tar if index == 2 => writing.durability = Durability::Syncfs,
+        Format::Tar => {}
+    }
+    let chains =
+        [["striped0", "striped1"], ["plain0", "plain1"], ["tar0", "tar1"], ["plain0", "striped1b"]];
+    let Some(chain) = index.checked_sub(4).map(|index| chains[index]) else {
+        let mut take = TakeOptions::default();
+        (take.directory, take.writing) = (Some(lab.path("in/source")), writing);
+        if index == 3 {
+            (take.parent, take.writing.copies) = (Some(lab.path("in/striped0")), 2);
+        }
+        return engine::take(&take, context).map(drop);
+    };
+    let mut combine = CombineOptions::default();
+    (combine.backups, combine.writing) = (chain.map(|it| lab.path("in").join(it)).into(), writing);
+    if index == 5 {
+        (combine.method, combine.trust_inputs) = (CopyMethod::CopyFileRange, true);
+    }
+    engine::combine(&combine, context).map(drop)
+}
+
 /// Says whether the command made that many calls.
-fn fail_at(scenario: &Scenario, command: &str, nth: usize, fault: Fault) -> bool {
+fn fail_at(scenario: &Scenario, command: usize, nth: usize, fault: Fault) -> bool {
     let (lab, out) = (&scenario.lab, format!("out-{nth}"));
     let (calls, failed) = (AtomicUsize::new(0), Arc::new(Mutex::new(Vec::new())));
     let seen = Arc::clone(&failed);
@@ -30,25 +75,35 @@ fn fail_at(scenario: &Scenario, command: &str, nth: usize, fault: Fault) -> bool
         }
         Ok(())
     };
-    let run = lab.run_with(&format!("{} -j 2", command.replace("OUT", &format!("@{out}"))), hook);
+    let (sender, events) = std::sync::mpsc::channel();
+    let mut context = Context::new(move |event| _ = sender.send(event));
+    (context.jobs, context.disk) = (2.try_into().ok(), Some(Disk::with_hook(Arc::new(hook))));
+    let result = perform(lab, command, &out, &context);
+    let warnings = Vec::from_iter(events.try_iter().filter_map(|event| match event {
+        Event::Warning(warning) if warning.code != WarningCode::FewerCopies => Some(warning),
+        _ => None,
+    }));
+    let needs_a_person = warnings.iter().any(|warning| warning.needs_a_person);
     let Some((operation, path)) = failed.lock().unwrap().first().cloned() else {
-        run.exits(0);
+        assert!(result.is_ok() && !needs_a_person, "{result:?} {warnings:?}");
         lab.remove(&out);
         return false;
     };
-    let (what, backup) =
-        (format!("{fault:?} at {operation:?} {path:?}: {run:?}"), format!("{out}/a"));
-    if run.status == 0 || run.status == 3 && fault == Fault::NoSpace {
+    let (what, backup) = (
+        format!("{fault:?} at {operation:?} {path:?}: {result:?} {warnings:?}"),
+        format!("{out}/a"),
+    );
+    if result.is_ok() && (!needs_a_person || fault == Fault::NoSpace) {
         // Only advice, or a search, may pass over a failure.
-        let is_reported = fault == Fault::NoSpace
-            && ["filled up", "has no room"].iter().any(|text| run.log.contains(text));
+        let is_reported =
+            fault == Fault::NoSpace && warnings.iter().any(|it| it.code == WarningCode::MemberFull);
         assert!(is_reported || !path.starts_with(lab.path(&out)), "swallowed: {what}");
-        let is_left_out = run.log.contains("/a\" has no room");
+        let is_left_out = warnings.iter().any(|it| it.message.text.contains("/a\" has no room"));
         let backup = if is_left_out { format!("{out}/b") } else { backup };
         assert!(scenario.restores(&backup, &what), "{what}");
         lab.run_here(&format!("verify @{backup}")).exits(0);
     } else {
-        assert!(run.status == 1 && !run.log.contains("error: stopped"), "{what}");
+        assert!(result.is_err_and(|error| !error.message().text.starts_with("stopped")), "{what}");
         assert!(fault == Fault::FromThenOn || !lab.has(&out), "debris: {what}");
         // What could not be removed is no backup, unless it had been committed, and is then whole.
         let has_record =
@@ -75,13 +130,14 @@ fn sweep(fault: Fault) {
     let scenario = Scenario::new();
     let inputs = Tree::exactly(scenario.lab.path("in"));
     let numbers: Vec<_> = (0..100_000).collect();
-    let has_spare = |command: &&str| command.ends_with("-o OUT/b") && !command.contains("--copies");
-    for command in Scenario::COMMANDS
+    let has_spare = |command: &str| command.ends_with("-o OUT/b") && !command.contains("--copies");
+    for (index, command) in Scenario::COMMANDS
         .into_iter()
-        .filter(|command| fault != Fault::NoSpace || has_spare(command))
+        .enumerate()
+        .filter(|(_, command)| fault != Fault::NoSpace || has_spare(command))
     {
         let past_the_end =
-            |&nth: &usize| fail_at(&scenario, command, nth, fault).then_some(()).ok_or(nth);
+            |&nth: &usize| fail_at(&scenario, index, nth, fault).then_some(()).ok_or(nth);
         let calls = in_parallel(&numbers, 8, past_the_end).unwrap_err();
         assert!(calls > 80, "{command} made only {calls} calls");
         println!("{calls} calls: {command}");

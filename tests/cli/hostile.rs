@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use compress::Codec;
 use serde_json::{Value, json};
 
-use crate::support::craft::{self, CONTENT, tar_entry};
+use crate::support::craft::{self, CONTENT, member};
 use crate::support::{Lab, Run, Runner, Tree};
 
 /// A lab with a directory `victim` beside the output, which nothing may touch.
@@ -167,19 +167,19 @@ fn a_link_in_a_plain_backup_is_not_followed() {
 #[test]
 fn no_member_of_an_archive_leads_outside() {
     let (lab, victim) = lab();
-    let file = |name| tar_entry(name, b'0', CONTENT);
-    let link = |name| tar_entry(name, b'2', victim.as_bytes());
+    let file = |name| member(name, b'0', CONTENT);
+    let link = |name| member(name, b'2', victim.as_bytes());
     let absolute = format!("{victim}/new");
     for codec in [Codec::None, Codec::Zstd] {
         for (members, complaint) in [
             (file("../victim/new"), "leads outside"),
             (file("a/../../victim/new"), "leads outside"),
             (file(&absolute), "leads outside"),
-            (tar_entry("../victim/new", b'5', b""), "leads outside"),
-            (tar_entry("hard", b'1', b"../victim/kept"), "which PostgreSQL does not write"),
+            (member("../victim/new", b'5', b""), "leads outside"),
+            (member("hard", b'1', b"../victim/kept"), "which PostgreSQL does not write"),
             ([file("a"), file("a/new")].concat(), "twice"),
             ([link("pg_tblspc/7"), file("pg_tblspc/7/new")].concat(), "add -T"),
-            (tar_entry("tablespace_map", b'0', format!("7 {victim}\n").as_bytes()), "add -T"),
+            (member("tablespace_map", b'0', format!("7 {victim}\n").as_bytes()), "add -T"),
         ] {
             write_tar(&lab, codec, &members, &[]);
             combine(&lab).fails(complaint);
@@ -206,7 +206,7 @@ fn a_few_compressed_bytes_cannot_stand_for_endless_work() {
 
     for (kind, complaint) in [(b'0', "twice"), (b'2', "that the manifest does not list")] {
         write_tar(&lab, Codec::Zstd, &[], &[]);
-        let members = zstd(&tar_entry("again", kind, b"").repeat(8000)).repeat(2500);
+        let members = zstd(&member("again", kind, b"").repeat(8000)).repeat(2500);
         fs::write(lab.path("backup/base.tar.zst"), members).unwrap();
         combine(&lab).fails(complaint);
     }

@@ -40,7 +40,7 @@ fn write_stock(lab: &Lab, name: &str, path: &str, content: &[u8], algorithm: Alg
     }
     let files = files.iter().map(|(path, content)| listed(path, content, algorithm));
     let body = craft::manifest_body(&files.collect());
-    fs::write(lab.path(name).join("backup_manifest"), craft::checksummed_manifest(body.as_bytes()))
+    fs::write(lab.path(name).join("backup_manifest"), craft::sealed_manifest(body.as_bytes()))
         .unwrap();
 }
 
@@ -93,7 +93,7 @@ fn an_archive_that_unpacks_well_is_still_held_to_its_manifest() {
     let lab = Lab::new();
     craft::write_manifest(&lab.path("backup"), &[listed("file", b"right", Algorithm::Crc32c)]);
     for (content, status) in [(b"wrong", 1), (b"right", 0)] {
-        let archive = craft::archive(&craft::tar_entry("file", b'0', content));
+        let archive = craft::archive(&craft::member("file", b'0', content));
         fs::write(lab.path("backup/base.tar.gz"), craft::compressed(Codec::Gzip, &archive))
             .unwrap();
         assert_eq!(
@@ -108,7 +108,7 @@ fn edit_record(lab: &Lab, backup: &str, edit: impl FnOnce(&mut Value)) {
     let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     record.as_object_mut().unwrap().remove("checksum");
     edit(&mut record);
-    fs::write(path, craft::checksummed_record(&craft::record_body(&record))).unwrap();
+    fs::write(path, craft::sealed_record(&craft::record_body(&record))).unwrap();
 }
 
 /// Replaces text in the catalog, and returns its new digest.

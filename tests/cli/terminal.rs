@@ -116,7 +116,7 @@ fn a_long_message_breaks_between_its_words() {
     let lab = lab_with(&[("NO_COLOR", "1")]);
     let (piped, narrow) =
         (lab.run("list --repo nowhere").log, shown(lab.command("list --repo nowhere"), 40));
-    assert_eq!(piped.lines().count(), 1);
+    assert_eq!(piped.lines().filter(|line| line.len() > 40).count(), 2, "{piped}");
     assert!(narrow.split_whitespace().eq(piped.split_whitespace()), "{narrow}");
     assert!(narrow.lines().all(|line| line.len() <= 40 || !line.trim().contains(' ')), "{narrow}");
 }

@@ -43,7 +43,7 @@ mod threads;
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::disk::attempt::{GuardedAttempt, GuardedAttempt as Attempt};
+    pub use crate::disk::attempt::GuardedAttempt;
     pub use crate::disk::guard::{CallId, Pending, Watched, forget_members};
     pub use crate::disk::lease::{Rival, end_leases};
     pub use crate::disk::lock::{await_directory, lock_across_hosts, refresh_listing};

@@ -288,12 +288,12 @@ impl Command {
     pub fn when_interrupted(&self) -> &'static str {
         match self {
             Self::Restore(restore) if restore.delta && !restore.dry_run => {
-                "detail: The directory may be half changed, and then does not start.\nhint: Run the command again."
+                "\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."
             }
             Self::Take(_) | Self::Combine(_) | Self::Restore(_) | Self::Drill(_) => {
-                "detail: So nothing was kept."
+                "\ndetail: So nothing was kept."
             }
-            _ => "hint: To finish, run it again.",
+            _ => "\nhint: To finish, run it again.",
         }
     }
 

@@ -132,7 +132,7 @@ pub mod internal {
 
     pub use crate::context::Host;
     pub use crate::operations::{copy, drill, info, prefetch, probe, wal_get, wal_push};
-    pub use crate::options::{PasswordPrompt, check_label, check_restore_point};
+    pub use crate::options::{PasswordPrompt, check_label, check_output, check_restore_point};
     pub use crate::repository::is_path;
 
     /// Numbers, for people.

@@ -3,7 +3,7 @@
 mod restore;
 mod take;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use blockio::Durability;
 use compress::Spec;
@@ -123,6 +123,24 @@ pub enum CopyMethod {
     Clone,
     /// Unchanged files become hard links, so starting the output damages the backup.
     Link,
+}
+
+/// Refuses a place to write that would silently become a local directory of that name.
+#[doc(hidden)]
+pub fn check_output(path: &Path) -> Result<()> {
+    match &*path.to_string_lossy() {
+        "" => fail!(Usage, "give a directory"),
+        "-" => fail!(Usage, "pbackup does not write to standard output, so give a directory"),
+        _ if blockio::is_object(path) => Ok(()),
+        text if text.contains("://") => fail!(Usage, "give a directory, or s3://BUCKET/PREFIX"),
+        text if text.split('/').next().is_some_and(|first| first.ends_with(':')) => {
+            fail!(
+                Usage,
+                "pbackup does not write to another host\nhint: Mount its disk, or start a local name with ./"
+            )
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn check_recipients(recipients: &[Recipient]) -> Result<()> {

@@ -12,7 +12,7 @@ use store::sink::{self, Overwriting, Sink, Written};
 use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::bottleneck::{Activity, Circumstances};
-use crate::options::{WriteOptions, check_recipients};
+use crate::options::{WriteOptions, check_output, check_recipients};
 use crate::owner::Ownership;
 use crate::{Result, Task, WarningCode};
 
@@ -55,6 +55,7 @@ impl<'a> Output<'a> {
     /// Refuses flags that do not go together, and says which have no effect.
     pub fn validate(writing: &'a WriteOptions, default: Format, task: &Task) -> Result<Self> {
         let Self { format, compression, .. } = Self::new(writing, default);
+        writing.outputs.iter().try_for_each(|path| check_output(path))?;
         check_recipients(&writing.recipients)?;
         let (outputs, copies) = (writing.outputs.len(), writing.copies);
         let is_remote = writing.outputs.iter().any(|path| blockio::is_object(path));

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use blockio::Disk;
-use blockio::internal::{Attempt, Watched, forget_members, threads};
+use blockio::internal::{GuardedAttempt, Watched, forget_members, threads};
 use crossbeam_channel::{RecvTimeoutError, bounded};
 use store::repository::{Repository, RepositoryError};
 
@@ -63,7 +63,7 @@ fn attempts<T: Send + 'static>(
     let (mut stopwatch, mut litter) =
         (Stopwatch::new(task.context.member_timeout), Vec::<PathBuf>::new());
     'attempts: loop {
-        let (attempt, (sender, answer)) = (Attempt::new(&task.disk), bounded(1));
+        let (attempt, (sender, answer)) = (GuardedAttempt::new(&task.disk), bounded(1));
         // It owns what it works with, since it may outlive the operation.
         let own = Task { disk: attempt.disk().clone(), ..task.clone() };
         let (own_work, left) = (Arc::clone(work), litter.clone());

@@ -31,7 +31,7 @@ use crate::preparation::{Edits, Prepared};
 use crate::repository::Inputs;
 use crate::{Error, Message, Result, Task, damage};
 
-/// Of all members together, so that a record stays small.
+/// Of all backups together, so that a record stays small.
 const ALARMS_MAX: usize = 1000;
 
 #[derive(Default)]
@@ -196,7 +196,7 @@ fn check_all(chain: &Chain, planned: &Planned<'_>, request: &Request, task: &Tas
 
 /// That of the newest backup, as a full one.
 fn origin(chain: &Chain, output: &Output<'_>) -> Result<Origin> {
-    // What was wrong with the source of any member may be in the result.
+    // What was wrong with the source of any backup may be in the result.
     let alarms: BTreeSet<_> =
         chain.backups().iter().flat_map(|backup| &backup.origin().alarms).collect();
     let alarms = alarms.into_iter().take(ALARMS_MAX).cloned().collect();

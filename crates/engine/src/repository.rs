@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use blockio::Lock;
 use blockio::internal::Rival;
-use store::internal::{Obstacle, RecoveringServer};
+use store::internal::{LockConflict, RecoveringServer};
 use store::repository::{
     Inventory, ListedBackup, Member, Purpose, Repository, RepositoryError, Selector,
 };
@@ -89,7 +89,7 @@ fn open_and_probe(flags: &RepositoryOptions, task: &Task) -> Result<Repository> 
 /// What one try to lock a repository has met.
 enum Try {
     Locked(Box<Locked>),
-    Blocked(Obstacle),
+    Blocked(LockConflict),
     /// Members were added meanwhile, and a backup on them would look damaged.
     Outdated,
 }

@@ -45,7 +45,7 @@ pub mod internal {
     pub use crate::control::raw::{has_minimal_wal, is_big_endian};
     pub use crate::postmaster::given_setting;
     pub use crate::version::Version;
-    pub use crate::wal::event::{WalEvent, WalEvent as Event, Xid, origin, previous, timestamp};
+    pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};
     pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::page::PageHeader;

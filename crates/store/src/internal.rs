@@ -95,9 +95,3 @@ pub fn cluster_outputs(
 pub fn striped_record(disk: &Disk, directory: &Path) -> crate::Result<crate::Record> {
     crate::record::read_checksummed(disk, &directory.join(crate::RECORD))
 }
-
-// Earlier names, for the crates that still use them.
-pub use self::{
-    LockConflict as Obstacle, RecoveryNote as Recovery, ServerStatus as Standing,
-    UnusableWal as OddFile, WhyUnusable as OddForm, unusable_wal as odd_wal,
-};

@@ -17,52 +17,61 @@ const COMMANDS: &[Advice] = &[
 const OF_TAKE: &[Advice] = &[
     (
         &["-D", "--pgdata", "--pg1-path"],
-        "the source is DIR, the output is -o: pbackup take DIR -o OUTPUT",
+        "The source is DIR, and the output is -o: pbackup take DIR -o OUTPUT",
     ),
     (
         &["-R", "--write-recovery-conf"],
-        "`pbackup restore --standby --primary-conninfo …` writes standby.signal and the settings",
+        "`pbackup restore --standby --primary-conninfo …` writes standby.signal and the settings.",
     ),
-    (&["-t", "--target"], "pbackup writes where it runs; name the directories with -o"),
-    (&["--waldir"], "move pg_wal of the restored directory, and leave a link in its place"),
+    (
+        &["-t", "--target"],
+        "pbackup writes on the host where it runs, so name the directories with -o.",
+    ),
+    (&["--waldir"], "After a restore, move pg_wal, and leave a link in its place."),
     (
         &["-S", "--slot", "-C", "--create-slot", "--no-slot"],
-        "pbackup always uses a temporary slot of its own; create a standby's slot with SQL",
+        "pbackup always uses a temporary slot of its own. Create a standby's slot with SQL.",
     ),
-    (&["-s", "--status-interval"], "pbackup reports after each segment of WAL; leave it out"),
+    (&["-s", "--status-interval"], "pbackup reports after each segment of WAL, so leave it out."),
     (
         &["-n", "--no-clean"],
-        "a failed backup is always removed, so that none is mistaken for whole",
+        "A failed backup is always removed, so that none is mistaken for whole.",
     ),
-    (&["--no-manifest"], "the manifest commits a backup; --manifest-checksums NONE makes it small"),
-    (&["--manifest-force-encode"], "names are encoded where they have to be; leave it out"),
-    (&["--no-estimate-size"], "the size comes with the list of files, at no cost; leave it out"),
+    (
+        &["--no-manifest"],
+        "The manifest commits a backup. --manifest-checksums NONE makes it small.",
+    ),
+    (&["--manifest-force-encode"], "Names are encoded where they have to be, so leave it out."),
+    (&["--no-estimate-size"], "The size comes with the list of files at no cost, so leave it out."),
     (
         &["--type"],
-        "a backup is full, or with -i latest incremental, or with -i latest-full differential",
+        "A backup is full by default. -i latest makes it incremental, and -i latest-full differential.",
     ),
 ];
 
 const OF_RESTORE: &[Advice] = &[
-    (&["-D", "--pgdata", "--pg1-path"], "name the directory to write with -o"),
+    (&["-D", "--pgdata", "--pg1-path"], "Name the directory to write with -o."),
     (
         &["--type", "--target"],
-        "use --target-time, --target-lsn, --target-name, --target-xid, --target-immediate or --standby",
+        "Use --target-time, --target-lsn, --target-name, --target-xid, --target-immediate or --standby.",
     ),
     (
         &["--db-include", "--db-exclude"],
-        "a restore is of the whole cluster; use pg_dump on the restored copy",
+        "A restore is of the whole cluster. Use pg_dump on the restored copy.",
     ),
-    (&["--force"], "--delta changes a directory that has files"),
+    (&["--force"], "--delta changes a directory that has files."),
 ];
 
 const OF_ANY: &[Advice] = &[
-    (&["--stanza", "--repo1-path"], "a repository holds one cluster; name it with --repo"),
-    (&["--process-max"], "use -j"),
+    (&["--stanza", "--repo1-path"], "A repository holds one cluster, so name it with --repo."),
+    (&["--process-max"], "Here, use -j."),
 ];
 
 pub fn command(name: &str) -> Option<String> {
-    Some(format!("pbackup has no command {name}; use `pbackup {}`", find(COMMANDS, name)?))
+    Some(format!(
+        "pbackup has no command {name}\nhint: Here, use `pbackup {}`.",
+        find(COMMANDS, name)?
+    ))
 }
 
 pub fn flag(command: &str, flag: &str) -> Option<String> {
@@ -71,7 +80,7 @@ pub fn flag(command: &str, flag: &str) -> Option<String> {
         "restore" => OF_RESTORE,
         _ => &[],
     };
-    Some(format!("pbackup has no {flag}; {}", find(own, flag).or(find(OF_ANY, flag))?))
+    Some(format!("pbackup has no {flag}\nhint: {}", find(own, flag).or(find(OF_ANY, flag))?))
 }
 
 fn find(table: &[Advice], word: &str) -> Option<&'static str> {

@@ -28,25 +28,25 @@ impl Rejection {
             ErrorKind::InvalidSubcommand => habits::command(&context(ContextKind::InvalidSubcommand)),
             ErrorKind::UnknownArgument if argument.starts_with('-') => habits::flag(command, &argument),
             ErrorKind::UnknownArgument if command == "restore" && words.iter().any(|word| word == "-o") => {
-                Some(format!("{argument:?} is one argument too many; name only the newest backup, by any one of its destinations, and put quotes around a value with spaces"))
+                Some(format!("{argument:?} is one argument too many\nhint: You have to name only the newest backup, by any one of its destinations, and put quotes around a value with spaces."))
             }
             ErrorKind::MissingRequiredArgument if argument.contains("<BACKUP>") => {
                 Some("name a backup: its directory, or with --repo its id or latest".into())
             }
             ErrorKind::InvalidValue if argument.starts_with("--host") => {
-                Some("-h needs the server's host, as in PostgreSQL's tools; the help is --help".into())
+                Some("-h needs the server's host, as in PostgreSQL's tools\nhint: The help is --help.".into())
             }
             ErrorKind::UnknownArgument if writes => {
-                Some(format!("{argument:?} is one argument too many; put -o before each directory to write, and quotes around a value with spaces"))
+                Some(format!("{argument:?} is one argument too many\nhint: You have to put -o before each directory to write, and quotes around a value with spaces."))
             }
             ErrorKind::UnknownArgument if ["list", "check"].contains(&command) => {
-                Some(format!("unexpected argument; name the repository with --repo {argument}"))
+                Some(format!("unexpected argument\nhint: To name the repository, write --repo {argument}"))
             }
             ErrorKind::MissingRequiredArgument if command == "take" && argument.contains("<DIR>") => {
                 Some("name the data directory, as in `pbackup take $PGDATA -o DIR` (is PGDATA set?), or a remote server with -h".into())
             }
             ErrorKind::MissingRequiredArgument if command == "expire" => {
-                Some("say what to keep with --keep-full N or --keep-within 14d, or name the backups to remove; -n shows what would go".into())
+                Some("say what to keep with --keep-full N or --keep-within 14d, or name the backups to remove\nhint: -n shows what would go.".into())
             }
             _ => None,
         }

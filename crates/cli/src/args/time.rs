@@ -37,7 +37,7 @@ fn with_zone(text: &str) -> Result<ZonedDateTime, String> {
     let civil = |text: &str| text.parse::<DateTime>().ok().filter(|_| text.contains(':'));
     if civil(text).is_some() && !text.contains('[') {
         return Err(format!(
-            "that has no UTC offset or zone, and the server's may not be this host's; write '{text} UTC', '{text}+01' or '{text} Europe/Paris'"
+            "that has no UTC offset or zone, and the server's may not be this host's, so write '{text} UTC', '{text}+01' or '{text} Europe/Paris'"
         ));
     }
     let (clock, zone) = text.rsplit_once([' ', '[']).ok_or(FORMS)?;
@@ -45,13 +45,13 @@ fn with_zone(text: &str) -> Result<ZonedDateTime, String> {
     let offsets =
         if zone.contains('/') { of_place(zone, time)? } else { of_abbreviation(zone, time) };
     match &Vec::from_iter(offsets)[..] {
-        [] => Err(format!("{zone} is no time zone; {FORMS}")),
+        [] => Err(format!("{zone} is no time zone, so {FORMS}")),
         [offset] => time.to_zoned_datetime(TimeZone::fixed(*offset)).map_err(|_| FORMS.into()),
         several => {
             let spelling = |offset: &Offset| format!("'{clock}{}'", written(*offset));
             let spellings: Vec<_> = several.iter().rev().map(spelling).collect();
             Err(format!(
-                "in {zone}, that is more than one moment; give its UTC offset: {}",
+                "in {zone}, that is more than one moment, so give its UTC offset: {}",
                 spellings.join(" or ")
             ))
         }
@@ -65,7 +65,7 @@ fn of_place(name: &str, time: DateTime) -> Result<BTreeSet<Offset>, String> {
         AmbiguousOffset::Unambiguous { offset } => Ok([offset].into()),
         AmbiguousOffset::Fold { before, after } => Ok([before, after].into()),
         AmbiguousOffset::Gap { before, after } => Err(format!(
-            "the clocks of {name} skipped that time; give its UTC offset: {} or {}",
+            "the clocks of {name} skipped that time, so give its UTC offset: {} or {}",
             written(before),
             written(after)
         )),

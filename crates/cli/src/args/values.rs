@@ -123,26 +123,8 @@ pub fn format(text: &str) -> Result<Format, &'static str> {
     }
 }
 
-pub fn output(text: OsString) -> Result<PathBuf, &'static str> {
-    match text.as_encoded_bytes() {
-        b"" => Err("give a directory"),
-        b"-" => Err("pbackup does not write to standard output; give a directory"),
-        _ if engine::internal::is_object(text.as_ref()) => Ok(text.into()),
-        bytes if bytes.windows(3).any(|three| three == b"://") => {
-            Err("give a directory, or s3://BUCKET/PREFIX")
-        }
-        bytes
-            if bytes
-                .split(|byte| *byte == b'/')
-                .next()
-                .is_some_and(|first| first.ends_with(b":")) =>
-        {
-            Err(
-                "pbackup does not write to another host; mount its disk, or start a local name with ./",
-            )
-        }
-        _ => Ok(text.into()),
-    }
+pub fn output(text: OsString) -> Result<PathBuf, engine::Error> {
+    engine::internal::check_output(text.as_ref()).map(|()| text.into())
 }
 
 /// In bytes a second. As for pg_basebackup, a bare number counts kilobytes of 1024 bytes.
@@ -179,7 +161,7 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
     // Elsewhere "1m" is a month, and a minute taken for one would expire every backup.
     if text.trim().ends_with(['M', 'm']) {
-        return Err("m could be minutes or months; write minutes as 90min, and months as 30d");
+        return Err("m could be minutes or months, so write minutes as 90min, and months as 30d");
     }
     span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|duration| Duration::try_from(duration).ok())

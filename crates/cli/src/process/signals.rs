@@ -43,9 +43,11 @@ impl Signals {
         }
         let (signal, arrived) = self.first?;
         if arrived.elapsed() >= PROMPT && !std::mem::replace(&mut self.has_answered, true) {
-            console.line("stopping, and cleaning up; a second signal ends pbackup at once");
+            console.line(
+                "stopping, and cleaning up\nhint: Sending a second signal ends pbackup at once.",
+            );
         }
-        Some(message!("interrupted by {signal}\n{}", self.consequence))
+        Some(message!("interrupted by {signal}{}", self.consequence))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
-use store::internal::{Recovery, unknown_wal};
+use store::internal::{RecoveryNote, unknown_wal};
 
 use super::ExpiryRequest;
 use crate::Result;
@@ -33,7 +33,7 @@ pub(super) fn spare_recoveries(
 ) -> Result<Vec<Spared>> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let (mut listed, mut spared) = (Vec::new(), Vec::new());
-    for recovery in Recovery::read(repository)? {
+    for recovery in RecoveryNote::read(repository)? {
         let until = recovery.heard.saturating_add(RECOVERY_HOLDS_FOR).unwrap_or(Timestamp::MAX);
         let is_current = options.now < until && !options.ignores_recoveries;
         match recovery.segment.segment(size).filter(|_| is_current) {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use jiff::{SignedDuration, Timestamp};
-use postgres::internal::Event;
+use postgres::internal::WalEvent;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
-use store::internal::{Commit, GivenUp, Standing};
+use store::internal::{Commit, GivenUp, ServerStatus};
 use store::repository::Fingerprint;
 use store::{BackupId, SourceKind};
 
@@ -96,7 +96,7 @@ pub struct Position {
     /// Whether its server archived, if that was a primary.
     pub archives: Option<bool>,
     /// How its server's archiver and replay stood.
-    pub standing: Standing,
+    pub standing: ServerStatus,
     /// Whether the archive has a `.backup` file that only this backup can have caused.
     pub is_announced: bool,
     /// What reading its last segment and the archive's has shown.
@@ -171,7 +171,7 @@ pub trait WalReader {
     fn read(
         &self,
         stretch: &Stretch,
-        visit: &mut dyn FnMut(Lsn, Event) -> ControlFlow<()>,
+        visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading>;
 
     /// Fails unless a server could fetch each of them.

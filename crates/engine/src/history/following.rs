@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use jiff::Timestamp;
 use postgres::Lsn;
-use postgres::internal::Event;
+use postgres::internal::WalEvent;
 
 use super::{
     BackupIndex, BranchIndex, BranchName, Liveness, Planner, RecoveryRequest, Target,
@@ -141,7 +141,7 @@ impl Planner<'_> {
         let mut first = None;
         for stretch in self.stretches_from(branch, start) {
             self.wal.read(&stretch, &mut |_, event| {
-                let Event::Commit(_, time) = event else { return ControlFlow::Continue(()) };
+                let WalEvent::Commit(_, time) = event else { return ControlFlow::Continue(()) };
                 first = Some(time);
                 ControlFlow::Break(())
             })?;

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use postgres::internal::{Event, Xid};
+use postgres::internal::{WalEvent, Xid};
 
 use super::{BackupIndex, BranchIndex, Planner, RecoveryEnd};
 use crate::Result;
@@ -21,12 +21,12 @@ impl Planner<'_> {
         let mut awaited: Option<Xid> = None;
         self.wal.read(&stretch, &mut |lsn, event| match event {
             _ if !end.replays(lsn, position.end) => ControlFlow::Break(()),
-            Event::Running { is_complete: false, oldest, next }
+            WalEvent::Running { is_complete: false, oldest, next }
                 if oldest.precedes(*awaited.get_or_insert(next)) =>
             {
                 ControlFlow::Continue(())
             }
-            Event::Running { .. } | Event::Restart => {
+            WalEvent::Running { .. } | WalEvent::Restart => {
                 awaited = None;
                 ControlFlow::Break(())
             }

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use postgres::internal::{Event, Xid};
+use postgres::internal::{WalEvent, Xid};
 use postgres::{Lsn, Oid};
 
 use crate::units;
@@ -68,7 +68,7 @@ pub(super) struct Search<'a> {
     drops: Vec<(Xid, Lsn)>,
     /// The mark of the first drop that had begun, and not committed, at the target.
     interrupted_drop: Option<Lsn>,
-    needs: Vec<(Lsn, Event)>,
+    needs: Vec<(Lsn, WalEvent)>,
 }
 
 /// What the server meets on its way to the end.
@@ -110,7 +110,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    pub fn visit(&mut self, lsn: Lsn, event: Event) -> ControlFlow<()> {
+    pub fn visit(&mut self, lsn: Lsn, event: WalEvent) -> ControlFlow<()> {
         if lsn < self.backup_end {
             self.last_of_backup = Some(lsn);
         } else if self.found.is_none() {
@@ -118,7 +118,7 @@ impl<'a> Search<'a> {
             self.found = self.judge(lsn, &event);
         }
         self.follow_drops(lsn, &event);
-        if matches!(event, Event::Limits(_) | Event::MinimalWal | Event::Tablespace(_)) {
+        if matches!(event, WalEvent::Limits(_) | WalEvent::MinimalWal | WalEvent::Tablespace(_)) {
             self.needs.push((lsn, event));
         }
         // Only its commit shows that a drop which is under way was not cut off by a crash.
@@ -134,7 +134,7 @@ impl<'a> Search<'a> {
         self.found.is_some() && self.drops.is_empty()
     }
 
-    fn judge(&mut self, lsn: Lsn, event: &Event) -> Option<RecoveryEnd> {
+    fn judge(&mut self, lsn: Lsn, event: &WalEvent) -> Option<RecoveryEnd> {
         let is_later = |time: &Timestamp, target: &Timestamp| {
             if self.is_exclusive { time >= target } else { time > target }
         };
@@ -148,20 +148,20 @@ impl<'a> Search<'a> {
                 return Some(RecoveryEnd::Before(lsn));
             }
             (Some(Target::Lsn(target)), _) if lsn >= *target => found = Some(lsn),
-            (Some(Target::Name(target)), Event::RestorePoint(name))
+            (Some(Target::Name(target)), WalEvent::RestorePoint(name))
                 if name == target.as_bytes() =>
             {
                 found = Some(lsn)
             }
-            (Some(Target::Time(target)), Event::Commit(_, time) | Event::Abort(_, time))
+            (Some(Target::Time(target)), WalEvent::Commit(_, time) | WalEvent::Abort(_, time))
                 if is_later(time, target) =>
             {
                 return Some(self.after_last_transaction());
             }
-            (Some(Target::Time(target)), Event::Prepare(time)) if is_later(time, target) => {
+            (Some(Target::Time(target)), WalEvent::Prepare(time)) if is_later(time, target) => {
                 return None;
             }
-            (Some(Target::Xid(target)), Event::Commit(xid, _) | Event::Abort(xid, _))
+            (Some(Target::Xid(target)), WalEvent::Commit(xid, _) | WalEvent::Abort(xid, _))
                 if xid.0 == *target as u32 =>
             {
                 if self.is_exclusive {
@@ -171,10 +171,10 @@ impl<'a> Search<'a> {
             }
             _ => {}
         }
-        if matches!(event, Event::Commit(..) | Event::Abort(..) | Event::Prepare(_)) {
+        if matches!(event, WalEvent::Commit(..) | WalEvent::Abort(..) | WalEvent::Prepare(_)) {
             self.last_transaction = Some(lsn);
         }
-        if matches!(event, Event::Commit(..)) {
+        if matches!(event, WalEvent::Commit(..)) {
             self.last_commit = Some(lsn);
         }
         found.map(RecoveryEnd::After)
@@ -190,28 +190,28 @@ impl<'a> Search<'a> {
     }
 
     /// `DROP DATABASE` marks the database invalid outside its transaction, and then deletes the row.
-    fn follow_drops(&mut self, lsn: Lsn, event: &Event) {
+    fn follow_drops(&mut self, lsn: Lsn, event: &WalEvent) {
         if !matches!(self.target, Some(Target::Time(_) | Target::Xid(_) | Target::Name(_))) {
             return;
         }
         match event {
-            Event::SharedOverwrite(catalog) if lsn >= self.backup_end => {
+            WalEvent::SharedOverwrite(catalog) if lsn >= self.backup_end => {
                 self.mark = self.found.is_none().then_some((*catalog, lsn))
             }
-            Event::SharedDelete(catalog, xid) => {
+            WalEvent::SharedDelete(catalog, xid) => {
                 let mark = self.mark.take_if(|mark| mark.0 == *catalog);
                 self.drops.extend(mark.map(|(_, mark)| (*xid, mark)));
             }
-            Event::Commit(xid, _) | Event::Abort(xid, _) => {
+            WalEvent::Commit(xid, _) | WalEvent::Abort(xid, _) => {
                 let ended = self.drops.extract_if(.., |(dropping, _)| dropping == xid).last();
                 let is_cut = matches!(self.found, Some(RecoveryEnd::After(end)) if end < lsn);
                 if let Some((_, mark)) =
-                    ended.filter(|_| is_cut && matches!(event, Event::Commit(..)))
+                    ended.filter(|_| is_cut && matches!(event, WalEvent::Commit(..)))
                 {
                     self.interrupted_drop = Some(self.interrupted_drop.unwrap_or(mark).min(mark));
                 }
             }
-            Event::Restart => self.drops.clear(),
+            WalEvent::Restart => self.drops.clear(),
             _ => {}
         }
     }
@@ -249,13 +249,13 @@ impl<'a> Search<'a> {
         };
         for (lsn, event) in self.needs.into_iter().filter(|(lsn, _)| is_replayed(*lsn)) {
             match event {
-                Event::Limits(limits) => {
+                WalEvent::Limits(limits) => {
                     findings.limits = std::array::from_fn(|at| limits[at].max(findings.limits[at]))
                 }
-                Event::Tablespace(location) if !findings.tablespaces.contains(&location) => {
+                WalEvent::Tablespace(location) if !findings.tablespaces.contains(&location) => {
                     findings.tablespaces.push(location)
                 }
-                Event::MinimalWal => _ = findings.minimal_wal.get_or_insert(lsn),
+                WalEvent::MinimalWal => _ = findings.minimal_wal.get_or_insert(lsn),
                 _ => {}
             }
         }

@@ -10,7 +10,7 @@ mod take;
 use std::ops::{Index, IndexMut};
 
 use jiff::{SignedDuration, Timestamp};
-use postgres::internal::{Event, Xid};
+use postgres::internal::{WalEvent, Xid};
 use postgres::wal::{Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
 use store::repository::Selector;
@@ -53,12 +53,12 @@ pub struct Record {
     pub end: Lsn,
     pub time: Timestamp,
     pub previous: Option<Timestamp>,
-    pub event: Event,
+    pub event: WalEvent,
 }
 
 impl Record {
     pub fn row(&self) -> Option<u32> {
-        if let Event::Commit(xid, _) = self.event { Some(xid.0) } else { None }
+        if let WalEvent::Commit(xid, _) = self.event { Some(xid.0) } else { None }
     }
 
     pub fn segment(&self) -> SegmentNumber {
@@ -147,7 +147,7 @@ impl World {
             servers: vec![server],
             repository: Repository::new(),
         };
-        world.checkpoint(DB, Event::Restart);
+        world.checkpoint(DB, WalEvent::Restart);
         world
     }
 
@@ -166,7 +166,7 @@ impl World {
     }
 
     /// A record ends with its segment at the latest.
-    pub fn write_bytes(&mut self, server: ServerIndex, event: Event, bytes: u64) -> Lsn {
+    pub fn write_bytes(&mut self, server: ServerIndex, event: WalEvent, bytes: u64) -> Lsn {
         let (time, lsn) = (self.tick(), self[server].end());
         let end = Lsn((lsn.0 + bytes).min((lsn.0 + 1).next_multiple_of(SEGMENT_BYTES)));
         let previous = self[server].log.last().map(|record| record.time);
@@ -178,15 +178,15 @@ impl World {
         lsn
     }
 
-    pub fn write(&mut self, server: ServerIndex, event: Event) -> Lsn {
+    pub fn write(&mut self, server: ServerIndex, event: WalEvent) -> Lsn {
         self.write_bytes(server, event, RECORD_BYTES)
     }
 
     pub fn commit(&mut self, server: ServerIndex, row: u32) -> Lsn {
-        self.write(server, Event::Commit(Xid(row), self.now + TICK))
+        self.write(server, WalEvent::Commit(Xid(row), self.now + TICK))
     }
 
-    pub fn checkpoint(&mut self, server: ServerIndex, event: Event) -> Lsn {
+    pub fn checkpoint(&mut self, server: ServerIndex, event: WalEvent) -> Lsn {
         self[server].checkpoint = self.write(server, event);
         self[server].checkpoint
     }
@@ -194,7 +194,7 @@ impl World {
     /// `pg_switch_wal()`.
     pub fn switch(&mut self, server: ServerIndex) {
         if !self[server].end().0.is_multiple_of(SEGMENT_BYTES) {
-            self.write_bytes(server, Event::Other, SEGMENT_BYTES);
+            self.write_bytes(server, WalEvent::Other, SEGMENT_BYTES);
         }
     }
 
@@ -249,7 +249,7 @@ impl World {
         self[server].history = HistoryFile::parse(timeline, text.as_bytes(), born).unwrap();
         (self[server].is_standby, self[server].copied) = (false, None);
         self.archive_history(server);
-        self.checkpoint(server, Event::Restart);
+        self.checkpoint(server, WalEvent::Restart);
     }
 }
 

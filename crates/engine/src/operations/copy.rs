@@ -9,7 +9,7 @@ use blockio::internal::limits;
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
-use store::internal::{OddForm, SMALL_SEGMENT_BYTES_MAX, odd_wal};
+use store::internal::{SMALL_SEGMENT_BYTES_MAX, WhyUnusable, unusable_wal};
 use store::repository::{Copier, ListedBackup, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
@@ -230,8 +230,8 @@ impl Transferred {
         from: &Locked,
         to: &Locked,
     ) -> Result<()> {
-        let odd =
-            odd_wal(from.repository.archive()).map_err(|it| self.problems.push(Message::of(it)));
+        let odd = unusable_wal(from.repository.archive())
+            .map_err(|it| self.problems.push(Message::of(it)));
         for file in odd.unwrap_or_default() {
             wal.get_mut(&file.name)
                 .into_iter()
@@ -239,12 +239,12 @@ impl Transferred {
             self.problems.push(Message::of(file));
         }
         wal.retain(|_, copies| !copies.is_empty());
-        for file in odd_wal(to.repository.archive())? {
+        for file in unusable_wal(to.repository.archive())? {
             let is_same = |copy: &StoredWal| copy.path.file_name() == file.path.file_name();
             let has_original = wal.get(&file.name).is_some_and(|copies| copies.iter().all(is_same));
             match present
                 .get_mut(&file.name)
-                .filter(|_| file.form == OddForm::Empty && has_original)
+                .filter(|_| file.form == WhyUnusable::Empty && has_original)
             {
                 Some(copies) => copies.retain(|copy| copy.path != file.path),
                 None => self.problems.push(Message::of(file)),

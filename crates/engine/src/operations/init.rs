@@ -6,7 +6,7 @@ use store::internal::GivenUp;
 use store::repository::{Purpose, Repository};
 
 use super::{Needs, perform};
-use crate::options::RepositoryOptions;
+use crate::options::{RepositoryOptions, check_output};
 use crate::owner::Ownership;
 use crate::repository::{self, Locked, RepositoryStatus};
 use crate::{Context, Result, Task};
@@ -39,6 +39,7 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
         fail!(Usage, "name a directory for the repository");
     }
     for directory in &init.directories {
+        check_output(directory)?;
         let model = init.add_to.members.first().unwrap_or(directory);
         let ownership = Ownership::like(model, None, std::slice::from_ref(directory), &task.disk)?;
         if ownership.is_roots() {

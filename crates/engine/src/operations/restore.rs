@@ -12,7 +12,7 @@ use store::{BackupId, Format};
 use super::{Needs, perform};
 use crate::deletion::is_copy_of;
 use crate::history::Target;
-use crate::options::{CopyMethod, RestoreOptions, Role, check_restore_point};
+use crate::options::{CopyMethod, RestoreOptions, Role, check_output, check_restore_point};
 use crate::output::Output;
 use crate::preparation::{self, ReplayPlan, TurnedOff};
 use crate::rebuild::{self, Rebuilt, Request};
@@ -65,6 +65,7 @@ pub fn restore(options: &RestoreOptions, context: &Context) -> Result<Restored> 
 }
 
 fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
+    check_output(&options.output)?;
     check_options(options)?;
     let (inputs, replay) = choose(options, task)?;
     let mut request = Request::for_restore(options);

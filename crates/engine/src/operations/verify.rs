@@ -216,7 +216,7 @@ impl Findings {
         Ok(())
     }
 
-    /// Whether the members fit together, and have all that the newest needs.
+    /// Whether the backups fit together, and have all that the newest needs.
     fn check_fit(
         &mut self,
         chain: &Chain,

@@ -16,7 +16,7 @@ use crate::preparation::Edits;
 use crate::{Message, Result, damage};
 
 const LARGE_BYTES: u64 = 16 << 20;
-/// Each file in progress keeps a decoded frame of each member, so a longer chain goes file by file.
+/// Each file in progress keeps a decoded frame of each backup, so a longer chain goes file by file.
 const SHORT_CHAIN_MAX: usize = 8;
 
 pub struct Planned<'a> {

@@ -21,7 +21,7 @@ use postgres::internal::{BrokenCopy, Version};
 use postgres::manifest::{Digest, Manifest};
 use postgres::wal::SegmentSize;
 use postgres::{BLOCK_BYTES, Lsn, Major, SystemIdentifier, Timeline, control, tablespace};
-use store::internal::Standing;
+use store::internal::ServerStatus;
 use store::{
     ChangeMethod, ClusterFacts, Entry, Format, Kind, Permissions, Place, SourceKind, repository,
 };
@@ -267,15 +267,15 @@ impl<'a> Remote<'a> {
         })
     }
 
-    fn standing(&self, begun: &Begun<'_, '_>, outputs: &[PathBuf]) -> Option<Standing> {
+    fn standing(&self, begun: &Begun<'_, '_>, outputs: &[PathBuf]) -> Option<ServerStatus> {
         let asked =
             begun.catalog.ask(|session| Ok(standing::standing(session, outputs, self.task)));
         asked.ok().flatten().or_else(|| {
             let command = self.session.show("archive_command").ok().filter(|_| self.archives)?;
-            Some(Standing {
+            Some(ServerStatus {
                 archives_here: standing::pushes_to(&command, outputs, self.task),
                 has_untried_command: !command.is_empty(),
-                ..Standing::default()
+                ..ServerStatus::default()
             })
         })
     }

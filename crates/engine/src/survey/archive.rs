@@ -8,7 +8,7 @@ use blockio::in_parallel;
 use blockio::internal::limits;
 use parking_lot::Mutex;
 use postgres::Lsn;
-use postgres::internal::{Event, origin, previous};
+use postgres::internal::{WalEvent, origin, previous};
 use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize};
 use store::internal::{Commit, first_whole};
 use store::repository::{Repository, RepositoryError, StoredWal};
@@ -114,7 +114,7 @@ impl WalReader for ArchivedWal<'_> {
     fn read(
         &self,
         stretch: &Stretch,
-        visit: &mut dyn FnMut(Lsn, Event) -> ControlFlow<()>,
+        visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading> {
         let mut pages = Decoded::new(self, &stretch.files);
         let (mut reader, limit) = (Reader::new(stretch.start, self.size), stretch.end);
@@ -132,7 +132,7 @@ impl WalReader for ArchivedWal<'_> {
                 });
             }
             if limit.is_some_and(|limit| lsn >= limit)
-                || lsn >= stretch.start && visit(lsn, Event::of(&record)).is_break()
+                || lsn >= stretch.start && visit(lsn, WalEvent::of(&record)).is_break()
             {
                 return Ok(Reading { last_origin, end, broken_at: None });
             }

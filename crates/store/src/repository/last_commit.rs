@@ -6,7 +6,7 @@ use std::io::Read;
 
 use jiff::Timestamp;
 use postgres::Lsn;
-use postgres::internal::{Event, SegmentPages};
+use postgres::internal::{SegmentPages, WalEvent};
 use postgres::wal::{self, Pages, Reader};
 
 use super::stored_wal::stream_wal;
@@ -52,7 +52,7 @@ impl Commit {
             let (reader, pages) = state.as_mut()?;
             loop {
                 let record = reader.next(pages)?;
-                if let Event::Commit(_, time) = Event::of(&record) {
+                if let WalEvent::Commit(_, time) = WalEvent::of(&record) {
                     return Some(Self { lsn: record.lsn, time });
                 }
             }

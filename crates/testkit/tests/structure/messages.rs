@@ -18,7 +18,7 @@ const COMMANDS: &[&str] = &["pbackup", "psql", "initdb", "chmod", "chown", "syst
 fn render(crates: &[Crate]) -> String {
     let mut page = format!(
         "The errors and warnings of pbackup, by source file. Braces stand for values, and brackets\n\
-         hold an error's kind or a warning's code. Some entries are parts of a longer message.\n\
+         hold an error's kind. Some entries are parts of a longer message.\n\
          A test writes this file: {BLESS}=1 cargo test -p pbackup-testkit --test structure\n"
     );
     for (file, templates) in collect(crates) {
@@ -98,18 +98,16 @@ fn messages_are_found_in_every_form_and_only_there() {
         /// No message\nhint: in a comment.
         enum E { #[error("one {0}\nhint: Do.")] A(u8), #[error(transparent)] B, #[error("{0}")] C }
         fn f() {
-            ensure!(name == "a b", Usage, "two {x}", detail: "Why.", hint: "Do.", x = g("c d"));
-            vec![warning!(SlotLags, "three"), crate::message!("four", hint: "Do.")];
-            fail!(Damage, "five {x}", x = message!("six"));
-            let _ = (format!("seven\ndetail: Why."), "no message", text.split("\nhint: "));
-            io::Error::other(format!("eight {x}"));
-            let cause = "nine too"; let other = "no message"; self.warnings.push("ten too");
+            fail!(Usage, "two {}\ndetail: Why.", if x { "one" } else { "other" });
+            vec![crate::message!("three")];
+            let _ = (format!("four\ndetail: Why."), "SELECT a from b", text.split("\nhint: "));
+            Err(format!("some reason {x}")).expect("no message");
+            task.step("no message"); tracing::error!("no message"); let advice = "Do it now.";
         }
         #[cfg(test)] fn test() { fail!(Usage, "in a test"); }"#;
     let page = render(&[Crate::made_up("x", text)]);
-    let expected = "one {0}\nhint: Do.\n\ntwo {x} [Usage]\ndetail: Why.\nhint: Do.\n\n\
-        three [SlotLags]\n\nfour\nhint: Do.\n\nfive {x} [Damage]\n\nsix\n\n\
-        seven\ndetail: Why.\n\neight {x}\n\nnine too\n\nten too\n";
+    let expected = "one {0}\nhint: Do.\n\ntwo {} [Usage]\ndetail: Why.\n\nthree\n\n\
+        four\ndetail: Why.\n\nsome reason {x}\n\n{}\nhint: Do it now.\n";
     assert_eq!(page.split_once("== crates/x/src/lib.rs\n\n").unwrap().1, expected);
 }
 

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use postgres::Timeline;
-use postgres::internal::Event;
+use postgres::internal::WalEvent;
 use store::repository::Selector;
 
 use super::steps::Kind;
@@ -28,8 +28,8 @@ macro_rules! promise {
 pub fn target_at(record: &Record, kind: Kind) -> Target {
     match (kind, &record.event) {
         (Kind::Time, _) => Target::Time(record.time),
-        (Kind::Itself, Event::Commit(xid, _)) => Target::Xid(xid.0.into()),
-        (Kind::Itself, Event::RestorePoint(name)) => {
+        (Kind::Itself, WalEvent::Commit(xid, _)) => Target::Xid(xid.0.into()),
+        (Kind::Itself, WalEvent::RestorePoint(name)) => {
             Target::Name(String::from_utf8_lossy(name).into())
         }
         _ => Target::Lsn(record.lsn),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use jiff::SignedDuration;
-use postgres::internal::Event;
+use postgres::internal::WalEvent;
 use store::internal::GivenUp;
 
 use super::promises::target_at;
@@ -243,11 +243,11 @@ impl Life {
             Work::Commit => _ = world.commit(server, number),
             Work::Publish => world.publish(server, number),
             Work::Switch => world.switch(server),
-            Work::Bulk => _ = world.write_bytes(server, Event::Other, 600 << 10),
+            Work::Bulk => _ = world.write_bytes(server, WalEvent::Other, 600 << 10),
             Work::RestorePoint => {
-                _ = world.write(server, Event::RestorePoint(number.to_string().into()))
+                _ = world.write(server, WalEvent::RestorePoint(number.to_string().into()))
             }
-            Work::Crash => _ = world.checkpoint(server, Event::Restart),
+            Work::Crash => _ = world.checkpoint(server, WalEvent::Restart),
             Work::Backup { is_incremental, how } => return self.take(server, is_incremental, how),
         }
         Ok(())

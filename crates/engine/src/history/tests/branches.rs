@@ -146,7 +146,7 @@ fn a_number_that_is_used_again_means_the_branch_of_the_archive() {
         world.take(first, "stray");
         let second = world.recover(&format!("latest --xid={xid} --timeline=1"));
         world.publish(second, 3);
-        world.write_bytes(second, postgres::internal::Event::Other, 1 << 20);
+        world.write_bytes(second, postgres::internal::WalEvent::Other, 1 << 20);
         world.expect(&[
             ("restore stray", "stray along 2: [1, 9]"),
             ("expire --keep-full=1", "keeps base stray"),

@@ -2,26 +2,26 @@
 
 use jiff::SignedDuration;
 use postgres::Oid;
-use postgres::internal::{Event, Xid};
+use postgres::internal::{WalEvent, Xid};
 
 use super::{DB, STOPPED, Take, WITHOUT_WAL, World, production};
 
 /// The records of `DROP DATABASE` before its commit, which is that of `xid`.
 fn begin_drop(world: &mut World, xid: u32) {
     const PG_DATABASE: Oid = Oid(1262);
-    world.write(DB, Event::SharedOverwrite(PG_DATABASE));
-    world.write(DB, Event::SharedDelete(PG_DATABASE, Xid(xid)));
+    world.write(DB, WalEvent::SharedOverwrite(PG_DATABASE));
+    world.write(DB, WalEvent::SharedDelete(PG_DATABASE, Xid(xid)));
 }
 
 fn has_invalid_database(world: &World, arguments: &str) -> bool {
     let log = world.restore(arguments).unwrap().server.log;
-    log.iter().any(|record| matches!(record.event, Event::SharedOverwrite(_)))
+    log.iter().any(|record| matches!(record.event, WalEvent::SharedOverwrite(_)))
 }
 
 #[test]
 fn latest_is_the_newest_backup_that_ended_before_the_target() {
     let mut world = production(&[1]);
-    world.write(DB, Event::RestorePoint("good".into()));
+    world.write(DB, WalEvent::RestorePoint("good".into()));
     let (lsn, time) = (world.commit(DB, 2), world.now);
     world.take(DB, "later");
     world.publish(DB, 3);
@@ -131,7 +131,7 @@ fn a_commit_during_a_drop_is_left_out_unless_a_crash_cut_the_drop_off() {
         begin_drop(&mut world, 2);
         world.commit(DB, 3);
         if crashes {
-            world.checkpoint(DB, Event::Restart);
+            world.checkpoint(DB, WalEvent::Restart);
         }
         world.publish(DB, if crashes { 4 } else { 2 });
         world.expect(&[("restore latest --xid=3", wanted)]);
@@ -141,9 +141,9 @@ fn a_commit_during_a_drop_is_left_out_unless_a_crash_cut_the_drop_off() {
 #[test]
 fn a_commit_between_the_two_records_of_a_drop_is_left_out() {
     let mut world = production(&[1]);
-    world.write(DB, Event::SharedOverwrite(Oid(1262)));
+    world.write(DB, WalEvent::SharedOverwrite(Oid(1262)));
     world.commit(DB, 3);
-    world.write(DB, Event::SharedDelete(Oid(1262), Xid(2)));
+    world.write(DB, WalEvent::SharedDelete(Oid(1262), Xid(2)));
     world.publish(DB, 2);
     world.expect(&[("restore latest --xid=3", "base along 1: [1], ends-before-drop")]);
 }
@@ -151,10 +151,10 @@ fn a_commit_between_the_two_records_of_a_drop_is_left_out() {
 #[test]
 fn the_plan_has_the_limits_and_tablespaces_of_the_wal_that_it_replays() {
     let mut world = production(&[]);
-    world.write(DB, Event::Limits([200, 8, 10, 0, 64]));
+    world.write(DB, WalEvent::Limits([200, 8, 10, 0, 64]));
     world.commit(DB, 1);
-    world.write(DB, Event::Limits([100, 16, 10, 0, 64]));
-    world.write(DB, Event::Tablespace("/space".into()));
+    world.write(DB, WalEvent::Limits([100, 16, 10, 0, 64]));
+    world.write(DB, WalEvent::Tablespace("/space".into()));
     world.publish(DB, 2);
     let cases = [("latest --xid=1", [200, 8, 10, 0, 64], 0), ("latest", [200, 16, 10, 0, 64], 1)];
     for (arguments, limits, tablespaces) in cases {
@@ -166,7 +166,7 @@ fn the_plan_has_the_limits_and_tablespaces_of_the_wal_that_it_replays() {
 #[test]
 fn no_recovery_passes_minimal_wal() {
     let mut world = production(&[1]);
-    world.write(DB, Event::MinimalWal);
+    world.write(DB, WalEvent::MinimalWal);
     world.publish(DB, 2);
     world.expect(&[
         ("restore latest", "MinimalWal"),

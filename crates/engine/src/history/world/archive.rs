@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use jiff::Timestamp;
-use postgres::internal::Event;
+use postgres::internal::WalEvent;
 use postgres::{Lsn, Timeline};
 use store::BackupId;
 use store::internal::Commit;
@@ -118,7 +118,7 @@ impl WalReader for Repository {
     fn read(
         &self,
         stretch: &Stretch,
-        visit: &mut dyn FnMut(Lsn, Event) -> ControlFlow<()>,
+        visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading> {
         let (mut last, mut end) = (None, stretch.start);
         for file in &stretch.files {

@@ -1,7 +1,7 @@
 //! Taking a backup, and what a survey then knows of it.
 
-use postgres::internal::Event;
-use store::internal::Standing;
+use postgres::internal::WalEvent;
+use store::internal::ServerStatus;
 use store::repository::Selector;
 use store::{BackupId, SourceKind};
 
@@ -92,11 +92,11 @@ impl World {
         };
         if kind == SourceKind::Primary {
             self.switch(index);
-            self.checkpoint(index, Event::Other);
-            self.write(index, Event::Other);
+            self.checkpoint(index, WalEvent::Other);
+            self.write(index, WalEvent::Other);
         } else if kind == SourceKind::Stopped {
             self.switch(index);
-            self.checkpoint(index, Event::Restart);
+            self.checkpoint(index, WalEvent::Restart);
         }
         let (start, end) = (self[index].checkpoint, self[index].end());
         if kind == SourceKind::Primary {
@@ -123,7 +123,7 @@ impl World {
             segments: whole.filter(|_| has_wal).map(described).collect(),
             server_time: Some(self.moment()),
             archives: (kind == SourceKind::Primary).then_some(server.archives),
-            standing: Standing::default(),
+            standing: ServerStatus::default(),
             is_announced: false,
             compared: None,
             last_commit: None,

@@ -3,7 +3,7 @@
 use blockio::in_parallel;
 use blockio::internal::limits::{self, cores};
 use store::Error;
-use store::internal::{mend_wal, odd_wal, stream_stored};
+use store::internal::{mend_wal, stream_stored, unusable_wal};
 use store::repository::{Repository, StoredWal};
 
 use crate::admission::supply_histories;
@@ -17,7 +17,7 @@ const FILES_PER_CORE: usize = 4;
 /// Files that are empty or unknown, and damage to the few that are read: those at the ends of a
 /// timeline, which a crash or a failover is likeliest to have cut short.
 pub fn faults(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Result<Vec<Message>> {
-    let odd = match odd_wal(repository.archive()) {
+    let odd = match unusable_wal(repository.archive()) {
         Err(trouble) if trouble.is_trouble() => return Ok(vec![Message::of(trouble)]),
         odd => odd?,
     };

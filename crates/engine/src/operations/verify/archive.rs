@@ -1,7 +1,7 @@
 //! Reading every copy of every archived file.
 
 use blockio::in_parallel;
-use store::internal::{OddForm, odd_wal, stream_stored, stream_wal};
+use store::internal::{WhyUnusable, stream_stored, stream_wal, unusable_wal};
 
 use crate::health::{self, Health};
 use crate::repository::Locked;
@@ -46,9 +46,9 @@ pub fn check(locked: &Locked, task: &Task) -> Result<ArchiveReading> {
         checked.troubles.extend(troubles.iter().map(Message::of));
     }
     checked.problems.extend(health::holes(repository, &survey, task)?);
-    let odd =
-        odd_wal(repository.archive()).map_err(|error| checked.troubles.push(Message::of(error)));
-    let unknown = odd.into_iter().flatten().filter(|file| file.form == OddForm::Unknown);
+    let odd = unusable_wal(repository.archive())
+        .map_err(|error| checked.troubles.push(Message::of(error)));
+    let unknown = odd.into_iter().flatten().filter(|file| file.form == WhyUnusable::Unknown);
     for file in unknown {
         checked.has_doubt = true;
         checked.problems.push(Message::of(file));

@@ -109,7 +109,7 @@ impl Read for Stream<'_> {
     }
 }
 
-/// Turns members into jobs. A server is not trusted to keep inside the tree.
+/// Turns tar entries into jobs. A server is not trusted to keep inside the tree.
 pub struct Unpacker<'f, 'p, 'a> {
     remote: &'a Remote<'a>,
     pub feeder: Feeder<'f, 'p, 'a>,
@@ -164,15 +164,20 @@ impl<'f, 'p, 'a> Unpacker<'f, 'p, 'a> {
             // A tablespace inside the data directory.
             self.directory(self.remote.entry(&top, Kind::Directory))?;
             let mut archive = tar::Archive::new(compress::stream::decode(codec, &mut *stream)?);
-            for member in archive.entries()?.raw(true) {
-                let mut member = member?;
-                let header = member.header().clone();
-                self.member(&top, &header, &mut member)?;
+            for sent in archive.entries()?.raw(true) {
+                let mut sent = sent?;
+                let header = sent.header().clone();
+                self.unpack_entry(&top, &header, &mut sent)?;
             }
         }
     }
 
-    fn member(&mut self, top: &Path, header: &tar::Header, content: &mut dyn Read) -> Result<()> {
+    fn unpack_entry(
+        &mut self,
+        top: &Path,
+        header: &tar::Header,
+        content: &mut dyn Read,
+    ) -> Result<()> {
         let (name, mut path) = (header.path_bytes(), top.to_owned());
         for part in Path::new(OsStr::from_bytes(&name))
             .components()

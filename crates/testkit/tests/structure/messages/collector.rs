@@ -10,40 +10,43 @@ use crate::source::Crate;
 pub const DETAIL: &str = "\ndetail: ";
 pub const HINT: &str = "\nhint: ";
 
-/// The engine's macros. They take a message, `detail:` and `hint:`, after a kind or a code.
-const MACROS: [&str; 5] = ["message", "fail", "error", "ensure", "warning"];
+/// The engine's macros. They take a message, after a kind if it is an error's.
+const MACROS: [&str; 3] = ["message", "fail", "error"];
 
-/// Functions, variants and macros whose arguments are messages, or parts of one. Each is the end
-/// of a path, and every string of several words in its arguments is collected.
-const RECEIVERS: &[&str] = &[
-    "Error::limit",
-    "Error::new",
-    "Self::limit",
-    "Self::Protocol",
-    "Error::other",
-    "Failure::Authentication",
-    "Failure::Protocol",
-    "Failure::unexpected",
-    "BadCertificate::Invalid",
-    "SettingsProblem::Uri",
-    "Attempt::Unsupported",
-    "bad_column",
-    "bad_key",
-    "fail",
-    "invalid",
-    "invalid!",
-    "malformed",
-    "require!",
-    "unusable",
-    "warnings.push",
+/// Any phrase in the source counts as a message or a part of one, so that none can be missed,
+/// unless it is an argument of one of these: for a bug, a step, the log or a row of a result.
+const OTHER_CALLS: &[&str] = &[
+    "expect",
+    "assert!",
+    "assert_eq!",
+    "debug_assert!",
+    "unreachable!",
+    "step",
+    "phase",
+    "info!",
+    "debug!",
+    "tracing::error!",
+    "row",
+    "say",
+    "saying",
+    "headline",
+    "cells",
+    "contains",
+    "ends_with",
 ];
-
-/// Variables that hold a message, or a part of one, on its way to such a receiver.
-const VARIABLES: &[&str] = &["cause", "problem", "expected"];
+/// Or it lies in one of these files, which have results, help or shell commands.
+const OTHER_FILES: &[&str] = &[
+    "cli/src/commands/",
+    "cli/src/ui/",
+    "engine/src/bottleneck.rs",
+    "engine/src/operations/probe.rs",
+    "engine/src/preparation/recovery.rs",
+    "engine/src/units.rs",
+];
 
 #[derive(Debug, PartialEq)]
 pub struct Template {
-    /// The kind of an error, or the code of a warning.
+    /// The kind of an error.
     pub kind: Option<String>,
     /// The message, with any detail and hint on lines of their own.
     pub text: String,
@@ -54,7 +57,8 @@ pub fn collect(crates: &[Crate]) -> BTreeMap<&str, Vec<Template>> {
     let mut files = BTreeMap::<&str, Collector>::new();
     for module in crates.iter().flat_map(|krate| &krate.modules) {
         let collector = files.entry(&module.file).or_default();
-        module.items.iter().for_each(|item| collector.scan(&trees(item.to_token_stream()), false));
+        let counts = !OTHER_FILES.iter().any(|it| module.file.contains(it));
+        module.items.iter().for_each(|item| collector.scan(&trees(item.to_token_stream()), counts));
     }
     files.retain(|_, collector| !collector.0.is_empty());
     files.into_iter().map(|(file, collector)| (file, collector.0)).collect()
@@ -66,6 +70,16 @@ fn trees(tokens: TokenStream) -> Vec<TokenTree> {
 
 fn string(token: &TokenTree) -> Option<String> {
     syn::parse2::<syn::LitStr>(token.clone().into()).ok().map(|literal| literal.value())
+}
+
+/// Two words in a row, in a text that is no SQL and no heading.
+fn is_phrase(text: &str) -> bool {
+    let is_word = |word: &&str| {
+        word.len() > 1 && word.trim_end_matches([',', ':']).chars().all(char::is_lowercase)
+    };
+    let words: Vec<_> = text.split(' ').collect();
+    (text.ends_with('.') || !text.trim_start().starts_with(char::is_uppercase))
+        && words.windows(2).any(|pair| pair.iter().all(is_word))
 }
 
 fn is_mark(token: &TokenTree, wanted: char) -> bool {
@@ -106,43 +120,35 @@ impl Collector {
         }
     }
 
-    fn scan(&mut self, tokens: &[TokenTree], is_received: bool) {
-        let mut is_assigned = false;
+    /// With `counts`, phrases outside the macros are collected too.
+    fn scan(&mut self, tokens: &[TokenTree], counts: bool) {
         for (index, token) in tokens.iter().enumerate() {
-            if let [.., TokenTree::Ident(keyword), TokenTree::Ident(name)] = &tokens[..index] {
-                is_assigned |= keyword == "let" && VARIABLES.iter().any(|it| name == it);
-            }
-            is_assigned &= !is_mark(token, ';');
-            let is_received = is_received || is_assigned;
             let TokenTree::Group(group) = token else {
                 let is_message = |text: &String| {
-                    text.contains(DETAIL)
-                        || text.contains(HINT)
-                        || is_received && text.contains(' ')
+                    text.contains(DETAIL) || text.contains(HINT) || counts && is_phrase(text)
                 };
-                string(token).into_iter().filter(is_message).for_each(|text| self.add(None, text));
+                string(token).into_iter().filter(is_message).for_each(|text| {
+                    // A whole sentence by itself is a hint that several messages share.
+                    let is_hint = text.ends_with('.') && !text.contains('\n');
+                    self.add(None, if is_hint { format!("{HINT}{text}") } else { text })
+                });
                 continue;
             };
             let (inner, callee) = (trees(group.stream()), callee(&tokens[..index]));
             let is_attribute = group.delimiter() == Delimiter::Bracket
                 && tokens[..index].last().is_some_and(|last| is_mark(last, '#'));
             match &inner[..] {
-                [TokenTree::Ident(name), ..] if is_attribute && name == "doc" => {}
                 [TokenTree::Ident(name), TokenTree::Group(arguments)]
                     if is_attribute && name == "error" =>
                 {
                     self.scan_arguments(&trees(arguments.stream()));
                 }
+                _ if is_attribute
+                    || OTHER_CALLS.iter().any(|name| callee.ends_with(&format!("::{name}"))) => {}
                 _ if MACROS.iter().any(|name| callee.ends_with(&format!("::{name}!"))) => {
                     self.scan_arguments(&inner);
                 }
-                _ => {
-                    let receives = group.delimiter() == Delimiter::Parenthesis
-                        && RECEIVERS.iter().any(|name| {
-                            callee.ends_with(&format!("::{}", name.replace('.', "::")))
-                        });
-                    self.scan(&inner, is_received || receives);
-                }
+                _ => self.scan(&inner, counts),
             }
         }
     }
@@ -151,13 +157,8 @@ impl Collector {
     fn scan_arguments(&mut self, tokens: &[TokenTree]) {
         let (mut kind, mut text, mut others) = (None, None::<String>, Vec::new());
         for argument in tokens.split(|token| is_mark(token, ',')) {
-            match (argument, argument.last().and_then(string), &mut text) {
+            match (argument, argument.last().and_then(string), &text) {
                 ([_], Some(message), None) => text = Some(message),
-                ([TokenTree::Ident(label), colon, _], Some(part), Some(text))
-                    if is_mark(colon, ':') =>
-                {
-                    *text += &format!("\n{label}: {part}");
-                }
                 ([.., last], _, None) => {
                     kind = Some(last.to_string()).filter(|it| it.starts_with(char::is_uppercase));
                     others.push(argument);
@@ -168,6 +169,6 @@ impl Collector {
         if let Some(text) = text {
             self.add(kind, text);
         }
-        others.into_iter().for_each(|argument| self.scan(argument, false));
+        others.into_iter().for_each(|argument| self.scan(argument, true));
     }
 }
