@@ -102,12 +102,12 @@ fn messages_are_found_in_every_form_and_only_there() {
             vec![crate::message!("three")];
             let _ = (format!("four\ndetail: Why."), "SELECT a from b", text.split("\nhint: "));
             Err(format!("some reason {x}")).expect("no message");
-            task.step("no message"); tracing::error!("no message"); let advice = "Do it now.";
+            task.step("no message"); tracing::error!("no message"); let advice = "Do this once more.";
         }
         #[cfg(test)] fn test() { fail!(Usage, "in a test"); }"#;
     let page = render(&[Crate::made_up("x", text)]);
     let expected = "one {0}\nhint: Do.\n\ntwo {} [Usage]\ndetail: Why.\n\nthree\n\n\
-        four\ndetail: Why.\n\nsome reason {x}\n\n{}\nhint: Do it now.\n";
+        four\ndetail: Why.\n\nsome reason {x}\n\n{}\nhint: Do this once more.\n";
     assert_eq!(page.split_once("== crates/x/src/lib.rs\n\n").unwrap().1, expected);
 }
 
