@@ -3,6 +3,7 @@
 //! Neither shows us the bytes. A caller that wants them checked reads them as well.
 
 use nix::errno::Errno;
+use nix::fcntl::copy_file_range;
 
 use crate::{File, Operation, Result, sys};
 
@@ -38,43 +39,27 @@ pub struct Span<'a> {
 /// blocks, and so must the length unless the span ends the source.
 pub fn try_clone(span: Span<'_>, target: &File) -> Result<Attempt> {
     assert!(span.bytes > 0, "the kernel takes zero for the whole file");
-    attempt(target.perform(Operation::Clone, span.bytes, |target| {
-        sys::clone_range(
-            span.source.raw()?,
-            span.source_offset,
-            target,
-            span.target_offset,
-            span.bytes,
-        )
+    let Span { source, source_offset, target_offset, bytes } = span;
+    attempt(target.perform(Operation::Clone, bytes, |target| {
+        sys::clone_range(source.raw()?, source_offset, target, target_offset, bytes)
     }))
 }
 
 /// Copies `span` inside the kernel, or on the server of a network filesystem.
 pub fn try_copy_range(span: Span<'_>, target: &File) -> Result<Attempt> {
-    let (mut from, mut to) = (span.source_offset as i64, span.target_offset as i64);
-    let mut left = span.bytes;
+    let Span { source, source_offset, target_offset, bytes } = span;
+    let (mut from, mut to) = (source_offset as i64, target_offset as i64);
+    let mut left = bytes;
     while left > 0 {
         let result = target.perform(Operation::CopyRange, left, |target| {
-            nix::fcntl::copy_file_range(
-                span.source.raw()?,
-                Some(&mut from),
-                target,
-                Some(&mut to),
-                left as usize,
-            )
+            copy_file_range(source.raw()?, Some(&mut from), target, Some(&mut to), left as usize)
         });
         match result {
             // Some filesystems answer so in place of an error.
-            Ok(0) if span.source.metadata()?.len() > from as u64 => {
+            Ok(0) if source.metadata()?.len() > from as u64 => {
                 return Ok(Attempt::Unsupported("the filesystem copies nothing"));
             }
-            Ok(0) => {
-                return Err(span.source.ended_early(
-                    span.bytes - left,
-                    span.bytes,
-                    span.source_offset,
-                ));
-            }
+            Ok(0) => return Err(source.ended_early(bytes - left, bytes, source_offset)),
             Ok(copied) => left -= copied as u64,
             Err(error) => return attempt(Err(error)),
         }
@@ -83,21 +68,13 @@ pub fn try_copy_range(span: Span<'_>, target: &File) -> Result<Attempt> {
 }
 
 fn attempt(result: Result<()>) -> Result<Attempt> {
-    match result {
-        Ok(()) => Ok(Attempt::Done),
-        Err(error) if error.is_any_of(&[Errno::EXDEV]) => {
-            Ok(Attempt::Unsupported("the input and the output are on different filesystems"))
-        }
-        Err(error) if error.is_any_of(&UNSUPPORTED) => {
-            Ok(Attempt::Unsupported("the filesystem cannot share blocks"))
-        }
-        Err(error) if error.is_any_of(&FORBIDDEN) => {
-            Ok(Attempt::Unsupported("the system does not allow the call"))
-        }
+    let Err(error) = result else { return Ok(Attempt::Done) };
+    Ok(Attempt::Unsupported(match error.errno() {
+        Some(Errno::EXDEV) => "the input and the output are on different filesystems",
+        Some(errno) if UNSUPPORTED.contains(&errno) => "the filesystem cannot share blocks",
+        Some(errno) if FORBIDDEN.contains(&errno) => "the system does not allow the call",
         // ZFS, for blocks that it has not yet written.
-        Err(error) if error.is_any_of(&[Errno::EAGAIN]) => {
-            Ok(Attempt::Unsupported("the filesystem cannot share these blocks yet"))
-        }
-        Err(error) => Err(error),
-    }
+        Some(Errno::EAGAIN) => "the filesystem cannot share these blocks yet",
+        _ => return Err(error),
+    }))
 }

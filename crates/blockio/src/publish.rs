@@ -9,7 +9,7 @@ use crate::{Disk, Durability, File, Mode, Result, is_object};
 /// A file under a temporary name. Dropping it leaves that name for the owner's clean-up.
 pub struct StagedFile {
     disk: Disk,
-    file: File,
+    pub(crate) file: File,
     final_path: PathBuf,
 }
 
@@ -33,14 +33,8 @@ impl StagedFile {
         let mut path = final_path.as_os_str().to_owned();
         path.push(format!(".{:016x}{STAGING_SUFFIX}", fastrand::u64(..)));
         let file = create(disk, path.as_ref(), final_path, mode)?;
-        let staged = Self { disk: disk.clone(), file, final_path: final_path.to_owned() };
-        match staged.file.write_all(bytes, 0) {
-            Ok(()) => Ok(staged),
-            Err(error) => {
-                let _ = disk.remove_file(staged.file.path());
-                Err(error)
-            }
-        }
+        file.write_all(bytes, 0).inspect_err(|_| drop(disk.remove_file(file.path())))?;
+        Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
     }
 
     /// Whether `name` is that of a file which was never published.
@@ -51,10 +45,6 @@ impl StagedFile {
     /// The file to write.
     pub fn file(&self) -> &File {
         &self.file
-    }
-
-    pub(crate) fn into_file(self) -> File {
-        self.file
     }
 
     /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.

@@ -15,8 +15,7 @@ pub struct SyncedFile {
 impl SyncedFile {
     /// Holds `bytes`, beside `final_path`.
     pub fn with_content(disk: &Disk, final_path: &Path, mode: Mode, bytes: &[u8]) -> Result<Self> {
-        let staged = StagedFile::with_content(disk, final_path, mode, bytes)?;
-        let file = staged.into_file();
+        let file = StagedFile::with_content(disk, final_path, mode, bytes)?.file;
         let staging_path = Some(file.path().to_owned());
         // CIFS renames no open file.
         let ended = file.sync_for_good();

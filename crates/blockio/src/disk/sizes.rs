@@ -13,11 +13,8 @@ pub fn empty_files(
 ) -> Result<Vec<OsString>> {
     if is_object(directory) {
         let list = || disk.objects.locate(directory)?.empty_names();
-        return Ok(disk
-            .on_path(Operation::List, directory, list)?
-            .into_iter()
-            .filter(is_wanted)
-            .collect());
+        let names = disk.on_path(Operation::List, directory, list)?;
+        return Ok(names.into_iter().filter(is_wanted).collect());
     }
     let mut empty = Vec::new();
     for name in disk.list(directory)?.into_iter().filter(is_wanted) {

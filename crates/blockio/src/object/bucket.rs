@@ -1,7 +1,7 @@
 //! The client for one bucket: its settings, its retries and its errors.
 
+use std::collections::VecDeque;
 use std::io;
-use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
-use super::fetch::Prefetched;
+use super::fetch::Fetch;
 use super::renewals::Renewals;
 use super::request::{PAUSES, RETRIES, describe, patiently};
 use crate::{Stop, Stopped, limits, threads};
@@ -28,35 +28,27 @@ const OPT_IN: &str = "PBACKUP_S3_INSTANCE_CREDENTIALS";
 const RUNTIME_THREADS_MAX: usize = 8;
 
 /// Requests move while the threads that made them do other work.
-pub static RUNTIME: SharedRuntime = SharedRuntime(OnceLock::new());
+static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
 /// It is there once a [`Bucket`] is.
-pub struct SharedRuntime(OnceLock<Runtime>);
-
-impl SharedRuntime {
-    fn start(&self) -> crate::Result<()> {
-        static STARTING: Mutex<()> = Mutex::new(());
-        let _alone = STARTING.lock();
-        if self.0.get().is_none() {
-            let runtime =
-                threads::runtime(limits::cores().min(RUNTIME_THREADS_MAX), threads::Lookups::Some)?;
-            self.0.get_or_init(|| runtime);
-        }
-        Ok(())
-    }
+pub fn runtime() -> &'static Runtime {
+    RUNTIME.get().expect("a bucket has started it")
 }
 
-impl Deref for SharedRuntime {
-    type Target = Runtime;
-
-    fn deref(&self) -> &Runtime {
-        self.0.get().expect("a bucket has started it")
+fn start_runtime() -> crate::Result<()> {
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _alone = STARTING.lock();
+    if RUNTIME.get().is_none() {
+        let runtime =
+            threads::runtime(limits::cores().min(RUNTIME_THREADS_MAX), threads::Lookups::Some)?;
+        RUNTIME.get_or_init(|| runtime);
     }
+    Ok(())
 }
 
 pub struct Bucket {
     pub store: Arc<AmazonS3>,
-    pub prefetched: Prefetched,
+    pub prefetched: Mutex<VecDeque<Arc<Fetch>>>,
     pub renewals: Renewals,
     /// Of one object.
     pub parts_max: u64,
@@ -68,15 +60,11 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn new(name: &str, stop: Stop) -> io::Result<Self> {
-        RUNTIME.start().map_err(|error| io::Error::new(error.kind(), error))?;
+        start_runtime().map_err(|error| io::Error::new(error.kind(), error))?;
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name);
-        let has = |builder: &AmazonS3Builder, setting| {
-            builder.get_config_value(&setting).filter(|value| !value.is_empty())
-        };
+        let has = |setting| builder.get_config_value(&setting).filter(|value| !value.is_empty());
         // Without keys, the library would ask the addresses at which clouds hand them out.
-        if has(&builder, Setting::AccessKeyId)
-            .zip(has(&builder, Setting::SecretAccessKey))
-            .is_none()
+        if has(Setting::AccessKeyId).zip(has(Setting::SecretAccessKey)).is_none()
             && std::env::var(OPT_IN).as_deref() != Ok("1")
         {
             return Err(io::Error::other(format!(
@@ -85,7 +73,7 @@ impl Bucket {
                  of this instance or container, set {OPT_IN}=1."
             )));
         }
-        let endpoint = has(&builder, Setting::S3Endpoint).or(has(&builder, Setting::Endpoint));
+        let endpoint = has(Setting::S3Endpoint).or(has(Setting::Endpoint));
         let is_plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
         // The library's 30 s is too short for a part that shares a slow link with others.
         let timeout = std::env::var("AWS_TIMEOUT").unwrap_or("5min".into());
@@ -102,7 +90,7 @@ impl Bucket {
             builder.with_retry(retry).with_disable_bulk_delete(true).build().map_err(describe)?;
         Ok(Self {
             store: Arc::new(store),
-            prefetched: Prefetched::default(),
+            prefetched: Mutex::default(),
             renewals: Renewals::default(),
             parts_max: parts_max()?,
             has_answered: false.into(),
@@ -131,7 +119,7 @@ impl Bucket {
                 std::future::pending().await
             }
         };
-        let answer = RUNTIME.block_on(async {
+        let answer = runtime().block_on(async {
             tokio::select! {
                 answer = patiently(request) => Some(answer),
                 () = never_answered => None,
@@ -145,7 +133,7 @@ impl Bucket {
 
     /// Waits for data that is on its way, unless the command stops.
     pub fn wait<T>(&self, transfer: impl Future<Output = T>) -> io::Result<T> {
-        RUNTIME.block_on(async {
+        runtime().block_on(async {
             tokio::select! {
                 biased;
                 result = transfer => Ok(result),

@@ -8,7 +8,7 @@ use object_store::ObjectStoreExt;
 use parking_lot::Mutex;
 
 use super::Location;
-use super::bucket::RUNTIME;
+use super::bucket::runtime;
 use super::fetch::Fetch;
 
 /// Of all that has been asked for and not yet read. The oldest goes first.
@@ -53,7 +53,7 @@ impl Download {
 
     pub fn read_ahead(&self, range: Range<u64>) {
         let (bucket, fetch) = (&self.location.bucket, Fetch::new(&self.location.key, range));
-        let mut waiting = bucket.prefetched.0.lock();
+        let mut waiting = bucket.prefetched.lock();
         if fetch.range.is_empty()
             || waiting.iter().any(|other| other.covers(&fetch.key, &fetch.range))
         {
@@ -67,7 +67,7 @@ impl Download {
         }
         let store = Arc::clone(&bucket.store);
         // After a failure, the reader tries for itself.
-        RUNTIME.spawn(async move { fetch.get(&*store).await.is_ok() });
+        runtime().spawn(async move { fetch.get(&*store).await.is_ok() });
     }
 
     /// Fills `buffer` unless the object ends first.
@@ -95,7 +95,7 @@ impl Download {
 
     fn choose(&self, range: &Range<u64>) -> Arc<Fetch> {
         let (Location { bucket, key }, last) = (&self.location, self.last.lock().clone());
-        let mut waiting = bucket.prefetched.0.lock();
+        let mut waiting = bucket.prefetched.lock();
         let prefetched = waiting.iter().position(|fetch| fetch.covers(key, range));
         match (prefetched.and_then(|at| waiting.remove(at)), last) {
             (Some(fetch), _) => fetch,

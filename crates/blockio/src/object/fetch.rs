@@ -1,6 +1,5 @@
 //! Ranges of objects that are on their way.
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,7 +7,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectStore};
-use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::request::patiently;
@@ -20,9 +18,6 @@ pub struct Fetch {
     /// With the size of the object.
     result: OnceCell<(Bytes, u64)>,
 }
-
-#[derive(Default)]
-pub struct Prefetched(pub Mutex<VecDeque<Arc<Fetch>>>);
 
 impl Fetch {
     pub fn new(key: &Key, range: Range<u64>) -> Arc<Self> {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use super::Location;
-use super::bucket::RUNTIME;
+use super::bucket::runtime;
 use crate::holder::{PREFIX, Sharing, is_gone, machine};
 
 const RENEWAL: Duration = Duration::from_secs(30);
@@ -58,7 +58,7 @@ impl ObjectLease {
         };
         bucket.renewals.note(&key, asked, asked);
         let own = Location { bucket: Arc::clone(bucket), key };
-        let lease = Self { renewal: Mutex::new(Some(RUNTIME.spawn(renew(own.clone())))), own };
+        let lease = Self { renewal: Mutex::new(Some(runtime().spawn(renew(own.clone())))), own };
 
         let listed = bucket.list(&directory.key)?.objects;
         let now = listed
@@ -93,7 +93,7 @@ impl ObjectLease {
         let Some(renewal) = self.renewal.lock().take() else { return };
         let Location { bucket, key } = &self.own;
         renewal.abort();
-        let _ = RUNTIME.block_on(renewal);
+        let _ = runtime().block_on(renewal);
         bucket.renewals.forget(key);
         let _ = bucket.ask(|| bucket.store.delete(key));
     }

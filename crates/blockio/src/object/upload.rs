@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
 use super::Location;
-use super::bucket::RUNTIME;
+use super::bucket::runtime;
 use super::request::patiently;
 use crate::{ALIGNMENT, limits};
 
@@ -118,7 +118,7 @@ impl Upload {
         let weight = part.len().div_ceil(MEBIBYTE).min(*IN_FLIGHT_MEBIBYTES) as u32;
         let room = bucket.wait(IN_FLIGHT.acquire_many(weight))?.expect("it is never closed");
         let (store, part) = (Arc::clone(&bucket.store), Bytes::from(part));
-        self.sending.push_back(RUNTIME.spawn(async move {
+        self.sending.push_back(runtime().spawn(async move {
             let _room = room;
             patiently(|| store.put_part(&key, &id, index, part.clone().into())).await
         }));
@@ -181,7 +181,7 @@ impl Drop for Upload {
     fn drop(&mut self) {
         self.sending.iter().for_each(JoinHandle::abort);
         if let (Some(id), Location { bucket, key }) = (self.id.take(), &self.location) {
-            self.sending.drain(..).for_each(|task| drop(RUNTIME.block_on(task)));
+            self.sending.drain(..).for_each(|task| drop(runtime().block_on(task)));
             let _ = bucket.ask(|| bucket.store.abort_multipart(key, &id));
         }
     }
