@@ -65,12 +65,13 @@ impl Connection {
     /// Dropping the future leaves the query running. The next call waits for it to end, which a
     /// [`Canceller`] hastens, and discards its result.
     pub async fn query(&mut self, statements: &str) -> Result<Vec<Row>, Error> {
-        self.start_query(statements).await?;
+        self.command(statements).await?;
         Ok(self.finish_query().await?)
     }
 
-    /// Sends `text`, once whatever is left of the last answer has been read.
-    async fn start_query(&mut self, text: &str) -> Result<(), Error> {
+    /// Sends a command, once whatever is left of the last answer has been read.
+    /// [`Connection::event`] then gives its answer.
+    pub async fn command(&mut self, text: &str) -> Result<(), Error> {
         if self.state == SessionState::Busy {
             match self.finish_query().await {
                 Err(failure) if self.state == SessionState::Broken => return Err(failure.into()),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::decode::{u32_at, u64_at};
+use crate::decode::{try_u32_at, u32_at, u64_at};
 use crate::error::{Result, invalid, require};
 use crate::version::Version;
 use crate::wal::SegmentSize;
@@ -162,21 +162,17 @@ impl ControlFile {
 
 /// What the bytes of a control file tell, beside a [`ControlFile`].
 pub(crate) mod raw {
-    use super::{VERSION_OFFSET, Version};
-
-    fn field(control: &[u8], offset: usize) -> Option<u32> {
-        Some(u32::from_le_bytes(*control.get(offset..)?.first_chunk()?))
-    }
+    use super::{VERSION_OFFSET, Version, try_u32_at};
 
     /// Whether its server last ran with `wal_level = minimal`.
     pub fn has_minimal_wal(control: &[u8]) -> bool {
-        let version = field(control, VERSION_OFFSET).and_then(Version::of_control_version);
-        version.and_then(|version| field(control, version.control.wal_level)) == Some(0)
+        let version = try_u32_at(control, VERSION_OFFSET).and_then(Version::of_control_version);
+        version.and_then(|version| try_u32_at(control, version.control.wal_level)) == Some(0)
     }
 
     /// Whether a big-endian machine wrote it, which is no damage.
     pub fn is_big_endian(control: &[u8]) -> bool {
-        let swapped = field(control, VERSION_OFFSET).map(u32::swap_bytes);
+        let swapped = try_u32_at(control, VERSION_OFFSET).map(u32::swap_bytes);
         swapped.and_then(Version::of_control_version).is_some()
     }
 }

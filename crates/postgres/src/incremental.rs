@@ -15,8 +15,6 @@ use crate::{BLOCK_BYTES, BlockNumber};
 const NAME_PREFIX: &str = "INCREMENTAL.";
 const MAGIC: u32 = 0xD3AE_1F0D;
 
-const PREFIX_BYTES: usize = 12;
-
 /// The path under which the incremental form of a file is stored.
 pub fn stored_path(path: &Path) -> PathBuf {
     let mut name = OsString::from(NAME_PREFIX);
@@ -51,13 +49,13 @@ pub struct Header {
 
 impl Header {
     /// How much of a file [`Header::length`] needs.
-    pub const PREFIX_BYTES: usize = PREFIX_BYTES;
+    pub const PREFIX_BYTES: usize = 12;
 
     /// The length of the whole header with its padding, from the start of the file.
     ///
     /// It is checked against `file_bytes`, so it is safe to allocate.
     pub fn length(prefix: &[u8], file_bytes: u64, segment_blocks: u32) -> Result<usize> {
-        require_bytes(prefix, PREFIX_BYTES)?;
+        require_bytes(prefix, Self::PREFIX_BYTES)?;
         let (magic, count) = (u32_at(prefix, 0), u32_at(prefix, 4));
         require!(magic == MAGIC, "the incremental file has magic {magic:#010x}, not {MAGIC:#010x}");
         require!(
@@ -84,7 +82,7 @@ impl Header {
             "the incremental file has a truncation length of {truncation_blocks} blocks, \
              but a segment has only {segment_blocks}"
         );
-        let numbers = header[PREFIX_BYTES..].as_chunks().0.iter().take(count as usize);
+        let numbers = header[Self::PREFIX_BYTES..].as_chunks().0.iter().take(count as usize);
         let blocks: Vec<_> = numbers.map(|&bytes| BlockNumber(u32::from_le_bytes(bytes))).collect();
 
         let mut sorted = blocks.clone();
@@ -129,7 +127,7 @@ impl Header {
 }
 
 fn header_bytes_for(count: u64) -> u64 {
-    let unpadded = PREFIX_BYTES as u64 + 4 * count;
+    let unpadded = Header::PREFIX_BYTES as u64 + 4 * count;
     if count == 0 { unpadded } else { unpadded.next_multiple_of(BLOCK_BYTES as u64) }
 }
 

@@ -151,14 +151,6 @@ impl Label {
         Self { bytes, start: self.start, parent: None }
     }
 
-    pub(crate) fn with_text(self, text: &str) -> Self {
-        let own = format!("{TEXT}{text}\n");
-        let lines = self.bytes.split_inclusive(|&byte| byte == b'\n');
-        let lines =
-            lines.map(|line| if line.starts_with(TEXT.as_bytes()) { own.as_bytes() } else { line });
-        Self { bytes: lines.flatten().copied().collect(), ..self }
-    }
-
     fn value(&self, prefix: &str) -> Option<String> {
         let value = values(&self.bytes, prefix).next()?;
         Some(String::from_utf8_lossy(value).into_owned())
@@ -174,6 +166,16 @@ pub fn check_text(text: &str) -> Result<()> {
         text.len()
     );
     Ok(())
+}
+
+/// `label` with other text, which [`check_text`] accepts.
+#[doc(hidden)]
+pub fn relabel(label: Label, text: &str) -> Label {
+    let own = format!("{TEXT}{text}\n");
+    let lines = label.bytes.split_inclusive(|&byte| byte == b'\n');
+    let lines =
+        lines.map(|line| if line.starts_with(TEXT.as_bytes()) { own.as_bytes() } else { line });
+    Label { bytes: lines.flatten().copied().collect(), ..label }
 }
 
 fn parent_lines(Start { lsn, timeline }: Start) -> String {

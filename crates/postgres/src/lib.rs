@@ -43,6 +43,7 @@ mod version;
 pub mod internal {
     pub use crate::config::lines::{assignment, include, listed_files};
     pub use crate::control::raw::{has_minimal_wal, is_big_endian};
+    pub use crate::label::relabel;
     pub use crate::postmaster::given_setting;
     pub use crate::version::Version;
     pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};
@@ -50,11 +51,6 @@ pub mod internal {
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::page::PageHeader;
     pub use crate::wal::reader::SegmentPages;
-
-    /// `label` with other text, which [`check_text`](crate::label::check_text) accepts.
-    pub fn relabel(label: crate::label::Label, text: &str) -> crate::label::Label {
-        label.with_text(text)
-    }
 
     pub mod session {
         pub use crate::connection::backup::*;

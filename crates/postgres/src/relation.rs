@@ -8,7 +8,7 @@ use crate::tablespace::is_version_directory;
 use crate::{BlockNumber, Oid};
 
 const DEFAULT_TABLESPACE: Oid = Oid(1663);
-const GLOBAL_TABLESPACE: Oid = Oid(1664);
+pub(crate) const GLOBAL_TABLESPACE: Oid = Oid(1664);
 
 /// One of the parallel files of a relation, with PostgreSQL's number for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,6 +1,6 @@
 //! Finding a superuser in a cluster's files, for connecting to a copy of it.
 
-use crate::decode::u32_at;
+use crate::decode::{u32_at, until_nul};
 use crate::page::{Bounds, LinePointer};
 use crate::{BLOCK_BYTES, Oid};
 
@@ -32,6 +32,6 @@ pub fn superusers(file: &[u8]) -> Vec<String> {
 fn superuser(row: &[u8]) -> Option<String> {
     let columns = row.get(usize::from(*row.get(22)?) + 4..)?;
     let (name, flags) = columns.split_at_checked(NAME_BYTES)?;
-    let name = name.split(|byte| *byte == 0).next()?;
+    let name = until_nul(name);
     matches!(flags, [1, _, _, _, 1, ..]).then(|| String::from_utf8_lossy(name).into_owned())
 }

@@ -73,7 +73,7 @@ pub fn at_default_server(
 
 /// The database that `settings` name.
 pub fn database(settings: &Settings) -> &str {
-    settings.database()
+    &settings.dbname
 }
 
 /// As the server stated it at the start. A pooler makes one up.

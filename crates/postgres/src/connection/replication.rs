@@ -24,11 +24,6 @@ pub enum ReplicationEvent {
 }
 
 impl Connection {
-    /// Sends a command, whose answer [`Connection::event`] then gives.
-    pub async fn command(&mut self, text: &str) -> Result<(), Error> {
-        self.start_query(text).await
-    }
-
     /// The future may be dropped at any point.
     pub async fn event(&mut self) -> Result<ReplicationEvent, Error> {
         loop {

@@ -115,7 +115,7 @@ pub struct Settings {
     pub(super) binding: BindingPolicy,
     pub(super) allowed_methods: Vec<AuthMethod>,
     user: String,
-    dbname: String,
+    pub(super) dbname: String,
     password: Option<Password>,
     session: Vec<(&'static str, String)>,
     warnings: Vec<String>,
@@ -170,7 +170,7 @@ impl Settings {
         if settings.password.is_none() {
             let path = values.get("passfile").map_or(home.join(".pgpass"), PathBuf::from);
             settings.passfile = Some((path, defaults.clone()));
-            settings.look_up_passwords();
+            passfile::apply(&mut settings);
         }
         Ok(settings)
     }
@@ -205,13 +205,9 @@ impl Settings {
         self.session.iter().any(|(name, _)| *name == "replication")
     }
 
-    pub(super) fn database(&self) -> &str {
-        &self.dbname
-    }
-
     pub(super) fn set_database(&mut self, name: &str) {
         self.dbname = name.to_owned();
-        self.look_up_passwords();
+        passfile::apply(self);
     }
 
     pub(super) fn set_server(&mut self, defaults: &Defaults) -> Result<(), SettingsError> {
@@ -219,14 +215,8 @@ impl Settings {
         self.servers = servers::list(&KeywordValues::default(), defaults)?;
         self.servers[0].password = password;
         self.dbname = defaults.dbname.clone().unwrap_or(std::mem::take(&mut self.dbname));
-        self.look_up_passwords();
+        passfile::apply(self);
         Ok(())
-    }
-
-    fn look_up_passwords(&mut self) {
-        if let Some((path, defaults)) = self.passfile.clone() {
-            passfile::apply(&path, self, &defaults);
-        }
     }
 
     pub(super) fn password_for<'a>(&'a self, server: &'a ServerEntry) -> Option<&'a [u8]> {

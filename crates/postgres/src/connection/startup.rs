@@ -168,10 +168,7 @@ async fn start_session(
     let Some(server_version) = wire.status.major_version else {
         return Err(Failure::Protocol("it did not state its version".into()));
     };
-    let encryption = match channel.is_encrypted {
-        true => TlsUse::Always,
-        false => TlsUse::Never,
-    };
+    let encryption = if channel.is_encrypted { TlsUse::Always } else { TlsUse::Never };
     Ok(Connection {
         wire,
         canceller: Canceller { route: Arc::clone(route), encryption, key },

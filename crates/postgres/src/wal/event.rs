@@ -1,14 +1,13 @@
 //! What a WAL record means to a recovery: where it can stop, and what it needs to get there.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::record::{first_block, main_data};
+use super::record::{created_location, first_block, main_data};
 use super::{RECORD_HEADER_BYTES, WalRecord};
-use crate::decode::{u32_at, u64_at};
+use crate::decode::{try_u32_at, u32_at, u64_at, until_nul};
+use crate::relation::GLOBAL_TABLESPACE;
 use crate::version::Version;
 use crate::{Lsn, Oid};
 
@@ -18,7 +17,6 @@ const TABLESPACE: u8 = 5;
 const STANDBY: u8 = 8;
 const HEAP: u8 = 10;
 const ORIGIN: u8 = 19;
-const GLOBAL_TABLESPACE: Oid = Oid(1664);
 /// From 1970 to 2000, where PostgreSQL's time begins.
 const EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
 
@@ -92,9 +90,7 @@ impl WalEvent {
         let event = match record.bytes[17] {
             XLOG => of_server(record, info & 0xF0),
             TRANSACTION => of_transaction(record, xid, info),
-            TABLESPACE if info & 0xF0 == 0 => main_data(record.bytes)
-                .and_then(|data| data.get(4..))
-                .map(|path| Self::Tablespace(OsStr::from_bytes(until_nul(path)).into())),
+            TABLESPACE if info & 0xF0 == 0 => created_location(record.bytes).map(Self::Tablespace),
             STANDBY if info & 0xF0 == 0x10 => {
                 main_data(record.bytes).and_then(|data| data.get(..20)).map(|data| Self::Running {
                     is_complete: data[8] == 0,
@@ -141,17 +137,16 @@ fn of_transaction(record: &WalRecord<'_>, xid: Xid, info: u8) -> Option<WalEvent
 
 /// It follows the time, a word of flags, and the parts that those announce.
 fn prepared_xid(data: &[u8], version: &Version) -> Option<Xid> {
-    let word = |at: usize| Some(u32::from_le_bytes(*data.get(at..)?.first_chunk()?));
-    let flags = word(8)?;
+    let flags = try_u32_at(data, 8)?;
     let statistics_bytes = version.dropped_statistics_bytes;
     let mut at = if flags & 1 == 0 { 12 } else { 20 };
     // Subtransactions, dropped relations, dropped statistics and invalidations.
     for (bit, item_bytes) in [(1, 4), (2, 12), (8, statistics_bytes), (3, 16)] {
         if flags & 1 << bit != 0 {
-            at += 4 + word(at)? as usize * item_bytes;
+            at += 4 + try_u32_at(data, at)? as usize * item_bytes;
         }
     }
-    word(at).map(Xid)
+    try_u32_at(data, at).map(Xid)
 }
 
 fn time(data: &[u8]) -> Option<Timestamp> {
@@ -166,10 +161,6 @@ pub fn timestamp(since_2000: i64) -> Option<Timestamp> {
 fn shared_catalog(record: &WalRecord<'_>) -> Option<Oid> {
     let relation = first_block(record.bytes)?.relation;
     (relation.tablespace == GLOBAL_TABLESPACE).then_some(relation.number)
-}
-
-fn until_nul(text: &[u8]) -> &[u8] {
-    text.split(|byte| *byte == 0).next().unwrap_or(text)
 }
 
 #[cfg(test)]

@@ -6,13 +6,11 @@
 
 mod copies;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use self::copies::BrokenCopy;
 use self::copies::DatabaseCopies;
-use super::record::main_data;
+use super::record::created_location;
 use super::{
     CONTINUATION_FLAG, HEADER_BYTES, LONG_HEADER_FLAG, PAGE_BYTES, RECORD_ALIGNMENT,
     RECORD_HEADER_BYTES, SHORT_HEADER_BYTES,
@@ -95,8 +93,8 @@ impl Hazards {
     fn read_record(&mut self, record: &[u8]) {
         let Some(&[info, manager]) = record.get(16..18) else { return };
         if (manager, info & 0xF0) == (TABLESPACE_MANAGER, CREATE) {
-            self.tablespaces
-                .extend(location(record).filter(|path| !self.tablespaces.contains(path)));
+            let location = created_location(record).filter(|path| !path.as_os_str().is_empty());
+            self.tablespaces.extend(location.filter(|path| !self.tablespaces.contains(path)));
         }
         self.copies.read(record, manager, info);
     }
@@ -131,12 +129,6 @@ impl Hazards {
             record.clear();
         }
     }
-}
-
-/// The main data is an OID and a path.
-fn location(record: &[u8]) -> Option<PathBuf> {
-    let path = main_data(record)?.get(4..)?.split(|byte| *byte == 0).next()?;
-    (!path.is_empty()).then(|| OsStr::from_bytes(path).into())
 }
 
 #[cfg(test)]

@@ -1,7 +1,9 @@
 //! One WAL record, as far as it says which blocks it changes.
 
+use std::path::PathBuf;
+
 use super::RECORD_HEADER_BYTES;
-use crate::decode::u32_at;
+use crate::decode::{as_path, u32_at, until_nul};
 use crate::error::{Result, invalid, require};
 use crate::relation::{Fork, RelationFork};
 use crate::version::Version;
@@ -95,6 +97,11 @@ pub(super) fn main_data(record: &[u8]) -> Option<&[u8]> {
             _ => return None,
         }
     }
+}
+
+/// Of `CREATE TABLESPACE`, whose main data is an OID and a path.
+pub(super) fn created_location(record: &[u8]) -> Option<PathBuf> {
+    Some(as_path(until_nul(main_data(record)?.get(4..)?)).into())
 }
 
 fn blocks(record: &[u8], lsn: Lsn, each: &mut impl FnMut(BlockReference)) -> Result<()> {

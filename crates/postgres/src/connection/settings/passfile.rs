@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Defaults, Password, Settings, read_file, servers};
+use super::{Password, Settings, read_file, servers};
 use crate::connection::error::describe;
 
 /// Gives each server its password, if the file has one.
-pub(super) fn apply(path: &Path, settings: &mut Settings, defaults: &Defaults) {
+pub(super) fn apply(settings: &mut Settings) {
+    let Some((path, defaults)) = &settings.passfile else { return };
     let contents = read(path).unwrap_or_else(|problem| {
         settings.warnings.push(format!("ignoring password file {path:?}: {problem}"));
         Vec::new()

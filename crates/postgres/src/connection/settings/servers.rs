@@ -57,10 +57,7 @@ pub(super) fn list(
     values: &KeywordValues,
     defaults: &Defaults,
 ) -> Result<Vec<ServerEntry>, SettingsProblem> {
-    let items = |keyword| match values.get(keyword) {
-        Some(text) => text.split(',').collect(),
-        None => Vec::new(),
-    };
+    let items = |keyword| values.get(keyword).map_or(Vec::new(), |text| text.split(',').collect());
     let (hosts, addresses, mut ports) = (items("host"), items("hostaddr"), items("port"));
     let count = hosts.len().max(addresses.len()).max(1);
     if !hosts.is_empty() && !addresses.is_empty() && hosts.len() != addresses.len() {

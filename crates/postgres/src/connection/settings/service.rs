@@ -1,7 +1,6 @@
 //! Connection service files.
 
 use std::path::{Path, PathBuf};
-use std::str;
 
 use super::conninfo::is_space;
 use super::keywords::{self, Pairs};
@@ -27,10 +26,8 @@ pub(super) fn load(
     };
     let system = directories.iter().map(|dir| dir.join("pg_service.conf"));
     for path in own.into_iter().chain(system.filter(|path| path.exists())) {
-        let contents = match read_file(&path) {
-            Ok(contents) => contents,
-            Err(cause) => return Err(SettingsProblem::ServiceFile { path, cause }),
-        };
+        let unreadable = |cause| SettingsProblem::ServiceFile { path: path.clone(), cause };
+        let contents = read_file(&path).map_err(unreadable)?;
         if let Some(pairs) = parse(&path, &contents, name)? {
             return Ok(pairs);
         }

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 
 use crate::Oid;
+use crate::decode::try_u32_at;
 use crate::wal::record::{changes_visibility_map, first_block, main_data};
 
 const XLOG: u8 = 0;
@@ -45,9 +46,7 @@ impl DatabaseCopies {
 
     /// Takes the start of a record.
     pub fn read(&mut self, record: &[u8], manager: u8, info: u8) {
-        let oid = |index: usize| {
-            Some(Oid(u32::from_le_bytes(*main_data(record)?.get(4 * index..)?.first_chunk()?)))
-        };
+        let oid = |index: usize| try_u32_at(main_data(record)?, 4 * index).map(Oid);
         let changed = match manager {
             DATABASE if info & 0xF0 == FILE_COPY => {
                 match oid(0).zip(oid(2)) {
