@@ -261,6 +261,6 @@ impl Packer for Buffer {
 }
 
 pub fn destination(path: PathBuf, bytes: u64, meter: &meter::Meter) -> Destination {
-    let (bytes_per_second, writers) = (meter.overall_speed() as u64, meter.governor().settled());
+    let (bytes_per_second, writers) = (meter.overall_speed() as u64, meter.governor.settled());
     Destination { path, bytes, bytes_per_second, writers, filled_up: false }
 }

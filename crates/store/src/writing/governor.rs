@@ -25,6 +25,7 @@ struct Period {
     in_flight_sum: usize,
 }
 
+#[derive(Default)]
 pub struct Governor {
     is_fixed: bool,
     ceiling: usize,
@@ -49,13 +50,8 @@ impl Governor {
             is_fixed: chosen.is_some(),
             ceiling: chosen.unwrap_or(WRITERS_MAX),
             settled: chosen.unwrap_or(usual),
-            trial: None,
-            speed: 0.0,
             tries_more: true,
-            failures: 0,
-            rest_periods: 0,
-            stale_writes: 0,
-            period: Period::default(),
+            ..Self::default()
         }
     }
 

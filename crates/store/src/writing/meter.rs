@@ -7,8 +7,9 @@ use super::governor::Governor;
 /// What is left of a finished write's weight after the next one.
 const DECAY: f64 = 0.85;
 
+#[derive(Default)]
 pub struct Meter {
-    governor: Governor,
+    pub governor: Governor,
     writes_in_flight: usize,
     bytes_in_flight: u64,
     /// When the last write ended, or the device last stopped being idle.
@@ -32,23 +33,7 @@ impl Sample {
 impl Meter {
     /// With `usual` writers to start with, unless the user has `chosen` a number to keep.
     pub fn new(chosen: Option<usize>, usual: usize) -> Self {
-        Self {
-            governor: Governor::new(chosen, usual),
-            writes_in_flight: 0,
-            bytes_in_flight: 0,
-            mark: None,
-            overall: Sample::default(),
-            recent: Sample::default(),
-        }
-    }
-
-    pub fn governor(&self) -> &Governor {
-        &self.governor
-    }
-
-    /// There are only this many threads to write with.
-    pub fn restrict(&mut self, writers: usize) {
-        self.governor.restrict(writers);
+        Self { governor: Governor::new(chosen, usual), ..Self::default() }
     }
 
     pub fn begin(&mut self, bytes: usize, now: Instant) {

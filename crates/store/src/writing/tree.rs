@@ -48,16 +48,13 @@ pub struct Flushed {
 impl TreeWriter {
     pub fn new(root: &Path, settings: &SinkSettings, sync: SyncQueue) -> Self {
         let (sender, threads, shared) = writers::start(settings, sync);
+        let held_name = format!("{}.{:08x}.partial", postgres::control::PATH, fastrand::u32(..));
         Self {
             sender,
             threads,
             shared,
             root: root.to_owned(),
-            held_control: root.join(format!(
-                "{}.{:08x}.partial",
-                postgres::control::PATH,
-                fastrand::u32(..)
-            )),
+            held_control: root.join(held_name),
             directories: Mutex::new(HashSet::from([root.to_owned()])),
             open_files: Mutex::default(),
             pool: BufferPool::new(PIECE_BYTES),
@@ -150,10 +147,8 @@ impl TreeWriter {
                 if will_share || is_sparse(entry) || !file.try_allocate(0..entry.size())? {
                     file.set_len(entry.size())?;
                 }
-                (
-                    Arc::new(OpenFile { entry: Arc::clone(entry), file: DirectFile::new(file)? }),
-                    entry.size(),
-                )
+                let open = OpenFile { entry: Arc::clone(entry), file: DirectFile::new(file)? };
+                (Arc::new(open), entry.size())
             }
         };
         if left > piece.bytes as u64 {

@@ -58,10 +58,8 @@ impl VolumeWriter {
         let result = self.write(&finished.bytes);
         if result.is_ok() || self.encryptor.is_some() {
             self.envelope.add(&finished.tally);
-            self.volume.frames.push(Frame {
-                number: finished.frame.number.filter(|_| result.is_ok()),
-                ..finished.frame
-            });
+            let number = finished.frame.number.filter(|_| result.is_ok());
+            self.volume.frames.push(Frame { number, ..finished.frame });
         }
         result
     }
@@ -70,13 +68,8 @@ impl VolumeWriter {
     pub fn append_opaque(&mut self, bytes: &[u8]) -> blockio::Result<()> {
         for part in bytes.chunks(crate::PIECE_BYTES) {
             self.write(part)?;
-            let frame = Frame {
-                number: None,
-                bytes: part.len() as u32,
-                decoded_bytes: 0,
-                crc: Crc::of(part),
-            };
-            self.volume.frames.push(frame);
+            let (bytes, crc) = (part.len() as u32, Crc::of(part));
+            self.volume.frames.push(Frame { number: None, bytes, decoded_bytes: 0, crc });
         }
         Ok(())
     }

@@ -105,13 +105,13 @@ impl<T: Load> Balancer<T> {
 
     /// There are only this many threads to write to `device` with.
     pub fn restrict(&mut self, device: DeviceId, writers: usize) {
-        self.meters[device.0].restrict(writers);
+        self.meters[device.0].governor.restrict(writers);
     }
 
     /// The oldest frame that `device` should write now.
     pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Delivery<T>> {
         let meter = self.meter(device);
-        if meter.writes_in_flight() >= meter.governor().limit() {
+        if meter.writes_in_flight() >= meter.governor.limit() {
             return None;
         }
         let (index, destination) = self.jobs.iter().enumerate().find_map(|(index, job)| {

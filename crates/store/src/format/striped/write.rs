@@ -1,7 +1,7 @@
 //! Writing a striped backup.
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use blockio::{ALIGNMENT, BufferPool, Crc, File, StagedFile, SyncQueue, in_parallel};
@@ -29,7 +29,7 @@ pub struct Striped {
     claim: Mutex<Claim>,
     offered: Vec<PathBuf>,
     pool: BufferPool,
-    settings: SinkSettings,
+    settings: Arc<SinkSettings>,
     provenance: Option<Provenance>,
 }
 
@@ -45,15 +45,14 @@ impl Striped {
     pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Self> {
         let sync = SyncQueue::new(&settings.disk, settings.durability);
         let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
-        let (offered, started) = (outputs.paths().to_vec(), OnceLock::new());
         let striped = Self {
-            started,
+            started: OnceLock::new(),
             sync,
             begun: Mutex::default(),
             claim: Mutex::new(claim),
-            offered,
+            offered: outputs.paths().to_vec(),
             pool: frame::pool(),
-            settings,
+            settings: Arc::new(settings),
             provenance: None,
         };
         striped.begin(&striped.offered)?;
@@ -61,7 +60,7 @@ impl Striped {
     }
 
     fn begin(&self, paths: &[PathBuf]) -> Result<()> {
-        let SinkSettings { disk, id, permissions, .. } = &self.settings;
+        let SinkSettings { disk, id, permissions, .. } = &*self.settings;
         for destination in 0..paths.len() {
             let file = Begin::write(disk, id, paths, destination, permissions.file())?;
             self.begun.lock().push(disk.open(file.path())?);
@@ -142,7 +141,7 @@ impl Sink for Striped {
         let claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
-        let (volumes, destinations) = writers.drain()?.close(&sync)?;
+        let (volumes, destinations) = writers.close(&sync)?;
         let digests = in_parallel(&closing, closing.len(), |files| {
             contents.describe(&volumes, &files.catalog, &files.manifest)
         })?;

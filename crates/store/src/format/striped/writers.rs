@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use blockio::{Disk, Durability, Mode, Stop, SyncQueue, in_parallel};
-use compress::Encoding;
-use parking_lot::{Condvar, Mutex, RwLock};
+use blockio::{Durability, SyncQueue, in_parallel};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::balancer::{Balancer, Delivery, DeviceId, Load};
 use super::closing::Ballast;
@@ -18,7 +17,7 @@ use crate::writing::frame::{self, FinishedFrame};
 use crate::writing::threads::{Threads, fit_writers};
 use crate::writing::volume::VolumeWriter;
 use crate::writing::{SinkSettings, destination};
-use crate::{Destination, Error, Recipient, Result};
+use crate::{Destination, Error, Result};
 
 impl Load for FinishedFrame {
     fn bytes(&self) -> usize {
@@ -46,14 +45,10 @@ struct VolumeQueue {
     changed: Condvar,
     /// Writers beyond their device's limit wait here, so that not every frame wakes them.
     limit_changed: Condvar,
-    stop: Stop,
-    disk: Disk,
+    settings: Arc<SinkSettings>,
     paths: Vec<PathBuf>,
     rooms: Vec<Room>,
     ballasts: RwLock<Vec<Option<Ballast>>>,
-    mode: Mode,
-    encoding: Encoding,
-    recipients: Vec<Recipient>,
     /// What ends each volume.
     end: FinishedFrame,
     volume_count: AtomicUsize,
@@ -67,14 +62,11 @@ pub struct Writers {
     threads: Threads,
 }
 
-/// Every frame is written, and the volumes are still open.
-pub struct Drained(Arc<VolumeQueue>);
-
 impl Writers {
     pub fn start(
         paths: &[PathBuf],
         ballasts: Vec<Option<Ballast>>,
-        settings: &SinkSettings,
+        settings: &Arc<SinkSettings>,
     ) -> Result<Self> {
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
         for path in paths {
@@ -96,14 +88,10 @@ impl Writers {
             }),
             changed: Condvar::new(),
             limit_changed: Condvar::new(),
-            stop: settings.stop.clone(),
-            disk: settings.disk.clone(),
+            settings: Arc::clone(settings),
             paths: paths.to_vec(),
             rooms: Room::of_each(paths, &settings.disk)?,
             ballasts: RwLock::new(ballasts),
-            mode: settings.permissions.file(),
-            encoding: settings.compression.encoding(),
-            recipients: settings.recipients.clone(),
             end: frame::end_of_archive(settings.compression)?,
             volume_count: AtomicUsize::new(0),
             waiting_max: settings.copies + 1,
@@ -128,7 +116,7 @@ impl Writers {
         };
         (0..devices).try_for_each(|device| self.threads.spawn(writer(DeviceId(device), 0)))?;
         for device in (0..devices).map(DeviceId) {
-            let ceiling = self.shared.state.lock().balancer.meter(device).governor().ceiling();
+            let ceiling = self.shared.state.lock().balancer.meter(device).governor.ceiling();
             let wanted = fit_writers(ceiling, devices) - 1;
             let more = self.threads.spawn_writers(wanted, |rank| writer(device, 1 + rank));
             self.shared.state.lock().balancer.restrict(device, 1 + more);
@@ -145,46 +133,34 @@ impl Writers {
         let shared = &self.shared;
         let mut state = shared.state.lock();
         while state.balancer.waiting() >= shared.waiting_max {
-            shared.stop.wait(&shared.changed, &mut state)?;
+            shared.settings.stop.wait(&shared.changed, &mut state)?;
         }
         state.balancer.push(frame).map_err(|_| shared.no_room(&state))?;
         shared.changed.notify_all();
         Ok(())
     }
 
-    pub fn drain(mut self) -> Result<Drained> {
-        let mut state = self.shared.state.lock();
+    /// Waits until every frame is written. Then it ends every volume, and hands it to `sync`.
+    pub fn close(mut self, sync: &SyncQueue) -> Result<(Vec<Volume>, Vec<Destination>)> {
+        let shared = &self.shared;
+        let mut state = shared.state.lock();
         state.closed = true;
         state.balancer.expect(0);
         drop(state);
-        self.shared.changed.notify_all();
+        shared.changed.notify_all();
         self.threads.join()?;
-        Ok(Drained(Arc::clone(&self.shared)))
-    }
-}
 
-impl Drop for Writers {
-    fn drop(&mut self) {
-        self.shared.state.lock().abandoned = true;
-        self.shared.changed.notify_all();
-        self.shared.limit_changed.notify_all();
-    }
-}
-
-impl Drained {
-    /// Ends every volume, and hands it to `sync`.
-    pub fn close(self, sync: &SyncQueue) -> Result<(Vec<Volume>, Vec<Destination>)> {
-        for ballast in self.0.ballasts.write().drain(..).flatten() {
-            ballast.remove(&self.0.disk)?;
+        for ballast in shared.ballasts.write().drain(..).flatten() {
+            ballast.remove(&shared.settings.disk)?;
         }
-        let mut state = self.0.state.lock();
+        let mut state = shared.state.lock();
         let open: Vec<_> =
             state.idle_volumes.drain(..).flatten().map(|volume| Mutex::new(Some(volume))).collect();
         let mut volumes = in_parallel(&open, open.len(), |volume| {
-            self.0.close(volume.lock().take().expect("each is closed once"), sync)
+            shared.close(volume.lock().take().expect("each is closed once"), sync)
         })?;
         volumes.append(&mut state.finished);
-        let shares = state.balancer.shares().iter().zip(&self.0.paths).enumerate();
+        let shares = state.balancer.shares().iter().zip(&shared.paths).enumerate();
         let destinations = shares.map(|(index, (share, path))| {
             let bytes = Volume::bytes_on(&volumes, index);
             Destination {
@@ -198,38 +174,44 @@ impl Drained {
     }
 }
 
+impl Drop for Writers {
+    fn drop(&mut self) {
+        self.shared.state.lock().abandoned = true;
+        self.shared.changed.notify_all();
+        self.shared.limit_changed.notify_all();
+    }
+}
+
 impl VolumeQueue {
     fn write_frames(&self, device: DeviceId, rank: usize) -> Result<()> {
+        let SinkSettings { disk, stop, .. } = &*self.settings;
         let mut state = self.state.lock();
         while !(state.abandoned || state.closed && state.balancer.is_drained()) {
-            self.stop.check()?;
-            let limit = |state: &VolumeQueueState| state.balancer.meter(device).governor().limit();
+            stop.check()?;
+            let limit = |state: &VolumeQueueState| state.balancer.meter(device).governor.limit();
             if rank >= limit(&state) {
-                self.stop.wait(&self.limit_changed, &mut state)?;
+                stop.wait(&self.limit_changed, &mut state)?;
                 continue;
             }
             let Some(task) = state.balancer.take(device, Instant::now()) else {
-                self.stop.wait(&self.changed, &mut state)?;
+                stop.wait(&self.changed, &mut state)?;
                 continue;
             };
             self.changed.notify_all();
             let mut volume = state.idle_volumes[task.destination].pop();
             if let Some(full) = volume.take_if(|volume| !volume.can_take(task.frame.bytes.len())) {
-                let close = || self.close(full, &SyncQueue::new(&self.disk, Durability::None));
-                let finished = parking_lot::MutexGuard::unlocked(&mut state, close)?;
+                let close = || self.close(full, &SyncQueue::new(disk, Durability::None));
+                let finished = MutexGuard::unlocked(&mut state, close)?;
                 state.finished.push(finished);
             }
-            let result =
-                parking_lot::MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
+            let result = MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
             state.idle_volumes[task.destination].extend(volume);
             let old_limit = limit(&state);
             match result {
                 Ok(()) => state.balancer.written(task, Instant::now()),
                 Err(error) if error.is_out_of_space() => {
-                    state
-                        .balancer
-                        .did_not_fit(task, Instant::now())
-                        .map_err(|_| self.no_room(&state))?;
+                    let handed_on = state.balancer.did_not_fit(task, Instant::now());
+                    handed_on.map_err(|_| self.no_room(&state))?;
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -268,14 +250,15 @@ impl VolumeQueue {
     }
 
     fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
+        let SinkSettings { disk, compression, recipients, permissions, .. } = &*self.settings;
         let number = self.volume_count.fetch_add(1, Ordering::Relaxed) + 1;
-        let name = volume_name(number, self.encoding, !self.recipients.is_empty());
+        let name = volume_name(number, compression.encoding(), !recipients.is_empty());
         let path = self.paths[destination].join(&name);
-        let (file, codec) = (self.disk.create(&path, self.mode)?, self.encoding.codec);
-        let volume = VolumeWriter::new(file, name, destination, codec, &self.recipients);
+        let file = disk.create(&path, permissions.file())?;
+        let volume = VolumeWriter::new(file, name, destination, compression.codec(), recipients);
         let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
         // The backup may go on, and no catalog would list it.
-        ready.or_else(|error| self.disk.remove_file(&path).and(Err(error)))
+        ready.or_else(|error| disk.remove_file(&path).and(Err(error)))
     }
 
     fn no_room(&self, state: &VolumeQueueState) -> Error {

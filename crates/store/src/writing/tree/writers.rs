@@ -52,7 +52,7 @@ pub fn start(
     sync: SyncQueue,
 ) -> (Option<Sender<Write>>, Threads, Arc<TreeState>) {
     let meter = Meter::new(settings.writers, USUAL_WRITERS);
-    let ceiling = meter.governor().ceiling();
+    let ceiling = meter.governor.ceiling();
     let shared = Arc::new(TreeState {
         disk: settings.disk.clone(),
         permissions: settings.permissions,
@@ -70,13 +70,13 @@ pub fn start(
         let (shared, receiver) = (Arc::clone(&shared), receiver.clone());
         move || shared.serve(rank, &receiver)
     });
-    shared.meter.lock().restrict(count);
+    shared.meter.lock().governor.restrict(count);
     ((count > 0).then_some(sender), threads, shared)
 }
 
 impl TreeState {
     fn serve(&self, rank: usize, writes: &Receiver<Write>) -> Result<()> {
-        let limit = || self.meter.lock().governor().limit();
+        let limit = || self.meter.lock().governor.limit();
         loop {
             let mut has_ended = self.has_ended.lock();
             while rank >= limit() && !*has_ended {
