@@ -25,7 +25,7 @@ impl Outputs {
         Self::check_apart(disk, outputs, inputs)?.require_empty()
     }
 
-    pub(crate) fn require_empty(self) -> Result<Self> {
+    fn require_empty(self) -> Result<Self> {
         for path in &self.paths {
             if if_exists(self.disk.metadata(path))?.is_some() {
                 require_empty(&self.disk, path, &self.paths)?;
@@ -42,7 +42,7 @@ impl Outputs {
     }
 
     /// Checks that no two of `outputs` `clash`, and that none lies in an input or holds one.
-    pub(crate) fn locate(
+    fn locate(
         disk: &Disk,
         outputs: &[PathBuf],
         inputs: &[PathBuf],
@@ -123,6 +123,18 @@ impl Outputs {
         self.paths = roomy;
         Ok(full)
     }
+}
+
+/// Like [`Outputs::check`] for a data directory and its tablespaces, which may lie in each other.
+/// With `may_hold_files`, like [`Outputs::check_apart`].
+pub fn cluster_outputs(
+    disk: &Disk,
+    outputs: &[PathBuf],
+    inputs: &[PathBuf],
+    may_hold_files: bool,
+) -> Result<Outputs> {
+    let outputs = Outputs::locate(disk, outputs, inputs, |one, other| one == other)?;
+    if may_hold_files { Ok(outputs) } else { outputs.require_empty() }
 }
 
 /// Whether `directory` is a member of a repository, or a backup in any format by any tool.

@@ -5,7 +5,7 @@ mod provenance;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk, File, Mode};
 use compress::{Codec, Encoding, Filter};
@@ -19,7 +19,7 @@ pub(crate) use self::checksummed::{
     Checksummed, at_most, describe_json_error, read_checksummed, with_checksum,
 };
 pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
-use crate::layout::BEGIN;
+use crate::layout::{BEGIN, RECORD};
 use crate::{BackupId, Format, Permissions, Place, Result};
 
 /// The version of everything that pbackup stores.
@@ -83,6 +83,11 @@ impl Record {
     pub(crate) fn encoding(&self) -> Encoding {
         Encoding { codec: self.codec, filter: self.filter }
     }
+}
+
+/// The commit record in a destination of a striped backup.
+pub fn striped_record(disk: &Disk, directory: &Path) -> Result<Record> {
+    read_checksummed(disk, &directory.join(RECORD))
 }
 
 /// What a backup was taken from. Combining keeps the newest input's.
@@ -250,10 +255,8 @@ impl Begin {
     ) -> Result<File> {
         let (id, destinations) = (id.clone(), paths.iter().cloned().map(Place).collect());
         let file = disk.create(&paths[destination].join(BEGIN), mode)?;
-        file.write_all(
-            &with_checksum(&Self { format_version: FORMAT_VERSION, id, destination, destinations }),
-            0,
-        )?;
+        let begin = Self { format_version: FORMAT_VERSION, id, destination, destinations };
+        file.write_all(&with_checksum(&begin), 0)?;
         Ok(file)
     }
 }

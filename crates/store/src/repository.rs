@@ -43,7 +43,7 @@ pub use crate::error::RepositoryError;
 pub use crate::fingerprint::Fingerprint;
 pub use crate::id::Source;
 pub use crate::layout::MARKER;
-use crate::{BackupId, Keys, Permissions, Result};
+use crate::{BackupId, Error, Keys, Permissions, Result};
 
 const BACKUPS: &str = "backups";
 const WAL: &str = "wal";
@@ -178,33 +178,33 @@ impl Repository {
 
     /// Its WAL.
     pub fn archive(&self) -> Archive<'_> {
-        Archive::new(self)
-    }
-
-    /// Why members take no writes. It is no fault of theirs if this host may only read them all.
-    pub(crate) fn write_failures(&self) -> Vec<blockio::Error> {
-        let is_refusal = |error: blockio::Error| {
-            matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
-        };
-        let probe = |folder: &Path| {
-            let (path, mode) = (folder.join("probe"), self.permissions.file());
-            let written = SyncedFile::with_content(&self.disk, &path, mode, b"probe");
-            written.err().filter(|error| !error.is_not_found())
-        };
-        let (mut failures, mut may_only_read) = (Vec::new(), true);
-        for member in self.present().filter(|member| !blockio::is_object(member)) {
-            let wal = member.join(WAL);
-            let names = self.names(&wal).unwrap_or_default().into_iter();
-            let newest = names.filter(|name| archive::is_group(name.as_encoded_bytes())).max();
-            failures.extend(probe(&wal).or_else(|| probe(&wal.join(newest?))));
-            may_only_read =
-                may_only_read && [&wal, member].iter().all(|it| probe(it).is_some_and(is_refusal));
-        }
-        if may_only_read { Vec::new() } else { failures }
+        Archive { repository: self, ignored: &[] }
     }
 
     /// The names in a folder that is made when it is first needed.
     fn names(&self, folder: &Path) -> Result<Vec<std::ffi::OsString>> {
         Ok(if_exists(self.disk.list(folder))?.unwrap_or_default())
     }
+}
+
+/// Why members take no writes. It is no fault of theirs if this host may only read them all.
+pub fn write_failures(repository: &Repository) -> Vec<Error> {
+    let is_refusal = |error: blockio::Error| {
+        matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
+    };
+    let probe = |folder: &Path| {
+        let (path, mode) = (folder.join("probe"), repository.permissions.file());
+        let written = SyncedFile::with_content(&repository.disk, &path, mode, b"probe");
+        written.err().filter(|error| !error.is_not_found())
+    };
+    let (mut failures, mut may_only_read) = (Vec::new(), true);
+    for member in repository.present().filter(|member| !blockio::is_object(member)) {
+        let wal = member.join(WAL);
+        let names = repository.names(&wal).unwrap_or_default().into_iter();
+        let newest = names.filter(|name| archive::is_group(name.as_encoded_bytes())).max();
+        failures.extend(probe(&wal).or_else(|| probe(&wal.join(newest?))).map(Error::Io));
+        may_only_read =
+            may_only_read && [&wal, member].iter().all(|it| probe(it).is_some_and(is_refusal));
+    }
+    if may_only_read { Vec::new() } else { failures }
 }

@@ -33,14 +33,6 @@ pub(super) struct MemberCopies {
 }
 
 impl<'a> Archive<'a> {
-    pub(super) fn new(repository: &'a Repository) -> Self {
-        Self { repository, ignored: &[] }
-    }
-
-    pub(crate) fn ignoring(self, ignored: &'a [StoredWal]) -> Self {
-        Self { ignored, ..self }
-    }
-
     /// The members that are present and have none of `copies`.
     pub fn members_without(&self, copies: &[StoredWal]) -> Vec<&'a Path> {
         let lacks = |member: &&Path| copies.iter().all(|copy| !copy.path.starts_with(member));
@@ -108,12 +100,9 @@ impl<'a> Archive<'a> {
         }
         StoredWal::require_alike(&copies)?;
         let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
+        let usual_bytes = size.map_or(0, |size| size.bytes() as usize);
         for copy in copies {
-            match copy.read(
-                &self.repository.disk,
-                &self.repository.keys,
-                size.map_or(0, |size| size.bytes() as usize),
-            ) {
+            match copy.read(&self.repository.disk, &self.repository.keys, usual_bytes) {
                 Ok(content) => {
                     failures.iter().for_each(|failure| warn(failure.to_string()));
                     return Ok(Some((copy.facts.fingerprint, content)));
@@ -158,12 +147,8 @@ impl<'a> Archive<'a> {
         let mut folders = Vec::new();
         for wal in self.repository.present().map(|member| member.join(WAL)) {
             let names = self.repository.disk.list(&wal)?;
-            folders.extend(
-                names
-                    .iter()
-                    .filter(|name| is_group(name.as_encoded_bytes()))
-                    .map(|name| wal.join(name)),
-            );
+            let groups = names.iter().filter(|name| is_group(name.as_encoded_bytes()));
+            folders.extend(groups.map(|name| wal.join(name)));
             folders.push(wal);
         }
         Ok(folders)

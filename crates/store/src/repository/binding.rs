@@ -153,6 +153,17 @@ impl Repository {
     }
 }
 
+/// Binds and marks the repository, and runs `commit`. If that fails, the new marks go again.
+/// The first `wal-push` waits for it, so it should be brief. Without `is_encrypted`, that mark stays as it is.
+pub fn adopt<T, E: From<Error>>(
+    repository: &Repository,
+    source: &Source,
+    is_encrypted: Option<bool>,
+    commit: impl FnOnce() -> std::result::Result<T, E>,
+) -> std::result::Result<T, E> {
+    repository.adopt(IncomingWrite { source: Some(source), is_encrypted }, |_| commit())
+}
+
 /// Makes [`require_fit`] refuse a backup without a key, and leaves the WAL alone.
 pub fn close_to_plain_backups(repository: &Repository) -> Result<()> {
     repository.present().try_for_each(|member| {

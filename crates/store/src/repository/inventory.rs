@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{BACKUPS, LOOKUPS_AT_ONCE, Repository, RepositoryError};
 use crate::layout::{BEGIN, RECORD};
-use crate::record::read_checksummed;
+use crate::record::striped_record;
 use crate::{BackupId, ClusterFacts, Error, Record, Result};
 
 /// A backup with a commit record.
@@ -257,10 +257,10 @@ impl Repository {
     /// An NFS client remembers for a minute that a file was not there, unless it opens the
     /// directory. Listing it would cache the sizes of files that are still growing.
     fn read_record(&self, directory: &Path) -> Result<Record> {
-        match read_checksummed(&self.disk, &directory.join(RECORD)) {
+        match striped_record(&self.disk, directory) {
             Err(Error::Io(cause)) if cause.is_not_found() && !is_object(directory) => {
                 self.disk.open(directory)?;
-                read_checksummed(&self.disk, &directory.join(RECORD))
+                striped_record(&self.disk, directory)
             }
             result => result,
         }

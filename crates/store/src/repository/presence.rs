@@ -5,9 +5,9 @@ use blockio::if_exists;
 use super::{ListedBackup, Repository, Unfinished};
 use crate::backup::require_digest;
 use crate::error::first_whole;
-use crate::layout::{CATALOG, RECORD, is_volume_name};
-use crate::record::read_checksummed;
-use crate::{Error, Record, Result};
+use crate::layout::{CATALOG, is_volume_name};
+use crate::record::striped_record;
+use crate::{Error, Result};
 
 /// What `listed` has lost, by the sizes of its volumes. An error leaves that unknown.
 pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<Option<String>> {
@@ -50,8 +50,6 @@ pub fn has_whole_catalog(repository: &Repository, listed: &ListedBackup) -> Resu
 /// The trouble that hides the record of one of these, if any does. It may be a missing parent.
 pub fn hidden_record(repository: &Repository, unfinished: &[Unfinished]) -> Option<Error> {
     let doubtful = unfinished.iter().filter(|other| other.doubt.is_some());
-    let paths = doubtful.flat_map(|other| &other.directories).map(|path| path.join(RECORD));
-    paths
-        .filter_map(|path| read_checksummed::<Record>(&repository.disk, &path).err())
-        .find(Error::is_trouble)
+    let directories = doubtful.flat_map(|other| &other.directories);
+    directories.filter_map(|it| striped_record(&repository.disk, it).err()).find(Error::is_trouble)
 }

@@ -59,94 +59,104 @@ struct PushTarget<'a> {
     damaged: Vec<StoredWal>,
 }
 
+/// Does all the work of a push that no other command can see.
+pub fn stage_wal<'a>(
+    archive: Archive<'a>,
+    path: &Path,
+    name: &FileName,
+    packing: Packing<'_>,
+) -> Result<StagedWal<'a>> {
+    let (disk, written) = (&archive.repository.disk, archive.repository.disk.metadata(path)?);
+    let unchanged = |fingerprint| StagedWal {
+        name: name.clone(),
+        fingerprint,
+        pushed: Pushed { bytes: written.len(), stored_bytes: None },
+        source: None,
+        is_encrypted: None,
+        targets: Vec::new(),
+        stored: Vec::new(),
+    };
+    // After working ahead this is the usual case, and the server waits for it.
+    if archive.has(name)?
+        && let fingerprint = Fingerprint::of_file(disk, path)?
+        && archive.lacking(name, fingerprint).is_ok_and(|lacking| lacking.is_empty())
+    {
+        return Ok(unchanged(fingerprint));
+    }
+    let content = disk.read(path, CONTENT_BYTES_MAX)?;
+    let origin = origin::of(archive.repository, path, name, &content)?;
+    // A history file is never encrypted.
+    let is_encrypted = Some(!packing.recipients.is_empty())
+        .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
+    archive
+        .repository
+        .require_fit(IncomingWrite { source: origin.source.as_ref(), is_encrypted })?;
+    let fingerprint = Fingerprint::of(&content);
+    let lacking = archive.lacking(name, fingerprint)?;
+    // Records that we cannot read may be of any kind.
+    let creates_tablespace = origin.start.map_or(name.has_pages(), |start| {
+        let mut finder = TablespaceFinder::new(start);
+        finder.read(start, &content);
+        finder.suspects_any()
+    });
+    let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
+        .unwrap_or_else(|_| Timestamp::now());
+    let facts = Facts { fingerprint, finished, creates_tablespace };
+    let (file_name, stored) = pack(name, content, facts, packing)?;
+    let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
+        let path = archive.make_folder(member, name)?.join(&file_name);
+        let mode = archive.repository.permissions.file();
+        let write = || SyncedFile::with_content(disk, &path, mode, &stored);
+        let file = (!is_object(member)).then(write).transpose()?;
+        Result::Ok(PushTarget { member, path, file, damaged: damaged.clone() })
+    })?;
+    let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
+    let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
+    let source = origin.source;
+    Ok(StagedWal { pushed, source, is_encrypted, targets, stored, ..unchanged(fingerprint) })
+}
+
+/// Publishes each file only after the one before it, so that a kill leaves no hole. Fails if
+/// the first fails. After another's failure it returns those before it, which are durable.
+pub fn publish_wal<'a>(archive: Archive<'a>, mut files: Vec<StagedWal<'a>>) -> Result<Vec<Pushed>> {
+    let first = files.iter().find(|file| file.pushed.stored_bytes.is_some());
+    let (source, is_encrypted) =
+        first.map_or((None, None), |it| (it.source.clone(), it.is_encrypted));
+    let fits = |file: &&StagedWal<'_>| file.targets.is_empty() || file.source == source;
+    files.truncate(files.iter().take_while(fits).count());
+    let write = IncomingWrite { source: source.as_ref(), is_encrypted };
+    archive.repository.adopt(write, |is_first| {
+        let mut placed = Vec::new();
+        let result = archive.place_all(&mut files, &mut placed);
+        // The marks are taken back then, and another source may come.
+        if result.is_err() && is_first {
+            placed.iter().rev().for_each(|path| _ = archive.repository.disk.remove_file(path));
+        }
+        result
+    })?;
+    for PushTarget { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
+        for copy in damaged.iter().filter(|copy| copy.path != *path) {
+            if_exists(archive.repository.disk.remove_file(&copy.path))?;
+        }
+    }
+    Ok(files.into_iter().map(|file| file.pushed).collect())
+}
+
+/// Archives a file beside the `others` of its name, which the caller then removes.
+pub fn push_beside<'a>(
+    archive: Archive<'a>,
+    others: &'a [StoredWal],
+    path: &Path,
+    name: &FileName,
+    packing: Packing<'_>,
+) -> Result<Pushed> {
+    Archive { ignored: others, ..archive }.push(path, name, packing)
+}
+
 impl<'a> Archive<'a> {
     /// After `Ok`, the file at `path` is durable on every member that is present.
     pub fn push(&self, path: &Path, name: &FileName, packing: Packing<'_>) -> Result<Pushed> {
-        Ok(self.publish_in_order(vec![self.stage(path, name, packing)?])?.swap_remove(0))
-    }
-
-    /// Does all the work of a push that no other command can see.
-    pub(crate) fn stage(
-        &self,
-        path: &Path,
-        name: &FileName,
-        packing: Packing<'_>,
-    ) -> Result<StagedWal<'a>> {
-        let (disk, written) = (&self.repository.disk, self.repository.disk.metadata(path)?);
-        let unchanged = |fingerprint| StagedWal {
-            name: name.clone(),
-            fingerprint,
-            pushed: Pushed { bytes: written.len(), stored_bytes: None },
-            source: None,
-            is_encrypted: None,
-            targets: Vec::new(),
-            stored: Vec::new(),
-        };
-        // After working ahead this is the usual case, and the server waits for it.
-        if self.has(name)?
-            && let fingerprint = Fingerprint::of_file(disk, path)?
-            && self.lacking(name, fingerprint).is_ok_and(|lacking| lacking.is_empty())
-        {
-            return Ok(unchanged(fingerprint));
-        }
-        let content = disk.read(path, CONTENT_BYTES_MAX)?;
-        let origin = origin::of(self.repository, path, name, &content)?;
-        // A history file is never encrypted.
-        let is_encrypted = Some(!packing.recipients.is_empty())
-            .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
-        self.repository
-            .require_fit(IncomingWrite { source: origin.source.as_ref(), is_encrypted })?;
-        let fingerprint = Fingerprint::of(&content);
-        let lacking = self.lacking(name, fingerprint)?;
-        // Records that we cannot read may be of any kind.
-        let creates_tablespace = origin.start.map_or(name.has_pages(), |start| {
-            let mut finder = TablespaceFinder::new(start);
-            finder.read(start, &content);
-            finder.suspects_any()
-        });
-        let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
-            .unwrap_or_else(|_| Timestamp::now());
-        let facts = Facts { fingerprint, finished, creates_tablespace };
-        let (file_name, stored) = pack(name, content, facts, packing)?;
-        let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
-            let path = self.make_folder(member, name)?.join(&file_name);
-            let mode = self.repository.permissions.file();
-            let write = || SyncedFile::with_content(disk, &path, mode, &stored);
-            let file = (!is_object(member)).then(write).transpose()?;
-            Result::Ok(PushTarget { member, path, file, damaged: damaged.clone() })
-        })?;
-        let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
-        let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
-        let source = origin.source;
-        Ok(StagedWal { pushed, source, is_encrypted, targets, stored, ..unchanged(fingerprint) })
-    }
-
-    /// Publishes each file only after the one before it, so that a kill leaves no hole. Fails if
-    /// the first fails. After another's failure it returns those before it, which are durable.
-    pub(crate) fn publish_in_order(&self, mut files: Vec<StagedWal<'a>>) -> Result<Vec<Pushed>> {
-        let first = files.iter().find(|file| file.pushed.stored_bytes.is_some());
-        let (source, is_encrypted) =
-            first.map_or((None, None), |it| (it.source.clone(), it.is_encrypted));
-        let fits = |file: &&StagedWal<'_>| file.targets.is_empty() || file.source == source;
-        files.truncate(files.iter().take_while(fits).count());
-        self.repository.adopt(
-            IncomingWrite { source: source.as_ref(), is_encrypted },
-            |is_first| {
-                let mut placed = Vec::new();
-                let result = self.place_all(&mut files, &mut placed);
-                // The marks are taken back then, and another source may come.
-                if result.is_err() && is_first {
-                    placed.iter().rev().for_each(|path| _ = self.repository.disk.remove_file(path));
-                }
-                result
-            },
-        )?;
-        for PushTarget { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
-            for copy in damaged.iter().filter(|copy| copy.path != *path) {
-                if_exists(self.repository.disk.remove_file(&copy.path))?;
-            }
-        }
-        Ok(files.into_iter().map(|file| file.pushed).collect())
+        Ok(publish_wal(*self, vec![stage_wal(*self, path, name, packing)?])?.swap_remove(0))
     }
 
     /// Leaves in `files` those that are durable.

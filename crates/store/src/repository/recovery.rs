@@ -112,11 +112,8 @@ fn files(repository: &Repository, prefix: &str) -> Result<Vec<(PathBuf, FileName
         let names = repository.disk.list(member)?;
         let ours =
             names.iter().filter_map(|name| name.to_str()).filter(|it| it.starts_with(prefix));
-        found.extend(
-            ours.filter_map(|name| {
-                Some((member.join(name), name.rsplit_once('.')?.1.parse().ok()?))
-            }),
-        );
+        let segment_of = |name: &str| name.rsplit_once('.')?.1.parse().ok();
+        found.extend(ours.filter_map(|name| Some((member.join(name), segment_of(name)?))));
     }
     Ok(found)
 }

@@ -11,7 +11,7 @@ use crate::backup::{
 };
 use crate::error::first_whole;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
-use crate::record::{Begin, read_checksummed};
+use crate::record::{Begin, read_checksummed, striped_record};
 use crate::{BackupId, Error, Record, Result};
 
 /// What the two small files of a destination say.
@@ -23,11 +23,9 @@ struct DestinationFiles {
 impl DestinationFiles {
     /// If the two disagree, the other files of the directory show which of them is the stranger.
     fn read(disk: &Disk, directory: &Path) -> Self {
-        let (begin_path, record_path) = (directory.join(BEGIN), directory.join(RECORD));
-        let mut files = Self {
-            begin: read_checksummed(disk, &begin_path),
-            record: read_checksummed(disk, &record_path),
-        };
+        let path = directory.join(BEGIN);
+        let mut files =
+            Self { begin: read_checksummed(disk, &path), record: striped_record(disk, directory) };
         if let Self { begin: Ok(begin), record: Ok(record) } = &files {
             let is_stranger = if begin.id == record.id {
                 !has_first_volume(disk, directory, record, begin.destination)
@@ -36,7 +34,7 @@ impl DestinationFiles {
                 require_digest(disk, &directory.join(CATALOG), record.catalog_sha256).is_ok()
             };
             if is_stranger {
-                files.begin = Err(Error::damaged(&begin_path, "it belongs to another destination"));
+                files.begin = Err(Error::damaged(&path, "it belongs to another destination"));
             }
         }
         files
@@ -133,11 +131,8 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
             Err(error) => problems.push(error),
         }
     }
-    if overview
-        .record
-        .as_ref()
-        .is_none_or(|record| record.destinations.len() != overview.located.len())
-    {
+    let fits = |record: &Record| record.destinations.len() == overview.located.len();
+    if !overview.record.as_ref().is_some_and(fits) {
         return Err(unusable(&path, problems, missing));
     }
     problems.into_iter().for_each(|problem| overview.defects.add(&problem));
