@@ -39,11 +39,8 @@ impl BackupId {
 
     /// A new one.
     pub fn generate() -> Self {
-        Self(format!(
-            "{}-{:012x}",
-            Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
-            fastrand::u64(..1 << 48)
-        ))
+        let time = Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
+        Self(format!("{time}-{:012x}", fastrand::u64(..1 << 48)))
     }
 }
 

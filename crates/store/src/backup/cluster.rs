@@ -14,7 +14,7 @@ use postgres::{BLOCK_BYTES, FormatError, Lsn, Major};
 use super::wal::is_of_later_major;
 use super::{Backup, DefectText, Item, ItemPlace, listing};
 use crate::{
-    Area, ClusterFacts, Entry, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
+    Area, ClusterFacts, Error, Kind, Origin, PIECE_BYTES, Permissions, Result, SourceKind,
 };
 
 const KEY_FILE_BYTES_MAX: usize = 1 << 20;
@@ -120,6 +120,7 @@ fn stock_origin(
         summary: None,
         created_tablespaces: Vec::new(),
     };
+    let mode = Mode(backup.opener.disk.metadata(backup.path())?.mode());
     Ok(Origin {
         kind: match &cluster.label {
             Some(label) if label.from_standby() => SourceKind::Standby,
@@ -130,9 +131,7 @@ fn stock_origin(
         label: cluster.label.as_ref().map(Label::text).unwrap_or_default(),
         started: None,
         finished: None,
-        permissions: Permissions::of_cluster(Mode(
-            backup.opener.disk.metadata(backup.path())?.mode(),
-        )),
+        permissions: Permissions::of_cluster(mode),
         cluster: Some(facts),
         parent: None,
         alarms: Vec::new(),
@@ -142,10 +141,8 @@ fn stock_origin(
 fn segment_of(item: &Item, cluster: &Cluster) -> Option<Segment> {
     let in_wal =
         item.entry.area == Area::Data && item.entry.path.parent() == Some(Path::new("pg_wal"));
-    Segment::parse(
-        item.entry.path.file_name().filter(|_| in_wal)?,
-        cluster.control.wal_segment_size,
-    )
+    let name = item.entry.path.file_name().filter(|_| in_wal)?;
+    Segment::parse(name, cluster.control.wal_segment_size)
 }
 
 impl Backup {
@@ -222,10 +219,7 @@ pub fn require_wal(backup: &mut Backup) {
                 || losses.binary_search_by(|loss| loss.0.cmp(&item.entry.path)).is_err()
         });
         let lost = |(path, problem)| {
-            Item::new(
-                Entry::new(path, Kind::file(size.bytes()), listing::NO_ATTRIBUTES),
-                ItemPlace::Lost(problem),
-            )
+            listing::made_up(path, Kind::file(size.bytes()), ItemPlace::Lost(problem))
         };
         listing::merge(&mut backup.items, losses.into_iter().map(lost).collect());
     }

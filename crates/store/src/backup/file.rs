@@ -28,9 +28,8 @@ pub struct StoredFile<'a> {
 /// A stretch of a stored file that lies as it is in a file on disk.
 pub struct FileWindow {
     pub file: Arc<File>,
-    /// The stretch.
     pub stored: Range<u64>,
-    /// Where it starts in `file`.
+    /// Where the stretch starts in `file`.
     pub at: u64,
     /// Whether it ends `file`.
     pub ends_file: bool,
@@ -83,7 +82,7 @@ impl<'a> StoredFile<'a> {
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         self.read_unchecked(offset, out)?;
         self.read_log.note(offset, out);
-        if !self.has_checksum() && !self.item.was_streamed() {
+        if !self.item.has_checksum() && !self.item.was_streamed() {
             self.backup.unverified_bytes.fetch_add(out.len() as u64, Ordering::Relaxed);
         }
         Ok(())
@@ -156,7 +155,7 @@ impl<'a> StoredFile<'a> {
         }
         let mismatch = match &self.item.place {
             ItemPlace::Streamed(streamed) => {
-                if !self.has_checksum() {
+                if !self.item.has_checksum() {
                     self.backup
                         .unverified_bytes
                         .fetch_add(self.item.entry.size(), Ordering::Relaxed);
@@ -171,14 +170,8 @@ impl<'a> StoredFile<'a> {
         };
         let Some(Mismatch { found, expected }) = mismatch else { return Ok(()) };
         let algorithm = expected.algorithm();
-        Err(self.backup.unreadable(
-            self.item,
-            format!("it is damaged: its {algorithm} is {found} instead of {expected}"),
-        ))
-    }
-
-    fn has_checksum(&self) -> bool {
-        self.item.crc.is_some() || self.item.checksum.is_some()
+        let detail = format!("it is damaged: its {algorithm} is {found} instead of {expected}");
+        Err(self.backup.unreadable(self.item, detail))
     }
 
     pub(crate) fn read_unchecked(&self, offset: u64, out: &mut [u8]) -> Result<()> {

@@ -59,6 +59,10 @@ impl Item {
         Some(pieces.first()?.frame)
     }
 
+    pub(super) fn has_checksum(&self) -> bool {
+        self.crc.is_some() || self.checksum.is_some()
+    }
+
     pub(crate) fn expected_crc(&self) -> Option<Crc> {
         match self.checksum {
             Some(Checksum::Crc32c(crc)) => Some(Crc(crc)),

@@ -1,7 +1,7 @@
 //! Matching what a container holds with what its manifest and catalog list.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Mode};
 use postgres::manifest::Manifest;
@@ -14,9 +14,11 @@ use crate::{Area, Attributes, Cataloged, Entry, Kind, path};
 /// `pg_basebackup -R` adds or extends these after the manifest is written.
 const WRITTEN_LATER: [&str; 3] = ["postgresql.auto.conf", "recovery.signal", "standby.signal"];
 
-/// For entries that are listed and absent, or only implied.
-pub const NO_ATTRIBUTES: Attributes =
-    Attributes { mode: Mode(0o700), user: 0, group: 0, modified: 0, nanoseconds: 0 };
+/// An entry that is listed and absent, or only implied, and so has no attributes of its own.
+pub fn made_up(path: impl Into<PathBuf>, kind: Kind, place: ItemPlace) -> Item {
+    let unknown = Attributes { mode: Mode(0o700), user: 0, group: 0, modified: 0, nanoseconds: 0 };
+    Item::new(Entry::new(path, kind, unknown), place)
+}
 
 fn position(items: &[Item], area: Area, path: &Path) -> Option<usize> {
     items.binary_search_by(|item| item.entry.key().cmp(&(area, path))).ok()
@@ -36,9 +38,8 @@ pub fn merge(items: &mut Vec<Item>, more: Vec<Item>) {
     known.insert(Path::new(""));
     let implied =
         data().flat_map(|entry| entry.path.ancestors().skip(1)).filter(|path| known.insert(path));
-    let implied: Vec<_> = implied
-        .map(|path| Item::new(Entry::new(path, Kind::Directory, NO_ATTRIBUTES), ItemPlace::Tree))
-        .collect();
+    let implied: Vec<_> =
+        implied.map(|path| made_up(path, Kind::Directory, ItemPlace::Tree)).collect();
     items.extend(implied);
     items.sort_by(|a, b| a.entry.key().cmp(&b.entry.key()));
 }
@@ -56,10 +57,8 @@ pub fn from_frames(entries: Vec<Cataloged>, volumes: &Volumes) -> Result<Vec<Ite
             || joined != crc.unwrap_or_default()
             || !pieces.iter().all(|piece| volumes.covers(piece))
         {
-            return Err(format!(
-                "the catalog's pieces of {:?} do not make up that file",
-                entry.path
-            ));
+            let path = entry.path;
+            return Err(format!("the catalog's pieces of {path:?} do not make up that file"));
         }
         Ok(Item { crc, hashes, ..Item::new(entry, ItemPlace::Pieces(pieces)) })
     };
@@ -113,8 +112,8 @@ pub fn apply_manifest(items: &mut Vec<Item>, manifest: &Manifest, overview: &Ove
             }
             None if is_written_later(&listed.path) && listed.size == 0 => {}
             None => {
-                let entry = Entry::new(&listed.path, Kind::file(listed.size), NO_ATTRIBUTES);
-                more.push(Item::new(entry, ItemPlace::Lost("it is missing".into())));
+                let place = ItemPlace::Lost("it is missing".into());
+                more.push(made_up(&listed.path, Kind::file(listed.size), place));
             }
         }
     }
@@ -161,16 +160,11 @@ pub fn check_shape(items: &[Item], is_cluster: bool) -> Result<(), String> {
             }
             (_, Area::Meta) => false,
         };
-        let parent = entry
-            .path
-            .parent()
-            .filter(|parent| entry.area == Area::Data && *parent != Path::new(""));
+        let parent = entry.path.parent().filter(|it| entry.area == Area::Data && *it != "");
         let is_directory =
             |item: &Item| matches!(item.entry.kind, Kind::Directory | Kind::Tablespace(_));
-        if !kind_fits
-            || parent
-                .is_some_and(|parent| !find(items, Area::Data, parent).is_some_and(is_directory))
-        {
+        let has_directory = |path| find(items, Area::Data, path).is_some_and(is_directory);
+        if !kind_fits || !parent.is_none_or(has_directory) {
             return Err(format!(
                 "{:?} is a link where none may be, or lies below something that is no directory",
                 entry.path

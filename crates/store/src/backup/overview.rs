@@ -55,12 +55,10 @@ impl Overview {
 
     /// Names the state of the source that the backup holds.
     pub fn state_id(&self) -> Digest {
-        let of_manifest = || self.manifest.as_ref().map(|manifest| manifest.checksum);
-        self.record
-            .as_ref()
-            .map(|record| record.state_id)
-            .or_else(of_manifest)
-            .expect("one of the two commits")
+        match &self.record {
+            Some(record) => record.state_id,
+            None => self.manifest.as_ref().expect("one of the two commits").checksum,
+        }
     }
 
     /// Whether an incremental backup that names `state_id` as its parent applies to this one.
@@ -165,19 +163,14 @@ pub fn read_manifest(disk: &Disk, path: &Path) -> Result<(Manifest, Digest)> {
     let file = disk.open(path)?;
     let mut observed = ObservedReader::new(file.cursor(), |_| ());
     let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, &mut observed));
-    let manifest = match Manifest::parse(&mut input) {
-        Ok(manifest) => manifest,
-        Err(error) => {
-            return Err(observed
-                .failure
-                .map_or(Error::damaged(path, error), |cause| Error::in_stream(path, cause)));
-        }
-    };
-    let digest = input.finish_reading();
-    Ok((
-        manifest,
-        digest.map_err(|error| Error::in_stream(path, observed.failure.unwrap_or(error)))?,
-    ))
+    match Manifest::parse(&mut input).map(|manifest| (manifest, input.finish_reading())) {
+        Ok((manifest, Ok(digest))) => Ok((manifest, digest)),
+        Ok((_, Err(error))) => Err(Error::in_stream(path, observed.failure.unwrap_or(error))),
+        Err(error) => match observed.failure {
+            Some(cause) => Err(Error::in_stream(path, cause)),
+            None => Err(Error::damaged(path, error)),
+        },
+    }
 }
 
 /// Fails unless the file at `path` is the one that the record vouches for.

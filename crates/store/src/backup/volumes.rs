@@ -148,6 +148,15 @@ impl Volumes {
         &rest[..rest.partition_point(|copy| copy.frame.number == Some(number))]
     }
 
+    /// The copies of a frame that are on disk, the best first.
+    fn present_copies(&self, number: FrameNumber) -> impl Iterator<Item = &FrameCopy> {
+        self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none())
+    }
+
+    fn volume_of(&self, copy: &FrameCopy) -> &FoundVolume {
+        &self.volumes[copy.volume as usize]
+    }
+
     /// Whether the piece lies inside a frame whose copies agree.
     pub fn covers(&self, piece: &StoredPiece) -> bool {
         let copies = self.copies_of(piece.frame);
@@ -166,14 +175,13 @@ impl Volumes {
 
     /// Fails if the best copy of a frame had trouble, and still has.
     pub fn require_reachable(&self, number: FrameNumber) -> Result<()> {
-        let best = self.copies_of(number).iter().find(|copy| self.absence(copy).is_none());
-        let volume = best.map(|copy| &self.volumes[copy.volume as usize]);
+        let volume = self.present_copies(number).next().map(|copy| self.volume_of(copy));
         let measure = |volume: &FoundVolume| if_exists(self.opener.disk.metadata(&volume.path));
         Ok(volume.filter(|volume| volume.has_trouble).map(measure).transpose().map(drop)?)
     }
 
     fn absence(&self, copy: &FrameCopy) -> Option<String> {
-        let volume = &self.volumes[copy.volume as usize];
+        let volume = self.volume_of(copy);
         match &volume.size {
             Ok(size) if volume.range_of(copy).end <= *size => None,
             Ok(_) => Some(format!("{:?} is cut short", volume.path)),
@@ -220,11 +228,10 @@ impl Volumes {
 
     /// Asks the kernel for the frame of a piece that will soon be read.
     pub fn read_ahead(&self, piece: &StoredPiece) {
-        if let Some(copy) =
-            self.copies_of(piece.frame).iter().find(|copy| self.absence(copy).is_none())
-            && let Ok(file) = self.opener.disk.open(&self.volumes[copy.volume as usize].path)
+        if let Some(copy) = self.present_copies(piece.frame).next()
+            && let Ok(file) = self.opener.disk.open(&self.volume_of(copy).path)
         {
-            file.read_ahead(self.volumes[copy.volume as usize].range_of(copy));
+            file.read_ahead(self.volume_of(copy).range_of(copy));
         }
     }
 
@@ -236,13 +243,9 @@ impl Volumes {
 
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
     pub fn locate(&self, piece: &StoredPiece) -> Result<Option<(File, u64)>> {
-        let is_usable = |copy: &&FrameCopy| {
-            self.absence(copy).is_none() && !copy.is_suspect.load(Ordering::Relaxed)
-        };
-        let Some(copy) = self.copies_of(piece.frame).iter().find(is_usable) else {
-            return Ok(None);
-        };
-        let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
+        let is_usable = |copy: &&FrameCopy| !copy.is_suspect.load(Ordering::Relaxed);
+        let Some(copy) = self.present_copies(piece.frame).find(is_usable) else { return Ok(None) };
+        let file = self.opener.disk.open(&self.volume_of(copy).path)?;
         Ok(Some((file, copy.offset + u64::from(piece.at))))
     }
 
@@ -250,7 +253,7 @@ impl Volumes {
         let is_due = |copy: &&FrameCopy| {
             !copy.is_checked.load(Ordering::Relaxed)
                 && self.absence(copy).is_none()
-                && !self.volumes[copy.volume as usize].has_trouble
+                && !self.volume_of(copy).has_trouble
         };
         let due: Vec<_> = self.copies.iter().filter(is_due).collect();
         let checked = in_parallel(&due, jobs, |copy| {
@@ -285,7 +288,7 @@ impl Volumes {
         mut read: impl FnMut(&FrameCopy) -> Result<()>,
     ) -> Result<()> {
         let mut failure: Option<Error> = None;
-        for copy in self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none()) {
+        for copy in self.present_copies(number) {
             failure.iter().for_each(|error| defects.add(error));
             match read(copy) {
                 Ok(()) => return Ok(()),
@@ -321,7 +324,7 @@ impl Volumes {
                 decoded => return decoded.and_then(|()| self.check(copy, out, piece.crc)),
             }
         }
-        let file = self.opener.disk.open(&self.volumes[copy.volume as usize].path)?;
+        let file = self.opener.disk.open(&self.volume_of(copy).path)?;
         file.read_exact(out, copy.offset + u64::from(piece.at))?;
         self.check(copy, out, piece.crc)
     }
@@ -343,7 +346,7 @@ impl Volumes {
     }
 
     fn read_stored(&self, copy: &FrameCopy, out: &mut [u8]) -> Result<()> {
-        let volume = &self.volumes[copy.volume as usize];
+        let volume = self.volume_of(copy);
         let file = self.opener.disk.open(&volume.path)?;
         match &volume.encrypted {
             None => file.read_exact(out, copy.offset)?,
@@ -370,18 +373,15 @@ impl Volumes {
     fn check(&self, copy: &FrameCopy, bytes: &[u8], expected: Crc) -> Result<()> {
         let found = Crc::of(bytes);
         if found != expected {
-            return Err(
-                self.damaged(copy, &format!("its checksum is {found} instead of {expected}"))
-            );
+            let detail = format!("its checksum is {found} instead of {expected}");
+            return Err(self.damaged(copy, &detail));
         }
         Ok(())
     }
 
     fn damaged(&self, copy: &FrameCopy, detail: &str) -> Error {
-        Error::damaged(
-            &self.volumes[copy.volume as usize].path,
-            format!("the frame at offset {}: {detail}", copy.offset),
-        )
+        let detail = format!("the frame at offset {}: {detail}", copy.offset);
+        Error::damaged(&self.volume_of(copy).path, detail)
     }
 }
 

@@ -18,8 +18,7 @@ use crate::{Area, ClusterFacts, Error, Result};
 
 /// The bytes in `pg_wal` that have no checksum of their own.
 pub fn unchecked_wal_bytes(backup: &Backup) -> u64 {
-    let items = backup.items.iter().filter(|item| item.entry.is_in_wal());
-    let bare = items.filter(|item| item.crc.is_none() && item.checksum.is_none());
+    let bare = backup.items.iter().filter(|item| item.entry.is_in_wal() && !item.has_checksum());
     bare.filter(|item| backup.require(item).is_ok()).map(|item| item.entry.size()).sum()
 }
 

@@ -133,14 +133,11 @@ impl Backup {
             else {
                 break;
             };
-            let parent =
-                candidates(&self.opener, &child.path, Some(&named.path)).find(|candidate| {
-                    candidate.holds(named.state_id)
-                        && !found
-                            .iter()
-                            .chain([&self.overview])
-                            .any(|known| is_same(known, candidate))
-                });
+            let is_known = |candidate: &Overview| {
+                found.iter().chain([&self.overview]).any(|known| is_same(known, candidate))
+            };
+            let parent = candidates(&self.opener, &child.path, Some(&named.path))
+                .find(|candidate| candidate.holds(named.state_id) && !is_known(candidate));
             let Some(mut parent) = parent else {
                 let path = &named.path;
                 trouble(&self.opener, &child.path, Some(path), &[]).map_or(Ok(()), Err)?;
@@ -153,11 +150,7 @@ impl Backup {
                 record.compression.parse().is_ok_and(|spec: Spec| !spec.wants_single_frame())
             });
             if parent.format != Format::Tar || is_indexed {
-                let loss = self
-                    .opener
-                    .open_as_parent(&parent.path)
-                    .and_then(|opened| opened.require_data());
-                match loss {
+                match self.opener.open_as_parent(&parent.path).and_then(|it| it.require_data()) {
                     Err(trouble) if trouble.is_trouble() => return Err(trouble),
                     loss => ancestry.problems.extend(loss.err().map(|loss| loss.to_string())),
                 }

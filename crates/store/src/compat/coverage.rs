@@ -11,9 +11,7 @@ use crate::repository::{Inventory, ListedBackup, Repository, StoredWal};
 use crate::{Error, Result, SourceKind};
 
 /// The segments and timelines of an archive.
-#[deprecated(
-    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
-)]
+#[deprecated = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"]
 pub struct Coverage {
     /// The cluster's.
     pub size: SegmentSize,
@@ -35,9 +33,7 @@ struct Path {
 
 /// What recovery of one backup along one history finds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated(
-    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
-)]
+#[deprecated = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"]
 pub struct Reach {
     /// The first segment that it needs from the archive.
     pub first: Segment,
@@ -51,9 +47,7 @@ pub struct Reach {
 
 impl Repository {
     /// Gives nothing unless the source is a cluster.
-    #[deprecated(
-        note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
-    )]
+    #[deprecated = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"]
     pub fn coverage(&self, inventory: &Inventory) -> Result<Option<Coverage>> {
         let Some(size) = self.wal_segment_size()? else { return Ok(None) };
         let (mut segments, mut histories) = (BTreeMap::new(), BTreeMap::new());

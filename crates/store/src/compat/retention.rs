@@ -12,9 +12,7 @@ use crate::{BackupId, ClusterFacts, Result};
 
 /// What to keep. Whatever any rule keeps stays; with no rule, all that is not named.
 #[derive(Default)]
-#[deprecated(
-    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
-)]
+#[deprecated = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"]
 pub struct Rules {
     /// This many sound full backups, and all that came after the oldest of them.
     pub full: Option<usize>,
@@ -30,9 +28,7 @@ pub struct Rules {
 
 /// What to remove.
 #[derive(Debug)]
-#[deprecated(
-    note = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"
-)]
+#[deprecated = "it can be wrong after a recovery or a clone; pbackup itself no longer uses it"]
 pub struct Expiry {
     /// Indexes of the inventory's backups, each child before its parent.
     pub backups: Vec<usize>,

@@ -7,7 +7,7 @@ use postgres::tablespace;
 use super::scan::Scanner;
 use crate::backup::{Container, Item, ItemPlace, Opener, Overview, Volumes, listing};
 use crate::layout::TarArchive;
-use crate::{Entry, Error, Kind, Result};
+use crate::{Error, Kind, Result};
 
 pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
     let catalog = overview.unstriped_catalog(&opener.disk)?;
@@ -53,10 +53,7 @@ fn scan_archives(opener: &Opener, overview: &Overview) -> Result<Vec<Item>> {
         .map_err(|error| Error::damaged(&overview.path.join(tablespace::MAP_PATH), error))?;
     let links = tablespaces.into_iter().map(|tablespace| {
         let kind = Kind::Tablespace(tablespace::normalize(&tablespace.location));
-        Item::new(
-            Entry::new(tablespace::link_path(tablespace.oid), kind, listing::NO_ATTRIBUTES),
-            ItemPlace::Tree,
-        )
+        listing::made_up(tablespace::link_path(tablespace.oid), kind, ItemPlace::Tree)
     });
     // Two archives may both list a directory, and a link goes before a directory of its name.
     items.splice(0..0, links);

@@ -173,10 +173,8 @@ impl<'a> Scanner<'a> {
                 free,
             });
         }
-        let file = disk.create(
-            &temp_dir.join(format!("pbackup-{:016x}.scratch", fastrand::u64(..))),
-            Mode(0o600),
-        )?;
+        let name = format!("pbackup-{:016x}.scratch", fastrand::u64(..));
+        let file = disk.create(&temp_dir.join(name), Mode(0o600))?;
         disk.remove_file(file.path())?;
         self.scratch = Some((Arc::new(file), 0));
         Ok(())
