@@ -29,13 +29,10 @@ const WAITING_MAX: usize = 32;
 /// The way from one server's `pg_wal` into the archive.
 #[derive(Clone, Copy)]
 pub struct Admission<'a> {
-    /// Takes the files.
     pub repository: &'a Repository,
-    /// The folder that they lie in.
+    /// The folder that the files lie in.
     pub wal: &'a Path,
-    /// How they are stored.
     pub packing: Packing<'a>,
-    /// What it works with.
     pub task: &'a Task,
 }
 

@@ -69,7 +69,6 @@ pub fn in_backup(backup: &Backup, progress: &ProgressCounter, task: &Task) -> Re
 /// The same, with the trouble that has kept files from being read, which may be whole.
 pub fn read_all(
     backup: &Backup,
-
     progress: &ProgressCounter,
     task: &Task,
 ) -> Result<(Losses, BTreeSet<Message>)> {

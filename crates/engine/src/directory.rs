@@ -26,7 +26,6 @@ pub enum Holding {
     HalfRestored(SystemIdentifier),
     /// One whose control file cannot be read as such.
     DamagedCluster,
-    /// Anything else.
     Files,
 }
 

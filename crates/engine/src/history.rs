@@ -23,7 +23,6 @@ mod plan;
 mod recovery;
 mod retention;
 mod route;
-
 mod stop;
 #[cfg(test)]
 mod tests;

@@ -50,7 +50,6 @@ use crate::{Result, Task, Warning, WarningCode};
 
 /// A restore that can go ahead.
 pub struct Prepared {
-    /// How the output differs from the backup.
     pub edits: Edits,
     /// A place for each tablespace.
     pub mappings: Vec<Mapping>,
@@ -58,7 +57,6 @@ pub struct Prepared {
     pub recovers: bool,
     /// What a copy does not do, although its source did.
     pub turned_off: Vec<TurnedOff>,
-    /// What the user should know.
     pub warnings: Vec<Warning>,
     ownership: Option<Ownership>,
     /// For the tablespaces that replay creates.

@@ -4,7 +4,6 @@
 //! `tree` plans every entry, `method` tries the way of copying, and `content` feeds the pipeline.
 
 mod content;
-
 mod method;
 mod tablespaces;
 mod tree;
@@ -18,7 +17,6 @@ use store::sink::{Contents, Discard};
 use store::{Access, Backup, BackupId, Chain, Format, Origin, Place, Record};
 
 use self::content::Copying;
-
 pub use self::method::Copied;
 use self::method::Method;
 use self::tree::Planned;

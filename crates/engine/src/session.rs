@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use blockio::Stopped;
-
 use parking_lot::Mutex;
 use postgres::Major;
 use postgres::connection::{self, Connection, Defaults, ReplicationEvent, Row, Settings};

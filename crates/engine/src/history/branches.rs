@@ -26,9 +26,7 @@ pub struct BranchIndex(pub(super) usize);
 pub struct Branch {
     /// Its time is the branch's birth, or the first sign of it.
     pub history: HistoryFile,
-    /// Where its WAL is.
     pub place: WalPlace,
-    /// Whether a server writes to it.
     pub state: Liveness,
     /// The backups that were taken on it.
     pub own: Vec<BackupIndex>,
@@ -68,7 +66,6 @@ impl Branch {
         Self { history, place, state: Liveness::Live, own, backups, runs }
     }
 
-    /// Its number.
     pub fn timeline(&self) -> Timeline {
         self.history.timeline()
     }

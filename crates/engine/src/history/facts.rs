@@ -30,13 +30,11 @@ pub struct HistoryFacts {
     pub backups: Vec<BackupFacts>,
     /// Directories without a commit record. With a reason, one may be complete all the same.
     pub unfinished: Vec<(BackupId, Option<String>)>,
-    /// The archive's history files.
     pub histories: BTreeMap<Timeline, HistoryFile>,
-    /// Its whole segments.
+    /// The archive's whole segments.
     pub segments: BTreeMap<Segment, SegmentFile>,
     /// Its `.partial` segments.
     pub partials: BTreeMap<Segment, SegmentFile>,
-    /// What the user has given up.
     pub given_up: BTreeSet<GivenUp>,
 }
 
@@ -52,7 +50,6 @@ pub struct SegmentFile {
 /// A backup with a commit record.
 #[derive(Clone, Debug)]
 pub struct BackupFacts {
-    /// Its name.
     pub id: BackupId,
     /// Whether it needs no other.
     pub is_full: bool,
@@ -75,7 +72,6 @@ pub struct BackupFacts {
 /// Where a backup lies in its cluster's history.
 #[derive(Clone, Debug)]
 pub struct Position {
-    /// What it was taken from.
     pub kind: SourceKind,
     /// Where recovery begins.
     pub start: Lsn,
@@ -152,9 +148,7 @@ pub struct Reading {
 /// What is known of the commits in one file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LastCommit {
-    /// This is the last.
     Is(Commit),
-    /// It has none.
     None,
     /// It needs a key that was not given.
     Unknown,
@@ -164,7 +158,6 @@ pub enum LastCommit {
 
 /// What lies inside archived files. The same question always gets the same answer.
 pub trait WalReader {
-    /// Of one file.
     fn last_commit(&self, file: WalFile) -> LastCommit;
 
     /// Gives `visit` each record in order.
@@ -179,7 +172,6 @@ pub trait WalReader {
 }
 
 impl WalFile {
-    /// The whole segment.
     pub fn whole(segment: Segment) -> Self {
         Self { segment, is_partial: false }
     }
@@ -204,7 +196,6 @@ impl HistoryFacts {
         !self.segments.is_empty()
     }
 
-    /// How the WAL of a backup compares with the archive's.
     pub fn agreement(&self, position: &Position) -> Agreement {
         let compare = |(segment, fingerprint): &(Segment, Fingerprint)| {
             Some(self.segments.get(segment)?.fingerprint == *fingerprint)

@@ -17,10 +17,8 @@ pub(super) const ARCHIVER_LAG_MAX: SignedDuration = SignedDuration::from_mins(10
 /// Something that a person has to mend.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Problem {
-    /// A part of a backup cannot be read.
     #[error("the state of {0} is unknown: {1}")]
     Unreadable(BackupId, String),
-    /// A backup has lost something.
     #[error("{0} cannot be restored: {1}")]
     Broken(BackupId, String),
     /// With a line for each.
@@ -28,7 +26,6 @@ pub enum Problem {
         "more than one timeline is in use\ndetail: That happens after a rehearsal or a clone.\nhint: Stop the server that is not production, and give its timeline up:{0}"
     )]
     SeveralLive(String),
-    /// A live branch has no backup.
     #[error("no backup can be recovered along the newest timeline, {0}\nhint: Take a backup.")]
     NoBackup(Timeline),
     /// The WAL of a live branch has a hole.
@@ -41,7 +38,6 @@ pub enum Problem {
         "the archive ends before {0} does, so archiving has stopped\nhint: See pg_stat_archiver on the primary. If this repository is a copy, run `pbackup copy` again."
     )]
     ArchiveBehind(BackupId),
-    /// The server of this backup was to archive, and the archive is empty.
     #[error(
         "the server of {0} has archiving on, but no WAL has arrived\nhint: See pg_stat_archiver, and the server's log."
     )]
@@ -51,12 +47,10 @@ pub enum Problem {
         "the newest backup, {0}, has damaged pages\ndetail: `pbackup info {1}` names them.\nhint: Repair the server, and take a full backup."
     )]
     DamagedPages(BackupId, BackupId),
-    /// The server of this backup sends no WAL.
     #[error(
         "the server of {0} does not archive its WAL here\nhint: If it is production, set archive_mode = on and restart it. If it is a copy, run `pbackup expire --timeline {0}`."
     )]
     NotArchiving(BackupId),
-    /// A timeline's number could be used again.
     #[error(
         "the archive lacks {0}\ndetail: The next recovery would use that timeline's number again.\nhint: Archive the file from the server's pg_wal with `pbackup wal-push`."
     )]

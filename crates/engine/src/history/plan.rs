@@ -23,7 +23,6 @@ pub enum TargetTimeline {
 /// What the user has asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct RecoveryRequest<'a> {
-    /// The backup.
     pub selector: Selector<'a>,
     /// Without one, recovery replays all that the archive has.
     pub target: Option<&'a Target>,
@@ -40,11 +39,9 @@ pub struct RecoveryRequest<'a> {
 /// All that a restore needs to know of the repository.
 #[derive(Debug)]
 pub struct RecoveryPlan {
-    /// The one to restore.
     pub backup: BackupIndex,
-    /// The one to follow.
     pub timeline: Timeline,
-    /// The one that the server is told: an ancestor, if recovery ends there. Otherwise the history
+    /// What the server is told: an ancestor of that, if recovery ends there. Otherwise the history
     /// that it writes would run backwards, which stalls the WAL summarizer of each later server.
     pub last_timeline: Timeline,
     /// Whether a standby may go on to later timelines.
@@ -53,7 +50,6 @@ pub struct RecoveryPlan {
     pub uses_archive: bool,
     /// Whether the archive would take the WAL of this branch.
     pub fits_archive: bool,
-    /// Where the server stops.
     pub end: RecoveryEnd,
     /// The archive's files that it can replay, in order.
     pub files: Vec<WalFile>,
@@ -73,6 +69,5 @@ pub struct RecoveryPlan {
     pub tablespaces: Vec<PathBuf>,
     /// Whether a transaction commits between the backup and the end.
     pub has_commits: bool,
-    /// What the user should know.
     pub warnings: Vec<Warning>,
 }

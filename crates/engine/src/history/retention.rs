@@ -52,7 +52,6 @@ impl Expiry {
         &self.debris
     }
 
-    /// Each backup that stays, and why.
     pub fn kept(&self) -> &BTreeMap<BackupIndex, String> {
         &self.kept
     }

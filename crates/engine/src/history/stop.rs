@@ -35,7 +35,6 @@ pub enum Target {
 /// Where the server is told to end.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RecoveryEnd {
-    /// Where the WAL ends.
     EndOfWal,
     /// As soon as the backup is consistent.
     EndOfBackup,

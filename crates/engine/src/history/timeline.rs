@@ -22,7 +22,6 @@ pub struct HistoryFile {
 }
 
 impl HistoryFile {
-    /// Reads the file of `timeline`.
     pub fn parse(
         timeline: Timeline,
         text: &[u8],
@@ -50,7 +49,6 @@ impl HistoryFile {
         Self { text, written: None, history, lines: Vec::new(), digests: Vec::new() }
     }
 
-    /// The timeline that it is the history of.
     pub fn timeline(&self) -> Timeline {
         self.history.timeline()
     }

@@ -50,7 +50,6 @@ fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         writing: combine.writing.clone(),
         method: combine.method,
         trust_inputs: combine.trust_inputs,
-
         dry_run: combine.dry_run,
         debug: combine.debug,
         manifest: !combine.no_manifest,

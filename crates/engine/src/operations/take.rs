@@ -17,13 +17,12 @@ use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind};
 
 use self::ancestors::Ancestors;
 use self::placing::Placement;
-use crate::bottleneck::{self, Activity, Bottleneck};
-use crate::output::{self, Output, Tree};
-use crate::pipeline::{self, Pipeline, Setup};
-
 use super::{Needs, perform};
+use crate::bottleneck::{self, Activity, Bottleneck};
 use crate::history::HistoryFile;
 use crate::options::{Checkpoint, TakeOptions, WalMethod, check_label};
+use crate::output::{self, Output, Tree};
+use crate::pipeline::{self, Pipeline, Setup};
 use crate::source::{LocalSource, Outcome, ParentBackup, Remote, SourceReader};
 use crate::{Context, Error, Result, Task, WarningCode, repository};
 

@@ -7,7 +7,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use blockio::in_parallel;
-
 use store::internal::{not_requiring_wal, unchecked_wal_bytes};
 use store::{Access, Area, Backup, BackupId, Chain, Entry, Item, Record, Restorable, SAVED_CONFIG};
 
@@ -221,7 +220,6 @@ impl Findings {
         &mut self,
         chain: &Chain,
         losses: &HashMap<&Path, Losses>,
-
         task: &Task,
     ) -> Result<()> {
         let loss = |file: Restorable<'_>| {

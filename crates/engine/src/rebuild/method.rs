@@ -11,7 +11,6 @@ use store::sink::{Sink, Traffic};
 use store::{Area, Backup, Chain, Entry, Format, Restorable, SourceKind};
 
 use super::Request;
-
 use super::tree::Planned;
 use crate::error::During;
 use crate::options::CopyMethod;

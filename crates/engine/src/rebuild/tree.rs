@@ -9,7 +9,6 @@ use store::internal::{NAMES, parse_wal};
 use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::Request;
-
 use crate::output::Output;
 use crate::pipeline::{Job, Pipeline};
 use crate::preparation::Edits;

@@ -12,9 +12,7 @@ use store::internal::Provenance;
 use store::{Area, Attributes, ClusterFacts, Entry, Format, Kind, Permissions, SourceKind};
 
 use super::cluster::history_file;
-
 use super::pages::PageCheck;
-
 use super::{Choice, LocalSource, Outcome};
 use crate::options::TakeOptions;
 use crate::pipeline::{Content, Job, made_up};
