@@ -118,10 +118,7 @@ impl Included {
         let (Include::File(named) | Include::IfExists(named) | Include::Directory(named)) =
             directive;
         let path = normalize(&from.with_file_name("").join(named));
-        let is_read = |path: &&PathBuf| {
-            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-            name.ends_with(b".conf") && !name.starts_with(b".")
-        };
+        let is_read = |it: &&PathBuf| it.file_name().is_some_and(is_read_from_directory);
         let (paths, is_missing) = match directive {
             Include::Directory(_) => {
                 let listed = files.list(&path)?;
@@ -177,6 +174,11 @@ impl Values {
             None => u32::from_str_radix(&text, if text.starts_with('0') { 8 } else { 10 }).ok(),
         }
     }
+}
+
+/// Whether `include_dir` reads a file of this name.
+pub fn is_read_from_directory(name: &OsStr) -> bool {
+    name.as_encoded_bytes().ends_with(b".conf") && !name.as_encoded_bytes().starts_with(b".")
 }
 
 /// Whether a standby that has reached the end of the archive goes on to stream at once. Settings

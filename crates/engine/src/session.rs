@@ -26,7 +26,7 @@ const SIDE_SESSION_PATIENCE: Duration = Duration::from_secs(10);
 
 /// No time-out of the server ends it. Dropping it does, and with it the backup and the slot.
 pub struct Session<'a> {
-    task: &'a Task,
+    pub task: &'a Task,
     /// Absent after a failure to connect again.
     connection: Mutex<Option<Connection>>,
     major: Major,

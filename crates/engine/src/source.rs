@@ -32,6 +32,7 @@ pub use self::incremental::ParentBackup;
 pub use self::reader::SourceReader;
 pub use self::remote::Remote;
 use self::server::Server;
+use crate::configuration::FILE_BYTES_MAX;
 use crate::history::HistoryFile;
 use crate::options::TakeOptions;
 use crate::pipeline::Pipeline;
@@ -213,7 +214,7 @@ impl Ready<'_> {
 }
 
 fn data_directory_of(root: &Path, task: &Task) -> String {
-    let text = task.disk.read(&root.join("postgresql.conf"), config::FILE_BYTES_MAX);
+    let text = task.disk.read(&root.join("postgresql.conf"), FILE_BYTES_MAX);
     let setting = text.ok().and_then(|text| postgres::config::setting(&text, "data_directory"));
     setting.map_or("the directory that SHOW data_directory names".into(), |path| {
         format!("its data_directory, {path:?}")

@@ -15,7 +15,7 @@ use store::{Area, Entry, Kind, Permissions};
 
 use crate::pipeline::{Feeder, Job, Pipeline, made_up};
 use crate::session::{NOT_ALLOWED, Session, outlast_conflicts, sqlstate};
-use crate::{Error, Result, Task};
+use crate::{Error, Result};
 
 /// The database is not there, or not for this role.
 const CLOSED: [&str; 3] = ["3D000", NOT_ALLOWED, "55000"];
@@ -40,7 +40,6 @@ const RELATIONS: &str = "SELECT c.oid, relkind, reltablespace,
 pub struct ServerCatalog<'s, 'a> {
     backup: &'s Session<'a>,
     system_identifier: SystemIdentifier,
-    task: &'a Task,
     /// A database to ask in, or why there is none. Each refusal is a line in the server's log.
     entrance: OnceLock<Result<String, NoEntrance>>,
 }
@@ -66,12 +65,8 @@ struct CatalogDatabase {
 }
 
 impl<'s, 'a> ServerCatalog<'s, 'a> {
-    pub fn new(
-        backup: &'s Session<'a>,
-        system_identifier: SystemIdentifier,
-        task: &'a Task,
-    ) -> Self {
-        Self { backup, system_identifier, task, entrance: OnceLock::new() }
+    pub fn new(backup: &'s Session<'a>, system_identifier: SystemIdentifier) -> Self {
+        Self { backup, system_identifier, entrance: OnceLock::new() }
     }
 
     fn entrance(&self) -> Result<&str, &NoEntrance> {
@@ -169,7 +164,7 @@ impl<'s, 'a> ServerCatalog<'s, 'a> {
         pipeline: &Pipeline<'_, '_>,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let stop = &self.task.stop;
+        let stop = &self.backup.task.stop;
         let store = || stop.guard(|| self.store_names(permissions, &mut pipeline.feeder()));
         let result = std::thread::scope(|scope| {
             let beside = threads::spawn_spare_scoped(scope, 1, |_| store);
@@ -193,8 +188,8 @@ impl<'s, 'a> ServerCatalog<'s, 'a> {
             feeder.feed(Job::bytes(Entry { area: Area::Meta, ..entry }, text))
         };
         let pass_over = |what: &str, why: Error| {
-            self.task.step(format!("the backup will not have the names of {what}: {why}"));
-            Ok::<_, Error>(self.task.stop.check()?)
+            self.backup.task.step(format!("the backup will not have the names of {what}: {why}"));
+            Ok::<_, Error>(self.backup.task.stop.check()?)
         };
         let shared =
             self.ask(|it| Ok((copy(it, DATABASES)?, copy(it, TABLESPACES)?, Self::databases(it)?)));

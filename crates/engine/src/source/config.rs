@@ -10,10 +10,10 @@ use postgres::{Major, postmaster, tablespace};
 use store::{Area, Place, SAVED_CONFIG};
 
 use super::SourceReader;
+use crate::configuration::{FILE_BYTES_MAX, is_read_from_directory};
 use crate::pipeline::Feeder;
 use crate::{Result, WarningCode};
 
-pub const FILE_BYTES_MAX: usize = 16 << 20;
 const FILES_MAX: usize = 1000;
 /// Each setting with its usual file.
 const ACCESS_FILES: [(&str, &str); 3] =
@@ -126,10 +126,5 @@ fn included_files(reader: &SourceReader<'_>, directory: &Path) -> Vec<PathBuf> {
         );
         Vec::new()
     });
-    let is_included = |name: &[u8]| name.ends_with(b".conf") && !name.starts_with(b".");
-    names
-        .iter()
-        .filter(|name| is_included(name.as_encoded_bytes()))
-        .map(|name| directory.join(name))
-        .collect()
+    names.iter().filter(|it| is_read_from_directory(it)).map(|it| directory.join(it)).collect()
 }

@@ -55,7 +55,7 @@ pub fn read<'a>(
     let start = server.start_backup(take)?;
     let (online, mut wal) =
         (Online { server, cluster, reader, pipeline, start }, Wal::new(reader, cluster, start));
-    let (selection, tablespaces, stopped) = follower::keeping_slot(server, &task.stop, || {
+    let (selection, tablespaces, stopped) = follower::keeping_slot(server, || {
         let mut feeder = pipeline.feeder();
         wal.feed_directories(&mut feeder)?;
         let (selection, tablespaces) =
@@ -85,7 +85,7 @@ pub fn read<'a>(
     if let Some(last) = facts.last_range().filter(|_| server.archives && !facts.wal_included) {
         online.await_archiver(last)?;
     }
-    reader.provenance.lock().standing = standing(&server.session, &take.writing.outputs, task);
+    reader.provenance.lock().standing = standing(&server.session, &take.writing.outputs);
     let label = match parent.filter(|_| selection.choice().is_some()).and_then(ParentBackup::start)
     {
         Some(parent) => label.into_incremental(parent, cluster.major),
@@ -112,8 +112,7 @@ impl<'a> Online<'_, '_, '_, 'a> {
         feeder: &mut Feeder<'_, '_, 'a>,
     ) -> Result<(Selection<'b>, Vec<Tablespace>)> {
         let Self { server, cluster, reader, pipeline, start } = *self;
-        let catalog =
-            ServerCatalog::new(&server.session, cluster.control.system_identifier, server.task);
+        let catalog = ServerCatalog::new(&server.session, cluster.control.system_identifier);
         catalog.store_names_beside(reader.permissions, pipeline, || {
             let selection = Selection::with_server(reader, parent, server, start)?;
             // Only now: a file that appears later is made by the WAL that we keep.

@@ -96,7 +96,7 @@ impl PageCheck {
             let named: Vec<_> =
                 blocks.iter().take(BLOCKS_NAMED_MAX).map(|(block, _)| block.to_string()).collect();
             let more = if blocks.len() > named.len() { " and more" } else { "" };
-            messages.push( message!(
+            messages.push(message!(
                 "the source's {path:?} has {} with a wrong checksum: block {}{more}\ndetail: They are stored as found.\nhint: Keep your older backups.",
                 units::count(blocks.len() as u64, "page"),
                 named.join(", "),

@@ -268,8 +268,7 @@ impl<'a> Remote<'a> {
     }
 
     fn standing(&self, begun: &Begun<'_, '_>, outputs: &[PathBuf]) -> Option<ServerStatus> {
-        let asked =
-            begun.catalog.ask(|session| Ok(standing::standing(session, outputs, self.task)));
+        let asked = begun.catalog.ask(|session| Ok(standing::standing(session, outputs)));
         asked.ok().flatten().or_else(|| {
             let command = self.session.show("archive_command").ok().filter(|_| self.archives)?;
             Some(ServerStatus {

@@ -29,7 +29,6 @@ pub struct Server<'a> {
     /// The backup belongs to it.
     pub session: Arc<Session<'a>>,
     pub(super) slot: Slot<'a>,
-    pub(super) task: &'a Task,
     pub is_standby: bool,
     pub summarizes_wal: bool,
     /// Whether it archives, as the primary or standby that it is.
@@ -60,16 +59,11 @@ impl<'a> Server<'a> {
             if was_cancelled {
                 session.reconnect()?;
             }
-            Self::examine(Arc::clone(&session), root, cluster, task)
+            Self::examine(Arc::clone(&session), root, cluster)
         })
     }
 
-    fn examine(
-        session: Arc<Session<'a>>,
-        root: &Path,
-        cluster: &SourceCluster,
-        task: &'a Task,
-    ) -> Result<Self> {
+    fn examine(session: Arc<Session<'a>>, root: &Path, cluster: &SourceCluster) -> Result<Self> {
         let stranger = |why: &str| {
             error!(
                 Server,
@@ -105,11 +99,10 @@ impl<'a> Server<'a> {
                WITH ORDINALITY AS wanted(name, place) JOIN pg_settings USING (name) ORDER BY place",
         )?;
         let is_standby: bool = row.parse(1)?;
-        let slot = Slot::open(Arc::clone(&session), root, is_standby, task)?;
+        let slot = Slot::open(Arc::clone(&session), root, is_standby)?;
         Ok(Self {
             slot: slot.ok_or_else(|| stranger("it runs on a copy or a standby of it"))?,
             session,
-            task,
             is_standby,
             summarizes_wal: row.parse(3)?,
             archives: row.text(4)? == "always" || row.text(4)? == "on" && !is_standby,
@@ -129,7 +122,7 @@ impl<'a> Server<'a> {
     /// Returns after a checkpoint.
     pub(super) fn start_backup(&self, take: &TakeOptions) -> Result<Lsn> {
         let is_fast = take.checkpoint == Checkpoint::Fast;
-        self.task.phase("waiting for the checkpoint");
+        self.session.task.phase("waiting for the checkpoint");
         let label = take.label.replace(|it: char| !it.is_ascii() && !self.takes_utf8, "?");
         let query = format!("SELECT pg_backup_start({}, {is_fast})", quote_literal(&label));
         let (mut pause, mut has_lost_slot) = (Duration::from_millis(10), false);
@@ -137,11 +130,11 @@ impl<'a> Server<'a> {
             match self.session.row(&query) {
                 // A restartpoint goes on without us, however long it takes.
                 Err(error) if is_conflict(&error) => {
-                    self.task.stop.sleep(pause)?;
+                    self.session.task.stop.sleep(pause)?;
                     pause = (pause * 2).min(START_PAUSE_MAX);
                 }
                 Err(error) if !has_lost_slot && self.slot.ended_its_session(&error) => {
-                    self.task.step(
+                    self.session.task.step(
                         "the checkpoint has ended the slot, so that will be made after another",
                     );
                     has_lost_slot = true;
@@ -152,7 +145,7 @@ impl<'a> Server<'a> {
         };
         let start = start.during(|| message!("could not start the backup"))?.parse(0)?;
         self.slot.hold()?;
-        self.task.step(format!("the backup starts at {start}"));
+        self.session.task.step(format!("the backup starts at {start}"));
         Ok(start)
     }
 

@@ -30,14 +30,14 @@ const QUERY: &str = "
          pg_last_wal_receive_lsn() received, pg_last_wal_replay_lsn() replayed";
 
 /// For a backup into `outputs`. Gives nothing if the server does not tell, which fails no backup.
-pub fn standing(session: &Session<'_>, outputs: &[PathBuf], task: &Task) -> Option<ServerStatus> {
+pub fn standing(session: &Session<'_>, outputs: &[PathBuf]) -> Option<ServerStatus> {
     let row = session.row(QUERY).inspect_err(|error| {
-        task.step(format!("could not ask how the archiver stands: {error}"));
+        session.task.step(format!("could not ask how the archiver stands: {error}"));
     });
     let row = row.ok()?;
     let command = String::from_utf8_lossy(row.bytes(0)?);
     Some(ServerStatus {
-        archives_here: pushes_to(&command, outputs, task),
+        archives_here: pushes_to(&command, outputs, session.task),
         has_untried_command: !command.is_empty() && !row.parse::<bool>(4).ok()?,
         archiver_fails: row.parse(1).ok()?,
         received: row.parse(2).ok(),

@@ -1,6 +1,7 @@
 //! The backup that an incremental one builds on.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use postgres::incremental::stored_path;
@@ -126,26 +127,17 @@ impl ParentBackup {
 
     /// The directories of it and its ancestors. Warns of what is wrong with those.
     pub fn survey(&self, task: &Task) -> Vec<PathBuf> {
+        let alarm = |code, why: &dyn Display| {
+            let text =
+                message!("the new backup may be of no use: {why}\nhint: Consider a full backup.");
+            task.alarm(code, text);
+        };
         let ancestry = self.ancestry().unwrap_or_else(|trouble| {
-            task.alarm(
-                WarningCode::Trouble,
-                message!(
-                    "the new backup may be of no use: {trouble}\nhint: Consider a full backup."
-                ),
-            );
-            Ancestry {
-                directories: self.backup().iter().flat_map(|it| it.directories()).collect(),
-                problems: Vec::new(),
-            }
+            alarm(WarningCode::Trouble, &trouble);
+            let directories = self.backup().map(Backup::directories).unwrap_or_default();
+            Ancestry { directories, problems: Vec::new() }
         });
-        for problem in ancestry.problems {
-            task.alarm(
-                WarningCode::ParentDamaged,
-                message!(
-                    "the new backup may be of no use: {problem}\nhint: Consider a full backup."
-                ),
-            );
-        }
+        ancestry.problems.iter().for_each(|problem| alarm(WarningCode::ParentDamaged, problem));
         ancestry.directories
     }
 
@@ -192,15 +184,13 @@ impl ParentBackup {
 
     pub(super) fn wal_ranges(&self) -> &[WalRange] {
         match &self.known {
-            Known::Backup(backup) => {
-                backup.origin().cluster.as_ref().map_or(&[], |facts| &facts.wal_ranges)
-            }
+            Known::Backup(_) => self.facts().map_or(&[], |facts| &facts.wal_ranges),
             Known::Manifest(manifest) => &manifest.wal_ranges,
         }
     }
 
     pub(super) fn summary_proof(&self) -> Option<&SummaryProof> {
-        self.backup()?.origin().cluster.as_ref()?.summary.as_ref()
+        self.facts()?.summary.as_ref()
     }
 
     /// Whether we took it from a running server.

@@ -1,9 +1,6 @@
 //! Keeping up with the server while its files are read, so that WAL does not pile up there and a
 //! lost session is noticed at once.
 
-use std::time::Duration;
-
-use blockio::Stop;
 use blockio::internal::threads;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use postgres::Lsn;
@@ -43,7 +40,7 @@ pub fn beside<'a, T>(
                     stop.guard(|| follow(server, wal, start, pipeline, &positions))
                 })?;
             }
-            repeating(server.slot.limits.poll_interval(), watch, stop, work)
+            repeating(server, watch, work)
         })
     })?;
     stop.check()?;
@@ -51,23 +48,19 @@ pub fn beside<'a, T>(
 }
 
 /// Keeps the slot from counting as idle for as long as `work` runs.
-pub fn keeping_slot<T>(
-    server: &Server<'_>,
-    stop: &Stop,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
+pub fn keeping_slot<T>(server: &Server<'_>, work: impl FnOnce() -> Result<T>) -> Result<T> {
     if !server.slot.limits.expires_when_idle {
         return work();
     }
-    repeating(server.slot.limits.poll_interval(), || server.slot.release(Lsn(0)), stop, work)
+    repeating(server, || server.slot.release(Lsn(0)), work)
 }
 
 fn repeating<T>(
-    interval: Duration,
+    server: &Server<'_>,
     mut chore: impl FnMut() -> Result<()> + Send,
-    stop: &Stop,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
+    let (stop, interval) = (&server.session.task.stop, server.slot.limits.poll_interval());
     let (working, ended) = crossbeam_channel::bounded::<()>(0);
     let repeat = move || {
         while ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {

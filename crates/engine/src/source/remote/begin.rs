@@ -55,7 +55,7 @@ impl<'a> Remote<'a> {
                 }
                 opened => opened.transpose()?,
             };
-        let catalog = ServerCatalog::new(&self.session, self.system_identifier, self.task);
+        let catalog = ServerCatalog::new(&self.session, self.system_identifier);
         let places = wal.is_none().then(|| catalog.places().ok()).flatten();
         self.task.phase("waiting for the checkpoint");
         let (start, is_incremental) = match parent

@@ -124,10 +124,10 @@ impl Truncations {
             catalog.is_barred() || sqlstate(&why) == Some(NOT_ALLOWED) && self.read.is_empty();
         if !is_barred {
             self.reading = SummaryReading::Failed;
-            task.notice( message!("the backup stores every table whole, because the WAL summaries could not be read: {why}"));
+            task.notice(message!("the backup stores every table whole, because the WAL summaries could not be read: {why}"));
         } else {
             self.reading = SummaryReading::Barred;
-            task.notice( message!(
+            task.notice(message!(
                 "pbackup cannot check the server's choice of blocks: {why}\ndetail: After a VACUUM has shortened a table, that choice can bring deleted rows back.\nhint: Let this role connect to the database postgres."
             ));
         }

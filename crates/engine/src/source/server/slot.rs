@@ -15,7 +15,7 @@ use postgres::connection::Row;
 use crate::error::During;
 use crate::session::{Session, outlast_conflicts, sqlstate};
 use crate::source::slot_limits::{SlotLimits, slot_name};
-use crate::{Error, Message, Result, Task};
+use crate::{Error, Message, Result};
 
 const TERMINATED: &str = "57P01";
 
@@ -29,7 +29,6 @@ pub struct Slot<'a> {
     /// That of the backup.
     backup: Arc<Session<'a>>,
     own: Option<Session<'a>>,
-    task: &'a Task,
     name: String,
     /// Where it shows in the source.
     directory: PathBuf,
@@ -41,28 +40,15 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     /// Gives nothing if the server does not run on `root`.
-    pub fn open(
-        backup: Arc<Session<'a>>,
-        root: &Path,
-        is_standby: bool,
-        task: &'a Task,
-    ) -> Result<Option<Self>> {
+    pub fn open(backup: Arc<Session<'a>>, root: &Path, is_standby: bool) -> Result<Option<Self>> {
         let (name, limits) = (slot_name(), SlotLimits::of(&backup)?);
         // A role with only one connection has to do with that.
         let own = is_standby.then(|| backup.another().ok()).flatten();
         let directory = root.join("pg_replslot").join(&name);
-        let slot = Self {
-            backup,
-            own,
-            task,
-            name,
-            directory,
-            is_standby,
-            limits,
-            is_held: Mutex::new(false),
-        };
+        let slot =
+            Self { backup, own, name, directory, is_standby, limits, is_held: Mutex::new(false) };
         slot.hold()?;
-        if if_exists(task.disk.metadata(&slot.directory))?.is_none() {
+        if if_exists(slot.backup.task.disk.metadata(&slot.directory))?.is_none() {
             return Ok(None);
         }
         // It begins at the last checkpoint. A primary's backup needs none of that WAL.
@@ -123,7 +109,7 @@ impl<'a> Slot<'a> {
         // The server may drop the slot just after its answer. Then its next one has the cause.
         for _ in 0..2 {
             let position = self.ask_wal_position()?;
-            if if_exists(self.task.disk.metadata(&self.directory))?.is_some() {
+            if if_exists(self.backup.task.disk.metadata(&self.directory))?.is_some() {
                 return Ok(position);
             }
         }
