@@ -238,11 +238,6 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
     Ok(supplied)
 }
 
-/// The timelines of the archive `from` that are other branches than those in the archive `to`.
-pub fn unfit_timelines(from: &Survey<'_>, to: &Survey<'_>) -> BTreeSet<Timeline> {
-    from.facts.timelines_unfit_for(&to.facts)
-}
-
 /// Gives up in the repository `to` what was given up in `from`, as far as it is the same thing.
 pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     let is_same = |mark: &&GivenUp| match mark {

@@ -61,12 +61,8 @@ pub fn listing(problems: BTreeSet<Message>, backups: &[Backup]) -> Error {
     error!(Damaged, "{} cannot be restored:{lines}", units::count(count as u64, "file"))
 }
 
-/// Reads every stored byte of one backup.
-pub fn in_backup(backup: &Backup, progress: &ProgressCounter, task: &Task) -> Result<Losses> {
-    read_all(backup, progress, task).map(|(losses, _)| losses)
-}
-
-/// The same, with the trouble that has kept files from being read, which may be whole.
+/// Reads every stored byte of one backup. Also returns the trouble that has kept files from being
+/// read, which may be whole.
 pub fn read_all(
     backup: &Backup,
     progress: &ProgressCounter,

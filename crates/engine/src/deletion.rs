@@ -8,105 +8,126 @@ mod sparing;
 mod unarchived;
 
 use std::collections::BTreeSet;
+use std::num::NonZeroUsize;
 use std::path::Path;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use postgres::wal::FileName;
-use store::BackupId;
 use store::internal::{Commit, copies, push_beside, remove_wal, tidy_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
+use store::{BackupId, Record};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
-use self::sparing::Spared;
-use crate::history::{BackupIndex, BranchName, Expiry, RetentionRules};
+use crate::history::{BranchName, Expiry, RetentionRules};
+use crate::options::RepositoryOptions;
 use crate::survey::Survey;
-use crate::{Message, Result, Task, Warning};
+use crate::{Message, Result, Task};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
-/// What `expire` is to remove.
-pub struct ExpiryRequest {
-    /// What stays.
-    pub rules: RetentionRules,
+/// What [`expire`](crate::expire) removes. A backup stays if any rule keeps it, or if one that
+/// stays needs it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExpireOptions {
+    /// The repository.
+    pub repository: RepositoryOptions,
+    /// Keeps this many good full backups, and all that came after the oldest of them.
+    pub keep_full: Option<NonZeroUsize>,
+    /// Keeps what restoring to any moment in this time needs.
+    pub keep_within: Option<Duration>,
+    /// The ids of backups to remove.
+    pub backups: Vec<String>,
     /// The branches to give up.
-    pub branches: Vec<BranchName>,
-    /// Whether to remove also the WAL that a recovering server may still fetch.
-    pub ignores_recoveries: bool,
-    /// Whether only to count.
-    pub is_dry: bool,
-    /// By this host's clock.
-    pub now: Timestamp,
+    pub timelines: Vec<BranchName>,
+    /// Removes every backup that has lost a part, or the WAL that it needs.
+    pub unrestorable: bool,
+    /// Also removes WAL that a recovering server may still fetch.
+    pub ignore_recoveries: bool,
+    /// How long to wait for other operations to leave the repository; by default not at all.
+    pub wait: Duration,
+    /// Only says what would go.
+    pub dry_run: bool,
 }
 
-/// What it has removed.
-pub struct Removal {
+/// What [`expire`](crate::expire) has removed, or would have.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Expired {
     /// Each child before its parent.
-    pub backups: Vec<BackupIndex>,
-    /// Directories without a commit record.
+    pub removed: Vec<Record>,
+    /// Directories without a commit record, which went too.
     pub debris: Vec<BackupId>,
-    /// How many archived files.
+    /// Oldest first.
+    pub kept: Vec<BackupId>,
+    /// How many archived files went.
     pub wal_files: u64,
-    /// The size of all their copies.
-    pub wal_bytes: u64,
-    /// The servers for which WAL has stayed.
-    pub spared: Vec<Spared>,
-    /// What the user should know.
-    pub warnings: Vec<Warning>,
+    /// The space that they and the backups took.
+    pub stored_bytes: u64,
 }
 
 /// Unless it is dry, the caller has locked the repository against all others.
-pub fn expire(mut survey: Survey<'_>, options: &ExpiryRequest, task: &Task) -> Result<Removal> {
+pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired> {
+    let (all, now) = (survey.planner().backups().to_vec(), Timestamp::now());
+    let rules = RetentionRules {
+        keep_full: options.keep_full.map(usize::from),
+        keep_within: options.keep_within,
+        named: options.backups.clone(),
+        removes_broken: options.unrestorable,
+    };
     survey.require_complete()?;
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
-    for name in &options.branches {
-        let all_in_use = |planner: &crate::history::Planner<'_>, _: &_| planner.newest_of_each();
-        let given_up = survey.settle(|planner| planner.give_up(name), all_in_use)?;
+    for name in &options.timelines {
+        let given_up = survey.settle(|it| it.give_up(name), |it, _| it.newest_of_each())?;
         marks.extend(given_up.iter().cloned());
         survey.facts.given_up.extend(given_up);
     }
-    let mut expiry = survey.settle(
-        |planner| planner.expiry(&options.rules, options.now),
-        |_, expiry| expiry.relied_on().into(),
-    )?;
+    let mut expiry =
+        survey.settle(|it| it.expiry(&rules, now), |_, expiry| expiry.relied_on().into())?;
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
-    let spared = sparing::spare_recoveries(&survey, &mut expiry, options)?;
+    let spared = sparing::spare_recoveries(&survey, &mut expiry, options, now)?;
     for (backup, why) in expiry.kept() {
         tracing::info!("{} stays: {}", survey.facts.backups[backup.0].id, Message::of(why).text);
     }
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.
-    for mark in marks.iter().filter(|_| !options.is_dry) {
+    for mark in marks.iter().filter(|_| !options.dry_run) {
         mark.write(survey.repository)?;
     }
-    let expired = remove(&survey, &expiry, options.is_dry, task)?;
-    Ok(Removal { spared, warnings: Vec::from_iter(warning), ..expired })
+    let (wal_files, wal_bytes) = remove(&survey, &expiry, options.dry_run)?;
+    survey.task.tell_all(warning.as_slice());
+    spared.into_iter().for_each(|notice| survey.task.notice(notice));
+    let backups = &survey.inventory.backups;
+    let removed = Vec::from_iter(expiry.backups().iter().map(|it| backups[it.0].record.clone()));
+    let kept = all.into_iter().filter(|backup| !expiry.backups().contains(backup));
+    Ok(Expired {
+        stored_bytes: removed.iter().map(Record::stored_bytes).fold(wal_bytes, u64::saturating_add),
+        kept: kept.map(|backup| backups[backup.0].id().clone()).collect(),
+        debris: expiry.debris().into(),
+        wal_files,
+        removed,
+    })
 }
 
-/// The backups go before their WAL.
-fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool, task: &Task) -> Result<Removal> {
+/// The backups go before their WAL. Returns the number of archived files, and their bytes.
+fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool) -> Result<(u64, u64)> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let ids = expiry.backups().iter().map(|backup| &survey.facts.backups[backup.0].id);
     for id in ids.chain(expiry.debris()).filter(|_| !is_dry) {
-        task.stop.check()?;
-        task.step(format!("removing {id}, which no rule keeps"));
+        survey.task.stop.check()?;
+        survey.task.step(format!("removing {id}, which no rule keeps"));
         repository.remove_backup(id)?;
     }
     let goes = |name: &FileName| name.segment(size).is_some_and(|segment| expiry.covers(segment));
     let files: Vec<_> = survey.files().iter().filter(|(name, _)| goes(name)).collect();
     let copies: Vec<_> = files.iter().flat_map(|(_, copies)| *copies).collect();
     let wal_bytes = remove_wal(repository.archive(), &copies, is_dry)?;
-    if survey.is_of_cluster() && !is_dry {
+    if survey.is_of_cluster && !is_dry {
         tidy_wal(repository.archive(), expiry.first_segment(), size)?;
     }
-    Ok(Removal {
-        backups: expiry.backups().into(),
-        debris: expiry.debris().into(),
-        wal_files: files.len() as u64,
-        wal_bytes,
-        spared: Vec::new(),
-        warnings: Vec::new(),
-    })
+    Ok((files.len() as u64, wal_bytes))
 }
 
 /// Puts the `.partial` segment at `path` in place of the archive's, if it has all the commits of

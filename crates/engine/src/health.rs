@@ -4,23 +4,23 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use store::repository::{Repository, StoredWal};
+use store::repository::StoredWal;
 
 use crate::history::Problem;
 use crate::survey::Survey;
-use crate::{ErrorKind, Message, Result, Task, units};
+use crate::{ErrorKind, Message, Result, units};
 
 /// For a file that is on its way to reach its other members.
 const PUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The WAL that a member has missed while it was away.
-pub fn holes(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Result<Vec<Message>> {
-    let (archive, members) = (repository.archive(), repository.present().count());
+pub fn holes(survey: &Survey<'_>) -> Result<Vec<Message>> {
+    let (archive, members) = (survey.repository.archive(), survey.repository.present().count());
     let thin: Vec<_> = survey.files().iter().filter(|(_, copies)| copies.len() < members).collect();
     if thin.is_empty() {
         return Ok(Vec::new());
     }
-    task.stop.sleep(PUSH_PATIENCE)?;
+    survey.task.stop.sleep(PUSH_PATIENCE)?;
     let (files, mut lacking) = (archive.list()?, BTreeMap::<_, u64>::new());
     for copies in thin.iter().filter_map(|(name, _)| files.get(name)) {
         for member in archive.members_without(copies) {
@@ -47,18 +47,18 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn of(repository: &Repository, survey: &mut Survey<'_>) -> Result<Self> {
+    pub fn of(survey: &mut Survey<'_>) -> Result<Self> {
         let now = Timestamp::now();
         let found =
             survey.settle(|planner| Ok(planner.problems(now)), |it, _| it.newest_of_each())?;
         let mut health = Self::default();
-        health.problems.extend(repository.absences().map(Message::of));
+        health.problems.extend(survey.repository.absences().map(Message::of));
         let has_absence = !health.problems.is_empty();
         let histories = survey.unreadable_histories();
         let histories = histories.map(|it| (it.message().clone(), it.kind() == ErrorKind::Io));
         let mut unreadable: Vec<_> = histories.collect();
-        let is_uncertain = survey.trouble().is_some() || unreadable.iter().any(|it| it.1);
-        unreadable.extend(survey.unreadable_segments());
+        let is_uncertain = survey.wal.trouble().is_some() || unreadable.iter().any(|it| it.1);
+        unreadable.extend(survey.wal.failures());
         for (text, is_trouble) in unreadable {
             if is_trouble { &mut health.troubles } else { &mut health.problems }.push(text);
         }

@@ -44,9 +44,7 @@ pub use self::facts::{
 pub use self::health::Problem;
 pub use self::plan::{RecoveryPlan, RecoveryRequest, TargetTimeline};
 pub use self::retention::{Expiry, RetentionRules};
-pub use self::route::Tail;
-#[cfg(test)]
-use self::route::Window;
+pub use self::route::{RestoreWindow, Tail};
 pub use self::stop::{RecoveryEnd, Target};
 pub use self::timeline::HistoryFile;
 

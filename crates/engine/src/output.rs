@@ -249,7 +249,7 @@ fn give_to_server_user(outputs: &[PathBuf], inputs: &[PathBuf], task: &Task) -> 
     };
     for output in outputs {
         let ownership = Ownership::like(output, None, std::slice::from_ref(output), disk)?;
-        if ownership.owner().is_some_and(is_servers) {
+        if ownership.owner.is_some_and(is_servers) {
             ownership.apply(disk)?;
         }
     }

@@ -10,7 +10,8 @@ use crate::Result;
 
 /// Who is to own some directories, and all that is made in them.
 pub struct Ownership {
-    owner: Option<Owner>,
+    /// Absent if that is whoever runs us.
+    pub owner: Option<Owner>,
     places: Vec<PathBuf>,
 }
 
@@ -35,11 +36,6 @@ impl Ownership {
             owner: owners.into_iter().flatten().find(|owner| !owner.is_root()),
             places: places.collect::<store::Result<_>>()?,
         })
-    }
-
-    /// Absent if that is whoever runs us.
-    pub fn owner(&self) -> Option<Owner> {
-        self.owner
     }
 
     /// Whether root will own them.

@@ -58,12 +58,13 @@ pub struct Prepared {
     /// What a copy does not do, although its source did.
     pub turned_off: Vec<TurnedOff>,
     pub warnings: Vec<Warning>,
+    /// Present if the output is changed in place.
+    pub clearance: Option<Clearance>,
     ownership: Option<Ownership>,
     /// For the tablespaces that replay creates.
     directories: Vec<PathBuf>,
     permissions: Permissions,
     links: Links,
-    clearance: Option<Clearance>,
 }
 
 /// One restore, as all its parts see it.
@@ -166,7 +167,7 @@ impl Preparation<'_> {
         }
         let outside = places.locations.iter().chain(&places.created).chain(links.wal());
         let ownership = prepared.ownership.insert(self.ownership(outside, warnings)?);
-        warnings.extend(ownership.owner().and_then(|owner| cautions::access(self, owner)));
+        warnings.extend(ownership.owner.and_then(|owner| cautions::access(self, owner)));
         warnings.extend(cautions::archiving(self, &inheritance));
         warnings.extend(cautions::lack_of_wal(self));
         prepared.edits = edited.finish();
@@ -207,11 +208,6 @@ impl Preparation<'_> {
 }
 
 impl Prepared {
-    /// Present if the output is changed in place.
-    pub fn clearance(&self) -> Option<&Clearance> {
-        self.clearance.as_ref()
-    }
-
     /// Call it first. It changes nothing in the output.
     pub fn become_owner(&self, task: &Task) -> Result<()> {
         self.ownership.iter().try_for_each(|ownership| ownership.apply(&task.disk))

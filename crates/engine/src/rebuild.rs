@@ -82,8 +82,8 @@ pub fn open(inputs: &Inputs, request: &Request, task: &Task) -> Result<Chain> {
         inputs.opener(if request.dry_run { Access::Plan } else { task.read_access() }, task);
     Chain::open(&opener, &inputs.paths).map_err(|error| {
         let Some(remains) = damage::remains(&error, &opener) else { return error.into() };
-        let find = |progress: &_| damage::in_backup(&remains, progress, task);
-        let losses = task.track(find).unwrap_or_default();
+        let find = |progress: &_| damage::read_all(&remains, progress, task);
+        let (losses, _) = task.track(find).unwrap_or_default();
         let problems = losses.into_values().chain([Message::of(&error)]);
         damage::listing(problems.collect(), &[remains])
     })
@@ -114,7 +114,7 @@ pub fn write(
     task: &Task,
 ) -> Result<Rebuilt> {
     let (output, newest) = (&Output::new(&request.writing, Format::Plain), chain.newest());
-    let delta = prepared.and_then(Prepared::clearance).map(Clearance::overwriting);
+    let delta = prepared.and_then(|it| it.clearance.as_ref()).map(Clearance::overwriting);
     let (judges_wal, origin) = (edits.judges_wal, origin(chain, output)?);
     if output.format == Format::Plain {
         tablespaces::require_places(newest, &origin, output, &edits.cleared, task)?;

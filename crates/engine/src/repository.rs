@@ -141,7 +141,7 @@ impl Locked {
                 _ => ("`pbackup expire`", false),
             };
             if gives_up {
-                return Err(store::Error::from(RepositoryError::from(obstacle)).into());
+                return Err(RepositoryError::from(obstacle).into());
             }
             if !std::mem::replace(&mut has_waited, true) {
                 task.notice(message!("waiting for {other} to end"));
@@ -165,12 +165,13 @@ impl Locked {
         match survey.settle(|planner| planner.select(selector), |_, (backup, _)| vec![*backup]) {
             Ok((backup, warnings)) => {
                 task.tell_all(&warnings);
+                let listed = self.listed(backup);
                 task.step(format!(
                     "{} is {}, by timeline and position",
                     name.display(),
-                    self.listed(backup).id()
+                    listed.id()
                 ));
-                Ok(self.listed(backup))
+                Ok(listed)
             }
             // Only `restore` has a flag for the timeline.
             Err(error) if matches!(error.cause(), Some(Refusal::SeveralLive { .. })) => {
@@ -197,10 +198,14 @@ impl Locked {
         task.track(|_| {
             task.phase("reading the WAL that recovery will replay");
             survey
-                .is_of_cluster()
+                .is_of_cluster
                 .then(|| ReplayPlan::plan(&mut survey, selector, options))
                 .transpose()
         })
+    }
+
+    pub fn has(&self, id: &BackupId) -> bool {
+        self.inventory.backups.iter().any(|listed| listed.id() == id)
     }
 
     pub fn listed(&self, backup: BackupIndex) -> &ListedBackup {
@@ -222,7 +227,7 @@ pub fn announce_recovery(
     directory: &Path,
     task: &Task,
 ) {
-    let first = replay.and_then(|it| it.files().first()).filter(|it| it.is_segment());
+    let first = replay.and_then(|it| it.files.first()).filter(|it| it.is_segment());
     let Some((locked, first)) = inputs.locked.as_ref().zip(first) else { return };
     let announced = store::internal::resolve(&task.disk, directory)
         .and_then(|it| RecoveringServer::at(&it).announce(&locked.repository, first));

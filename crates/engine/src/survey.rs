@@ -19,7 +19,7 @@ use crate::history::{
     BackupFacts, BackupIndex, HistoryFacts, HistoryFile, Planner, Position, SegmentFile,
 };
 use crate::refusal::Refusal;
-use crate::{Error, Message, Result, Task};
+use crate::{Error, Result, Task};
 
 /// On NFS and S3, each lookup costs a round trip.
 const LOOKUPS_AT_ONCE: usize = 8;
@@ -27,11 +27,12 @@ const USUAL_SEGMENT_BYTES: u32 = 16 << 20;
 
 /// A repository at one moment. A [`BackupIndex`] is also a place in its [`Inventory`].
 pub struct Survey<'a> {
-    pub(crate) repository: &'a Repository,
-    inventory: &'a Inventory,
-    pub(crate) facts: HistoryFacts,
-    pub(crate) wal: ArchivedWal<'a>,
-    is_of_cluster: bool,
+    pub repository: &'a Repository,
+    pub inventory: &'a Inventory,
+    pub facts: HistoryFacts,
+    pub wal: ArchivedWal<'a>,
+    /// Whether it has WAL and timelines.
+    pub is_of_cluster: bool,
     unreadable_histories: Vec<(Timeline, Error)>,
     examined: BTreeSet<BackupIndex>,
     catalogs_read: BTreeSet<BackupIndex>,
@@ -133,17 +134,12 @@ impl<'a> Survey<'a> {
     }
 
     /// From now on, a backup without WAL counts only if the archive's copies of that are whole.
-    pub(crate) fn check_wal_too(&mut self) {
+    pub fn check_wal_too(&mut self) {
         self.checks_wal = true;
         let has_wal = |it: &BackupIndex| {
             self.facts.backups[it.0].position.as_ref().is_none_or(|at| at.has_wal)
         };
         self.examined.retain(has_wal);
-    }
-
-    /// Whether it has WAL and timelines.
-    pub fn is_of_cluster(&self) -> bool {
-        self.is_of_cluster
     }
 
     /// An error for each history file that cannot be read. No answer about its timeline holds.
@@ -155,16 +151,6 @@ impl<'a> Survey<'a> {
         })
     }
 
-    /// What has kept the planner from reading a segment, so far, and whether that is only trouble.
-    pub fn unreadable_segments(&self) -> Vec<(Message, bool)> {
-        self.wal.failures()
-    }
-
-    /// The trouble that has kept the planner from telling whether a timeline is still in use.
-    pub fn trouble(&self) -> Option<Error> {
-        self.wal.trouble()
-    }
-
     /// Fails unless every member is there, and every history file can be read.
     pub fn require_complete(&self) -> Result<()> {
         self.repository.require_all()?;
@@ -173,7 +159,7 @@ impl<'a> Survey<'a> {
 
     /// Every archived file, with its copies.
     pub fn files(&self) -> &ArchivedFiles {
-        self.wal.files()
+        &self.wal.files
     }
 
     /// The number of whole segments.
@@ -221,18 +207,9 @@ fn loss_or_doubt(
     let mut ancestors = listed.parent.into_iter().flat_map(|parent| inventory.chain(parent));
     match &listed.problem {
         Some(problem) if ancestors.all(|it| doubt(&inventory.backups[it]).is_none()) => {
-            let is_passing = repository.absences().next().is_some();
-            (
-                Some(
-                    problem.clone()
-                        + if is_passing {
-                            "\ndetail: That may pass, since a member is absent."
-                        } else {
-                            ""
-                        },
-                ),
-                None,
-            )
+            let absence = repository.absences().next();
+            let detail = absence.map(|_| "\ndetail: That may pass, since a member is absent.");
+            (Some(problem.clone() + detail.unwrap_or_default()), None)
         }
         _ => lost_volumes(repository, listed)
             .map_or_else(|trouble| (None, Some(trouble.to_string())), |loss| (loss, None)),
@@ -261,12 +238,8 @@ fn position(listed: &ListedBackup, size: SegmentSize) -> Option<Position> {
     let (facts, recorded) = (listed.cluster()?, Provenance::of(&listed.record));
     let timeline = facts.last_range().map_or(facts.timeline, |range| range.timeline);
     let history = recorded.and_then(|recorded| {
-        HistoryFile::parse(
-            timeline,
-            recorded.history.as_ref()?.as_bytes(),
-            recorded.history_written,
-        )
-        .ok()
+        let text = recorded.history.as_ref()?;
+        HistoryFile::parse(timeline, text.as_bytes(), recorded.history_written).ok()
     });
     let segments = recorded.into_iter().flat_map(|recorded| &recorded.segments);
     Some(Position {

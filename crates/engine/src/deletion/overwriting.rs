@@ -34,7 +34,8 @@ pub struct Overwrite<'a> {
 /// The proof that nothing is lost by overwriting a directory.
 pub struct Clearance {
     overwriting: Overwriting,
-    deleted: Option<(u64, PathBuf)>,
+    /// How many files that the backup lacks will go, and one of them.
+    pub deleted: Option<(u64, PathBuf)>,
     /// Each data directory that will be changed, as it was found.
     clusters: Vec<(PathBuf, Holding)>,
 }
@@ -67,11 +68,6 @@ impl Clearance {
             disk.remove_tree(&folder.join(name))?;
         }
         Ok(())
-    }
-
-    /// How many files that the backup lacks will go, and one of them.
-    pub fn deleted(&self) -> Option<(u64, &Path)> {
-        self.deleted.as_ref().map(|(count, example)| (*count, example.as_path()))
     }
 }
 

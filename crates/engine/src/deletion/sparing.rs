@@ -7,45 +7,41 @@ use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use store::internal::{RecoveryNote, unknown_wal};
 
-use super::ExpiryRequest;
-use crate::Result;
+use super::ExpireOptions;
 use crate::history::Expiry;
 use crate::survey::Survey;
+use crate::{Message, Result};
 
 /// A server that has fetched nothing for this long counts as abandoned.
 const RECOVERY_HOLDS_FOR: Duration = Duration::from_secs(24 * 3600);
 
-/// A recovering server, for whose sake WAL has stayed.
-pub struct Spared {
-    /// Its host and directory.
-    pub server: String,
-    /// The first that it may still fetch.
-    pub segment: FileName,
-    /// When it counts as abandoned, unless it fetches more.
-    pub until: Timestamp,
-}
-
 /// Takes out of `expiry` what servers may still fetch. Forgets those that were abandoned.
+/// Returns a notice for each server for whose sake WAL stays.
 pub(super) fn spare_recoveries(
     survey: &Survey<'_>,
     expiry: &mut Expiry,
-    options: &ExpiryRequest,
-) -> Result<Vec<Spared>> {
+    options: &ExpireOptions,
+    now: Timestamp,
+) -> Result<Vec<Message>> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let (mut listed, mut spared) = (Vec::new(), Vec::new());
     for recovery in RecoveryNote::read(repository)? {
         let until = recovery.heard.saturating_add(RECOVERY_HOLDS_FOR).unwrap_or(Timestamp::MAX);
-        let is_current = options.now < until && !options.ignores_recoveries;
+        let is_current = now < until && !options.ignore_recoveries;
         match recovery.segment.segment(size).filter(|_| is_current) {
             Some(first) => {
                 let mut doomed = survey.facts.segments.keys().filter(|it| expiry.covers(**it));
                 if doomed.any(|segment| expiry.is_on_the_way(first, *segment)) {
-                    let server = recovery.server(repository);
-                    spared.push(Spared { server, segment: recovery.segment, until });
+                    spared.push(message!(
+                        "the WAL from {} on stays for the recovery of {}\ndetail: It stays until that recovery ends, or until {}.\nhint: If the recovery was abandoned, give --ignore-recoveries.",
+                        recovery.segment,
+                        recovery.server(repository),
+                        until.strftime("%Y-%m-%d %H:%M UTC"),
+                    ));
                 }
                 listed.push(first);
             }
-            None if options.is_dry => {}
+            None if options.dry_run => {}
             None => recovery.forget(repository)?,
         }
     }
@@ -58,7 +54,7 @@ pub(super) fn spare_recoveries(
 pub(super) fn require_no_unknown_file(
     survey: &Survey<'_>,
     expiry: &Expiry,
-    options: &ExpiryRequest,
+    options: &ExpireOptions,
 ) -> Result<()> {
     let mut unknown = unknown_wal(survey.repository.archive())?;
     unknown.retain(|odd| !survey.files().contains_key(&odd.name));
@@ -66,13 +62,11 @@ pub(super) fn require_no_unknown_file(
         survey.files().keys().chain(unknown.iter().map(|it| &it.name)).map(timeline_of);
     let first = timelines.next();
     let can_mislead = timelines.any(|other| Some(other) != first)
-        || options.rules.removes_broken
-        || !options.rules.named.is_empty();
+        || options.unrestorable
+        || !options.backups.is_empty();
     let matters = |name: &FileName| match name.segment(survey.facts.segment_size) {
         Some(segment) => {
-            can_mislead
-                && name.has_pages()
-                && (options.rules.removes_broken || !expiry.covers(segment))
+            can_mislead && name.has_pages() && (options.unrestorable || !expiry.covers(segment))
         }
         None => true,
     };

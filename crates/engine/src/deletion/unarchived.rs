@@ -14,7 +14,7 @@ use store::repository::{Fingerprint, Repository, StoredWal};
 use store::{Area, Backup};
 
 use crate::configuration::{self, AUTO, ConfigFile, FILE_BYTES_MAX, MAIN, Values};
-use crate::history::HistoryFile;
+use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
 use crate::survey::ArchivedFiles;
 use crate::{Result, Task};
@@ -210,7 +210,7 @@ impl LocalWal<'_> {
     fn copies(&self, number: SegmentNumber) -> impl Iterator<Item = &StoredWal> {
         let files = self.timelines.iter().flat_map(move |timeline| {
             let segment = Segment { timeline: *timeline, number };
-            [false, true].map(|is_partial| crate::history::WalFile { segment, is_partial })
+            [false, true].map(|is_partial| WalFile { segment, is_partial })
         });
         files.filter_map(|file| self.archived.get(&file.name(self.size))).flatten()
     }

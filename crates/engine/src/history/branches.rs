@@ -350,14 +350,10 @@ impl Planner<'_> {
 
     /// The backups whose place decides what branches there are: each timeline's last.
     pub fn decisive_backups(&self) -> Vec<BackupIndex> {
-        let last = |branch: &Branch| {
+        let decisive = self.branches.iter().flat_map(|branch| {
             let by_clock = branch.own.iter().max_by_key(|backup| self[**backup].order);
             [branch.own.first(), branch.own.last(), by_clock]
-                .into_iter()
-                .flatten()
-                .copied()
-                .collect::<Vec<_>>()
-        };
-        self.branches.iter().flat_map(last).collect()
+        });
+        decisive.flatten().copied().collect()
     }
 }

@@ -7,7 +7,8 @@ use store::repository::{RepositoryError, Selector};
 
 use super::liveness::BranchUse;
 use super::{
-    Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Liveness, Planner, WalPlace,
+    Agreement, BackupIndex, BranchIndex, HistoryFile, LastCommit, Liveness, Planner, Target,
+    WalPlace,
 };
 use crate::refusal::Refusal;
 use crate::{Error, Result, Warning, WarningCode, units};
@@ -257,15 +258,13 @@ impl Planner<'_> {
     }
 
     /// Why `branch` has no backup to use.
-    pub(super) fn no_backup(&self, branch: BranchIndex, target: Option<&super::Target>) -> Error {
+    pub(super) fn no_backup(&self, branch: BranchIndex, target: Option<&Target>) -> Error {
         let timeline = self[branch].timeline();
         match target {
             _ if self.order.iter().all(|backup| self.facts.loss(*backup).is_some()) => {
                 RepositoryError::NoBackup.into()
             }
-            Some(super::Target::Time(_) | super::Target::Lsn(_)) => {
-                Refusal::NoBackupBefore(timeline).into()
-            }
+            Some(Target::Time(_) | Target::Lsn(_)) => Refusal::NoBackupBefore(timeline).into(),
             _ => Refusal::NoBackupOn(timeline).into(),
         }
     }

@@ -42,18 +42,19 @@ pub struct Tail {
 }
 
 /// Any moment in it can be the target of a restore.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Window {
-    /// The archive's branch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RestoreWindow {
+    /// The one to follow.
     pub timeline: Timeline,
-    /// The time of `backup`.
+    /// Its start.
     pub from: Timestamp,
-    /// The end of its WAL.
+    /// Its end.
     pub to: Timestamp,
-    /// The oldest that leads there.
-    pub backup: BackupIndex,
-    /// The file that is missing, if the WAL goes on after it.
+    /// The file that is missing there, if the WAL goes on after it.
     pub gap: Option<FileName>,
+    /// The oldest that leads there.
+    pub(crate) backup: BackupIndex,
 }
 
 impl Route {
@@ -315,7 +316,7 @@ impl Planner<'_> {
     }
 
     /// By timeline, and then by time.
-    pub fn windows(&self) -> Vec<Window> {
+    pub fn windows(&self) -> Vec<RestoreWindow> {
         let mut windows = Vec::new();
         for branch in self.branches() {
             if self[branch].place != WalPlace::Archived || self[branch].state == Liveness::GivenUp {
@@ -333,14 +334,12 @@ impl Planner<'_> {
                     && self.is_usable(backup, branch)
                 {
                     covered = Some(route.missing.number);
-                    let gap =
-                        route.is_gap.then(|| FileName::of_segment(route.missing, self.size()));
-                    windows.push(Window {
+                    windows.push(RestoreWindow {
                         timeline: self[branch].timeline(),
                         from,
                         to,
                         backup,
-                        gap,
+                        gap: route.is_gap.then(|| FileName::of_segment(route.missing, self.size())),
                     });
                 }
             }

@@ -81,9 +81,9 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
         found.extend(left);
     }
     let mut survey = locked.survey(task)?;
-    found.extend(wal::faults(repository, &survey, task)?);
-    found.extend(health::holes(repository, &survey, task)?);
-    let Health { problems, troubles, damaged_pages } = Health::of(repository, &mut survey)?;
+    found.extend(wal::faults(&survey)?);
+    found.extend(health::holes(&survey)?);
+    let Health { problems, troubles, damaged_pages } = Health::of(&mut survey)?;
     found.extend([problems, troubles, damaged_pages].concat());
     let planner = survey.planner();
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
@@ -111,7 +111,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
             checked.newest = Some((listed.id().clone(), Duration::from_secs_f64(age)));
         }
     }
-    if survey.is_of_cluster()
+    if survey.is_of_cluster
         && survey.segment_count() == 0
         && found.is_empty()
         && !planner.awaits_wal(Timestamp::now())
@@ -126,11 +126,8 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
 /// Has the server finish a segment, and waits until that is in the archive.
 fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> Result<FileName> {
     let defaults = Defaults { dbname: Some("postgres".into()), ..Defaults::default() };
-    let session = Session::open(
-        Settings::resolve(&check.connection.options(), &defaults)?,
-        &check.connection,
-        task,
-    )?;
+    let settings = Settings::resolve(&check.connection.options(), &defaults)?;
+    let session = Session::open(settings, &check.connection, task)?;
     let row = session.row(
         "SET search_path = pg_catalog;
          SELECT system_identifier, pg_is_in_recovery()::text, current_setting('archive_mode') FROM pg_control_system()",

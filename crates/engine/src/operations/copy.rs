@@ -14,7 +14,7 @@ use store::repository::{Copier, ListedBackup, Purpose, RepositoryError, Selector
 use store::{BackupId, Error};
 
 use super::{Needs, perform};
-use crate::admission::{pass_on_given_up, unfit_timelines};
+use crate::admission::pass_on_given_up;
 use crate::history::BackupIndex;
 use crate::options::RepositoryOptions;
 use crate::repository::{self, Locked};
@@ -68,7 +68,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
     copied.sort_out_odd_files(&mut wal, &mut present, &from, &to)?;
     let unreadable = source.unreadable_histories().chain(target.unreadable_histories());
     copied.problems.extend(unreadable.map(Message::of));
-    for timeline in unfit_timelines(&source, &target) {
+    for timeline in source.facts.timelines_unfit_for(&target.facts) {
         wal.retain(|name, _| timeline_of(name) != timeline);
         copied.problems.push(message!(
             "the WAL of timeline {timeline} was not copied\ndetail: The target has that timeline, or one before it, with other content.\nhint: Find out whether another server archives there."
@@ -95,16 +95,8 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         let (jobs, advance) = (task.jobs() * FILES_PER_JOB, &|bytes| progress.advance(bytes));
         let copier =
             Copier { from: &from.repository, to: &to.repository, stop: &task.stop, jobs, advance };
-        let is_ours = |listed: &&ListedBackup| {
-            from.inventory.backups.iter().any(|other| other.id() == listed.id())
-        };
-        for listed in to
-            .inventory
-            .backups
-            .iter()
-            .filter(is_ours)
-            .filter(|_| to.repository.require_all().is_ok())
-        {
+        let ours = to.inventory.backups.iter().filter(|listed| from.has(listed.id()));
+        for listed in ours.filter(|_| to.repository.require_all().is_ok()) {
             let loss = || copier.require_volumes(listed).err().map(|error| error.to_string());
             copied.problems.extend(listed.doubt.clone().or_else(loss).map(Message::of));
         }
@@ -152,13 +144,8 @@ fn plan<'a>(
     to: &Locked,
 ) -> Result<(Vec<&'a ListedBackup>, Transferred)> {
     let (inventory, mut copied) = (&from.inventory, Transferred::default());
-    let is_there =
-        |listed: &ListedBackup| to.inventory.backups.iter().any(|other| other.id() == listed.id());
-    let mut backups: Vec<_> = wanted
-        .iter()
-        .map(|backup| from.listed(*backup))
-        .filter(|listed| !is_there(listed))
-        .collect();
+    let wanted = wanted.iter().map(|backup| from.listed(*backup));
+    let mut backups: Vec<_> = wanted.filter(|listed| !to.has(listed.id())).collect();
     // One whose record is out of sight would be taken for debris, and may be the only good copy.
     let doubts: BTreeMap<_, _> = to.inventory.doubts().collect();
     if backups.iter().any(|listed| listed.problem.is_none() && doubts.contains_key(listed.id())) {

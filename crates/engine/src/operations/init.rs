@@ -43,7 +43,7 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
         let model = init.add_to.members.first().unwrap_or(directory);
         let ownership = Ownership::like(model, None, std::slice::from_ref(directory), &task.disk)?;
         if ownership.is_roots() {
-            task.notice( message!(
+            task.notice(message!(
                 "root owns {directory:?}\nhint: For a server to archive there, give it to the server's user with chown -R."
             ));
         }

@@ -1,12 +1,12 @@
 //! `pbackup list`: a repository's chains and timelines, and the times that they can be recovered to.
 
 use jiff::Timestamp;
-use postgres::wal::FileName;
 use postgres::{Lsn, Timeline};
 use store::repository::{Inventory, Source};
 use store::{BackupId, Record};
 
 use super::{Needs, perform};
+pub use crate::history::RestoreWindow;
 use crate::history::{BackupIndex, BranchIndex, BranchName, Liveness, Planner, WalPlace};
 use crate::options::RepositoryOptions;
 use crate::repository::{self, RepositoryStatus};
@@ -92,20 +92,6 @@ pub enum BranchState {
     GivenUp,
 }
 
-/// Any moment in it can be the target of a restore.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RestoreWindow {
-    /// The one to follow.
-    pub timeline: Timeline,
-    /// Its start.
-    pub from: Timestamp,
-    /// Its end.
-    pub to: Timestamp,
-    /// The file that is missing there, if the WAL goes on after it.
-    pub gap: Option<FileName>,
-}
-
 /// Tells a repository's backups and timelines, and the times that can be restored.
 pub fn list(repository: &RepositoryOptions, context: &Context) -> Result<Listing> {
     perform(context, Needs::default(), |task| run(repository, task))
@@ -126,9 +112,9 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
         |_, windows| windows.iter().map(|window| window.backup).collect(),
     )?;
     let planner = survey.planner();
-    let trouble = survey.trouble().filter(|_| planner.live().len() > 1);
+    let trouble = survey.wal.trouble().filter(|_| planner.live().len() > 1);
     trouble.iter().for_each(|it| task.alarm(WarningCode::Trouble, Message::of(it)));
-    let branches = planner.branches().filter(|_| survey.is_of_cluster());
+    let branches = planner.branches().filter(|_| survey.is_of_cluster);
     let unfinished = inventory.unfinished.iter();
     Ok(Listing {
         repository: RepositoryStatus::of(&repository),
@@ -140,12 +126,7 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
             .collect(),
         branches: branches.map(|it| branch(it, &planner)).collect(),
         has_unread_branch: trouble.is_some(),
-        windows: Vec::from_iter(windows.into_iter().map(|it| RestoreWindow {
-            timeline: it.timeline,
-            from: it.from,
-            to: it.to,
-            gap: it.gap,
-        })),
+        windows,
     })
 }
 

@@ -76,8 +76,8 @@ fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
     let mut prepared = preparation::prepare(options, backup, replay.as_ref(), repository, task)?;
     request.writing.mappings = prepared.mappings.clone();
     Output::new(&request.writing, Format::Plain).require_outside_backups(task)?;
-    replay.iter().for_each(|replay| task.tell_all(replay.warnings()));
-    if let Some((count, example)) = prepared.clearance().and_then(|it| it.deleted()) {
+    replay.iter().for_each(|replay| task.tell_all(&replay.plan.warnings));
+    if let Some((count, example)) = prepared.clearance.as_ref().and_then(|it| it.deleted.clone()) {
         let files = units::count(count, "file");
         task.notice(message!("--delta deletes {files} that the backup lacks, such as {example:?}"));
     }
@@ -98,10 +98,10 @@ fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
     if prepared.recovers && !options.dry_run {
         repository::announce_recovery(&inputs, replay.as_ref(), &options.output, task);
     }
-    let archive = replay.map(|replay| ArchiveUse {
-        timeline: replay.timeline(),
-        earlier_timeline: replay.earlier_timeline(),
-        files: replay.files().first().cloned().zip(replay.files().last().cloned()),
+    let archive = replay.map(|ReplayPlan { plan, files, .. }| ArchiveUse {
+        timeline: plan.timeline,
+        earlier_timeline: Some(plan.last_timeline).filter(|last| *last != plan.timeline),
+        files: files.first().cloned().zip(files.last().cloned()),
     });
     let (recovers, turned_off) = (prepared.recovers, prepared.turned_off);
     Ok(Restored {
@@ -170,7 +170,7 @@ fn choose(options: &RestoreOptions, task: &Task) -> Result<(Inputs, Option<Repla
     locked.repository.require_all()?;
     let replay = locked.plan_replay(repository::selector(name), options, task)?;
     let listed = match &replay {
-        Some(replay) => locked.listed(replay.backup()),
+        Some(replay) => locked.listed(replay.plan.backup),
         None => locked.choose(name, task)?,
     };
     Ok((Inputs::chosen(listed.path().to_owned(), search, locked), replay))

@@ -282,7 +282,7 @@ fn mention_missing_wal(record: &Record, task: &Task) {
         Some(false) => task.warn(
             WarningCode::NoWal, message!("the backup has no WAL, and the server does not archive any\ndetail: Unless you keep its WAL in another way, this backup cannot be restored."),
         ),
-        _ => task.notice( message!("with -X none, a restore needs this backup's WAL from your archive")),
+        _ => task.notice(message!("with -X none, a restore needs this backup's WAL from your archive")),
     }
 }
 

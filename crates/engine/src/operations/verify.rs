@@ -141,13 +141,7 @@ fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
             }
         }
         if let Some(locked) = inputs.locked.as_ref().filter(|_| verify.backups.is_empty()) {
-            let checked = archive::check(locked, task)?;
-            findings.wal = Some((checked.files, checked.bytes));
-            findings.bytes += checked.bytes;
-            findings.is_restorable &= !checked.has_loss;
-            findings.is_in_doubt |= checked.has_doubt;
-            findings.problems.extend(checked.problems);
-            findings.troubles.extend(checked.troubles);
+            archive::check(locked, &mut findings, task)?;
         }
         Ok::<_, Error>(())
     })?;

@@ -25,7 +25,7 @@ pub(super) fn archiving(job: &Preparation<'_>, inheritance: &Inheritance<'_>) ->
         && inheritance.source_auto.number("max_logical_replication_workers") == Some(0);
     let is_expected = job
         .replay
-        .is_some_and(|replay| replay.is_fed_by_primary || was_copy && !replay.files().is_empty());
+        .is_some_and(|replay| replay.is_fed_by_primary || was_copy && !replay.files.is_empty());
     let given = options.setting("archive_mode").map(|mode| is_on(mode.as_bytes()));
     let mode = given.or(present.is_on("archive_mode"));
     let text = match (mode, archived) {

@@ -342,10 +342,10 @@ fn commented(line: &ConfigLine) -> Vec<u8> {
 /// Puts what lay outside the source's data directory, unchanged, where no server reads it.
 fn add_saved(source: &SourceConfig<'_>, edited: &mut Edited<'_>) -> Result<()> {
     // The source may itself have been restored.
-    if !source.saved().is_empty() {
+    if !source.saved.is_empty() {
         edited.leave_out(SAVED_CONFIG);
     }
-    for item in source.saved() {
+    for item in &source.saved {
         edited.put(&item.entry.path, edited.content(item)?);
     }
     Ok(())

@@ -3,14 +3,14 @@
 use std::ops::ControlFlow;
 
 use blockio::internal::limits;
+use postgres::Lsn;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
-use postgres::{Lsn, Timeline};
 use store::repository::Selector;
 
 use super::{RestoreOptions, Role, TargetAction};
 use crate::history::{
-    BackupIndex, Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, WalReader,
+    Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, WalReader,
 };
 use crate::survey::Survey;
 use crate::{Result, Warning, WarningCode};
@@ -21,14 +21,15 @@ const FILES_AHEAD_MAX: usize = 16;
 
 /// A recovery that was planned, and whose WAL was read.
 pub struct ReplayPlan {
-    pub(super) plan: RecoveryPlan,
+    pub plan: RecoveryPlan,
     /// The names and the contents of the plan's segments for `pg_wal`.
     pub(super) segments: Vec<(FileName, Vec<u8>)>,
     /// Whether the archive gets its WAL from the primary's `archive_command`.
     pub(super) is_fed_by_primary: bool,
     /// Whether the server can read on after its target, as it tries to when it prefetches.
     pub(super) can_read_ahead: bool,
-    files: Vec<FileName>,
+    /// What the archive has on the way, in order.
+    pub files: Vec<FileName>,
 }
 
 impl ReplayPlan {
@@ -110,36 +111,11 @@ impl ReplayPlan {
         })
     }
 
-    /// The one to restore.
-    pub fn backup(&self) -> BackupIndex {
-        self.plan.backup
-    }
-
-    /// The one to follow.
-    pub fn timeline(&self) -> Timeline {
-        self.plan.timeline
-    }
-
-    /// The ancestor of that which the server is told, if recovery ends before their fork.
-    pub fn earlier_timeline(&self) -> Option<Timeline> {
-        Some(self.plan.last_timeline).filter(|last| *last != self.plan.timeline)
-    }
-
-    /// What the archive has on the way, in order.
-    pub fn files(&self) -> &[FileName] {
-        &self.files
-    }
-
-    /// The first and the last of those for each timeline, of the whole segments.
+    /// The first and the last of `files` for each timeline, of the whole segments.
     pub(super) fn runs(&self) -> impl Iterator<Item = (&FileName, &FileName)> {
         let whole = &self.files[..self.files.partition_point(FileName::is_segment)];
         let runs = whole.chunk_by(|one, next| timeline_of(one) == timeline_of(next));
         runs.filter_map(|run| run.first().zip(run.last()))
-    }
-
-    /// What the user should know.
-    pub fn warnings(&self) -> &[Warning] {
-        &self.plan.warnings
     }
 }
 

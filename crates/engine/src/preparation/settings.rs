@@ -11,6 +11,7 @@ use store::{Cluster, Kind};
 
 use super::inherited::{Inheritance, TLS_FILES};
 use super::{Preparation, Role};
+use crate::configuration::is_on;
 use crate::refusal::Refusal;
 use crate::{Result, Warning, WarningCode};
 
@@ -241,9 +242,7 @@ impl Chooser<'_> {
         for (at, (name, of_backup)) in cluster.control.limits.into_iter().enumerate() {
             let needed = of_backup.max(plan.map_or(0, |plan| plan.limits[at]));
             let given = options.setting(name).and_then(|value| value.parse::<u32>().ok());
-            let is_checked = options
-                .setting("hot_standby")
-                .is_none_or(|it| crate::configuration::is_on(it.as_bytes()));
+            let is_checked = options.setting("hot_standby").is_none_or(|it| is_on(it.as_bytes()));
             if given.is_some_and(|given| given < needed) && is_checked {
                 return Err(Refusal::LimitTooLow { name, needed }.into());
             }

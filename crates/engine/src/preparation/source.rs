@@ -19,7 +19,8 @@ pub(super) struct SourceConfig<'a> {
     roots: Vec<PathBuf>,
     /// Its main configuration file.
     pub main: PathBuf,
-    saved: Vec<&'a Item>,
+    /// The files that lay outside, or behind links.
+    pub saved: Vec<&'a Item>,
     /// Whether `take` could save what lay outside.
     is_complete: bool,
 }
@@ -78,11 +79,6 @@ impl<'a> SourceConfig<'a> {
     /// What the backup has of `path` in its data directory.
     pub fn own(&self, path: &Path) -> Option<&'a Item> {
         self.backup.find(Area::Data, self.inside(path)?)
-    }
-
-    /// The files that lay outside, or behind links.
-    pub fn saved(&self) -> &[&'a Item] {
-        &self.saved
     }
 
     fn item(&self, path: &Path) -> Option<&'a Item> {

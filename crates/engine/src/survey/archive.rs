@@ -26,7 +26,7 @@ pub type ArchivedFiles = BTreeMap<FileName, Vec<StoredWal>>;
 /// The archive as it was listed.
 pub struct ArchivedWal<'a> {
     repository: &'a Repository,
-    files: ArchivedFiles,
+    pub(super) files: ArchivedFiles,
     size: SegmentSize,
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
     /// Why a copy of each of these could not be read, when its last commit was wanted.
@@ -51,15 +51,13 @@ impl<'a> ArchivedWal<'a> {
         }
     }
 
-    pub(super) fn files(&self) -> &ArchivedFiles {
-        &self.files
-    }
-
-    pub(super) fn failures(&self) -> Vec<(Message, bool)> {
+    /// What has kept the planner from reading a segment, so far, and whether that is only trouble.
+    pub fn failures(&self) -> Vec<(Message, bool)> {
         self.failures.lock().values().map(|it| (Message::of(it), it.is_trouble())).collect()
     }
 
-    pub(super) fn trouble(&self) -> Option<Error> {
+    /// The trouble that has kept the planner from telling whether a timeline is still in use.
+    pub fn trouble(&self) -> Option<Error> {
         let (found, failures) = (self.last_commits.lock(), self.failures.lock());
         let mut unread = failures.iter().filter(|(file, _)| found[file] == LastCommit::Unreadable);
         let (file, why) = unread.find(|(_, why)| why.is_trouble())?;

@@ -13,7 +13,7 @@ use store::internal::{
     stream_wal,
 };
 use store::repository::ListedBackup;
-use store::{Access, Area, Backup, Item, Opener};
+use store::{Access, Area, Backup, Item};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
 use crate::Task;
@@ -74,11 +74,9 @@ impl Survey<'_> {
 
     /// Without its key, a backup still tells the checksums of its files.
     fn open(&self, listed: &ListedBackup) -> Option<Backup> {
-        let (disk, stop, search) =
-            (&self.task.disk, &self.task.stop, self.repository.backup_folders());
-        let opener =
-            Opener::new(disk, stop, &search, Access::Read { temp_dir: std::env::temp_dir() });
-        opener.with_keys(&self.task.keys).open_as_parent(listed.path()).ok()
+        let access = Access::Read { temp_dir: std::env::temp_dir() };
+        let opener = self.task.opener(&self.repository.backup_folders(), access);
+        opener.open_as_parent(listed.path()).ok()
     }
 
     fn find_history(&self, backup: &Backup, position: &mut Position) {

@@ -12,8 +12,8 @@ use crate::history::world::{
     LATEST, Record, Repository, Restored, SECOND, ServerIndex, Take, rows,
 };
 use crate::history::{
-    Agreement, BackupFacts, Planner, RecoveryRequest, RetentionRules, Target, TargetTimeline,
-    Window,
+    Agreement, BackupFacts, Planner, RecoveryRequest, RestoreWindow, RetentionRules, Target,
+    TargetTimeline,
 };
 
 macro_rules! promise {
@@ -94,7 +94,7 @@ impl Life {
         Ok(restored)
     }
 
-    fn check_window(&self, planner: &Planner<'_>, window: &Window) -> Verdict {
+    fn check_window(&self, planner: &Planner<'_>, window: &RestoreWindow) -> Verdict {
         let owner = self.world.repository.owners.get(&window.timeline);
         let log = &self.world[*owner.ok_or(format!("nothing was archived for {window:?}"))?].log;
         let middle = window.from + window.to.duration_since(window.from) / 2;

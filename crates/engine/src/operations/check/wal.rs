@@ -4,7 +4,7 @@ use blockio::in_parallel;
 use blockio::internal::limits::{self, cores};
 use store::Error;
 use store::internal::{mend_wal, stream_stored, unusable_wal};
-use store::repository::{Repository, StoredWal};
+use store::repository::StoredWal;
 
 use crate::admission::supply_histories;
 use crate::repository::Locked;
@@ -16,8 +16,8 @@ const FILES_PER_CORE: usize = 4;
 
 /// Files that are empty or unknown, and damage to the few that are read: those at the ends of a
 /// timeline, which a crash or a failover is likeliest to have cut short.
-pub fn faults(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Result<Vec<Message>> {
-    let odd = match unusable_wal(repository.archive()) {
+pub fn faults(survey: &Survey<'_>) -> Result<Vec<Message>> {
+    let odd = match unusable_wal(survey.repository.archive()) {
         Err(trouble) if trouble.is_trouble() => return Ok(vec![Message::of(trouble)]),
         odd => odd?,
     };
@@ -30,7 +30,7 @@ pub fn faults(repository: &Repository, survey: &Survey<'_>, task: &Task) -> Resu
     });
     let ends: Vec<_> = ends.collect();
     let results = in_parallel(&ends, cores() * FILES_PER_CORE, |copy| {
-        task.stop.check().map(|()| stream_stored(copy, &task.disk, |_| ()))
+        survey.task.stop.check().map(|()| stream_stored(copy, &survey.task.disk, |_| ()))
     })?;
     // `wal-push` may just have replaced it.
     let is_there = |error: &Error| !matches!(error, Error::Io(cause) if cause.is_not_found());

@@ -36,7 +36,7 @@ impl Committed<'_> {
             ),
             Some(true) => {
                 if let Err(error) = self.supply_history() {
-                    task.notice( message!("could not archive the timeline's history: {error}"));
+                    task.notice(message!("could not archive the timeline's history: {error}"));
                 }
             }
             _ => {}
