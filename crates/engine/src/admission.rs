@@ -29,13 +29,10 @@ const WAITING_MAX: usize = 32;
 /// The way from one server's `pg_wal` into the archive.
 #[derive(Clone, Copy)]
 pub struct Admission<'a> {
-    /// Takes the files.
     pub repository: &'a Repository,
-    /// The folder that they lie in.
+    /// The folder that the files lie in.
     pub wal: &'a Path,
-    /// How they are stored.
     pub packing: Packing<'a>,
-    /// What it works with.
     pub task: &'a Task,
 }
 
@@ -239,11 +236,6 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
         supplied.push(name);
     }
     Ok(supplied)
-}
-
-/// The timelines of the archive `from` that are other branches than those in the archive `to`.
-pub fn unfit_timelines(from: &Survey<'_>, to: &Survey<'_>) -> BTreeSet<Timeline> {
-    from.facts.timelines_unfit_for(&to.facts)
 }
 
 /// Gives up in the repository `to` what was given up in `from`, as far as it is the same thing.

@@ -26,9 +26,7 @@ pub struct BranchIndex(pub(super) usize);
 pub struct Branch {
     /// Its time is the branch's birth, or the first sign of it.
     pub history: HistoryFile,
-    /// Where its WAL is.
     pub place: WalPlace,
-    /// Whether a server writes to it.
     pub state: Liveness,
     /// The backups that were taken on it.
     pub own: Vec<BackupIndex>,
@@ -68,7 +66,6 @@ impl Branch {
         Self { history, place, state: Liveness::Live, own, backups, runs }
     }
 
-    /// Its number.
     pub fn timeline(&self) -> Timeline {
         self.history.timeline()
     }
@@ -353,14 +350,10 @@ impl Planner<'_> {
 
     /// The backups whose place decides what branches there are: each timeline's last.
     pub fn decisive_backups(&self) -> Vec<BackupIndex> {
-        let last = |branch: &Branch| {
+        let decisive = self.branches.iter().flat_map(|branch| {
             let by_clock = branch.own.iter().max_by_key(|backup| self[**backup].order);
             [branch.own.first(), branch.own.last(), by_clock]
-                .into_iter()
-                .flatten()
-                .copied()
-                .collect::<Vec<_>>()
-        };
-        self.branches.iter().flat_map(last).collect()
+        });
+        decisive.flatten().copied().collect()
     }
 }

@@ -17,13 +17,12 @@ use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind};
 
 use self::ancestors::Ancestors;
 use self::placing::Placement;
-use crate::bottleneck::{self, Activity, Bottleneck};
-use crate::output::{self, Output, Tree};
-use crate::pipeline::{self, Pipeline, Setup};
-
 use super::{Needs, perform};
+use crate::bottleneck::{self, Activity, Bottleneck};
 use crate::history::HistoryFile;
 use crate::options::{Checkpoint, TakeOptions, WalMethod, check_label};
+use crate::output::{self, Output, Tree};
+use crate::pipeline::{self, Pipeline, Setup};
 use crate::source::{LocalSource, Outcome, ParentBackup, Remote, SourceReader};
 use crate::{Context, Error, Result, Task, WarningCode, repository};
 
@@ -283,7 +282,7 @@ fn mention_missing_wal(record: &Record, task: &Task) {
         Some(false) => task.warn(
             WarningCode::NoWal, message!("the backup has no WAL, and the server does not archive any\ndetail: Unless you keep its WAL in another way, this backup cannot be restored."),
         ),
-        _ => task.notice( message!("with -X none, a restore needs this backup's WAL from your archive")),
+        _ => task.notice(message!("with -X none, a restore needs this backup's WAL from your archive")),
     }
 }
 

@@ -7,7 +7,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use blockio::in_parallel;
-
 use store::internal::{not_requiring_wal, unchecked_wal_bytes};
 use store::{Access, Area, Backup, BackupId, Chain, Entry, Item, Record, Restorable, SAVED_CONFIG};
 
@@ -142,13 +141,7 @@ fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
             }
         }
         if let Some(locked) = inputs.locked.as_ref().filter(|_| verify.backups.is_empty()) {
-            let checked = archive::check(locked, task)?;
-            findings.wal = Some((checked.files, checked.bytes));
-            findings.bytes += checked.bytes;
-            findings.is_restorable &= !checked.has_loss;
-            findings.is_in_doubt |= checked.has_doubt;
-            findings.problems.extend(checked.problems);
-            findings.troubles.extend(checked.troubles);
+            archive::check(locked, &mut findings, task)?;
         }
         Ok::<_, Error>(())
     })?;
@@ -221,7 +214,6 @@ impl Findings {
         &mut self,
         chain: &Chain,
         losses: &HashMap<&Path, Losses>,
-
         task: &Task,
     ) -> Result<()> {
         let loss = |file: Restorable<'_>| {
