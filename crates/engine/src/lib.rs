@@ -99,17 +99,16 @@ pub use store::{
 
 pub use self::bottleneck::{Bottleneck, BottleneckKind};
 pub use self::context::Context;
+pub use self::deletion::{ExpireOptions, Expired};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::event::{Event, Progress};
-pub use self::history::{BranchName, Target, TargetTimeline};
+pub use self::history::{BranchName, RestoreWindow, Target, TargetTimeline};
 pub use self::message::Message;
 pub use self::operations::check::{CheckOptions, Checked, check};
 pub use self::operations::combine::{CombineOptions, combine};
-pub use self::operations::expire::{ExpireOptions, Expired, expire};
+pub use self::operations::expire::expire;
 pub use self::operations::init::{InitOptions, init};
-pub use self::operations::list::{
-    BackupStatus, BranchState, BranchStatus, Listing, RestoreWindow, list,
-};
+pub use self::operations::list::{BackupStatus, BranchState, BranchStatus, Listing, list};
 pub use self::operations::restore::{ArchiveUse, Restored, RestoredCluster, restore};
 pub use self::operations::take::{Taken, take};
 pub use self::operations::verify::{Verified, VerifiedBackup, VerifyOptions, verify};

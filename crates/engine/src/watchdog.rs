@@ -125,7 +125,7 @@ impl Watchdog {
         let stall = stall.describe();
         self.task.abandon(error!(
             Io,
-            "{cause}\ndetail: {stall}, so what was written could not be cleaned up."
+            "{cause}, and {stall}\ndetail: So what was written could not be cleaned up."
         ))
     }
 }

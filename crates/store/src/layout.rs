@@ -55,7 +55,10 @@ pub fn volume_name(number: usize, encoding: Encoding, is_encrypted: bool) -> Str
 }
 
 pub fn is_volume_name(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"volume-0")
+    name.as_encoded_bytes()
+        .strip_prefix(b"volume-")
+        .and_then(<[u8]>::first)
+        .is_some_and(u8::is_ascii_digit)
 }
 
 /// One archive of the tar format.
@@ -89,5 +92,19 @@ impl TarArchive {
             oid => Self::Tablespace(Oid(oid.parse().ok()?)),
         };
         Some((archive, codec))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_of_any_number_is_known_as_one() {
+        let encoding = compress::Spec::new(Codec::Zstd).encoding();
+        for number in [1, 999, 1000, 123_456] {
+            assert!(is_volume_name(volume_name(number, encoding, false).as_ref()), "{number}");
+        }
+        assert!(!is_volume_name("volume-notes.txt".as_ref()));
     }
 }

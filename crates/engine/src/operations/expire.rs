@@ -3,7 +3,7 @@
 use store::repository::Purpose;
 
 use super::{Needs, perform};
-pub use crate::deletion::{ExpireOptions, Expired};
+use crate::deletion::{ExpireOptions, Expired};
 use crate::error::During;
 use crate::repository::Locked;
 use crate::{Context, Result, Task, deletion};

@@ -6,8 +6,9 @@ use store::repository::{Inventory, Source};
 use store::{BackupId, Record};
 
 use super::{Needs, perform};
-pub use crate::history::RestoreWindow;
-use crate::history::{BackupIndex, BranchIndex, BranchName, Liveness, Planner, WalPlace};
+use crate::history::{
+    BackupIndex, BranchIndex, BranchName, Liveness, Planner, RestoreWindow, WalPlace,
+};
 use crate::options::RepositoryOptions;
 use crate::repository::{self, RepositoryStatus};
 use crate::survey::Survey;

@@ -13,7 +13,7 @@ use store::internal::{
     stream_wal,
 };
 use store::repository::ListedBackup;
-use store::{Access, Area, Backup, Item};
+use store::{Area, Backup, Item};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
 use crate::Task;
@@ -74,8 +74,7 @@ impl Survey<'_> {
 
     /// Without its key, a backup still tells the checksums of its files.
     fn open(&self, listed: &ListedBackup) -> Option<Backup> {
-        let access = Access::Read { temp_dir: std::env::temp_dir() };
-        let opener = self.task.opener(&self.repository.backup_folders(), access);
+        let opener = self.task.opener(&self.repository.backup_folders(), self.task.read_access());
         opener.open_as_parent(listed.path()).ok()
     }
 

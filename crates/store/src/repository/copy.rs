@@ -12,7 +12,7 @@ use crate::catalog::{self, BackupCatalog, SizeAndCrc, Volume};
 use crate::commit::Claim;
 use crate::digest::Digesting;
 use crate::error::first_whole;
-use crate::layout::{CATALOG, MANIFEST, RECORD};
+use crate::layout::{CATALOG, MANIFEST, RECORD, is_volume_name};
 use crate::record::{Begin, with_checksum};
 use crate::room::Room;
 use crate::{Destination, Error, Outputs, PIECE_BYTES, Record, Result};
@@ -56,7 +56,7 @@ impl Copier<'_> {
         let (disk, mut bytes) = (&self.to.disk, 0u64);
         for directory in &listed.directories {
             let names = disk.list(directory)?.into_iter();
-            for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"volume-")) {
+            for name in names.filter(|name| is_volume_name(name)) {
                 bytes += disk.metadata(&directory.join(name))?.len();
             }
         }
