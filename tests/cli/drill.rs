@@ -3,10 +3,15 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, Run, Runner, Site, Tree, file_of, fill};
+use crate::support::{Lab, Run, Runner, Site, Tree, file_of, fill, wait_until};
 
 #[test]
 fn a_drill_reads_the_data_and_leaves_the_archive_and_the_source_as_they_were() {
@@ -218,5 +223,39 @@ fn a_drill_passes_only_if_the_restore_starts() {
         lab.ok(&format!("restore {name} -N -o {name}-copy"));
         let started = Cluster::try_start_on(&postgres, lab.path(format!("{name}-copy")));
         assert_eq!(started.ok().map(|copy| copy.sql("TABLE t")), starts.then(|| "1".into()));
+    }
+}
+
+#[test]
+fn a_signal_blames_no_backup_and_leaves_no_server() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    fill(&site.source);
+    site.take(&site.source, "");
+    let bindir = postgres.bindir().display();
+    for (signal, is_for_all) in [(Signal::SIGINT, true), (Signal::SIGKILL, false)] {
+        let scratch = site.lab.path(signal.as_str());
+        fs::create_dir(&scratch).unwrap();
+        fs::set_permissions(&scratch, fs::Permissions::from_mode(0o777)).unwrap();
+        let line = format!("drill latest -v --bindir {bindir} --temp-dir {signal}");
+        let mut command = site.command(&line);
+        let drill = command.process_group(0).stderr(Stdio::piped()).spawn().unwrap();
+        let mut server = None;
+        wait_until(|| {
+            let copies = fs::read_dir(&scratch).unwrap().map(|it| it.unwrap().path());
+            let pid_file =
+                copies.filter_map(|it| fs::read_to_string(it.join("data/postmaster.pid")).ok());
+            server =
+                pid_file.filter_map(|it| it.lines().next()?.parse::<i32>().ok()).find(|it| *it > 0);
+            server.is_some()
+        });
+        let (server, id) = (server.unwrap(), drill.id() as i32);
+        kill(Pid::from_raw(if is_for_all { -id } else { id }), signal).unwrap();
+        if !is_for_all {
+            let state = || fs::read_to_string(format!("/proc/{server}/status"));
+            wait_until(|| state().ok().is_none_or(|it| it.contains("zombie")));
+        }
+        let run = Run::of(&line, drill.wait_with_output().unwrap());
+        assert!(run.status != 1 || run.log.contains("interrupted by SIGINT"), "{run:?}");
     }
 }

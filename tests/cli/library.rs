@@ -1,12 +1,14 @@
 //! The engine as another program uses it, through its public items alone.
 
 use std::fs;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Duration;
 
+use blockio::{Call, Disk, Operation};
 use engine::{
-    CheckOptions, Context, CopyMethod, ErrorKind, Event, ExpireOptions, RepositoryOptions,
-    RestoreOptions, Setting, TakeOptions, Target, VerifyOptions, WarningCode,
+    CheckOptions, Context, CopyMethod, ErrorKind, Event, ExpireOptions, InitOptions,
+    RepositoryOptions, RestoreOptions, Setting, TakeOptions, Target, TargetAction, VerifyOptions,
+    WarningCode,
 };
 use testkit::Postgres;
 
@@ -137,7 +139,8 @@ fn a_failure_has_its_kind_and_does_not_spoil_the_next_operation() {
 fn options_that_the_command_line_cannot_give_are_refused_before_anything_is_written() {
     let (lab, context) = (Lab::new(), Context::new(|_| ()));
     sample_tree(&lab.path("source"));
-    let takes: [fn(&mut TakeOptions); 5] = [
+    let takes: [fn(&mut TakeOptions); 6] = [
+        |it| it.full_every = Some(Duration::from_secs(1)),
         |it| it.writing.copies = 0,
         |it| it.writing.writers = Some(0),
         |it| it.label = "two\nlines".into(),
@@ -150,7 +153,9 @@ fn options_that_the_command_line_cannot_give_are_refused_before_anything_is_writ
         assert_eq!(engine::take(&take, &context).unwrap_err().kind(), ErrorKind::Usage, "{index}");
     }
     engine::take(&take_of(&lab, "backup"), &context).unwrap();
-    let restores: [fn(&mut RestoreOptions); 4] = [
+    let restores: [fn(&mut RestoreOptions); 6] = [
+        |it| it.action = Some(TargetAction::Pause),
+        |it| (it.tablespace_dir, it.original_tablespaces) = (Some("/spaces".into()), true),
         |it| it.method = CopyMethod::Link,
         |it| (it.delta, it.method) = (true, CopyMethod::Clone),
         |it| it.output = "".into(),
@@ -170,4 +175,56 @@ fn options_that_the_command_line_cannot_give_are_refused_before_anything_is_writ
         engine::expire(&ExpireOptions::default(), &context).unwrap_err().kind(),
         ErrorKind::Usage
     );
+}
+
+#[test]
+fn a_zero_expires_nothing_and_a_busy_repository_says_so() {
+    let (lab, context) = (Lab::new(), Context::new(|_| ()));
+    sample_tree(&lab.path("source"));
+    let init = || engine::init(&InitOptions::new([lab.path("repo")]), &context);
+    init().unwrap();
+    assert_eq!(init().unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let mut expire = ExpireOptions::default();
+    expire.repository = RepositoryOptions::new([lab.path("repo")]);
+    expire.keep_within = Some(Duration::ZERO);
+    assert_eq!(engine::expire(&expire, &context).unwrap_err().kind(), ErrorKind::Usage);
+
+    let (mut take, kinds) = (TakeOptions::default(), Arc::new(Mutex::new(Vec::new())));
+    (take.directory, take.repository) = (Some(lab.path("source")), expire.repository.clone());
+    expire.keep_within = Some(Duration::from_secs(1));
+    let own = Arc::clone(&kinds);
+    let meddling = Context::new(move |event| {
+        if let Event::Phase("making the backup durable") = event {
+            own.lock().unwrap().push(engine::expire(&expire, &context).unwrap_err().kind());
+        }
+    });
+    engine::take(&take, &meddling).unwrap();
+    assert_eq!(*kinds.lock().unwrap(), [ErrorKind::Busy]);
+}
+
+#[test]
+fn async_code_hears_of_a_stall_and_can_cancel() {
+    let lab = Lab::new();
+    fs::create_dir(lab.path("source")).unwrap();
+    fs::write(lab.path("source/table"), noise(1, 12 << 20)).unwrap();
+    let (sender, mut events) = tokio::sync::mpsc::channel(1);
+    let mut context = Context::new(move |event| _ = sender.blocking_send(event));
+    let gate = Arc::new(RwLock::new(()));
+    let (closed, own) = (gate.write().unwrap(), Arc::clone(&gate));
+    context.disk = Some(Disk::with_hook(Arc::new(move |call: Call<'_>| {
+        if call.operation == Operation::Write {
+            drop(own.read());
+        }
+        Ok(())
+    })));
+    let (mut take, runtime) = (take_of(&lab, "out"), tokio::runtime::Runtime::new().unwrap());
+    take.max_rate = (32 << 10).try_into().ok();
+    let own = context.clone();
+    let taking = runtime.spawn_blocking(move || engine::take(&take, &own));
+    while !matches!(events.blocking_recv().unwrap(), Event::Stalled(_)) {}
+    context.cancel();
+    drop((closed, events));
+    let error = runtime.block_on(taking).unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Cancelled);
+    assert_eq!(error.message().detail.as_deref(), Some("So nothing was kept."));
 }

@@ -1,7 +1,10 @@
 //! The log, and the three parts of a message.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
+use nix::sys::stat::Mode;
+use nix::unistd::mkfifo;
 use testkit::Postgres;
 
 use crate::support::{Lab, Runner, Site, sample_tree};
@@ -35,6 +38,10 @@ fn each_run_adds_its_version_command_decisions_and_status() {
         format!("recovery starts from {child}, follows timeline 1"),
         format!("{full} stays: --keep-full keeps it"),
         format!("removing {old}"),
+        format!("{child} is the newest usable backup on that timeline before the end of the WAL"),
+        format!("Incremental backup {child} is complete"),
+        "removing WAL from 0000".into(),
+        "Removed 1 backup and".into(),
         "ERROR the output".into(),
         "exit status 1".into(),
     ] {
@@ -62,7 +69,12 @@ fn no_secret_reaches_the_log() {
     lab.ok("take source -o backup");
     let socket = format!("host={}", lab.path("nowhere").display());
     let uri = format!("postgresql://u:sesame@/postgres?{socket}");
-    let lines: [&[&str]; 9] = [
+    let lines: [&[&str]; 14] = [
+        &["take", "-o", "out", "-d", &socket, "password=sesame"],
+        &["take", "-o", "out", &format!("{socket} password=sesame")],
+        &["take", "-o", "out", "-h", "/nowhere password=sesame"],
+        &["list", "--repo", "s3://key:sesame@bucket/pg"],
+        &["verify", "AGE-SECRET-KEY-1sesame"],
         &["take", "-o", "out", "-d", &format!("{socket} password=sesame")],
         &["take", "-o", "out", &format!("-dpassword='sesame' {socket}")],
         &["take", "-o", "out", "--dbname=password = sesame", "-d", &socket],
@@ -75,10 +87,12 @@ fn no_secret_reaches_the_log() {
     ];
     for words in lines {
         let mut command = lab.command("--log-file log --log-level debug");
-        assert!(!command.args(words).output().unwrap().status.success(), "{words:?}");
+        let output = command.args(words).output().unwrap();
+        assert!(!output.status.success(), "{words:?}");
+        assert!(!String::from_utf8_lossy(&output.stderr).contains("sesame"), "{output:?}");
     }
     let log = read(&lab);
-    assert_eq!(log.matches("exit status").count(), lines.len(), "{log}");
+    assert_eq!(log.matches(" runs in ").count(), lines.len(), "{log}");
     assert!(!log.contains("sesame"), "{log}");
 }
 
@@ -92,6 +106,11 @@ fn a_log_that_cannot_be_written_costs_no_backup_and_no_segment() {
         lab.ok(&format!("verify {out}"));
     }
     lab.ok("init repo");
+    // Opening it waits for a reader, as it would for a mount that hangs.
+    mkfifo(&lab.path("stuck"), Mode::all()).unwrap();
+    lab.run("wal-get --repo repo 00000002.history out --log-file stuck")
+        .exits(1)
+        .says("it does not answer [not-logged]");
     lab.run("wal-get --repo repo 00000002.history out --log-file /dev/full")
         .exits(1)
         .says("[not-logged]");
@@ -115,4 +134,18 @@ fn a_message_has_its_parts_on_lines_of_their_own_and_in_json_on_one() {
     let [text, detail, hint] = parts;
     assert_eq!(run.log, format!("pbackup: error: {text}\ndetail: {detail}\nhint: {hint}\n"));
     assert_eq!(run.json()["error"], format!("{text}. {detail} {hint}"));
+}
+
+#[test]
+fn a_command_line_that_is_refused_is_logged_for_the_owner_of_the_directory() {
+    let lab = Lab::new();
+    lab.run("expire --repo a --keep-within 1m --log-file log").exits(2);
+    lab.run("wal-push --log-file=log").exits(2);
+    lab.ok("take --help --log-file log");
+    assert_eq!(read(&lab).matches(" ERROR ").count(), 2, "{}", read(&lab));
+    assert!(read(&lab).contains("m could be minutes or months"));
+
+    let mut as_caller = std::process::Command::new(env!("CARGO_BIN_EXE_pbackup"));
+    as_caller.args(["list", "--log-file"]).arg(lab.path("new")).output().unwrap();
+    assert_eq!(lab.path("new").metadata().unwrap().uid(), lab.path("").metadata().unwrap().uid());
 }

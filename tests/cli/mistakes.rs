@@ -74,7 +74,7 @@ fn each_error_names_the_mistake_and_the_way_out() {
         ("restore --repo a/pg -o out", 2, "name a backup", "latest"),
         ("restore mon -o mon/out", 1, "lies inside", "somewhere else"),
         ("take DATA -o a/pg/backups/mine", 1, "lies inside", "somewhere else"),
-        ("take DATA -o db2:/backups", 2, "another host", "mount"),
+        ("take DATA -o db2:/backups", 2, "another host", "Mount"),
         ("take postgresql:///postgres -o out", 2, "the data directory", "-d"),
         ("take -h", 2, "the server's host", "--help"),
         ("verify mon --repo a/pg", 1, "no complete backup", "./mon"),

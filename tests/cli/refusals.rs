@@ -73,7 +73,7 @@ fn wrong_usage_exits_with_2_and_says_what_to_use() {
         ("-o out -r fast", "80M"),
         ("-o out -T relative=/x", "absolute"),
         ("-o -", "standard output"),
-        ("-D out", "the source is DIR, the output is -o"),
+        ("-D out", "The source is DIR, and the output is -o"),
         ("-o out --slot=x", "temporary slot"),
         ("-o out -R", "restore --standby"),
     ] {

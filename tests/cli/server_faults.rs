@@ -119,9 +119,7 @@ fn damaged_pages_are_named_and_the_backup_is_kept() {
             .unwrap()
             .write_all_at(&[0; 24], 8192 * 700)
             .unwrap();
-        let named = format!(
-            "{table:?} has 3 pages with a wrong checksum, stored as found: block 3, 600, 700"
-        );
+        let named = format!("{table:?} has 3 pages with a wrong checksum: block 3, 600, 700");
         lab.run(&Lab::take_line(&source, "-o stopped")).exits(3).says(&named);
         source.start();
 

@@ -51,7 +51,7 @@ pub mod internal {
     pub use crate::disk::sizes::empty_files;
     pub use crate::disk::space::{Space, belongs_to_filesystem, no_room, try_reserve};
     pub use crate::synced::SyncedFile;
-    pub use crate::sys::{Detached, hang_up};
+    pub use crate::sys::{Detached, hang_up, tether};
 
     /// What the cgroup and the rlimits leave to this process.
     pub mod limits {

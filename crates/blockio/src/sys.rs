@@ -3,6 +3,7 @@
 
 mod allocator;
 mod detach;
+mod tether;
 
 use std::fs::File;
 use std::num::NonZeroUsize;
@@ -16,6 +17,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 pub use self::allocator::Allocator;
 pub use self::detach::Detached;
+pub use self::tether::tether;
 
 /// Makes a write past `ulimit -f` fail, where it would kill us. Unlike ignoring the signal, a
 /// handler does not pass to our children.

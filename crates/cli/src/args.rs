@@ -284,19 +284,6 @@ impl Command {
         }
     }
 
-    /// What a signal leaves of its work.
-    pub fn when_interrupted(&self) -> &'static str {
-        match self {
-            Self::Restore(restore) if restore.delta && !restore.dry_run => {
-                "\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."
-            }
-            Self::Take(_) | Self::Combine(_) | Self::Restore(_) | Self::Drill(_) => {
-                "\ndetail: So nothing was kept."
-            }
-            _ => "\nhint: To finish, run it again.",
-        }
-    }
-
     /// Whether a server runs it, which wants to see it die of the signals that it sends.
     pub fn is_run_by_server(&self) -> bool {
         matches!(self, Self::WalPush(_) | Self::WalGet(_))

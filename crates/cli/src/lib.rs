@@ -79,15 +79,23 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
     let screens = if is_process { Screens::detect() } else { Screens::default() };
     let arguments = match Arguments::read(words) {
         Ok(arguments) => arguments,
-        Err(rejection) => return ui::show_rejection(&rejection, words, screens, out, &mut log),
+        Err(rejection) => {
+            if rejection.0.use_stderr() {
+                log::start_for_rejection(words);
+            }
+            return ui::show_rejection(&rejection, words, screens, out, &mut log);
+        }
     };
     let console = Arc::new(Console::new(log, arguments.reporting.clone(), screens));
-    let process = is_process.then(|| Process::take_over(&arguments.command, failed, &console));
+    let process =
+        is_process.then(|| Arc::new(Process::take_over(&arguments.command, failed, &console)));
     log::start(&arguments, words, &console);
     let outcome = context(&arguments, &console).and_then(|mut context| {
-        (context.disk, context.host) = (Some(disk), process.map(|it| Arc::new(it) as _));
+        (context.disk, context.host) = (Some(disk), process.clone().map(|it| it as _));
         commands::run(&arguments.command, &context)
     });
+    process.iter().for_each(|process| process.release_signals());
+    log::settle();
     let outcome = outcome.map_err(|error| {
         let status = if error.kind() == ErrorKind::Usage { Status::WrongUsage } else { failed };
         (status, error.message().clone())

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use self::signals::Signals;
 use crate::args::Command;
+use crate::log;
 use crate::ui::{Console, Status};
 
 static DETACHED: Mutex<Option<Detached>> = Mutex::new(None);
@@ -34,14 +35,20 @@ impl Process {
         }
         Allocator::exit_with(failed as u8);
         limits::prepare(if is_brief { Lifetime::Brief } else { Lifetime::Long });
-        let signals = (!is_brief).then(|| Signals::catch(command.when_interrupted())).flatten();
+        let signals = (!is_brief).then(Signals::catch).flatten();
         Self { console: Arc::clone(console), signals: signals.map(Mutex::new) }
+    }
+
+    /// From now on, a signal ends the process as it would any other.
+    pub fn release_signals(&self) {
+        self.signals.iter().for_each(|signals| signals.lock().release());
     }
 }
 
 /// Returns `status`, unless a stuck thread would keep that from whoever waits for it.
 pub fn finish(status: Status) -> u8 {
-    match DETACHED.lock().take().filter(|_| HAS_STUCK_THREAD.load(Ordering::Relaxed)) {
+    let is_stuck = !log::flush(log::BRIEFLY) || HAS_STUCK_THREAD.load(Ordering::Relaxed);
+    match DETACHED.lock().take().filter(|_| is_stuck) {
         Some(detached) => detached.exit(status as u8),
         None => status as u8,
     }
@@ -69,5 +76,6 @@ impl Host for Process {
 /// The connections end first, and with them the server's slot, in case the process cannot.
 fn exit_now(status: Status) -> ! {
     hang_up();
+    log::flush(log::BRIEFLY);
     std::process::exit(status as i32)
 }

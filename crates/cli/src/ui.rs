@@ -44,7 +44,7 @@ struct Warnings {
 }
 
 pub struct Console {
-    log: Mutex<Box<dyn Write + Send>>,
+    stderr: Mutex<Box<dyn Write + Send>>,
     reporting: ReportingArgs,
     screens: Screens,
     began: Instant,
@@ -53,9 +53,16 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(log: Box<dyn Write + Send>, reporting: ReportingArgs, screens: Screens) -> Self {
+    pub fn new(stderr: Box<dyn Write + Send>, reporting: ReportingArgs, screens: Screens) -> Self {
         let (view, warnings) = Default::default();
-        Self { log: Mutex::new(log), reporting, screens, began: Instant::now(), view, warnings }
+        Self {
+            stderr: Mutex::new(stderr),
+            reporting,
+            screens,
+            began: Instant::now(),
+            view,
+            warnings,
+        }
     }
 
     pub fn show(&self, event: Event) {
@@ -93,7 +100,7 @@ impl Console {
     /// A stream that cannot be written must not fail a backup.
     pub fn write(&self, text: &str) {
         let (bar, write) =
-            (self.view.lock().bar.clone(), || drop(self.log.lock().write_all(text.as_bytes())));
+            (self.view.lock().bar.clone(), || drop(self.stderr.lock().write_all(text.as_bytes())));
         match bar {
             Some(bar) => bar.suspend(write),
             None => write(),
@@ -147,6 +154,9 @@ impl Console {
             tracing::error!("problem: {problem}");
             self.say("problem: ", Style::new().red(), &problem.to_string());
         }
+        if tracing::enabled!(tracing::Level::INFO) {
+            report.text(None).lines().for_each(|line| tracing::info!("{line}"));
+        }
         let written = if self.reporting.json {
             writeln!(
                 out,
@@ -174,10 +184,9 @@ impl Console {
             // The work is done and kept, so the status may not say that it failed.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe && status == Status::Done => {
                 let code = WarningCode::NotPrinted;
-                self.say_warning(&Warning::new(
-                    code,
-                    message!("could not print the result: {error}"),
-                ));
+                let message = message!("could not print the result: {error}");
+                tracing::warn!("[{code}] {message}");
+                self.say_warning(&Warning::new(code, message));
                 match report.is_answer {
                     true => Status::Failed,
                     false if self.reporting.accepts(code) => status,

@@ -86,7 +86,8 @@ impl Context {
     pub(crate) fn cancellation(&self) -> Option<Error> {
         let signalled = self.host.as_ref().and_then(|host| host.interruption());
         let is_cancelled = self.is_cancelled.load(Ordering::Relaxed);
-        let message = signalled.or_else(|| is_cancelled.then(|| message!("it was cancelled")))?;
+        let message =
+            signalled.or_else(|| is_cancelled.then(|| message!("the operation was cancelled")))?;
         Some(Error::new(crate::ErrorKind::Cancelled, message))
     }
 }

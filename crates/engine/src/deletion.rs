@@ -8,9 +8,7 @@ mod sparing;
 mod unarchived;
 
 use std::collections::BTreeSet;
-use std::num::NonZeroUsize;
 use std::path::Path;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use postgres::wal::FileName;
@@ -19,37 +17,14 @@ use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
 use store::{BackupId, Record};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
-use crate::history::{BranchName, Expiry, RetentionRules};
-use crate::options::RepositoryOptions;
+use crate::error::During;
+use crate::history::{Expiry, RetentionRules};
+use crate::options::ExpireOptions;
+use crate::repository::Locked;
 use crate::survey::Survey;
 use crate::{Message, Result, Task};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
-
-/// What [`expire`](crate::expire) removes. A backup stays if any rule keeps it, or if one that
-/// stays needs it.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct ExpireOptions {
-    /// The repository.
-    pub repository: RepositoryOptions,
-    /// Keeps this many good full backups, and all that came after the oldest of them.
-    pub keep_full: Option<NonZeroUsize>,
-    /// Keeps what restoring to any moment in this time needs.
-    pub keep_within: Option<Duration>,
-    /// The ids of backups to remove.
-    pub backups: Vec<String>,
-    /// The branches to give up.
-    pub timelines: Vec<BranchName>,
-    /// Removes every backup that has lost a part, or the WAL that it needs.
-    pub unrestorable: bool,
-    /// Also removes WAL that a recovering server may still fetch.
-    pub ignore_recoveries: bool,
-    /// How long to wait for other operations to leave the repository; by default not at all.
-    pub wait: Duration,
-    /// Only says what would go.
-    pub dry_run: bool,
-}
 
 /// What [`expire`](crate::expire) has removed, or would have.
 #[derive(Clone, Debug)]
@@ -68,7 +43,9 @@ pub struct Expired {
 }
 
 /// Unless it is dry, the caller has locked the repository against all others.
-pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired> {
+pub fn expire(locked: &Locked, options: &ExpireOptions, task: &Task) -> Result<Expired> {
+    let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
+    let mut survey = survey.during(|| message!("nothing was deleted"))?;
     let (all, now) = (survey.planner().backups().to_vec(), Timestamp::now());
     let rules = RetentionRules {
         keep_full: options.keep_full.map(usize::from),
@@ -76,7 +53,6 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
         named: options.backups.clone(),
         removes_broken: options.unrestorable,
     };
-    survey.require_complete()?;
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
     for name in &options.timelines {
@@ -97,8 +73,8 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
         mark.write(survey.repository)?;
     }
     let (wal_files, wal_bytes) = remove(&survey, &expiry, options.dry_run)?;
-    survey.task.tell_all(warning.as_slice());
-    spared.into_iter().for_each(|notice| survey.task.notice(notice));
+    task.tell_all(warning.as_slice());
+    spared.into_iter().for_each(|notice| task.notice(notice));
     let backups = &survey.inventory.backups;
     let removed = Vec::from_iter(expiry.backups().iter().map(|it| backups[it.0].record.clone()));
     let kept = all.into_iter().filter(|backup| !expiry.backups().contains(backup));
@@ -117,12 +93,15 @@ fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool) -> Result<(u64, u6
     let ids = expiry.backups().iter().map(|backup| &survey.facts.backups[backup.0].id);
     for id in ids.chain(expiry.debris()).filter(|_| !is_dry) {
         survey.task.stop.check()?;
-        survey.task.step(format!("removing {id}, which no rule keeps"));
+        survey.task.step(format!("removing {id}, which was given up or which no rule keeps"));
         repository.remove_backup(id)?;
     }
     let goes = |name: &FileName| name.segment(size).is_some_and(|segment| expiry.covers(segment));
     let files: Vec<_> = survey.files().iter().filter(|(name, _)| goes(name)).collect();
     let copies: Vec<_> = files.iter().flat_map(|(_, copies)| *copies).collect();
+    if let Some(((first, _), (last, _))) = files.first().zip(files.last()).filter(|_| !is_dry) {
+        survey.task.step(format!("removing WAL from {first} to {last} that no backup needs"));
+    }
     let wal_bytes = remove_wal(repository.archive(), &copies, is_dry)?;
     if survey.is_of_cluster && !is_dry {
         tidy_wal(repository.archive(), expiry.first_segment(), size)?;

@@ -47,6 +47,10 @@ pub enum ErrorKind {
     Usage,
     /// It cannot be done, or not safely, as things stand. The hint says what to change.
     Refused,
+    /// Another operation has the repository or the output. Try again later.
+    Busy,
+    /// [`init`](crate::init) has found a member of a repository there.
+    AlreadyExists,
     /// Bytes were read, and are wrong.
     Damaged,
     /// A disk, an object store or a limit of the system was in the way. That may pass.
@@ -100,12 +104,14 @@ impl Error {
 }
 
 fn kind_of(cause: &(dyn StdError + 'static)) -> ErrorKind {
-    use RepositoryError::{Absent, NotFound};
-    use store::Error::{Damaged, DestinationsFull, Io, Repository, Unreadable};
+    use RepositoryError::{Absent, AlreadyMember, InUse, NotFound, SecondTake};
+    use store::Error::{Damaged, DestinationsFull, Io, OutputInUse, Repository, Unreadable};
     match (cause.downcast_ref(), cause.downcast_ref()) {
         (Some(Damaged { .. } | Unreadable { .. }), _) => ErrorKind::Damaged,
         (Some(Io(_) | DestinationsFull { .. }), _) => ErrorKind::Io,
         (Some(Repository(Absent { .. } | NotFound { .. })), _) => ErrorKind::Io,
+        (Some(Repository(InUse(_) | SecondTake(_)) | OutputInUse(_)), _) => ErrorKind::Busy,
+        (Some(Repository(AlreadyMember(_))), _) => ErrorKind::AlreadyExists,
         (_, Some(Refusal::Trouble(..) | Refusal::Scratch(_))) => ErrorKind::Io,
         (_, Some(Refusal::UnreadableHistory(..))) => ErrorKind::Damaged,
         (Some(_), _) | (_, Some(_)) => ErrorKind::Refused,

@@ -48,6 +48,12 @@
 //!   only as an event, and is what the program's exit status 3 stands for.
 //! - [`check`] and [`verify`] return `Ok` with what they have found. Look at their `problems`.
 //! - A restored server fetches its WAL by running [`Context::program`].
+//! - A thread that hangs on a disk cannot be ended. The operation then reports [`Event::Stalled`]
+//!   or a notice, but may never return, even when it is cancelled. Only the end of the process helps.
+//! - The process stays as it is. A umask stricter than 027 takes away a cluster's group access, the
+//!   limit on open files is not raised, and `SIGXFSZ` is not ignored.
+//! - Each operation plans with half of the memory that was free when the first one began.
+//! - S3's credentials come from the environment, so a process has one account.
 //! - Events and decisions also go to the `tracing` crate, without secrets.
 
 #[macro_use]
@@ -87,19 +93,22 @@ mod warning;
 mod watchdog;
 
 pub use blockio::Durability;
-pub use compress::Spec;
+pub use compress::{Codec, Spec};
+pub use jiff::Timestamp;
 pub use postgres::checksum::Algorithm;
+pub use postgres::manifest::{Digest, WalRange};
 pub use postgres::tablespace::Mapping;
-pub use postgres::wal::FileName;
-pub use postgres::{Lsn, Timeline};
+pub use postgres::wal::{FileName, SegmentSize};
+pub use postgres::{Lsn, Major, SystemIdentifier, Timeline};
 pub use store::repository::{Member, Presence, Source};
 pub use store::{
-    BackupId, ChangeMethod, Destination, Format, Origin, Recipient, Record, SourceKind,
+    BackupId, ChangeMethod, ClusterFacts, Destination, Format, Origin, Parent, Permissions, Place,
+    Recipient, Record, SourceKind,
 };
 
 pub use self::bottleneck::{Bottleneck, BottleneckKind};
 pub use self::context::Context;
-pub use self::deletion::{ExpireOptions, Expired};
+pub use self::deletion::Expired;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::event::{Event, Progress};
 pub use self::history::{BranchName, RestoreWindow, Target, TargetTimeline};
@@ -113,8 +122,9 @@ pub use self::operations::restore::{ArchiveUse, Restored, RestoredCluster, resto
 pub use self::operations::take::{Taken, take};
 pub use self::operations::verify::{Verified, VerifiedBackup, VerifyOptions, verify};
 pub use self::options::{
-    ChangeDetection, Checkpoint, ConnectOptions, CopyMethod, Exclusion, RepositoryOptions,
-    RestoreOptions, Role, Setting, TakeOptions, TargetAction, WalMethod, WriteOptions,
+    ChangeDetection, Checkpoint, ConnectOptions, CopyMethod, Exclusion, ExpireOptions,
+    RepositoryOptions, RestoreOptions, Role, Setting, TakeOptions, TargetAction, WalMethod,
+    WriteOptions,
 };
 pub use self::preparation::TurnedOff;
 pub use self::rebuild::{Copied, Rebuilt};
@@ -127,7 +137,6 @@ pub use self::warning::{Warning, WarningCode};
 pub mod internal {
     pub use blockio::internal::{Detached, hang_up, limits, threads};
     pub use blockio::{Disk, is_object};
-    pub use compress::Codec;
 
     pub use crate::context::Host;
     pub use crate::operations::{copy, drill, info, prefetch, probe, wal_get, wal_push};

@@ -1,6 +1,21 @@
 //! What is said to a person, in the three parts that PostgreSQL gives it.
 
 use std::fmt;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// A secret that was typed in the wrong place comes back as a path or a name. The groups keep what
+/// tells its kind: a password in a connection string, one in a URI, and an age key.
+static SECRET: LazyLock<Regex> = LazyLock::new(|| {
+    let kinds = [
+        r#"((?i-u:password) *=)(?:\\.|[^"\n])*"#,
+        r#"(://[^ "/:@]*:)[^ "\n]*@[^ "\n]*"#,
+        r#"([[:word:]]:)[^/ "\n][^ "\n]*@[^ "\n]*"#,
+        "((?i-u:AGE-SECRET-KEY-))[[:alnum:]-]+",
+    ];
+    Regex::new(&kinds.join("|")).expect("it is a constant")
+});
 
 /// Like `format!`. A line that starts with `detail: ` or `hint: ` begins that part.
 #[doc(hidden)]
@@ -27,7 +42,7 @@ impl Message {
     #[doc(hidden)]
     pub fn of(shown: impl fmt::Display) -> Self {
         let (mut parts, mut current) = ([const { String::new() }; 3], 0);
-        for line in shown.to_string().split('\n') {
+        for line in SECRET.replace_all(&shown.to_string(), "$1$2$3$4***").split('\n') {
             let labelled = [(1, "detail: "), (2, "hint: ")]
                 .into_iter()
                 .find_map(|(part, label)| Some((part, ' ', line.strip_prefix(label)?)));
@@ -71,5 +86,19 @@ mod tests {
         assert_eq!(outer.hint.as_deref(), Some("Free some space. Then try again."));
         assert_eq!(message!("{outer}"), outer);
         assert_eq!(message!("gone\nhint: Look.").one_line(), "gone. Look.");
+    }
+
+    #[test]
+    fn a_secret_is_hidden_and_an_ordinary_name_is_not() {
+        for (typed, shown) in [
+            (r#"host=a password = 'se"same' port=1"#, "host=a password =***"),
+            ("s3://AKIA:/se/same@bucket/pg", "s3://AKIA:***"),
+            ("postgres:sesame@db/postgres", "postgres:***"),
+            ("AGE-SECRET-KEY-PQ-1SESAME", "AGE-SECRET-KEY-***"),
+            ("postgresql://backup@db:5432/postgres", "postgresql://backup@db:5432/postgres"),
+            ("/mnt/@snapshots/02:00/a=b", "/mnt/@snapshots/02:00/a=b"),
+        ] {
+            assert_eq!(message!("{typed:?} is gone").text, format!("{shown:?} is gone"));
+        }
     }
 }

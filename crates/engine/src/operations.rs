@@ -41,11 +41,39 @@ struct Needs {
     looks_up_hosts: bool,
     /// A server runs it for each file, so it does without a watchdog and its thread.
     is_brief: bool,
+    leaves: Leftovers,
+}
+
+/// What a cancellation leaves of an operation's work.
+#[derive(Clone, Copy, Default)]
+enum Leftovers {
+    #[default]
+    FinishedSteps,
+    Nothing,
+    ChangedDirectory,
+}
+
+impl Leftovers {
+    fn explain(self, error: Error) -> Error {
+        let cause = error.message();
+        match self {
+            _ if error.kind() != ErrorKind::Cancelled => error,
+            Self::FinishedSteps => error!(Cancelled, "{cause}\nhint: To finish, run it again."),
+            Self::Nothing => error!(Cancelled, "{cause}\ndetail: So nothing was kept."),
+            Self::ChangedDirectory => error!(
+                Cancelled,
+                "{cause}\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."
+            ),
+        }
+    }
 }
 
 /// Runs `work` as a task of its own, and returns the first failure of any of its threads.
 fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Result<T>) -> Result<T> {
     context.cancellation().map_or(Ok(()), Err)?;
+    if context.member_timeout.is_zero() {
+        fail!(Usage, "the time-out for members cannot be zero");
+    }
     let (began, stop) = (Instant::now(), Stop::default());
     let disk = context.disk.clone().unwrap_or_default().stopping_at(&stop);
     let lookups = if needs.looks_up_hosts { Lookups::Some } else { Lookups::None };
@@ -68,7 +96,8 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
         }
         // Another thread may have failed first, and this error only followed from that.
         task.stop.raise(context.cancellation().unwrap_or(error));
-        name_limit(Error::from_boxed(task.stop.take_cause().expect("it was just raised")))
+        let cause = Error::from_boxed(task.stop.take_cause().expect("it was just raised"));
+        needs.leaves.explain(name_limit(cause))
     })
 }
 

@@ -3,7 +3,9 @@
 mod restore;
 mod take;
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use blockio::Durability;
 use compress::Spec;
@@ -14,6 +16,7 @@ use store::{Format, Recipient};
 pub use self::restore::{RestoreOptions, Role, Setting, TargetAction, check_restore_point};
 pub use self::take::{ChangeDetection, Checkpoint, Exclusion, TakeOptions, WalMethod, check_label};
 use crate::Result;
+use crate::history::BranchName;
 
 /// Where a repository is. The default names none.
 #[derive(Clone, Debug, Default)]
@@ -107,6 +110,31 @@ impl Default for WriteOptions {
             durability: Durability::Fsync,
         }
     }
+}
+
+/// What [`expire`](crate::expire) removes. A backup stays if any rule keeps it, or if one that
+/// stays needs it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExpireOptions {
+    /// The repository.
+    pub repository: RepositoryOptions,
+    /// Keeps this many good full backups, and all that came after the oldest of them.
+    pub keep_full: Option<NonZeroUsize>,
+    /// Keeps what restoring to any moment in this time needs.
+    pub keep_within: Option<Duration>,
+    /// The ids of backups to remove.
+    pub backups: Vec<String>,
+    /// The branches to give up.
+    pub timelines: Vec<BranchName>,
+    /// Removes every backup that has lost a part, or the WAL that it needs.
+    pub unrestorable: bool,
+    /// Also removes WAL that a recovering server may still fetch.
+    pub ignore_recoveries: bool,
+    /// How long to wait for other operations to leave the repository; by default not at all.
+    pub wait: Duration,
+    /// Only says what would go.
+    pub dry_run: bool,
 }
 
 /// How the bytes of a backup get into a plain output.

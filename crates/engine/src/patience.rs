@@ -20,7 +20,7 @@ use store::repository::{Repository, RepositoryError};
 use self::notes::Notes;
 pub use self::stopwatch::named_after;
 use self::stopwatch::{Stopwatch, TICK};
-use crate::{Error, Result, Task};
+use crate::{Error, Event, Result, Task};
 
 /// A command that has run for hours waits out the restart of a file server.
 const LATE_PATIENCE_MAX: Duration = Duration::from_secs(300);
@@ -117,7 +117,8 @@ pub fn keep_watch(repository: &Repository, task: &Task) {
         let hung = loop {
             tokio::time::sleep(TICK).await;
             let earned = began.elapsed().saturating_sub(stopwatch.longest()).min(LATE_PATIENCE_MAX);
-            if let Some(hung) = stopwatch.tick(&members, earned, &|it| own.notice(it)) {
+            let notice = |message| own.emit_aside(Event::Notice(message));
+            if let Some(hung) = stopwatch.tick(&members, earned, &notice) {
                 break hung;
             }
         };

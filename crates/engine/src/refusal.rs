@@ -28,7 +28,7 @@ pub enum Refusal {
     )]
     SeveralLive { choices: String },
     #[error(
-        "no backup ended before the target on the way of timeline {0}\nhint: `pbackup list` shows the times that can be restored."
+        "no backup ended before the target, on timeline {0} or its ancestors\nhint: `pbackup list` shows the times that can be restored."
     )]
     NoBackupBefore(Timeline),
     #[error(

@@ -83,7 +83,10 @@ impl LocalSource {
         }
         if given.starts_with("postgresql:") || given.starts_with("postgres:") {
             // It may hold a password.
-            fail!(Usage, "DIR is the data directory\nhint: Give a connection URI with -d.");
+            fail!(
+                Usage,
+                "DIR has to be the data directory, not a URI\nhint: Give a connection URI with -d."
+            );
         }
         let disk = &task.disk;
         let root = disk.canonicalize(given)?;

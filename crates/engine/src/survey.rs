@@ -208,7 +208,8 @@ fn loss_or_doubt(
     match &listed.problem {
         Some(problem) if ancestors.all(|it| doubt(&inventory.backups[it]).is_none()) => {
             let absence = repository.absences().next();
-            let detail = absence.map(|_| "\ndetail: That may pass, since a member is absent.");
+            let detail =
+                absence.map(|_| "\ndetail: A member is absent, and may have what is missing.");
             (Some(problem.clone() + detail.unwrap_or_default()), None)
         }
         _ => lost_volumes(repository, listed)

@@ -103,6 +103,7 @@ impl Task {
         let (counter, began, mut waited) =
             (ProgressCounter::default(), Instant::now(), Duration::ZERO);
         let Some(interval) = self.context.progress_interval else { return work(&counter) };
+        let interval = interval.max(Duration::from_millis(1));
         let (running, ended) = crossbeam_channel::bounded::<()>(0);
         let value = std::thread::scope(|scope| {
             // The work matters more than its progress.
@@ -128,6 +129,12 @@ impl Task {
             Event::Warning(it) => tracing::warn!("[{}] {}", it.code, it.message),
         }
         (self.context.on_event)(event);
+    }
+
+    /// For the watchdog's thread. The listener may block, and must not do so inside the runtime.
+    pub fn emit_aside(&self, event: Event) {
+        let own = self.clone();
+        let _ = threads::spawn(move || own.emit(event));
     }
 
     pub fn step(&self, text: impl Into<String>) {

@@ -51,7 +51,9 @@ pub fn start(task: &Task, runtime: Runtime) -> Result<WatchdogThread> {
             while tokio::time::timeout(INTERVAL, &mut ended).await.is_err() {
                 watchdog.look();
             }
-        })
+        });
+        // A look-up of a host cannot be interrupted.
+        runtime.shutdown_background();
     })?;
     Ok(WatchdogThread(Some((running, thread))))
 }
@@ -110,7 +112,7 @@ impl Watchdog {
             && self.named.get(path).is_none_or(|when| when.elapsed() >= NAMED_AGAIN_AFTER)
         {
             self.named.insert(path.to_owned(), Instant::now());
-            self.task.emit(Event::Stalled(message!(
+            self.task.emit_aside(Event::Stalled(message!(
                 "{}\ndetail: pbackup is still waiting.",
                 stall.describe()
             )));

@@ -91,6 +91,7 @@ fn wal_get_dies_of_the_signal_that_its_server_sends() {
         let mut get = start(&lab, "wal-get --repo a 00000002.history got");
         let mut log = BufReader::new(get.stderr.take().unwrap()).lines().map(Result::unwrap);
         assert!(log.next().unwrap().contains("does not answer"));
+        assert!(log.next().unwrap().starts_with("detail: "));
         kill(Pid::from_raw(get.id() as i32), signal).unwrap();
         // The log ends only when the process that does the work has ended too.
         assert_eq!((log.count(), get.wait().unwrap().signal()), (0, Some(signal as i32)));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use engine::internal::Codec;
+use engine::Codec;
 use engine::{Algorithm, Durability, Format, Mapping, Recipient, Spec, WriteOptions};
 
 use super::values;

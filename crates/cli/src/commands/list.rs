@@ -184,7 +184,7 @@ fn as_json(backup: &BackupStatus) -> Value {
     described.storage(record);
     described.extend(json!({
         "parent_id": parent,
-        "restorable": (problem.is_some() || doubt.is_none()).then_some(problem.is_none()),
+        "restorable": backup.restorable(),
         "doubt": doubt.as_ref().map(Message::one_line),
         "problem": problem.as_ref().map(Message::one_line),
         "consistent_at": consistent_at,

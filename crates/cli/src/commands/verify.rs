@@ -43,11 +43,11 @@ fn describe(backup: &VerifiedBackup, report: &mut Report) -> Value {
     let state =
         if backup.has_absent_part { "has a part on a member that is absent" } else { "is damaged" };
     let verdict = match (intact, restorable) {
-        (Some(true), _) if backup.is_locked => "is as it was written".into(),
+        (Some(true), _) if backup.lacks_key => "is as it was written".into(),
         (Some(true), _) => "is intact".into(),
         (None, None) => NOT_READ.into(),
         (None, _) => "can be restored, but a spare part could not be read".into(),
-        _ if backup.is_locked => state.into(),
+        _ if backup.lacks_key => state.into(),
         (_, None) => format!("{state}, and {NOT_READ}"),
         (_, Some(true)) => format!("{state}, but can still be restored"),
         _ => format!(
@@ -56,7 +56,7 @@ fn describe(backup: &VerifiedBackup, report: &mut Report) -> Value {
         ),
     };
     let (shown, path) = (units::path(path), units::absolute(path));
-    if backup.is_locked {
+    if backup.lacks_key {
         report.say(format!("{shown} {verdict} ({}, not decrypted).", units::bytes(*bytes)));
         return json!({"path": path, "id": id, "intact": intact, "restorable": null, "decrypted": false});
     }

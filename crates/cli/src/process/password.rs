@@ -1,7 +1,7 @@
 //! Asking for a password.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -26,11 +26,16 @@ pub fn ask(user: &str, is_stopped: &dyn Fn() -> bool) -> io::Result<Option<Strin
 }
 
 /// Waits a moment at a time, so that Ctrl-C ends the wait and the echo comes back.
-fn read_line(terminal: &File, is_stopped: &dyn Fn() -> bool) -> io::Result<Option<String>> {
-    while poll(&mut [PollFd::new(terminal.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS)? == 0 {
-        if is_stopped() {
-            return Ok(None);
+fn read_line(mut terminal: &File, is_stopped: &dyn Fn() -> bool) -> io::Result<Option<String>> {
+    let (mut line, mut byte) = (Vec::new(), [0]);
+    while !is_stopped() {
+        if poll(&mut [PollFd::new(terminal.as_fd(), PollFlags::POLLIN)], POLL_MILLISECONDS)? == 0 {
+            continue;
         }
+        if terminal.read(&mut byte)? == 0 || byte == *b"\n" {
+            return String::from_utf8(line).map(Some).map_err(io::Error::other);
+        }
+        line.extend(byte);
     }
-    BufReader::new(terminal).lines().next().unwrap_or(Ok(String::new())).map(Some)
+    Ok(None)
 }

@@ -1,7 +1,9 @@
 //! Turning signals into an orderly stop.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use engine::internal::threads;
 use engine::{Message, message};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -14,7 +16,6 @@ const PROMPT: Duration = Duration::from_secs(1);
 /// The first signal makes the command clean up and fail. A second one ends it at once.
 pub struct Signals {
     arrivals: SignalFd,
-    consequence: &'static str,
     first: Option<(Signal, Instant)>,
     has_answered: bool,
 }
@@ -22,16 +23,16 @@ pub struct Signals {
 impl Signals {
     /// The kernel would give a signal to any thread that does not block it, even one that hangs on
     /// a disk. So all block them: those to come inherit that. A server that we start sets its own.
-    pub fn catch(consequence: &'static str) -> Option<Self> {
+    pub fn catch() -> Option<Self> {
         let hangup = (!is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP);
         let caught: SigSet = [Signal::SIGINT, Signal::SIGTERM].into_iter().chain(hangup).collect();
         let arrivals =
             SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).ok()?;
         caught.thread_block().ok()?;
-        Some(Self { arrivals, consequence, first: None, has_answered: false })
+        Some(Self { arrivals, first: None, has_answered: false })
     }
 
-    pub fn poll(&mut self, console: &Console) -> Option<Message> {
+    pub fn poll(&mut self, console: &Arc<Console>) -> Option<Message> {
         while let Ok(Some(arrival)) = self.arrivals.read_signal() {
             let signal = Signal::try_from(arrival.ssi_signo as i32).ok()?;
             // A closing terminal sends SIGHUP more than once.
@@ -43,11 +44,21 @@ impl Signals {
         }
         let (signal, arrived) = self.first?;
         if arrived.elapsed() >= PROMPT && !std::mem::replace(&mut self.has_answered, true) {
-            console.line(
+            // If stderr blocks, this thread still has to see the second signal.
+            let console = Arc::clone(console);
+            let _ = threads::spawn(move || {
+                console.line(
                 "stopping, and cleaning up\nhint: Sending a second signal ends pbackup at once.",
-            );
+            )
+            });
         }
-        Some(message!("interrupted by {signal}{}", self.consequence))
+        Some(message!("interrupted by {signal}"))
+    }
+
+    /// Nobody polls after the operation, and printing its result may block.
+    pub fn release(&self) {
+        while let Ok(Some(_)) = self.arrivals.read_signal() {}
+        let _ = (Signal::SIGINT | Signal::SIGTERM).thread_unblock();
     }
 }
 

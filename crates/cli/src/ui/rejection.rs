@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use console::Style;
+use engine::Message;
 
 use super::json::failure_as_json;
 use super::{Screens, Status, printable};
@@ -27,7 +28,11 @@ pub fn show_rejection(
     let text = rejection
         .advice(words)
         .map_or_else(|| rejection.0.to_string(), |advice| format!("error: {advice}"));
-    let text = printable(text.replace("try '-?'", "try '--help'").trim_end());
+    let text = text.replace("try '-?'", "try '--help'");
+    let text = printable(&Message::of(text.trim_end()).to_string());
+    let message =
+        text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim();
+    tracing::error!("{message}");
     let _ = match text.strip_prefix("error: ") {
         Some(rest) => writeln!(
             log,
@@ -37,8 +42,7 @@ pub fn show_rejection(
         None => writeln!(log, "{text}"),
     };
     if words.iter().any(|word| word == "--json") {
-        let message = text.split("\n\n").next().unwrap_or_default();
-        let _ = writeln!(out, "{}", failure_as_json(message.trim_start_matches("error: ").trim()));
+        let _ = writeln!(out, "{}", failure_as_json(message));
     }
     Status::WrongUsage
 }

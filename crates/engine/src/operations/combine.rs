@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use store::{Backup, Format};
 
-use super::{Needs, perform};
+use super::{Leftovers, Needs, perform};
 use crate::options::{CopyMethod, RepositoryOptions, WriteOptions};
 use crate::output::Output;
 use crate::preparation::Edits;
@@ -38,7 +38,8 @@ pub struct CombineOptions {
 
 /// Joins a chain of backups into a full one, as pg_combinebackup does.
 pub fn combine(options: &CombineOptions, context: &Context) -> Result<Rebuilt> {
-    perform(context, Needs::default(), |task| run(options, task))
+    let needs = Needs { leaves: Leftovers::Nothing, ..Needs::default() };
+    perform(context, needs, |task| run(options, task))
 }
 
 fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 pub use self::examination::Examination;
 use self::server::{DrillServer, Installation};
-use super::{Needs, perform};
+use super::{Leftovers, Needs, perform};
 use crate::error::During;
 use crate::history::Target;
 use crate::options::{CopyMethod, RepositoryOptions, RestoreOptions};
@@ -47,7 +47,8 @@ pub struct StartedCopy {
 }
 
 pub fn drill(options: &DrillOptions, context: &Context) -> Result<Drilled> {
-    perform(context, Needs::default(), |task| run(options, task))
+    let needs = Needs { leaves: Leftovers::Nothing, ..Needs::default() };
+    perform(context, needs, |task| run(options, task))
 }
 
 fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
@@ -96,6 +97,8 @@ fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
     let started = installation.map(start).transpose()?;
     // Not left to the guard, which would say nothing if it failed.
     task.disk.remove_tree(&root)?;
+    // Ctrl-C reaches the server too, and what fails then says nothing of the backup.
+    task.context.cancellation().map_or(Ok(()), Err)?;
     Ok(Drilled { id, path: backup.path().into(), bytes, restore_time, started })
 }
 

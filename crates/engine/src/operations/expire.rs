@@ -3,8 +3,8 @@
 use store::repository::Purpose;
 
 use super::{Needs, perform};
-use crate::deletion::{ExpireOptions, Expired};
-use crate::error::During;
+use crate::deletion::Expired;
+use crate::options::ExpireOptions;
 use crate::repository::Locked;
 use crate::{Context, Result, Task, deletion};
 
@@ -18,8 +18,10 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
     if names == [0; 3] && expire.keep_full.is_none() && expire.keep_within.is_none() {
         fail!(Usage, "no rule says what to keep, and no backup is named");
     }
+    if expire.keep_within.is_some_and(|time| time.is_zero()) {
+        fail!(Usage, "--keep-within cannot be zero");
+    }
     let purpose = if expire.dry_run { Purpose::Read } else { Purpose::Expire };
     let locked = Locked::open_within(&expire.repository, purpose, expire.wait, task)?;
-    let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
-    deletion::expire(survey.during(|| message!("nothing was deleted"))?, expire)
+    deletion::expire(&locked, expire, task)
 }

@@ -38,6 +38,9 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
     if init.directories.is_empty() {
         fail!(Usage, "name a directory for the repository");
     }
+    if init.add_to.members.is_empty() && !init.add_to.without.is_empty() {
+        fail!(Usage, "--without needs --add-to");
+    }
     for directory in &init.directories {
         check_output(directory)?;
         let model = init.add_to.members.first().unwrap_or(directory);

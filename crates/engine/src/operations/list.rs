@@ -56,6 +56,13 @@ pub struct BackupStatus {
     pub is_foreign: bool,
 }
 
+impl BackupStatus {
+    /// As far as metadata shows. Absent while there is only a `doubt`.
+    pub fn restorable(&self) -> Option<bool> {
+        (self.problem.is_some() || self.doubt.is_none()).then_some(self.problem.is_none())
+    }
+}
+
 /// A timeline with its history and its WAL. Two branches can have one number.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

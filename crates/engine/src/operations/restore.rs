@@ -9,7 +9,7 @@ use postgres::wal::FileName;
 use store::repository::Purpose;
 use store::{BackupId, Format};
 
-use super::{Needs, perform};
+use super::{Leftovers, Needs, perform};
 use crate::deletion::is_copy_of;
 use crate::history::Target;
 use crate::options::{CopyMethod, RestoreOptions, Role, check_output, check_restore_point};
@@ -61,7 +61,9 @@ pub struct ArchiveUse {
 
 /// Makes a directory to start a server on, which then recovers to the chosen point.
 pub fn restore(options: &RestoreOptions, context: &Context) -> Result<Restored> {
-    perform(context, Needs::default(), |task| run(options, task))
+    let is_in_place = options.delta && !options.dry_run;
+    let leaves = if is_in_place { Leftovers::ChangedDirectory } else { Leftovers::Nothing };
+    perform(context, Needs { leaves, ..Needs::default() }, |task| run(options, task))
 }
 
 fn run(options: &RestoreOptions, task: &Task) -> Result<Restored> {
@@ -130,6 +132,12 @@ fn check_options(options: &RestoreOptions) -> Result<()> {
         }
         _ if options.delta && options.method != CopyMethod::Copy => {
             fail!(Usage, "--delta cannot share blocks")
+        }
+        RestoreOptions { target: None, action: Some(_), .. } => {
+            fail!(Usage, "--target-action needs a target")
+        }
+        RestoreOptions { tablespace_dir: Some(_), original_tablespaces: true, .. } => {
+            fail!(Usage, "give either --tablespace-dir or --original-tablespaces")
         }
         RestoreOptions { target: Some(Target::Name(name)), .. } => {
             check_restore_point(name).map(drop)

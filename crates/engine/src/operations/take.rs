@@ -17,7 +17,7 @@ use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind};
 
 use self::ancestors::Ancestors;
 use self::placing::Placement;
-use super::{Needs, perform};
+use super::{Leftovers, Needs, perform};
 use crate::bottleneck::{self, Activity, Bottleneck};
 use crate::history::HistoryFile;
 use crate::options::{Checkpoint, TakeOptions, WalMethod, check_label};
@@ -54,7 +54,8 @@ struct Taking<'a> {
 
 /// Backs up a running server, a stopped cluster or an ordinary directory.
 pub fn take(options: &TakeOptions, context: &Context) -> Result<Taken> {
-    let needs = Needs { spares_cache: true, looks_up_hosts: true, ..Needs::default() };
+    let leaves = Leftovers::Nothing;
+    let needs = Needs { spares_cache: true, looks_up_hosts: true, is_brief: false, leaves };
     perform(context, needs, |task| run(options, task))
 }
 
@@ -62,6 +63,9 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     check_label(&take.label)?;
     if take.directory.is_none() && !take.connection.names_server() {
         fail!(Usage, "name the data directory, or a remote server");
+    }
+    if take.full_every.is_some() && take.parent.is_none() {
+        fail!(Usage, "--full-every needs -i");
     }
     let is_for_repository = placing::is_for_repository(take)?;
     if !is_for_repository {
@@ -92,7 +96,7 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
                 "the parent is encrypted, and this backup would not be\nhint: Either give --encrypt-to, or take a full backup."
             );
         }
-        let inputs = parent.iter().flat_map(|parent| parent.survey(task)).collect();
+        let inputs = parent.iter().flat_map(|parent| parent.chain_directories(task)).collect();
         Ok::<_, Error>(Taking {
             take,
             id,
@@ -252,10 +256,6 @@ impl Taking<'_> {
         })?;
         output::warn_of_full_destinations(&written, task);
         let record = written.record.expect("a backup has a record");
-        let how = choice
-            .as_ref()
-            .map(|it| format!(", and found its changes by {:?} because {}", it.method, it.reason));
-        tracing::info!("{} is complete{}", record.id, how.unwrap_or_default());
         match &self.placement {
             Some(placement) => placement.conclude(&record, task),
             None => mention_missing_wal(&record, task),

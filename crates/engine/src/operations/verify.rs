@@ -72,7 +72,7 @@ pub struct VerifiedBackup {
     /// Whether a part of it lies on a member that is absent.
     pub has_absent_part: bool,
     /// Whether its key was missing, so that only its stored bytes were checked and counted.
-    pub is_locked: bool,
+    pub lacks_key: bool,
     /// How many files it has.
     pub files: u64,
     /// Their size.
@@ -108,6 +108,9 @@ pub fn verify(options: &VerifyOptions, context: &Context) -> Result<Verified> {
 fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
     if verify.backups.is_empty() && verify.repository.members.is_empty() {
         fail!(Usage, "name a backup, or a repository");
+    }
+    if verify.backups.is_empty() && verify.wal_directory.is_some() {
+        fail!(Usage, "--wal-directory needs the name of a backup");
     }
     let inputs = Inputs::find(&verify.backups, &verify.repository, &verify.search, task)?;
     let opener = inputs.opener(Access::Check, task);
@@ -268,7 +271,7 @@ impl Findings {
             path: path.into(),
             id: backup.record().map(|record| record.id.clone()),
             intact: known(defects.is_empty(), has_trouble),
-            is_locked: true,
+            lacks_key: true,
             bytes,
             ..VerifiedBackup::default()
         });
@@ -311,7 +314,7 @@ impl Findings {
             restorable: known(affected.is_empty(), is_in_doubt),
             affected_files: affected,
             has_absent_part: is_away,
-            is_locked: false,
+            lacks_key: false,
             files: count,
             bytes,
             unverified_bytes: if *is_wal_parsed { beside_wal } else { backup.unverified_bytes() },
@@ -349,7 +352,7 @@ impl Findings {
             )),
         };
         // Whether what was not decrypted restores is unknown.
-        let is_in_doubt = self.is_in_doubt || self.backups.iter().any(|backup| backup.is_locked);
+        let is_in_doubt = self.is_in_doubt || self.backups.iter().any(|backup| backup.lacks_key);
         let (restorable, troubles) =
             (known(self.is_restorable, is_in_doubt), Vec::from_iter(self.troubles));
         let Self { problems, backups, wal, bytes, .. } = self;

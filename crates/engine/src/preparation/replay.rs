@@ -10,10 +10,10 @@ use store::repository::Selector;
 
 use super::{RestoreOptions, Role, TargetAction};
 use crate::history::{
-    Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, WalReader,
+    Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, Target, WalReader,
 };
 use crate::survey::Survey;
-use crate::{Result, Warning, WarningCode};
+use crate::{Result, Warning, WarningCode, units};
 
 /// More than fit into the usual `wal_decode_buffer_size`.
 const RECORDS_AHEAD_MAX: u32 = 8192;
@@ -72,12 +72,20 @@ impl ReplayPlan {
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
         }
         let id = &survey.facts.backups[plan.backup.0].id;
-        let (timeline, files) = (plan.timeline, plan.files.len());
+        let (timeline, files) =
+            (plan.timeline, units::count(plan.files.len() as u64, "archived file"));
+        let target = request.target.map_or("the end of the WAL".into(), Target::to_string);
+        if request.timeline.is_none() {
+            tracing::info!("timeline {timeline} is the one in use at {target}");
+        }
+        if selector.is_automatic() {
+            tracing::info!("{id} is the newest usable backup on that timeline before {target}");
+        }
         survey.task.step(format!(
-            "recovery starts from {id}, follows timeline {timeline} through {files} archived files, and ends {}",
+            "recovery starts from {id}, follows timeline {timeline} through {files}, and ends {}",
             match &plan.end {
-                RecoveryEnd::EndOfWal => "with the WAL".into(),
-                RecoveryEnd::EndOfBackup => "with the backup".into(),
+                RecoveryEnd::EndOfWal => "where the WAL does".into(),
+                RecoveryEnd::EndOfBackup => "where the backup does".into(),
                 RecoveryEnd::After(lsn) => format!("after the record at {lsn}"),
                 RecoveryEnd::Before(lsn) => format!("before the record at {lsn}"),
                 RecoveryEnd::Awaiting(target) => format!("once the server finds {target}"),

@@ -60,7 +60,7 @@ impl<'p> Selection<'p> {
         let basis = match parent {
             None => Basis::Everything,
             Some(parent) if wants_hashes => {
-                by_hashes(reader, parent, "--changes asks for them".into())?
+                by_hashes(reader, parent, "--changes asks for hashes".into())?
             }
             Some(parent) => match Summaries::load(reader, parent, server, start)? {
                 Ok(summaries) => Basis::Summaries(summaries),
@@ -168,7 +168,7 @@ fn by_hashes<'p>(
             "WAL summaries cannot be used: {why}\nhint: Leave out --changes summaries, or take a full backup."
         );
     }
-    if parent.is_locked() && reader.take.may_be_full {
+    if parent.lacks_key() && reader.take.may_be_full {
         let notice = message!(
             "taking a full backup, because comparing blocks needs the parent's key, and {why}"
         );

@@ -77,7 +77,7 @@ impl<'a> Remote<'a> {
         let mut settings = Settings::resolve(&take.connection.options(), &defaults)?;
         settings.set_replication();
         let address = settings.to_string();
-        task.step(format!("connecting to {address} as {}", settings.user()));
+        task.step(format!("connecting to {address} as {}", settings.user().escape_debug()));
         let session = Session::open(settings, &take.connection, task).map_err(|error| match sqlstate(&error) {
             Some(code) if NOT_ALLOWED.contains(&code) => error.during(message!("the server does not let pbackup in for replication\nhint: Without a data directory, pbackup needs a role with REPLICATION, and a line for replication in pg_hba.conf.")),
             _ => error,

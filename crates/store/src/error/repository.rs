@@ -75,7 +75,8 @@ pub enum RepositoryError {
     NoBackup,
     #[error(
         "the repository has no complete backup {0:?}\n\
-        hint: Run `pbackup list` to see the ids. To name a directory, use a slash: ./{0}"
+        hint: Run `pbackup list` to see the ids. To name a directory, use a slash: ./{name}",
+        name = .0.escape_debug()
     )]
     UnknownBackup(String),
     #[error("{text:?} is the start of both {one} and {other}\nhint: Give more of the id.")]

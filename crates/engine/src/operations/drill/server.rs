@@ -131,6 +131,7 @@ impl<'a> DrillServer<'a> {
         if let Some(user) = &self.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
+        blockio::internal::tether(&mut command, Signal::SIGQUIT);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         Ok(command)
     }

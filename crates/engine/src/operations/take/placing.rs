@@ -127,10 +127,15 @@ fn newest(
     let found =
         survey.settle(|it| Ok(it.parent_for(selector, history)), |_, it| Vec::from_iter(*it));
     let (found, planner) = (found.map_err(|error| error.to_string())?, survey.planner());
-    if let Some(&last) = planner.backups().last().filter(|last| Some(**last) != found)
-        && let Some(why) = planner.problem(last)
-    {
-        task.notice(message!("{} is no usable parent: {why}", planner[last].id));
+    if let Some(&last) = planner.backups().last().filter(|last| Some(**last) != found) {
+        let id = &planner[last].id;
+        match planner.problem(last) {
+            Some(why) => task.notice(message!("{id} is no usable parent: {why}")),
+            None if selector == Selector::Latest => {
+                tracing::info!("{id} is no usable parent: it is not in this server's history")
+            }
+            None => {}
+        }
     }
     found.ok_or("the repository has no backup to build on".into())
 }
@@ -149,7 +154,10 @@ fn parent(
     // A clock that was wrong then must not put the next full backup off.
     let age = Timestamp::now().duration_since(full.started()).as_secs_f64().abs();
     if take.full_every.is_some_and(|every| age >= every.as_secs_f64() * PUNCTUALITY) {
-        return Err(format!("the last one is {} old", units::duration(age)));
+        return Err(format!(
+            "the last one is {} old, which reaches --full-every",
+            units::duration(age)
+        ));
     }
     if take.may_be_full {
         let parent = ParentBackup::open(listed.path(), source, take, task)

@@ -126,7 +126,7 @@ impl ParentBackup {
     }
 
     /// The directories of it and its ancestors. Warns of what is wrong with those.
-    pub fn survey(&self, task: &Task) -> Vec<PathBuf> {
+    pub fn chain_directories(&self, task: &Task) -> Vec<PathBuf> {
         let alarm = |code, why: &dyn Display| {
             let text =
                 message!("the new backup may be of no use: {why}\nhint: Consider a full backup.");
@@ -167,7 +167,7 @@ impl ParentBackup {
     }
 
     /// Whether its blocks cannot be read, for want of its key.
-    pub(super) fn is_locked(&self) -> bool {
+    pub(super) fn lacks_key(&self) -> bool {
         self.backup().is_some_and(|backup| backup.require_key().is_err())
     }
 

@@ -30,7 +30,7 @@ pub fn open<'a>(
     let defaults = own_address(root, pid_file);
     let settings = Settings::resolve(&flags.options(), &defaults)?;
     let address = settings.to_string();
-    task.step(format!("connecting to {address} as {}", settings.user()));
+    task.step(format!("connecting to {address} as {}", settings.user().escape_debug()));
     let session = Session::open_on(Some(major), settings, flags, task).during(|| {
         if nix::sys::signal::kill(pid, None) == Err(nix::errno::Errno::ESRCH) {
             message!("the server of {root:?} seems to have crashed\ndetail: Its process {pid} is gone.\nhint: Either start it so that it recovers, or give --as-directory to copy plain files."
