@@ -17,10 +17,8 @@ use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
 use store::{BackupId, Record};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
-use crate::error::During;
 use crate::history::{Expiry, RetentionRules};
 use crate::options::ExpireOptions;
-use crate::repository::Locked;
 use crate::survey::Survey;
 use crate::{Message, Result, Task};
 
@@ -43,9 +41,7 @@ pub struct Expired {
 }
 
 /// Unless it is dry, the caller has locked the repository against all others.
-pub fn expire(locked: &Locked, options: &ExpireOptions, task: &Task) -> Result<Expired> {
-    let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
-    let mut survey = survey.during(|| message!("nothing was deleted"))?;
+pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired> {
     let (all, now) = (survey.planner().backups().to_vec(), Timestamp::now());
     let rules = RetentionRules {
         keep_full: options.keep_full.map(usize::from),
@@ -53,6 +49,7 @@ pub fn expire(locked: &Locked, options: &ExpireOptions, task: &Task) -> Result<E
         named: options.backups.clone(),
         removes_broken: options.unrestorable,
     };
+    survey.require_complete()?;
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
     for name in &options.timelines {
@@ -73,8 +70,8 @@ pub fn expire(locked: &Locked, options: &ExpireOptions, task: &Task) -> Result<E
         mark.write(survey.repository)?;
     }
     let (wal_files, wal_bytes) = remove(&survey, &expiry, options.dry_run)?;
-    task.tell_all(warning.as_slice());
-    spared.into_iter().for_each(|notice| task.notice(notice));
+    survey.task.tell_all(warning.as_slice());
+    spared.into_iter().for_each(|notice| survey.task.notice(notice));
     let backups = &survey.inventory.backups;
     let removed = Vec::from_iter(expiry.backups().iter().map(|it| backups[it.0].record.clone()));
     let kept = all.into_iter().filter(|backup| !expiry.backups().contains(backup));

@@ -4,6 +4,7 @@ use store::repository::Purpose;
 
 use super::{Needs, perform};
 use crate::deletion::Expired;
+use crate::error::During;
 use crate::options::ExpireOptions;
 use crate::repository::Locked;
 use crate::{Context, Result, Task, deletion};
@@ -23,5 +24,6 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
     }
     let purpose = if expire.dry_run { Purpose::Read } else { Purpose::Expire };
     let locked = Locked::open_within(&expire.repository, purpose, expire.wait, task)?;
-    deletion::expire(&locked, expire, task)
+    let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
+    deletion::expire(survey.during(|| message!("nothing was deleted"))?, expire)
 }
