@@ -140,7 +140,13 @@ fn a_message_has_its_parts_on_lines_of_their_own_and_in_json_on_one() {
 fn a_command_line_that_is_refused_is_logged_for_the_owner_of_the_directory() {
     let lab = Lab::new();
     lab.run("expire --repo a --keep-within 1m --log-file log").exits(2);
-    lab.run("wal-push --log-file=log").exits(2);
+    lab.run("list --bogus --log-file=log").exits(2);
+    // As with --log-file $LOG %p, and a variable that is not set.
+    fs::write(lab.path("segment"), "WAL").unwrap();
+    for command in ["wal-push --repo a", "verify"] {
+        lab.run(&format!("{command} --log-file segment")).exits(2);
+    }
+    assert_eq!(fs::read(lab.path("segment")).unwrap(), b"WAL");
     lab.ok("take --help --log-file log");
     assert_eq!(read(&lab).matches(" ERROR ").count(), 2, "{}", read(&lab));
     assert!(read(&lab).contains("m could be minutes or months"));

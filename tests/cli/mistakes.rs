@@ -84,7 +84,7 @@ fn each_error_names_the_mistake_and_the_way_out() {
         ("list", 2, "name the repository", "PBACKUP_REPO"),
         ("list a/pg", 2, "unexpected", "--repo a/pg"),
         ("expire --repo a/pg", 2, "say what to keep", "--keep-full"),
-        ("expire --repo a/pg ID", 1, "cannot be expired", "take a newer one"),
+        ("expire --repo a/pg ID", 1, "cannot be expired", "Take a newer backup"),
         ("init a/pg", 1, "already", "--add-to"),
         ("copy --repo a/pg --to far", 1, "is no repository", "pbackup init"),
     ] {

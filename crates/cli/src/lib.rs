@@ -95,6 +95,7 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
         commands::run(&arguments.command, &context)
     });
     process.iter().for_each(|process| process.release_signals());
+    // A log that fails has to warn before the exit status is chosen.
     log::settle();
     let outcome = outcome.map_err(|error| {
         let status = if error.kind() == ErrorKind::Usage { Status::WrongUsage } else { failed };

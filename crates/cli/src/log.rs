@@ -4,10 +4,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Write};
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -63,8 +63,11 @@ pub fn start(arguments: &Arguments, words: &[OsString], console: &Arc<Console>) 
     }
 }
 
-/// A broken cron job must not look like one that never ran.
+/// A broken cron job must not look like one that never ran. A server logs the refusal itself.
 pub fn start_for_rejection(words: &[OsString]) {
+    if words.iter().any(|word| word == "wal-push" || word == "wal-get") {
+        return;
+    }
     let path = words.iter().enumerate().find_map(|(at, word)| {
         match word.as_bytes().strip_prefix(b"--log-file")? {
             [] => words.get(at + 1).map(OsString::as_os_str),
@@ -119,15 +122,17 @@ pub fn flush(patience: Duration) -> bool {
     })
 }
 
-/// Has a log that fails give its warning before the exit status is chosen.
-pub fn settle() {
-    LOG.get().filter(|log| !flush(log.patience)).into_iter().for_each(Log::give_up);
+/// Waits for all lines so far, and tells whether it has had to give the log up.
+pub fn settle() -> bool {
+    LOG.get().filter(|log| !flush(log.patience)).inspect(|log| log.give_up()).is_some()
 }
 
 impl Log {
     /// One write for each line, so that runs can share a file.
     fn serve(&self, requests: &Receiver<LogRequest>) {
-        let file = self.path.as_deref().map(|path| open(path).inspect_err(|why| self.warn(why)));
+        // In a command line that is wrong, the name may be that of anything.
+        let path = self.path.as_deref().filter(|path| self.console.is_some() || may_be_log(path));
+        let file = path.map(|path| open(path).inspect_err(|why| self.warn(why)));
         for request in requests {
             let LogRequest::Line(line) = request else { continue };
             match &file {
@@ -174,7 +179,16 @@ impl<S: Subscriber> Layer<S> for &'static Log {
     }
 }
 
-/// A new file goes to the owner of its directory, so that one run as root does not lock that user out.
+/// Whether it is new or empty, or starts with a time as our lines do.
+fn may_be_log(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(32).read_to_end(&mut start));
+    let start = String::from_utf8_lossy(&start);
+    path.metadata().map_or(true, |it| it.is_file() && it.len() == 0)
+        || start.split_once(" [").is_some_and(|(time, _)| time.parse::<Timestamp>().is_ok())
+}
+
+/// A new file goes to those who can write its directory, so that one run as root does not lock them out.
 fn open(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     let Ok(file) = options.append(true).mode(0o600).create_new(true).open(path) else {
@@ -183,6 +197,10 @@ fn open(path: &Path) -> io::Result<File> {
     let directory = path.with_file_name(".").metadata()?;
     // Only root can.
     let _ = fchown(&file, Some(directory.uid()), Some(directory.gid()));
+    // As in Debian's /var/log/postgresql.
+    if directory.uid() == 0 && directory.mode() & 0o022 == 0o020 {
+        file.set_permissions(Permissions::from_mode(0o660))?;
+    }
     Ok(file)
 }
 

@@ -47,7 +47,7 @@ impl Process {
 
 /// Returns `status`, unless a stuck thread would keep that from whoever waits for it.
 pub fn finish(status: Status) -> u8 {
-    let is_stuck = !log::flush(log::BRIEFLY) || HAS_STUCK_THREAD.load(Ordering::Relaxed);
+    let is_stuck = log::settle() || HAS_STUCK_THREAD.load(Ordering::Relaxed);
     match DETACHED.lock().take().filter(|_| is_stuck) {
         Some(detached) => detached.exit(status as u8),
         None => status as u8,

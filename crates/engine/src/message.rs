@@ -11,7 +11,7 @@ static SECRET: LazyLock<Regex> = LazyLock::new(|| {
     let kinds = [
         r#"((?i-u:password) *=)(?:\\.|[^"\n])*"#,
         r#"(://[^ "/:@]*:)[^ "\n]*@[^ "\n]*"#,
-        r#"([[:word:]]:)[^/ "\n][^ "\n]*@[^ "\n]*"#,
+        r#"((?:^|[ "'])[[:word:].-]+:)[^/ "\n]+@[^ "\n]*"#,
         "((?i-u:AGE-SECRET-KEY-))[[:alnum:]-]+",
     ];
     Regex::new(&kinds.join("|")).expect("it is a constant")
@@ -96,7 +96,8 @@ mod tests {
             ("postgres:sesame@db/postgres", "postgres:***"),
             ("AGE-SECRET-KEY-PQ-1SESAME", "AGE-SECRET-KEY-***"),
             ("postgresql://backup@db:5432/postgres", "postgresql://backup@db:5432/postgres"),
-            ("/mnt/@snapshots/02:00/a=b", "/mnt/@snapshots/02:00/a=b"),
+            ("/mnt/02:00/postgresql@17/a=b", "/mnt/02:00/postgresql@17/a=b"),
+            ("/mnt/nfs:pg@02:00/full", "/mnt/nfs:pg@02:00/full"),
         ] {
             assert_eq!(message!("{typed:?} is gone").text, format!("{shown:?} is gone"));
         }
