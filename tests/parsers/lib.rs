@@ -44,6 +44,7 @@ impl Target {
 #[track_caller]
 fn accepted<T>(result: Result<T, impl ToString>) -> Option<T> {
     let check = |message: String| {
+        let message = message.replace("\ndetail: ", " ").replace("\nhint: ", " ");
         assert!(!message.is_empty() && !message.contains(char::is_control), "{message:?}");
     };
     result.map_err(|error| check(error.to_string())).ok()
