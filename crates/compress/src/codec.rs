@@ -1,6 +1,7 @@
 //! The codecs themselves, behind one call each way.
 
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
+use zstd::zstd_safe::{CParameter, ParamSwitch};
 
 use crate::survey::{self, Nature};
 use crate::{Codec, Error, lz4};
@@ -21,6 +22,9 @@ pub struct Compressor {
     state: CodecState,
     /// zstd:1, which gets through noise and zeros at memory speed. Absent if `state` does too.
     quick: Option<Zstd>,
+    /// Whether it is zstd at a level that was chosen for its speed.
+    is_hasty: bool,
+    for_planes: Option<Zstd>,
 }
 
 /// Room that is enough for the frame of any `input_bytes`, in any codec.
@@ -39,7 +43,8 @@ impl Compressor {
         };
         let is_slow =
             codec == Codec::Gzip || codec == Codec::Zstd && !(..0).contains(&level) && level != 1;
-        Ok(Self { state, quick: is_slow.then(|| zstd(1)).transpose()? })
+        let (quick, is_hasty) = (is_slow.then(|| zstd(1)).transpose()?, codec == Codec::Zstd && !is_slow);
+        Ok(Self { state, quick, is_hasty, for_planes: None })
     }
 
     /// Writes one frame at the start of `output`, and returns its length.
@@ -58,6 +63,18 @@ impl Compressor {
         }
     }
 
+    /// The same for one byte each of many numbers.
+    pub fn compress_plane(&mut self, input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
+        if !self.is_hasty {
+            return self.compress(input, output);
+        }
+        let zstd = match &mut self.for_planes {
+            Some(zstd) => zstd,
+            none => none.insert(zstd_for_planes().map_err(|error| Error::new(Codec::Zstd, error))?),
+        };
+        compress_zstd(zstd, input, output)
+    }
+
     /// Spares the codec what it would spend much on and gain nothing from.
     fn try_shortcut(&mut self, input: &[u8], output: &mut [u8]) -> Result<Option<usize>, Error> {
         let Some(quick) = &mut self.quick else { return Ok(None) };
@@ -74,6 +91,17 @@ impl Compressor {
             },
         }
     }
+}
+
+/// A plane has runs, but its short repeats are chance. So this hardly looks for any, and counts bytes.
+fn zstd_for_planes() -> std::io::Result<Zstd> {
+    let e = |n: &str, d: u32| std::env::var(n).map_or(d, |v| v.parse().unwrap());
+    let mut zstd = Zstd::new(1)?;
+    zstd.set_parameter(CParameter::TargetLength(e("TL", 0)))?;
+    zstd.set_parameter(CParameter::MinMatch(e("MM", 7)))?;
+    zstd.set_parameter(CParameter::HashLog(e("HL", 14)))?;
+    zstd.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable))?;
+    Ok(zstd)
 }
 
 fn compress_zstd(zstd: &mut Zstd, input: &[u8], output: &mut [u8]) -> Result<usize, Error> {

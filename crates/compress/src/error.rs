@@ -15,3 +15,7 @@ impl Error {
         Self { codec, detail: detail.to_string() }
     }
 }
+
+/// A frame that a filter cannot have made.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;

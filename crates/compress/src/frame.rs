@@ -1,7 +1,10 @@
 //! One frame in, one frame out.
 
 use crate::codec::{self, Compressor, Decompressor};
-use crate::{Codec, Encoding, Error, Filter, Spec, Tally, pages};
+use crate::columns::{self, ColumnsDecoder, ColumnsEncoder};
+use crate::pages::{self, PagesDecoder, PagesEncoder};
+use crate::spec::FilterName;
+use crate::{Codec, Encoding, Error, Filter, Spec, Tally};
 
 /// What [`Encoder::encode`] made.
 pub struct Encoded {
@@ -15,7 +18,12 @@ pub struct Encoded {
 pub struct Encoder {
     codec: Codec,
     compressor: Compressor,
-    pages: Option<pages::PagesEncoder>,
+    filter: Option<FilterEncoder>,
+}
+
+enum FilterEncoder {
+    Pages(Box<PagesEncoder>),
+    Columns(Box<ColumnsEncoder>),
 }
 
 impl Encoder {
@@ -24,7 +32,10 @@ impl Encoder {
         Ok(Self {
             codec: spec.codec,
             compressor: Compressor::new(spec.codec, spec.level)?,
-            pages: spec.filter.map(|Filter::Pages| pages::PagesEncoder::default()),
+            filter: spec.filter.map(|name| match name {
+                FilterName::Pages => FilterEncoder::Pages(Box::default()),
+                FilterName::Columns => FilterEncoder::Columns(Box::default()),
+            }),
         })
     }
 
@@ -35,8 +46,9 @@ impl Encoder {
 
     /// Writes one frame at the start of `output`, which has at least [`Encoder::bound`] bytes.
     pub fn encode(&mut self, input: &[u8], output: &mut [u8]) -> Result<Encoded, Error> {
-        let bytes = match &mut self.pages {
-            Some(pages) => pages.encode(&mut self.compressor, input, output)?,
+        let bytes = match &mut self.filter {
+            Some(FilterEncoder::Pages(it)) => it.encode(&mut self.compressor, input, output)?,
+            Some(FilterEncoder::Columns(it)) => it.encode(&mut self.compressor, input, output)?,
             None => self.compressor.compress(input, output)?,
         };
         let tally = if self.codec == Codec::Gzip { Tally::of(input) } else { Tally::default() };
@@ -48,7 +60,8 @@ impl Encoder {
 #[derive(Default)]
 pub struct Decoder {
     decompressor: Decompressor,
-    pages: pages::PagesDecoder,
+    pages: PagesDecoder,
+    columns: Option<Box<ColumnsDecoder>>,
 }
 
 impl Decoder {
@@ -61,9 +74,15 @@ impl Decoder {
         output: &mut [u8],
     ) -> Result<(), Error> {
         let Encoding { codec, filter } = encoding;
-        match filter {
-            Some(Filter::Pages) => self.pages.decode(&mut self.decompressor, codec, frame, output),
-            None => self.decompressor.decompress(codec, frame, output),
+        let decompressor = &mut self.decompressor;
+        match (filter, frame) {
+            (Some(Filter::Pages), [columns::MAGIC, body @ ..]) => {
+                self.columns.get_or_insert_default().decode(decompressor, codec, body, output)
+            }
+            (Some(Filter::Pages), [pages::PASSED_OVER | pages::REGROUPED, ..]) => {
+                self.pages.decode(decompressor, codec, frame, output)
+            }
+            _ => decompressor.decompress(codec, frame, output),
         }
     }
 }

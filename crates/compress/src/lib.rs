@@ -11,16 +11,26 @@
 //! [`stream`] is for archives that are not made of our frames.
 
 mod codec;
+mod columns;
 mod envelope;
 mod error;
+mod found_pages;
 mod frame;
 mod lz4;
 mod pages;
 mod spec;
+mod strands;
 pub mod stream;
 mod survey;
+mod values;
 
 pub use envelope::{Envelope, Tally};
 pub use error::Error;
 pub use frame::{Decoder, Encoded, Encoder};
 pub use spec::{Codec, Encoding, Filter, Spec, SpecError};
+
+/// For pbackup's other crates. It is not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::spec::FilterName;
+}

@@ -5,7 +5,7 @@
 //! as differences from the item before where that helps. The rest of it, its *tail*, stays in
 //! row order, where text finds its repeats. Each plane is then compressed by itself.
 //!
-//! - `survey` finds the pages in a frame; any other bytes pass through.
+//! - Only [`FoundPages`] are regrouped; any other bytes pass through.
 //! - `tuner` chooses a [`Prediction`] by trying some, or none.
 //! - `streams` splits the frame by that prediction, and joins it again.
 //! - `sections` has the codec compress each stream.
@@ -14,7 +14,6 @@ mod heads;
 mod prediction;
 mod sections;
 mod streams;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod transpose;
@@ -22,19 +21,17 @@ mod tuner;
 
 use self::prediction::Prediction;
 use self::streams::SplitFrame;
-use self::survey::FoundPages;
+
 use self::tuner::Tuner;
 use crate::codec::{Compressor, Decompressor};
+use crate::error::Malformed;
+use crate::found_pages::FoundPages;
 use crate::{Codec, Error};
 
 /// The first byte of a frame that is the codec's frame of the input.
-const PASSED_OVER: u8 = 0;
+pub const PASSED_OVER: u8 = 0;
 /// The first byte of a frame of sections.
-const REGROUPED: u8 = 1;
-
-/// A frame that the encoder cannot have made.
-#[derive(Debug, PartialEq, Eq)]
-struct Malformed;
+pub const REGROUPED: u8 = 1;
 
 #[derive(Default)]
 pub struct PagesEncoder {

@@ -67,8 +67,20 @@ impl fmt::Display for Codec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Filter {
-    /// Regroups the items of heap and index pages, so that like bytes lie together.
+    /// Regroups the items of heap and index pages, so that like bytes lie together. That stands for
+    /// `columns` too, since each frame says how it was made.
     Pages,
+}
+
+/// The filter as the user names it. [`Filter`] is released, and cannot grow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum FilterName {
+    /// Byte planes of the start of each item.
+    Pages,
+    /// Each column by itself. Release 1 cannot read it.
+    Columns,
 }
 
 /// All that decoding a frame has to know.
@@ -86,14 +98,14 @@ impl From<Codec> for Encoding {
     }
 }
 
-/// A codec with its settings: `[client-|server-]CODEC[:LEVEL | :level=N,workers=N,long,pages]`.
+/// A codec with its settings: `[client-|server-]CODEC[:LEVEL | :level=N,workers=N,long,pages,columns]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
     pub(crate) codec: Codec,
     pub(crate) level: i32,
     pub(crate) workers: u32,
     pub(crate) long: bool,
-    pub(crate) filter: Option<Filter>,
+    pub(crate) filter: Option<FilterName>,
     is_on_server: bool,
 }
 
@@ -107,8 +119,8 @@ pub enum SpecError {
     Codec(String),
     #[error(
         "{codec} has no option {option:?}\
-         \nhint: With zstd, use level=N, pages, workers=N or long. With lz4, use level=N or \
-         pages. With gzip, use level=N."
+         \nhint: With zstd, use level=N, columns, pages, workers=N or long. With lz4, use level=N, \
+         columns or pages. With gzip, use level=N."
     )]
     Option { codec: Codec, option: String },
     #[error("the {name} for {codec} must be a whole number from {} to {}, not {value:?}", .range.start(), .range.end())]
@@ -137,7 +149,12 @@ impl Spec {
 
     /// The codec and the filter.
     pub fn encoding(self) -> Encoding {
-        Encoding { codec: self.codec, filter: self.filter }
+        Encoding { codec: self.codec, filter: self.filter.map(|_| Filter::Pages) }
+    }
+
+    #[doc(hidden)]
+    pub fn filter_name(self) -> Option<FilterName> {
+        self.filter
     }
 
     /// Whether a remote server is to compress what it sends.
@@ -194,11 +211,19 @@ impl Spec {
             ("workers", Codec::Zstd) => self.workers = number("number of workers", WORKERS)? as u32,
             ("long", Codec::Zstd) => self.long = switch("long")?,
             ("pages", Codec::Zstd | Codec::Lz4) => {
-                self.filter = switch("pages")?.then_some(Filter::Pages)
+                self.switch_filter(FilterName::Pages, switch("pages")?)
+            }
+            ("columns", Codec::Zstd | Codec::Lz4) => {
+                self.switch_filter(FilterName::Columns, switch("columns")?)
             }
             _ => return Err(SpecError::Option { codec, option: option.into() }),
         }
         Ok(())
+    }
+
+    /// A later filter replaces an earlier one, as a later level does.
+    fn switch_filter(&mut self, name: FilterName, is_on: bool) {
+        self.filter = if is_on { Some(name) } else { self.filter.filter(|it| *it != name) };
     }
 }
 
@@ -236,7 +261,7 @@ impl fmt::Display for Spec {
         let options = [
             (workers > 0).then(|| format!("workers={workers}")),
             long.then(|| "long".into()),
-            filter.map(|Filter::Pages| "pages".into()),
+            filter.map(|name| name.to_string()),
         ];
         let options = options.into_iter().flatten().collect::<Vec<_>>().join(",");
         match (codec, options.is_empty()) {

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 /// Reads a little-endian field. Like its siblings, it needs the length checked first.
+#[inline]
 pub(crate) fn u16_at(bytes: &[u8], offset: usize) -> u16 {
     u16::from_le_bytes(array_at(bytes, offset))
 }
@@ -18,6 +19,7 @@ pub(crate) fn u64_at(bytes: &[u8], offset: usize) -> u64 {
     u64::from_le_bytes(array_at(bytes, offset))
 }
 
+#[inline]
 fn array_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     *bytes[offset..].first_chunk().expect("the length was checked")
 }

@@ -35,6 +35,7 @@ mod decode;
 mod error;
 #[cfg(test)]
 mod testing;
+mod tuple;
 mod types;
 mod version;
 
@@ -45,6 +46,7 @@ pub mod internal {
     pub use crate::control::raw::{has_minimal_wal, is_big_endian};
     pub use crate::label::relabel;
     pub use crate::postmaster::given_setting;
+    pub use crate::tuple::{PostingList, TupleKind, TupleShape, is_short_varlena, varlena_bytes};
     pub use crate::version::Version;
     pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};
     pub use crate::wal::hazards::{BrokenCopy, Hazards};

@@ -1,6 +1,6 @@
 //! How long the heads are, and how each byte of them is predicted.
 
-use super::Malformed;
+use crate::error::Malformed;
 use super::transpose::HeadLane;
 use crate::survey::{entropy_bits, histogram};
 

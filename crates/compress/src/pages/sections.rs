@@ -4,7 +4,7 @@
 //! prediction, and then a section for each of those streams and for each plane. A section is its
 //! length and the codec's frame, or just one byte if the stream only repeats that.
 
-use super::Malformed;
+use crate::error::Malformed;
 use super::prediction::Prediction;
 use super::streams::SplitFrame;
 use crate::Error;

@@ -5,10 +5,10 @@
 use postgres::BLOCK_BYTES;
 use postgres::page::{Bounds, HEADER_BYTES, LinePointer};
 
-use super::Malformed;
+use crate::error::Malformed;
 use super::heads::{HeadReader, HeadWriter, Planes};
 use super::prediction::Prediction;
-use super::survey::{FoundPages, PackedPage};
+use crate::found_pages::{FoundPages, PackedPage};
 
 #[derive(Default)]
 pub struct SplitFrame {

@@ -5,7 +5,7 @@ use postgres::BLOCK_BYTES;
 use super::Regrouper;
 use super::prediction::{HEAD_BYTES_MAX, Prediction, WORD_BYTES};
 use super::sections::PLANES_EXPANSION_MAX;
-use super::survey::FoundPages;
+use crate::found_pages::FoundPages;
 use crate::Error;
 use crate::codec::{Compressor, bound};
 
