@@ -16,9 +16,8 @@ from zipfile import ZipFile
 
 from .bench import CORES, Bench, mebibytes, require, shell, warm
 from .cluster import Cluster, find_bindir
-from .take import PAGES, ratio
+from .take import COLUMNS, PAGES, ratio
 
-COLUMNS = "zstd:level=1,columns"
 PIP = f"{sys.executable} -m pip -q"
 #: Only wheels, because pip runs a source package's code even to download it.
 WHEEL = "--no-deps --only-binary :all:"

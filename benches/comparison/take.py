@@ -9,6 +9,7 @@ from .bench import CORES, MIB, Bench, mebibytes, require, shell, warm
 from .cluster import AS_SERVER_USER, Cluster, running
 
 PAGES = "zstd:level=1,pages"
+COLUMNS = "zstd:level=1,columns"
 
 
 def release_1(name: str, command: str) -> dict[str, str]:
@@ -33,6 +34,7 @@ def codecs(bench: Bench) -> None:
                 **release_1("pbackup, zstd:3", ours),
                 f"pbackup, {PAGES}": f"{ours} -Z {PAGES}",
                 **release_1(f"pbackup, {PAGES}", f"{ours} -Z {PAGES}"),
+                f"pbackup, {COLUMNS}": f"{ours} -Z {COLUMNS}",
             },
             {
                 "pg_basebackup, server-lz4": f"{stock} -Ft -Z server-lz4",
@@ -45,7 +47,7 @@ def codecs(bench: Bench) -> None:
         results = {name: result for race in races for name, result in bench.race(size, race).items()}
         if bench.chart:
             bench.chart.write_text(chart.render(results))
-        backups = {spec: bench.work / f"backup-{index}" for index, spec in enumerate(["zstd:1", "zstd:3", PAGES])}
+        backups = {spec: bench.work / f"backup-{index}" for index, spec in enumerate(["zstd:1", "zstd:3", PAGES, COLUMNS])}
         for spec, path in backups.items():
             shell(f"rm -rf {path}; {cluster.take} -Z {spec} -o {path}")
         warm(*backups.values())
@@ -127,8 +129,8 @@ def tables(bench: Bench) -> None:
                     OR c.oid IN (SELECT indexrelid FROM pg_index WHERE indrelid IN (t.oid, t.reltoastrelid)))
                GROUP BY 1 ORDER BY 1"""
         )
-        pairs = [("zstd:1", "zstd:1,pages"), ("zstd:3", "zstd:3,pages"), ("lz4", "lz4:pages")]
-        print(f"{'ratio without / with pages':28}{'MiB':>5}" + "".join(f"{plain:>16}" for plain, _ in pairs))
+        pairs = [("zstd:1", "zstd:1,columns"), ("zstd:3", "zstd:3,columns"), ("lz4", "lz4:columns")]
+        print(f"{'ratio without / with columns':28}{'MiB':>5}" + "".join(f"{plain:>16}" for plain, _ in pairs))
         source = bench.work / "table"
         for name, files in (line.split("|") for line in listing.splitlines()):
             shell(f"rm -rf {source}; mkdir {source}; cd {cluster.data}; cp {files} {source}")

@@ -37,6 +37,7 @@ mod mistakes;
 mod moving;
 mod objects;
 mod online;
+mod columns;
 mod pages;
 mod prefetch;
 mod production;

@@ -18,6 +18,8 @@ mod sample;
 mod split;
 mod surprise;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use postgres::BLOCK_BYTES;
 
@@ -181,7 +183,9 @@ fn plain_if_smaller<'a>(
     };
     let middle = &input[found.pages[found.pages.len() / 2].at..];
     let probe = &middle[..middle.len().min(PROBE_PAGES * BLOCK_BYTES)];
-    let expected = compress(probe, room)? as f64 * input.len() as f64 / probe.len() as f64;
+    // Only its second half has had something to repeat, as nearly all of the frame has.
+    let added = compress(probe, room)?.saturating_sub(compress(&probe[..probe.len() / 2], room)?);
+    let expected = (2 * added) as f64 * input.len() as f64 / probe.len() as f64;
     if (bytes as f64) < expected * SHARE_BEYOND_DOUBT {
         return Ok(None);
     }

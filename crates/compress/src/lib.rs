@@ -5,7 +5,7 @@
 //! and any range of it readable. Frames in a row, inside their [`Envelope`], are a stream that the
 //! stock `zstd`, `lz4` and `gzip` programs accept.
 //!
-//! With the [`Filter`] `pages`, a frame is in a format of our own, in which the items of
+//! With a [`Filter`], `columns` or `pages`, a frame is in a format of our own, in which the items of
 //! PostgreSQL's pages are regrouped before the codec sees them.
 //!
 //! [`stream`] is for archives that are not made of our frames.
@@ -17,6 +17,8 @@ mod error;
 mod found_pages;
 mod frame;
 mod lz4;
+#[cfg(test)]
+mod made_up;
 mod pages;
 mod spec;
 mod strands;

@@ -98,6 +98,12 @@ impl Strands {
         Ok(Some(end))
     }
 
+    /// What [`Strands::store`] would write.
+    pub fn stored_bytes(&self, compressor: &mut Compressor, room: &mut Vec<u8>) -> Result<usize, Error> {
+        room.resize(bound(self.total_bytes()) + SECTION_HEADER_BYTES * (self.sections.len() + 1), 0);
+        Ok(self.store(compressor, room)?.expect("a section is no longer than its strand"))
+    }
+
     /// Undoes [`Strands::store`], for a reader. It allocates no more than `bytes_max`.
     pub fn load(
         &mut self,

@@ -7,6 +7,8 @@ mod buffer;
 mod decimals;
 mod dictionary;
 mod numbers;
+#[cfg(test)]
+mod tests;
 mod texts;
 
 use bytemuck::cast_slice;
@@ -16,7 +18,7 @@ use self::decimals::DecimalScale;
 use self::dictionary::DictionaryTable;
 use self::numbers::{Integer, NumberRoom};
 use crate::Error;
-use crate::codec::{Compressor, bound};
+use crate::codec::Compressor;
 use crate::error::Malformed;
 use crate::strands::{StrandReader, Strands};
 
@@ -168,13 +170,16 @@ impl ValueCoder {
         if count < TRIAL_VALUES_MIN {
             return Ok(Coding::Direct);
         }
-        let (mut strands, mut room) = (Strands::default(), vec![0; 4 * bound(bytes)]);
+        let (mut strands, mut room) = (Strands::default(), Vec::new());
         let mut best = (Coding::Direct, f64::MAX);
         for coding in [Coding::Direct].iter().chain(rivals) {
             strands.clear();
-            if self.encode_bytes(kind, &all[..bytes], *coding, &mut strands) == *coding {
-                let stored = strands.store(compressor, &mut room)?.unwrap_or(usize::MAX);
-                let cost = stored as f64 * coding.handicap(kind);
+            // Texts may repeat only after many others.
+            let is_whole = (kind, *coding) == (ValueKind::Varlena, Coding::Dictionary);
+            let sample = if is_whole { all } else { &all[..bytes] };
+            if self.encode_bytes(kind, sample, *coding, &mut strands) == *coding {
+                let stored = strands.stored_bytes(compressor, &mut room)?;
+                let cost = stored as f64 / sample.len() as f64 * coding.handicap();
                 best = if cost < best.1 { (*coding, cost) } else { best };
             }
         }
@@ -208,13 +213,12 @@ impl Coding {
         strands
     }
 
-    /// Among texts, a dictionary spares the codec most of its work, and gains as more values come.
-    fn handicap(self, kind: ValueKind) -> f64 {
-        match (self, kind) {
-            (Self::Direct, _) => 1.0,
-            (Self::Dictionary, ValueKind::Varlena) => 0.9,
-            (Self::Prefixes, _) => 1.08,
-            _ => 1.03,
+    /// For the time that it takes.
+    fn handicap(self) -> f64 {
+        match self {
+            Self::Direct => 1.0,
+            Self::Dictionary | Self::Decimal | Self::Digits => 1.03,
+            Self::Prefixes => 1.06,
         }
     }
 }

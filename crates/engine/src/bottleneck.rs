@@ -133,7 +133,7 @@ impl Circumstances<'_> {
         let (codec, is_striped) = (self.compression.codec(), self.format == Format::Striped);
         let could_filter =
             is_striped && self.is_cluster && self.compression.encoding().filter.is_none();
-        let best = if could_filter { "-Z zstd:level=1,pages" } else { "-Z zstd:1" };
+        let best = if could_filter { "-Z zstd:level=1,columns" } else { "-Z zstd:1" };
         let is_sha = !matches!(self.algorithm, Algorithm::None | Algorithm::Crc32c);
         Some(match (kind, self.activity) {
             (Kind::Start, Take { spreads_checkpoint: true, .. }) => "try -c fast".into(),
@@ -157,7 +157,7 @@ impl Circumstances<'_> {
                     "try -Z lz4".into()
                 }
                 Codec::Zstd if !could_filter && self.compression.encoding().filter.is_some() => {
-                    "try -Z zstd:level=1,pages".into()
+                    "try -Z zstd:level=1,columns".into()
                 }
                 Codec::Zstd | Codec::Gzip => format!("try {best}"),
                 Codec::None | Codec::Lz4 => return None,

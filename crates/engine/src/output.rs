@@ -82,7 +82,7 @@ impl<'a> Output<'a> {
             Format::Tar if compression.encoding().filter.is_some() => {
                 fail!(
                     Usage,
-                    "no other program could read a tar archive with pages\nhint: Use -F striped."
+                    "no other program could read a tar archive with a filter\nhint: Use -F striped."
                 )
             }
             Format::Plain | Format::Tar if outputs > 1 || copies > 1 => fail!(

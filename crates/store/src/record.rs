@@ -8,6 +8,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk, File, Mode};
+use compress::internal::FilterName;
 use compress::{Codec, Encoding, Filter};
 use jiff::Timestamp;
 use postgres::manifest::{Digest, WAL_RANGES_MAX, WalRange};
@@ -22,8 +23,10 @@ pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
 use crate::layout::{BEGIN, RECORD};
 use crate::{BackupId, Format, Permissions, Place, Result};
 
-/// The version of everything that pbackup stores.
+/// The version of all that release 1 can read.
 pub const FORMAT_VERSION: u32 = 1;
+/// The version of what it would misread.
+pub(crate) const FORMAT_VERSION_2: u32 = 2;
 
 /// Ten times what combining keeps.
 const ALARMS_MAX: usize = 10_000;
@@ -42,7 +45,7 @@ pub struct Record {
     pub codec: Codec,
     /// What came before the codec.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) filter: Option<Filter>,
+    pub(crate) filter: Option<FilterName>,
     /// The codec with its settings, for people.
     pub compression: String,
     /// The public keys that its volumes are encrypted to, if any.
@@ -81,7 +84,7 @@ impl Record {
     }
 
     pub(crate) fn encoding(&self) -> Encoding {
-        Encoding { codec: self.codec, filter: self.filter }
+        Encoding { codec: self.codec, filter: self.filter.map(|_| Filter::Pages) }
     }
 }
 
@@ -262,6 +265,8 @@ impl Begin {
 }
 
 impl Checksummed for Record {
+    const VERSION_MAX: u32 = FORMAT_VERSION_2;
+
     fn contradiction(&self) -> Option<&'static str> {
         if !(1..=self.destinations.len()).contains(&self.copies) {
             return Some("its number of copies does not fit its destinations");

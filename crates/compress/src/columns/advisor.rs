@@ -10,8 +10,9 @@ use crate::values::Coding;
 
 /// Pieces of several files take turns.
 const RELATIONS_MAX: usize = 8;
-/// Finding a layout costs about as much as coding 100 pages.
+/// Finding a layout costs about as much as coding 50 pages, and a thorough search ten times that.
 const PAGES_MIN: usize = 8;
+const THOROUGH_PAGES_MIN: usize = 128;
 /// Trials cost about as much as 300 pages.
 const PAGES_PER_TRIAL: usize = 32 << 10;
 /// A sample with so many more misfits is of other rows.
@@ -57,7 +58,7 @@ impl Advisor {
             Some(at) => self.0[..=at].rotate_right(1),
             None => {
                 sample.widen(pages);
-                let (layout, misfits) = inference::infer(&sample);
+                let (layout, misfits) = inference::infer(&sample, pages.len() >= THOROUGH_PAGES_MIN);
                 self.0.truncate(RELATIONS_MAX - 1);
                 self.0.insert(0, Experience { layout, attributes, row_bytes, misfits, trial: None });
             }

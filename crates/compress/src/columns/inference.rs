@@ -89,14 +89,14 @@ struct Cuts<'a> {
 }
 
 /// Returns the share of the sample that does not fit, too.
-pub fn infer(sample: &RowSample<'_>) -> (RowLayout, f64) {
+pub fn infer(sample: &RowSample<'_>, is_thorough: bool) -> (RowLayout, f64) {
     let mut best: Option<(RowLayout, f64)> = None;
     for effort in &EFFORTS {
         let layout = search(sample, effort);
         let misfits = sample.misfits(&layout);
         if std::env::var_os("DBG").is_some() { eprintln!("  effort {} rows {} misfits {misfits:.2} {}", effort.rivals, sample.rows.len(), layout.fields.iter().map(|f| format!("{}", f.width)).collect::<String>()); }
         best = best.filter(|best| best.1 <= misfits).or(Some((layout, misfits)));
-        if misfits < MISFITS_ACCEPTED {
+        if misfits < MISFITS_ACCEPTED || !is_thorough {
             break;
         }
     }

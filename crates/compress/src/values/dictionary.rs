@@ -6,9 +6,9 @@ use super::numbers::Integer;
 use super::texts;
 use crate::error::Malformed;
 
-const SLOT_BITS: u32 = 15;
+const SLOT_BITS: u32 = 16;
 const SLOTS: usize = 1 << SLOT_BITS;
-const ENTRIES_MAX: usize = SLOTS / 2;
+const ENTRIES_MAX: usize = i16::MAX as usize;
 /// Values that collide this often are entered again, so that no input makes the search slow.
 const PROBES_MAX: usize = 8;
 const MIXER: u64 = 0x9E37_79B9_7F4A_7C15;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use blockio::Disk;
 use compress::Codec;
+use compress::internal::FilterName;
 use postgres::manifest::Digest;
 use serde::de::{DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -18,6 +19,8 @@ const MESSAGE_CHARS_MAX: usize = 200;
 
 /// A file that ends in its own checksum.
 pub(crate) trait Checksummed: DeserializeOwned {
+    const VERSION_MAX: u32 = FORMAT_VERSION;
+
     /// How its fields disagree, if they do.
     fn contradiction(&self) -> Option<&'static str>;
 }
@@ -54,15 +57,15 @@ pub(super) fn parse_checksummed<T: Checksummed>(bytes: &[u8], path: &Path) -> Re
     };
     let malformed = |error| Error::damaged(path, describe_json_error(&error));
     match serde_json::from_slice(bytes).map_err(malformed)? {
-        Versioned { format_version, .. } if format_version != FORMAT_VERSION => too_new(format!(
-            "it has format version {format_version}, and this one reads {FORMAT_VERSION}"
+        Versioned { format_version, .. } if !(FORMAT_VERSION..=T::VERSION_MAX).contains(&format_version) => too_new(format!(
+            "it has format version {format_version}, and this one reads up to {}", T::VERSION_MAX
         )),
         Versioned { codec: Some(name), .. }
             if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
         {
             lacks("codec", &name)
         }
-        Versioned { filter: Some(name), .. } if name != "pages" => lacks("filter", &name),
+        Versioned { filter: Some(name), .. } if name.parse::<FilterName>().is_err() => lacks("filter", &name),
         _ => {
             let value: T = serde_json::from_slice(bytes).map_err(malformed)?;
             value.contradiction().map_or(Ok(value), |what| Err(Error::damaged(path, what)))

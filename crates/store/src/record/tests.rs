@@ -26,7 +26,7 @@ fn every_flipped_bit_and_every_cut_is_noticed() {
 #[test]
 fn a_newer_version_codec_or_filter_is_refused_by_name() {
     for (value, name) in [
-        (json!({"format_version": 2}), "format version 2"),
+        (json!({"format_version": 3}), "format version 3"),
         (json!({"format_version": 1, "codec": "brotli"}), "codec \"brotli\""),
         (json!({"format_version": 1, "codec": "zstd", "filter": "rows"}), "filter \"rows\""),
     ] {

@@ -4,13 +4,14 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use blockio::{File, StagedFile, SyncQueue};
+use compress::internal::FilterName;
 use postgres::manifest::{self, Digest};
 
 use super::{Contents, SinkSettings};
 use crate::catalog::{self, Volume};
 use crate::digest::Digesting;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
-use crate::record::{self, FORMAT_VERSION, Provenance};
+use crate::record::{self, FORMAT_VERSION, FORMAT_VERSION_2, Provenance};
 use crate::{Area, Destination, Error, Record, Result};
 
 const WRITE_BYTES: usize = 1 << 20;
@@ -119,13 +120,14 @@ impl Contents {
     ) -> Record {
         let files =
             self.tree().filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
+        let filter = settings.compression.filter_name();
         Record {
-            format_version: FORMAT_VERSION,
+            format_version: if filter == Some(FilterName::Columns) { FORMAT_VERSION_2 } else { FORMAT_VERSION },
             id: settings.id.clone(),
             state_id: self.state_id.unwrap_or_else(|| self.first_state_id(digests)),
             format: settings.format,
             codec: settings.compression.codec(),
-            filter: settings.compression.encoding().filter,
+            filter,
             compression: settings.compression.to_string(),
             recipients: settings.recipients.iter().map(ToString::to_string).collect(),
             copies: settings.copies,
