@@ -75,7 +75,8 @@ fn group<'a>(
 fn codecs(criterion: &mut Criterion) {
     let (piece, mut group) = (rows(PIECE_BYTES), group(criterion, "codec", PIECE_BYTES));
     let piece = paged(&piece);
-    for name in ["lz4", "lz4:pages", "zstd:1", "zstd:1,pages", "zstd:1,columns", "zstd:3", "gzip:6"] {
+    for name in ["lz4", "lz4:pages", "zstd:1", "zstd:1,pages", "zstd:1,columns", "zstd:3", "gzip:6"]
+    {
         let spec: Spec = name.parse().expect("it is constant");
         let (mut encoder, mut frame) =
             (Encoder::new(spec).unwrap(), vec![0; Encoder::bound(PIECE_BYTES)]);

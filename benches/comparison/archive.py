@@ -12,13 +12,13 @@ from pathlib import Path
 
 from .bench import MIB, Bench, evict, measure, mebibytes, require, shell, warm
 from .cluster import AS_SERVER_USER, Cluster, running
-from .take import set_up_pgbackrest
+from .take import COLUMNS, set_up_pgbackrest
 
 SEGMENTS = 48
 
 
 def wal(bench: Bench) -> None:
-    """One command for each segment, as a server with a backlog runs them. Both use zstd:3."""
+    """One command for each segment, as a server with a backlog runs them. All but the filter use zstd:3."""
     require("pgbackrest")
     with running(bench, major=15) as cluster:
         home, peer = cluster.home, set_up_pgbackrest(cluster)
@@ -36,6 +36,7 @@ def wal(bench: Bench) -> None:
             "pgBackRest": (f"{peer} archive-push", f"{peer} archive-get"),
             "pgBackRest, asynchronous": (f"{peer} --archive-async archive-push", f"{peer} --archive-async archive-get"),
             "pbackup": (f"pbackup wal-push --repo {home}/ours", f"pbackup wal-get --repo {home}/ours"),
+            "pbackup, columns": (f"pbackup wal-push -Z {COLUMNS} --repo {home}/ours", f"pbackup wal-get --repo {home}/ours"),
         }
         if older := shutil.which("pbackup-1"):
             tools["pbackup, release 1"] = (f"{older} wal-push --repo {home}/ours", f"{older} wal-get --repo {home}/ours")
@@ -43,7 +44,8 @@ def wal(bench: Bench) -> None:
         for _ in range(bench.runs):
             for tool, commands in tools.items():
                 shell(f"rm -rf {home}/ours {home}/spool {home}/repo/archive/main/15-1 {wal_directory}/pbackup-spool")
-                shell(f"{AS_SERVER_USER}pbackup init {home}/ours; sync")
+                shell(f"{AS_SERVER_USER}pbackup init {home}/ours")
+                shell(f"{AS_SERVER_USER}pbackup init --upgrade {home}/ours; sync" if COLUMNS in commands[0] else "sync")
                 warm(wal_directory)
                 for verb, loop, command in zip(["push", "get"], [push, get], commands):
                     (home / "loop").write_text(f"set -e; cd {cluster.data}; {loop % command}")
@@ -54,6 +56,43 @@ def wal(bench: Bench) -> None:
             print(f"{name:32}{SEGMENTS / statistics.median(times):6.1f} segments a second")
         cluster.sql("ALTER SYSTEM RESET ALL")
         shell(f"rm -rf {home}/ours {home}/repo {home}/spool")
+
+
+def wal_sizes(bench: Bench) -> None:
+    """All the segments that each load writes."""
+    with running(bench, "tables", rows=600_000) as cluster:
+        pgbench, psql, rows = cluster.tool("pgbench"), f"{cluster.tool('psql')} -q postgres -c", cluster.home / "rows"
+        transactions = f"{pgbench} -n -M prepared -c 4 postgres -t"
+        loads = {
+            "pgbench -i": f"{pgbench} -iq -s 6 postgres",
+            "pgbench, after a checkpoint": f"{psql} CHECKPOINT; {transactions} 4000",
+            "pgbench, steady": f"{transactions} 15000",
+            "CREATE TABLE AS": f"{psql} 'CREATE TABLE loaded AS TABLE sales'",
+            "UPDATE": f"{psql} 'UPDATE loaded SET price = price + 1 WHERE id % 2 = 0'",
+            "COPY": f"{psql} \"TRUNCATE loaded; COPY sales TO '{rows}'; COPY loaded FROM '{rows}'\"",
+            "CREATE INDEX": f"{psql} 'CREATE INDEX ON loaded (street); CREATE INDEX ON loaded (transaction_id)'",
+        }
+        cluster.sql("ALTER SYSTEM SET max_wal_size = '8GB'")
+        cluster.sql("ALTER SYSTEM SET checkpoint_timeout = '1d'")
+        cluster.control("reload")
+        switch = "SELECT pg_walfile_name(pg_switch_wal() - 1)"
+        print(f"{'':32}{'segments':>9}{'zstd:3, MiB':>13}{'columns, as a share':>21}")
+        for name, load in loads.items():
+            before = cluster.sql(f"DROP TABLE IF EXISTS mark; CREATE TABLE mark (); {switch}").split()[-1]
+            shell(load)
+            last = cluster.sql(switch).strip()
+            segments = sorted(path for path in (cluster.data / "pg_wal").iterdir() if before < path.name <= last)
+            usual, filtered = (archived_bytes(segments, spec, bench.out) for spec in ("zstd:3", COLUMNS))
+            print(f"{name:32}{len(segments):9}{usual / MIB:13.1f}{filtered / usual:21.3f}", flush=True)
+        cluster.sql("DROP TABLE loaded, mark")
+        cluster.sql("ALTER SYSTEM RESET ALL")
+        shell(f"rm -rf {rows} {bench.out}")
+
+
+def archived_bytes(segments: list[Path], spec: str, repo: Path) -> int:
+    shell(f"rm -rf {repo}; pbackup init {repo}; pbackup init --upgrade {repo}")
+    reports = (shell(f"pbackup wal-push --repo {repo} -Z {spec} --ahead 0 --json {path}") for path in segments)
+    return sum(int(json.loads(report)["stored_bytes"]) for report in reports)
 
 
 def replay_seconds(copy: Cluster, with_helper: bool) -> float:

@@ -29,7 +29,8 @@ fn tables_and_indexes_shrink_without_their_catalog() {
     let Some(postgres) = Postgres::newest() else { return };
     let (lab, source) = (Lab::new(), Cluster::new(&postgres));
     fill_unevenly(&source);
-    let files = ["orders", "orders_pkey", "by_customer", "by_state"].map(|it| (it, file_of(&source, it)));
+    let files =
+        ["orders", "orders_pkey", "by_customer", "by_state"].map(|it| (it, file_of(&source, it)));
     source.stop();
     for (name, file) in files {
         fs::create_dir(lab.path(name)).unwrap();
@@ -48,14 +49,18 @@ fn a_filtered_chain_of_a_running_a_remote_and_a_stopped_cluster_restores() {
         let (lab, source) = (Lab::new(), Cluster::new(&postgres));
         fill(&source);
         fill_unevenly(&source);
-        let server = format!("-h {} -p {} -U postgres", source.socket_dir().display(), source.port());
+        let server =
+            format!("-h {} -p {} -U postgres", source.socket_dir().display(), source.port());
         lab.ok(&format!("take {server} -N -Z zstd:level=1,columns -o remote"));
         lab.assert_restores(&source, "remote");
 
         lab.take(&source, "-N -Z zstd:level=1,columns -o full -o more");
         touch(&source);
         source.sql("UPDATE orders SET price = price + 1 WHERE id % 5 = 0");
-        assert_eq!(lab.take(&source, "-N -Z lz4:columns -i full -o next")["compression"], "lz4:columns");
+        assert_eq!(
+            lab.take(&source, "-N -Z lz4:columns -i full -o next")["compression"],
+            "lz4:columns"
+        );
         source.stop();
         lab.take(&source, "-N -Z zstd:columns -o stopped");
         source.start();

@@ -89,3 +89,24 @@ fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() 
     assert_eq!(taken["incremental"], true);
     assert_eq!(Site::notes(&site.restore(&format!("latest {repo} --target-immediate"))), notes);
 }
+
+#[test]
+fn a_repository_of_format_2_with_columns_and_filtered_wal_recovers() {
+    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    else {
+        return skip("the stored cluster needs PostgreSQL 17");
+    };
+    let mut site = Site::without_repository(&postgres);
+    unpack(&site.lab, include_bytes!("../stored/format-2-repository.tar.zst"));
+    testkit::give_to_server_user(site.lab.path(""));
+    site.lab.environment.push(("PBACKUP_IDENTITY", "key.txt".into()));
+    assert_eq!(site.json("verify --repo a/pg --repo b/pg")["restorable"], true);
+    let kinds = fs::read_to_string(site.lab.path("kinds")).unwrap();
+    for backup in ["latest-full", "latest"] {
+        let server = site.restore(&format!("{backup} --repo a/pg --repo b/pg"));
+        server.wait_for("SELECT NOT pg_is_in_recovery()");
+        assert_eq!(Site::notes(&server), "0 1 2 3 4");
+        let values = "SELECT md5(string_agg(kinds::text, '' ORDER BY kinds)) FROM kinds";
+        assert_eq!(server.sql(values), kinds.trim());
+    }
+}

@@ -6,6 +6,7 @@
 
 mod backups;
 mod craft;
+mod filters;
 mod formats;
 mod pages;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use std::fs;
 use std::path::Path;
 
 pub use backups::{CATALOG, RECORD, TAR};
+pub use filters::{COLUMNS, WAL};
 pub use formats::{CONTROL, INCREMENTAL, LABEL, MANIFEST, SUMMARY};
 pub use pages::PAGES;
 pub use typed::{SETTINGS, SPEC};

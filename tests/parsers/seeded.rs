@@ -68,3 +68,8 @@ fn nothing_typed_upsets_the_settings_or_the_compression_spec() {
 fn the_pages_filter_gives_any_input_back_and_takes_any_frame() {
     run(&PAGES, 3000);
 }
+
+#[test]
+fn no_frame_upsets_the_filters_for_columns_and_wal() {
+    [COLUMNS, WAL].iter().for_each(|target| run(target, 3000));
+}

@@ -43,7 +43,8 @@ impl Compressor {
         };
         let is_slow =
             codec == Codec::Gzip || codec == Codec::Zstd && !(..0).contains(&level) && level != 1;
-        let (quick, is_hasty) = (is_slow.then(|| zstd(1)).transpose()?, codec == Codec::Zstd && !is_slow);
+        let (quick, is_hasty) =
+            (is_slow.then(|| zstd(1)).transpose()?, codec == Codec::Zstd && !is_slow);
         Ok(Self { state, quick, is_hasty, for_planes: None })
     }
 
@@ -95,11 +96,10 @@ impl Compressor {
 
 /// A plane has runs, but its short repeats are chance. So this hardly looks for any, and counts bytes.
 fn zstd_for_planes() -> std::io::Result<Zstd> {
-    let e = |n: &str, d: u32| std::env::var(n).map_or(d, |v| v.parse().unwrap());
     let mut zstd = Zstd::new(1)?;
-    zstd.set_parameter(CParameter::TargetLength(e("TL", 0)))?;
-    zstd.set_parameter(CParameter::MinMatch(e("MM", 7)))?;
-    zstd.set_parameter(CParameter::HashLog(e("HL", 14)))?;
+    zstd.set_parameter(CParameter::TargetLength(8))?;
+    zstd.set_parameter(CParameter::MinMatch(7))?;
+    zstd.set_parameter(CParameter::HashLog(12))?;
     zstd.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable))?;
     Ok(zstd)
 }

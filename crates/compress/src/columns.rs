@@ -118,16 +118,23 @@ impl ColumnsEncoder {
         Ok(bytes)
     }
 
-    fn split(&mut self, found: &FoundPages<'_>, compressor: &mut Compressor) -> Result<SplitSummary, Error> {
+    fn split(
+        &mut self,
+        found: &FoundPages<'_>,
+        compressor: &mut Compressor,
+    ) -> Result<SplitSummary, Error> {
         let ColumnsDecoder { strands, assembly: Assembly { table, coder, .. } } = &mut self.decoder;
         let (input, mut done, mut summary) = (found.input, 0, SplitSummary::default());
         strands.clear();
         self.rest.clear();
         // A tar header between two files shifts the second by less than a page.
-        let is_one_file = |a: &PackedPage<'_>, b: &PackedPage<'_>| (b.at - a.at).is_multiple_of(BLOCK_BYTES);
+        let is_one_file =
+            |a: &PackedPage<'_>, b: &PackedPage<'_>| (b.at - a.at).is_multiple_of(BLOCK_BYTES);
         for run in found.pages.chunk_by(is_one_file) {
             let kind = split::kind_of(&run[run.len() / 2]);
-            let Some(known) = kind.and_then(|kind| self.advisor.consult(kind, run)) else { continue };
+            let Some(known) = kind.and_then(|kind| self.advisor.consult(kind, run)) else {
+                continue;
+            };
             if let Some(trial) = &mut known.trial {
                 trial.pages_left = trial.pages_left.saturating_sub(run.len());
                 if trial.is_useless {
@@ -155,7 +162,6 @@ impl ColumnsEncoder {
             strands.count(pages);
             known.layout.write(strands);
             for (buffer, coding) in table.buffers().zip(&trial.codings) {
-                if std::env::var_os("COL").is_some() && buffer.bytes().len() > 0 { let mut s = Strands::default(); coder.encode(buffer, *coding, &mut s); let n = s.store(compressor, &mut vec![0; 20<<20])?.unwrap(); if n > 600 { eprintln!("   {:?} {coding:?} {} -> {} -> {n}", buffer.kind(), buffer.bytes().len(), s.total_bytes()); } } // DBG
                 coder.encode(buffer, *coding, strands);
             }
             summary.runs += 1;
@@ -248,7 +254,11 @@ impl FrameTarget for Comparison<'_> {
 }
 
 impl Assembly {
-    fn join(&mut self, mut reader: StrandReader<'_>, target: &mut impl FrameTarget) -> Result<(), Malformed> {
+    fn join(
+        &mut self,
+        mut reader: StrandReader<'_>,
+        target: &mut impl FrameTarget,
+    ) -> Result<(), Malformed> {
         let (total, mut done, mut gaps) = (target.bytes(), 0, Vec::new());
         let mut allowance = total * EXPANSION_MAX;
         while let pages @ 1.. = reader.count((total - done) / BLOCK_BYTES)? {

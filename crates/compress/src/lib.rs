@@ -20,11 +20,13 @@ mod lz4;
 #[cfg(test)]
 mod made_up;
 mod pages;
+mod planes;
 mod spec;
 mod strands;
 pub mod stream;
 mod survey;
 mod values;
+mod wal;
 
 pub use envelope::{Envelope, Tally};
 pub use error::Error;
@@ -35,4 +37,5 @@ pub use spec::{Codec, Encoding, Filter, Spec, SpecError};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::spec::FilterName;
+    pub use crate::wal::{WAL_FRAME_BYTES, WalEncoder, WalStream};
 }

@@ -65,4 +65,3 @@ pub fn encode(spec: &str, input: &[u8]) -> Vec<u8> {
     assert!(decoded == input, "{spec}");
     frame
 }
-

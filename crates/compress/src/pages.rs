@@ -10,17 +10,14 @@
 //! - `streams` splits the frame by that prediction, and joins it again.
 //! - `sections` has the codec compress each stream.
 
-mod heads;
-mod prediction;
 mod sections;
 mod streams;
 #[cfg(test)]
 mod tests;
-mod transpose;
 mod tuner;
 
-use self::prediction::Prediction;
 use self::streams::SplitFrame;
+use crate::planes::Prediction;
 
 use self::tuner::Tuner;
 use crate::codec::{Compressor, Decompressor};

@@ -73,7 +73,17 @@ pub enum Filter {
 }
 
 /// The filter as the user names it. [`Filter`] is released, and cannot grow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::Display, strum::EnumString)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum FilterName {
@@ -155,6 +165,12 @@ impl Spec {
     #[doc(hidden)]
     pub fn filter_name(self) -> Option<FilterName> {
         self.filter
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unfiltered(self) -> Self {
+        Self { filter: None, ..self }
     }
 
     /// Whether a remote server is to compress what it sends.

@@ -75,11 +75,13 @@ impl Strands {
         output: &mut [u8],
     ) -> Result<Option<usize>, Error> {
         let (mut rest, mut end) = (&self.bytes[..], 0);
-        let strands = self.sections.iter().map(|(bytes, grain)| {
-            (rest.split_off(..*bytes).expect("the sections add up"), *grain)
-        });
+        let strands = self
+            .sections
+            .iter()
+            .map(|(bytes, grain)| (rest.split_off(..*bytes).expect("the sections add up"), *grain));
         for (strand, grain) in [(&self.script[..], Grain::Text)].into_iter().chain(strands) {
-            let Some(section) = output.get_mut(end..end + SECTION_HEADER_BYTES + bound(strand.len()))
+            let Some(section) =
+                output.get_mut(end..end + SECTION_HEADER_BYTES + bound(strand.len()))
             else {
                 return Ok(None);
             };
@@ -99,8 +101,15 @@ impl Strands {
     }
 
     /// What [`Strands::store`] would write.
-    pub fn stored_bytes(&self, compressor: &mut Compressor, room: &mut Vec<u8>) -> Result<usize, Error> {
-        room.resize(bound(self.total_bytes()) + SECTION_HEADER_BYTES * (self.sections.len() + 1), 0);
+    pub fn stored_bytes(
+        &self,
+        compressor: &mut Compressor,
+        room: &mut Vec<u8>,
+    ) -> Result<usize, Error> {
+        room.resize(
+            bound(self.total_bytes()) + SECTION_HEADER_BYTES * (self.sections.len() + 1),
+            0,
+        );
         Ok(self.store(compressor, room)?.expect("a section is no longer than its strand"))
     }
 

@@ -13,7 +13,7 @@ mod texts;
 
 use bytemuck::cast_slice;
 
-pub use self::buffer::{ValueBuffer, ValueKind, word_at};
+pub use self::buffer::{CHUNK_BYTES, ValueBuffer, ValueKind, copy, word_at};
 use self::decimals::DecimalScale;
 use self::dictionary::DictionaryTable;
 use self::numbers::{Integer, NumberRoom};
@@ -59,7 +59,13 @@ impl ValueCoder {
     }
 
     /// Returns the coding that it used, which is [`Coding::Direct`] for values that `coding` does not suit.
-    fn encode_bytes(&mut self, kind: ValueKind, bytes: &[u8], coding: Coding, strands: &mut Strands) -> Coding {
+    fn encode_bytes(
+        &mut self,
+        kind: ValueKind,
+        bytes: &[u8],
+        coding: Coding,
+        strands: &mut Strands,
+    ) -> Coding {
         strands.count(bytes.len());
         match kind {
             _ if bytes.is_empty() => Coding::Direct,
@@ -72,11 +78,18 @@ impl ValueCoder {
         }
     }
 
-    fn encode_numbers<T: Integer>(&mut self, values: &[T], coding: Coding, strands: &mut Strands) -> Coding {
+    fn encode_numbers<T: Integer>(
+        &mut self,
+        values: &[T],
+        coding: Coding,
+        strands: &mut Strands,
+    ) -> Coding {
         let [own, room] = &mut self.rooms;
         match coding {
             _ if numbers::is_constant(values) => {}
-            Coding::Dictionary if let Some(entries) = self.table.of_numbers(values, own.of(values.len())) => {
+            Coding::Dictionary
+                if let Some(entries) = self.table.of_numbers(values, own.of(values.len())) =>
+            {
                 coding.announce(strands).count(entries.len());
                 numbers::encode(&entries, room, strands);
                 numbers::encode(own.of::<i16>(values.len()), room, strands);
@@ -100,7 +113,9 @@ impl ValueCoder {
                 strands.count(codes.len());
                 numbers::encode(codes, room, strands);
             }
-            Coding::Prefixes => texts::encode_prefixes(bytes, texts, codes, room, coding.announce(strands)),
+            Coding::Prefixes => {
+                texts::encode_prefixes(bytes, texts, codes, room, coding.announce(strands))
+            }
             Coding::Digits if texts::are_digits(bytes) => {
                 texts::encode_digits(bytes, codes, room, coding.announce(strands))
             }
@@ -128,10 +143,18 @@ impl ValueCoder {
         let coding = Coding::from_repr(reader.count(u8::MAX.into())? as u8).ok_or(Malformed)?;
         let room = &mut self.rooms[0];
         match (buffer.kind(), coding) {
-            (ValueKind::Number(1), _) => decode_numbers::<i8>(reader, coding, room, buffer.grow(bytes)),
-            (ValueKind::Number(2), _) => decode_numbers::<i16>(reader, coding, room, buffer.grow(bytes)),
-            (ValueKind::Number(4), _) => decode_numbers::<i32>(reader, coding, room, buffer.grow(bytes)),
-            (ValueKind::Number(_), _) => decode_numbers::<i64>(reader, coding, room, buffer.grow(bytes)),
+            (ValueKind::Number(1), _) => {
+                decode_numbers::<i8>(reader, coding, room, buffer.grow(bytes))
+            }
+            (ValueKind::Number(2), _) => {
+                decode_numbers::<i16>(reader, coding, room, buffer.grow(bytes))
+            }
+            (ValueKind::Number(4), _) => {
+                decode_numbers::<i32>(reader, coding, room, buffer.grow(bytes))
+            }
+            (ValueKind::Number(_), _) => {
+                decode_numbers::<i64>(reader, coding, room, buffer.grow(bytes))
+            }
             (_, Coding::Direct) => {
                 let strand = Some(reader.strand()?).filter(|it| it.len() == bytes);
                 strand.map(|it| buffer.push_bytes(it)).ok_or(Malformed)
@@ -198,7 +221,8 @@ fn decode_numbers<T: Integer>(
         Coding::Direct => numbers::decode(reader, values),
         Coding::Decimal => decimals::decode(reader, room, values),
         Coding::Dictionary => {
-            let (mut entries, codes) = (vec![T::zero(); reader.count(values.len())?], room.of(values.len()));
+            let (mut entries, codes) =
+                (vec![T::zero(); reader.count(values.len())?], room.of(values.len()));
             numbers::decode(reader, &mut entries)?;
             numbers::decode(reader, codes)?;
             dictionary::look_up_numbers(&entries, codes, values)

@@ -16,7 +16,7 @@ use crate::options::{RepositoryOptions, RestoreOptions};
 use crate::preparation::ReplayPlan;
 use crate::refusal::Refusal;
 use crate::survey::Survey;
-use crate::{Message, Result, Task, WarningCode, patience};
+use crate::{Error, Message, Result, Task, WarningCode, patience};
 
 /// A repository that `expire` leaves alone for as long as this lives.
 pub struct Locked {
@@ -33,11 +33,14 @@ pub struct RepositoryStatus {
     pub id: BackupId,
     /// Present or not.
     pub members: Vec<Member>,
+    /// 1, or 2 after an [upgrade](crate::InitOptions::upgrade).
+    pub format_version: u32,
 }
 
 impl RepositoryStatus {
     pub(crate) fn of(repository: &Repository) -> Self {
-        Self { id: repository.id().clone(), members: repository.members().to_vec() }
+        let format_version = if repository.has_version_2() { 2 } else { 1 };
+        Self { id: repository.id().clone(), members: repository.members().to_vec(), format_version }
     }
 }
 
@@ -218,6 +221,15 @@ pub fn alarm_absences(repository: &Repository, task: &Task) {
     for absence in repository.absences() {
         task.alarm(WarningCode::MemberAbsent, Message::of(absence));
     }
+}
+
+/// For filtered WAL, which release 1 would take for the end of the archive.
+pub fn needs_upgrade(repository: &Repository) -> Error {
+    let member = repository.present().next().unwrap_or(Path::new(""));
+    error!(
+        Refused,
+        "filtered WAL needs a repository of format version 2\nhint: Once no host uses it with release 1, run `pbackup init --upgrade {member:?}`."
+    )
 }
 
 /// Has `expire` spare the WAL that a server in the restored `directory` will fetch.

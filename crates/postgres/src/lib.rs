@@ -48,6 +48,7 @@ pub mod internal {
     pub use crate::postmaster::given_setting;
     pub use crate::tuple::{PostingList, TupleKind, TupleShape, is_short_varlena, varlena_bytes};
     pub use crate::version::Version;
+    pub use crate::wal::anatomy::{BlockHeader, ImageHeader, InnerHeader};
     pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};
     pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;

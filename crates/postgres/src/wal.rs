@@ -1,5 +1,6 @@
 //! The write-ahead log: the names and headers of its files, its records, and timelines.
 
+pub(crate) mod anatomy;
 pub(crate) mod event;
 pub(crate) mod hazards;
 mod history;

@@ -41,17 +41,21 @@ impl RepoArgs {
 #[command(after_help = "\
 Examples:
   pbackup init /mnt/a/pg /mnt/b/pg
-  pbackup init /mnt/c/pg --add-to /mnt/a/pg")]
+  pbackup init /mnt/c/pg --add-to /mnt/a/pg
+  pbackup init --upgrade /mnt/a/pg")]
 pub struct InitArgs {
-    /// A new or empty directory on each mount
+    /// A new or empty directory on each mount; with --upgrade, any member
     #[arg(required = true, value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub directories: Vec<PathBuf>,
     /// Add them to this repository (repeats for members that have moved)
     #[arg(long, value_name = "REPO")]
     pub add_to: Vec<PathBuf>,
+    /// Let a repository hold filtered WAL; release 1 can then no longer use it
+    #[arg(long)]
+    pub upgrade: bool,
     /// Accept the loss of this absent member, from now on (repeats)
-    #[arg(long, value_name = "MEMBER", requires = "add_to")]
+    #[arg(long, value_name = "MEMBER")]
     pub without: Vec<PathBuf>,
 }
 
@@ -126,7 +130,7 @@ pub struct WalPushArgs {
     pub path: PathBuf,
     #[command(flatten)]
     pub repo: RepoArgs,
-    /// none, zstd, lz4 or gzip, with :LEVEL
+    /// none, zstd, lz4 or gzip, with :LEVEL; zstd:level=1,columns is far smaller, after init --upgrade
     #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
     pub compress: Spec,
     #[command(flatten)]

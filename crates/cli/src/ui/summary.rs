@@ -167,7 +167,8 @@ impl Report {
             self.row(if index == 0 { "members" } else { "" }, units::path(path) + note);
             members.push(json!({"path": path.to_string_lossy(), "state": state}));
         }
-        self.extend(json!({"repository_id": repository.id, "members": members}));
+        let (id, version) = (&repository.id, repository.format_version);
+        self.extend(json!({"repository_id": id, "format_version": version, "members": members}));
     }
 
     /// How long `bytes` took.

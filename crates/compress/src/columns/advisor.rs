@@ -45,7 +45,11 @@ pub struct Advisor(pub Vec<Experience>);
 
 impl Advisor {
     /// Gives nothing for too few pages of an unknown relation.
-    pub fn consult(&mut self, kind: TupleKind, pages: &[PackedPage<'_>]) -> Option<&mut Experience> {
+    pub fn consult(
+        &mut self,
+        kind: TupleKind,
+        pages: &[PackedPage<'_>],
+    ) -> Option<&mut Experience> {
         let mut sample = RowSample::of(kind, pages);
         let (attributes, row_bytes) = (sample.attributes(), sample.mean_row_bytes());
         let fits = |known: &Experience| {
@@ -58,9 +62,11 @@ impl Advisor {
             Some(at) => self.0[..=at].rotate_right(1),
             None => {
                 sample.widen(pages);
-                let (layout, misfits) = inference::infer(&sample, pages.len() >= THOROUGH_PAGES_MIN);
+                let (layout, misfits) =
+                    inference::infer(&sample, pages.len() >= THOROUGH_PAGES_MIN);
                 self.0.truncate(RELATIONS_MAX - 1);
-                self.0.insert(0, Experience { layout, attributes, row_bytes, misfits, trial: None });
+                self.0
+                    .insert(0, Experience { layout, attributes, row_bytes, misfits, trial: None });
             }
         }
         self.0[0].trial.take_if(|trial| trial.pages_left == 0);
@@ -71,7 +77,12 @@ impl Advisor {
 impl Trial {
     /// A trial on few pages says little about many.
     pub fn new(codings: Vec<Coding>, pages: usize) -> Self {
-        Self { codings, is_useless: false, ratio: 0.0, pages_left: PAGES_PER_TRIAL.min(pages * pages / 8) }
+        Self {
+            codings,
+            is_useless: false,
+            ratio: 0.0,
+            pages_left: PAGES_PER_TRIAL.min(pages * pages / 8),
+        }
     }
 
     pub fn has_drifted(&self, ratio: f64) -> bool {

@@ -58,7 +58,11 @@ fn split_remains(words: &[Word], mut at: usize, end: usize, parts: &mut Parts) {
 }
 
 /// The rest of `page` is whole.
-pub fn join(page: &mut [u8; BLOCK_BYTES], bounds: Bounds, parts: &mut Parts) -> Result<(), Malformed> {
+pub fn join(
+    page: &mut [u8; BLOCK_BYTES],
+    bounds: Bounds,
+    parts: &mut Parts,
+) -> Result<(), Malformed> {
     let (free, mut at) = (bounds.free(), bounds.free().start.next_multiple_of(WORD_BYTES));
     let (before, items) = page.split_at_mut(free.end);
     let mut copy = |at: usize, bytes: &[u8]| {

@@ -19,8 +19,16 @@ use super::surprise;
 type AttributeType = (u8, &'static [u8]);
 
 /// The first wins a tie. Then come uuid, and point or interval.
-const USUAL_TYPES: &[AttributeType] =
-    &[(4, &[VARLENA]), (4, &[4]), (8, &[8]), (2, &[2]), (1, &[1]), (8, &[VARLENA]), UUID, (8, &[8, 8])];
+const USUAL_TYPES: &[AttributeType] = &[
+    (4, &[VARLENA]),
+    (4, &[4]),
+    (8, &[8]),
+    (2, &[2]),
+    (1, &[1]),
+    (8, &[VARLENA]),
+    UUID,
+    (8, &[8, 8]),
+];
 const UUID: AttributeType = (1, &[8, 8]);
 const NAME: AttributeType = (1, &[8; 8]);
 /// Then timetz, macaddr, macaddr8, tid, circle and box.
@@ -52,7 +60,12 @@ struct Effort {
 
 const EFFORTS: [Effort; 2] = [
     Effort { types: &[USUAL_TYPES], slack_cost: 6, rivals: 3, readings_per_attribute: 24 },
-    Effort { types: &[USUAL_TYPES, RARE_TYPES], slack_cost: 16, rivals: 8, readings_per_attribute: 60 },
+    Effort {
+        types: &[USUAL_TYPES, RARE_TYPES],
+        slack_cost: 16,
+        rivals: 8,
+        readings_per_attribute: 60,
+    },
 ];
 
 #[derive(Clone, Copy)]
@@ -94,7 +107,6 @@ pub fn infer(sample: &RowSample<'_>, is_thorough: bool) -> (RowLayout, f64) {
     for effort in &EFFORTS {
         let layout = search(sample, effort);
         let misfits = sample.misfits(&layout);
-        if std::env::var_os("DBG").is_some() { eprintln!("  effort {} rows {} misfits {misfits:.2} {}", effort.rivals, sample.rows.len(), layout.fields.iter().map(|f| format!("{}", f.width)).collect::<String>()); }
         best = best.filter(|best| best.1 <= misfits).or(Some((layout, misfits)));
         if misfits < MISFITS_ACCEPTED || !is_thorough {
             break;
@@ -108,7 +120,8 @@ fn search(sample: &RowSample<'_>, effort: &Effort) -> RowLayout {
     let wanted = if is_heap { sample.attributes() } else { INDEX_ATTRIBUTES_MAX };
     let mut cuts = Cuts::new(sample, wanted);
     let mut guesses = vec![Guess { last: None, attributes: 0, cut: 0, cost: 0 }];
-    let (start, allowance) = (cuts.all[0].progress / rows, READING_WORK * effort.readings_per_attribute * (wanted + 4));
+    let (start, allowance) =
+        (cuts.all[0].progress / rows, READING_WORK * effort.readings_per_attribute * (wanted + 4));
     let goal = sample.rows.iter().map(|row| row.end).sum::<usize>() / rows - start + wanted;
     let mut waiting = BinaryHeap::from([Reverse((start, 0, 0, 0))]);
     let (mut extended, mut rivals, mut best) = (HashSet::new(), HashMap::new(), (usize::MAX, 0));
@@ -118,7 +131,8 @@ fn search(sample: &RowSample<'_>, effort: &Effort) -> RowLayout {
         best = best.min((cost + missing + cuts.all[cut].leftover_cost, index));
         // A search that is behind its plan narrows, so that it still comes to an end.
         let is_behind = cuts.work * goal > allowance * (goal / 3 + reach - start + attributes);
-        let (slack, rivals_max) = if is_behind { (effort.slack_cost / 3, 2) } else { (effort.slack_cost, effort.rivals) };
+        let (slack, rivals_max) =
+            if is_behind { (effort.slack_cost / 3, 2) } else { (effort.slack_cost, effort.rivals) };
         let outruns = |Reverse((.., other)): &Reverse<(_, _, _, usize)>| {
             let other = &guesses[*other];
             let lead = if is_heap { attributes.saturating_sub(other.attributes) } else { 0 };
@@ -140,15 +154,19 @@ fn search(sample: &RowSample<'_>, effort: &Effort) -> RowLayout {
         }
         *rank += 1;
         for (kind, cut, added) in cuts.extend(cut, attributes, effort).iter().copied() {
-            let (attributes, cost, progress) = (attributes + 1, cost + added, cuts.all[cut].progress);
+            let (attributes, cost, progress) =
+                (attributes + 1, cost + added, cuts.all[cut].progress);
             waiting.push(Reverse((progress / rows, attributes, cost, guesses.len())));
             guesses.push(Guess { last: Some((index, kind)), attributes, cut, cost });
         }
     }
-    if std::env::var_os("DBG").is_some() { eprint!("  work {}/{} guesses {}", cuts.work / READING_WORK, effort.readings_per_attribute * (wanted + 4), guesses.len()); }
     let chain = std::iter::successors(guesses[best.1].last, |(before, _)| guesses[*before].last);
     let types = Vec::from_iter(chain.map(|(_, kind)| kind));
-    let fields = types.into_iter().rev().enumerate().flat_map(|(attribute, kind)| fields_of(attribute, kind));
+    let fields = types
+        .into_iter()
+        .rev()
+        .enumerate()
+        .flat_map(|(attribute, kind)| fields_of(attribute, kind));
     RowLayout { kind: sample.kind, fields: fields.take(FIELDS_MAX).collect() }
 }
 
@@ -169,7 +187,8 @@ impl<'a> Cuts<'a> {
             *firsts.entry(present).or_insert(attribute)
         });
         let (all, by_offsets, extensions) = Default::default();
-        let mut cuts = Self { sample, all, by_offsets, alike: alike.collect(), extensions, work: 0 };
+        let mut cuts =
+            Self { sample, all, by_offsets, alike: alike.collect(), extensions, work: 0 };
         cuts.index_of(&Vec::from_iter(sample.rows.iter().map(|row| row.shape.data as u16)));
         cuts
     }
@@ -196,7 +215,9 @@ impl<'a> Cuts<'a> {
             return Rc::clone(known);
         }
         let (rows, start) = (&self.sample.rows, Rc::clone(&self.all[cut].offsets));
-        let present = Vec::from_iter((0..rows.len()).filter(|it| start[*it] != LOST && rows[*it].has(attribute)));
+        let present = Vec::from_iter(
+            (0..rows.len()).filter(|it| start[*it] != LOST && rows[*it].has(attribute)),
+        );
         self.work += READING_WORK * (present.len() + rows.len() / 4) / rows.len().max(1);
         let (mut found, mut offsets) = (Vec::<Extension>::new(), start.to_vec());
         for kind in effort.types.iter().copied().flatten() {
@@ -216,7 +237,12 @@ fn misfit_cost(row: &SampleRow<'_>, at: usize) -> usize {
 }
 
 /// Reads one attribute in the rows that have it, and returns its cost; nothing if many cannot be read.
-fn read(rows: &[SampleRow<'_>], present: &[usize], kind: AttributeType, offsets: &mut [u16]) -> Option<usize> {
+fn read(
+    rows: &[SampleRow<'_>],
+    present: &[usize],
+    kind: AttributeType,
+    offsets: &mut [u16],
+) -> Option<usize> {
     let (mut losses_left, mut cost) = (present.len() / 8, kind.1.len() / 2);
     let mut values = Vec::with_capacity(present.len());
     for (index, field) in fields_of(0, kind).enumerate() {
@@ -239,7 +265,10 @@ fn read(rows: &[SampleRow<'_>], present: &[usize], kind: AttributeType, offsets:
         cost += match field.width {
             VARLENA => surprise::of_texts(&values),
             // The rest of a name is zeros, or more letters.
-            _ if kind == NAME => values.iter().filter(|(bytes, _)| !bytes[..8].is_ascii() || (1..b' ').contains(&bytes[0])).count(),
+            _ if kind == NAME => values
+                .iter()
+                .filter(|(bytes, _)| !bytes[..8].is_ascii() || (1..b' ').contains(&bytes[0]))
+                .count(),
             // The second half of a uuid is no new surprise.
             width if kind == UUID && !is_first => surprise::of_numbers(&values, width.into()) / 3,
             width => surprise::of_numbers(&values, width.into()),

@@ -48,7 +48,11 @@ fn put(row: &mut RowRoom, at: usize, word: u64) {
 }
 
 impl SplitTable {
-    pub fn join(&mut self, bench: &mut RowBench, page: &mut [u8; BLOCK_BYTES]) -> Result<(), Malformed> {
+    pub fn join(
+        &mut self,
+        bench: &mut RowBench,
+        page: &mut [u8; BLOCK_BYTES],
+    ) -> Result<(), Malformed> {
         page[..8].copy_from_slice(&self.parts.take(Part::Lsn).rotate_left(32).to_le_bytes());
         for (part, at) in Part::PAGE_HEADER {
             page[at..at + 4].copy_from_slice(&(self.parts.take(part) as u32).to_le_bytes());
@@ -89,8 +93,10 @@ impl SplitTable {
                 *place = (state | self.parts.take(Part::Redirect) as u32).to_le_bytes();
                 continue;
             }
-            let step = if marks & mark::IS_MOVED != 0 { self.parts.take(Part::Rank) as u16 } else { 0 };
-            let room = bench.bytes.get_mut(at..).and_then(<[u8]>::first_chunk_mut).ok_or(Malformed)?;
+            let step =
+                if marks & mark::IS_MOVED != 0 { self.parts.take(Part::Rank) as u16 } else { 0 };
+            let room =
+                bench.bytes.get_mut(at..).and_then(<[u8]>::first_chunk_mut).ok_or(Malformed)?;
             let length = self.join_row::<IS_HEAP>(room, marks, index + 1)?;
             let pointer = LinePointer(state | (length as u32) << LinePointer::LENGTH_SHIFT);
             bench.rows.push(BuiltRow { at: at as u16, index: index as u16, pointer, step });
@@ -109,16 +115,22 @@ impl SplitTable {
     ) -> Result<usize, Malformed> {
         let kind = if IS_HEAP { TupleKind::Heap } else { TupleKind::Index };
         let parts = &mut self.parts;
-        let take_tid = |parts: &mut Parts| swap_halves(parts.take(Part::Block)) | parts.take(Part::Line) << 32;
+        let take_tid =
+            |parts: &mut Parts| swap_halves(parts.take(Part::Block)) | parts.take(Part::Line) << 32;
         let mut info = 0;
         if IS_HEAP {
             if marks & mark::HAS_NEW_STAMP != 0 {
-                let (xids, tid) = (parts.take(Part::Xmin) | parts.take(Part::Xmax) << 32, take_tid(parts));
+                let (xids, tid) =
+                    (parts.take(Part::Xmin) | parts.take(Part::Xmax) << 32, take_tid(parts));
                 self.stamp = RowStamp(xids, parts.take(Part::Cid) | tid << 32, (tid >> 32) as u16);
             }
             put(row, 0, self.stamp.0);
             put(row, 8, self.stamp.1);
-            put(row, 16, u64::from(self.stamp.2.wrapping_add(line as u16)) | parts.take(Part::Info) << 16);
+            put(
+                row,
+                16,
+                u64::from(self.stamp.2.wrapping_add(line as u16)) | parts.take(Part::Info) << 16,
+            );
         } else {
             info = parts.take(Part::IndexInfo) << 48;
             put(row, 0, info);
@@ -204,7 +216,8 @@ fn join_posting(
     put(row, list.offset, first);
     for at in (list.offset..end).step_by(PostingList::TID_BYTES).skip(1) {
         let step = parts.take(Part::BlockStep);
-        (block, line) = (block + step, parts.take(Part::LineStep) + if step == 0 { line } else { 0 });
+        (block, line) =
+            (block + step, parts.take(Part::LineStep) + if step == 0 { line } else { 0 });
         put(row, at, swap_halves(block) | line << 32);
     }
     put(row, end, 0);
@@ -238,7 +251,7 @@ impl RowBench {
             end -= bytes;
             match bytes {
                 ..=16 => short::<8>(&self.bytes[at..at + bytes], &mut page[end..end + bytes]),
-                ..=32 => short::<16>(&self.bytes[at..at + bytes], &mut page[end..end + bytes]),
+                17..=32 => short::<16>(&self.bytes[at..at + bytes], &mut page[end..end + bytes]),
                 _ => page[end..end + bytes].copy_from_slice(&self.bytes[at..at + bytes]),
             }
             let place = HEADER_BYTES + usize::from(row.index) * LinePointer::BYTES;

@@ -80,8 +80,11 @@ impl RowLayout {
         let (fields, rest) = reader.strand()?.as_chunks();
         let field = |&[low, high, alignment, width]: &[u8; 4]| {
             let is_size = |size| [1, 2, 4, 8].contains(&size);
-            (is_size(alignment) && (width == VARLENA || is_size(width)))
-                .then_some(Field { attribute: u16::from_le_bytes([low, high]), alignment, width })
+            (is_size(alignment) && (width == VARLENA || is_size(width))).then_some(Field {
+                attribute: u16::from_le_bytes([low, high]),
+                alignment,
+                width,
+            })
         };
         if !rest.is_empty() || fields.len() > FIELDS_MAX {
             return Err(Malformed);

@@ -35,19 +35,25 @@ impl SampleRow<'_> {
     pub fn ends_at(&self, kind: TupleKind, at: usize) -> bool {
         match kind {
             TupleKind::Heap => at == self.end,
-            TupleKind::Index => at.next_multiple_of(8) == self.end && padding_at(self.bytes, at) == 0,
+            TupleKind::Index => {
+                at.next_multiple_of(8) == self.end && padding_at(self.bytes, at) == 0
+            }
         }
     }
 }
 
-fn rows_of<'a>(kind: TupleKind, page: &PackedPage<'a>) -> impl Iterator<Item = SampleRow<'a>> + use<'a> {
+fn rows_of<'a>(
+    kind: TupleKind,
+    page: &PackedPage<'a>,
+) -> impl Iterator<Item = SampleRow<'a>> + use<'a> {
     let (bytes, is_of_kind) = (page.bytes, kind_of(page) == Some(kind));
     // The first item of an index page is mostly a shortened key.
     let pointers = page.pointers().skip((kind == TupleKind::Index).into());
     pointers.filter(move |it| is_of_kind && length_of(*it) > 0).filter_map(move |pointer| {
         let (shape, length) = (shape_of(kind, bytes, pointer)?, length_of(pointer));
         let bytes = &bytes[pointer.item().start..];
-        let posting = (kind == TupleKind::Index).then(|| posting_of(bytes, shape, length)).flatten();
+        let posting =
+            (kind == TupleKind::Index).then(|| posting_of(bytes, shape, length)).flatten();
         Some(SampleRow { bytes, shape, end: posting.map_or(length, |list| list.offset) })
     })
 }
@@ -86,7 +92,8 @@ impl<'a> RowSample<'a> {
         let (kind, attributes) = (self.kind, self.attributes());
         let pages = pages.iter().step_by(pages.len().div_ceil(SEARCHED_PAGES_MAX).max(1));
         let rows = pages.flat_map(|page| rows_of(kind, page));
-        let rows = rows.filter(|row| row.shape.bitmap.is_some() || row.shape.attributes != attributes);
+        let rows =
+            rows.filter(|row| row.shape.bitmap.is_some() || row.shape.attributes != attributes);
         let room = ROWS_MAX - self.rows.len();
         self.rows.extend(rows.filter(is_news).take(room));
     }

@@ -55,7 +55,8 @@ pub fn padding_at(row: &[u8], at: usize) -> u64 {
 impl SplitTable {
     /// Whether it could. `input` starts with the page, and `gap` bytes lie between that and the last.
     pub fn split(&mut self, page: &PackedPage<'_>, input: &[u8], gap: usize) -> bool {
-        let is_sound = |it: LinePointer| length_of(it) == 0 || shape_of(self.kind, input, it).is_some();
+        let is_sound =
+            |it: LinePointer| length_of(it) == 0 || shape_of(self.kind, input, it).is_some();
         if kind_of(page) != Some(self.kind) || !page.pointers().all(is_sound) {
             return false;
         }
@@ -199,7 +200,10 @@ fn split_posting(row: &[u8], list: PostingList, parts: &mut Parts) {
     for tid in (1..list.count).map(tid) {
         let step = swap_halves(tid).wrapping_sub(swap_halves(before));
         parts.push(Part::BlockStep, step);
-        parts.push(Part::LineStep, (tid >> 32).wrapping_sub(if step == 0 { before >> 32 } else { 0 }));
+        parts.push(
+            Part::LineStep,
+            (tid >> 32).wrapping_sub(if step == 0 { before >> 32 } else { 0 }),
+        );
         before = tid;
     }
 }

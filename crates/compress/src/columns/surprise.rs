@@ -19,7 +19,8 @@ pub fn of_numbers(values: &[SampleValue<'_>], width: usize) -> usize {
     if words.clone().all(|word| word == 0) {
         return values.len().min(if width < 4 { UNUSUAL } else { 2 });
     }
-    let outliers = |is_usual: fn(i64) -> bool| OUTLIER * words.clone().filter(|it| !is_usual(*it)).count();
+    let outliers =
+        |is_usual: fn(i64) -> bool| OUTLIER * words.clone().filter(|it| !is_usual(*it)).count();
     let gaps = gaps(words.clone(), values.len());
     let likeliest = match width {
         1 => outliers(|it| it & !1 == 0).min(UNUSUAL + outliers(|it| it >= b' '.into())),
@@ -66,7 +67,8 @@ fn is_noise(values: &[SampleValue<'_>], width: usize) -> bool {
 
 /// Headers that lead on in every row are no accident, if their lengths differ or letters follow.
 pub fn of_texts(values: &[SampleValue<'_>]) -> usize {
-    let is_letters = |(bytes, length): &SampleValue<'_>| bytes[1..*length].iter().take(16).all(|it| *it >= b' ');
+    let is_letters =
+        |(bytes, length): &SampleValue<'_>| bytes[1..*length].iter().take(16).all(|it| *it >= b' ');
     let is_varied = values.len() >= 4 && values.windows(2).any(|pair| pair[0].1 != pair[1].1);
     if is_varied || values.iter().all(is_letters) { 0 } else { 1 + values[0].1 / 8 }
 }

@@ -134,7 +134,11 @@ pub struct RowStamp(pub u64, pub u64, pub u16);
 
 impl RowStamp {
     pub fn on_next_block(self) -> Self {
-        Self(self.0, self.1 & 0xFFFF_FFFF | swap_halves(swap_halves(self.1 >> 32) + 1) << 32, self.2)
+        Self(
+            self.0,
+            self.1 & 0xFFFF_FFFF | swap_halves(swap_halves(self.1 >> 32) + 1) << 32,
+            self.2,
+        )
     }
 }
 
@@ -151,7 +155,8 @@ pub struct SplitTable {
 impl SplitTable {
     /// Empties the table in `place`, or makes one, so that buffers are kept only for one layout.
     pub fn reset<'a>(place: &'a mut Option<Self>, layout: &RowLayout) -> &'a mut Self {
-        let fields = |table: &Self| table.fields.iter().map(|it| it.0).eq(layout.fields.iter().copied());
+        let fields =
+            |table: &Self| table.fields.iter().map(|it| it.0).eq(layout.fields.iter().copied());
         place.take_if(|table| table.kind != layout.kind || !fields(table));
         let table = place.get_or_insert_with(|| Self::new(layout));
         table.buffers().for_each(ValueBuffer::clear);

@@ -28,7 +28,9 @@ const TYPES: [MadeUpType; 9] = [
     (1, |_, rng| rng.u128(..).to_le_bytes().into()),
     (VARYING, |_, rng| text(["flat", "terraced house", "other"][rng.usize(..3)].as_bytes())),
     (VARYING, |id, rng| text(format!("order {id:08} ").repeat(rng.usize(1..12)).as_bytes())),
-    (VARYING, |_, rng| text([0x8100, rng.u16(1..900), rng.u16(1..99) * 100].map(u16::to_le_bytes).as_flattened())),
+    (VARYING, |_, rng| {
+        text([0x8100, rng.u16(1..900), rng.u16(1..99) * 100].map(u16::to_le_bytes).as_flattened())
+    }),
 ];
 
 /// Each column has its type, and is null in so many of 100 rows.
@@ -37,14 +39,19 @@ fn tuple(columns: &[(usize, u8)], id: u64, rng: &mut Rng) -> Vec<u8> {
     let mut row = vec![0; 23];
     (row[0], row[18], row[20]) = (7, columns.len() as u8, has.contains(&false).into());
     if has.contains(&false) {
-        row.extend(has.chunks(8).map(|it| it.iter().rev().fold(0, |byte, bit| byte << 1 | u8::from(*bit))));
+        row.extend(
+            has.chunks(8).map(|it| it.iter().rev().fold(0, |byte, bit| byte << 1 | u8::from(*bit))),
+        );
     }
     row.resize(row.len().next_multiple_of(8), 0);
     row[22] = row.len() as u8;
     for ((kind, _), _) in columns.iter().zip(has).filter(|(_, has)| *has) {
         let (alignment, value) = (TYPES[*kind].0, TYPES[*kind].1(id, rng));
         let own = if value[0] & 1 == 1 { 1 } else { 4 };
-        row.resize(row.len().next_multiple_of(if alignment == VARYING { own } else { alignment }), 0);
+        row.resize(
+            row.len().next_multiple_of(if alignment == VARYING { own } else { alignment }),
+            0,
+        );
         row.extend(value);
     }
     row
@@ -59,12 +66,17 @@ fn heap(columns: &[(usize, u8)], pages: usize, rng: &mut Rng) -> Vec<u8> {
 fn index(pages: usize, rng: &mut Rng) -> Vec<u8> {
     let mut shuffler = rng.fork();
     let mut rows = (1u64..).map(|id| {
-        let (mut row, count) = ([vec![0; 8], text(format!("key {id:06}").as_bytes())].concat(), rng.u16(1..6));
+        let (mut row, count) =
+            ([vec![0; 8], text(format!("key {id:06}").as_bytes())].concat(), rng.u16(1..6));
         row.resize(row.len().next_multiple_of(8), 0);
         let mut header = [0, rng.u16(..5000), rng.u16(1..90), 0x4000];
         if count > 1 {
             header = [0, row.len() as u16, 0x2000 | count, 0x6000];
-            row.extend((0..count).flat_map(|it| [0, 9 * it / 2, rng.u16(1..90)]).flat_map(u16::to_le_bytes));
+            row.extend(
+                (0..count)
+                    .flat_map(|it| [0, 9 * it / 2, rng.u16(1..90)])
+                    .flat_map(u16::to_le_bytes),
+            );
             row.resize(row.len().next_multiple_of(8), 0);
         }
         header[3] |= row.len() as u16;
@@ -75,7 +87,9 @@ fn index(pages: usize, rng: &mut Rng) -> Vec<u8> {
 }
 
 fn any_columns(rng: &mut Rng) -> Vec<(usize, u8)> {
-    (0..rng.usize(1..20)).map(|_| (rng.usize(..TYPES.len()), [0, 0, 0, 5, 50, 100][rng.usize(..6)])).collect()
+    (0..rng.usize(1..20))
+        .map(|_| (rng.usize(..TYPES.len()), [0, 0, 0, 5, 50, 100][rng.usize(..6)]))
+        .collect()
 }
 
 /// Relations in a row, with old rows in their free space and some bytes overwritten.
@@ -89,13 +103,19 @@ fn spoiled(rng: &mut Rng) -> Vec<u8> {
             _ => heap(&any_columns(rng), 12, rng),
         };
         for page in file.as_chunks_mut::<BLOCK_BYTES>().0 {
-            let (lower, upper) = (usize::from(page[12]) | usize::from(page[13]) << 8, usize::from(page[14]) | usize::from(page[15]) << 8);
+            let (lower, upper) = (
+                usize::from(page[12]) | usize::from(page[13]) << 8,
+                usize::from(page[14]) | usize::from(page[15]) << 8,
+            );
             match rng.u8(..6) {
                 0 => (0..40).for_each(|_| page[rng.usize(1024..BLOCK_BYTES)] = rng.u8(..)),
                 1 => page[rng.usize(..64)] ^= 1 << rng.u8(..8),
                 // The last item goes, and stays as garbage.
                 2 if (36..upper).contains(&lower) && upper < 4096 => {
-                    page.copy_within(upper + 64..upper + 64 + (upper - lower) / 8 * 8, lower.next_multiple_of(8).min(upper - (upper - lower) / 8 * 8));
+                    page.copy_within(
+                        upper + 64..upper + 64 + (upper - lower) / 8 * 8,
+                        lower.next_multiple_of(8).min(upper - (upper - lower) / 8 * 8),
+                    );
                 }
                 _ => {}
             }
@@ -130,7 +150,8 @@ fn nearly_every_layout_is_found_from_its_rows() {
         let mut sample = RowSample::of(TupleKind::Heap, &pages[..12]);
         sample.widen(&pages[..12]);
         // Judged by rows that it has not seen.
-        RowSample::of(TupleKind::Heap, &pages[12..]).misfits(&inference::infer(&sample, true).0) > 0.02
+        RowSample::of(TupleKind::Heap, &pages[12..]).misfits(&inference::infer(&sample, true).0)
+            > 0.02
     };
     let missed = Vec::from_iter((0..100).filter(is_missed));
     assert!(missed.len() <= 3, "{missed:?}");
@@ -149,7 +170,11 @@ fn what_it_cannot_improve_is_the_frame_of_the_codec() {
 #[test]
 fn one_encoder_follows_relations_that_take_turns() {
     let mut rng = Rng::with_seed(4);
-    let inputs = [heap(&[(0, 0), (6, 0)], 64, &mut rng), index(64, &mut rng), heap(&[(3, 0), (8, 20)], 64, &mut rng)];
+    let inputs = [
+        heap(&[(0, 0), (6, 0)], 64, &mut rng),
+        index(64, &mut rng),
+        heap(&[(3, 0), (8, 20)], 64, &mut rng),
+    ];
     let mut encoder = crate::Encoder::new("zstd:1,columns".parse().unwrap()).unwrap();
     for input in inputs.iter().cycle().take(9) {
         let mut frame = vec![0; crate::Encoder::bound(input.len())];

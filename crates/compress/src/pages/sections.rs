@@ -4,11 +4,11 @@
 //! prediction, and then a section for each of those streams and for each plane. A section is its
 //! length and the codec's frame, or just one byte if the stream only repeats that.
 
-use crate::error::Malformed;
-use super::prediction::Prediction;
 use super::streams::SplitFrame;
 use crate::Error;
 use crate::codec::{Compressor, bound};
+use crate::error::Malformed;
+use crate::planes::Prediction;
 
 /// Short items are filled up in the planes. This bounds what a reader allocates for them.
 pub const PLANES_EXPANSION_MAX: usize = 2;

@@ -6,9 +6,9 @@ use postgres::BLOCK_BYTES;
 use postgres::page::{Bounds, HEADER_BYTES, LinePointer};
 
 use crate::error::Malformed;
-use super::heads::{HeadReader, HeadWriter, Planes};
-use super::prediction::Prediction;
 use crate::found_pages::{FoundPages, PackedPage};
+use crate::planes::Prediction;
+use crate::planes::{HeadReader, HeadWriter, Planes};
 
 #[derive(Default)]
 pub struct SplitFrame {

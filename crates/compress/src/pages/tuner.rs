@@ -3,11 +3,11 @@
 use postgres::BLOCK_BYTES;
 
 use super::Regrouper;
-use super::prediction::{HEAD_BYTES_MAX, Prediction, WORD_BYTES};
 use super::sections::PLANES_EXPANSION_MAX;
-use crate::found_pages::FoundPages;
 use crate::Error;
 use crate::codec::{Compressor, bound};
+use crate::found_pages::FoundPages;
+use crate::planes::{HEAD_BYTES_MAX, Prediction, WORD_BYTES};
 
 /// A trial costs about as much as half a frame.
 const FRAMES_PER_TRIAL: usize = 64;

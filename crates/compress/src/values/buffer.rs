@@ -63,7 +63,13 @@ pub fn word_at(bytes: &[u8], at: usize) -> u64 {
 
 /// Copies `bytes`, and may spoil the rest of a chunk after them.
 #[inline(always)]
-pub fn copy(source: &[u8], from: usize, target: &mut [u8], to: usize, bytes: usize) -> Result<(), Malformed> {
+pub fn copy(
+    source: &[u8],
+    from: usize,
+    target: &mut [u8],
+    to: usize,
+    bytes: usize,
+) -> Result<(), Malformed> {
     match source.get(from..from + CHUNK_BYTES).zip(target.get_mut(to..to + CHUNK_BYTES)) {
         Some((source, target)) if bytes <= CHUNK_BYTES => {
             target.copy_from_slice(source);
@@ -75,7 +81,13 @@ pub fn copy(source: &[u8], from: usize, target: &mut [u8], to: usize, bytes: usi
 
 /// Inlined, it would be merged with the copy of a chunk into one slow call.
 #[inline(never)]
-fn copy_exactly(source: &[u8], from: usize, target: &mut [u8], to: usize, bytes: usize) -> Result<(), Malformed> {
+fn copy_exactly(
+    source: &[u8],
+    from: usize,
+    target: &mut [u8],
+    to: usize,
+    bytes: usize,
+) -> Result<(), Malformed> {
     let both = source.get(from..from + bytes).zip(target.get_mut(to..to + bytes));
     both.map(|(source, target)| target.copy_from_slice(source)).ok_or(Malformed)
 }
@@ -187,7 +199,12 @@ impl ValueBuffer {
 
     /// Moves the next `bytes` into `target` at `at`, and may spoil a chunk after them.
     #[inline(always)]
-    pub fn take_into(&mut self, target: &mut [u8], at: usize, bytes: usize) -> Result<(), Malformed> {
+    pub fn take_into(
+        &mut self,
+        target: &mut [u8],
+        at: usize,
+        bytes: usize,
+    ) -> Result<(), Malformed> {
         copy(&self.room, self.at, target, at, bytes)?;
         self.at += bytes;
         Ok(())

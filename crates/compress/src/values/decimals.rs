@@ -22,7 +22,9 @@ impl DecimalScale {
     /// The fewest places that give nearly all of a sample.
     pub fn fit<T: Integer>(values: &[T]) -> Option<Self> {
         let sample = values.iter().step_by(values.len().div_ceil(SAMPLE_VALUES));
-        let misses = |scale: &Self| sample.clone().filter(|it| scale.bits_of(scale.whole(**it)) != **it).count();
+        let misses = |scale: &Self| {
+            sample.clone().filter(|it| scale.bits_of(scale.whole(**it)) != **it).count()
+        };
         let best = (0..=PLACES_MAX).map(Self::new).take_while(|_| T::BYTES >= 4).min_by_key(misses);
         best.filter(|it| misses(it) <= sample.len() / 4)
     }
@@ -46,7 +48,12 @@ impl DecimalScale {
         })
     }
 
-    pub fn encode<T: Integer>(self, values: &[T], [own, room]: [&mut NumberRoom; 2], strands: &mut Strands) {
+    pub fn encode<T: Integer>(
+        self,
+        values: &[T],
+        [own, room]: [&mut NumberRoom; 2],
+        strands: &mut Strands,
+    ) {
         let parts = own.of::<T>(values.len());
         parts.iter_mut().zip(values).for_each(|(whole, value)| *whole = self.whole(*value));
         strands.count(self.0);
@@ -58,8 +65,13 @@ impl DecimalScale {
     }
 }
 
-pub fn decode<T: Integer>(reader: &mut StrandReader<'_>, room: &mut NumberRoom, values: &mut [T]) -> Result<(), Malformed> {
-    let (scale, wholes) = (DecimalScale::new(reader.count(PLACES_MAX)?), room.of::<T>(values.len()));
+pub fn decode<T: Integer>(
+    reader: &mut StrandReader<'_>,
+    room: &mut NumberRoom,
+    values: &mut [T],
+) -> Result<(), Malformed> {
+    let (scale, wholes) =
+        (DecimalScale::new(reader.count(PLACES_MAX)?), room.of::<T>(values.len()));
     numbers::decode(reader, wholes)?;
     numbers::decode(reader, values)?;
     for (value, whole) in values.iter_mut().zip(wholes) {

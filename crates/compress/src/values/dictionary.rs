@@ -62,7 +62,12 @@ impl DictionaryTable {
     }
 
     /// Whether there are few enough distinct ones.
-    pub fn of_texts(&mut self, bytes: &[u8], entries: &mut ValueBuffer, codes: &mut Vec<i16>) -> bool {
+    pub fn of_texts(
+        &mut self,
+        bytes: &[u8],
+        entries: &mut ValueBuffer,
+        codes: &mut Vec<i16>,
+    ) -> bool {
         self.slots.fill(0);
         self.texts.clear();
         entries.clear();
@@ -108,7 +113,11 @@ fn look_up<T: Copy>(entries: &[T], codes: &[i16]) -> impl Iterator<Item = Result
     })
 }
 
-pub fn look_up_numbers<T: Integer>(entries: &[T], codes: &[i16], values: &mut [T]) -> Result<(), Malformed> {
+pub fn look_up_numbers<T: Integer>(
+    entries: &[T],
+    codes: &[i16],
+    values: &mut [T],
+) -> Result<(), Malformed> {
     for (value, entry) in values.iter_mut().zip(look_up(entries, codes)) {
         *value = entry?;
     }
@@ -116,8 +125,14 @@ pub fn look_up_numbers<T: Integer>(entries: &[T], codes: &[i16], values: &mut [T
 }
 
 /// Fills `buffer` with `bytes`.
-pub fn look_up_texts(entries: &[u8], codes: &[i16], bytes: usize, buffer: &mut ValueBuffer) -> Result<(), Malformed> {
-    let places = texts::each(entries).take(ENTRIES_MAX).map(|text| (text.start as u32, text.len() as u32));
+pub fn look_up_texts(
+    entries: &[u8],
+    codes: &[i16],
+    bytes: usize,
+    buffer: &mut ValueBuffer,
+) -> Result<(), Malformed> {
+    let places =
+        texts::each(entries).take(ENTRIES_MAX).map(|text| (text.start as u32, text.len() as u32));
     let (places, entries) = (Vec::from_iter(places), [entries, &[0; CHUNK_BYTES]].concat());
     let (room, mut end) = (buffer.grow_with_slack(bytes), 0);
     for place in look_up(&places, codes) {

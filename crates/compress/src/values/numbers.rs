@@ -87,7 +87,8 @@ pub fn encode<T: Integer>(values: &[T], room: &mut NumberRoom, strands: &mut Str
     let varying = (0..T::BYTES).filter(|plane| ((any & !all).word() >> (8 * plane)) as u8 != 0);
     let fixed = varying.clone().fold(all.word(), |fixed, plane| fixed & !(0xFF << (8 * plane)));
     let Reduction { has_steps, base, shift, divisor } = reduction;
-    let small = [varying.clone().map(|it| 1 << it).sum(), has_steps.into(), shift as u8, 0, 0, 0, 0, 0];
+    let small =
+        [varying.clone().map(|it| 1 << it).sum(), has_steps.into(), shift as u8, 0, 0, 0, 0, 0];
     for number in [u64::from_le_bytes(small), base.word(), divisor, fixed] {
         strands.number(number);
     }
@@ -97,9 +98,13 @@ pub fn encode<T: Integer>(values: &[T], room: &mut NumberRoom, strands: &mut Str
 }
 
 /// Fills `values`.
-pub fn decode<T: Integer>(reader: &mut StrandReader<'_>, values: &mut [T]) -> Result<(), Malformed> {
+pub fn decode<T: Integer>(
+    reader: &mut StrandReader<'_>,
+    values: &mut [T],
+) -> Result<(), Malformed> {
     let [varying, has_steps, shift, ..] = reader.number()?.to_le_bytes();
-    let (base, divisor, fixed) = (T::of(reader.number()?), reader.number()?, T::of(reader.number()?));
+    let (base, divisor, fixed) =
+        (T::of(reader.number()?), reader.number()?, T::of(reader.number()?));
     let factor = T::of(divisor.wrapping_shl(shift.into()));
     let expand = |reduced: T| base.wrapping_add(&reduced.wrapping_mul(&factor));
     if varying == 0 && has_steps == 0 {
@@ -108,7 +113,8 @@ pub fn decode<T: Integer>(reader: &mut StrandReader<'_>, values: &mut [T]) -> Re
     }
     values.fill(fixed);
     for plane in (0..T::BYTES).filter(|plane| varying >> plane & 1 == 1) {
-        let bytes = Some(reader.strand()?).filter(|it| it.len() == values.len()).ok_or(Malformed)?;
+        let bytes =
+            Some(reader.strand()?).filter(|it| it.len() == values.len()).ok_or(Malformed)?;
         for (value, byte) in values.iter_mut().zip(bytes) {
             *value = *value | T::of((*byte).into()) << (8 * plane);
         }
@@ -149,7 +155,8 @@ impl<T: Integer> Reduction<T> {
             let places = reduced[1..].iter_mut().zip(values.iter().zip(&values[1..]));
             match divisor {
                 1 => places.for_each(|(it, (a, b))| *it = step(a, b).to_zigzag()),
-                _ => places.for_each(|(it, (a, b))| *it = step(a, b).wrapping_mul(&inverse).to_zigzag()),
+                _ => places
+                    .for_each(|(it, (a, b))| *it = step(a, b).wrapping_mul(&inverse).to_zigzag()),
             }
             // A counter then has only equal steps.
             reduced[0] = reduced[1];
@@ -172,7 +179,8 @@ impl<T: Integer> Reduction<T> {
 fn judge<T: Integer>(values: &[T]) -> (bool, u64) {
     let stretches = values.chunks(values.len().div_ceil(SAMPLE_STRETCHES).max(STRETCH_VALUES));
     let pairs = stretches.flat_map(|it| it.array_windows().take(STRETCH_VALUES));
-    let pairs = pairs.map(|[before, value]| (value.word() as i64, value.wrapping_sub(before).word() as i64));
+    let pairs = pairs
+        .map(|[before, value]| (value.word() as i64, value.wrapping_sub(before).word() as i64));
     let (values, steps): (Vec<_>, Vec<_>) = pairs.unzip();
     judge_sample(&values, &steps)
 }
@@ -184,14 +192,16 @@ fn judge_sample(values: &[i64], steps: &[i64]) -> (bool, u64) {
     let shared = sizes.fold(0, greatest_common_divisor).max(1);
     // Few values share a factor by chance, which the others would not have.
     let mut distinct = Vec::new();
-    let is_trusted = shared > 1 && values.iter().any(|it| {
-        distinct.extend((!distinct.contains(it)).then_some(*it));
-        distinct.len() > 8
-    });
+    let is_trusted = shared > 1
+        && values.iter().any(|it| {
+            distinct.extend((!distinct.contains(it)).then_some(*it));
+            distinct.len() > 8
+        });
     let shift = shared.trailing_zeros();
     let divisor = if is_trusted { shared >> shift } else { 1 };
     let inverse = inverse_of(divisor);
-    let steps = steps.iter().map(|it| (it >> shift).wrapping_mul(inverse as i64).to_zigzag() as u64);
+    let steps =
+        steps.iter().map(|it| (it >> shift).wrapping_mul(inverse as i64).to_zigzag() as u64);
     let distances = distances.map(|it| (it >> shift).wrapping_mul(inverse));
     (plane_bits(steps) * STEP_HANDICAP < plane_bits(distances), divisor)
 }
@@ -217,5 +227,6 @@ fn greatest_common_divisor(mut a: u64, mut b: u64) -> u64 {
 
 /// Modulo 2^64, by Newton's method, which doubles the right bits with each round.
 fn inverse_of(odd: u64) -> u64 {
-    (0..5).fold(odd, |inverse, _| inverse.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(inverse))))
+    (0..5)
+        .fold(odd, |inverse, _| inverse.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(inverse))))
 }

@@ -5,7 +5,8 @@ use super::*;
 
 /// Returns the bytes of the strands.
 fn round_trip(kind: ValueKind, bytes: &[u8], coding: Coding) -> usize {
-    let (mut buffer, mut coder, mut strands) = (ValueBuffer::new(kind), ValueCoder::default(), Strands::default());
+    let (mut buffer, mut coder, mut strands) =
+        (ValueBuffer::new(kind), ValueCoder::default(), Strands::default());
     buffer.push_bytes(bytes);
     coder.encode(&buffer, coding, &mut strands);
     let (mut reader, mut back) = (strands.reader(), ValueBuffer::new(kind));
@@ -38,9 +39,18 @@ fn what_numbers_share_takes_no_room() {
     };
     let random = || std::iter::successors(Some(1u64), |it| Some((it * 75 + 74) % 65_537));
     assert_eq!(planes(&mut (5 << 40..).step_by(7), Coding::Direct), 0);
-    assert_eq!(planes(&mut random().map(|it| (800_000_000 + it % 200) * 1_000_000), Coding::Direct), 1);
-    assert_eq!(planes(&mut random().map(|it| ((it % 200) as f64 / 100.0).to_bits()), Coding::Decimal), 1);
-    assert_eq!(planes(&mut random().map(|it| (1.0 / (it % 20) as f64).to_bits()), Coding::Dictionary), 1);
+    assert_eq!(
+        planes(&mut random().map(|it| (800_000_000 + it % 200) * 1_000_000), Coding::Direct),
+        1
+    );
+    assert_eq!(
+        planes(&mut random().map(|it| ((it % 200) as f64 / 100.0).to_bits()), Coding::Decimal),
+        1
+    );
+    assert_eq!(
+        planes(&mut random().map(|it| (1.0 / (it % 20) as f64).to_bits()), Coding::Dictionary),
+        1
+    );
 }
 
 proptest! {

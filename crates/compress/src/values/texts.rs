@@ -100,7 +100,12 @@ pub fn are_digits(bytes: &[u8]) -> bool {
 }
 
 /// How many digits each has, and then the first of each that has one, the second, and so on.
-pub fn encode_digits(bytes: &[u8], digits: &mut Vec<i16>, room: &mut NumberRoom, strands: &mut Strands) {
+pub fn encode_digits(
+    bytes: &[u8],
+    digits: &mut Vec<i16>,
+    room: &mut NumberRoom,
+    strands: &mut Strands,
+) {
     let mut texts = Vec::from_iter(each(bytes).map(|text| text.start as u32 + 1..text.end as u32));
     digits.clear();
     digits.extend(texts.iter().map(|text| (text.len() / DIGIT_BYTES) as i16));

@@ -83,6 +83,9 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
             || !name.has_pages()
             || !present.get(name).is_some_and(|it| differs(copies, it))
     });
+    if !to.repository.is_upgraded() && wal.values().flatten().any(|copy| copy.is_filtered) {
+        return Err(crate::repository::needs_upgrade(&to.repository));
+    }
     if copy.dry_run {
         copied.backups = backups.iter().map(|listed| listed.id().clone()).collect();
         copied.bytes = backups.iter().map(|listed| listed.record.stored_bytes()).sum();

@@ -19,13 +19,16 @@ pub struct InitOptions {
     pub directories: Vec<PathBuf>,
     /// The repository to add them to. Its absent members in `without` are given up for good.
     pub add_to: RepositoryOptions,
+    /// Raises the repository to format version 2, which filtered WAL needs and release 1 refuses.
+    /// `directories` are then members of one that exists.
+    pub upgrade: bool,
 }
 
 impl InitOptions {
     /// For a new repository.
     pub fn new(directories: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         let directories = directories.into_iter().map(Into::into).collect();
-        Self { directories, add_to: RepositoryOptions::default() }
+        Self { directories, add_to: RepositoryOptions::default(), upgrade: false }
     }
 }
 
@@ -38,8 +41,11 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
     if init.directories.is_empty() {
         fail!(Usage, "name a directory for the repository");
     }
+    if init.upgrade {
+        return upgrade(init, task);
+    }
     if init.add_to.members.is_empty() && !init.add_to.without.is_empty() {
-        fail!(Usage, "--without needs --add-to");
+        fail!(Usage, "--without needs --add-to or --upgrade");
     }
     for directory in &init.directories {
         check_output(directory)?;
@@ -57,6 +63,14 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
         _ => add(init, task)?,
     };
     Ok(RepositoryStatus::of(&repository))
+}
+
+fn upgrade(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
+    if !init.add_to.members.is_empty() {
+        fail!(Usage, "give either --upgrade or --add-to");
+    }
+    let options = RepositoryOptions { members: init.directories.clone(), ..init.add_to.clone() };
+    Ok(RepositoryStatus::of(&repository::open_to_write(&options, task)?.upgrade()?))
 }
 
 fn add(init: &InitOptions, task: &Task) -> Result<Repository> {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use blockio::Disk;
 use blockio::internal::limits;
+use compress::internal::FilterName;
 use compress::{Codec, Spec};
 use postgres::wal::{FileName, Segment, SegmentSize};
 use store::Recipient;
@@ -25,6 +26,7 @@ const PACKING_BYTES: u64 = 32 << 20;
 /// An encoder's tables, and the room for one frame. zstd's higher levels have larger tables.
 const THREAD_BYTES: u64 = 8 << 20;
 const THOROUGH_THREAD_BYTES: u64 = 48 << 20;
+const FILTER_BYTES: u64 = 24 << 20;
 
 #[derive(Clone)]
 pub struct WalPushOptions {
@@ -44,8 +46,8 @@ pub struct Archived {
 }
 
 pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
-    if push.compress.encoding().filter.is_some() || push.compress.is_on_server() {
-        fail!(Usage, "for WAL, -Z takes only a codec and a level");
+    if push.compress.filter_name() == Some(FilterName::Pages) || push.compress.is_on_server() {
+        fail!(Usage, "for WAL, -Z takes only a codec, a level and columns");
     }
     let name: FileName = push
         .path
@@ -65,6 +67,10 @@ pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
 fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archived> {
     let disk = &task.disk;
     let repository = repository::open_with(&push.repository, task)?;
+    // While an upgrade is only half done, the segment goes without the filter.
+    if push.compress.filter_name().is_some() && !repository.has_version_2() {
+        return Err(repository::needs_upgrade(&repository));
+    }
     // Any status but 0 would make the server keep its WAL until its disk is full.
     for absence in repository.absences() {
         task.warn(WarningCode::MemberAbsent, Message::of(absence));
@@ -109,6 +115,7 @@ fn parallelism(files: usize, bytes: u64, push: &WalPushOptions, jobs: usize) -> 
     let file_bytes = bytes * if is_encrypted { 3 } else { 2 };
     let is_thorough = push.compress.codec() == Codec::Zstd && push.compress.level() > 5;
     let thread_bytes = if is_thorough { THOROUGH_THREAD_BYTES } else { THREAD_BYTES };
+    let thread_bytes = thread_bytes + push.compress.filter_name().map_or(0, |_| FILTER_BYTES);
     // One more than the cores, since one is always waiting for its sync.
     let wanted = files.min(jobs + 1).min((IN_MEMORY_BYTES_MAX / bytes.max(1)) as usize);
     let at_once = limits::fit(wanted, file_bytes + thread_bytes);

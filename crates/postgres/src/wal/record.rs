@@ -3,25 +3,16 @@
 use std::path::PathBuf;
 
 use super::RECORD_HEADER_BYTES;
+use super::anatomy::{BlockHeader, InnerHeader};
 use crate::decode::{as_path, u32_at, until_nul};
-use crate::error::{Result, invalid, require};
+use crate::error::{Result, invalid};
 use crate::relation::{Fork, RelationFork};
 use crate::version::Version;
 use crate::{BlockNumber, Lsn, Oid};
 
 const CRC_OFFSET: usize = 20;
-const BLOCK_ID_MAX: u8 = 32;
-const TOP_TRANSACTION_ID: u8 = 252;
-const ORIGIN_ID: u8 = 253;
-
 const FORK_MASK: u8 = 0x0F;
-const HAS_IMAGE: u8 = 0x10;
 const WILL_INITIALIZE: u8 = 0x40;
-const SAME_RELATION: u8 = 0x80;
-
-const IMAGE_HAS_HOLE: u8 = 0x01;
-const IMAGE_IS_APPLIED: u8 = 0x02;
-const IMAGE_IS_COMPRESSED: u8 = 0x04 | 0x08 | 0x10;
 
 /// A whole record whose checksum is right.
 pub struct WalRecord<'a> {
@@ -89,12 +80,10 @@ pub(super) fn changes_visibility_map(bytes: &[u8]) -> bool {
 pub(super) fn main_data(record: &[u8]) -> Option<&[u8]> {
     let mut rest = record.get(RECORD_HEADER_BYTES as usize..)?;
     loop {
-        match *rest.first()? {
-            255 => return rest.get(2..),
-            254 => return rest.get(5..),
-            ORIGIN_ID => rest = rest.get(3..)?,
-            TOP_TRANSACTION_ID => rest = rest.get(5..)?,
-            _ => return None,
+        match InnerHeader::take(&mut rest)? {
+            InnerHeader::MainData(_) => return Some(rest),
+            InnerHeader::Other => {}
+            InnerHeader::Block(_) => return None,
         }
     }
 }
@@ -105,65 +94,41 @@ pub(super) fn created_location(record: &[u8]) -> Option<PathBuf> {
 }
 
 fn blocks(record: &[u8], lsn: Lsn, each: &mut impl FnMut(BlockReference)) -> Result<()> {
-    let mut fields = Fields(record.get(RECORD_HEADER_BYTES as usize..).unwrap_or_default());
+    let mut rest = record.get(RECORD_HEADER_BYTES as usize..).unwrap_or_default();
     // The headers end where only the data that they announce is left.
     let (mut data_bytes, mut last) = (0, None);
     let length = record.first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes) as usize);
     let cut_off_bytes = length.saturating_sub(record.len());
-    while fields.0.len() + cut_off_bytes > data_bytes {
-        match fields.take::<1>()?[0] {
-            ORIGIN_ID => fields.take::<2>().map(drop)?,
-            TOP_TRANSACTION_ID => fields.take::<4>().map(drop)?,
-            // The length of the main data, which is always last.
-            254.. => break,
-            id => {
-                require!(id <= BLOCK_ID_MAX, "the record at {lsn} has a block {id}");
-                each(*last.insert(fields.block(last, &mut data_bytes)?));
+    while rest.len() + cut_off_bytes > data_bytes {
+        let header = InnerHeader::take(&mut rest);
+        match header
+            .ok_or_else(|| invalid!("the record at {lsn} has a header that cannot be read"))?
+        {
+            InnerHeader::Other => {}
+            InnerHeader::MainData(_) => break,
+            InnerHeader::Block(header) => {
+                data_bytes += header.total_bytes();
+                each(*last.insert(reference(header, last)?));
             }
         }
     }
     Ok(())
 }
 
-struct Fields<'a>(&'a [u8]);
-
-impl Fields<'_> {
-    fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (field, rest) =
-            self.0.split_first_chunk().ok_or_else(|| invalid!("a record is cut short"))?;
-        self.0 = rest;
-        Ok(*field)
-    }
-
-    fn block(
-        &mut self,
-        last: Option<BlockReference>,
-        data_bytes: &mut usize,
-    ) -> Result<BlockReference> {
-        let ([flags], mut has_image) = (self.take()?, false);
-        *data_bytes += usize::from(u16::from_le_bytes(self.take()?));
-        if flags & HAS_IMAGE != 0 {
-            *data_bytes += usize::from(u16::from_le_bytes(self.take()?));
-            let [_, _, image] = self.take()?;
-            if image & IMAGE_HAS_HOLE != 0 && image & IMAGE_IS_COMPRESSED != 0 {
-                self.take::<2>()?;
-            }
-            // With wal_consistency_checking, an image may be there only to compare with.
-            has_image = image & IMAGE_IS_APPLIED != 0;
-        }
-        let fork = Fork::from_number((flags & FORK_MASK).into());
-        let fork = fork.ok_or_else(|| invalid!("a record names fork {}", flags & FORK_MASK))?;
-        let mut number = || self.take().map(u32::from_le_bytes);
-        let relation = if flags & SAME_RELATION == 0 {
-            let (tablespace, database, number) = (Oid(number()?), Oid(number()?), Oid(number()?));
-            RelationFork { tablespace, database, number, fork }
-        } else {
+fn reference(header: BlockHeader, last: Option<BlockReference>) -> Result<BlockReference> {
+    let BlockHeader { flags, image, locator, block, .. } = header;
+    let fork = Fork::from_number((flags & FORK_MASK).into());
+    let fork = fork.ok_or_else(|| invalid!("a record names fork {}", flags & FORK_MASK))?;
+    let relation = match locator.map(|numbers| numbers.map(Oid)) {
+        Some([tablespace, database, number]) => RelationFork { tablespace, database, number, fork },
+        None => {
             let last = last.ok_or_else(|| invalid!("a record's first block names no relation"))?;
             RelationFork { fork, ..last.relation }
-        };
-        let (block, is_initialized) = (BlockNumber(number()?), flags & WILL_INITIALIZE != 0);
-        Ok(BlockReference { relation, block, has_image, is_initialized })
-    }
+        }
+    };
+    let (has_image, is_initialized) =
+        (image.is_some_and(|it| it.is_applied), flags & WILL_INITIALIZE != 0);
+    Ok(BlockReference { relation, block: BlockNumber(block), has_image, is_initialized })
 }
 
 #[cfg(test)]

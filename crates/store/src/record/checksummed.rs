@@ -57,15 +57,22 @@ pub(super) fn parse_checksummed<T: Checksummed>(bytes: &[u8], path: &Path) -> Re
     };
     let malformed = |error| Error::damaged(path, describe_json_error(&error));
     match serde_json::from_slice(bytes).map_err(malformed)? {
-        Versioned { format_version, .. } if !(FORMAT_VERSION..=T::VERSION_MAX).contains(&format_version) => too_new(format!(
-            "it has format version {format_version}, and this one reads up to {}", T::VERSION_MAX
-        )),
+        Versioned { format_version, .. }
+            if !(FORMAT_VERSION..=T::VERSION_MAX).contains(&format_version) =>
+        {
+            too_new(format!(
+                "it has format version {format_version}, and this one reads up to {}",
+                T::VERSION_MAX
+            ))
+        }
         Versioned { codec: Some(name), .. }
             if Codec::ALL.iter().all(|codec| codec.to_string() != name) =>
         {
             lacks("codec", &name)
         }
-        Versioned { filter: Some(name), .. } if name.parse::<FilterName>().is_err() => lacks("filter", &name),
+        Versioned { filter: Some(name), .. } if name.parse::<FilterName>().is_err() => {
+            lacks("filter", &name)
+        }
         _ => {
             let value: T = serde_json::from_slice(bytes).map_err(malformed)?;
             value.contradiction().map_or(Ok(value), |what| Err(Error::damaged(path, what)))

@@ -1,5 +1,6 @@
 //! What makes a directory a member, and how the members find each other.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::Watched;
@@ -8,12 +9,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{MARKER, Member, Presence, Repository, RepositoryError};
 use crate::outputs::resolve;
-use crate::record::{Checksummed, FORMAT_VERSION, at_most, read_checksummed, with_checksum};
+use crate::record::{
+    Checksummed, FORMAT_VERSION, FORMAT_VERSION_2, at_most, read_checksummed, with_checksum,
+};
 use crate::{BackupId, Error, Place, Record, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Marker {
+    /// Once located, the highest of any member.
     format_version: u32,
+    /// Whether a member that is present still has a lower one.
+    #[serde(skip)]
+    is_uneven: bool,
     pub id: BackupId,
     /// Which of `members` this directory is.
     member: usize,
@@ -29,7 +36,12 @@ impl Marker {
     /// That of a new repository, which has no members yet.
     pub fn new() -> Self {
         let (id, members, given_up) = (BackupId::generate(), Vec::new(), Vec::new());
-        Self { format_version: FORMAT_VERSION, id, member: 0, members, given_up }
+        Self { format_version: FORMAT_VERSION, is_uneven: false, id, member: 0, members, given_up }
+    }
+
+    /// The caller then writes it to every member that is present.
+    pub fn upgrade(&mut self) {
+        (self.format_version, self.is_uneven) = (FORMAT_VERSION_2, false);
     }
 
     /// Records where the `members` are now, and which are lost.
@@ -46,6 +58,8 @@ impl Marker {
 }
 
 impl Checksummed for Marker {
+    const VERSION_MAX: u32 = FORMAT_VERSION_2;
+
     fn contradiction(&self) -> Option<&'static str> {
         (self.member >= self.members.len()).then_some("it is none of its members")
     }
@@ -102,6 +116,7 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
         home != path && place_of(disk, home) != *path
             && matches!(read(disk, home), Ok(Ok(there)) if there.id == marker.id && there.member == marker.member)
     });
+    let mut versions = BTreeSet::from_iter(found.iter().map(|(_, marker)| marker.format_version));
     let mut members = Vec::new();
     while let Some(Place(home)) = newest.members.get(members.len()).cloned() {
         let given = found.iter().find(|(_, marker)| marker.member == members.len());
@@ -116,6 +131,7 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
                     Presence::Absent("another member or repository is there".into())
                 }
                 Ok(marker) => {
+                    versions.insert(marker.format_version);
                     newest = std::cmp::max_by_key(marker, newest, |marker| marker.members.len());
                     Presence::Present
                 }
@@ -124,6 +140,8 @@ pub fn locate(disk: &Disk, given: &[PathBuf]) -> Result<(Marker, Vec<Member>)> {
         };
         members.push(Member { path: given.map_or(home, |(path, _)| path.clone()), presence });
     }
+    newest.is_uneven = versions.len() > 1;
+    newest.format_version = versions.pop_last().expect("one was found");
     pass_over_unwritable(disk, &mut members);
     for (index, member) in members.iter_mut().enumerate() {
         if newest.given_up.contains(&index) && member.presence != Presence::Present {
@@ -152,6 +170,18 @@ fn pass_over_unwritable(disk: &Disk, members: &mut [Member]) {
 }
 
 impl Repository {
+    /// Whether `init --upgrade` was run on it.
+    #[doc(hidden)]
+    pub fn has_version_2(&self) -> bool {
+        self.marker.format_version >= FORMAT_VERSION_2
+    }
+
+    /// Whether release 1 refuses every member that is present, so that they may hold filtered WAL.
+    #[doc(hidden)]
+    pub fn is_upgraded(&self) -> bool {
+        self.has_version_2() && !self.marker.is_uneven
+    }
+
     pub(super) fn publish(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         let staged = StagedFile::with_content(&self.disk, path, self.permissions.file(), bytes)?;
         Ok(staged.publish(Durability::Fsync)?)

@@ -70,6 +70,23 @@ impl Repository {
         Ok(self)
     }
 
+    /// Raises every marker to format version 2. If it is cut off, running it again finishes it.
+    #[doc(hidden)]
+    pub fn upgrade(mut self) -> Result<Self> {
+        self.require_all()?;
+        let _locks = self.lock_marks()?;
+        self.read_again()?;
+        self.require_all()?;
+        self.marker.upgrade();
+        self.marker.list(&self.members);
+        for (index, member) in self.members.iter().enumerate() {
+            if member.presence == Presence::Present {
+                self.publish(&member.path.join(MARKER), &self.marker.file_for(index))?;
+            }
+        }
+        Ok(self)
+    }
+
     /// Another command may have added members since we opened the repository.
     fn read_again(&mut self) -> Result<()> {
         let present: Vec<_> = self.present().map(Path::to_owned).collect();

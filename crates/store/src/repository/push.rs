@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use blockio::internal::SyncedFile;
 use blockio::{Crc, if_exists, in_parallel, is_object, roomy_vec};
-use compress::{Encoder, Envelope, Spec};
+use compress::internal::{WAL_FRAME_BYTES, WalEncoder};
+use compress::{Encoder, Envelope, Spec, Tally};
 use jiff::Timestamp;
 use postgres::wal::{self, FileName, TablespaceFinder};
 
@@ -17,7 +18,7 @@ use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origi
 use crate::{Error, Recipient, Result, encryption};
 
 /// Small enough that one segment keeps eight cores busy.
-const FRAME_BYTES: usize = 2 << 20;
+const FRAME_BYTES: usize = WAL_FRAME_BYTES;
 
 /// How to store a file.
 #[derive(Clone, Copy)]
@@ -102,7 +103,10 @@ pub fn stage_wal<'a>(
     let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
         .unwrap_or_else(|_| Timestamp::now());
     let facts = Facts { fingerprint, finished, creates_tablespace };
-    let (file_name, stored) = pack(name, content, facts, packing)?;
+    // Release 1 would take a filtered file for the end of the archive, if it could open that member.
+    let may_filter = name.has_pages() && archive.repository.is_upgraded();
+    let spec = if may_filter { packing.spec } else { packing.spec.unfiltered() };
+    let (file_name, stored) = pack(name, content, facts, Packing { spec, ..packing })?;
     let targets = in_parallel(&lacking, lacking.len(), |(member, damaged)| {
         let path = archive.make_folder(member, name)?.join(&file_name);
         let mode = archive.repository.permissions.file();
@@ -256,6 +260,10 @@ impl<'a> Archive<'a> {
 
     /// Puts a file of another archive, as it is, on `members`.
     pub(super) fn put(&self, original: &StoredWal, stored: &[u8], members: &[&Path]) -> Result<()> {
+        if original.is_filtered && !self.repository.is_upgraded() {
+            let why = "filtered WAL needs format version 2 on every member\nhint: Run `pbackup init --upgrade`.";
+            return Err(Error::Compress(why.into()));
+        }
         members.iter().try_for_each(|member| {
             let folder = self.make_folder(member, &original.name)?;
             self.repository
@@ -290,14 +298,19 @@ fn pack(
     let pieces: Vec<_> =
         content.chunks(FRAME_BYTES).chain(content.is_empty().then_some(&content[..])).collect();
     let shares: Vec<_> = pieces.chunks(pieces.len().div_ceil(threads)).collect();
-    let frames = in_parallel(&shares, threads, |share| {
-        let (mut encoder, mut room) = (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
-        let encode = |piece: &&[u8]| {
-            encoder
-                .encode(piece, &mut room)
-                .map(|encoded| (room[..encoded.bytes].to_vec(), encoded.tally))
-        };
-        share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
+    let frames = in_parallel(&shares, threads, |share| match spec.filter_name() {
+        Some(_) => {
+            let mut encoder = WalEncoder::new(spec)?;
+            share.iter().map(|piece| Ok((encoder.encode(piece)?, Tally::default()))).collect()
+        }
+        None => {
+            let (mut encoder, mut room) =
+                (Encoder::new(spec)?, vec![0; Encoder::bound(FRAME_BYTES)]);
+            let encode = |piece: &&[u8]| {
+                encoder.encode(piece, &mut room).map(|it| (room[..it.bytes].to_vec(), it.tally))
+            };
+            share.iter().map(encode).collect::<std::result::Result<Vec<_>, _>>()
+        }
     });
     // Of a major that we cannot read, we do not claim that it has no commit.
     let is_noted = !recipients.is_empty() && name.has_pages() && wal::identify(&content).is_ok();
@@ -313,5 +326,5 @@ fn pack(
     stored.extend(envelope.trailer());
     let stored = encryption::encrypt(stored, recipients, note);
     let (crc, is_encrypted) = (Crc::of(&stored), !recipients.is_empty());
-    Ok((stored_wal::file_name(name, facts, crc, spec.codec(), is_encrypted), stored))
+    Ok((stored_wal::file_name(name, facts, crc, spec, is_encrypted), stored))
 }

@@ -1,13 +1,14 @@
-//! One archived file: `<name>-<fingerprint>-<crc>-<time>[-t][.zst|.lz4|.gz][.age]`.
+//! One archived file: `<name>-<fingerprint>-<crc>-<time>[-t][.zst|.lz4|.gz][.pbw][.age]`.
 //!
-//! The content is an ordinary compressed file. All else is in the name, so that a listing tells it.
+//! The content is an ordinary compressed file, or with `.pbw` a filtered one. All else is in the name, so that a listing tells it.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use blockio::internal::limits;
 use blockio::{Crc, Disk, roomy_vec};
-use compress::{Codec, Encoder};
+use compress::internal::WalStream;
+use compress::{Codec, Encoder, Spec};
 use jiff::Timestamp;
 use postgres::wal::FileName;
 
@@ -24,6 +25,7 @@ const DECODING_BYTES: u64 = 16 << 20;
 const READ_BYTES: usize = 1 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 const TABLESPACE_MARK: &str = "-t";
+const FILTER_SUFFIX: &str = ".pbw";
 
 /// A file of the archive, on one member.
 #[derive(Clone, Debug)]
@@ -39,6 +41,8 @@ pub struct StoredWal {
     /// Of the stored bytes.
     pub(super) crc: Crc,
     pub(super) codec: Codec,
+    #[doc(hidden)]
+    pub is_filtered: bool,
 }
 
 /// What a stored file's name says of its content.
@@ -60,6 +64,7 @@ impl StoredWal {
         let (time, rest) = rest.split_at(rest.find(['-', '.']).unwrap_or(rest.len()));
         let suffixes = rest.strip_prefix(TABLESPACE_MARK).unwrap_or(rest);
         let suffix = suffixes.strip_suffix(encryption::SUFFIX).unwrap_or(suffixes);
+        let codec = suffix.strip_suffix(FILTER_SUFFIX).unwrap_or(suffix);
         let finished = Timestamp::from_millisecond(time.parse().ok()?).ok()?;
         Some(Self {
             name: name.parse().ok()?,
@@ -70,7 +75,8 @@ impl StoredWal {
             },
             is_encrypted: suffix != suffixes,
             crc: Crc(u32::from_str_radix(crc, 16).ok()?),
-            codec: Codec::ALL.into_iter().find(|codec| codec.suffix() == suffix)?,
+            codec: Codec::ALL.into_iter().find(|it| it.suffix() == codec)?,
+            is_filtered: codec != suffix,
             path,
         })
     }
@@ -111,11 +117,15 @@ impl StoredWal {
 
     /// The content, from the `stored` bytes. It checks neither.
     fn decoded<'a>(&self, stored: impl BufRead + 'a, keys: &Keys) -> Result<impl Read + 'a> {
-        let content = if self.is_encrypted {
-            let packed = BufReader::with_capacity(BUFFER_BYTES, keys.reader(stored, &self.path)?);
-            compress::stream::decode(self.codec, packed)
-        } else {
-            compress::stream::decode(self.codec, stored)
+        let packed: Box<dyn BufRead + 'a> = match self.is_encrypted {
+            true => {
+                Box::new(BufReader::with_capacity(BUFFER_BYTES, keys.reader(stored, &self.path)?))
+            }
+            false => Box::new(stored),
+        };
+        let content = match self.is_filtered {
+            true => Ok(Box::new(WalStream::new(self.codec, packed)) as Box<dyn Read>),
+            false => compress::stream::decode(self.codec, packed),
         };
         let content = content.map_err(|error| Error::in_stream(&self.path, error))?;
         Ok(content.take(CONTENT_BYTES_MAX as u64))
@@ -190,13 +200,14 @@ pub fn file_name(
     name: &FileName,
     facts: Facts,
     crc: Crc,
-    codec: Codec,
+    spec: Spec,
     is_encrypted: bool,
 ) -> String {
-    let (time, codec) = (facts.finished.as_millisecond().max(0), codec.suffix());
+    let (time, codec) = (facts.finished.as_millisecond().max(0), spec.codec().suffix());
+    let filter = if spec.filter_name().is_some() { FILTER_SUFFIX } else { "" };
     let mark = if facts.creates_tablespace { TABLESPACE_MARK } else { "" };
     let last = if is_encrypted { encryption::SUFFIX } else { "" };
-    format!("{name}-{}-{crc}-{time}{mark}{codec}{last}", facts.fingerprint)
+    format!("{name}-{}-{crc}-{time}{mark}{codec}{filter}{last}", facts.fingerprint)
 }
 
 /// The folder of a member's `wal` that holds `name`.

@@ -122,7 +122,11 @@ impl Contents {
             self.tree().filter(|entry| entry.area == Area::Data).filter_map(|entry| entry.file());
         let filter = settings.compression.filter_name();
         Record {
-            format_version: if filter == Some(FilterName::Columns) { FORMAT_VERSION_2 } else { FORMAT_VERSION },
+            format_version: if filter == Some(FilterName::Columns) {
+                FORMAT_VERSION_2
+            } else {
+                FORMAT_VERSION
+            },
             id: settings.id.clone(),
             state_id: self.state_id.unwrap_or_else(|| self.first_state_id(digests)),
             format: settings.format,

@@ -1,7 +1,7 @@
 //! How long the heads are, and how each byte of them is predicted.
 
-use crate::error::Malformed;
 use super::transpose::HeadLane;
+use crate::error::Malformed;
 use crate::survey::{entropy_bits, histogram};
 
 /// Items are padded to this, and a borrow goes no further.
