@@ -14,6 +14,7 @@ mod free_space;
 mod inference;
 mod join;
 mod layout;
+mod rows;
 mod sample;
 mod split;
 mod surprise;
@@ -24,8 +25,8 @@ mod tests;
 use postgres::BLOCK_BYTES;
 
 use self::advisor::{Advisor, Trial};
-use self::join::RowBench;
 use self::layout::RowLayout;
+use self::rows::RowBench;
 use self::table::{Part, SplitTable};
 use crate::codec::{Compressor, Decompressor};
 use crate::error::Malformed;
@@ -123,7 +124,8 @@ impl ColumnsEncoder {
         found: &FoundPages<'_>,
         compressor: &mut Compressor,
     ) -> Result<SplitSummary, Error> {
-        let ColumnsDecoder { strands, assembly: Assembly { table, coder, .. } } = &mut self.decoder;
+        let ColumnsDecoder { strands, assembly: Assembly { table, coder, bench } } =
+            &mut self.decoder;
         let (input, mut done, mut summary) = (found.input, 0, SplitSummary::default());
         strands.clear();
         self.rest.clear();
@@ -143,7 +145,7 @@ impl ColumnsEncoder {
             }
             let (table, mut pages) = (SplitTable::reset(table, &known.layout), 0);
             for page in run {
-                if table.split(page, &input[page.at..], page.at - done) {
+                if table.split(page, page.at - done, bench) {
                     self.rest.extend_from_slice(&input[done..page.at]);
                     (done, pages) = (page.at + BLOCK_BYTES, pages + 1);
                 }

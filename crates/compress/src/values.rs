@@ -193,6 +193,14 @@ impl ValueCoder {
         if count < TRIAL_VALUES_MIN {
             return Ok(Coding::Direct);
         }
+        // Nothing beats a byte for each of a few texts.
+        let is_few = |coder: &mut Self| {
+            coder.table.of_texts(&all[..bytes], &mut coder.texts, &mut coder.codes)
+                && texts::each(coder.texts.bytes()).count() <= count / 16
+        };
+        if kind == ValueKind::Varlena && is_few(self) {
+            return Ok(Coding::Dictionary);
+        }
         let (mut strands, mut room) = (Strands::default(), Vec::new());
         let mut best = (Coding::Direct, f64::MAX);
         for coding in [Coding::Direct].iter().chain(rivals) {

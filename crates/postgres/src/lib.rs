@@ -46,7 +46,9 @@ pub mod internal {
     pub use crate::control::raw::{has_minimal_wal, is_big_endian};
     pub use crate::label::relabel;
     pub use crate::postmaster::given_setting;
-    pub use crate::tuple::{PostingList, TupleKind, TupleShape, is_short_varlena, varlena_bytes};
+    pub use crate::tuple::{
+        PostingList, TupleKind, TupleShape, is_short_varlena, short_varlena_bytes, varlena_bytes,
+    };
     pub use crate::version::Version;
     pub use crate::wal::anatomy::{BlockHeader, ImageHeader, InnerHeader};
     pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};

@@ -4,11 +4,11 @@ use crate::decode::u16_at;
 
 const HEAP_HEADER_BYTES: usize = 24;
 const INDEX_HEADER_BYTES: usize = 8;
-const HEAP_BITMAP: usize = 23;
+const HEAP_BITMAP: u8 = 23;
 const HEAP_NATTS_MASK: u16 = 0x07FF;
 const HEAP_HASNULL: u16 = 1;
 const INDEX_NULL_MASK: u16 = 0x8000;
-const INDEX_MAX_KEYS: usize = 32;
+const INDEX_MAX_KEYS: u16 = 32;
 const INDEX_ALT_TID_MASK: u16 = 0x2000;
 const BT_STATUS_OFFSET_MASK: u16 = 0xF000;
 const BT_IS_POSTING: u16 = 0x2000;
@@ -38,12 +38,10 @@ impl TupleKind {
 /// Which attributes a tuple has, and where their values start.
 #[derive(Clone, Copy, Debug)]
 pub struct TupleShape {
-    /// The offset of the first value, a multiple of 8.
-    pub data: usize,
-    /// Later ones were added after it was written. An index tuple does not say, and claims all.
-    pub attributes: usize,
-    /// The offset of the null bitmap, if it has one.
-    pub bitmap: Option<usize>,
+    data: u8,
+    /// The offset of the null bitmap, or zero.
+    bitmap: u8,
+    attributes: u16,
 }
 
 impl TupleShape {
@@ -52,21 +50,63 @@ impl TupleShape {
     pub fn parse(kind: TupleKind, tuple: &[u8]) -> Option<Self> {
         let header = tuple.get(..kind.header_bytes())?;
         if kind == TupleKind::Index {
-            let bitmap = (u16_at(header, 6) & INDEX_NULL_MASK != 0).then_some(INDEX_HEADER_BYTES);
-            let data = INDEX_HEADER_BYTES + bitmap.map_or(0, |_| 8);
-            return Some(Self { data, attributes: INDEX_MAX_KEYS, bitmap });
+            let bitmap =
+                if u16_at(header, 6) & INDEX_NULL_MASK != 0 { INDEX_HEADER_BYTES as u8 } else { 0 };
+            return Some(Self {
+                data: INDEX_HEADER_BYTES as u8 + bitmap,
+                bitmap,
+                attributes: INDEX_MAX_KEYS,
+            });
         }
-        let attributes = usize::from(u16_at(header, 18) & HEAP_NATTS_MASK);
-        let bitmap = (u16_at(header, 20) & HEAP_HASNULL != 0).then_some(HEAP_BITMAP);
-        let data = (HEAP_BITMAP + bitmap.map_or(0, |_| attributes.div_ceil(8))).next_multiple_of(8);
-        (usize::from(header[22]) == data).then_some(Self { data, attributes, bitmap })
+        let (attributes, data) = (u16_at(header, 18) & HEAP_NATTS_MASK, header[22]);
+        let has_nulls = u16_at(header, 20) & HEAP_HASNULL != 0;
+        let (bitmap, bytes) =
+            if has_nulls { (HEAP_BITMAP, attributes.div_ceil(8)) } else { (0, 0) };
+        (u16::from(data) == (u16::from(HEAP_BITMAP) + bytes).next_multiple_of(8)).then_some(Self {
+            data,
+            bitmap,
+            attributes,
+        })
+    }
+
+    /// The offset of the first value, a multiple of 8.
+    #[inline(always)]
+    pub fn data(self) -> usize {
+        self.data.into()
+    }
+
+    /// Later ones were added after it was written. An index tuple does not say, and claims all.
+    #[inline(always)]
+    pub fn attributes(self) -> usize {
+        self.attributes.into()
+    }
+
+    /// Whether it has a null bitmap.
+    #[inline(always)]
+    pub fn has_nulls(self) -> bool {
+        self.bitmap != 0
     }
 
     /// Whether `attribute`, counted from 0, has a value. `tuple` has to reach the first value.
     #[inline(always)]
     pub fn has(self, tuple: &[u8], attribute: usize) -> bool {
-        attribute < self.attributes
-            && self.bitmap.is_none_or(|at| tuple[at + attribute / 8] >> (attribute % 8) & 1 == 1)
+        self.presence(tuple, attribute / 8 * 8) >> (attribute % 8) & 1 == 1
+    }
+
+    /// The same for 64 attributes, from `first` on, which is a multiple of 8.
+    #[inline(always)]
+    pub fn presence(self, tuple: &[u8], first: usize) -> u64 {
+        let count = self.attributes().saturating_sub(first);
+        let known = if count < 64 { !(u64::MAX << count) } else { u64::MAX };
+        if !self.has_nulls() {
+            return known;
+        }
+        let bitmap = tuple.get(usize::from(self.bitmap) + first / 8..).unwrap_or_default();
+        known
+            & bitmap.first_chunk().map_or_else(
+                || bitmap.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte)),
+                |word| u64::from_le_bytes(*word),
+            )
     }
 }
 
@@ -104,6 +144,12 @@ impl PostingList {
 #[inline(always)]
 pub fn is_short_varlena(first: u8) -> bool {
     first & 1 == 1
+}
+
+/// The length, with its header, of a value whose header is this one byte alone.
+#[inline(always)]
+pub fn short_varlena_bytes(first: u8) -> Option<usize> {
+    (is_short_varlena(first) && first > 1).then_some(usize::from(first >> 1))
 }
 
 /// The length, with its header, of the value that starts with these little-endian bytes.

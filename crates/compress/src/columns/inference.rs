@@ -189,7 +189,7 @@ impl<'a> Cuts<'a> {
         let (all, by_offsets, extensions) = Default::default();
         let mut cuts =
             Self { sample, all, by_offsets, alike: alike.collect(), extensions, work: 0 };
-        cuts.index_of(&Vec::from_iter(sample.rows.iter().map(|row| row.shape.data as u16)));
+        cuts.index_of(&Vec::from_iter(sample.rows.iter().map(|row| row.shape.data() as u16)));
         cuts
     }
 

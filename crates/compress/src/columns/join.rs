@@ -1,50 +1,31 @@
 //! Putting a page together again, from buffers that may hold anything.
 //!
 //! A row's length is known only once it is whole, and its place follows from the lengths. So the
-//! rows are first built one after another, in the order of their pointers.
+//! rows are first built on a bench, far enough apart that writing a whole chunk spoils no neighbour.
 
 use postgres::BLOCK_BYTES;
-use postgres::internal::{PostingList, TupleKind, TupleShape, is_short_varlena};
+use postgres::internal::{
+    PostingList, TupleKind, TupleShape, is_short_varlena, short_varlena_bytes, varlena_bytes,
+};
 use postgres::page::{Bounds, HEADER_BYTES, LinePointer};
 
 use super::free_space;
-use super::layout::VARLENA;
+use super::layout::{Field, VARLENA};
+use super::rows::{Chosen, OpenRow, OpenRows, PendingRow, RowBench, RowCursor, kind};
 use super::table::{Part, Parts, RowStamp, SplitTable, mark, swap_halves};
 use crate::error::Malformed;
+use crate::values::{CHUNK_BYTES, copy, word_at};
 
 const WORD_BYTES: usize = 8;
-/// A row starts inside the first page's worth, and may be that long.
-const BENCH_BYTES: usize = 2 * BLOCK_BYTES + 64;
+/// More than the items of any page need.
+const BENCH_BYTES_MAX: usize = 4 << 20;
 
-type RowRoom = [u8; BLOCK_BYTES + 64];
-
-/// Where the rows of one page are built.
-pub struct RowBench {
-    bytes: Box<[u8; BENCH_BYTES]>,
-    rows: Vec<BuiltRow>,
-    /// For each rank, an index into `rows`.
-    order: Vec<u16>,
-}
-
-#[derive(Clone, Copy)]
-struct BuiltRow {
-    at: u16,
-    /// The index of its pointer, which lacks the offset so far.
-    index: u16,
-    pointer: LinePointer,
-    step: u16,
-}
-
-impl Default for RowBench {
-    fn default() -> Self {
-        Self { bytes: Box::new([0; BENCH_BYTES]), rows: Vec::new(), order: Vec::new() }
-    }
-}
-
-/// An offset beyond a page wraps around, and the row is refused at its end.
+/// Writes nothing beyond the bench. Such a row is too long, and is refused at its end.
 #[inline(always)]
-fn put(row: &mut RowRoom, at: usize, word: u64) {
-    row[at % BLOCK_BYTES..][..WORD_BYTES].copy_from_slice(&word.to_le_bytes());
+fn put(bench: &mut [u8], at: usize, word: u64) {
+    if let Some(place) = bench.get_mut(at..at + WORD_BYTES) {
+        place.copy_from_slice(&word.to_le_bytes());
+    }
 }
 
 impl SplitTable {
@@ -66,58 +47,79 @@ impl SplitTable {
             *place = (self.parts.take(part) as u32).to_le_bytes();
         }
         self.stamp = self.stamp.on_next_block();
-        let bytes = match self.kind {
-            TupleKind::Heap => self.join_items::<true>(bench, bounds, page)?,
-            TupleKind::Index => self.join_items::<false>(bench, bounds, page)?,
-        };
-        if bytes != bounds.items().len() {
-            return Err(Malformed);
+        match self.kind {
+            TupleKind::Heap => self.join_items::<true>(bench, &mut page[bounds.pointers()])?,
+            TupleKind::Index => self.join_items::<false>(bench, &mut page[bounds.pointers()])?,
         }
         bench.place(bounds, page)?;
         free_space::join(page, bounds, &mut self.parts)
     }
 
-    /// Returns the room that they take.
+    /// Writes those of the `pointers` that have no item.
     fn join_items<const IS_HEAP: bool>(
         &mut self,
         bench: &mut RowBench,
-        bounds: Bounds,
-        page: &mut [u8; BLOCK_BYTES],
-    ) -> Result<usize, Malformed> {
+        pointers: &mut [u8],
+    ) -> Result<(), Malformed> {
+        let longest = (self.parts.take_count(Part::Stride) * CHUNK_BYTES).min(BLOCK_BYTES);
+        let mut start = 0;
         bench.rows.clear();
-        let mut at = 0;
-        for (index, place) in page[bounds.pointers()].as_chunks_mut().0.iter_mut().enumerate() {
+        bench.pending.clear();
+        for (index, place) in pointers.as_chunks_mut().0.iter_mut().enumerate() {
             let marks = self.parts.take(Part::Mark);
-            let state = ((marks & mark::STATE) as u32) << 15;
+            let pointer = LinePointer(((marks & mark::STATE) as u32) << 15);
             if marks & mark::HAS_ITEM == 0 {
-                *place = (state | self.parts.take(Part::Redirect) as u32).to_le_bytes();
+                *place = (pointer.0 | self.parts.take(Part::Redirect) as u32).to_le_bytes();
                 continue;
             }
-            let step =
+            let next = start + longest + CHUNK_BYTES;
+            if next > BENCH_BYTES_MAX {
+                return Err(Malformed);
+            }
+            bench.make_room(next);
+            let shape =
+                self.join_header::<IS_HEAP>(&mut bench.bytes[start..next], marks, index + 1)?;
+            let stop = if marks & mark::IS_MISFIT != 0 {
+                self.parts.take_count(Part::Stop)
+            } else {
+                OpenRows::NO_STOP
+            };
+            let rank_step =
                 if marks & mark::IS_MOVED != 0 { self.parts.take(Part::Rank) as u16 } else { 0 };
-            let room =
-                bench.bytes.get_mut(at..).and_then(<[u8]>::first_chunk_mut).ok_or(Malformed)?;
-            let length = self.join_row::<IS_HEAP>(room, marks, index + 1)?;
-            let pointer = LinePointer(state | (length as u32) << LinePointer::LENGTH_SHIFT);
-            bench.rows.push(BuiltRow { at: at as u16, index: index as u16, pointer, step });
-            at += pointer.item_bytes();
+            bench.rows.push(OpenRow { start, shape, stop }, start + longest);
+            bench.pending.push(PendingRow {
+                pointer,
+                index: index as u16,
+                marks: marks as u8,
+                rank_step,
+            });
+            start = next;
         }
-        Ok(at)
+        let RowBench { bytes, rows, pending, .. } = bench;
+        for (index, (field, buffer)) in self.fields.iter_mut().enumerate() {
+            let chosen = rows.choose(bytes, index, field.attribute.into());
+            buffer.take_with(|values| match field.width {
+                VARLENA => join_texts(*field, values, chosen, bytes),
+                _ => join_numbers(*field, values, chosen, bytes),
+            });
+        }
+        for ((row, cursor), pending) in rows.rows.iter().zip(&rows.cursors).zip(pending) {
+            let room = &mut bytes[row.start..cursor.end as usize + CHUNK_BYTES];
+            let at = (cursor.at as usize).wrapping_sub(row.start);
+            let length = self.join_end::<IS_HEAP>(room, at, pending.marks.into())?;
+            pending.pointer.0 |= (length as u32) << LinePointer::LENGTH_SHIFT;
+        }
+        Ok(())
     }
 
-    /// Returns its length.
     #[inline(always)]
-    fn join_row<const IS_HEAP: bool>(
+    fn join_header<const IS_HEAP: bool>(
         &mut self,
-        row: &mut RowRoom,
+        row: &mut [u8],
         marks: u64,
         line: usize,
-    ) -> Result<usize, Malformed> {
-        let kind = if IS_HEAP { TupleKind::Heap } else { TupleKind::Index };
+    ) -> Result<TupleShape, Malformed> {
         let parts = &mut self.parts;
-        let take_tid =
-            |parts: &mut Parts| swap_halves(parts.take(Part::Block)) | parts.take(Part::Line) << 32;
-        let mut info = 0;
         if IS_HEAP {
             if marks & mark::HAS_NEW_STAMP != 0 {
                 let (xids, tid) =
@@ -132,84 +134,128 @@ impl SplitTable {
                 u64::from(self.stamp.2.wrapping_add(line as u16)) | parts.take(Part::Info) << 16,
             );
         } else {
-            info = parts.take(Part::IndexInfo) << 48;
-            put(row, 0, info);
+            put(row, 0, parts.take(Part::IndexInfo) << 48 | take_tid(parts));
         }
-        let shape = TupleShape::parse(kind, row).ok_or(Malformed)?;
-        for at in (kind.header_bytes()..shape.data).step_by(WORD_BYTES) {
+        let shape = TupleShape::parse(kind::<IS_HEAP>(), row).ok_or(Malformed)?;
+        let mut at = kind::<IS_HEAP>().header_bytes();
+        while at < shape.data() {
             put(row, at, parts.take(Part::Bitmap));
+            at += WORD_BYTES;
         }
-        let is_misfit = marks & mark::IS_MISFIT != 0;
-        let stop = if is_misfit { parts.take_count(Part::Stop) } else { usize::MAX };
-        let mut at = match shape.bitmap.is_none() && shape.attributes >= self.attributes {
-            true => self.join_fields(row, shape.data, stop, |_, _| true)?,
-            false => self.join_fields(row, shape.data, stop, |row, it| shape.has(row, it))?,
-        };
-        let parts = &mut self.parts;
-        if is_misfit {
+        Ok(shape)
+    }
+
+    /// Its values end at `at`. Returns its length.
+    #[inline(always)]
+    fn join_end<const IS_HEAP: bool>(
+        &mut self,
+        row: &mut [u8],
+        mut at: usize,
+        marks: u64,
+    ) -> Result<usize, Malformed> {
+        let (parts, longest) = (&mut self.parts, row.len() - CHUNK_BYTES);
+        if at > longest {
+            return Err(Malformed);
+        }
+        if marks & mark::IS_MISFIT != 0 {
             let bytes = parts.take_count(Part::LeftoverLength);
             parts.of(Part::Leftover).take_into(row, at, bytes)?;
             at += bytes;
-        }
-        if at >= BLOCK_BYTES {
-            return Err(Malformed);
         }
         put(row, at, if marks & mark::HAS_PADDING != 0 { parts.take(Part::Padding) } else { 0 });
         if marks & mark::IS_ROUNDED != 0 {
             at = at.next_multiple_of(WORD_BYTES);
         }
         if !IS_HEAP {
-            let mut tid = take_tid(parts);
+            let mut header = word_at(row, 0);
             if marks & mark::HAS_POSTING != 0 {
                 let list = PostingList { offset: at, count: parts.take_count(Part::PostingCount) };
-                (at, tid) = (join_posting(row, list, tid, parts)?, list.to_tid());
+                (at, header) =
+                    (join_posting(row, list, header, parts)?, header >> 48 << 48 | list.to_tid());
             }
-            put(row, 0, info ^ (at as u64) << 48 | tid);
+            put(row, 0, header ^ (at as u64) << 48);
         }
-        Ok(at)
+        (at <= longest).then_some(at).ok_or(Malformed)
     }
+}
 
-    #[inline(always)]
-    fn join_fields(
-        &mut self,
-        row: &mut RowRoom,
-        mut at: usize,
-        stop: usize,
-        has: impl Fn(&RowRoom, usize) -> bool,
-    ) -> Result<usize, Malformed> {
-        let stop = stop.min(self.fields.len());
-        for (field, buffer) in &mut self.fields[..stop] {
-            if !has(row, field.attribute.into()) {
-                continue;
+#[inline(always)]
+fn take_tid(parts: &mut Parts) -> u64 {
+    swap_halves(parts.take(Part::Block)) | parts.take(Part::Line) << 32
+}
+
+/// Returns how much of `values` it has used, or would have.
+#[inline(never)]
+fn join_numbers(
+    field: Field,
+    values: &[u8],
+    (chosen, cursors): (Chosen<'_>, &mut [RowCursor]),
+    bench: &mut [u8],
+) -> usize {
+    let (width, mut used) = (usize::from(field.width), 0);
+    chosen.for_each(
+        cursors,
+        #[inline(always)]
+        |_, cursor| {
+            let (at, start) = (cursor.at as usize, field.align(cursor.at as usize));
+            if let Some((room, value)) =
+                bench.get_mut(at..at + 2 * WORD_BYTES).zip(values.get(used..used + WORD_BYTES))
+            {
+                room[..WORD_BYTES].fill(0);
+                room[(start - at) % WORD_BYTES..][..WORD_BYTES].copy_from_slice(value);
             }
-            if field.width != VARLENA {
-                put(row, at, 0);
-                at = field.align(at);
-                put(row, at, buffer.take_word(field.width.into()));
-                at += usize::from(field.width);
-                continue;
+            (cursor.at, used) = ((start + width) as u32, used + width);
+        },
+    );
+    used
+}
+
+/// The same. A value that makes no sense leaves its row too long.
+#[inline(never)]
+fn join_texts(
+    field: Field,
+    values: &[u8],
+    (chosen, cursors): (Chosen<'_>, &mut [RowCursor]),
+    bench: &mut [u8],
+) -> usize {
+    let mut used = 0;
+    chosen.for_each(
+        cursors,
+        #[inline(always)]
+        |_, cursor| {
+            let at = cursor.at as usize;
+            let short = values.get(used).and_then(|first| short_varlena_bytes(*first));
+            let found = short
+                .map(|bytes| (at, bytes))
+                .or_else(|| align_long(field, word_at(values, used) as u32, bench, at));
+            match found.filter(|(start, bytes)| copy(values, used, bench, *start, *bytes).is_ok()) {
+                Some((start, bytes)) => (cursor.at, used) = ((start + bytes) as u32, used + bytes),
+                None => cursor.at = cursor.end + 1,
             }
-            let (first, bytes) = buffer.peek_varlena()?;
-            if !is_short_varlena(first) {
-                put(row, at, 0);
-                at = field.align(at);
-            }
-            buffer.take_into(row, at, bytes)?;
-            at += bytes;
-        }
-        Ok(at)
-    }
+        },
+    );
+    used
+}
+
+/// The start and the length of the value with this `header`.
+#[inline(never)]
+fn align_long(field: Field, header: u32, bench: &mut [u8], at: usize) -> Option<(usize, usize)> {
+    put(bench, at, 0);
+    Some((
+        if is_short_varlena(header as u8) { at } else { field.align(at) },
+        varlena_bytes(header)?,
+    ))
 }
 
 /// Returns the length of the tuple.
 fn join_posting(
-    row: &mut RowRoom,
+    row: &mut [u8],
     list: PostingList,
     first: u64,
     parts: &mut Parts,
 ) -> Result<usize, Malformed> {
     let end = list.offset + list.count * PostingList::TID_BYTES;
-    if end >= BLOCK_BYTES {
+    if end > row.len() {
         return Err(Malformed);
     }
     let (mut block, mut line) = (swap_halves(first), first >> 32);
@@ -234,30 +280,31 @@ fn short<const N: usize>(source: &[u8], target: &mut [u8]) {
 }
 
 impl RowBench {
-    /// Moves the rows, which are known to fill the page's space for items, to their places.
+    /// Moves the rows to their places, which have to fill the page's space for items.
     fn place(&mut self, bounds: Bounds, page: &mut [u8; BLOCK_BYTES]) -> Result<(), Malformed> {
-        let (count, mut rank, mut end) = (self.rows.len(), 0, bounds.items().end);
+        let (count, mut rank, mut end) = (self.pending.len(), 0, bounds.items().end);
         self.order.clear();
         self.order.resize(count, u16::MAX);
-        for (index, row) in self.rows.iter().enumerate() {
-            rank += usize::from(row.step);
+        for (number, row) in self.pending.iter().enumerate() {
+            rank += usize::from(row.rank_step);
             rank -= if rank >= count { count } else { 0 };
-            *self.order.get_mut(rank).ok_or(Malformed)? = index as u16;
+            *self.order.get_mut(rank).ok_or(Malformed)? = number as u16;
             rank += 1;
         }
-        for index in &self.order {
-            let row = self.rows.get(usize::from(*index)).ok_or(Malformed)?;
-            let (at, bytes) = (usize::from(row.at), row.pointer.item_bytes());
-            end -= bytes;
+        for number in self.order.iter().map(|it| usize::from(*it)) {
+            let PendingRow { pointer, index, .. } = *self.pending.get(number).ok_or(Malformed)?;
+            let (at, bytes) = (self.rows.rows[number].start, pointer.item_bytes());
+            end = end.checked_sub(bytes).ok_or(Malformed)?;
+            let (source, target) = (&self.bytes[at..at + bytes], &mut page[end..end + bytes]);
             match bytes {
-                ..=16 => short::<8>(&self.bytes[at..at + bytes], &mut page[end..end + bytes]),
-                17..=32 => short::<16>(&self.bytes[at..at + bytes], &mut page[end..end + bytes]),
-                _ => page[end..end + bytes].copy_from_slice(&self.bytes[at..at + bytes]),
+                ..=16 => short::<8>(source, target),
+                17..=32 => short::<16>(source, target),
+                _ => target.copy_from_slice(source),
             }
-            let place = HEADER_BYTES + usize::from(row.index) * LinePointer::BYTES;
+            let place = HEADER_BYTES + usize::from(index) * LinePointer::BYTES;
             page[place..place + LinePointer::BYTES]
-                .copy_from_slice(&(row.pointer.0 | end as u32).to_le_bytes());
+                .copy_from_slice(&(pointer.0 | end as u32).to_le_bytes());
         }
-        Ok(())
+        (end == bounds.items().start).then_some(()).ok_or(Malformed)
     }
 }

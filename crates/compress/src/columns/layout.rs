@@ -61,11 +61,6 @@ impl Field {
 }
 
 impl RowLayout {
-    /// How many attributes it covers.
-    pub fn attributes(&self) -> usize {
-        self.fields.iter().map(|field| usize::from(field.attribute) + 1).max().unwrap_or(0)
-    }
-
     pub fn write(&self, strands: &mut Strands) {
         strands.number((self.kind == TupleKind::Index).into());
         let bytes = self.fields.iter().flat_map(|field| {

@@ -70,7 +70,7 @@ impl<'a> RowSample<'a> {
 
     /// Of a heap, the most that a row has.
     pub fn attributes(&self) -> usize {
-        self.rows.iter().map(|row| row.shape.attributes).max().unwrap_or(0)
+        self.rows.iter().map(|row| row.shape.attributes()).max().unwrap_or(0)
     }
 
     pub fn mean_row_bytes(&self) -> f64 {
@@ -92,8 +92,7 @@ impl<'a> RowSample<'a> {
         let (kind, attributes) = (self.kind, self.attributes());
         let pages = pages.iter().step_by(pages.len().div_ceil(SEARCHED_PAGES_MAX).max(1));
         let rows = pages.flat_map(|page| rows_of(kind, page));
-        let rows =
-            rows.filter(|row| row.shape.bitmap.is_some() || row.shape.attributes != attributes);
+        let rows = rows.filter(|row| row.shape.has_nulls() || row.shape.attributes() != attributes);
         let room = ROWS_MAX - self.rows.len();
         self.rows.extend(rows.filter(is_news).take(room));
     }
@@ -102,7 +101,7 @@ impl<'a> RowSample<'a> {
     pub fn misfits(&self, layout: &RowLayout) -> f64 {
         let fits = |row: &&SampleRow<'_>| {
             let mut fields = layout.fields.iter().filter(|field| row.has(field.attribute.into()));
-            let end = fields.try_fold(row.shape.data, |at, field| {
+            let end = fields.try_fold(row.shape.data(), |at, field| {
                 field.locate(row.bytes, at, row.end).map(|(start, bytes)| start + bytes)
             });
             end.is_some_and(|end| row.ends_at(self.kind, end))

@@ -40,6 +40,8 @@ pub enum Part {
     Special1,
     Special2,
     Special3,
+    /// In chunks of 32 bytes, what its longest item takes.
+    Stride,
     /// For each line pointer.
     Mark,
     /// The offset of one without an item.
@@ -144,8 +146,6 @@ impl RowStamp {
 
 pub struct SplitTable {
     pub kind: TupleKind,
-    /// A tuple with as many, and no nulls, has every field.
-    pub attributes: usize,
     pub parts: Parts,
     /// Of the last row.
     pub stamp: RowStamp,
@@ -172,7 +172,6 @@ impl SplitTable {
         let parts = <Part as strum::VariantArray>::VARIANTS;
         Self {
             kind: layout.kind,
-            attributes: layout.attributes(),
             stamp: RowStamp::default(),
             parts: Parts(std::array::from_fn(|at| ValueBuffer::new(kind(parts[at])))),
             fields: layout.fields.iter().map(|it| (*it, ValueBuffer::new(it.kind()))).collect(),

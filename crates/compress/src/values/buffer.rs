@@ -2,8 +2,6 @@
 
 use std::ops::{Deref, DerefMut};
 
-use postgres::internal::varlena_bytes;
-
 use crate::error::Malformed;
 
 pub const CHUNK_BYTES: usize = 32;
@@ -130,6 +128,13 @@ impl ValueBuffer {
         &mut self.room[self.end - bytes..self.end + CHUNK_BYTES]
     }
 
+    /// Has `write` add up to `bytes_max`, and tell how many it did. It may spoil a chunk after those.
+    #[inline(always)]
+    pub fn push_with(&mut self, bytes_max: usize, write: impl FnOnce(&mut [u8]) -> usize) {
+        let start = self.end;
+        self.end = start + write(self.grow_with_slack(bytes_max));
+    }
+
     #[cold]
     fn enlarge(&mut self) {
         let bytes = self.end + self.end / 4 + 8 * CHUNK_BYTES;
@@ -177,24 +182,17 @@ impl ValueBuffer {
         }
     }
 
-    /// The next `bytes`, at the low end of a word whose other bytes are stale.
-    #[inline(always)]
-    pub fn take_word(&mut self, bytes: usize) -> u64 {
-        let word = word_at(&self.room, self.at);
-        self.at += bytes;
-        word
-    }
-
     #[inline(always)]
     pub fn take_number(&mut self, bytes: usize) -> u64 {
-        self.take_word(bytes) & u64::MAX >> (64 - 8 * bytes)
+        let word = word_at(&self.room, self.at);
+        self.at += bytes;
+        word & u64::MAX >> (64 - 8 * bytes)
     }
 
-    /// The first byte and the length of the next value of varying length.
+    /// What is unread, with stale bytes after it. The caller then tells how far it has come.
     #[inline(always)]
-    pub fn peek_varlena(&self) -> Result<(u8, usize), Malformed> {
-        let start = word_at(&self.room, self.at) as u32;
-        Ok((start as u8, varlena_bytes(start).ok_or(Malformed)?))
+    pub fn take_with(&mut self, read: impl FnOnce(&[u8]) -> usize) {
+        self.at += read(self.room.get(self.at..).unwrap_or_default());
     }
 
     /// Moves the next `bytes` into `target` at `at`, and may spoil a chunk after them.
