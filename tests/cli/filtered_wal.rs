@@ -112,6 +112,7 @@ fn filtered_wal_goes_only_where_release_1_cannot_look() {
     let suffix =
         |note| site.stored(&site.note(&site.source, note))[0].extension().unwrap().to_owned();
     assert_eq!(suffix("uneven"), "zst");
+    assert!(site.source.log().contains("is stored without the filter"));
     site.ok("init --upgrade a/pg");
     let name = site.note(&site.source, "filtered");
     assert_eq!(site.stored(&name)[0].extension().unwrap(), "pbw");

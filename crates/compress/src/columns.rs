@@ -71,6 +71,8 @@ struct Assembly {
 #[derive(Default)]
 struct SplitSummary {
     runs: usize,
+    /// With those that the advisor has left to the codec.
+    known_runs: usize,
     has_trial: bool,
 }
 
@@ -82,7 +84,7 @@ impl ColumnsEncoder {
         output: &mut [u8],
     ) -> Result<usize, Error> {
         let found = FoundPages::of(input);
-        let SplitSummary { runs, has_trial } = self.split(&found, compressor)?;
+        let SplitSummary { runs, known_runs, has_trial } = self.split(&found, compressor)?;
         let stored = match runs {
             0 => None,
             _ => self.decoder.strands.store(compressor, &mut output[1..])?,
@@ -91,7 +93,7 @@ impl ColumnsEncoder {
             return compressor.compress(input, output);
         };
         let ratio = input.len() as f64 / bytes as f64;
-        let trial = self.advisor.0[0].trial.as_mut().filter(|_| runs == 1);
+        let trial = self.advisor.0[0].trial.as_mut().filter(|_| known_runs == 1);
         let has_drifted = trial.as_ref().is_none_or(|trial| trial.has_drifted(ratio));
         let plain = match has_drifted {
             true => plain_if_smaller(compressor, &found, bytes, &mut self.rest)?,
@@ -137,6 +139,7 @@ impl ColumnsEncoder {
             let Some(known) = kind.and_then(|kind| self.advisor.consult(kind, run)) else {
                 continue;
             };
+            summary.known_runs += 1;
             if let Some(trial) = &mut known.trial {
                 trial.pages_left = trial.pages_left.saturating_sub(run.len());
                 if trial.is_useless {

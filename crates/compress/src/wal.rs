@@ -8,7 +8,7 @@
 //! - `split` turns each into an *item* of one of the `kinds`, and its `images`; `join` undoes that.
 //!
 //! A filtered file is a row of frames. Each has its length and its stored length, of 32 bits, and then
-//! the codec's own frame, or [`MAGIC`], the length and the frame of the images, and [`Strands`].
+//! the codec's own frame, or [`MAGIC`], the same three for the images, and [`Strands`].
 
 mod checksum;
 mod images;
@@ -26,10 +26,10 @@ use std::io::{self, BufRead, Read};
 use self::join::RecordJoiner;
 use self::split::RecordSplitter;
 use crate::codec::{Compressor, Decompressor, bound};
-use crate::columns::ColumnsEncoder;
+use crate::columns::{self, ColumnsDecoder, ColumnsEncoder};
 use crate::error::Malformed;
 use crate::strands::Strands;
-use crate::{Codec, Decoder, Encoding, Error, Filter, Spec};
+use crate::{Codec, Error, Spec};
 
 /// The most that a frame holds. It starts at a page.
 pub const WAL_FRAME_BYTES: usize = 2 << 20;
@@ -115,7 +115,7 @@ pub struct WalStream<R> {
 #[derive(Default)]
 struct WalDecoder {
     decompressor: Decompressor,
-    pages: Decoder,
+    columns: ColumnsDecoder,
     joiner: RecordJoiner,
     strands: Strands,
     images: Vec<u8>,
@@ -171,10 +171,13 @@ impl WalDecoder {
         let frame =
             body.split_off(..stored_bytes).filter(|_| bytes <= bytes_max).ok_or(Malformed)?;
         self.images.resize(bytes, 0);
-        if bytes > 0 {
-            let encoding = Encoding { codec, filter: Some(Filter::Pages) };
-            self.pages.decode(encoding, frame, &mut self.images).map_err(|_| Malformed)?;
-        }
+        let (decompressor, images) = (&mut self.decompressor, &mut self.images);
+        let decoded = match frame {
+            [] if bytes == 0 => Ok(()),
+            [columns::MAGIC, body @ ..] => self.columns.decode(decompressor, codec, body, images),
+            _ => decompressor.decompress(codec, frame, images),
+        };
+        decoded.map_err(|_| Malformed)?;
         self.strands.load(body, bytes_max, &mut self.decompressor, codec)?;
         self.joiner.join(self.strands.reader(), &self.images, output)
     }

@@ -7,10 +7,10 @@ use postgres::page::Bounds;
 
 use super::table::{Part, Parts};
 use crate::error::Malformed;
+use crate::planes::WORD_BYTES;
 
 type Word = [u8; WORD_BYTES];
 
-const WORD_BYTES: usize = 8;
 const SLOT_BITS: u32 = 11;
 /// A repeat starts with this many words.
 const REPEAT_MIN: usize = 2;

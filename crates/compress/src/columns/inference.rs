@@ -47,6 +47,8 @@ const MISFITS_ACCEPTED: f64 = 0.02;
 const SLACK_COST_PER_ATTRIBUTE: usize = 2;
 /// Extending a guess by what was read before is about this much quicker.
 const READING_WORK: usize = 16;
+/// Many columns of zeros can be cut in any way, and nothing tells the guesses apart.
+const GUESSES_MAX: usize = 20_000;
 
 /// How hard to search.
 struct Effort {
@@ -129,6 +131,9 @@ fn search(sample: &RowSample<'_>, effort: &Effort) -> RowLayout {
         let Guess { attributes, cut, cost, .. } = guesses[index];
         let missing = if is_heap { (wanted - attributes) * MISFIT_COST } else { 0 };
         best = best.min((cost + missing + cuts.all[cut].leftover_cost, index));
+        if guesses.len() > GUESSES_MAX {
+            continue;
+        }
         // A search that is behind its plan narrows, so that it still comes to an end.
         let is_behind = cuts.work * goal > allowance * (goal / 3 + reach - start + attributes);
         let (slack, rivals_max) =

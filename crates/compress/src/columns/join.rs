@@ -14,9 +14,9 @@ use super::layout::{Field, VARLENA};
 use super::rows::{Chosen, OpenRow, OpenRows, PendingRow, RowBench, RowCursor, kind};
 use super::table::{Part, Parts, RowStamp, SplitTable, mark, swap_halves};
 use crate::error::Malformed;
+use crate::planes::WORD_BYTES;
 use crate::values::{CHUNK_BYTES, copy, word_at};
 
-const WORD_BYTES: usize = 8;
 /// More than the items of any page need.
 const BENCH_BYTES_MAX: usize = 4 << 20;
 

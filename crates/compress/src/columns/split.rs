@@ -9,9 +9,9 @@ use super::layout::{Field, VARLENA};
 use super::rows::{Chosen, OpenRow, OpenRows, RowBench, RowCursor, kind};
 use super::table::{Part, Parts, RowStamp, SplitTable, mark, swap_halves};
 use crate::found_pages::PackedPage;
+use crate::planes::WORD_BYTES;
 use crate::values::{CHUNK_BYTES, copy, word_at};
 
-const WORD_BYTES: usize = 8;
 /// For each number of bytes, a mask of as many.
 const LOW_BYTES: [u64; WORD_BYTES] = [
     0,

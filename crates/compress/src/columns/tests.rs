@@ -158,6 +158,14 @@ fn nearly_every_layout_is_found_from_its_rows() {
 }
 
 #[test]
+fn the_search_ends_on_a_thousand_columns_of_zeros() {
+    let mut row = vec![0; 24 + 4000];
+    row[18..23].copy_from_slice(&[0xE8, 3, 0, 0, 24]);
+    let input = page(std::iter::repeat(row), 0, None).repeat(16);
+    assert!(encode("zstd:1,columns", &input).len() <= encode("zstd:1", &input).len());
+}
+
+#[test]
 fn what_it_cannot_improve_is_the_frame_of_the_codec() {
     let mut rng = Rng::with_seed(3);
     let few = Vec::from_iter((0..40).map(|id| tuple(&[(5, 0); 8], id, &mut rng)));

@@ -67,9 +67,14 @@ pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
 fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archived> {
     let disk = &task.disk;
     let repository = repository::open_with(&push.repository, task)?;
-    // While an upgrade is only half done, the segment goes without the filter.
-    if push.compress.filter_name().is_some() && !repository.has_version_2() {
-        return Err(repository::needs_upgrade(&repository));
+    if push.compress.filter_name().is_some() && !repository.is_upgraded() {
+        let refusal = repository::needs_upgrade(&repository);
+        // Some members were upgraded, or may have been. That is no reason to stop archiving.
+        if !repository.has_version_2() && repository.present().count() == repository.members().len()
+        {
+            return Err(refusal);
+        }
+        task.notice(message!("{name} is stored without the filter: {refusal}"));
     }
     // Any status but 0 would make the server keep its WAL until its disk is full.
     for absence in repository.absences() {

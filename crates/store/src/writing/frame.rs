@@ -1,6 +1,7 @@
 //! Gathering a batch of tar entries, and compressing it into one frame.
 
 use blockio::{Buffer, BufferPool, Crc};
+use compress::internal::FilterName;
 use compress::{Codec, Encoder, Spec, Tally};
 
 use crate::catalog::{FRAME_BYTES_MAX, Frame};
@@ -22,7 +23,11 @@ pub fn builder_bytes(spec: Spec) -> u64 {
         (Codec::Zstd, 7..) => 24,
         _ => 2,
     };
-    let filter_mebibytes = if spec.encoding().filter.is_some() { 12 } else { 0 };
+    let filter_mebibytes = match spec.filter_name() {
+        Some(FilterName::Columns) => 24,
+        Some(FilterName::Pages) => 12,
+        None => 0,
+    };
     3 * BUFFER_BYTES as u64 + ((tables_mebibytes + filter_mebibytes) << 20)
 }
 
