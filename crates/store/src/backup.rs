@@ -198,6 +198,14 @@ impl Backup {
         StoredFile::open(self, item)
     }
 
+    /// Says that all of a small file will soon be read.
+    #[doc(hidden)]
+    pub fn read_ahead(&self, item: &Item) {
+        if let Ok(file) = self.open_file(item) {
+            file.read_ahead(0..item.entry.size());
+        }
+    }
+
     /// Checks the stored bytes that reading files has not touched: spare copies and tar headers.
     /// What is wrong with them shows in [`Backup::defects`].
     pub fn audit(&self, jobs: usize) -> Result<()> {

@@ -43,26 +43,38 @@ impl Chain {
         if let [newest] = paths {
             return Self::ending_in(opener.open(newest)?, &[]);
         }
-        if paths.len() > CHAIN_LENGTH_MAX {
-            return Err(ChainError::TooLong(CHAIN_LENGTH_MAX).into());
-        }
+        require_room(paths.len())?;
         Self::of(paths.iter().map(|path| opener.open(path)).collect::<Result<_>>()?)
     }
 
     /// `newest` with its ancestors, which may be among `hints`.
     pub fn ending_in(newest: Backup, hints: &[PathBuf]) -> Result<Self> {
+        Self::reusing(newest, hints, Vec::new())
+    }
+
+    /// Like [`Chain::ending_in`], but ancestors that are in this chain are not opened again.
+    #[doc(hidden)]
+    pub fn moved_to(self, newest: Backup, hints: &[PathBuf]) -> Result<Self> {
+        Self::reusing(newest, hints, self.backups)
+    }
+
+    /// `opened` is a chain, or empty.
+    fn reusing(newest: Backup, hints: &[PathBuf], mut opened: Vec<Backup>) -> Result<Self> {
         let mut backups = vec![newest];
         while let Some(child) = backups.last().filter(|child| child.is_incremental()) {
-            if backups.len() == CHAIN_LENGTH_MAX {
-                return Err(ChainError::TooLong(CHAIN_LENGTH_MAX).into());
+            require_room(backups.len() + 1)?;
+            let parent = ancestors::find_parent(child, &backups, hints)?;
+            match opened.iter().rposition(|known| ancestors::lies_at(known, &parent)) {
+                Some(index) => backups.extend(opened.drain(..=index).rev()),
+                None => backups.push(child.opener.open(&parent.path)?),
             }
-            backups.push(ancestors::find_parent(child, &backups, hints)?);
         }
         backups.reverse();
         Self::of(backups)
     }
 
     fn of(backups: Vec<Backup>) -> Result<Self> {
+        require_room(backups.len())?;
         links::check(&backups)?;
         Ok(Self { backups })
     }
@@ -85,6 +97,18 @@ impl Chain {
         self.trace(original.unwrap_or_else(|| item.entry.path.clone()), version)
     }
 
+    /// Whether an item of the newest backup fits onto the backup before it. Where that one's own
+    /// items have been checked, this tells as much as opening its [`Restorable`].
+    #[doc(hidden)]
+    pub fn check_last_link(&self, item: &Item) -> Result<()> {
+        let backup = self.newest();
+        backup.require(item)?;
+        let Some(path) = backup.original_path(item) else { return Ok(()) };
+        let version = FileVersion { backup, item, is_incremental: true };
+        version.in_parent(self.backups.iter().nth_back(1), &path)?;
+        file::newest_header(&version, &backup.open_file(item)?, version.restored_size()?).map(drop)
+    }
+
     /// The file at `path` in the data tree, if there is one.
     pub fn find(&self, path: &Path) -> Result<Option<Restorable<'_>>> {
         let version = self.newest().version_of(path);
@@ -96,16 +120,7 @@ impl Chain {
         let mut versions = vec![newest];
         let mut older = self.backups.iter().rev().skip(1);
         while let Some(child) = versions.last().filter(|version| version.is_incremental) {
-            let parent = older.next().ok_or_else(|| {
-                child.backup.unreadable(child.item, "it is incremental, in a full backup")
-            })?;
-            versions.push(parent.version_of(&entry.path).ok_or_else(|| {
-                ChainError::MissingFile {
-                    file: entry.path.clone(),
-                    child: child.backup.path().to_owned(),
-                    parent: parent.path().to_owned(),
-                }
-            })?);
+            versions.push(child.in_parent(older.next(), &entry.path)?);
         }
         versions.iter().try_for_each(|version| version.backup.require(version.item))?;
         if let Kind::File(info) = &mut entry.kind {
@@ -115,7 +130,23 @@ impl Chain {
     }
 }
 
+fn require_room(length: usize) -> Result<()> {
+    if length > CHAIN_LENGTH_MAX {
+        Err(ChainError::TooLong(CHAIN_LENGTH_MAX).into())
+    } else {
+        Ok(())
+    }
+}
+
 impl<'a> Restorable<'a> {
+    /// Says that all of a small file will soon be read. Most of it is in its oldest part.
+    #[doc(hidden)]
+    pub fn read_ahead(&self) {
+        if let Some(oldest) = self.versions.last() {
+            oldest.backup.read_ahead(oldest.item);
+        }
+    }
+
     /// Plans the origin of every block of a file.
     pub fn open(&self) -> Result<ChainFile<'a>> {
         ChainFile::open(&self.versions, self.entry.size())
@@ -140,6 +171,18 @@ impl<'a> Restorable<'a> {
 }
 
 impl FileVersion<'_> {
+    /// What `parent` stores of the file at `path`, whose changes this is.
+    fn in_parent<'a>(&self, parent: Option<&'a Backup>, path: &Path) -> Result<FileVersion<'a>> {
+        let parent = parent.ok_or_else(|| {
+            self.backup.unreadable(self.item, "it is incremental, in a full backup")
+        })?;
+        Ok(parent.version_of(path).ok_or_else(|| ChainError::MissingFile {
+            file: path.to_owned(),
+            child: self.backup.path().to_owned(),
+            parent: parent.path().to_owned(),
+        })?)
+    }
+
     fn restored_size(&self) -> Result<u64> {
         match self.item.entry.file().and_then(|info| info.restored_size) {
             _ if !self.is_incremental => Ok(self.item.entry.size()),

@@ -87,6 +87,8 @@ struct Findings {
     wal: Option<(u64, u64)>,
     /// Those that have been read, since chains can share ancestors.
     seen: HashMap<PathBuf, BackupReading>,
+    /// Those of them that fit onto their ancestors, which have all that they need.
+    fitting: HashSet<PathBuf>,
     problems: Vec<Message>,
     /// What could not be read, and may be whole.
     troubles: BTreeSet<Message>,
@@ -121,13 +123,16 @@ fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
     let mut findings =
         Findings { is_restorable: true, has_archive, has_absence, ..Findings::default() };
     task.track(|progress| {
+        let (hints, mut last) =
+            (if inputs.locked.is_some() { &[][..] } else { &inputs.paths }, None::<Chain>);
         for path in &inputs.paths {
-            let chain = opener.open(path).and_then(|newest| {
-                Chain::ending_in(newest, if inputs.locked.is_some() { &[] } else { &inputs.paths })
+            let chain = opener.open(path).and_then(|newest| match last.take() {
+                Some(chain) => chain.moved_to(newest, hints),
+                None => Chain::ending_in(newest, hints),
             });
             task.stop.check()?;
             match chain {
-                Ok(chain) => findings.check_chain(&chain, verify, progress, task)?,
+                Ok(chain) => findings.check_chain(last.insert(chain), verify, progress, task)?,
                 Err(store::Error::NoKey(encrypted)) if encrypted == *path => {
                     match opener.open_as_parent(path) {
                         Ok(backup) => findings.check_without_key(&backup, task)?,
@@ -228,14 +233,24 @@ impl Findings {
                 loss => Ok(loss),
             }
         };
+        // Otherwise each backup of a chain would cost as much as all before it.
+        let is_parent_fit =
+            chain.backups().iter().nth_back(1).is_some_and(|it| self.fitting.contains(it.path()));
+        let is_simple = is_parent_fit && losses[chain.newest().path()].is_empty();
+        let check = |item| match is_simple {
+            true => chain.check_last_link(item).map(|()| None),
+            false => chain.restorable(item).and_then(loss),
+        };
         let is_restored = |item: &&Item| {
             item.entry.area == Area::Data || item.entry.path.starts_with(SAVED_CONFIG)
         };
         let mut items: Vec<_> = chain.newest().items().iter().filter(is_restored).collect();
         items.sort_by_key(|item| item.first_frame());
-        let results = in_parallel(&items, task.jobs(), |item| {
-            task.stop.check().map(|()| chain.restorable(item).and_then(loss))
-        })?;
+        let results =
+            in_parallel(&items, task.jobs(), |item| task.stop.check().map(|()| check(item)))?;
+        if results.iter().all(|result| matches!(result, Ok(None))) {
+            self.fitting.insert(chain.newest().path().to_owned());
+        }
         let known: HashSet<_> = self.problems.iter().cloned().collect();
         for result in results.into_iter().filter_map(Result::transpose) {
             match result {

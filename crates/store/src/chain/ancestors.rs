@@ -10,8 +10,8 @@ use crate::backup::DefectText;
 use crate::error::split_message;
 use crate::{Area, Backup, ChainError, Error, Format, Opener, Overview, Result};
 
-/// Opens a backup that `child` builds on, and that is none of `descendants`.
-pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) -> Result<Backup> {
+/// A backup that `child` builds on, and that is none of `descendants`.
+pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) -> Result<Overview> {
     let opener = &child.opener;
     let fits = |found: &Overview| {
         builds_on(child, found) && !descendants.iter().any(|known| is_same(&known.overview, found))
@@ -35,7 +35,14 @@ pub fn find_parent(child: &Backup, descendants: &[Backup], hints: &[PathBuf]) ->
             (child.path().to_owned(), parent.path.clone(), other.path.clone());
         return Err(ChainError::AmbiguousParent { child, one, other }.into());
     }
-    opener.open(&parent.path)
+    Ok(found.swap_remove(0))
+}
+
+/// Whether `backup` is the very one that was `found`, and no copy of it.
+pub fn lies_at(backup: &Backup, found: &Overview) -> bool {
+    let real = |path| backup.opener.disk.canonicalize(path).ok();
+    is_same(&backup.overview, found)
+        && real(backup.path()).is_some_and(|path| Some(path) == real(&found.path))
 }
 
 /// The complete backups in the places where the parent of `child` may be, the likeliest first.
