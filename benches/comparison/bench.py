@@ -1,5 +1,6 @@
 """Running commands in turns, and measuring them."""
 
+import math
 import os
 import shlex
 import shutil
@@ -37,6 +38,8 @@ def require(*programs: str) -> None:
 
 def mebibytes(*paths: Path) -> float:
     """Without the uncompressed WAL that pg_basebackup adds."""
+    if not paths:
+        return 0
     lines = shell(f"du -sbD --exclude 'pg_wal*' {' '.join(map(str, paths))}").splitlines()
     return sum(int(line.split()[0]) for line in lines) / MIB
 
@@ -114,7 +117,7 @@ class Bench:
             print(
                 f"{name:46}{result.seconds:7.2f} {first.seconds / result.seconds:7.2f}"
                 f" {result.cpu_seconds * 1024 / source_mib:10.2f} {result.peak_mib:9.0f}"
-                f" {result.size_mib:9.1f} {result.size_mib / first.size_mib:9.3f}"
+                f" {result.size_mib:9.1f} {result.size_mib / (first.size_mib or math.nan):9.3f}"
             )
         print(flush=True)
         return results
