@@ -51,6 +51,7 @@ mod repository;
 mod roles;
 mod runbook;
 mod safeguards;
+mod scale;
 mod server_faults;
 mod starting;
 mod stock;

@@ -25,6 +25,15 @@ enum DeviceIdentity {
     Bucket(PathBuf),
 }
 
+impl Device {
+    /// Whether Linux calls it rotational, as it does some virtual disks too.
+    #[doc(hidden)]
+    pub fn may_spin(&self) -> bool {
+        let DeviceIdentity::Block(folder) = &self.0 else { return false };
+        fs::read(folder.join("queue/rotational")).is_ok_and(|answer| answer.starts_with(b"1"))
+    }
+}
+
 impl Disk {
     /// The device that holds `path`, which is absolute and without links.
     pub fn device(&self, path: &Path) -> Result<Device> {

@@ -24,7 +24,8 @@ pub struct Bottleneck {
     pub share: f64,
     /// How many jobs there were.
     pub jobs: usize,
-    /// If it was the destinations, the slowest of them.
+    /// If it was the destinations, the slowest of them. If it was a source on several devices, the
+    /// mount point of the one that took longest.
     pub slowest: Option<PathBuf>,
     /// Whether the others were at their limits too. With a copy on each, the slowest sets the pace.
     pub is_shared: bool,
@@ -80,13 +81,17 @@ pub enum Activity {
 
 /// Right after the commit of an operation that `began` then.
 pub fn judge(timings: Timings, began: Instant, with: Circumstances<'_>) -> Bottleneck {
-    let (kind, share) = find(timings, began..Instant::now(), with.jobs, cores(), with.floor());
+    let (kind, share) = find(&timings, began..Instant::now(), with.jobs, cores(), with.floor());
     let slowest = with.destinations.iter().min_by_key(|place| place.bytes_per_second);
     Bottleneck {
         kind,
         share,
         jobs: with.jobs,
-        slowest: slowest.filter(|_| kind == Kind::Destination).map(|place| place.path.clone()),
+        slowest: match kind {
+            Kind::Destination => slowest.map(|place| place.path.clone()),
+            Kind::Source => timings.slowest_source,
+            _ => None,
+        },
         is_shared: with.copies < with.destinations.len(),
         advice: with.advice(kind, cores()),
     }
@@ -94,13 +99,13 @@ pub fn judge(timings: Timings, began: Instant, with: Circumstances<'_>) -> Bottl
 
 /// The largest part of `whole`, and its share.
 fn find(
-    timings: Timings,
+    timings: &Timings,
     whole: std::ops::Range<Instant>,
     jobs: usize,
     cores: usize,
     floor: Duration,
 ) -> (Kind, f64) {
-    let Timings { spent, cpu, planned, ended } = timings;
+    let Timings { spent, cpu, planned, ended, .. } = *timings;
     let (moving, total) = (ended - planned, (whole.end - whole.start).as_secs_f64().max(1e-6));
     if floor > moving.mul_f64(LIMITED_SHARE_MIN) {
         return (Kind::MaxRate, (floor.as_secs_f64() / total).min(1.0));
@@ -187,8 +192,8 @@ mod tests {
         let spent =
             Spent { busy: seconds(busy), reading: seconds(reading), stalled: seconds(stalled) };
         let (planned, ended) = (began + seconds(1), began + seconds(11));
-        let timings = Timings { spent, cpu: seconds(cpu), planned, ended };
-        find(timings, began..ended + seconds(commit), 4, 4, seconds(floor)).0
+        let timings = Timings { spent, cpu: seconds(cpu), planned, ended, slowest_source: None };
+        find(&timings, began..ended + seconds(commit), 4, 4, seconds(floor)).0
     }
 
     #[test]

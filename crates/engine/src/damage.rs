@@ -11,7 +11,7 @@ use postgres::checksum::Algorithm;
 use store::sink::Discard;
 use store::{Area, Backup, Defect, Entry, Opener, StoredFile};
 
-use crate::pipeline::{self, Content, Job, Setup};
+use crate::pipeline::{self, Content, Depth, Job, Setup};
 use crate::task::ProgressCounter;
 use crate::{Error, Message, Result, Task, WarningCode, units};
 
@@ -79,7 +79,7 @@ pub fn read_all(
         files.sort_by_key(|item| item.first_frame());
         let to_read = files.iter().filter(|item| !item.was_streamed());
         pipeline.plan([].into_iter(), to_read.map(|item| item.entry.size()).sum())?;
-        let mut feeder = pipeline.feeder();
+        let mut feeder = pipeline.feeder_with(Depth::for_backups(std::slice::from_ref(backup), 1));
         for item in files {
             let (entry, ledger, troubles) = (&item.entry, &ledger, &troubles);
             let open = move || {
@@ -89,7 +89,10 @@ pub fn read_all(
                     .map(|file| CheckedFile { file, attempts }))
             };
             if !item.was_streamed() {
-                feeder.feed(Job::file(entry.clone(), open))?;
+                feeder.feed(Job::file(entry.clone(), open).requested_by(|| {
+                    backup.read_ahead(item);
+                    None
+                }))?;
             } else if let Some(checked) = open()? {
                 checked.finish()?;
             }

@@ -6,14 +6,15 @@ mod clock;
 mod countdown;
 mod feeder;
 mod transfer;
+mod window;
 mod worker;
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blockio::internal::{limits, threads};
-use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
+use blockio::{BufferPool, Crc, File, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
@@ -27,6 +28,7 @@ pub use self::clock::Spent;
 pub use self::clock::Timings;
 use self::countdown::Countdown;
 pub use self::feeder::Feeder;
+pub use self::window::Depth;
 use self::worker::Batch;
 use crate::task::ProgressCounter;
 use crate::{Error, Result};
@@ -43,6 +45,9 @@ pub trait Content: Send + Sync {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<()>;
 
     fn read_ahead(&self, _range: Range<u64>) {}
+
+    /// Waits for what was read ahead, if all of it comes from one device.
+    fn await_arrival(&self, _range: Range<u64>) {}
 
     /// Gives `each` the parts of `range` that a sink may share instead of writing them.
     fn extents(
@@ -79,10 +84,14 @@ impl Content for Vec<u8> {
 /// Gives nothing if the file has vanished, which leaves it out.
 type Open<'a> = Box<dyn FnOnce() -> Result<Option<Box<dyn Content + 'a>>> + Send + 'a>;
 
+/// Has a small file read ahead, without keeping it open. It may give a file to wait for.
+type ReadAhead<'a> = Box<dyn FnOnce() -> Option<File> + Send + 'a>;
+
 /// One entry to store.
 pub struct Job<'a> {
     entry: Entry,
     open: Open<'a>,
+    request: Option<ReadAhead<'a>>,
     /// The number of leading blocks that get no hash, if the others do.
     hashed_from: Option<usize>,
     limit: Option<&'a RateLimit>,
@@ -95,7 +104,7 @@ impl<'a> Job<'a> {
         open: impl FnOnce() -> Result<Option<C>> + Send + 'a,
     ) -> Self {
         let open = Box::new(|| Ok(open()?.map(|content| Box::new(content) as Box<dyn Content>)));
-        Self { entry, open, hashed_from: None, limit: None }
+        Self { entry, open, request: None, hashed_from: None, limit: None }
     }
 
     /// A file whose content is in memory; `entry` gets its size.
@@ -112,6 +121,11 @@ impl<'a> Job<'a> {
     /// Its feeder waits for `limit`. No worker does, so that other feeders are not held up.
     pub fn paced_by(self, limit: Option<&'a RateLimit>) -> Self {
         Self { limit, ..self }
+    }
+
+    /// A large file is read ahead through its [`Content`]; a small one only by `request`.
+    pub fn requested_by(self, request: impl FnOnce() -> Option<File> + Send + 'a) -> Self {
+        Self { request: Some(Box::new(request)), ..self }
     }
 
     pub fn size(&self) -> u64 {
@@ -230,18 +244,31 @@ impl<'p, 'a> Pipeline<'p, 'a> {
 
     /// One for each thread that feeds.
     pub fn feeder(&self) -> Feeder<'_, 'p, 'a> {
-        Feeder::new(self)
+        self.feeder_with(Depth::default())
+    }
+
+    pub fn feeder_with(&self, depth: Depth) -> Feeder<'_, 'p, 'a> {
+        Feeder::new(self, depth)
+    }
+
+    /// For the summary.
+    pub fn note_slowest_source(&self, mount: &Path) {
+        self.shared.clock.slowest_source.get_or_init(|| mount.to_owned());
     }
 
     /// Has a few feeders work through `groups`, so that their pieces alternate in the queue.
+    /// `depth` is told how many they are.
     pub fn feed_side_by_side<G: Sync>(
         &self,
         groups: &[G],
+        depth: impl FnOnce(usize) -> Depth,
         feed: impl Fn(&G, &mut Feeder<'_, 'p, 'a>) -> Result<()> + Sync,
     ) -> Result<()> {
         let Setup { stop, jobs, .. } = self.shared.setup;
-        let fed = in_parallel(groups, jobs.min(FEEDERS_MAX), |group| {
-            let mut feeder = self.feeder();
+        let feeders = jobs.min(FEEDERS_MAX).min(groups.len());
+        let depth = depth(feeders);
+        let fed = in_parallel(groups, feeders, |group| {
+            let mut feeder = self.feeder_with(depth);
             stop.guard(|| feed(group, &mut feeder).and_then(|()| feeder.flush()))
         });
         Ok(fed.map(drop)?)

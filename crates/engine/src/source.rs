@@ -3,6 +3,7 @@
 mod catalog;
 mod cluster;
 mod config;
+mod devices;
 mod directory;
 mod hazards;
 mod incremental;

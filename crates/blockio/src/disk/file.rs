@@ -190,13 +190,23 @@ impl File {
         if let Inner::Download(download) = &self.inner {
             return download.read_ahead(range);
         }
-        let advice = PosixFadviseAdvice::POSIX_FADV_WILLNEED;
-        let Some(borrowed) = &self.disk.borrowed else { return self.advise(range, advice) };
-        // Here the kernel does not go on by itself, so all of the range has to be asked for.
-        for Range { start, end } in borrowed.borrow(self.cached(), range) {
+        let ask = |Range { start, end }: Range<u64>| {
             for at in (start..end).step_by(READ_AHEAD_BYTES_MAX as usize) {
-                self.advise(at..end.min(at + READ_AHEAD_BYTES_MAX), advice);
+                let part = at..end.min(at + READ_AHEAD_BYTES_MAX);
+                self.advise(part, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
             }
+        };
+        match &self.disk.borrowed {
+            Some(borrowed) => borrowed.borrow(self.cached(), range).into_iter().for_each(ask),
+            None => ask(range),
+        }
+    }
+
+    /// Waits for the end of a `range` that is being read ahead. Whoever reads it meets any error.
+    #[doc(hidden)]
+    pub fn await_arrival(&self, range: Range<u64>) {
+        if let (Ok(file), Some(last)) = (self.raw(), range.max()) {
+            let _ = file.read_at(&mut [0], last);
         }
     }
 

@@ -75,7 +75,10 @@ impl Report {
         let what = match (kind, slowest.as_deref().map(units::path)) {
             (BottleneckKind::Start, _) => "getting ready".into(),
             (BottleneckKind::MaxRate, _) => "--max-rate".into(),
-            (BottleneckKind::Source, _) => "reading the source".into(),
+            (BottleneckKind::Source, Some(path)) => {
+                format!("reading the source, of which the disk at {path} took longest")
+            }
+            (BottleneckKind::Source, None) => "reading the source".into(),
             (BottleneckKind::Cpu, _) => {
                 format!("the CPU, with {}", units::count(*jobs as u64, "job"))
             }

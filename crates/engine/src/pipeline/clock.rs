@@ -1,5 +1,6 @@
 //! Where the workers' time goes.
 
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -21,18 +22,21 @@ pub struct Spent {
 #[derive(Default)]
 pub struct Clock {
     pub spent: Mutex<Spent>,
+    pub slowest_source: OnceLock<PathBuf>,
     /// When the source had been listed, and the process's CPU time then.
     planned: OnceLock<(Instant, Duration)>,
 }
 
 /// What a pipeline has measured of itself.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Timings {
     pub spent: Spent,
     /// Of all threads, between the two moments.
     pub cpu: Duration,
     pub planned: Instant,
     pub ended: Instant,
+    /// Of several devices, the mount point of the one that was read the longest.
+    pub slowest_source: Option<PathBuf>,
 }
 
 impl Clock {
@@ -50,7 +54,8 @@ impl Clock {
     pub fn stop(self) -> Timings {
         let (planned, cpu_before) = self.start();
         let (spent, cpu) = (self.spent.into_inner(), cpu_time().saturating_sub(cpu_before));
-        Timings { spent, cpu, planned, ended: Instant::now() }
+        let slowest_source = self.slowest_source.into_inner();
+        Timings { spent, cpu, planned, ended: Instant::now(), slowest_source }
     }
 }
 

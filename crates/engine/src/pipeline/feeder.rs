@@ -5,13 +5,14 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blockio::{Buffer, RateLimit, Stopped};
+use blockio::{Buffer, File, RateLimit, Stopped};
 use parking_lot::{Mutex, MutexGuard};
 use store::sink::{Lane, Piece};
 use store::{Area, Entry, FrameNumber, Kind, PIECE_BYTES, Permissions};
 
 use super::countdown::Countdown;
 use super::transfer::Transfer;
+use super::window::{Depth, Requested, Window};
 use super::worker::{Batch, Work};
 use super::{Content, Job, Pipeline, made_up};
 use crate::Result;
@@ -23,6 +24,8 @@ const BATCH_FILES_MAX: usize = 256;
 const FILE_OVERHEAD_BYTES: u64 = 2 << 10;
 /// Combining keeps a decoded piece of each incremental of the chain, so those are smaller.
 const INCREMENTAL_PIECE_BYTES: usize = PIECE_BYTES / 4;
+/// A smaller file is not worth the feeder's opening it. The workers read several at once.
+const REQUESTED_BYTES_MIN: u64 = 64 << 10;
 
 /// Feeds jobs in order. Call [`Feeder::settle`] after the last.
 pub struct Feeder<'f, 'p, 'a> {
@@ -30,17 +33,21 @@ pub struct Feeder<'f, 'p, 'a> {
     small: Vec<Job<'a>>,
     small_bytes: u64,
     small_lane: Lane,
+    small_last: Option<(File, u64)>,
+    window: Window<'a>,
     unfinished: Arc<Countdown>,
 }
 
 impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
-    pub(super) fn new(pipeline: &'f Pipeline<'p, 'a>) -> Self {
+    pub(super) fn new(pipeline: &'f Pipeline<'p, 'a>, depth: Depth) -> Self {
         let unfinished = Arc::default();
         Self {
             pipeline,
             small: Vec::new(),
             small_bytes: 0,
             small_lane: Lane::default(),
+            small_last: None,
+            window: Window::new(depth),
             unfinished,
         }
     }
@@ -93,7 +100,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     /// `prepare` runs before each piece of a large file is queued.
     fn cut_with(
         &mut self,
-        job: Job<'a>,
+        mut job: Job<'a>,
         prepare: &mut dyn FnMut(Piece) -> Result<()>,
     ) -> Result<()> {
         let setup = self.pipeline.shared.setup;
@@ -108,13 +115,17 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
             || self.small_bytes + weight > BATCH_BYTES_MAX
             || self.small.len() == BATCH_FILES_MAX
         {
-            self.flush()?;
+            self.end_small_batch()?;
         }
         let limit = job.limit;
         let admit = |bytes| limit.map_or(Ok(()), |limit| limit.admit(bytes, setup.stop));
         if is_small {
             admit(size as usize)?;
             (self.small_lane, self.small_bytes) = (lane, self.small_bytes + weight);
+            let is_worth_it = self.window.depth.reads_ahead() && size >= REQUESTED_BYTES_MIN;
+            if let Some(file) = job.request.take().filter(|_| is_worth_it).and_then(|ask| ask()) {
+                self.small_last = Some((file, size));
+            }
             self.small.push(job);
             return Ok(());
         }
@@ -125,20 +136,38 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
             admit(transfer.piece(index).bytes)?;
             prepare(transfer.piece(index))?;
             transfer.read_ahead(index);
-            self.send(lane, Work::Piece(Arc::clone(&transfer), index))?;
+            self.hold(Requested {
+                lane,
+                work: Work::Piece(Arc::clone(&transfer), index),
+                last: None,
+            })?;
         }
         Ok(())
     }
 
-    pub(super) fn flush(&mut self) -> Result<()> {
+    /// Queues all that was fed.
+    pub fn flush(&mut self) -> Result<()> {
+        self.end_small_batch()?;
+        while let Some(batch) = self.window.pop() {
+            self.send(batch)?;
+        }
+        Ok(())
+    }
+
+    fn end_small_batch(&mut self) -> Result<()> {
         self.small_bytes = 0;
+        let (lane, last) = (self.small_lane, self.small_last.take());
         match std::mem::take(&mut self.small) {
             jobs if jobs.is_empty() => Ok(()),
-            jobs => self.send(self.small_lane, Work::Small(jobs)),
+            jobs => self.hold(Requested { lane, work: Work::Small(jobs), last }),
         }
     }
 
-    fn send(&self, lane: Lane, work: Work<'a>) -> Result<()> {
+    fn hold(&mut self, batch: Requested<'a>) -> Result<()> {
+        self.window.push(batch).map_or(Ok(()), |oldest| self.send(oldest))
+    }
+
+    fn send(&self, Requested { lane, work, .. }: Requested<'a>) -> Result<()> {
         let batch = Batch {
             lane,
             work,

@@ -77,6 +77,10 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    pub fn await_arrival(&self, index: usize) {
+        self.content.await_arrival(self.piece(index).range());
+    }
+
     /// Whoever moves the last piece finishes the file.
     pub fn move_piece(
         &self,

@@ -52,7 +52,12 @@ impl<'a> Copying<'a> {
         let is_of_cluster = restorable.sources().all(|backup| backup.cluster().is_some());
         let wants_hashes =
             self.stores_hashes && (!is_of_cluster || RelationFile::parse(&entry.path).is_some());
-        let job = Job::file(entry, || self.open(restorable));
+        let job = Job::file(entry, || self.open(restorable)).requested_by(|| {
+            if !self.method.trusts {
+                restorable.read_ahead();
+            }
+            None
+        });
         if wants_hashes { job.with_hashes(0) } else { job }
     }
 

@@ -10,7 +10,7 @@ use store::{Area, Chain, Entry, Format, Restorable, SAVED_CONFIG};
 
 use super::Request;
 use crate::output::Output;
-use crate::pipeline::{Job, Pipeline};
+use crate::pipeline::{Depth, Job, Pipeline};
 use crate::preparation::Edits;
 use crate::{Message, Result, damage};
 
@@ -19,6 +19,7 @@ const LARGE_BYTES: u64 = 16 << 20;
 const SHORT_CHAIN_MAX: usize = 8;
 
 pub struct Planned<'a> {
+    chain: &'a Chain,
     /// In the order of writing.
     entries: Vec<Restorable<'a>>,
     /// What we make up. The top level goes first, and the rest once its directories are there.
@@ -88,7 +89,7 @@ impl<'a> Planned<'a> {
                 ));
             }
         }
-        Ok(Self { entries, made, order_is_free })
+        Ok(Self { chain, entries, made, order_is_free })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Restorable<'a>> {
@@ -131,7 +132,8 @@ impl<'a> Planned<'a> {
         feeder.settle()?;
         large.sort_by_key(|restorable| Reverse(restorable.entry.size()));
         let groups: Vec<_> = large.chunks(1).chain([&small[..]]).collect();
-        pipeline.feed_side_by_side(&groups, |group, feeder| {
+        let depth = |feeders| Depth::for_backups(self.chain.backups(), feeders);
+        pipeline.feed_side_by_side(&groups, depth, |group, feeder| {
             group.iter().try_for_each(|restorable| feeder.feed(job(restorable)))
         })?;
         nested.into_iter().try_for_each(|made| feeder.feed(job_for(made)))?;

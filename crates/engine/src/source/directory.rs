@@ -11,8 +11,6 @@ pub fn read<'a>(
     pipeline: &Pipeline<'_, 'a>,
 ) -> Result<Outcome> {
     let selection = Selection::without_server(reader, parent, "an ordinary directory has no WAL")?;
-    let mut feeder = pipeline.feeder();
-    selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline, &mut feeder)?;
-    feeder.settle()?;
+    selection.feed(reader, reader.keep(walk::directory(reader)?), pipeline)?;
     reader.outcome(None, selection.choice())
 }

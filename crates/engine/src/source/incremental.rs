@@ -16,10 +16,10 @@ use self::summaries::Summaries;
 pub use self::summaries::summary_proof;
 use super::reader::Listed;
 use super::server::Server;
-use super::{Choice, SourceReader};
+use super::{Choice, SourceReader, devices};
 use crate::damage::warn_of_defects;
 use crate::options::ChangeDetection;
-use crate::pipeline::{Feeder, Job, Pipeline};
+use crate::pipeline::{Job, Pipeline};
 use crate::{Error, Result};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -81,13 +81,12 @@ impl<'p> Selection<'p> {
         Some(Choice { method, reason: reason.to_owned() })
     }
 
-    /// Feeds each entry: whole, or its changed blocks.
+    /// Feeds each entry, whole or its changed blocks, and waits until all have been read.
     pub fn feed<'a>(
         &self,
         reader: &'a SourceReader<'a>,
         listing: &'a [Listed],
         pipeline: &Pipeline<'_, 'a>,
-        feeder: &mut Feeder<'_, '_, 'a>,
     ) -> Result<()> {
         let summarized = |listed: &Listed| match &self.basis {
             Basis::Summaries(summaries) if may_be_incremental(reader, listed) => {
@@ -102,15 +101,16 @@ impl<'p> Selection<'p> {
         pipeline.plan(listing.iter().map(|listed| &listed.entry), sizes.sum::<Result<u64>>()?)?;
 
         let Basis::Hashes(chain, _) = &self.basis else {
-            return listing.iter().try_for_each(|listed| {
-                self.job(reader, listed, summarized(listed)?)?
-                    .map_or(Ok(()), |job| feeder.feed(job))
+            return devices::feed_all(reader, listing, pipeline, |stretch, _, feeder| {
+                stretch.iter().try_for_each(|listed| {
+                    self.job(reader, listed, summarized(listed)?)?
+                        .map_or(Ok(()), |job| feeder.feed(job))
+                })
             });
         };
-        for window in hashes::windows(listing) {
-            for (listed, blocks) in
-                window.iter().zip(hashes::scan(reader, chain, window, pipeline.progress())?)
-            {
+        devices::feed_all(reader, listing, pipeline, |stretch, threads, feeder| {
+            let changed = hashes::scan(reader, chain, stretch, threads, pipeline.progress())?;
+            for (listed, blocks) in stretch.iter().zip(changed) {
                 let was_scanned = blocks.is_some();
                 let header = blocks.and_then(|blocks| header(listed, blocks));
                 let Some(job) = self.job(reader, listed, header)? else { continue };
@@ -119,7 +119,9 @@ impl<'p> Selection<'p> {
                 }
                 feeder.feed(job)?;
             }
-        }
+            // The workers have these to do while the next stretch is scanned.
+            feeder.flush()
+        })?;
         chain.backups().iter().for_each(|backup| warn_of_defects(backup, reader.task));
         Ok(())
     }
@@ -138,7 +140,9 @@ impl<'p> Selection<'p> {
         }
         let header_bytes = header.as_ref().map_or(0, Header::header_bytes);
         let job = match header {
-            None => Job::file(entry, || reader.open(listed)),
+            None => {
+                Job::file(entry, || reader.open(listed)).requested_by(|| reader.request(listed))
+            }
             Some(header) => {
                 let path = if reader.segment_blocks.is_some() {
                     stored_path(&entry.path)

@@ -125,7 +125,8 @@ impl<'a> Online<'_, '_, '_, 'a> {
             {
                 report_created(&new.location, reader.format, reader.task)?;
             }
-            selection.feed(reader, listing, pipeline, feeder)?;
+            feeder.flush()?;
+            selection.feed(reader, listing, pipeline)?;
             config::save(reader, cluster.major, &server.config_files, feeder)?;
             feeder.settle()?;
             Ok((selection, listed))

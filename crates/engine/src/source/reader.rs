@@ -27,6 +27,8 @@ const HELD_BYTES_MAX: u64 = 1 << 20;
 /// An entry as it was when listed.
 pub struct Listed {
     pub entry: Entry,
+    /// Its `st_dev`.
+    pub filesystem: u64,
     /// No program can set this time back, as it can the time of modification.
     changed: (i64, i64),
 }
@@ -34,7 +36,7 @@ pub struct Listed {
 impl Listed {
     pub fn new(path: PathBuf, kind: Kind, metadata: &Metadata) -> Self {
         let changed = (metadata.ctime(), metadata.ctime_nsec());
-        Self { entry: Entry::new(path, kind, metadata.into()), changed }
+        Self { entry: Entry::new(path, kind, metadata.into()), filesystem: metadata.dev(), changed }
     }
 
     pub fn is_still(&self, now: &Metadata) -> bool {
@@ -169,6 +171,13 @@ impl<'a> SourceReader<'a> {
         Ok(Some(SourceFile { reader: self, listed, file, bytes: listed.entry.size(), first_block }))
     }
 
+    /// Has all of a file read ahead. Whoever reads it meets any error.
+    pub(super) fn request(&self, listed: &Listed) -> Option<File> {
+        let file = self.task.disk.open(&self.root.join(&listed.entry.path)).ok()?;
+        file.read_ahead(0..listed.entry.size());
+        Some(file)
+    }
+
     /// Whether the server may put another file in its place, which replay would not repair.
     pub(super) fn may_be_replaced(&self, listed: &Listed) -> bool {
         let path = &listed.entry.path;
@@ -235,6 +244,10 @@ impl Content for SourceFile<'_> {
 
     fn read_ahead(&self, range: Range<u64>) {
         self.file.read_ahead(range);
+    }
+
+    fn await_arrival(&self, range: Range<u64>) {
+        self.file.await_arrival(range);
     }
 
     fn finish(&self) -> Result<Option<Crc>> {

@@ -65,7 +65,7 @@ pub fn read<'a>(
 
     let (mut feeder, mut wal) = (pipeline.feeder(), Wal::new(reader, cluster, start.lsn));
     let listing = reader.keep(walk::cluster(reader, cluster, None)?);
-    selection.feed(reader, listing, pipeline, &mut feeder)?;
+    selection.feed(reader, listing, pipeline)?;
     config::save(reader, cluster.major, &[], &mut feeder)?;
     wal.feed_directories(&mut feeder)?;
     wal.feed_rest(&[range], &mut feeder)?;

@@ -68,6 +68,12 @@ impl Content for ChangedBlocks<'_> {
         }
     }
 
+    fn await_arrival(&self, range: Range<u64>) {
+        if let Some((file, last)) = self.file.as_ref().zip(self.runs(range).last()) {
+            file.await_arrival(last);
+        }
+    }
+
     fn finish(&self) -> Result<Option<Crc>> {
         self.file.as_ref().map_or(Ok(None), Content::finish)
     }

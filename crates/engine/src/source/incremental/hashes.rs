@@ -13,9 +13,8 @@ use crate::source::SourceReader;
 use crate::source::reader::Listed;
 use crate::task::ProgressCounter;
 
-/// The chosen blocks are read again soon, before the server changes many more.
-const WINDOW_BYTES: u64 = 1 << 30;
-const WINDOW_FILES_MAX: usize = 1024;
+/// How many are read ahead of those that are being compared.
+const PIECES_AHEAD: usize = 8;
 const PIECE: u64 = PIECE_BYTES as u64;
 
 /// The parent's version of a file.
@@ -25,29 +24,16 @@ struct Older<'a> {
     bytes: u64,
 }
 
-/// Cuts the listing into stretches that are scanned and then fed.
-pub fn windows(listing: &[Listed]) -> impl Iterator<Item = &[Listed]> {
-    let (mut bytes, mut files) = (0, 0);
-    listing.chunk_by(move |listed, _| {
-        (bytes, files) = (bytes + listed.entry.size(), files + 1);
-        let goes_on = bytes < WINDOW_BYTES && files < WINDOW_FILES_MAX;
-        if !goes_on {
-            (bytes, files) = (0, 0);
-        }
-        goes_on
-    })
-}
-
 /// For each file its changed blocks, or nothing if it has to be stored whole.
 pub fn scan<'a>(
     reader: &'a SourceReader<'a>,
     chain: &Chain,
-    window: &'a [Listed],
+    stretch: &[&'a Listed],
+    jobs: usize,
     progress: &ProgressCounter,
 ) -> Result<Vec<Option<Vec<BlockNumber>>>> {
-    let jobs = reader.task.jobs();
-    let older = in_parallel(window, jobs, |listed| open_older(reader, chain, listed))?;
-    let pieces: Vec<_> = (window.iter().zip(&older).enumerate())
+    let older = in_parallel(stretch, jobs, |listed| open_older(reader, chain, listed))?;
+    let pieces: Vec<_> = (stretch.iter().copied().zip(&older).enumerate())
         .filter_map(|(index, (listed, older))| Some((index, listed, older.as_ref()?)))
         .flat_map(|(index, listed, older)| {
             (0..listed.entry.size())
@@ -56,8 +42,19 @@ pub fn scan<'a>(
         })
         .collect();
     let pool = BufferPool::new(PIECE_BYTES);
-    let changed = in_parallel(&pieces, jobs, |&(_, listed, older, offset)| {
+    let request = |&(_, listed, older, offset): &(_, &'a Listed, &Older<'_>, u64)| {
+        if offset < older.bytes
+            && let Ok(Some(file)) = reader.open(listed)
+        {
+            file.read_ahead(offset..listed.entry.size().min(offset + PIECE));
+        }
+    };
+    let ahead = jobs + if reader.limit.is_some() { 0 } else { PIECES_AHEAD };
+    pieces.iter().take(ahead).for_each(request);
+    let numbered: Vec<_> = pieces.iter().enumerate().collect();
+    let changed = in_parallel(&numbered, jobs, |&(number, &(_, listed, older, offset))| {
         reader.task.stop.check()?;
+        pieces.get(number + ahead).into_iter().for_each(request);
         let range = offset..listed.entry.size().min(offset + PIECE);
         let blocks = compare(reader, listed, older, range.clone(), &pool);
         progress.advance(range.end - range.start);
@@ -102,8 +99,6 @@ fn compare<'a>(
     if let Some(limit) = &reader.limit {
         limit.admit((range.end - range.start) as usize, &reader.task.stop)?;
     }
-    let ahead = range.start + reader.task.jobs() as u64 * PIECE;
-    file.read_ahead(ahead..ahead + PIECE);
     let mut bytes = pool.take();
     file.read(range.start, bytes.reset_to((range.end - range.start) as usize))?;
     let (new, old) = (BlockHash::of_blocks(&bytes), older.file.hashes(shared)?);

@@ -1,0 +1,115 @@
+//! Sources on several devices, and long chains.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use blockio::{Call, Hook, Operation};
+use testkit::{Cluster, Postgres, give_to_server_user};
+
+use crate::support::{Lab, Mount, Runner, Tree, file_of, fill, noise, touch, wait_until};
+
+/// Lets none of `files` be opened until all of them are wanted.
+fn only_together(files: &[PathBuf]) -> impl Hook + use<> {
+    let (files, wanted) = (files.to_vec(), Mutex::new(HashSet::new()));
+    move |call: Call<'_>| {
+        if call.operation == Operation::Open && files.iter().any(|file| file == call.path) {
+            wanted.lock().unwrap().insert(call.path.to_owned());
+            wait_until(|| wanted.lock().unwrap().len() == files.len());
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn tablespaces_on_different_devices_are_read_at_once() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (Some(a), Some(b)) = (Mount::new("tmpfs", 100), Mount::new("tmpfs", 100)) else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    fill(&source);
+    // Two of them share a device.
+    let spaces = [("a", &a), ("b", &b), ("c", &b)];
+    for (name, mount) in spaces {
+        let location = mount.path.join(name);
+        fs::create_dir(&location).unwrap();
+        give_to_server_user(&location);
+        source.sql(&format!("CREATE TABLESPACE {name} LOCATION '{}'", location.display()));
+        source.sql(&format!(
+            "CREATE TABLE {name} TABLESPACE {name} AS TABLE t;
+             CREATE TABLE small_{name} TABLESPACE {name} AS TABLE t LIMIT 2000; CHECKPOINT"
+        ));
+    }
+    let files = ["t", "a", "b"].map(|table| source.data_dir().join(file_of(&source, table)));
+    let moved = |to: &str| {
+        let flag = |(name, mount): (&str, &Mount)| {
+            format!("-T {}=@{to}-{name}", mount.path.join(name).display())
+        };
+        spaces.map(flag).join(" ")
+    };
+    for (name, flags) in [
+        ("striped", String::new()),
+        ("tar", "-F tar -Z lz4".into()),
+        ("plain", format!("-F plain {}", moved("plain"))),
+        ("next", "-i @striped --changes hashes".into()),
+    ] {
+        source.sql("UPDATE a SET n = n + 1 WHERE id % 500 = 0; UPDATE b SET n = 7 WHERE id < 9");
+        let line = Lab::take_line(&source, &format!("-N -j 2 -o @{name} {flags}"));
+        lab.run_with(&line, only_together(&files)).exits(0);
+        let moved = match name {
+            "plain" => {
+                spaces.map(|(it, _)| format!("-T @plain-{it}=@restored-plain-{it}")).join(" ")
+            }
+            _ => moved(&format!("restored-{name}")),
+        };
+        lab.assert_restores(&source, &format!("{name} {moved}"));
+    }
+}
+
+#[test]
+fn many_feeders_share_out_one_directory() {
+    let lab = Lab::in_memory();
+    for index in 0..2500 {
+        let folder = lab.path(format!("source/{}/{}", index % 7, index % 3));
+        let bytes = if index % 500 == 0 { 5 << 20 } else { index % 10 * 9000 };
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(index.to_string()), noise(index as u64, bytes)).unwrap();
+    }
+    lab.ok("take source -N -j 24 -Z lz4 -o full");
+    fs::write(lab.path("source/0/0/0"), [noise(0, 5 << 20), vec![1; 100]].concat()).unwrap();
+    lab.ok("take source -N -j 24 -i full -o next");
+    lab.ok("take source -N -j 24 -F plain -o plain");
+    lab.ok("restore next -N -o restored");
+    for copy in ["plain", "restored"] {
+        Tree::of(lab.path(copy)).assert_equals(&Tree::of(lab.path("source")), copy);
+    }
+}
+
+#[test]
+fn verifying_a_repository_costs_the_same_for_each_backup_of_a_chain() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Cluster::new(&postgres));
+    fill(&source);
+    source.stop();
+    let take = format!("take {} -N --repo repo", source.data_dir().display());
+    lab.ok("init repo");
+    lab.ok(&take);
+    for _ in 0..9 {
+        source.start();
+        touch(&source);
+        source.stop();
+        lab.ok(&format!("{take} -i latest"));
+    }
+    let counts = Arc::new(Mutex::new(HashMap::<PathBuf, u32>::new()));
+    let seen = Arc::clone(&counts);
+    let hook = move |call: Call<'_>| {
+        if call.operation == Operation::Open && call.path.ends_with("catalog.jsonl.zst") {
+            *seen.lock().unwrap().entry(call.path.to_owned()).or_default() += 1;
+        }
+        Ok(())
+    };
+    lab.run_with("verify --repo @repo", hook).exits(0);
+    let counts = counts.lock().unwrap();
+    assert_eq!(counts.len(), 10);
+    assert_eq!(counts.values().min(), counts.values().max(), "{counts:?}");
+}
