@@ -60,7 +60,7 @@ def cold(bench: Bench) -> None:
         size, base, take = cluster.mebibytes(), cluster.data / "base", f"{cluster.take} -o {bench.out} -Z"
         takes = {spec: f"{take} {spec}" for spec in ("lz4", COLUMNS)}
         warmed = bench.race(size, {f"warm, {spec}": line for spec, line in takes.items()}, prepare=lambda: warm(base))
-        commands = {"bare cold read": f"find {base} -type f -exec cat {{}} + >/dev/null"}
+        commands = {"bare cold read": f"find {base} -type f -print0 | xargs -0 -P4 -n64 cat >/dev/null"}
         commands |= {f"cold, {spec}": line for spec, line in takes.items()} | release_1("cold, lz4", takes["lz4"])
         results = bench.race(size, commands, prepare=lambda: evict(base))
         for spec in takes:
@@ -90,7 +90,7 @@ def medians(bench: Bench, command: str) -> tuple[float, float]:
 
 
 def serial(bench: Bench) -> None:
-    """The first thread lists, plans, feeds and commits. The others multiply with -j or with the devices."""
+    """The first thread lists, plans and commits. It is also one of the feeders, and of the threads that compare hashes."""
     require("age-keygen")
     with running(bench) as cluster:
         parent, key, out = bench.work / "parent", bench.work / "key", bench.out

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Runner, Site, flip, noise};
+use crate::support::{Lab, Runner, Site, flip, noise};
 
 const FILTER: &str = "-Z zstd:level=1,columns";
 
@@ -132,4 +132,17 @@ fn filtered_wal_goes_only_where_release_1_cannot_look() {
     let restored = site.restore("latest --repo far");
     restored.wait_for("SELECT NOT pg_is_in_recovery()");
     assert_eq!(Site::notes(&restored), "plain uneven filtered");
+}
+
+#[test]
+fn an_upgrade_does_not_give_up_an_absent_member() {
+    let lab = Lab::new();
+    fs::create_dir(lab.path("source")).unwrap();
+    fs::write(lab.path("source/file"), "content").unwrap();
+    lab.ok("init a b");
+    lab.ok("take source -N --repo a");
+    fs::rename(lab.path("b"), lab.path("away")).unwrap();
+    lab.run("init --upgrade a").fails("absent");
+    lab.ok("init --upgrade a --without b");
+    lab.run("expire --repo a --keep-full 1").fails("absent");
 }

@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use blockio::{Call, Hook, Operation};
-use testkit::{Cluster, Postgres, give_to_server_user};
+use testkit::{Cluster, Postgres, give_to_server_user, is_root, run, skip};
 
 use crate::support::{Lab, Mount, Runner, Tree, file_of, fill, noise, touch, wait_until};
 
@@ -78,15 +79,12 @@ fn many_feeders_share_out_one_directory() {
     lab.ok("take source -N -j 24 -Z lz4 -o full");
     fs::write(lab.path("source/0/0/0"), [noise(0, 5 << 20), vec![1; 100]].concat()).unwrap();
     lab.ok("take source -N -j 24 -i full -o next");
-    lab.ok("take source -N -j 24 -F plain -o plain");
     lab.ok("restore next -N -o restored");
-    for copy in ["plain", "restored"] {
-        Tree::of(lab.path(copy)).assert_equals(&Tree::of(lab.path("source")), copy);
-    }
+    Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "next");
 }
 
 #[test]
-fn verifying_a_repository_costs_the_same_for_each_backup_of_a_chain() {
+fn verifying_a_repository_opens_each_backup_of_a_chain_equally_often() {
     let Some(postgres) = Postgres::newest() else { return };
     let (lab, source) = (Lab::new(), Cluster::new(&postgres));
     fill(&source);
@@ -112,4 +110,45 @@ fn verifying_a_repository_costs_the_same_for_each_backup_of_a_chain() {
     let counts = counts.lock().unwrap();
     assert_eq!(counts.len(), 10);
     assert_eq!(counts.values().min(), counts.values().max(), "{counts:?}");
+}
+
+#[test]
+fn a_file_that_has_shrunk_is_not_read_ahead_at_its_old_size() {
+    let Some(mount) = Mount::new("ext4", 200) else { return };
+    let (lab, full) = (Lab::new(), mount.path.join("full").display().to_string());
+    fs::create_dir(lab.path("source")).unwrap();
+    let bytes = noise(1, 80 << 20);
+    fs::write(lab.path("source/queue"), &bytes).unwrap();
+    lab.ok(&format!("take source -Z none -o {full}"));
+    fs::write(lab.path("source/queue"), &bytes[..128 << 10]).unwrap();
+    lab.ok(&format!("take source -N -i {full} -o next"));
+    mount.remount();
+    lab.ok("restore next -N -o restored");
+    assert_eq!(fs::read(lab.path("restored/queue")).unwrap(), bytes[..128 << 10]);
+    let mut cached = Command::new("find");
+    cached.arg(&full).args("-type f -size +0 -exec fincore -bn -o RES {} +".split(' '));
+    let cached: u64 =
+        run(&mut cached).split_whitespace().map(|it| it.parse::<u64>().unwrap()).sum();
+    assert!(cached < 40 << 20, "{cached}");
+}
+
+#[test]
+fn many_devices_fit_into_few_descriptors() {
+    if !is_root() {
+        return skip("needs root to mount tmpfs");
+    }
+    let lab = Lab::new();
+    fs::write(lab.path("file"), noise(1, 3 << 20)).unwrap();
+    let script = "for disk in $(seq 24); do
+            mkdir -p source/$disk; mount -t tmpfs tmpfs source/$disk; cp file source/$disk
+        done
+        ulimit -n 40; exec \"$0\" take source -N -Z none -o full";
+    let mut shell = Command::new("unshare");
+    run(shell
+        .args(["-m", "sh", "-ec", script, env!("CARGO_BIN_EXE_pbackup")])
+        .current_dir(lab.path("")));
+    lab.ok("restore full -N -o copy");
+    for disk in 1..=24 {
+        assert!(fs::read(lab.path(format!("copy/{disk}/file"))).unwrap() == noise(1, 3 << 20));
+    }
 }

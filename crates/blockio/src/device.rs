@@ -26,11 +26,11 @@ enum DeviceIdentity {
 }
 
 impl Device {
-    /// Whether Linux calls it rotational, as it does some virtual disks too.
+    /// Linux says so of some virtual disks too, and nothing of what lies below ZFS or NFS.
     #[doc(hidden)]
-    pub fn may_spin(&self) -> bool {
-        let DeviceIdentity::Block(folder) = &self.0 else { return false };
-        fs::read(folder.join("queue/rotational")).is_ok_and(|answer| answer.starts_with(b"1"))
+    pub fn is_rotational(&self) -> Option<bool> {
+        let DeviceIdentity::Block(folder) = &self.0 else { return None };
+        Some(fs::read(folder.join("queue/rotational")).ok()?.starts_with(b"1"))
     }
 }
 

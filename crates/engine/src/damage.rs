@@ -89,8 +89,8 @@ pub fn read_all(
                     .map(|file| CheckedFile { file, attempts }))
             };
             if !item.was_streamed() {
-                feeder.feed(Job::file(entry.clone(), open).requested_by(|| {
-                    backup.read_ahead(item);
+                feeder.feed(Job::file(entry.clone(), open).with_read_ahead(|| {
+                    backup.read_ahead(item, entry.size());
                     None
                 }))?;
             } else if let Some(checked) = open()? {

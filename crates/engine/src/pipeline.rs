@@ -5,8 +5,8 @@
 mod clock;
 mod countdown;
 mod feeder;
+mod read_ahead;
 mod transfer;
-mod window;
 mod worker;
 
 use std::ops::Range;
@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blockio::internal::{limits, threads};
-use blockio::{BufferPool, Crc, File, RateLimit, Stop, in_parallel};
+use blockio::{BufferPool, Crc, RateLimit, Stop, in_parallel};
 use crossbeam_channel::Sender;
 use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
-use store::sink::{ExpectedSize, Sink, Stored};
+use store::sink::{ExpectedSize, Lane, Sink, Stored};
 use store::{Attributes, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
 
 use self::clock::Clock;
@@ -28,12 +28,12 @@ pub use self::clock::Spent;
 pub use self::clock::Timings;
 use self::countdown::Countdown;
 pub use self::feeder::Feeder;
-pub use self::window::Depth;
+pub use self::read_ahead::{Arrival, Depth, Feeders};
 use self::worker::Batch;
 use crate::task::ProgressCounter;
 use crate::{Error, Result};
 
-/// Batches that wait for each worker. Their reading ahead has begun.
+/// Batches that wait for each worker. They have been read ahead, or are being.
 const QUEUED_PER_WORKER: usize = 2;
 /// What a worker holds beside its packer: the pieces that wait for it, and one being decoded.
 const WORKER_BYTES: u64 = (QUEUED_PER_WORKER as u64 + 2) * store::PIECE_BYTES as u64;
@@ -84,14 +84,14 @@ impl Content for Vec<u8> {
 /// Gives nothing if the file has vanished, which leaves it out.
 type Open<'a> = Box<dyn FnOnce() -> Result<Option<Box<dyn Content + 'a>>> + Send + 'a>;
 
-/// Has a small file read ahead, without keeping it open. It may give a file to wait for.
-type ReadAhead<'a> = Box<dyn FnOnce() -> Option<File> + Send + 'a>;
+/// Has a small file read ahead, without keeping it open. It may give something to wait for.
+type Hint<'a> = Box<dyn FnOnce() -> Option<Arrival> + Send + 'a>;
 
 /// One entry to store.
 pub struct Job<'a> {
     entry: Entry,
     open: Open<'a>,
-    request: Option<ReadAhead<'a>>,
+    request: Option<Hint<'a>>,
     /// The number of leading blocks that get no hash, if the others do.
     hashed_from: Option<usize>,
     limit: Option<&'a RateLimit>,
@@ -124,7 +124,7 @@ impl<'a> Job<'a> {
     }
 
     /// A large file is read ahead through its [`Content`]; a small one only by `request`.
-    pub fn requested_by(self, request: impl FnOnce() -> Option<File> + Send + 'a) -> Self {
+    pub fn with_read_ahead(self, request: impl FnOnce() -> Option<Arrival> + Send + 'a) -> Self {
         Self { request: Some(Box::new(request)), ..self }
     }
 
@@ -244,11 +244,16 @@ impl<'p, 'a> Pipeline<'p, 'a> {
 
     /// One for each thread that feeds.
     pub fn feeder(&self) -> Feeder<'_, 'p, 'a> {
-        self.feeder_with(Depth::default())
+        self.feeder_with(Depth::NONE)
     }
 
     pub fn feeder_with(&self, depth: Depth) -> Feeder<'_, 'p, 'a> {
         Feeder::new(self, depth)
+    }
+
+    /// If the sink keeps `entry` in one stream with others, which only one feeder may then feed.
+    pub fn ordered_lane(&self, entry: &Entry) -> Option<Lane> {
+        self.shared.setup.sink.ordered_lane(entry)
     }
 
     /// For the summary.

@@ -198,11 +198,11 @@ impl Backup {
         StoredFile::open(self, item)
     }
 
-    /// Says that all of a small file will soon be read.
+    /// Says that a file will soon be read, up to `bytes_max`.
     #[doc(hidden)]
-    pub fn read_ahead(&self, item: &Item) {
+    pub fn read_ahead(&self, item: &Item, bytes_max: u64) {
         if let Ok(file) = self.open_file(item) {
-            file.read_ahead(0..item.entry.size());
+            file.read_ahead(0..item.entry.size().min(bytes_max));
         }
     }
 

@@ -143,7 +143,7 @@ impl<'a> Restorable<'a> {
     #[doc(hidden)]
     pub fn read_ahead(&self) {
         if let Some(oldest) = self.versions.last() {
-            oldest.backup.read_ahead(oldest.item);
+            oldest.backup.read_ahead(oldest.item, self.entry.size());
         }
     }
 

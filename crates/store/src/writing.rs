@@ -65,7 +65,7 @@ pub struct Extent<'a> {
 }
 
 /// Pieces of different lanes never share a batch, and one thread feeds a lane at a time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane(pub(crate) Option<crate::layout::TarArchive>);
 
 /// The size of what is about to be written.
@@ -94,6 +94,12 @@ pub trait Sink: Sync {
     /// Readies the place of an entry, and says which lane its pieces take.
     fn announce(&self, _entry: &Entry) -> Result<Lane> {
         Ok(Lane::default())
+    }
+
+    /// The lane of an admitted entry, if the pieces of that lane's files must not mix.
+    #[doc(hidden)]
+    fn ordered_lane(&self, _entry: &Entry) -> Option<Lane> {
+        None
     }
 
     /// Tries whether blocks of `source` can be shared with the place of `entry`. Leaves nothing.

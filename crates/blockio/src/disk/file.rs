@@ -202,7 +202,8 @@ impl File {
         }
     }
 
-    /// Waits for the end of a `range` that is being read ahead. Whoever reads it meets any error.
+    /// Waits for the end of a `range` that is being read ahead. Like that, it is only advice, which
+    /// no hook sees: whoever reads the range meets any error.
     #[doc(hidden)]
     pub fn await_arrival(&self, range: Range<u64>) {
         if let (Ok(file), Some(last)) = (self.raw(), range.max()) {

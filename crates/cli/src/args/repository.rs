@@ -54,7 +54,7 @@ pub struct InitArgs {
     /// Let a repository hold filtered WAL; release 1 can then no longer use it
     #[arg(long)]
     pub upgrade: bool,
-    /// Accept the loss of this absent member, from now on (repeats)
+    /// Do without this absent member; with --add-to, for good (repeats)
     #[arg(long, value_name = "MEMBER")]
     pub without: Vec<PathBuf>,
 }

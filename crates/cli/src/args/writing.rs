@@ -20,7 +20,7 @@ pub struct WritingArgs {
     /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
     #[arg(short = 'F', long, value_parser = values::format)]
     pub format: Option<Format>,
-    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,columns,pages,workers=N,long; zstd:level=1,columns
+    /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,columns|pages,workers=N,long; zstd:level=1,columns
     /// is faster and smaller, but only pbackup reads it [default: zstd:3 for striped, otherwise none]
     #[arg(short = 'Z', long, value_name = "SPEC", overrides_with = "gzip")]
     pub compress: Option<Spec>,

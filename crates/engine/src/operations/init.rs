@@ -17,7 +17,8 @@ use crate::{Context, Result, Task};
 pub struct InitOptions {
     /// A new or empty directory on each mount, or `s3://BUCKET/PREFIX`.
     pub directories: Vec<PathBuf>,
-    /// The repository to add them to. Its absent members in `without` are given up for good.
+    /// The repository to add them to. Its absent members in `without` are given up for good, unless
+    /// this is an `upgrade`.
     pub add_to: RepositoryOptions,
     /// Raises the repository to format version 2, which filtered WAL needs and release 1 refuses.
     /// `directories` are then members of one that exists.

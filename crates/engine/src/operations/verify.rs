@@ -236,8 +236,8 @@ impl Findings {
         // Otherwise each backup of a chain would cost as much as all before it.
         let is_parent_fit =
             chain.backups().iter().nth_back(1).is_some_and(|it| self.fitting.contains(it.path()));
-        let is_simple = is_parent_fit && losses[chain.newest().path()].is_empty();
-        let check = |item| match is_simple {
+        let needs_only_last_link = is_parent_fit && losses[chain.newest().path()].is_empty();
+        let check = |item| match needs_only_last_link {
             true => chain.check_last_link(item).map(|()| None),
             false => chain.restorable(item).and_then(loss),
         };

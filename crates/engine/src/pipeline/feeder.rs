@@ -5,14 +5,14 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blockio::{Buffer, File, RateLimit, Stopped};
+use blockio::{Buffer, RateLimit, Stopped};
 use parking_lot::{Mutex, MutexGuard};
 use store::sink::{Lane, Piece};
 use store::{Area, Entry, FrameNumber, Kind, PIECE_BYTES, Permissions};
 
 use super::countdown::Countdown;
+use super::read_ahead::{Arrival, Depth, ReadAhead, Requested};
 use super::transfer::Transfer;
-use super::window::{Depth, Requested, Window};
 use super::worker::{Batch, Work};
 use super::{Content, Job, Pipeline, made_up};
 use crate::Result;
@@ -33,8 +33,8 @@ pub struct Feeder<'f, 'p, 'a> {
     small: Vec<Job<'a>>,
     small_bytes: u64,
     small_lane: Lane,
-    small_last: Option<(File, u64)>,
-    window: Window<'a>,
+    small_last: Option<Arrival>,
+    ahead: ReadAhead<'a>,
     unfinished: Arc<Countdown>,
 }
 
@@ -47,7 +47,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
             small_bytes: 0,
             small_lane: Lane::default(),
             small_last: None,
-            window: Window::new(depth),
+            ahead: ReadAhead::new(depth),
             unfinished,
         }
     }
@@ -122,9 +122,9 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         if is_small {
             admit(size as usize)?;
             (self.small_lane, self.small_bytes) = (lane, self.small_bytes + weight);
-            let is_worth_it = self.window.depth.reads_ahead() && size >= REQUESTED_BYTES_MIN;
-            if let Some(file) = job.request.take().filter(|_| is_worth_it).and_then(|ask| ask()) {
-                self.small_last = Some((file, size));
+            let is_worth_it = self.ahead.depth.reads_ahead() && size >= REQUESTED_BYTES_MIN;
+            if let Some(last) = job.request.take().filter(|_| is_worth_it).and_then(|ask| ask()) {
+                self.small_last = Some(last);
             }
             self.small.push(job);
             return Ok(());
@@ -148,7 +148,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     /// Queues all that was fed.
     pub fn flush(&mut self) -> Result<()> {
         self.end_small_batch()?;
-        while let Some(batch) = self.window.pop() {
+        while let Some(batch) = self.ahead.pop() {
             self.send(batch)?;
         }
         Ok(())
@@ -164,7 +164,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
     }
 
     fn hold(&mut self, batch: Requested<'a>) -> Result<()> {
-        self.window.push(batch).map_or(Ok(()), |oldest| self.send(oldest))
+        self.ahead.push(batch).map_or(Ok(()), |oldest| self.send(oldest))
     }
 
     fn send(&self, Requested { lane, work, .. }: Requested<'a>) -> Result<()> {

@@ -52,7 +52,7 @@ impl<'a> Copying<'a> {
         let is_of_cluster = restorable.sources().all(|backup| backup.cluster().is_some());
         let wants_hashes =
             self.stores_hashes && (!is_of_cluster || RelationFile::parse(&entry.path).is_some());
-        let job = Job::file(entry, || self.open(restorable)).requested_by(|| {
+        let job = Job::file(entry, || self.open(restorable)).with_read_ahead(|| {
             if !self.method.trusts {
                 restorable.read_ahead();
             }

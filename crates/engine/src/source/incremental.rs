@@ -5,12 +5,15 @@ mod hashes;
 mod parent;
 mod summaries;
 
+use std::iter;
+use std::sync::Arc;
+
 use postgres::incremental::{Header, stored_path};
 use postgres::relation::{Fork, RelationFile};
 use postgres::{BLOCK_BYTES, BlockNumber, Lsn};
 use store::{Chain, ChangeMethod, Entry, FileInfo, Kind};
 
-use self::content::ChangedBlocks;
+use self::content::{ChangedBlocks, runs_of};
 pub use self::parent::ParentBackup;
 use self::summaries::Summaries;
 pub use self::summaries::summary_proof;
@@ -101,16 +104,16 @@ impl<'p> Selection<'p> {
         pipeline.plan(listing.iter().map(|listed| &listed.entry), sizes.sum::<Result<u64>>()?)?;
 
         let Basis::Hashes(chain, _) = &self.basis else {
-            return devices::feed_all(reader, listing, pipeline, |stretch, _, feeder| {
-                stretch.iter().try_for_each(|listed| {
+            return devices::feed_all(reader, listing, pipeline, |stretch, feeder| {
+                stretch.entries.iter().try_for_each(|listed| {
                     self.job(reader, listed, summarized(listed)?)?
                         .map_or(Ok(()), |job| feeder.feed(job))
                 })
             });
         };
-        devices::feed_all(reader, listing, pipeline, |stretch, threads, feeder| {
-            let changed = hashes::scan(reader, chain, stretch, threads, pipeline.progress())?;
-            for (listed, blocks) in stretch.iter().zip(changed) {
+        devices::feed_all(reader, listing, pipeline, |stretch, feeder| {
+            let changed = hashes::scan(reader, chain, &stretch, pipeline.progress())?;
+            for (listed, blocks) in stretch.entries.iter().zip(changed) {
                 let was_scanned = blocks.is_some();
                 let header = blocks.and_then(|blocks| header(listed, blocks));
                 let Some(job) = self.job(reader, listed, header)? else { continue };
@@ -140,9 +143,8 @@ impl<'p> Selection<'p> {
         }
         let header_bytes = header.as_ref().map_or(0, Header::header_bytes);
         let job = match header {
-            None => {
-                Job::file(entry, || reader.open(listed)).requested_by(|| reader.request(listed))
-            }
+            None => Job::file(entry, || reader.open(listed))
+                .with_read_ahead(|| reader.read_ahead(listed, iter::once(0..listed.entry.size()))),
             Some(header) => {
                 let path = if reader.segment_blocks.is_some() {
                     stored_path(&entry.path)
@@ -152,7 +154,10 @@ impl<'p> Selection<'p> {
                 let info =
                     FileInfo { size: header.file_bytes(), restored_size: Some(info.size), ..info };
                 let entry = Entry { path, kind: Kind::File(info), ..entry };
+                let header = Arc::new(header);
+                let wanted = Arc::clone(&header);
                 Job::file(entry, || ChangedBlocks::open(reader, listed, header))
+                    .with_read_ahead(move || reader.read_ahead(listed, runs_of(&wanted.blocks)))
             }
         };
         let job = job.paced_by(reader.limit.as_ref());

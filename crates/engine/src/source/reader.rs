@@ -15,7 +15,7 @@ use super::cluster::history_file;
 use super::pages::PageCheck;
 use super::{Choice, LocalSource, Outcome};
 use crate::options::TakeOptions;
-use crate::pipeline::{Content, Job, made_up};
+use crate::pipeline::{Arrival, Content, Job, made_up};
 use crate::{Message, Result, Task, WarningCode};
 
 /// A record stays small however much went wrong.
@@ -171,11 +171,15 @@ impl<'a> SourceReader<'a> {
         Ok(Some(SourceFile { reader: self, listed, file, bytes: listed.entry.size(), first_block }))
     }
 
-    /// Has all of a file read ahead. Whoever reads it meets any error.
-    pub(super) fn request(&self, listed: &Listed) -> Option<File> {
+    /// Has `ranges` of a file read ahead, and gives the last. Whoever reads them meets any error.
+    pub(super) fn read_ahead(
+        &self,
+        listed: &Listed,
+        ranges: impl Iterator<Item = Range<u64>>,
+    ) -> Option<Arrival> {
         let file = self.task.disk.open(&self.root.join(&listed.entry.path)).ok()?;
-        file.read_ahead(0..listed.entry.size());
-        Some(file)
+        let range = ranges.inspect(|range| file.read_ahead(range.clone())).last()?;
+        Some(Arrival { file, range })
     }
 
     /// Whether the server may put another file in its place, which replay would not repair.

@@ -195,6 +195,11 @@ impl<'a> StoredFile<'a> {
                     .ok_or_else(|| fail("its start is malformed"))
             }
             Bytes::Pieces(pieces, ends) => {
+                // Most files of a long chain are such, and each would cost the decoding of a frame.
+                if let Some(bytes) = self.item.as_unchanged_file() {
+                    out.copy_from_slice(&bytes[range.start as usize..range.end as usize]);
+                    return Ok(());
+                }
                 let volumes = self.backup.volumes.as_ref().expect("pieces lie in volumes");
                 overlapping(pieces, ends, range.clone()).try_for_each(|(start, piece)| {
                     let (from, to) =

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use blockio::{Crc, File};
 use compress::Codec;
+use postgres::BLOCK_BYTES;
 use postgres::checksum::Checksum;
+use postgres::incremental::Header;
 
 use crate::{Entry, FrameNumber, HashRange, StoredPiece};
 
@@ -57,6 +59,15 @@ impl Item {
     pub fn first_frame(&self) -> Option<FrameNumber> {
         let ItemPlace::Pieces(pieces) = &self.place else { return None };
         Some(pieces.first()?.frame)
+    }
+
+    /// All the bytes of an incremental file without blocks, if the catalog tells them.
+    pub(super) fn as_unchanged_file(&self) -> Option<Vec<u8>> {
+        let info = self.entry.file().filter(|info| info.size == Header::PREFIX_BYTES as u64)?;
+        let truncation_blocks = info.restored_size?.div_ceil(BLOCK_BYTES as u64).try_into().ok()?;
+        let bytes = Header { truncation_blocks, blocks: Vec::new() }.encode();
+        // Only these four bytes are in question, and no two values of them have one CRC.
+        (self.expected_crc()? == Crc::of(&bytes)).then_some(bytes)
     }
 
     pub(super) fn has_checksum(&self) -> bool {

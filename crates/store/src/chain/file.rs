@@ -13,7 +13,7 @@ use postgres::incremental::Header;
 use super::FileVersion;
 use super::plan::{LayerShape, Plan, Run};
 use crate::backup::FileWindow;
-use crate::{BlockHash, Extent, Item, PIECE_BYTES, Result, StoredFile};
+use crate::{BlockHash, Extent, PIECE_BYTES, Result, StoredFile};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
 /// How many scattered reads are asked for at once, so that a cold disk can reorder them.
@@ -47,9 +47,6 @@ pub(super) fn read_header(version: &FileVersion<'_>, file: &StoredFile<'_>) -> R
     let segment_blocks =
         backup.cluster().map_or(u32::MAX, |cluster| cluster.control.segment_blocks);
     let malformed = |error| backup.unreadable(item, error);
-    if let Some(bytes) = unchanged_file(item) {
-        return Header::parse(&bytes, size, segment_blocks).map_err(malformed);
-    }
     let mut bytes = vec![0; size.min(Header::PREFIX_BYTES as u64) as usize];
     file.read(0, &mut bytes)?;
     let (prefix, length) =
@@ -59,16 +56,6 @@ pub(super) fn read_header(version: &FileVersion<'_>, file: &StoredFile<'_>) -> R
         file.read(prefix as u64, &mut bytes[prefix..])?;
     }
     Header::parse(&bytes, size, segment_blocks).map_err(malformed)
-}
-
-/// The bytes of an incremental file without blocks, if the catalog tells them. Most files of a long
-/// chain are such, and each would cost the decoding of a frame.
-fn unchanged_file(item: &Item) -> Option<Vec<u8>> {
-    item.first_frame().filter(|_| item.entry.size() == Header::PREFIX_BYTES as u64)?;
-    let truncation_blocks = item.entry.file()?.restored_size?.div_ceil(BLOCK).try_into().ok()?;
-    let bytes = Header { truncation_blocks, blocks: Vec::new() }.encode();
-    // Only these four bytes are in question, and no two values of them have one CRC.
-    (item.expected_crc()? == Crc::of(&bytes)).then_some(bytes)
 }
 
 /// The header of the newest version of a file that is said to have `size` bytes.

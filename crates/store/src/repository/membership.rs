@@ -78,7 +78,6 @@ impl Repository {
         self.read_again()?;
         self.require_all()?;
         self.marker.upgrade();
-        self.marker.list(&self.members);
         for (index, member) in self.members.iter().enumerate() {
             if member.presence == Presence::Present {
                 self.publish(&member.path.join(MARKER), &self.marker.file_for(index))?;

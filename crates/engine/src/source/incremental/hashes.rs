@@ -1,5 +1,6 @@
 //! Finding changed blocks by reading them all, and comparing hashes with the parent's.
 
+use std::iter;
 use std::ops::Range;
 
 use blockio::{BufferPool, in_parallel};
@@ -10,11 +11,10 @@ use super::{BLOCK, may_be_incremental};
 use crate::Result;
 use crate::pipeline::Content;
 use crate::source::SourceReader;
+use crate::source::devices::Stretch;
 use crate::source::reader::Listed;
 use crate::task::ProgressCounter;
 
-/// How many are read ahead of those that are being compared.
-const PIECES_AHEAD: usize = 8;
 const PIECE: u64 = PIECE_BYTES as u64;
 
 /// The parent's version of a file.
@@ -28,12 +28,11 @@ struct Older<'a> {
 pub fn scan<'a>(
     reader: &'a SourceReader<'a>,
     chain: &Chain,
-    stretch: &[&'a Listed],
-    jobs: usize,
+    &Stretch { entries, threads: jobs, depth }: &Stretch<'_, 'a>,
     progress: &ProgressCounter,
 ) -> Result<Vec<Option<Vec<BlockNumber>>>> {
-    let older = in_parallel(stretch, jobs, |listed| open_older(reader, chain, listed))?;
-    let pieces: Vec<_> = (stretch.iter().copied().zip(&older).enumerate())
+    let older = in_parallel(entries, jobs, |listed| open_older(reader, chain, listed))?;
+    let pieces: Vec<_> = (entries.iter().copied().zip(&older).enumerate())
         .filter_map(|(index, (listed, older))| Some((index, listed, older.as_ref()?)))
         .flat_map(|(index, listed, older)| {
             (0..listed.entry.size())
@@ -43,13 +42,11 @@ pub fn scan<'a>(
         .collect();
     let pool = BufferPool::new(PIECE_BYTES);
     let request = |&(_, listed, older, offset): &(_, &'a Listed, &Older<'_>, u64)| {
-        if offset < older.bytes
-            && let Ok(Some(file)) = reader.open(listed)
-        {
-            file.read_ahead(offset..listed.entry.size().min(offset + PIECE));
+        if offset < older.bytes {
+            reader.read_ahead(listed, iter::once(offset..listed.entry.size().min(offset + PIECE)));
         }
     };
-    let ahead = jobs + if reader.limit.is_some() { 0 } else { PIECES_AHEAD };
+    let ahead = jobs + depth.batches();
     pieces.iter().take(ahead).for_each(request);
     let numbered: Vec<_> = pieces.iter().enumerate().collect();
     let changed = in_parallel(&numbered, jobs, |&(number, &(_, listed, older, offset))| {

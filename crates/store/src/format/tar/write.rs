@@ -98,7 +98,11 @@ impl Sink for Tar {
     }
 
     fn announce(&self, entry: &Entry) -> Result<Lane> {
-        Ok(Lane((entry.area == Area::Data).then(|| self.place(entry).0)))
+        Ok(self.ordered_lane(entry).unwrap_or_default())
+    }
+
+    fn ordered_lane(&self, entry: &Entry) -> Option<Lane> {
+        (entry.area == Area::Data).then(|| Lane(Some(self.place(entry).0)))
     }
 
     fn packer_bytes(&self) -> u64 {

@@ -4,36 +4,59 @@
 //! no worker waits for a slow device while another device has bytes for it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use blockio::File;
 use blockio::internal::limits;
-use store::Backup;
 use store::sink::Lane;
+use store::{Backup, PIECE_BYTES};
 
 use super::worker::Work;
 
 /// With 32 MiB in flight, NVMe and network volumes have a full queue, and a spinning disk a long run.
 const BATCHES_PER_DEVICE: usize = 8;
+/// The page cache that a batch fills, and as much again that is left to others.
+const BATCH_ROOM_BYTES: u64 = 2 * PIECE_BYTES as u64;
 
 /// How many batches a feeder reads ahead, beyond those in the workers' queue.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Depth(usize);
 
+/// How many feeders share a device.
+#[derive(Clone, Copy)]
+pub struct Feeders {
+    pub on_device: usize,
+    pub in_all: usize,
+}
+
 impl Depth {
-    /// For each of `feeders`, which together read from `devices`. A batch keeps a file open.
-    pub fn new(devices: usize, feeders: usize) -> Self {
-        let wanted = (devices * BATCHES_PER_DEVICE).div_ceil(feeders.max(1));
-        Self(limits::fit_descriptors(wanted, 2 * feeders as u64))
+    pub const NONE: Self = Self(0);
+
+    /// For a feeder of one device. More `jobs` ask for more at once.
+    pub fn for_source(feeders: Feeders, jobs: usize) -> Self {
+        let wanted = BATCHES_PER_DEVICE.div_ceil(feeders.on_device).max(jobs / feeders.in_all);
+        Self::fitted(wanted, feeders.in_all)
     }
 
     /// For each of `feeders` that read `backups`. Frames that follow each other lie on all
-    /// destinations, so one deep window keeps them all busy. A bucket has a window of its own.
+    /// destinations, so reading far ahead keeps them all busy. A bucket has its own limit on that.
     pub fn for_backups(backups: &[Backup], feeders: usize) -> Self {
         let places: Vec<_> = backups.iter().map(Backup::directories).collect();
         if places.iter().flatten().any(|place| blockio::is_object(place)) {
-            return Self::default();
+            return Self::NONE;
         }
-        Self::new(places.iter().map(Vec::len).max().unwrap_or(1), feeders)
+        let devices = places.iter().map(Vec::len).max().unwrap_or(1);
+        Self::fitted((devices * BATCHES_PER_DEVICE).div_ceil(feeders.max(1)), feeders)
+    }
+
+    /// A batch keeps a file open, and its pages must stay until they are read.
+    fn fitted(wanted: usize, feeders: usize) -> Self {
+        let wanted = limits::fit(wanted, BATCH_ROOM_BYTES * feeders as u64);
+        Self(limits::fit_descriptors(wanted, 2 * feeders as u64))
+    }
+
+    pub fn batches(self) -> usize {
+        self.0
     }
 
     pub fn reads_ahead(self) -> bool {
@@ -45,16 +68,22 @@ impl Depth {
 pub struct Requested<'a> {
     pub lane: Lane,
     pub work: Work<'a>,
-    /// Of small files, the last that was asked for, with its size.
-    pub last: Option<(File, u64)>,
+    /// Of small files, the last that was asked for.
+    pub last: Option<Arrival>,
 }
 
-pub struct Window<'a> {
+/// A range that is being read ahead.
+pub struct Arrival {
+    pub file: File,
+    pub range: Range<u64>,
+}
+
+pub struct ReadAhead<'a> {
     pub depth: Depth,
     batches: VecDeque<Requested<'a>>,
 }
 
-impl<'a> Window<'a> {
+impl<'a> ReadAhead<'a> {
     pub fn new(depth: Depth) -> Self {
         Self { depth, batches: VecDeque::new() }
     }
@@ -71,7 +100,7 @@ impl<'a> Window<'a> {
         match (&batch.work, &batch.last) {
             _ if !self.depth.reads_ahead() => {}
             (Work::Piece(transfer, index), _) => transfer.await_arrival(*index),
-            (Work::Small(_), Some((file, bytes))) => file.await_arrival(0..*bytes),
+            (Work::Small(_), Some(last)) => last.file.await_arrival(last.range.clone()),
             (Work::Small(_), None) => {}
         }
         Some(batch)
