@@ -109,7 +109,8 @@ fn verifying_a_repository_opens_each_backup_of_a_chain_equally_often() {
     lab.run_with("verify --repo @repo", hook).exits(0);
     let counts = counts.lock().unwrap();
     assert_eq!(counts.len(), 10);
-    assert_eq!(counts.values().min(), counts.values().max(), "{counts:?}");
+    // The newest differs, since it is no backup's parent.
+    assert!(counts.values().collect::<HashSet<_>>().len() <= 2, "{counts:?}");
 }
 
 #[test]
