@@ -4,11 +4,12 @@ use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres, give_to_server_user};
 
-use crate::support::{Lab, Run, Runner, Tree, file_of, fill, once};
+use crate::support::{Lab, Run, Runner, Tree, file_of, fill, once, wait_until};
 
 const BALANCES_AGREE: &str = "SELECT count(DISTINCT sum) FROM (SELECT sum(abalance) FROM pgbench_accounts
     UNION ALL SELECT sum(tbalance) FROM pgbench_tellers UNION ALL SELECT sum(bbalance) FROM pgbench_branches
@@ -106,6 +107,27 @@ fn a_standby_may_follow_its_upstream_onto_a_new_timeline_meanwhile() {
     lab.verify_with_stock(&postgres, "alone");
     fs::remove_file(lab.path("alone/standby.signal")).unwrap();
     assert_eq!(Cluster::start_on(&postgres, lab.path("alone")).contents(), upstream.contents());
+}
+
+#[test]
+fn wal_may_fill_the_queue_before_the_files_are_listed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, source) = (Lab::new(), Arc::new(Cluster::new(&postgres)));
+    let (busy, is_followed) = (Arc::clone(&source), AtomicBool::new(false));
+    let hook = move |call: Call<'_>| {
+        if call.operation == Operation::Open && call.path.to_string_lossy().contains("pg_wal/0000")
+        {
+            is_followed.store(true, Ordering::SeqCst);
+        }
+        if is_listing_base(&call) && !is_followed.load(Ordering::SeqCst) {
+            busy.sql("CREATE TABLE busy AS SELECT md5(g::text) FROM generate_series(1, 200000) g");
+            busy.sql("SELECT pg_switch_wal()");
+            wait_until(|| is_followed.load(Ordering::SeqCst));
+        }
+        Ok(())
+    };
+    lab.run_with(&Lab::take_line(&source, "-N -j 1 -o @full"), hook).exits(0);
+    lab.assert_restores(&source, "full");
 }
 
 pub fn is_listing_base(call: &Call<'_>) -> bool {

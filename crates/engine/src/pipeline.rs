@@ -224,6 +224,8 @@ pub fn run<'a, T>(
 
 impl<'p, 'a> Pipeline<'p, 'a> {
     /// Has the sink refuse what it cannot hold before any byte moves, and says how much is coming.
+    ///
+    /// The workers may wait for this, so its caller must not queue a batch before it.
     pub fn plan<'e>(&self, entries: impl Iterator<Item = &'e Entry>, bytes: u64) -> Result<()> {
         let Setup { sink, progress, .. } = self.shared.setup;
         let mut expected = ExpectedSize { bytes, ..ExpectedSize::default() };

@@ -125,8 +125,6 @@ impl<'a> Online<'_, '_, '_, 'a> {
             {
                 report_created(&new.location, reader.format, reader.task)?;
             }
-            // The directories of the WAL go before whatever other feeders bring.
-            feeder.flush()?;
             selection.feed(reader, listing, pipeline)?;
             config::save(reader, cluster.major, &server.config_files, feeder)?;
             feeder.settle()?;
