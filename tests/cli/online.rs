@@ -123,6 +123,7 @@ fn wal_may_fill_the_queue_before_the_files_are_listed() {
             busy.sql("CREATE TABLE busy AS SELECT md5(g::text) FROM generate_series(1, 200000) g");
             busy.sql("SELECT pg_switch_wal()");
             wait_until(|| is_followed.load(Ordering::SeqCst));
+            std::thread::sleep(std::time::Duration::from_millis(300));
         }
         Ok(())
     };

@@ -12,8 +12,8 @@ use testkit::{Cluster, Postgres, give_to_server_user, is_root, run, skip};
 use crate::support::{Lab, Mount, Runner, Tree, file_of, fill, noise, touch, wait_until};
 
 /// Lets none of `files` be opened until all of them are wanted.
-fn only_together(files: &[PathBuf]) -> impl Hook + use<> {
-    let (files, wanted) = (files.to_vec(), Mutex::new(HashSet::new()));
+fn only_together(files: &[PathBuf], wanted: Arc<Mutex<HashSet<PathBuf>>>) -> impl Hook + use<> {
+    let files = files.to_vec();
     move |call: Call<'_>| {
         if call.operation == Operation::Open && files.iter().any(|file| file == call.path) {
             wanted.lock().unwrap().insert(call.path.to_owned());
@@ -56,7 +56,9 @@ fn tablespaces_on_different_devices_are_read_at_once() {
     ] {
         source.sql("UPDATE a SET n = n + 1 WHERE id % 500 = 0; UPDATE b SET n = 7 WHERE id < 9");
         let line = Lab::take_line(&source, &format!("-N -j 2 -o @{name} {flags}"));
-        lab.run_with(&line, only_together(&files)).exits(0);
+        let wanted = Arc::default();
+        lab.run_with(&line, only_together(&files, Arc::clone(&wanted))).exits(0);
+        assert_eq!(wanted.lock().unwrap().len(), files.len());
         let moved = match name {
             "plain" => {
                 spaces.map(|(it, _)| format!("-T @plain-{it}=@restored-plain-{it}")).join(" ")

@@ -97,15 +97,15 @@ impl Chain {
         self.trace(original.unwrap_or_else(|| item.entry.path.clone()), version)
     }
 
-    /// Whether an item of the newest backup fits onto the backup before it. Where that one's own
+    /// Whether an item of the backup at `index` fits onto the one before it. Where that one's own
     /// items have been checked, this tells as much as opening its [`Restorable`].
     #[doc(hidden)]
-    pub fn check_last_link(&self, item: &Item) -> Result<()> {
-        let backup = self.newest();
+    pub fn check_link(&self, index: usize, item: &Item) -> Result<()> {
+        let backup = &self.backups[index];
         backup.require(item)?;
         let Some(path) = backup.original_path(item) else { return Ok(()) };
         let version = FileVersion { backup, item, is_incremental: true };
-        version.in_parent(self.backups.iter().nth_back(1), &path)?;
+        version.in_parent(self.backups[..index].last(), &path)?;
         file::newest_header(&version, &backup.open_file(item)?, version.restored_size()?).map(drop)
     }
 

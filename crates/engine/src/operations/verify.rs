@@ -204,7 +204,9 @@ impl Findings {
                 losses[chain.newest().path()].keys().all(|key| key.0 != Area::Data);
             return Ok(());
         }
-        self.check_fit(chain, &losses, task)?;
+        if !self.fits_link_by_link(chain, &losses, task)? {
+            self.check_fit(chain, &losses, task)?;
+        }
         for location in chain.newest().created_tablespaces().unwrap_or_default() {
             task.alarm(WarningCode::TablespaceCreated, message!(
                 "recovery of {:?} creates a tablespace in {location:?}\nhint: Restore it only on a host where that directory is free.",
@@ -215,6 +217,29 @@ impl Findings {
             warn_of_missing_wal(chain.newest(), task);
         }
         Ok(())
+    }
+
+    /// Whether each backup is whole, and fits onto its parent. That is checked once for each, while
+    /// following every file down its chain would make a backup cost as much as all before it.
+    fn fits_link_by_link(
+        &mut self,
+        chain: &Chain,
+        losses: &HashMap<&Path, Losses>,
+        task: &Task,
+    ) -> Result<bool> {
+        for (index, backup) in chain.backups().iter().enumerate() {
+            if self.fitting.contains(backup.path()) {
+                continue;
+            }
+            let fits = in_parallel(&restored_items(backup), task.jobs(), |item| {
+                task.stop.check().map(|()| chain.check_link(index, item).is_ok())
+            })?;
+            if fits.contains(&false) || !losses[backup.path()].is_empty() {
+                return Ok(false);
+            }
+            self.fitting.insert(backup.path().to_owned());
+        }
+        Ok(true)
     }
 
     /// Whether the backups fit together, and have all that the newest needs.
@@ -233,24 +258,9 @@ impl Findings {
                 loss => Ok(loss),
             }
         };
-        // Otherwise each backup of a chain would cost as much as all before it.
-        let is_parent_fit =
-            chain.backups().iter().nth_back(1).is_some_and(|it| self.fitting.contains(it.path()));
-        let needs_only_last_link = is_parent_fit && losses[chain.newest().path()].is_empty();
-        let check = |item| match needs_only_last_link {
-            true => chain.check_last_link(item).map(|()| None),
-            false => chain.restorable(item).and_then(loss),
-        };
-        let is_restored = |item: &&Item| {
-            item.entry.area == Area::Data || item.entry.path.starts_with(SAVED_CONFIG)
-        };
-        let mut items: Vec<_> = chain.newest().items().iter().filter(is_restored).collect();
-        items.sort_by_key(|item| item.first_frame());
-        let results =
-            in_parallel(&items, task.jobs(), |item| task.stop.check().map(|()| check(item)))?;
-        if results.iter().all(|result| matches!(result, Ok(None))) {
-            self.fitting.insert(chain.newest().path().to_owned());
-        }
+        let results = in_parallel(&restored_items(chain.newest()), task.jobs(), |item| {
+            task.stop.check().map(|()| chain.restorable(item).and_then(loss))
+        })?;
         let known: HashSet<_> = self.problems.iter().cloned().collect();
         for result in results.into_iter().filter_map(Result::transpose) {
             match result {
@@ -373,6 +383,15 @@ impl Findings {
         let Self { problems, backups, wal, bytes, .. } = self;
         Verified { problems, troubles, failure, restorable, backups, wal, bytes }
     }
+}
+
+/// In the order in which they are quickest to read.
+fn restored_items(backup: &Backup) -> Vec<&Item> {
+    let is_restored =
+        |item: &&Item| item.entry.area == Area::Data || item.entry.path.starts_with(SAVED_CONFIG);
+    let mut items: Vec<_> = backup.items().iter().filter(is_restored).collect();
+    items.sort_by_key(|item| item.first_frame());
+    items
 }
 
 /// What was found wrong is so in any case. What was not may lie in a part that was not read.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use blockio::internal::limits;
 use blockio::{Device, in_parallel};
@@ -74,7 +75,7 @@ pub fn feed_all<'a>(
     let feeders: Vec<_> = feeders.collect();
     // Under a limit, the other devices wait for their turn.
     let in_all = limits::fit_descriptors(limits::fit(feeders.len(), FEEDER_BYTES), FEEDER_FILES);
-    let (unfinished, last) = (AtomicUsize::new(feeders.len()), Mutex::new(None));
+    let (unfinished, times) = (AtomicUsize::new(feeders.len()), Mutex::new(Vec::new()));
     in_parallel(&feeders, in_all, |&(mount, backlog, on_device)| {
         // What is read ahead is a burst, which --max-rate is there to prevent.
         let depth = match reader.limit {
@@ -82,16 +83,16 @@ pub fn feed_all<'a>(
             None => Depth::for_source(Feeders { on_device, in_all }, jobs),
         };
         reader.task.stop.guard(|| {
-            let mut feeder = pipeline.feeder_with(depth);
+            let (began, mut feeder) = (Instant::now(), pipeline.feeder_with(depth));
             while let Some(entries) = backlog.take() {
                 let threads = jobs.div_ceil(unfinished.load(Ordering::Relaxed).min(in_all));
                 feed(Stretch { entries, threads, depth }, &mut feeder)?;
             }
             unfinished.fetch_sub(1, Ordering::Relaxed);
-            feeder.settle().map(|()| *last.lock() = Some(mount))
+            feeder.settle().map(|()| times.lock().push((began.elapsed(), mount)))
         })
     })?;
-    if let Some(mount) = last.into_inner().filter(|_| shares.len() > 1) {
+    if let Some((_, mount)) = times.into_inner().into_iter().max().filter(|_| shares.len() > 1) {
         pipeline.note_slowest_source(mount);
     }
     Ok(())

@@ -57,6 +57,7 @@ pub fn read<'a>(
         (Online { server, cluster, reader, pipeline, start }, Wal::new(reader, cluster, start));
     let (selection, tablespaces, stopped) = follower::keeping_slot(server, || {
         let mut feeder = pipeline.feeder();
+        // They wait in the feeder's batch: before the plan, this thread must queue nothing.
         wal.feed_directories(&mut feeder)?;
         let (selection, tablespaces) =
             follower::beside(server, &mut wal, start, reader, pipeline, || {
