@@ -11,7 +11,7 @@ use store::sink::{Lane, Piece};
 use store::{Area, Entry, FrameNumber, Kind, PIECE_BYTES, Permissions};
 
 use super::countdown::Countdown;
-use super::read_ahead::{Arrival, Depth, ReadAhead, Requested};
+use super::read_ahead::{Arrival, Depth, Requested, RequestedBatches};
 use super::transfer::Transfer;
 use super::worker::{Batch, Work};
 use super::{Content, Job, Pipeline, made_up};
@@ -34,7 +34,7 @@ pub struct Feeder<'f, 'p, 'a> {
     small_bytes: u64,
     small_lane: Lane,
     small_last: Option<Arrival>,
-    ahead: ReadAhead<'a>,
+    ahead: RequestedBatches<'a>,
     unfinished: Arc<Countdown>,
 }
 
@@ -47,7 +47,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
             small_bytes: 0,
             small_lane: Lane::default(),
             small_last: None,
-            ahead: ReadAhead::new(depth),
+            ahead: RequestedBatches::new(depth),
             unfinished,
         }
     }

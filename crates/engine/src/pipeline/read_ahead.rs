@@ -78,12 +78,12 @@ pub struct Arrival {
     pub range: Range<u64>,
 }
 
-pub struct ReadAhead<'a> {
+pub struct RequestedBatches<'a> {
     pub depth: Depth,
     batches: VecDeque<Requested<'a>>,
 }
 
-impl<'a> ReadAhead<'a> {
+impl<'a> RequestedBatches<'a> {
     pub fn new(depth: Depth) -> Self {
         Self { depth, batches: VecDeque::new() }
     }

@@ -23,11 +23,11 @@ const FEEDER_BYTES: u64 = 4 * PIECE_BYTES as u64;
 const FEEDER_FILES: u64 = 4;
 /// A feeder takes this much at a time. Blocks that were chosen by their hashes are thus read again
 /// soon, before the server changes many more.
-const STRETCH_BYTES: u64 = 1 << 30;
-const STRETCH_FILES_MAX: usize = 1024;
+const PORTION_BYTES: u64 = 1 << 30;
+const PORTION_FILES_MAX: usize = 1024;
 
 /// What a feeder takes at a time.
-pub struct Stretch<'s, 'a> {
+pub struct Portion<'s, 'a> {
     pub entries: &'s [&'a Listed],
     /// Its part of the jobs, for work of its own.
     pub threads: usize,
@@ -45,7 +45,7 @@ struct DeviceShare<'a> {
 
 /// The entries of a device, as its feeders take them.
 struct Backlog<'s, 'a> {
-    stretches: Vec<&'s [&'a Listed]>,
+    portions: Vec<&'s [&'a Listed]>,
     next: AtomicUsize,
 }
 
@@ -54,7 +54,7 @@ pub fn feed_all<'a>(
     reader: &'a SourceReader<'a>,
     listing: &'a [Listed],
     pipeline: &Pipeline<'_, 'a>,
-    feed: impl Fn(Stretch<'_, 'a>, &mut Feeder<'_, '_, 'a>) -> Result<()> + Sync,
+    feed: impl Fn(Portion<'_, 'a>, &mut Feeder<'_, '_, 'a>) -> Result<()> + Sync,
 ) -> Result<()> {
     let (mut shares, jobs) = (share_out(reader, listing, pipeline), reader.task.jobs());
     // A directory goes before what it holds, whichever feeder has that.
@@ -62,14 +62,14 @@ pub fn feed_all<'a>(
         let is_bare = |listed: &&Listed| listed.entry.file().is_none();
         let (bare, mut feeder): (Vec<_>, _) =
             (listing.iter().filter(is_bare).collect(), pipeline.feeder());
-        feed(Stretch { entries: &bare, threads: 1, depth: Depth::NONE }, &mut feeder)?;
+        feed(Portion { entries: &bare, threads: 1, depth: Depth::NONE }, &mut feeder)?;
         feeder.settle()?;
         shares.iter_mut().for_each(|share| share.entries.retain(|listed| !is_bare(listed)));
     }
 
     let backlogs: Vec<_> = shares.iter().map(|share| Backlog::of(&share.entries)).collect();
     let feeders = shares.iter().zip(&backlogs).flat_map(|(share, backlog)| {
-        let on_device = share.feeders_max(jobs).min(backlog.stretches.len());
+        let on_device = share.feeders_max(jobs).min(backlog.portions.len());
         std::iter::repeat_n((&share.mount, backlog, on_device), on_device)
     });
     let feeders: Vec<_> = feeders.collect();
@@ -86,7 +86,7 @@ pub fn feed_all<'a>(
             let (began, mut feeder) = (Instant::now(), pipeline.feeder_with(depth));
             while let Some(entries) = backlog.take() {
                 let threads = jobs.div_ceil(unfinished.load(Ordering::Relaxed).min(in_all));
-                feed(Stretch { entries, threads, depth }, &mut feeder)?;
+                feed(Portion { entries, threads, depth }, &mut feeder)?;
             }
             unfinished.fetch_sub(1, Ordering::Relaxed);
             feeder.settle().map(|()| times.lock().push((began.elapsed(), mount)))
@@ -151,18 +151,18 @@ impl DeviceShare<'_> {
 impl<'s, 'a> Backlog<'s, 'a> {
     fn of(entries: &'s [&'a Listed]) -> Self {
         let (mut bytes, mut files) = (0, 0);
-        let stretches = entries.chunk_by(|listed, _| {
+        let portions = entries.chunk_by(|listed, _| {
             (bytes, files) = (listed.entry.size().saturating_add(bytes), files + 1);
-            let goes_on = bytes < STRETCH_BYTES && files < STRETCH_FILES_MAX;
+            let goes_on = bytes < PORTION_BYTES && files < PORTION_FILES_MAX;
             if !goes_on {
                 (bytes, files) = (0, 0);
             }
             goes_on
         });
-        Self { stretches: stretches.collect(), next: AtomicUsize::new(0) }
+        Self { portions: portions.collect(), next: AtomicUsize::new(0) }
     }
 
     fn take(&self) -> Option<&'s [&'a Listed]> {
-        self.stretches.get(self.next.fetch_add(1, Ordering::Relaxed)).copied()
+        self.portions.get(self.next.fetch_add(1, Ordering::Relaxed)).copied()
     }
 }

@@ -104,16 +104,16 @@ impl<'p> Selection<'p> {
         pipeline.plan(listing.iter().map(|listed| &listed.entry), sizes.sum::<Result<u64>>()?)?;
 
         let Basis::Hashes(chain, _) = &self.basis else {
-            return devices::feed_all(reader, listing, pipeline, |stretch, feeder| {
-                stretch.entries.iter().try_for_each(|listed| {
+            return devices::feed_all(reader, listing, pipeline, |portion, feeder| {
+                portion.entries.iter().try_for_each(|listed| {
                     self.job(reader, listed, summarized(listed)?)?
                         .map_or(Ok(()), |job| feeder.feed(job))
                 })
             });
         };
-        devices::feed_all(reader, listing, pipeline, |stretch, feeder| {
-            let changed = hashes::scan(reader, chain, &stretch, pipeline.progress())?;
-            for (listed, blocks) in stretch.entries.iter().zip(changed) {
+        devices::feed_all(reader, listing, pipeline, |portion, feeder| {
+            let changed = hashes::scan(reader, chain, &portion, pipeline.progress())?;
+            for (listed, blocks) in portion.entries.iter().zip(changed) {
                 let was_scanned = blocks.is_some();
                 let header = blocks.and_then(|blocks| header(listed, blocks));
                 let Some(job) = self.job(reader, listed, header)? else { continue };
@@ -122,7 +122,7 @@ impl<'p> Selection<'p> {
                 }
                 feeder.feed(job)?;
             }
-            // The workers have these to do while the next stretch is scanned.
+            // The workers have these to do while the next portion is scanned.
             feeder.flush()
         })?;
         chain.backups().iter().for_each(|backup| warn_of_defects(backup, reader.task));

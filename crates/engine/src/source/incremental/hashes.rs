@@ -11,7 +11,7 @@ use super::{BLOCK, may_be_incremental};
 use crate::Result;
 use crate::pipeline::Content;
 use crate::source::SourceReader;
-use crate::source::devices::Stretch;
+use crate::source::devices::Portion;
 use crate::source::reader::Listed;
 use crate::task::ProgressCounter;
 
@@ -28,7 +28,7 @@ struct Older<'a> {
 pub fn scan<'a>(
     reader: &'a SourceReader<'a>,
     chain: &Chain,
-    &Stretch { entries, threads: jobs, depth }: &Stretch<'_, 'a>,
+    &Portion { entries, threads: jobs, depth }: &Portion<'_, 'a>,
     progress: &ProgressCounter,
 ) -> Result<Vec<Option<Vec<BlockNumber>>>> {
     let older = in_parallel(entries, jobs, |listed| open_older(reader, chain, listed))?;
