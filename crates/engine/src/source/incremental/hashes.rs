@@ -2,6 +2,7 @@
 
 use std::iter;
 use std::ops::Range;
+use std::sync::Once;
 
 use blockio::{BufferPool, in_parallel};
 use postgres::BlockNumber;
@@ -41,17 +42,22 @@ pub fn scan<'a>(
         })
         .collect();
     let pool = BufferPool::new(PIECE_BYTES);
-    let request = |&(_, listed, older, offset): &(_, &'a Listed, &Older<'_>, u64)| {
+    let requested: Vec<_> = pieces.iter().map(|_| Once::new()).collect();
+    let request = |number: usize| {
+        let Some(&(_, listed, older, offset)) = pieces.get(number) else { return };
+        let range = offset..listed.entry.size().min(offset + PIECE);
         if offset < older.bytes {
-            reader.read_ahead(listed, iter::once(offset..listed.entry.size().min(offset + PIECE)));
+            requested[number].call_once(|| drop(reader.read_ahead(listed, iter::once(range))));
         }
     };
     let ahead = jobs + depth.batches();
-    pieces.iter().take(ahead).for_each(request);
+    (0..ahead).for_each(request);
     let numbered: Vec<_> = pieces.iter().enumerate().collect();
     let changed = in_parallel(&numbered, jobs, |&(number, &(_, listed, older, offset))| {
         reader.task.stop.check()?;
-        pieces.get(number + ahead).into_iter().for_each(request);
+        // A request that came after the read would leave its pages in the cache.
+        request(number);
+        request(number + ahead);
         let range = offset..listed.entry.size().min(offset + PIECE);
         let blocks = compare(reader, listed, older, range.clone(), &pool);
         progress.advance(range.end - range.start);
