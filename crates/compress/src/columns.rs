@@ -2,7 +2,7 @@
 //!
 //! It reads the rows of heaps and indexes value by value, and codes each column by its kind.
 //!
-//! - `inference` finds a [`RowLayout`](layout::RowLayout) from a `sample`, and the `advisor` keeps it.
+//! - `inference` finds a [`RowLayout`] from a `sample`, and the `advisor` keeps it.
 //! - `split` takes pages apart into a `table`, and `join` puts them together.
 //! - [`crate::values`] turns each of the table's buffers into [`Strands`].
 //!

@@ -44,7 +44,7 @@ pub(crate) struct Container {
 pub struct Backup {
     pub(crate) opener: Opener,
     pub(crate) overview: Overview,
-    /// In the order of [`Entry::key`].
+    /// In the order of [`crate::Entry::key`].
     items: Vec<Item>,
     volumes: Option<Volumes>,
     linked_directories: Vec<PathBuf>,
