@@ -27,9 +27,14 @@ fn listed(path: &str, content: &[u8], algorithm: Algorithm) -> Value {
 /// A plain backup as pg_basebackup would write it, with one more file than it must have.
 fn write_stock(lab: &Lab, name: &str, path: &str, content: &[u8], algorithm: Algorithm) {
     let mut files = Vec::from(craft::key_files());
-    if path == CHANGES {
-        files[1].1.extend(b"INCREMENTAL FROM LSN: 0/1000028\nINCREMENTAL FROM TLI: 1\n");
+    // Each prefix puts it one place further along the chain.
+    let place = path.matches("INCREMENTAL.").count();
+    let start = |place: usize| format!("0/{:X}", 0x100_0028 + 8 * place);
+    let mut label = str::from_utf8(&files[1].1).unwrap().replacen(&start(0), &start(place), 1);
+    if let Some(parent) = place.checked_sub(1) {
+        label += &format!("INCREMENTAL FROM LSN: {}\nINCREMENTAL FROM TLI: 1\n", start(parent));
     }
+    files[1].1 = label.into();
     files.push((path, content.into()));
     lab.remove(name);
     for (path, content) in &files {
@@ -39,7 +44,7 @@ fn write_stock(lab: &Lab, name: &str, path: &str, content: &[u8], algorithm: Alg
             .unwrap();
     }
     let files = files.iter().map(|(path, content)| listed(path, content, algorithm));
-    let body = craft::manifest_body(&files.collect());
+    let body = craft::manifest_body(&files.collect()).replace(&start(0), &start(place));
     fs::write(lab.path(name).join("backup_manifest"), craft::sealed_manifest(body.as_bytes()))
         .unwrap();
 }
@@ -86,6 +91,18 @@ fn a_changed_byte_of_either_layer_is_found_by_a_crc_and_by_a_sha() {
         lab.ok("combine full next -N -o out");
         lab.remove("out");
     }
+}
+
+#[test]
+fn the_changes_of_one_file_are_not_the_parent_of_another() {
+    let lab = Lab::new();
+    write_stock(&lab, "full", TABLE, &noise(1, BLOCK_BYTES), Algorithm::Crc32c);
+    write_stock(&lab, "next", CHANGES, &changes(1, None), Algorithm::Crc32c);
+    let twice = "base/1/INCREMENTAL.INCREMENTAL.1000";
+    write_stock(&lab, "last", twice, &changes(1, None), Algorithm::Crc32c);
+    lab.run("combine full next last -N -o out").fails(CHANGES);
+    lab.run("verify -n next").exits(0);
+    lab.run("verify -n last").exits(1).says(CHANGES);
 }
 
 #[test]
@@ -172,6 +189,7 @@ fn the_record_the_catalog_and_the_frames_each_have_their_own_checksum() {
         edit_catalog(&lab, "next", "\"restored_size\":100000", "\"restored_size\":200000", 1);
     edit_record(&lab, "next", |record| record["catalog_sha256"] = digest);
     lab.run("combine full next -N -o out").fails("does not describe a file of 200000 bytes");
+    lab.run("verify next").exits(1).says("does not describe a file of 200000 bytes");
 }
 
 #[test]

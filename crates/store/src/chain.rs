@@ -212,12 +212,12 @@ impl Backup {
     }
 
     fn version_of(&self, path: &Path) -> Option<FileVersion<'_>> {
-        let file_at =
-            |path: &Path| self.find(Area::Data, path).filter(|item| item.entry.file().is_some());
-        let item = file_at(path).or_else(|| {
-            let item = file_at(&incremental::stored_path(path))?;
-            (self.original_path(item)? == path).then_some(item)
-        })?;
-        Some(FileVersion { backup: self, item, is_incremental: self.original_path(item).is_some() })
+        let stored_at = |stored: &Path| {
+            let item = self.find(Area::Data, stored).filter(|item| item.entry.file().is_some())?;
+            let original = self.original_path(item);
+            let version = FileVersion { backup: self, item, is_incremental: original.is_some() };
+            (original.as_deref().unwrap_or(stored) == path).then_some(version)
+        };
+        stored_at(path).or_else(|| stored_at(&incremental::stored_path(path)))
     }
 }

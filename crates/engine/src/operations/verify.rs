@@ -231,10 +231,13 @@ impl Findings {
             if self.fitting.contains(backup.path()) {
                 continue;
             }
+            if !losses[backup.path()].is_empty() {
+                return Ok(false);
+            }
             let fits = in_parallel(&restored_items(backup), task.jobs(), |item| {
                 task.stop.check().map(|()| chain.check_link(index, item).is_ok())
             })?;
-            if fits.contains(&false) || !losses[backup.path()].is_empty() {
+            if fits.contains(&false) {
                 return Ok(false);
             }
             self.fitting.insert(backup.path().to_owned());
