@@ -135,20 +135,24 @@ impl TreeWriter {
         Ok(self.shared.disk.create(&path, self.shared.permissions.file_like(entry.attributes))?)
     }
 
+    /// Writes that extend a file take turns; writes within its size run in parallel.
+    fn create_sized(&self, entry: &Arc<Entry>, will_share: bool) -> Result<Arc<OpenFile>> {
+        let file = self.create(entry)?;
+        if will_share || is_sparse(entry) || !file.try_allocate(0..entry.size())? {
+            file.set_len(entry.size())?;
+        }
+        Ok(Arc::new(OpenFile { entry: Arc::clone(entry), file: DirectFile::new(file)? }))
+    }
+
     /// The file of a large piece, created for the first that comes.
     fn open_for(&self, piece: &Piece, will_share: bool) -> Result<Arc<OpenFile>> {
         let (entry, path) = (&piece.entry, self.path_of(&piece.entry));
         let mut open_files = self.open_files.lock();
         let (file, left) = match open_files.remove(&path) {
             Some(open) => open,
+            // A failure is raised under the lock, or the next piece could report first that the file exists.
             None => {
-                // Writes that extend a file take turns; writes within its size run in parallel.
-                let file = self.create(entry)?;
-                if will_share || is_sparse(entry) || !file.try_allocate(0..entry.size())? {
-                    file.set_len(entry.size())?;
-                }
-                let open = OpenFile { entry: Arc::clone(entry), file: DirectFile::new(file)? };
-                (Arc::new(open), entry.size())
+                (self.shared.stop.guard(|| self.create_sized(entry, will_share))?, entry.size())
             }
         };
         if left > piece.bytes as u64 {

@@ -26,7 +26,7 @@ pub struct TreeState {
     pub sharer: Sharer,
     /// Whether files get the mode, time and owner of their entries.
     keeps_attributes: bool,
-    stop: Stop,
+    pub stop: Stop,
     /// Whether the queue has ended. Writers beyond the limit wait for that, or for a higher limit.
     has_ended: Mutex<bool>,
     changed: Condvar,
