@@ -81,7 +81,10 @@ impl TreeWriter {
                 Err(error)
                     if error.kind() == std::io::ErrorKind::AlreadyExists
                         && path == self.root.join(LOST_AND_FOUND) => {}
-                result => result.and_then(|()| self.sync().directory(path))?,
+                // As in `open_for`, a failure is raised before another worker can find it made.
+                result => {
+                    self.shared.stop.guard(|| result.and_then(|()| self.sync().directory(path)))?
+                }
             }
             made.insert(path.to_owned());
         }
