@@ -30,7 +30,7 @@ fn write_stock(lab: &Lab, name: &str, path: &str, content: &[u8], algorithm: Alg
     // Each prefix puts it one place further along the chain.
     let place = path.matches("INCREMENTAL.").count();
     let start = |place: usize| format!("0/{:X}", 0x100_0028 + 8 * place);
-    let mut label = str::from_utf8(&files[1].1).unwrap().replacen(&start(0), &start(place), 1);
+    let mut label = craft::LABEL.replacen(&start(0), &start(place), 1);
     if let Some(parent) = place.checked_sub(1) {
         label += &format!("INCREMENTAL FROM LSN: {}\nINCREMENTAL FROM TLI: 1\n", start(parent));
     }
