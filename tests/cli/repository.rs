@@ -40,6 +40,7 @@ fn an_absent_member_is_never_taken_for_an_empty_one() {
     assert_eq!(fs::read_dir(lab.path("b/pg")).unwrap().count(), 0);
 
     // Moved, it is found when named. Lost, it is replaced.
+    Site::wait_for_archiver(source);
     site.ok("check --repo b/away --repo a/pg --mend");
     site.ok("init c/pg --add-to a/pg --without b/pg");
     site.note(source, "replaced");

@@ -226,6 +226,7 @@ fn a_server_that_summarizes_its_wal_can_be_promoted_after_it_crossed_a_timeline(
         Site::commit(&site.source, "first");
         let heir = site.source.standby();
         heir.wait_for_replay(&site.source);
+        Site::wait_for_archiver(&site.source);
         site.source.crash();
         heir.promote();
         site.note(&heir, "second");
