@@ -113,11 +113,13 @@ fn filtered_wal_goes_only_where_release_1_cannot_look() {
         |note| site.stored(&site.note(&site.source, note))[0].extension().unwrap().to_owned();
     assert_eq!(suffix("uneven"), "zst");
     assert!(site.source.log().contains("is stored without the filter"));
+    site.run("check").fails("only some members are upgraded");
     site.ok("init --upgrade a/pg");
     let name = site.note(&site.source, "filtered");
     assert_eq!(site.stored(&name)[0].extension().unwrap(), "pbw");
 
     flip(&site.stored(&name)[0], 20);
+    site.run("verify").fails("can still be restored").says("check --mend");
     site.ok("check --mend");
     site.ok("init c/pg --add-to a/pg");
     assert!(

@@ -236,7 +236,7 @@ impl<'a> Output<'a> {
 }
 
 fn watch(outputs: &[PathBuf], task: &Task) {
-    outputs.iter().for_each(|output| task.watch(output));
+    task.outputs.lock().extend(outputs.iter().filter_map(|output| task.watch(output)));
 }
 
 /// What root writes into a directory of the server's user is that user's. Nobody else gets a

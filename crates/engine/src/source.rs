@@ -90,7 +90,9 @@ impl LocalSource {
             );
         }
         let disk = &task.disk;
+        task.watch(given);
         let root = disk.canonicalize(given)?;
+        task.watch(&root);
         if !disk.metadata(&root)?.is_dir() {
             fail!(
                 Refused,

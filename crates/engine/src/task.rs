@@ -80,13 +80,12 @@ impl Task {
         Access::Read { temp_dir: self.context.temp_dir.clone() }
     }
 
-    /// From now on, a call that hangs at or below `output` is named.
-    pub fn watch(&self, output: &Path) {
-        let is_in = |it: &Arc<Watched>| it.is_member() && output.starts_with(it.path());
+    /// From now on, a call that hangs at or below `directory` is named.
+    pub fn watch(&self, directory: &Path) -> Option<Arc<Watched>> {
+        let is_in = |it: &Arc<Watched>| it.is_member() && directory.starts_with(it.path());
         // An object store has its own time-outs, and `patience` sees to members.
-        if !blockio::is_object(output) && !Watched::all(&self.disk).iter().any(is_in) {
-            self.outputs.lock().push(Watched::at(&self.disk, output));
-        }
+        (!blockio::is_object(directory) && !Watched::all(&self.disk).iter().any(is_in))
+            .then(|| Watched::at(&self.disk, directory))
     }
 
     /// Ends the process, and frees its leases, since a stuck thread keeps the operation from

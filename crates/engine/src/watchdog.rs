@@ -108,7 +108,7 @@ impl Watchdog {
     fn name(&mut self, stall: &Stall) {
         let path = stall.directory.path();
         if stall.duration >= named_after(&stall.call)
-            && self.task.outputs.lock().iter().any(|output| output.path() == path)
+            && !stall.directory.is_member()
             && self.named.get(path).is_none_or(|when| when.elapsed() >= NAMED_AGAIN_AFTER)
         {
             self.named.insert(path.to_owned(), Instant::now());

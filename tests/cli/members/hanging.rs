@@ -245,3 +245,20 @@ fn the_lock_on_a_bucket_is_not_left_with_an_attempt_that_hangs_elsewhere() {
     let Some(_silence) = Silence::over(lab.path("c/backups")) else { return };
     lab.run("take source --repo s3://bucket/repo").exits(3).says("is absent (it has not answered");
 }
+
+#[test]
+fn a_source_that_hangs_is_named_and_an_interrupt_is_answered() {
+    let lab = Lab::new();
+    fs::create_dir_all(lab.path("source/space")).unwrap();
+    let Some(silence) = Silence::over(lab.path("source/space")) else { return };
+    let mut take = lab.command("take source -q -o out").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let notice = lines.next().unwrap();
+    assert!(notice.contains("has not answered") && notice.contains("source/space"), "{notice}");
+    kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
+    let error = lines.find(|line| line.contains("error: interrupted by SIGINT")).unwrap();
+    assert!(error.contains("source/space"), "{error}");
+    drop(silence);
+    assert_eq!(take.wait().unwrap().code(), Some(1));
+    lab.run("verify out").exits(1);
+}

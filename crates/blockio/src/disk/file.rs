@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
 use parking_lot::Mutex;
 
+use super::guard::RecordedCall;
 use crate::cache::{CachedFile, Residency};
 use crate::error::tolerate;
 use crate::object::{Download, ObjectLease, Upload};
@@ -190,6 +191,7 @@ impl File {
         if let Inner::Download(download) = &self.inner {
             return download.read_ahead(range);
         }
+        let Ok(_watched) = self.watch_reading(&range) else { return };
         let ask = |Range { start, end }: Range<u64>| {
             for at in (start..end).step_by(READ_AHEAD_BYTES_MAX as usize) {
                 let part = at..end.min(at + READ_AHEAD_BYTES_MAX);
@@ -206,9 +208,17 @@ impl File {
     /// no hook sees: whoever reads the range meets any error.
     #[doc(hidden)]
     pub fn await_arrival(&self, range: Range<u64>) {
-        if let (Ok(file), Some(last)) = (self.raw(), range.max()) {
+        if let (Ok(_watched), Ok(file), Some(last)) =
+            (self.watch_reading(&range), self.raw(), range.max())
+        {
             let _ = file.read_at(&mut [0], last);
         }
+    }
+
+    /// Advice can hang as a read does.
+    fn watch_reading(&self, range: &Range<u64>) -> io::Result<Option<RecordedCall>> {
+        let (operation, bytes) = (Operation::Read, range.end.saturating_sub(range.start));
+        self.disk.guard.admit(Call { operation, path: &self.path, from: None, bytes })
     }
 
     pub(crate) fn drop_from_cache(&self, range: Range<u64>) {

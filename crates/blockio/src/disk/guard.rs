@@ -1,4 +1,4 @@
-//! What every call below a watched directory passes first: a member of a repository, or an output.
+//! What every call below a watched directory passes first: a repository's member, an output or a source.
 //!
 //! A call that hangs cannot be ended, so it is recorded, and another thread decides when to give
 //! the directory up.

@@ -3,6 +3,7 @@
 mod wal;
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -70,6 +71,12 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let failures = store::internal::write_failures(repository).into_iter();
     let mut found: Vec<_> =
         failures.map(|why| message!("a member takes no writes: {why}")).collect();
+    if repository.has_version_2() && !repository.is_upgraded() {
+        let member = repository.present().next().unwrap_or(Path::new(""));
+        found.push(message!(
+            "only some members are upgraded, so WAL is stored without the filter\nhint: Run `pbackup init --upgrade {member:?}`."
+        ));
+    }
     if check.connection.names_server() {
         let archived = try_archiving(check, repository, task);
         checked.archived = archived.map_err(|error| found.push(Message::of(error))).ok();

@@ -360,6 +360,7 @@ impl Findings {
         self.problems.extend(self.troubles.iter().cloned());
         let found = units::count(self.problems.len() as u64, "problem");
         let is_open = self.is_restorable && self.is_in_doubt;
+        let are_intact = self.backups.iter().all(|backup| backup.intact == Some(true));
         let failure = match &self.problems[..] {
             [] => None,
             [only] if self.backups.is_empty() => Some(only.clone()),
@@ -371,6 +372,9 @@ impl Findings {
             )),
             _ if !is_damaged || is_open => Some(message!(
                 "found {found}\ndetail: There was trouble with reading.\nhint: Verify again once that is over."
+            )),
+            _ if self.is_restorable && self.has_archive && are_intact => Some(message!(
+                "found {found}, but the backup can still be restored\ndetail: Each archived file has a whole copy.\nhint: Run `pbackup check --mend`."
             )),
             _ if self.is_restorable => Some(message!(
                 "found {found}, but the backup can still be restored\nhint: Make a whole backup of it with `pbackup combine`, or take a new one."
