@@ -72,6 +72,12 @@ impl Meter {
         self.recent.speed()
     }
 
+    /// The same, if it says anything about a write of `bytes`. Much smaller writes have measured
+    /// only the device's delay, which one that is then passed over could never disprove.
+    pub fn speed_for(&self, bytes: f64) -> Option<f64> {
+        self.recent_speed().filter(|_| 2.0 * self.recent.bytes >= bytes)
+    }
+
     /// The bytes in flight that the device has probably not written yet.
     pub fn backlog_bytes(&self, now: Instant) -> f64 {
         let done = self.seconds_since_mark(now) * self.recent_speed().unwrap_or(0.0);

@@ -173,11 +173,10 @@ impl<T: Load> Balancer<T> {
     /// Near the end, a slow device must leave a frame to those that will have it written sooner.
     /// The device that would be first always passes, so every frame is taken.
     fn is_in_time(&self, device: DeviceId, job: &FrameJob<T>, now: Instant) -> bool {
-        let meter = self.meter(device);
-        let Some(speed) = meter.recent_speed() else {
+        let (meter, bytes) = (self.meter(device), job.frame.bytes() as f64);
+        let Some(speed) = meter.speed_for(bytes) else {
             return meter.writes_in_flight() == 0;
         };
-        let bytes = job.frame.bytes() as f64;
         let (mut soonest, mut rival_speed, mut rival_backlog) = (f64::INFINITY, 0.0, 0.0);
         for (index, rival) in self.meters.iter().enumerate().filter(|(index, _)| *index != device.0)
         {

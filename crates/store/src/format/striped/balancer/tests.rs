@@ -145,3 +145,28 @@ fn a_second_copy_avoids_the_device_of_the_first() {
     assert!(balancer.take(DeviceId(0), now).is_none());
     assert_eq!(balancer.take(DeviceId(1), now).unwrap().destination, 2);
 }
+
+#[test]
+fn a_disk_whose_small_first_writes_took_long_still_gets_large_frames() {
+    struct OfSize(usize);
+    impl Load for OfSize {
+        fn bytes(&self) -> usize {
+            self.0
+        }
+
+        fn source_bytes(&self) -> usize {
+            self.0
+        }
+    }
+    let (mut balancer, mut now) =
+        (Balancer::new(&[DeviceId(0), DeviceId(1)], 1, None), Instant::now());
+    balancer.expect(100 * FRAME_BYTES as u64);
+    // Each write takes as long, whatever its size.
+    for (device, bytes) in [(1, FRAME_BYTES), (0, 8 << 10), (0, 8 << 10), (0, FRAME_BYTES)] {
+        balancer.push(OfSize(bytes)).unwrap();
+        let task = balancer.take(DeviceId(device), now).expect("the disk is idle");
+        now += Duration::from_millis(100);
+        balancer.written(task, now);
+    }
+    assert_eq!(balancer.shares()[0].bytes, FRAME_BYTES as u64 + (16 << 10));
+}
