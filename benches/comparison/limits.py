@@ -6,8 +6,10 @@ import shlex
 import shutil
 import statistics
 import subprocess
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from .bench import MIB, Bench, evict, mebibytes, require, shell, warm
 from .cluster import AS_SERVER_USER, running
@@ -15,6 +17,7 @@ from .disk import mounted
 from .take import COLUMNS, release_1
 
 DISK_MEGABYTES_PER_SECOND = 40
+POLL_SECONDS = 0.005
 
 
 def sources(bench: Bench) -> None:
@@ -35,6 +38,7 @@ def sources(bench: Bench) -> None:
         for disk in disks:
             disk.set_speed(DISK_MEGABYTES_PER_SECOND)
         shell(f"{cluster.take} -Z none {' '.join(f'-o {path}' for path in stripe)}")
+        print("the stripes have", ", ".join(f"{mebibytes(path):.0f}" for path in stripe), "MiB\n")
         spaces, out = [disk.path / "space" for disk in disks], bench.out
         moved = " ".join(f"-T {space}={out}/{index}" for index, space in enumerate(spaces))
         for name, command, read in [
@@ -68,29 +72,47 @@ def cold(bench: Bench) -> None:
             print(f"cold, {spec}: {results[f'cold, {spec}'].seconds / floor:.2f} times the larger")
 
 
-def thread_seconds(command: str) -> tuple[float, float]:
-    """The CPU time of the command's first thread, and of all of them."""
+class CpuSeconds(NamedTuple):
+    #: Of the busiest thread that neither more jobs nor more devices multiply.
+    serial: float
+    #: Of the busiest feeder. Each source device has at least one.
+    feeder: float
+    whole: float
+
+
+def thread_seconds(command: str) -> CpuSeconds:
+    """The first thread's time is exact. Another may have run for one poll longer than it shows."""
     child = subprocess.Popen(shlex.split(command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd="/")
-    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    first = int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e9
+    threads: dict[Path, tuple[str, float]] = {}
+    has_ended = False
+    while not has_ended:
+        time.sleep(POLL_SECONDS)
+        has_ended = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
+        for task in Path(f"/proc/{child.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                nanoseconds = int((task / "schedstat").read_text().split()[0])
+                threads[task] = (task / "comm").read_text().strip(), nanoseconds / 1e9
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode != 0:
         raise SystemExit(f"failed: {command}")
-    return first, usage.ru_utime + usage.ru_stime
+    return CpuSeconds(
+        serial=max(seconds for name, seconds in threads.values() if name not in ("feeder", "worker", "writer")),
+        feeder=max((seconds for name, seconds in threads.values() if name == "feeder"), default=0),
+        whole=usage.ru_utime + usage.ru_stime,
+    )
 
 
-def medians(bench: Bench, command: str) -> tuple[float, float]:
+def medians(bench: Bench, command: str) -> CpuSeconds:
     runs = []
     for _ in range(bench.runs):
         runs.append(thread_seconds(command))
         shutil.rmtree(bench.out, ignore_errors=True)
-    first, whole = map(statistics.median, zip(*runs))
-    return first, whole
+    return CpuSeconds(*map(statistics.median, zip(*runs)))
 
 
 def serial(bench: Bench) -> None:
-    """The first thread lists, plans and commits. It is also one of the feeders, and of the threads that compare hashes."""
+    """What one thread would allow, if the work of all the others were shared out among enough cores."""
     require("age-keygen")
     with running(bench) as cluster:
         parent, key, out = bench.work / "parent", bench.work / "key", bench.out
@@ -106,8 +128,11 @@ def serial(bench: Bench) -> None:
             "restore": f"pbackup combine {parent} -o {out}",
         }
         for name, command in commands.items():
-            first, whole = medians(bench, command)
-            print(f"{name:20}first thread {first:.3f} s, which allows {gigabytes / first:.0f} GB/s; all {whole:.2f} s")
+            cpu = medians(bench, command)
+            print(
+                f"{name:20}serial {cpu.serial:.3f} s, which allows {gigabytes / cpu.serial:.0f} GB/s;"
+                f" feeder {cpu.feeder:.3f} s; all {cpu.whole / (cluster.mebibytes() / 1024):.2f} s/GiB"
+            )
         shell(f"rm -rf {parent} {key}")
 
 
@@ -129,5 +154,5 @@ def chains(bench: Bench) -> None:
             }
             commands |= {k: v for name, command in commands.items() for k, v in release_1(name, command).items()}
             for name, command in (commands | {"verify --repo": f"pbackup verify --repo {repo}"}).items():
-                print(f"a chain of {length:3}, {name:30}{medians(bench, command)[1]:6.2f} CPU s", flush=True)
+                print(f"a chain of {length:3}, {name:30}{medians(bench, command).whole:6.2f} CPU s", flush=True)
     shutil.rmtree(repo)

@@ -65,8 +65,8 @@ pub mod internal {
     /// Starting threads without a panic at a limit.
     pub mod threads {
         pub use crate::threads::{
-            Lookups, refusal, runtime, spare, spare_for_waiting, spawn, spawn_scoped, spawn_spare,
-            spawn_spare_scoped,
+            Lookups, name, refusal, runtime, spare, spare_for_waiting, spawn, spawn_scoped,
+            spawn_spare, spawn_spare_scoped,
         };
     }
 }

@@ -3,6 +3,7 @@
 //! A thread is either needed, and then its refusal is an error that names the limit, or it is one
 //! more of a pool. Pools leave room for the needed ones, and for the server.
 
+use std::ffi::CStr;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -96,6 +97,12 @@ pub fn spawn_spare_scoped<'scope, T: Send + 'scope, F: FnOnce() -> T + Send + 's
 ) -> Vec<ScopedJoinHandle<'scope, T>> {
     let start = |rank| Builder::new().spawn_scoped(scope, Body::new(body(rank)).counted()).ok();
     (0..spare(wanted)).map_while(start).collect()
+}
+
+/// Names this thread, and those that it starts, for `top -H` and profilers. The process's first
+/// thread must not call it, since that would rename the process.
+pub fn name(name: &CStr) {
+    let _ = nix::sys::prctl::set_name(name);
 }
 
 /// A thread's work, which outlives a failed attempt to start it.

@@ -37,8 +37,6 @@ use crate::{Error, Result};
 const QUEUED_PER_WORKER: usize = 2;
 /// What a worker holds beside its packer: the pieces that wait for it, and one being decoded.
 const WORKER_BYTES: u64 = (QUEUED_PER_WORKER as u64 + 2) * store::PIECE_BYTES as u64;
-/// More streams than this would make a spinning disk seek more than it reads.
-const FEEDERS_MAX: usize = 4;
 
 /// The bytes of one file. Any worker may read any range.
 pub trait Content: Send + Sync {
@@ -199,7 +197,10 @@ pub fn run<'a, T>(
     let produced = std::thread::scope(|scope| {
         let worker = |_| {
             let (shared, receiver) = (&shared, receiver.clone());
-            move || setup.stop.guard(|| worker::work(shared, &receiver))
+            move || {
+                threads::name(c"worker");
+                setup.stop.guard(|| worker::work(shared, &receiver))
+            }
         };
         setup.stop.guard(|| threads::spawn_scoped(scope, worker(0)))?;
         threads::spawn_spare_scoped(scope, setup.jobs - 1, worker);
@@ -263,22 +264,30 @@ impl<'p, 'a> Pipeline<'p, 'a> {
         self.shared.clock.slowest_source.get_or_init(|| mount.to_owned());
     }
 
-    /// Has a few feeders work through `groups`, so that their pieces alternate in the queue.
-    /// `depth` is told how many they are.
+    /// Has `feeders` threads work through `groups`, so that their pieces alternate in the queue.
+    /// The caller only waits, unless there is no room for a thread.
     pub fn feed_side_by_side<G: Sync>(
         &self,
         groups: &[G],
-        depth: impl FnOnce(usize) -> Depth,
-        feed: impl Fn(&G, &mut Feeder<'_, 'p, 'a>) -> Result<()> + Sync,
+        feeders: usize,
+        feed: impl Fn(&G) -> Result<()> + Sync,
     ) -> Result<()> {
-        let Setup { stop, jobs, .. } = self.shared.setup;
-        let feeders = jobs.min(FEEDERS_MAX).min(groups.len());
-        let depth = depth(feeders);
-        let fed = in_parallel(groups, feeders, |group| {
-            let mut feeder = self.feeder_with(depth);
-            stop.guard(|| feed(group, &mut feeder).and_then(|()| feeder.flush()))
+        let stop = self.shared.setup.stop;
+        let feed_all = || in_parallel(groups, feeders, |group| stop.guard(|| feed(group)));
+        let named = || {
+            threads::name(c"feeder");
+            feed_all()
+        };
+        let fed = std::thread::scope(|scope| {
+            let thread = threads::spawn_spare_scoped(scope, 1, |_| named).pop();
+            thread.map_or_else(feed_all, |thread| thread.join().expect("a feeder panicked"))
         });
         Ok(fed.map(drop)?)
+    }
+
+    /// How many workers there are.
+    pub fn jobs(&self) -> usize {
+        self.shared.setup.jobs
     }
 
     pub fn progress(&self) -> &ProgressCounter {

@@ -17,6 +17,8 @@ use crate::{Message, Result, damage};
 const LARGE_BYTES: u64 = 16 << 20;
 /// Each file in progress keeps a decoded frame of each backup, so a longer chain goes file by file.
 const SHORT_CHAIN_MAX: usize = 8;
+/// More streams than this would make a spinning disk seek more than it reads.
+const FEEDERS_MAX: usize = 4;
 
 pub struct Planned<'a> {
     chain: &'a Chain,
@@ -132,9 +134,12 @@ impl<'a> Planned<'a> {
         feeder.settle()?;
         large.sort_by_key(|restorable| Reverse(restorable.entry.size()));
         let groups: Vec<_> = large.chunks(1).chain([&small[..]]).collect();
-        let depth = |feeders| Depth::for_backups(self.chain.backups(), feeders);
-        pipeline.feed_side_by_side(&groups, depth, |group, feeder| {
-            group.iter().try_for_each(|restorable| feeder.feed(job(restorable)))
+        let feeders = pipeline.jobs().min(FEEDERS_MAX).min(groups.len());
+        let depth = Depth::for_backups(self.chain.backups(), feeders);
+        pipeline.feed_side_by_side(&groups, feeders, |group| {
+            let mut feeder = pipeline.feeder_with(depth);
+            group.iter().try_for_each(|restorable| feeder.feed(job(restorable)))?;
+            feeder.flush()
         })?;
         nested.into_iter().try_for_each(|made| feeder.feed(job_for(made)))?;
         feeder.settle()

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use blockio::Device;
 use blockio::internal::limits;
-use blockio::{Device, in_parallel};
 use parking_lot::Mutex;
 use store::PIECE_BYTES;
 
@@ -76,21 +76,19 @@ pub fn feed_all<'a>(
     // Under a limit, the other devices wait for their turn.
     let in_all = limits::fit_descriptors(limits::fit(feeders.len(), FEEDER_BYTES), FEEDER_FILES);
     let (unfinished, times) = (AtomicUsize::new(feeders.len()), Mutex::new(Vec::new()));
-    in_parallel(&feeders, in_all, |&(mount, backlog, on_device)| {
+    pipeline.feed_side_by_side(&feeders, in_all, |&(mount, backlog, on_device)| {
         // What is read ahead is a burst, which --max-rate is there to prevent.
         let depth = match reader.limit {
             Some(_) => Depth::NONE,
             None => Depth::for_source(Feeders { on_device, in_all }, jobs),
         };
-        reader.task.stop.guard(|| {
-            let (began, mut feeder) = (Instant::now(), pipeline.feeder_with(depth));
-            while let Some(entries) = backlog.take() {
-                let threads = jobs.div_ceil(unfinished.load(Ordering::Relaxed).min(in_all));
-                feed(Portion { entries, threads, depth }, &mut feeder)?;
-            }
-            unfinished.fetch_sub(1, Ordering::Relaxed);
-            feeder.settle().map(|()| times.lock().push((began.elapsed(), mount)))
-        })
+        let (began, mut feeder) = (Instant::now(), pipeline.feeder_with(depth));
+        while let Some(entries) = backlog.take() {
+            let threads = jobs.div_ceil(unfinished.load(Ordering::Relaxed).min(in_all));
+            feed(Portion { entries, threads, depth }, &mut feeder)?;
+        }
+        unfinished.fetch_sub(1, Ordering::Relaxed);
+        feeder.settle().map(|()| times.lock().push((began.elapsed(), mount)))
     })?;
     if let Some((_, mount)) = times.into_inner().into_iter().max().filter(|_| shares.len() > 1) {
         pipeline.note_slowest_source(mount);

@@ -30,7 +30,7 @@ impl<T: Send + 'static> Threads<T> {
     /// A failure of `body` raises the stop.
     pub fn spawn(&mut self, body: impl FnOnce() -> Result<T> + Send + 'static) -> Result<()> {
         let stop = self.stop.clone();
-        self.handles.push(threads::spawn(move || stop.guard(body))?);
+        self.handles.push(threads::spawn(move || write(&stop, body))?);
         Ok(())
     }
 
@@ -42,7 +42,7 @@ impl<T: Send + 'static> Threads<T> {
     ) -> usize {
         let started = threads::spawn_spare(threads::spare_for_waiting(wanted), |rank| {
             let (stop, body) = (self.stop.clone(), body(rank));
-            move || stop.guard(body)
+            move || write(&stop, body)
         });
         let count = started.len();
         self.handles.extend(started);
@@ -54,6 +54,11 @@ impl<T: Send + 'static> Threads<T> {
             self.handles.drain(..).map(|handle| handle.join().unwrap_or(Err(Stopped))).collect();
         Ok(results.into_iter().collect::<std::result::Result<_, _>>()?)
     }
+}
+
+fn write<T>(stop: &Stop, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, Stopped> {
+    threads::name(c"writer");
+    stop.guard(body)
 }
 
 impl<T> Drop for Threads<T> {
