@@ -18,7 +18,10 @@ use crate::object::{Download, ObjectLease, Upload};
 use crate::{Call, Disk, Error, Metadata, Mode, Operation, Result, sys};
 
 /// The kernel cuts a request to read ahead down to the device's window, which is at least this.
-const READ_AHEAD_BYTES_MAX: u64 = 128 << 10;
+const WINDOW_BYTES_MIN: u64 = 128 << 10;
+/// Most windows are this large. Smaller requests would fill a device's queue sooner, and whoever
+/// then waits for it cannot ask another device.
+const WINDOW_BYTES_USUAL: u64 = 1 << 20;
 
 /// An open file that knows its path. All I/O is positional, so threads can share it.
 pub struct File {
@@ -193,8 +196,11 @@ impl File {
         }
         let Ok(_watched) = self.watch_reading(&range) else { return };
         let ask = |Range { start, end }: Range<u64>| {
-            for at in (start..end).step_by(READ_AHEAD_BYTES_MAX as usize) {
-                let part = at..end.min(at + READ_AHEAD_BYTES_MAX);
+            // After each usual window, the small ones fetch only what it was cut short of.
+            for at in (start..end).step_by(WINDOW_BYTES_MIN as usize) {
+                let is_first = (at - start).is_multiple_of(WINDOW_BYTES_USUAL);
+                let bytes = if is_first { WINDOW_BYTES_USUAL } else { WINDOW_BYTES_MIN };
+                let part = at..end.min(at + bytes);
                 self.advise(part, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
             }
         };

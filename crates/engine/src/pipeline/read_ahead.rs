@@ -15,6 +15,8 @@ use super::worker::Work;
 
 /// With 32 MiB in flight, NVMe and network volumes have a full queue, and a spinning disk a long run.
 const BATCHES_PER_DEVICE: usize = 8;
+/// Frames lie on the destinations in no fixed turn, so one of them may have none for a while.
+const BATCHES_PER_DESTINATION: usize = 2 * BATCHES_PER_DEVICE;
 /// The page cache that a batch fills, and as much again that is left to others.
 const BATCH_ROOM_BYTES: u64 = 2 * PIECE_BYTES as u64;
 
@@ -46,7 +48,7 @@ impl Depth {
             return Self::NONE;
         }
         let devices = places.iter().map(Vec::len).max().unwrap_or(1);
-        Self::fitted((devices * BATCHES_PER_DEVICE).div_ceil(feeders.max(1)), feeders)
+        Self::fitted((devices * BATCHES_PER_DESTINATION).div_ceil(feeders.max(1)), feeders)
     }
 
     /// A batch keeps a file open, and its pages must stay until they are read.
