@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
-use blockio::{Call, Hook, Operation};
+use blockio::{Call, Disk, Hook, Operation, Stop};
+use store::internal::thinning_chains;
+use store::{Access, Area, Chain, Opener};
 use testkit::{Cluster, Postgres, give_to_server_user, is_root, run, skip};
 
 use crate::support::{Lab, Mount, Runner, Tree, file_of, fill, noise, touch, wait_until};
@@ -113,6 +115,47 @@ fn verifying_a_repository_opens_each_backup_of_a_chain_equally_often() {
     assert_eq!(counts.len(), 10);
     // The newest differs, since it is no backup's parent.
     assert!(counts.values().collect::<HashSet<_>>().len() <= 2, "{counts:?}");
+}
+
+#[test]
+fn a_chain_keeps_of_each_ancestor_only_what_has_changed() {
+    const FILES: u64 = 200;
+    const CHANGES: usize = 6;
+    let (lab, mut random) = (Lab::new(), fastrand::Rng::with_seed(1));
+    let file = |number: u64| lab.path(format!("source/{number}"));
+    fs::create_dir(lab.path("source")).unwrap();
+    (0..FILES).for_each(|number| fs::write(file(number), noise(number, 40_000)).unwrap());
+    lab.ok("take source -N -o 0");
+    for length in 1..=16 {
+        // The same few files are cut, extended, changed, removed and made again, with rests between.
+        for _ in 0..CHANGES {
+            let path = file(random.u64(..12));
+            let mut bytes = fs::read(&path).unwrap_or_else(|_| noise(length, 30_000));
+            match random.u8(..5) {
+                0 => bytes.truncate(random.usize(..=bytes.len())),
+                1 => bytes.truncate(bytes.len().saturating_sub(1) / 8192 * 8192),
+                2 => bytes.resize(bytes.len() + random.usize(..20_000), 0),
+                3 => bytes.iter_mut().step_by(25_000).for_each(|byte| *byte ^= 1),
+                _ if fs::remove_file(&path).is_ok() => continue,
+                _ => {}
+            }
+            fs::write(path, bytes).unwrap();
+        }
+        lab.ok(&format!("take source -N -o {length} -i {}", length - 1));
+        let listed = Vec::from_iter((0..=length).map(|it| it.to_string())).join(" ");
+        for inputs in [length.to_string(), listed] {
+            lab.ok(&format!("combine {inputs} -N -o restored"));
+            Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), &inputs);
+            lab.remove("restored");
+        }
+    }
+    let opener = Opener::new(&Disk::default(), &Stop::default(), &[], Access::Plan);
+    let chain = Chain::open(&thinning_chains(opener), &[lab.path("16")]).unwrap();
+    for backup in &chain.backups()[1..16] {
+        let entries = backup.items().iter().map(|item| &item.entry);
+        let files = entries.filter(|entry| entry.area == Area::Data && entry.file().is_some());
+        assert!(files.count() <= 12, "{:?}", backup.path());
+    }
 }
 
 #[test]

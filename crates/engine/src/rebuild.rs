@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use postgres::checksum::Algorithm;
-use store::internal::Provenance;
+use store::internal::{Provenance, thinning_chains};
 use store::sink::{Contents, Discard};
 use store::{Access, Backup, BackupId, Chain, Format, Origin, Place, Record};
 
@@ -78,8 +78,8 @@ impl Request {
 
 /// If the chain cannot be opened, the error lists all that is lost.
 pub fn open(inputs: &Inputs, request: &Request, task: &Task) -> Result<Chain> {
-    let opener =
-        inputs.opener(if request.dry_run { Access::Plan } else { task.read_access() }, task);
+    let access = if request.dry_run { Access::Plan } else { task.read_access() };
+    let opener = thinning_chains(inputs.opener(access, task));
     Chain::open(&opener, &inputs.paths).map_err(|error| {
         let Some(remains) = damage::remains(&error, &opener) else { return error.into() };
         let find = |progress: &_| damage::read_all(&remains, progress, task);

@@ -25,7 +25,7 @@ use self::defects::Defects;
 pub use self::defects::{Defect, DefectText};
 pub use self::file::{FileWindow, StoredFile, stream_file};
 pub use self::item::{Item, ItemPlace, Streamed};
-pub use self::opener::{Access, Opener, not_requiring_wal};
+pub use self::opener::{Access, Opener, not_requiring_wal, thinning_chains};
 pub use self::overview::{Overview, read_catalog, read_manifest, require_digest};
 pub use self::volumes::Volumes;
 use crate::hashes::{PACK_BYTES_MAX, pack_path};
@@ -46,6 +46,8 @@ pub struct Backup {
     pub(crate) overview: Overview,
     /// In the order of [`crate::Entry::key`].
     items: Vec<Item>,
+    /// Whether it has only the files that the newest backup of its chain takes something from.
+    pub(crate) is_thinned: bool,
     volumes: Option<Volumes>,
     linked_directories: Vec<PathBuf>,
     /// Set last, since reading it needs the rest.
@@ -70,6 +72,7 @@ impl Backup {
             opener: opener.clone(),
             overview,
             items,
+            is_thinned: false,
             volumes,
             linked_directories,
             identity: origin.map(|origin| (origin, None)),
@@ -162,6 +165,14 @@ impl Backup {
     /// Both trees, each directory before what it holds.
     pub fn items(&self) -> &[Item] {
         &self.items
+    }
+
+    /// Forgets each item that is not `kept`.
+    pub(crate) fn thin(&mut self, kept: &[bool]) {
+        let mut kept = kept.iter();
+        self.items.retain(|_| kept.next() == Some(&true));
+        self.items.shrink_to_fit();
+        self.is_thinned = true;
     }
 
     /// Those that lie outside `pg_tblspc`.

@@ -4,6 +4,7 @@ pub(crate) mod ancestors;
 mod file;
 mod links;
 mod plan;
+mod thinning;
 
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,7 @@ use postgres::{BLOCK_BYTES, incremental};
 
 pub use self::ancestors::Ancestry;
 pub use self::file::ChainFile;
+use self::thinning::Descent;
 use crate::{Area, Backup, ChainError, Entry, FileInfo, Item, Kind, Opener, Result};
 
 /// The most backups that a chain may have: ten a day for a quarter of a year.
@@ -27,6 +29,8 @@ pub struct Restorable<'a> {
     pub entry: Entry,
     /// Newest first. For a file, all but the last are incremental.
     versions: Vec<FileVersion<'a>>,
+    /// How many backups are newer than that of the last version.
+    depth: usize,
 }
 
 /// What one backup stores of a file.
@@ -40,11 +44,18 @@ struct FileVersion<'a> {
 impl Chain {
     /// Opens `paths`, oldest first. The ancestors of a lone incremental backup are looked for.
     pub fn open(opener: &Opener, paths: &[PathBuf]) -> Result<Self> {
-        if let [newest] = paths {
-            return Self::ending_in(opener.open(newest)?, &[]);
-        }
         require_room(paths.len())?;
-        Self::of(paths.iter().map(|path| opener.open(path)).collect::<Result<_>>()?)
+        match paths {
+            [] => Self::of(Vec::new()),
+            [newest] => Self::ending_in(opener.open(newest)?, &[]),
+            [older @ .., newest] => {
+                let mut descent = Descent::from(opener.open(newest)?);
+                for path in older.iter().rev() {
+                    descent.push(opener.open(path)?);
+                }
+                Self::of(descent.oldest_first())
+            }
+        }
     }
 
     /// `newest` with its ancestors, which may be among `hints`.
@@ -58,19 +69,18 @@ impl Chain {
         Self::reusing(newest, hints, self.backups)
     }
 
-    /// `opened` is a chain, or empty.
+    /// `opened` is a chain that was not thinned, or empty.
     fn reusing(newest: Backup, hints: &[PathBuf], mut opened: Vec<Backup>) -> Result<Self> {
-        let mut backups = vec![newest];
-        while let Some(child) = backups.last().filter(|child| child.is_incremental()) {
-            require_room(backups.len() + 1)?;
-            let parent = ancestors::find_parent(child, &backups, hints)?;
+        let mut descent = Descent::from(newest);
+        while let Some(child) = descent.backups.last().filter(|child| child.is_incremental()) {
+            require_room(descent.backups.len() + 1)?;
+            let parent = ancestors::find_parent(child, &descent.backups, hints)?;
             match opened.iter().rposition(|known| ancestors::lies_at(known, &parent)) {
-                Some(index) => backups.extend(opened.drain(..=index).rev()),
-                None => backups.push(child.opener.open(&parent.path)?),
+                Some(index) => opened.drain(..=index).rev().for_each(|it| descent.push(it)),
+                None => descent.push(child.opener.open(&parent.path)?),
             }
         }
-        backups.reverse();
-        Self::of(backups)
+        Self::of(descent.oldest_first())
     }
 
     fn of(backups: Vec<Backup>) -> Result<Self> {
@@ -119,14 +129,17 @@ impl Chain {
         let mut entry = Entry { path, ..newest.item.entry.clone() };
         let mut versions = vec![newest];
         let mut older = self.backups.iter().rev().skip(1);
+        let is_unchanged_in =
+            |backup: &Backup| backup.is_thinned && backup.version_of(&entry.path).is_none();
         while let Some(child) = versions.last().filter(|version| version.is_incremental) {
-            versions.push(child.in_parent(older.next(), &entry.path)?);
+            versions.push(child.in_parent(older.find(|it| !is_unchanged_in(it)), &entry.path)?);
         }
+        let depth = self.backups.len() - 1 - older.len();
         versions.iter().try_for_each(|version| version.backup.require(version.item))?;
         if let Kind::File(info) = &mut entry.kind {
             *info = FileInfo { size: newest.restored_size()?, restored_size: None, ..*info };
         }
-        Ok(Restorable { entry, versions })
+        Ok(Restorable { entry, versions, depth })
     }
 }
 
@@ -157,11 +170,10 @@ impl<'a> Restorable<'a> {
         self.versions.iter().map(|version| (version.backup, &version.item.entry))
     }
 
-    /// That of its oldest part, after the number of the newer ones.
+    /// That of its oldest part, after the number of backups that are newer.
     #[doc(hidden)]
     pub fn first_frame(&self) -> Option<(usize, crate::FrameNumber)> {
-        let (oldest, newer) = self.versions.split_last()?;
-        Some((newer.len(), oldest.item.first_frame()?))
+        Some((self.depth, self.versions.last()?.item.first_frame()?))
     }
 
     /// The backups that the file is made from, newest first.
@@ -183,9 +195,16 @@ impl FileVersion<'_> {
         })?)
     }
 
+    /// The length of the whole file, unless only its header tells that.
+    fn listed_size(&self) -> Option<u64> {
+        match self.is_incremental {
+            true => self.item.entry.file()?.restored_size,
+            false => Some(self.item.entry.size()),
+        }
+    }
+
     fn restored_size(&self) -> Result<u64> {
-        match self.item.entry.file().and_then(|info| info.restored_size) {
-            _ if !self.is_incremental => Ok(self.item.entry.size()),
+        match self.listed_size() {
             Some(size) => Ok(size),
             None => {
                 let header = file::read_header(self, &self.backup.open_file(self.item)?)?;

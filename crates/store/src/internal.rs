@@ -1,7 +1,7 @@
 //! For pbackup's other crates. It is not a stable interface.
 
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
-pub use crate::backup::{not_requiring_wal, stream_file};
+pub use crate::backup::{not_requiring_wal, stream_file, thinning_chains};
 pub use crate::chain::CHAIN_LENGTH_MAX;
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;

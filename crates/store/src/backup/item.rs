@@ -62,7 +62,7 @@ impl Item {
     }
 
     /// All the bytes of an incremental file without blocks, if the catalog tells them.
-    pub(super) fn as_unchanged_file(&self) -> Option<Vec<u8>> {
+    pub(crate) fn as_unchanged_file(&self) -> Option<Vec<u8>> {
         let info = self.entry.file().filter(|info| info.size == Header::PREFIX_BYTES as u64)?;
         let truncation_blocks = info.restored_size?.div_ceil(BLOCK_BYTES as u64).try_into().ok()?;
         let bytes = Header { truncation_blocks, blocks: Vec::new() }.encode();

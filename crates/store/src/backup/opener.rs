@@ -32,6 +32,7 @@ pub struct Opener {
     pub(crate) keys: Keys,
     /// Whether WAL that is missing counts as a loss.
     pub(super) requires_wal: bool,
+    pub(crate) thins_chains: bool,
     pub(crate) cache: Arc<FrameCache>,
 }
 
@@ -45,6 +46,7 @@ impl Opener {
             access,
             keys: Keys::default(),
             requires_wal: true,
+            thins_chains: false,
             cache: Arc::default(),
         }
     }
@@ -80,4 +82,9 @@ impl Opener {
 /// The same opener, for which a backup need not have its WAL.
 pub fn not_requiring_wal(opener: Opener) -> Opener {
     Opener { requires_wal: false, ..opener }
+}
+
+/// The same opener, whose chains keep of each ancestor only what restoring the newest backup needs.
+pub fn thinning_chains(opener: Opener) -> Opener {
+    Opener { thins_chains: true, ..opener }
 }

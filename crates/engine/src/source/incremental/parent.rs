@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use postgres::incremental::stored_path;
 use postgres::label::Start;
 use postgres::manifest::{Digest, Manifest, WalRange};
+use store::internal::thinning_chains;
 use store::{
     Access, Ancestry, Backup, Chain, ClusterFacts, Error, Opener, SourceKind, SummaryProof,
     repository,
@@ -229,7 +230,7 @@ impl ParentBackup {
                 self.path
             );
         }
-        let opener = task.opener(&take.search, task.read_access());
+        let opener = thinning_chains(task.opener(&take.search, task.read_access()));
         let chain = Chain::ending_in(opener.open(&self.path)?, &[])?;
         if chain.newest().state_id() != self.state_id() {
             fail!(
