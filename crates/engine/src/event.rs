@@ -17,7 +17,7 @@ pub enum Event {
     Step(String),
     /// Worth knowing, and no cause for worry.
     Notice(Message),
-    /// A destination does not answer, which is why the operation does not end.
+    /// A destination, or the source, does not answer, which is why the operation does not end.
     Stalled(Message),
     /// The same one may come more than once.
     Warning(Warning),

@@ -265,7 +265,7 @@ impl<'p, 'a> Pipeline<'p, 'a> {
     }
 
     /// Has `feeders` threads work through `groups`, so that their pieces alternate in the queue.
-    /// The caller only waits, unless there is no room for a thread.
+    /// The caller only waits, unless threads are short.
     pub fn feed_side_by_side<G: Sync>(
         &self,
         groups: &[G],
@@ -279,7 +279,8 @@ impl<'p, 'a> Pipeline<'p, 'a> {
             feed_all()
         };
         let fed = std::thread::scope(|scope| {
-            let thread = threads::spawn_spare_scoped(scope, 1, |_| named).pop();
+            let has_room = threads::spare(feeders) == feeders;
+            let thread = threads::spawn_spare_scoped(scope, has_room.into(), |_| named).pop();
             thread.map_or_else(feed_all, |thread| thread.join().expect("a feeder panicked"))
         });
         Ok(fed.map(drop)?)

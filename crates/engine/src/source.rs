@@ -90,8 +90,8 @@ impl LocalSource {
             );
         }
         let disk = &task.disk;
-        task.watch(given);
-        let root = disk.canonicalize(given)?;
+        let on_the_way = task.watch(given).map(|watched| watched.disk(disk));
+        let root = on_the_way.as_ref().unwrap_or(disk).canonicalize(given)?;
         task.watch(&root);
         if !disk.metadata(&root)?.is_dir() {
             fail!(

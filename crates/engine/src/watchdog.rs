@@ -16,6 +16,8 @@ use crate::{Error, Event, Result, Task, units};
 
 const INTERVAL: Duration = Duration::from_millis(50);
 const NAMED_AGAIN_AFTER: Duration = Duration::from_secs(60);
+/// A directory that answers other calls is slow, unless one takes this long: it may span disks.
+const SLOW_CALL_MAX: Duration = Duration::from_secs(60);
 /// What the clean-up gets after a signal, before a call that hangs is blamed.
 const PROMPT: Duration = Duration::from_secs(1);
 /// After a signal, a call that has taken this long is not waited for.
@@ -30,6 +32,8 @@ struct Watchdog {
     task: Task,
     /// When each call that is pending was first seen.
     seen: BTreeMap<CallId, Instant>,
+    /// How many calls each directory has answered, and since when that is so.
+    answered: BTreeMap<PathBuf, (u64, Instant)>,
     named: BTreeMap<PathBuf, Instant>,
     stopped: Option<Instant>,
     is_cancelled: bool,
@@ -40,11 +44,14 @@ struct Stall {
     directory: Arc<Watched>,
     call: Pending,
     duration: Duration,
+    /// Since the directory has answered any call.
+    silence: Duration,
 }
 
 pub fn start(task: &Task, runtime: Runtime) -> Result<WatchdogThread> {
-    let (seen, named, stopped) = Default::default();
-    let mut watchdog = Watchdog { task: task.clone(), seen, named, stopped, is_cancelled: false };
+    let (seen, answered, named, stopped) = Default::default();
+    let mut watchdog =
+        Watchdog { task: task.clone(), seen, answered, named, stopped, is_cancelled: false };
     let (running, mut ended) = oneshot::channel();
     let thread = threads::spawn(move || {
         runtime.block_on(async {
@@ -85,7 +92,7 @@ impl Watchdog {
         }
         let patience = if self.is_cancelled { AFTER_SIGNAL } else { AFTER_FAILURE };
         if self.stopped.get_or_insert_with(Instant::now).elapsed() >= PROMPT
-            && let Some(stall) = stalls.iter().find(|stall| stall.duration >= patience)
+            && let Some(stall) = stalls.iter().find(|stall| stall.has_hung_for(patience))
         {
             self.give_up(stall);
         }
@@ -99,7 +106,13 @@ impl Watchdog {
             if let Some((id, call)) = directory.pending().pop_first() {
                 let since = before.get(&id).copied().unwrap_or_else(Instant::now);
                 self.seen.insert(id, since);
-                stalls.push(Stall { directory, call, duration: since.elapsed() });
+                let now = (directory.answers(), Instant::now());
+                let answered = self.answered.entry(directory.path().to_owned()).or_insert(now);
+                if answered.0 != now.0 {
+                    *answered = now;
+                }
+                let (duration, silence) = (since.elapsed(), answered.1.elapsed());
+                stalls.push(Stall { directory, call, duration, silence });
             }
         }
         stalls
@@ -107,7 +120,7 @@ impl Watchdog {
 
     fn name(&mut self, stall: &Stall) {
         let path = stall.directory.path();
-        if stall.duration >= named_after(&stall.call)
+        if stall.has_hung_for(named_after(&stall.call))
             && !stall.directory.is_member()
             && self.named.get(path).is_none_or(|when| when.elapsed() >= NAMED_AGAIN_AFTER)
         {
@@ -133,6 +146,10 @@ impl Watchdog {
 }
 
 impl Stall {
+    fn has_hung_for(&self, patience: Duration) -> bool {
+        self.duration >= patience && (self.silence >= patience || self.duration >= SLOW_CALL_MAX)
+    }
+
     fn describe(&self) -> String {
         let (Pending { operation, path, .. }, directory) = (&self.call, self.directory.path());
         let duration = units::duration(self.duration.as_secs_f64());

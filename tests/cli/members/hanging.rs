@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use testkit::{Cluster, Postgres, is_root, skip};
+use testkit::{Cluster, Postgres, give_to_server_user, is_root, skip};
 
 use super::{backup_count, start, two_backups};
 use crate::archiving::{CLUSTER, archived, name, segment};
@@ -248,17 +248,30 @@ fn the_lock_on_a_bucket_is_not_left_with_an_attempt_that_hangs_elsewhere() {
 
 #[test]
 fn a_source_that_hangs_is_named_and_an_interrupt_is_answered() {
-    let lab = Lab::new();
-    fs::create_dir_all(lab.path("source/space")).unwrap();
-    let Some(silence) = Silence::over(lab.path("source/space")) else { return };
-    let mut take = lab.command("take source -q -o out").stderr(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
-    let notice = lines.next().unwrap();
-    assert!(notice.contains("has not answered") && notice.contains("source/space"), "{notice}");
-    kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
-    let error = lines.find(|line| line.contains("error: interrupted by SIGINT")).unwrap();
-    assert!(error.contains("source/space"), "{error}");
+    let Some(postgres) = Postgres::newest() else { return };
+    let (lab, cluster) = (Lab::new(), Cluster::new(&postgres));
+    fs::create_dir_all(lab.path("source/disk/space")).unwrap();
+    give_to_server_user(lab.path(""));
+    let space = lab.path("source/disk/space");
+    cluster.sql(&format!("CREATE TABLESPACE space LOCATION '{}'", space.display()));
+    cluster.stop();
+    let Some(silence) = Silence::over(lab.path("source/disk")) else { return };
+    // It lies in the source, on the way to it, and behind a link.
+    let sources = ["source", "source/disk/space", cluster.data_dir().to_str().unwrap()];
+    let mut takes = [0, 1, 2].map(|index| {
+        let line = format!("take {} -q -o out{index}", sources[index]);
+        lab.command(&line).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    for take in &mut takes {
+        let mut lines = BufReader::new(take.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let notice = lines.next().unwrap();
+        assert!(notice.contains("has not answered") && notice.contains("source/disk"), "{notice}");
+        kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
+        let error = lines.find(|line| line.contains("error: interrupted by SIGINT")).unwrap();
+        assert!(error.contains("source/disk"), "{error}");
+    }
     drop(silence);
-    assert_eq!(take.wait().unwrap().code(), Some(1));
-    lab.run("verify out").exits(1);
+    for mut take in takes {
+        assert_eq!(take.wait().unwrap().code(), Some(1));
+    }
 }

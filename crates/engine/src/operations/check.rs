@@ -74,7 +74,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     if repository.has_version_2() && !repository.is_upgraded() {
         let member = repository.present().next().unwrap_or(Path::new(""));
         found.push(message!(
-            "only some members are upgraded, so WAL is stored without the filter\nhint: Run `pbackup init --upgrade {member:?}`."
+            "only some members are upgraded, so WAL cannot be stored with the filter\nhint: Run `pbackup init --upgrade {member:?}`."
         ));
     }
     if check.connection.names_server() {

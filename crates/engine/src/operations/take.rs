@@ -149,7 +149,9 @@ impl Taking<'_> {
 
     fn local(mut self, source: &LocalSource) -> Result<Taken> {
         let tablespaces = source.tablespaces(self.task)?;
-        let inputs = [source.directories(&tablespaces), self.inputs.clone()].concat();
+        let directories = source.directories(&tablespaces);
+        directories.iter().for_each(|directory| _ = self.task.watch(directory));
+        let inputs = [directories, self.inputs.clone()].concat();
         let ready = source.prepare(&self.take, self.task)?;
         self.choose_wal_method(ready.kind(), ready.archives());
         let (take, task, output) = (&self.take, self.task, self.output());

@@ -171,7 +171,7 @@ impl<T: Load> Balancer<T> {
     }
 
     /// Near the end, a slow device must leave a frame to those that will have it written sooner.
-    /// The device that would be first always passes, so every frame is taken.
+    /// The device that would be first passes at the latest when it is idle, so every frame is taken.
     fn is_in_time(&self, device: DeviceId, job: &FrameJob<T>, now: Instant) -> bool {
         let (meter, bytes) = (self.meter(device), job.frame.bytes() as f64);
         let Some(speed) = meter.speed_for(bytes) else {
