@@ -156,3 +156,22 @@ def chains(bench: Bench) -> None:
             for name, command in (commands | {"verify --repo": f"pbackup verify --repo {repo}"}).items():
                 print(f"a chain of {length:3}, {name:30}{medians(bench, command).whole:6.2f} CPU s", flush=True)
     shutil.rmtree(repo)
+
+
+def wide_chain(bench: Bench) -> None:
+    """A chain of many files, of which each backup has changed one."""
+    home, files, length = bench.work / "wide", 10_000, 50
+    source, newest, out = home / "source", home / str(length), bench.out
+    shell(f"rm -rf {home}; mkdir -p {source}")
+    for number in range(files):
+        (source / str(number)).write_bytes(bytes(16 << 10))
+    for number in range(1, length + 1):
+        (source / str(number)).write_bytes(os.urandom(16 << 10))
+        shell(f"pbackup take {source} -N -o {home}/{number} {f'-i {home}/{number - 1}' if number > 1 else ''}")
+    for name, command in {
+        "restore": f"pbackup combine {newest} -N -o {out}",
+        "next incremental": f"pbackup take {source} -N -i {newest} -o {out}",
+        "verify": f"pbackup verify {newest}",
+    }.items():
+        bench.race(mebibytes(source), {name: command} | release_1(name, command))
+    shutil.rmtree(home)
