@@ -26,9 +26,12 @@ fn listed(path: &str, content: &[u8], algorithm: Algorithm) -> Value {
 
 /// A plain backup as pg_basebackup would write it, with one more file than it must have.
 fn write_stock(lab: &Lab, name: &str, path: &str, content: &[u8], algorithm: Algorithm) {
-    let mut files = Vec::from(craft::key_files());
     // Each prefix puts it one place further along the chain.
-    let place = path.matches("INCREMENTAL.").count();
+    write_stock_at(path.matches("INCREMENTAL.").count(), lab, name, (path, content), algorithm);
+}
+
+fn write_stock_at(place: usize, lab: &Lab, name: &str, file: (&str, &[u8]), algorithm: Algorithm) {
+    let ((path, content), mut files) = (file, Vec::from(craft::key_files()));
     let start = |place: usize| format!("0/{:X}", 0x100_0028 + 8 * place);
     let mut label = craft::LABEL.replacen(&start(0), &start(place), 1);
     if let Some(parent) = place.checked_sub(1) {
@@ -103,6 +106,17 @@ fn the_changes_of_one_file_are_not_the_parent_of_another() {
     lab.run("combine full next last -N -o out").fails(CHANGES);
     lab.run("verify -n next").exits(0);
     lab.run("verify -n last").exits(1).says(CHANGES);
+}
+
+#[test]
+fn a_file_that_a_middle_backup_lacks_is_not_taken_for_unchanged() {
+    let (lab, table, crc) = (Lab::new(), noise(1, BLOCK_BYTES), Algorithm::Crc32c);
+    write_stock(&lab, "full", TABLE, &table, crc);
+    write_stock_at(2, &lab, "last", (CHANGES, &changes(1, None)), crc);
+    write_stock_at(1, &lab, "next", (CHANGES, &changes(1, None)), crc);
+    lab.ok("combine full next last -N -o whole");
+    write_stock_at(1, &lab, "next", ("base/1/2000", &table), crc);
+    lab.run("combine full next last -N -o out").fails("lacks that file");
 }
 
 #[test]

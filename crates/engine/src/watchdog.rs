@@ -153,6 +153,6 @@ impl Stall {
     fn describe(&self) -> String {
         let (Pending { operation, path, .. }, directory) = (&self.call, self.directory.path());
         let duration = units::duration(self.duration.as_secs_f64());
-        format!("{directory:?} has not answered for {duration} (a call to {operation} {path:?})")
+        format!("{directory:?} has not answered a call to {operation} {path:?} for {duration}")
     }
 }

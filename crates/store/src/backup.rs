@@ -48,6 +48,7 @@ pub struct Backup {
     items: Vec<Item>,
     /// Whether it has only the files that the newest backup of its chain takes something from.
     pub(crate) is_thinned: bool,
+    has_hashes: bool,
     volumes: Option<Volumes>,
     linked_directories: Vec<PathBuf>,
     /// Set last, since reading it needs the rest.
@@ -71,6 +72,7 @@ impl Backup {
         Ok(Self {
             opener: opener.clone(),
             overview,
+            has_hashes: items.iter().any(|item| item.hashes.is_some()),
             items,
             is_thinned: false,
             volumes,
@@ -129,7 +131,7 @@ impl Backup {
 
     /// Whether it has hashes of its blocks.
     pub fn has_hashes(&self) -> bool {
-        self.items.iter().any(|item| item.hashes.is_some())
+        self.has_hashes
     }
 
     /// The hashes of `blocks` among those that `item` stores, if the backup has any for it.

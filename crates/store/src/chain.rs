@@ -66,6 +66,7 @@ impl Chain {
     /// Like [`Chain::ending_in`], but ancestors that are in this chain are not opened again.
     #[doc(hidden)]
     pub fn moved_to(self, newest: Backup, hints: &[PathBuf]) -> Result<Self> {
+        assert!(!newest.opener.thins_chains, "ancestors are thinned for one newest backup");
         Self::reusing(newest, hints, self.backups)
     }
 
@@ -112,6 +113,7 @@ impl Chain {
     #[doc(hidden)]
     pub fn check_link(&self, index: usize, item: &Item) -> Result<()> {
         let backup = &self.backups[index];
+        assert!(!backup.opener.thins_chains, "a thinned parent would seem to lack files");
         backup.require(item)?;
         let Some(path) = backup.original_path(item) else { return Ok(()) };
         let version = FileVersion { backup, item, is_incremental: true };

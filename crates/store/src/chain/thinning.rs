@@ -9,39 +9,32 @@ use crate::{Area, Backup, Item};
 /// The backups of a chain, as they are opened from the newest on.
 pub struct Descent {
     pub backups: Vec<Backup>,
-    /// For each item of the last backup, whether the newest needs it. Absent if all are kept.
-    needed: Option<Vec<bool>>,
-    /// The newest is never thinned, since it lists the tree.
-    may_thin_last: bool,
+    /// Of the last backup. Absent if the chain stays whole.
+    demand: Option<Demand>,
+}
+
+/// What the newest backup asks of one backup.
+struct Demand {
+    /// For each item, whether the way to some file's blocks leads through it.
+    is_reached: Vec<bool>,
+    /// Whether it is an ancestor, and lacks no file that is asked of it.
+    allows_thinning: bool,
 }
 
 impl Descent {
     pub fn from(newest: Backup) -> Self {
-        let needed = newest.opener.thins_chains.then(|| vec![true; newest.items().len()]);
-        Self { backups: vec![newest], needed, may_thin_last: false }
+        let all =
+            || Demand { is_reached: vec![true; newest.items().len()], allows_thinning: false };
+        Self { demand: newest.opener.thins_chains.then(all), backups: vec![newest] }
     }
 
     pub fn push(&mut self, parent: Backup) {
-        if let Some((needed, child)) = self.needed.as_mut().zip(self.backups.last_mut()) {
-            let (mut of_parent, mut has_all) = (vec![false; parent.items().len()], true);
-            for (item, is_needed) in child.items().iter().zip(&mut *needed).filter(|it| *it.1) {
-                let Some(path) = child.original_path(item) else { continue };
-                let Some(older) = parent.version_of(&path) else {
-                    has_all = false;
-                    continue;
-                };
-                of_parent[parent.items().element_offset(older.item).expect("it is its own")] = true;
-                *is_needed = !is_unchanged(item, older.listed_size());
-            }
-            if self.may_thin_last {
-                // What is lost stays, so that it is still reported.
-                let keeps = |(item, is_needed): (&Item, &bool)| {
-                    *is_needed || !is_data_file(item) || child.require(item).is_err()
-                };
-                let kept = Vec::from_iter(child.items().iter().zip(&*needed).map(keeps));
+        if let Some((demand, child)) = self.demand.as_mut().zip(self.backups.last_mut()) {
+            let (kept, of_parent) = demand.pass_on(child, &parent);
+            if demand.allows_thinning {
                 child.thin(&kept);
             }
-            (*needed, self.may_thin_last) = (of_parent, has_all);
+            *demand = of_parent;
         }
         self.backups.push(parent);
     }
@@ -49,6 +42,29 @@ impl Descent {
     pub fn oldest_first(mut self) -> Vec<Backup> {
         self.backups.reverse();
         self.backups
+    }
+}
+
+impl Demand {
+    /// Which items of `child` have to be kept, and what is asked of its `parent`.
+    fn pass_on(&self, child: &Backup, parent: &Backup) -> (Vec<bool>, Self) {
+        let mut next =
+            Self { is_reached: vec![false; parent.items().len()], allows_thinning: true };
+        let mut has_news = |item: &Item| {
+            let Some(path) = child.original_path(item) else { return true };
+            let Some(older) = parent.version_of(&path) else {
+                next.allows_thinning = false;
+                return true;
+            };
+            next.is_reached[parent.items().element_offset(older.item).expect("it is its own")] =
+                true;
+            !is_unchanged(item, older.listed_size())
+        };
+        // What is lost stays, so that it is still reported.
+        let kept = child.items().iter().zip(&self.is_reached).map(|(item, is_reached)| {
+            *is_reached && has_news(item) || !is_data_file(item) || child.require(item).is_err()
+        });
+        (kept.collect(), next)
     }
 }
 
