@@ -46,7 +46,7 @@ enum Found {
 /// What a listing found.
 #[derive(Debug, Default)]
 pub struct Inventory {
-    /// Oldest first.
+    /// Oldest first, by the clocks of the hosts that took them.
     pub backups: Vec<ListedBackup>,
     /// Being written, cut off, half expired, or unreadable.
     pub unfinished: Vec<Unfinished>,
