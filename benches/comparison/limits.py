@@ -33,13 +33,14 @@ def sources(bench: Bench) -> None:
                 f"CREATE TABLE t{index} TABLESPACE s{index} AS SELECT s.* FROM sales s, generate_series(1, 2400);"
                 "VACUUM FREEZE; CHECKPOINT"
             )
-        stripe = [disk.path / "backup" for disk in disks]
+        spaces, stripe = [disk.path / "space" for disk in disks], [disk.path / "backup" for disk in disks]
         os.sync()
-        for disk in disks:
+        for disk, space in zip(disks, spaces):
+            warm(space)  # A disk that is being read absorbs less, so the stripes would be uneven by chance.
             disk.set_speed(DISK_MEGABYTES_PER_SECOND)
         shell(f"{cluster.take} -Z none {' '.join(f'-o {path}' for path in stripe)}")
         print("the stripes have", ", ".join(f"{mebibytes(path):.0f}" for path in stripe), "MiB\n")
-        spaces, out = [disk.path / "space" for disk in disks], bench.out
+        out = bench.out
         moved = " ".join(f"-T {space}={out}/{index}" for index, space in enumerate(spaces))
         for name, command, read in [
             ("take", f"{cluster.take} -Z lz4 -o {out}", spaces),
