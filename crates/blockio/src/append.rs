@@ -1,7 +1,7 @@
 //! A stream of any lengths, written in aligned blocks.
 
 use crate::direct::is_aligned;
-use crate::{ALIGNMENT, Buffer, DirectFile, File, Result};
+use crate::{ALIGNMENT, Buffer, DirectFile, Error, File, Result};
 
 /// Appends to a [`DirectFile`], holding back the last partial block.
 pub struct Appender {
@@ -59,13 +59,21 @@ impl Appender {
     }
 
     /// Writes the last partial block and sets the exact size. The file is not yet synced.
-    pub fn finish(mut self) -> Result<File> {
-        let size = self.position();
-        if !self.pending.is_empty() {
-            self.pending.pad_to(ALIGNMENT);
-            self.file.write_aligned(&self.pending, self.offset)?;
+    pub fn finish(self) -> Result<File> {
+        self.try_finish().map_err(|failure| failure.1)
+    }
+
+    /// The same, but after a failure it comes back, to be tried again.
+    #[doc(hidden)]
+    pub fn try_finish(mut self) -> std::result::Result<File, Box<(Self, Error)>> {
+        let (size, held) = (self.position(), self.pending.len());
+        self.pending.pad_to(ALIGNMENT);
+        let written =
+            if held == 0 { Ok(()) } else { self.file.write_aligned(&self.pending, self.offset) };
+        self.pending.truncate(held);
+        match written.and_then(|()| self.file.file().set_len(size)) {
+            Ok(()) => Ok(self.file.into_file()),
+            Err(error) => Err(Box::new((self, error))),
         }
-        self.file.file().set_len(size)?;
-        Ok(self.file.into_file())
     }
 }

@@ -51,6 +51,8 @@ struct SyncQueueState {
     disk: Disk,
     state: Mutex<SyncProgress>,
     is_abandoned: AtomicBool,
+    /// Says whether the caller can do without the file that has failed.
+    excuses: Box<dyn Fn(&Error) -> bool + Send + Sync>,
 }
 
 /// Collects requests to sync, each keyed by its path, and serves each path once.
@@ -68,8 +70,18 @@ pub struct SyncQueue {
 impl SyncQueue {
     /// Starts the threads that sync.
     pub fn new(disk: &Disk, durability: Durability) -> Self {
-        let (state, is_abandoned) = Default::default();
-        let shared = Arc::new(SyncQueueState { disk: disk.clone(), state, is_abandoned });
+        Self::excusing(disk, durability, |_| false)
+    }
+
+    /// The same, but it goes on after a failed `fsync` that `excuses` accepts.
+    #[doc(hidden)]
+    pub fn excusing(
+        disk: &Disk,
+        durability: Durability,
+        excuses: impl Fn(&Error) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let ((state, is_abandoned), excuses) = (Default::default(), Box::new(excuses));
+        let shared = Arc::new(SyncQueueState { disk: disk.clone(), state, is_abandoned, excuses });
         let (mut sender, mut threads) = (None, Vec::new());
         if durability != Durability::None {
             let channel =
@@ -176,7 +188,7 @@ impl SyncQueueState {
             SyncRequest::File(file) => file.sync_for_good(),
             SyncRequest::Directory(path) => self.disk.sync_directory(&path),
         };
-        if let Err(error) = result {
+        if let Some(error) = result.err().filter(|error| !(self.excuses)(error)) {
             self.state.lock().failure.get_or_insert(error);
             self.is_abandoned.store(true, Ordering::Relaxed);
         }

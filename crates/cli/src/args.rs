@@ -7,6 +7,7 @@ mod habits;
 mod mount;
 mod recovery;
 mod rejection;
+mod repair;
 mod repository;
 mod take;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub use self::find::FindArgs;
 pub use self::mount::{MountArgs, OpenArgs};
 pub use self::recovery::{DrillArgs, PrefetchArgs, RecoveryArgs, RestoreArgs};
 pub use self::rejection::Rejection;
+pub use self::repair::RepairArgs;
 pub use self::repository::{
     CheckArgs, CopyArgs, ExpireArgs, InitArgs, ListArgs, RepoArgs, WalGetArgs, WalPushArgs,
 };
@@ -101,6 +103,8 @@ pub enum Command {
     Find(FindArgs),
     /// Check, from metadata alone, that a repository is whole and current
     Check(CheckArgs),
+    /// Rebuild what is lost or damaged, from parity, copies or another repository
+    Repair(RepairArgs),
     /// Remove old backups, and the WAL that only they need
     #[command(
         override_usage = "pbackup expire [OPTIONS] <BACKUP|--keep-full|--keep-within|--timeline|--unrestorable>\n       pbackup expire [OPTIONS] --unpin <PIN>"
@@ -291,6 +295,7 @@ impl Command {
             Self::Verify(VerifyArgs { jobs, .. })
             | Self::Find(FindArgs { jobs, .. })
             | Self::Copy(CopyArgs { jobs, .. })
+            | Self::Repair(RepairArgs { jobs, .. })
             | Self::WalPush(WalPushArgs { jobs, .. })
             | Self::WalGet(WalGetArgs { jobs, .. }) => (jobs.jobs, None),
             _ => (None, None),

@@ -15,6 +15,7 @@ mod mount;
 mod open;
 mod prefetch;
 mod probe;
+mod repair;
 mod restore;
 mod take;
 mod verify;
@@ -44,6 +45,7 @@ pub fn run(
         Command::List(list) => list::run(list, context),
         Command::Find(find) => find::run(find, context),
         Command::Check(check) => check::run(check, context),
+        Command::Repair(repair) => repair::run(repair, context),
         Command::Expire(expire) => expire::run(expire, context),
         Command::Copy(copy) => copy::run(copy, context),
         Command::Restore(restore) => restore::run(restore, context),

@@ -24,6 +24,7 @@ use self::progress::ProgressView;
 pub use self::rejection::show_rejection;
 pub use self::report::Report;
 pub use self::screen::{Screens, printable};
+pub use self::summary::more_losses;
 use crate::args::ReportingArgs;
 
 /// Beyond this many, warnings are only counted.

@@ -12,7 +12,8 @@ const DEFLATE_END: [u8; 2] = [3, 0];
 pub struct Tally(flate2::Crc);
 
 impl Tally {
-    pub(crate) fn of(input: &[u8]) -> Self {
+    #[doc(hidden)]
+    pub fn of(input: &[u8]) -> Self {
         let mut crc = flate2::Crc::new();
         crc.update(input);
         Self(crc)

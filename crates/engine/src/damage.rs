@@ -113,10 +113,22 @@ pub fn read_all(
 
 /// For a command that can do without the parts that these are about.
 pub fn warn_of_defects(backup: &Backup, task: &Task) {
-    let troubles = backup.troubles();
-    for defect in backup.defects() {
-        task.warn(code_of(&defect, &troubles), Message::of(&defect.0));
+    let (defects, troubles) = (backup.defects(), backup.troubles());
+    let has_parity = backup.record().is_some_and(|record| record.parity() > 0);
+    for defect in &defects {
+        let (code, text) = (code_of(defect, &troubles), Message::of(&defect.0));
+        if has_parity { task.alarm(code, text) } else { task.warn(code, text) }
     }
+    if has_parity && defects.len() > troubles.len() {
+        task.alarm(WarningCode::BackupDefect, needs_repair(backup.path()));
+    }
+}
+
+/// For a backup with parity that has lost a part.
+pub fn needs_repair(name: impl std::fmt::Debug) -> Message {
+    message!(
+        "the backup {name:?} has lost a part, so it survives fewer losses\nhint: To make it whole again, run `pbackup repair`."
+    )
 }
 
 pub fn code_of(defect: &Defect, troubles: &[Defect]) -> WarningCode {

@@ -23,7 +23,7 @@ pub use self::unfinished::clear_unfinished;
 use crate::history::{Expiry, RetentionRules};
 use crate::options::ExpireOptions;
 use crate::survey::Survey;
-use crate::{Message, Result, Task};
+use crate::{Message, Result, Task, resuming, units};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
@@ -55,6 +55,10 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
         named: options.backups.clone(),
         removes_broken: options.unrestorable,
     };
+    let mut resumable = resuming::resumable(survey.inventory, survey.task);
+    resumable
+        .retain(|(id, until)| now < *until && options.backups.iter().all(|it| it != id.as_str()));
+    survey.facts.unfinished.retain(|(id, _)| resumable.iter().all(|(spared, _)| spared != id));
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
     for name in &options.timelines {
@@ -67,6 +71,12 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
     let mut spared = sparing::spare_recoveries(&survey, &mut expiry, options, now)?;
     spared.extend(pins.settle(&survey, options)?);
+    spared.extend(resumable.iter().map(|(id, until)| {
+        message!(
+            "{id} is incomplete, and stays until {} for `take --resume`\nhint: To remove it now, name it.",
+            units::time(*until)
+        )
+    }));
     for (backup, why) in expiry.kept() {
         tracing::info!("{} stays: {}", survey.facts.backups[backup.0].id, Message::of(why).text);
     }

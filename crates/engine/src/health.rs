@@ -36,6 +36,13 @@ pub fn holes(survey: &Survey<'_>) -> Result<Vec<Message>> {
     Ok(lacking.into_iter().map(describe).collect())
 }
 
+/// The files that no member has, and that a recovery needs.
+pub fn gaps(survey: &mut Survey<'_>) -> Result<Vec<Message>> {
+    let found =
+        survey.settle(|it| Ok(it.problems(Timestamp::now())), |it, _| it.newest_of_each())?;
+    Ok(found.into_iter().filter(|it| matches!(it, Problem::Gap(..))).map(Message::of).collect())
+}
+
 /// Absent members, and all that stands between the rest and a restore of the latest commit.
 #[derive(Default)]
 pub struct Health {

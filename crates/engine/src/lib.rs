@@ -72,6 +72,7 @@ mod directory;
 mod event;
 mod health;
 mod history;
+mod margins;
 mod mounting;
 mod operations;
 mod options;
@@ -87,6 +88,7 @@ mod rebuild;
 mod refusal;
 mod repository;
 mod restoration;
+mod resuming;
 mod scratch;
 mod session;
 mod shell;
@@ -95,6 +97,7 @@ mod spool;
 mod survey;
 mod task;
 mod units;
+mod wal_mending;
 mod warning;
 mod watchdog;
 
@@ -147,7 +150,7 @@ pub mod internal {
 
     pub use crate::context::Host;
     pub use crate::operations::{
-        copy, drill, find, info, mount, open, prefetch, probe, wal_get, wal_push,
+        copy, drill, find, info, mount, open, prefetch, probe, repair, wal_get, wal_push,
     };
     pub use crate::options::{PasswordPrompt, check_label, check_output, check_restore_point};
     pub use crate::repository::is_path;

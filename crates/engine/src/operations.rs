@@ -21,6 +21,8 @@ pub mod open;
 pub mod prefetch;
 #[doc(hidden)]
 pub mod probe;
+#[doc(hidden)]
+pub mod repair;
 pub(crate) mod restore;
 pub(crate) mod take;
 pub(crate) mod verify;
@@ -56,6 +58,7 @@ enum Leftovers {
     #[default]
     FinishedSteps,
     Nothing,
+    ClosedVolumes,
     ChangedDirectory,
 }
 
@@ -66,6 +69,10 @@ impl Leftovers {
             _ if error.kind() != ErrorKind::Cancelled => error,
             Self::FinishedSteps => error!(Cancelled, "{cause}\nhint: To finish, run it again."),
             Self::Nothing => error!(Cancelled, "{cause}\ndetail: So nothing was kept."),
+            Self::ClosedVolumes => error!(
+                Cancelled,
+                "{cause}\nhint: To go on from the volumes that were closed, run it again."
+            ),
             Self::ChangedDirectory => error!(
                 Cancelled,
                 "{cause}\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."

@@ -3,7 +3,7 @@
 mod restore;
 mod take;
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -88,6 +88,10 @@ pub struct WriteOptions {
     pub mappings: Vec<Mapping>,
     /// On how many destinations each piece lies; by default 1.
     pub copies: usize,
+    /// How many destinations may be lost, with parity to make up for them; by default none.
+    pub parity: usize,
+    /// The most bytes in a volume, unless one frame is larger; by default 4 GiB.
+    pub volume_bytes: Option<NonZeroU64>,
     /// The age public keys to encrypt to. Any one of them can decrypt.
     pub recipients: Vec<Recipient>,
     /// For each device; by default found by trial.
@@ -106,11 +110,20 @@ impl Default for WriteOptions {
             compression: None,
             mappings: Vec::new(),
             copies: 1,
+            parity: 0,
+            volume_bytes: None,
             recipients: Vec::new(),
             writers: None,
             manifest_checksums: Algorithm::Crc32c,
             durability: Durability::Fsync,
         }
+    }
+}
+
+impl WriteOptions {
+    /// How many of its destinations a backup is to do without.
+    pub(crate) fn spare_destinations(&self) -> usize {
+        self.copies.saturating_sub(1) + self.parity
     }
 }
 

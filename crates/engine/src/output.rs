@@ -1,5 +1,6 @@
 //! From the flags that say how to write, to a sink.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use blockio::in_parallel;
@@ -7,20 +8,26 @@ use blockio::internal::Owner;
 use compress::{Codec, Spec};
 use nix::unistd::User;
 use postgres::tablespace::Tablespace;
-use store::internal::cluster_outputs;
+use store::internal::{
+    InterruptedTake, PARITY_DESTINATIONS_MAX, ResumeTerms, StripeOptions, USUAL_VOLUME_BYTES,
+    cluster_outputs, create_with,
+};
+use store::repository::Source;
 use store::sink::{self, Overwriting, Sink, Written};
 use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Record, SourceKind};
 
 use crate::bottleneck::{Activity, Circumstances};
 use crate::options::{WriteOptions, check_output, check_recipients};
 use crate::owner::Ownership;
-use crate::{Result, Task, WarningCode};
+use crate::{Result, Task, WarningCode, resuming};
 
 /// Flags that go together.
 pub struct Output<'a> {
     writing: &'a WriteOptions,
     pub format: Format,
     compression: Spec,
+    /// Present if it goes on from an interrupted take.
+    pub resume: Option<ResumeTerms>,
 }
 
 /// What is about to be written.
@@ -51,7 +58,13 @@ impl<'a> Output<'a> {
             Some(spec) if spec.is_on_server() => spec.on_client(),
             spec => spec.unwrap_or(Spec::new(usual)),
         };
-        Self { writing, format, compression }
+        Self { writing, format, compression, resume: None }
+    }
+
+    /// What an interrupted take has to have in common with this one.
+    pub fn terms(&self, source: &Source, is_incremental: bool) -> ResumeTerms {
+        let WriteOptions { recipients, copies, parity, .. } = self.writing;
+        ResumeTerms::new(source, is_incremental, self.compression, recipients, (*copies, *parity))
     }
 
     /// Refuses flags that do not go together, and says which have no effect.
@@ -91,6 +104,25 @@ impl<'a> Output<'a> {
                 Usage,
                 "the {format} format is one directory, and only -F striped takes several -o, or --copies"
             ),
+            Format::Plain | Format::Tar if writing.parity > 0 || writing.volume_bytes.is_some() => {
+                fail!(Usage, "only the striped format has --parity and --volume-size, not {format}")
+            }
+            _ if writing.parity > 0 && copies > 1 => fail!(
+                Usage,
+                "give either --parity or --copies\ndetail: Parity survives as many losses in less room."
+            ),
+            _ if writing.parity >= outputs => fail!(
+                Usage,
+                "--parity {} needs at least {} destinations, and this backup has {outputs}\nhint: Add one, with -o or with `pbackup init --add-to`.",
+                writing.parity,
+                writing.parity.saturating_add(1)
+            ),
+            _ if writing.parity > 0 && outputs > PARITY_DESTINATIONS_MAX => {
+                fail!(
+                    Usage,
+                    "a backup with --parity has at most {PARITY_DESTINATIONS_MAX} destinations"
+                )
+            }
             _ if outputs > Record::DESTINATIONS_MAX => {
                 fail!(Usage, "a backup has at most {} destinations", Record::DESTINATIONS_MAX)
             }
@@ -110,7 +142,7 @@ impl<'a> Output<'a> {
         if compression.has_idle_level() {
             task.notice(message!("lz4 has one level here, so the level has no effect"));
         }
-        Ok(Self { writing, format, compression })
+        Ok(Self::new(writing, default))
     }
 
     /// For the places that the user named. A tablespace may always go back to where it was.
@@ -134,7 +166,7 @@ impl<'a> Output<'a> {
             compression: self.compression,
             algorithm: self.writing.manifest_checksums,
             is_cluster: tree.source != SourceKind::Directory,
-            copies: self.writing.copies,
+            copies: self.writing.copies + self.writing.parity,
             destinations,
             activity,
         }
@@ -185,18 +217,33 @@ impl<'a> Output<'a> {
         }
         watch(&paths, task);
         let outputs = match tree.manifest {
-            true => Outputs::check(&task.disk, &paths, tree.inputs),
-            false => cluster_outputs(&task.disk, &paths, tree.inputs, tree.delta.is_some()),
+            true => self.check_new(&paths, tree.inputs, task),
+            false => Ok(cluster_outputs(&task.disk, &paths, tree.inputs, tree.delta.is_some())?),
         }?;
         // Without their links, they may have other names.
         watch(outputs.paths(), task);
         Ok(outputs)
     }
 
+    /// Refuses `paths` that are not empty, unless they hold a take that this one resumes.
+    pub fn check_new(&self, paths: &[PathBuf], inputs: &[PathBuf], task: &Task) -> Result<Outputs> {
+        match &self.resume {
+            Some(terms) => resuming::check_outputs(paths, inputs, terms, task),
+            None => {
+                Outputs::check(&task.disk, paths, inputs).map_err(|it| resuming::explain(it, task))
+            }
+        }
+    }
+
     pub fn create(&self, tree: &Tree<'_>, task: &Task) -> Result<Box<dyn Sink>> {
-        let mut outputs = self.check(tree, task)?;
-        if self.format == Format::Striped && outputs.paths().len() > self.writing.copies {
-            report_left_out(&outputs.leave_out_full(self.writing.copies)?, task);
+        let (mut outputs, needed) =
+            (self.check(tree, task)?, 1 + self.writing.spare_destinations());
+        let interrupted =
+            self.resume.as_ref().map(|_| InterruptedTake::find(&task.disk, outputs.paths()));
+        if let Some(InterruptedTake { id, .. }) = interrupted.transpose()?.flatten() {
+            task.notice(message!("resuming the backup {id}, after checking what it has written"));
+        } else if self.format == Format::Striped && outputs.paths().len() > needed {
+            report_left_out(&outputs.leave_out_full(needed)?, task);
         }
         if tree.manifest && tree.source != SourceKind::Directory {
             give_to_server_user(outputs.paths(), tree.inputs, task)?;
@@ -221,7 +268,7 @@ impl<'a> Output<'a> {
         if let Some(found) = tree.delta {
             return Ok(Box::new(sink::Delta::open(&outputs, settings, found.clone())?));
         }
-        let sink = sink::create(&outputs, settings)?;
+        let sink = create_with(&outputs, settings, self.stripe_options(task))?;
         if tree.is_hollow {
             return Ok(sink);
         }
@@ -233,10 +280,26 @@ impl<'a> Output<'a> {
         {
             task.step(format!("{path:?} has no {}; doing without", lacking.join(", no ")));
         }
-        if self.writing.copies > 1 {
-            warn_of_shared_devices(outputs.paths(), task)?;
+        if needed > 1 {
+            warn_of_shared_devices(outputs.paths(), self.writing.parity, task)?;
         }
         Ok(sink)
+    }
+
+    fn stripe_options(&self, task: &Task) -> StripeOptions {
+        let task = task.clone();
+        let on_drop = move |path: &Path, why: &dyn Display| {
+            let text = message!(
+                "{path:?} has failed, and the backup goes on without it: {why}\ndetail: Parity makes up for it, so the backup survives one loss less.\nhint: Replace the disk, and run `pbackup repair`."
+            );
+            task.alarm(WarningCode::DestinationDropped, text);
+        };
+        StripeOptions {
+            parity: self.writing.parity,
+            volume_bytes: self.writing.volume_bytes.map_or(USUAL_VOLUME_BYTES, u64::from),
+            resume: self.resume.clone(),
+            on_drop: Box::new(on_drop),
+        }
     }
 }
 
@@ -261,20 +324,24 @@ fn give_to_server_user(outputs: &[PathBuf], inputs: &[PathBuf], task: &Task) -> 
     Ok(())
 }
 
-fn warn_of_shared_devices(paths: &[PathBuf], task: &Task) -> Result<()> {
-    let mut devices = Vec::new();
-    for path in paths {
-        let device = task.disk.device(path)?;
-        if let Some(first) = devices.iter().position(|known| *known == device) {
-            task.warn(
-                WarningCode::SharedDevice,
-                message!(
-                    "{:?} and {path:?} are on one device\ndetail: If it fails, the copies on both would be lost together.",
-                    paths[first]
-                ),
-            );
-        }
-        devices.push(device);
+fn warn_of_shared_devices(paths: &[PathBuf], parity: usize, task: &Task) -> Result<()> {
+    let devices =
+        paths.iter().map(|it| task.disk.device(it)).collect::<blockio::Result<Vec<_>>>()?;
+    for (at, (path, device)) in paths.iter().zip(&devices).enumerate() {
+        let Some(first) = devices[..at].iter().position(|known| known == device) else { continue };
+        let (first, sharing) = (&paths[first], devices.iter().filter(|it| *it == device).count());
+        let text = match parity {
+            0 => message!(
+                "{first:?} and {path:?} are on one device\ndetail: If it fails, the copies on both would be lost together."
+            ),
+            _ if sharing > parity => message!(
+                "{first:?} and {path:?} are on one device\ndetail: The parity does not cover the loss of that device, which holds {sharing} destinations. It still covers damage, and a lost directory."
+            ),
+            _ => message!(
+                "{first:?} and {path:?} are on one device\ndetail: If it fails, that counts as {sharing} of the {parity} losses that the parity covers."
+            ),
+        };
+        task.warn(WarningCode::SharedDevice, text);
     }
     Ok(())
 }

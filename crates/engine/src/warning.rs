@@ -55,13 +55,15 @@ pub enum WarningCode {
     DamagedPages,
     /// A replacement lacks databases of its source.
     DatabasesLeftOut,
+    /// A destination has failed, and parity makes up for it.
+    DestinationDropped,
     /// pg_combinebackup would write something else.
     DiffersFromStock,
     /// Recovery ends before a `DROP DATABASE` that was under way at the target.
     EndsBeforeDrop,
     /// `wal-get` could not fetch ahead.
     FetchAhead,
-    /// The backup has fewer copies than were asked for.
+    /// The backup has fewer copies, or less parity, than was asked for.
     FewerCopies,
     /// A file of the source is not in the backup.
     FileLeftOut,
@@ -105,7 +107,7 @@ pub enum WarningCode {
     ServerWarning,
     /// More than one timeline is in use.
     SeveralLiveTimelines,
-    /// Two copies lie on one device.
+    /// Two destinations of a backup with copies or parity lie on one device.
     SharedDevice,
     /// A file changed while it was read.
     SourceChanged,

@@ -219,17 +219,22 @@ impl Backup {
         }
     }
 
-    /// Checks the stored bytes that reading files has not touched: spare copies and tar headers.
+    /// Checks the stored bytes that reading files has not touched: spare copies, parity and tar
+    /// headers.
     /// What is wrong with them shows in [`Backup::defects`].
     pub fn audit(&self, jobs: usize) -> Result<()> {
-        self.volumes.as_ref().map_or(Ok(()), |volumes| volumes.audit(&self.overview.defects, jobs))
+        self.volumes.as_ref().map_or(Ok(()), |volumes| volumes.audit(jobs))
     }
 
     /// Like [`Backup::audit`] for all of an encrypted backup, without decrypting it.
     pub fn audit_encrypted(&self, jobs: usize) -> Result<()> {
-        self.volumes
-            .as_ref()
-            .map_or(Ok(()), |volumes| volumes.audit_whole(&self.overview.defects, jobs))
+        self.audit_stored(jobs).map(drop)
+    }
+
+    /// The same. Says whether it has parity that makes up for all that is wrong with its volumes.
+    #[doc(hidden)]
+    pub fn audit_stored(&self, jobs: usize) -> Result<bool> {
+        self.volumes.as_ref().map_or(Ok(false), |volumes| volumes.audit_whole(jobs))
     }
 
     /// What has been found wrong so far, apart from files that failed to read.

@@ -16,13 +16,22 @@ use blockio::Crc;
 use compress::Codec;
 use serde::{Deserialize, Serialize};
 
+use crate::layout::VolumeNumber;
+use crate::parity::ParityGroup;
 use crate::{Area, Entry, HashRange, Record, path};
 
 /// Two paths of the greatest length, each byte escaped, with room to spare.
 const LINE_BYTES_MAX: u64 = 64 << 10;
 /// A piece or a frame holds up to 4 MiB, so the counts allow for about 400 TiB.
-const COUNTS_MAX: Counts =
-    Counts { volumes: 1_000_000, frames: 100_000_000, entries: 100_000_000, pieces: 200_000_000 };
+const COUNTS_MAX: Counts = Counts {
+    volumes: VOLUMES_MAX,
+    frames: 100_000_000,
+    groups: 400_000_000,
+    entries: 100_000_000,
+    pieces: PIECES_MAX,
+};
+pub const VOLUMES_MAX: usize = 1_000_000;
+pub const PIECES_MAX: usize = 200_000_000;
 /// The text may be this many times as long as the stored bytes read so far, plus the allowance.
 /// A usual catalog expands 10 to 30 times.
 const EXPANSION_MAX: u64 = 200;
@@ -53,7 +62,7 @@ pub struct Frame {
     pub crc: Crc,
 }
 
-/// A volume of a striped backup, or an archive of a tar backup.
+/// A volume or a parity file of a striped backup, or an archive of a tar backup.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
     pub name: String,
@@ -61,6 +70,9 @@ pub struct Volume {
     /// Present if the file is encrypted. The frames are then those of its content.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encrypted: Option<SizeAndCrc>,
+    /// The length of a parity file. It has no frames, and only what a group names of it counts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parity_bytes: Option<u64>,
     #[serde(skip)]
     pub frames: Vec<Frame>,
 }
@@ -80,10 +92,20 @@ impl SizeAndCrc {
 }
 
 impl Volume {
+    /// One that holds nothing yet.
+    pub fn new(name: String, destination: usize) -> Self {
+        Self { name, destination, encrypted: None, parity_bytes: None, frames: Vec::new() }
+    }
+
+    /// An archive has none.
+    pub fn number(&self) -> Option<VolumeNumber> {
+        VolumeNumber::in_name(&self.name)
+    }
+
     /// Of the file.
     pub fn bytes(&self) -> u64 {
         let of_frames = || self.frames.iter().map(|frame| u64::from(frame.bytes)).sum();
-        self.encrypted.map_or_else(of_frames, |whole| whole.bytes)
+        self.parity_bytes.or(self.encrypted.map(|whole| whole.bytes)).unwrap_or_else(of_frames)
     }
 
     /// Notes that the encrypted file has grown by `bytes`.
@@ -97,11 +119,12 @@ impl Volume {
         volumes.iter().filter(|volume| volume.destination == destination).map(Self::bytes).sum()
     }
 
-    /// What the file can be checked against without a key.
+    /// What the file can be checked against without a key. Of a parity file, only the length counts.
     pub fn whole(&self) -> SizeAndCrc {
         let join =
             |whole: SizeAndCrc, frame: &Frame| whole.followed_by(frame.bytes.into(), frame.crc);
-        self.encrypted.unwrap_or_else(|| self.frames.iter().fold(SizeAndCrc::default(), join))
+        let start = SizeAndCrc { bytes: self.parity_bytes.unwrap_or(0), ..SizeAndCrc::default() };
+        self.encrypted.unwrap_or_else(|| self.frames.iter().fold(start, join))
     }
 }
 
@@ -138,6 +161,7 @@ pub struct Cataloged {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct BackupCatalog {
     pub volumes: Vec<Volume>,
+    pub groups: Vec<ParityGroup>,
     pub entries: Vec<Cataloged>,
 }
 
@@ -146,6 +170,7 @@ pub struct BackupCatalog {
 enum CatalogLine<'a> {
     Volume(Cow<'a, Volume>),
     Frame(Frame),
+    Group(Cow<'a, ParityGroup>),
     Entry(Cow<'a, Cataloged>),
     Piece(StoredPiece),
 }
@@ -154,6 +179,7 @@ enum CatalogLine<'a> {
 struct Counts {
     volumes: usize,
     frames: usize,
+    groups: usize,
     entries: usize,
     pieces: usize,
 }
@@ -163,6 +189,7 @@ impl Counts {
         let (count, limit, what) = match line {
             CatalogLine::Volume(_) => (&mut self.volumes, limits.volumes, "volumes"),
             CatalogLine::Frame(_) => (&mut self.frames, limits.frames, "frames"),
+            CatalogLine::Group(_) => (&mut self.groups, limits.groups, "groups"),
             CatalogLine::Entry(_) => (&mut self.entries, limits.entries, "entries"),
             CatalogLine::Piece(_) => (&mut self.pieces, limits.pieces, "pieces"),
         };
@@ -177,6 +204,7 @@ impl Counts {
 pub fn write<'a>(
     mut out: impl Write,
     volumes: &[Volume],
+    groups: &[ParityGroup],
     entries: impl Iterator<Item = &'a Cataloged>,
 ) -> io::Result<()> {
     let (mut section, mut counts) = (Vec::new(), Counts::default());
@@ -193,6 +221,7 @@ pub fn write<'a>(
         put(CatalogLine::Volume(Cow::Borrowed(volume)))?;
         volume.frames.iter().try_for_each(|frame| put(CatalogLine::Frame(*frame)))?;
     }
+    groups.iter().try_for_each(|group| put(CatalogLine::Group(Cow::Borrowed(group))))?;
     for entry in entries {
         put(CatalogLine::Entry(Cow::Borrowed(entry)))?;
         entry.pieces.iter().try_for_each(|piece| put(CatalogLine::Piece(*piece)))?;
@@ -261,6 +290,10 @@ impl BackupCatalog {
                 {
                     return Err(format!("{:?} is no name for a volume", volume.name));
                 }
+                if volume.parity_bytes.is_some_and(|it| it > 1 << 60 || volume.encrypted.is_some())
+                {
+                    return Err(format!("{:?} is no parity file", volume.name));
+                }
                 self.volumes.push(volume.into_owned());
             }
             CatalogLine::Frame(frame) => {
@@ -270,6 +303,12 @@ impl BackupCatalog {
                     ));
                 }
                 self.volumes.last_mut().ok_or("a frame has no volume")?.frames.push(frame);
+            }
+            CatalogLine::Group(group) => {
+                if !group.is_sound() {
+                    return Err("a parity group has a shape that the code does not have".into());
+                }
+                self.groups.push(group.into_owned());
             }
             CatalogLine::Entry(entry) => {
                 if self.entries.last().is_some_and(|last| last.entry.key() >= entry.entry.key()) {

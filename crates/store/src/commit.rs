@@ -4,13 +4,19 @@
 //! 2. [`Claim::make_durable`] waits for every sync, and confirms that the files are still there.
 //! 3. Only its result, a [`Durable`], lets a tree start, and publishes the commit records.
 
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, Durability, Lock, Mode, StagedFile, Stop, SyncQueue, if_exists, in_parallel};
 use parking_lot::Mutex;
 
-use crate::layout::{BEGIN, MANIFEST, RECORD};
+use crate::dropouts::Dropouts;
+use crate::layout::{
+    BEGIN, MANIFEST, RECORD, VolumeNumber, index_name, is_index_name, is_volume_name,
+};
 use crate::outputs::{identity, require_empty};
 use crate::{Error, Outputs, Result};
 
@@ -22,6 +28,9 @@ pub struct Claim {
     held: Vec<Lock>,
     /// What the filesystem had put in them, such as `lost+found`.
     found: Vec<PathBuf>,
+    dropouts: Arc<Dropouts>,
+    /// Whether its closed volumes outlast a failure.
+    is_resumable: bool,
 }
 
 /// A claim on directories in which all is durable that the commit records vouch for.
@@ -35,17 +44,31 @@ pub struct Durable {
 impl Claim {
     /// Creates and locks the directories, and asks `sync` to make them durable.
     pub fn new(disk: &Disk, outputs: &Outputs, mode: Mode, sync: &SyncQueue) -> Result<Self> {
-        let (created, held, found) = Default::default();
-        let mut claim = Self { disk: disk.clone(), created, held, found };
+        let mut paths = outputs.paths().iter();
+        let admit = || paths.try_for_each(|path| require_empty(disk, path, outputs.paths()));
+        Ok(Self::admitting(disk, outputs, mode, sync, admit)?.0)
+    }
+
+    /// The same for directories that need not be empty, if `admit` accepts what they hold.
+    pub fn admitting<T>(
+        disk: &Disk,
+        outputs: &Outputs,
+        mode: Mode,
+        sync: &SyncQueue,
+        admit: impl FnOnce() -> Result<T>,
+    ) -> Result<(Self, T)> {
+        let (mut claim, mut locks) = (Self::of_nothing(disk), Vec::new());
         for path in outputs.paths() {
             claim.create(path, mode, sync)?;
-            let lock =
-                disk.try_lock_directory(path)?.ok_or_else(|| Error::OutputInUse(path.clone()))?;
-            // Only now, under the lock, is all that appears in it ours to delete.
-            require_empty(disk, path, outputs.paths())?;
+            locks.push(
+                disk.try_lock_directory(path)?.ok_or_else(|| Error::OutputInUse(path.clone()))?,
+            );
+        }
+        // Only now, under the locks, is all that appears in them ours to delete.
+        let admitted = admit()?;
+        for path in outputs.paths() {
             let own = disk.list(path)?.into_iter().filter(|name| belongs_to_filesystem(name));
             claim.found.extend(own.map(|name| path.join(name)));
-            claim.held.push(lock);
             match disk.set_mode(path, mode) {
                 // A mount point may be another user's. What we put in it is private all the same.
                 Err(error) if error.is_permission_denied() => {}
@@ -53,7 +76,21 @@ impl Claim {
             }
             sync.directory(path)?;
         }
-        Ok(claim)
+        claim.held = locks;
+        Ok((claim, admitted))
+    }
+
+    fn of_nothing(disk: &Disk) -> Self {
+        let (created, held, found, dropouts) = Default::default();
+        Self { disk: disk.clone(), created, held, found, dropouts, is_resumable: false }
+    }
+
+    /// A directory that fails is no reason to fail, if `dropouts` bears it. With `is_resumable`, a
+    /// failure leaves what a later take can go on from.
+    #[must_use]
+    pub fn for_stripes(mut self, dropouts: &Arc<Dropouts>, is_resumable: bool) -> Self {
+        (self.dropouts, self.is_resumable) = (Arc::clone(dropouts), is_resumable);
+        self
     }
 
     fn create(&mut self, path: &Path, mode: Mode, sync: &SyncQueue) -> Result<()> {
@@ -73,11 +110,18 @@ impl Claim {
     /// Fails unless the paths still lead to our directories. A mount can go, or a name be rotated.
     pub fn confirm(&self) -> Result<()> {
         for directory in self.held.iter().map(Lock::file) {
-            if !self.is_in_place(directory)? {
-                return Err(Error::OutputChanged(directory.path().to_owned()));
-            }
+            self.require(directory.path(), || self.is_in_place(directory))?;
         }
         Ok(())
+    }
+
+    fn require(&self, path: &Path, is_as_written: impl FnOnce() -> Result<bool>) -> Result<()> {
+        if self.dropouts.covers(path) {
+            return Ok(());
+        }
+        let changed = || Error::OutputChanged(path.to_owned());
+        let checked = is_as_written().and_then(|it| it.then_some(()).ok_or_else(changed));
+        self.dropouts.bear(checked).map(drop)
     }
 
     /// Ends `sync`, and fails unless each of `written` is still there, with its size if one is given.
@@ -93,10 +137,10 @@ impl Claim {
         sync.finish()?;
         stop.check()?;
         for (path, bytes) in written {
-            let found = if_exists(self.disk.symlink_metadata(&path))?;
-            if found.is_none_or(|found| bytes.is_some_and(|bytes| bytes != found.len())) {
-                return Err(Error::OutputChanged(path));
-            }
+            self.require(&path, || {
+                let found = if_exists(self.disk.symlink_metadata(&path))?;
+                Ok(found.is_some_and(|found| bytes.is_none_or(|bytes| bytes == found.len())))
+            })?;
         }
         self.confirm()?;
         Ok(Durable { records, claim: self, durability })
@@ -110,12 +154,8 @@ impl Claim {
     /// Gives one directory up, and removes what is ours of it.
     pub fn release(&mut self, path: &Path) {
         let held = self.held.extract_if(.., |held| held.file().path() == path).collect();
-        drop(Self {
-            disk: self.disk.clone(),
-            created: Vec::new(),
-            held,
-            found: self.found.clone(),
-        });
+        let mut released = Self::of_nothing(&self.disk);
+        (released.held, released.found) = (held, self.found.clone());
     }
 }
 
@@ -132,13 +172,18 @@ impl Durable {
 
     /// Publishes the commit records, and keeps the output if it is then still in place.
     pub fn commit(mut self) -> Result<()> {
+        let dropouts = Arc::clone(&self.claim.dropouts);
+        self.records.retain(|record| !dropouts.covers(record.file().path()));
         let records: Vec<_> =
             self.records.drain(..).map(|record| Mutex::new(Some(record))).collect();
         in_parallel(&records, records.len(), |record| {
-            record.lock().take().expect("each is published once").publish(self.durability)
+            let record = record.lock().take().expect("each is published once");
+            dropouts.bear(record.publish(self.durability))
         })?;
         self.claim.confirm()?;
-        self.claim.held.clear();
+        // What is left in a directory that was dropped goes with the claim.
+        self.claim.held.retain(|held| dropouts.covers(held.file().path()));
+        self.claim.is_resumable = false;
         self.claim.created.clear();
         Ok(())
     }
@@ -165,8 +210,17 @@ impl Drop for Claim {
                 }
             }
         }
+        let list = |directory: &blockio::File| self.disk.list(directory.path());
+        // One that cannot be listed may hold hours of work.
+        let may_go_on = |directory: &&blockio::File| {
+            list(directory).ok().is_none_or(|names| names.iter().any(|it| is_index_name(it)))
+        };
+        let keeps_volumes = self.is_resumable && ours.iter().any(may_go_on);
         for directory in ours {
-            let mut names = self.disk.list(directory.path()).unwrap_or_default();
+            let mut names = list(directory).unwrap_or_default();
+            if keeps_volumes {
+                names = unresumable(names);
+            }
             names.sort_by_key(|name| name == BEGIN);
             let paths = names.iter().map(|name| directory.path().join(name));
             for path in paths.filter(|path| !self.found.contains(path)) {
@@ -179,10 +233,19 @@ impl Drop for Claim {
     }
 }
 
+/// Those of a destination's `names` that a later take cannot go on from.
+fn unresumable(mut names: Vec<OsString>) -> Vec<OsString> {
+    let all: HashSet<_> = names.iter().cloned().collect();
+    names.retain(|name| {
+        let index = name.to_str().and_then(VolumeNumber::in_name).map(index_name);
+        let is_closed = index.is_some_and(|index| all.contains(OsStr::new(&index)));
+        !(name == BEGIN || is_closed && (is_volume_name(name) || is_index_name(name)))
+    });
+    names
+}
+
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use blockio::{Call, Operation};
 
     use super::*;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use age::stream::StreamWriter;
 use age::{DecryptError, Decryptor, Encryptor, pq, x25519};
-use blockio::{Disk, File};
+use blockio::Disk;
 use parking_lot::Mutex;
 
 use self::note::RecipientWithNote;
@@ -26,6 +26,9 @@ const CHUNK_BYTES: u64 = 64 << 10;
 const TAG_BYTES: u64 = 16;
 const STORED_CHUNK_BYTES: u64 = CHUNK_BYTES + TAG_BYTES;
 const KEY_FILE_BYTES_MAX: usize = 1 << 20;
+
+/// Fills a buffer from an offset of a file as it is stored.
+pub type ReadAt<'a> = &'a dyn Fn(&mut [u8], u64) -> Result<()>;
 
 /// The public half of a key: `age1…`, or `age1pq1…` for a post-quantum one.
 #[derive(Clone)]
@@ -165,10 +168,10 @@ impl Keys {
         )
     }
 
-    /// Fills `out` from `offset` of the content of `file`, whose first bytes are `header`.
+    /// Fills `out` from `offset` of the content of the file at `path`, whose first bytes are `header`.
     pub(crate) fn read(
         &self,
-        file: &File,
+        (path, read_at): (&Path, ReadAt<'_>),
         layout: Layout,
         header: &[u8],
         offset: u64,
@@ -176,19 +179,19 @@ impl Keys {
     ) -> Result<()> {
         let range = layout.stored(offset..offset + out.len() as u64);
         let mut chunks = vec![0; (range.end - range.start) as usize];
-        file.read_exact(&mut chunks, range.start)?;
+        read_at(&mut chunks, range.start)?;
         let excerpt = Excerpt {
-            file,
+            read_at,
             parts: [(0, header), (range.start, &chunks)],
             size: layout.bytes,
             position: 0,
         };
-        let mut reader = self.reader(excerpt, file.path())?;
+        let mut reader = self.reader(excerpt, path)?;
         let read = reader.seek(SeekFrom::Start(offset)).and_then(|_| reader.read_exact(out));
         read.map_err(|error| match error.downcast() {
-            Ok(error) => Error::Io(error),
+            Ok(error) => error,
             Err(_) => Error::damaged(
-                file.path(),
+                path,
                 format!("what it holds at offset {offset} was changed, and does not decrypt"),
             ),
         })
@@ -219,7 +222,7 @@ impl Layout {
 
 /// A file of which the parts that will be read are in memory, so that an object takes one request.
 struct Excerpt<'a> {
-    file: &'a File,
+    read_at: ReadAt<'a>,
     parts: [(u64, &'a [u8]); 2],
     size: u64,
     position: u64,
@@ -233,7 +236,11 @@ impl Read for Excerpt<'_> {
         let read = match at_hand {
             Some(mut bytes) => bytes.read(buffer)?,
             None if self.position >= self.size => 0,
-            None => self.file.read_up_to(buffer, self.position)?,
+            None => {
+                let bytes = (self.size - self.position).min(buffer.len() as u64) as usize;
+                (self.read_at)(&mut buffer[..bytes], self.position).map_err(io::Error::other)?;
+                bytes
+            }
         };
         self.position += read as u64;
         Ok(read)
@@ -341,8 +348,8 @@ mod tests {
             {
                 let (mut out, header) =
                     (vec![0; end - start], &stored[..layout.header_bytes as usize]);
-                keys.read(&disk.open(&path).unwrap(), layout, header, start as u64, &mut out)
-                    .unwrap();
+                let read_at = |out: &mut [u8], at| Ok(disk.open(&path)?.read_exact(out, at)?);
+                keys.read((&path, &read_at), layout, header, start as u64, &mut out).unwrap();
                 assert!(out == content[start..end], "{start}..{end} of {size}");
             }
         }

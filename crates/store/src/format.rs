@@ -4,7 +4,7 @@
 //! readers on `backup`. No format uses another.
 
 pub mod plain;
-mod striped;
+pub mod striped;
 mod tar;
 
 use std::ffi::OsString;
@@ -12,6 +12,7 @@ use std::path::Path;
 
 use postgres::manifest::Manifest;
 
+use self::striped::options::StripeOptions;
 use crate::backup::read_manifest;
 use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, TarArchive, is_volume_name};
 use crate::writing::{Sink, SinkSettings};
@@ -19,8 +20,17 @@ use crate::{Backup, Error, Format, Opener, Outputs, Overview, Result};
 
 /// Claims `outputs`, and starts to write there.
 pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Box<dyn Sink>> {
+    create_with(outputs, settings, StripeOptions::default())
+}
+
+/// The same with `options`, which only the striped format looks at.
+pub fn create_with(
+    outputs: &Outputs,
+    settings: SinkSettings,
+    options: StripeOptions,
+) -> Result<Box<dyn Sink>> {
     Ok(match settings.format {
-        Format::Striped => Box::new(striped::write::Striped::create(outputs, settings)?),
+        Format::Striped => Box::new(striped::write::Striped::create(outputs, settings, options)?),
         Format::Plain => Box::new(plain::write::Plain::create(outputs, settings)?),
         Format::Tar => Box::new(tar::write::Tar::create(outputs, settings)?),
     })

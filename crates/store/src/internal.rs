@@ -5,9 +5,17 @@ pub use crate::backup::{not_requiring_wal, stream_file, thinning_chains};
 pub use crate::chain::CHAIN_LENGTH_MAX;
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
-pub use crate::layout::NAMES;
+pub use crate::format::create_with;
+pub use crate::format::striped::interrupted::InterruptedTake;
+pub use crate::format::striped::options::{StripeOptions, USUAL_VOLUME_BYTES};
+pub use crate::layout::{BEGIN, NAMES};
+pub use crate::margin::Margin;
 pub use crate::outputs::{cluster_outputs, create_durably, resolve};
-pub use crate::record::{Link, Provenance, ServerStatus, WholeSegment, striped_record};
+pub use crate::parity::PARITY_DESTINATIONS_MAX;
+pub use crate::record::{
+    Link, Provenance, ResumeTerms, ServerStatus, WholeSegment, striped_record,
+};
+pub use crate::repair::{Homes, MendedBackup, Mender};
 pub use crate::repository::archive::{
     copies, current_wal, histories, remove_wal, tidy_wal, unknown_wal, unusable_wal,
 };
@@ -15,7 +23,7 @@ pub use crate::repository::binding::{adopt, close_to_plain_backups, require_fit}
 pub use crate::repository::given_up::GivenUp;
 pub use crate::repository::last_commit::Commit;
 pub use crate::repository::locking::{LockConflict, try_lock};
-pub use crate::repository::mend::{is_encrypted_to, mend_wal};
+pub use crate::repository::mend::{WalMending, is_encrypted_to, mend_wal};
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::pin::Pin;
 pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};

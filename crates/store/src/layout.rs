@@ -5,7 +5,9 @@ use std::fmt;
 
 use compress::{Codec, Encoding};
 use postgres::Oid;
+use serde::{Deserialize, Serialize};
 
+/// The first file of each destination.
 pub const BEGIN: &str = "pbackup.begin";
 /// The commit record.
 pub const RECORD: &str = "pbackup.json";
@@ -16,6 +18,8 @@ pub const MANIFEST: &str = "backup_manifest";
 pub const META_DIRECTORY: &str = "pg_wal/pbackup";
 /// The file that makes a directory a member of a repository.
 pub const MARKER: &str = "pbackup-repository.json";
+/// Holds what `repair` is writing, until that is whole.
+pub const REPAIRING: &str = "repairing";
 pub const LOST_AND_FOUND: &str = "lost+found";
 /// The folder of the meta tree that holds configuration from outside the data directory.
 pub const SAVED_CONFIG: &str = "saved-config";
@@ -23,7 +27,7 @@ pub const SAVED_CONFIG: &str = "saved-config";
 pub const NAMES: &str = "names";
 
 /// A container for the logical tree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     /// Volumes over any number of destinations.
@@ -44,8 +48,27 @@ impl fmt::Display for Format {
     }
 }
 
-/// Volumes are numbered over all destinations, so their names never clash.
-pub fn volume_name(number: usize, encoding: Encoding, is_encrypted: bool) -> String {
+/// Volumes and parity files are numbered together over all destinations, so their names never clash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VolumeNumber(pub u32);
+
+impl VolumeNumber {
+    /// Each destination has a volume with its own number, which tells it from the others.
+    pub fn first_on(destination: usize) -> Self {
+        Self(u32::try_from(destination).unwrap_or(u32::MAX).saturating_add(1))
+    }
+
+    /// That in the name of a volume or a parity file.
+    pub fn in_name(name: &str) -> Option<Self> {
+        Some(Self(name.split_once('-')?.1.split('.').next()?.parse().ok()?))
+    }
+}
+
+pub fn volume_name(
+    VolumeNumber(number): VolumeNumber,
+    encoding: Encoding,
+    is_encrypted: bool,
+) -> String {
     let last = if is_encrypted { crate::encryption::SUFFIX } else { "" };
     match encoding.filter {
         None => format!("volume-{number:04}.tar{}{last}", encoding.codec.suffix()),
@@ -54,11 +77,36 @@ pub fn volume_name(number: usize, encoding: Encoding, is_encrypted: bool) -> Str
     }
 }
 
+pub fn parity_name(VolumeNumber(number): VolumeNumber) -> String {
+    format!("parity-{number:04}")
+}
+
+/// What a backup that can be resumed knows of a closed volume.
+pub fn index_name(VolumeNumber(number): VolumeNumber) -> String {
+    format!("index-{number:04}")
+}
+
+/// The folder of a destination that lies inside another, for want of a member of its own.
+pub fn guest_name(destination: usize) -> String {
+    format!("destination-{}", destination + 1)
+}
+
+/// A parity file counts as a volume.
 pub fn is_volume_name(name: &OsStr) -> bool {
-    name.as_encoded_bytes()
-        .strip_prefix(b"volume-")
-        .and_then(<[u8]>::first)
-        .is_some_and(u8::is_ascii_digit)
+    is_numbered(name, "volume-") || is_numbered(name, "parity-")
+}
+
+pub fn is_index_name(name: &OsStr) -> bool {
+    is_numbered(name, "index-")
+}
+
+pub fn is_guest_name(name: &OsStr) -> bool {
+    is_numbered(name, "destination-")
+}
+
+fn is_numbered(name: &OsStr, start: &str) -> bool {
+    let rest = name.as_encoded_bytes().strip_prefix(start.as_bytes());
+    rest.and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
 }
 
 /// One archive of the tar format.
@@ -102,8 +150,11 @@ mod tests {
     #[test]
     fn a_volume_of_any_number_is_known_as_one() {
         let encoding = compress::Spec::new(Codec::Zstd).encoding();
-        for number in [1, 999, 1000, 123_456] {
-            assert!(is_volume_name(volume_name(number, encoding, false).as_ref()), "{number}");
+        for number in [1, 999, 1000, 123_456].map(VolumeNumber) {
+            for name in [volume_name(number, encoding, false), parity_name(number)] {
+                assert!(is_volume_name(name.as_ref()), "{name}");
+                assert_eq!(VolumeNumber::in_name(&name), Some(number));
+            }
         }
         assert!(!is_volume_name("volume-notes.txt".as_ref()));
     }

@@ -2,6 +2,7 @@
 
 mod checksummed;
 mod provenance;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +21,9 @@ pub(crate) use self::checksummed::{
     Checksummed, at_most, describe_json_error, read_checksummed, with_checksum,
 };
 pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
-use crate::layout::{BEGIN, RECORD};
+pub use self::terms::ResumeTerms;
+use crate::layout::{BEGIN, RECORD, is_guest_name};
+use crate::parity::PARITY_DESTINATIONS_MAX;
 use crate::{BackupId, Format, Permissions, Place, Result};
 
 /// The version of all that release 1 can read.
@@ -67,6 +70,21 @@ pub struct Record {
     pub(crate) catalog_sha256: Digest,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) provenance: Option<Box<Provenance>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) parity: Option<ParityFacts>,
+    /// Present if it was resumed: the bytes of the volumes that earlier runs wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resumed_bytes: Option<u64>,
+}
+
+/// The parity of a backup.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ParityFacts {
+    pub code: String,
+    /// The parity stretches of each group.
+    pub count: usize,
+    /// Of all parity files.
+    pub bytes: u64,
 }
 
 impl Record {
@@ -76,6 +94,26 @@ impl Record {
     /// The bytes of its volumes, archives or files, on all destinations.
     pub fn stored_bytes(&self) -> u64 {
         self.destinations.iter().fold(0, |sum, place| sum.saturating_add(place.bytes))
+    }
+
+    /// How many lost destinations its parity makes up for; zero without any.
+    pub fn parity(&self) -> usize {
+        self.parity.as_ref().map_or(0, |parity| parity.count)
+    }
+
+    /// The part of [`Record::stored_bytes`] that is parity.
+    pub fn parity_bytes(&self) -> u64 {
+        self.parity.as_ref().map_or(0, |parity| parity.bytes)
+    }
+
+    /// How many of its destinations may be lost, by its copies or its parity, while it is whole.
+    pub fn spare_destinations(&self) -> usize {
+        self.copies.saturating_sub(1) + self.parity()
+    }
+
+    /// If it was resumed, the part of [`Record::stored_bytes`] that earlier runs wrote.
+    pub fn resumed_bytes(&self) -> Option<u64> {
+        self.resumed_bytes
     }
 
     /// Whether its volumes need a key.
@@ -245,23 +283,37 @@ pub(crate) struct Begin {
     pub destination: usize,
     #[serde(deserialize_with = "at_most::<{ Record::DESTINATIONS_MAX }, _, _>")]
     pub destinations: Vec<Place>,
+    /// Present if the take may be resumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume: Option<ResumeTerms>,
 }
 
 impl Begin {
-    /// Writes it into `paths[destination]`, and returns the file, which is not yet synced.
-    pub fn write(
-        disk: &Disk,
-        id: &BackupId,
-        paths: &[PathBuf],
-        destination: usize,
-        mode: Mode,
-    ) -> Result<File> {
+    pub fn new(id: &BackupId, paths: &[PathBuf], destination: usize) -> Self {
         let (id, destinations) = (id.clone(), paths.iter().cloned().map(Place).collect());
-        let file = disk.create(&paths[destination].join(BEGIN), mode)?;
-        let begin = Self { format_version: FORMAT_VERSION, id, destination, destinations };
-        file.write_all(&with_checksum(&begin), 0)?;
+        Self { format_version: FORMAT_VERSION, id, destination, destinations, resume: None }
+    }
+
+    pub fn read(disk: &Disk, directory: &Path) -> Result<Self> {
+        read_checksummed(disk, &directory.join(BEGIN))
+    }
+
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.destinations.iter().map(|place| place.0.clone()).collect()
+    }
+
+    /// Writes it into its destination, and returns the file, which is not yet synced.
+    pub fn write(&self, disk: &Disk, mode: Mode) -> Result<File> {
+        let file = disk.create(&self.destinations[self.destination].0.join(BEGIN), mode)?;
+        file.write_all(&with_checksum(self), 0)?;
         Ok(file)
     }
+}
+
+/// The destinations that lie inside `directory`, for want of members of their own.
+pub(crate) fn guests(disk: &Disk, directory: &Path) -> Result<Vec<PathBuf>> {
+    let names = disk.list(directory)?.into_iter().filter(|name| is_guest_name(name));
+    Ok(names.map(|name| directory.join(name)).collect())
 }
 
 impl Checksummed for Record {
@@ -270,6 +322,13 @@ impl Checksummed for Record {
     fn contradiction(&self) -> Option<&'static str> {
         if !(1..=self.destinations.len()).contains(&self.copies) {
             return Some("its number of copies does not fit its destinations");
+        }
+        if let Some(ParityFacts { count, .. }) = self.parity
+            && !((1..self.destinations.len()).contains(&count)
+                && self.destinations.len() <= PARITY_DESTINATIONS_MAX
+                && self.copies == 1)
+        {
+            return Some("its parity does not fit its destinations");
         }
         if self.filter.is_some() && !matches!(self.codec, Codec::Zstd | Codec::Lz4) {
             return Some("its filter does not go with its codec");

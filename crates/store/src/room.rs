@@ -11,7 +11,7 @@ use blockio::internal::{Space, no_room};
 use blockio::{Disk, Error, Result, if_exists, is_object};
 use parking_lot::{Condvar, Mutex};
 
-use crate::layout::MARKER;
+use crate::layout::{MARKER, is_guest_name};
 
 const MEBIBYTE: u64 = 1 << 20;
 const FOR_WAL_BYTES_MIN: u64 = 1 << 30;
@@ -26,7 +26,8 @@ fn for_wal(total_bytes: u64) -> u64 {
 
 /// What a backup at `destination` leaves free of `space`: nothing, unless it lies in a repository.
 pub(crate) fn kept_bytes(destination: &Path, space: Space, disk: &Disk) -> Result<u64> {
-    let Some(member) = destination.ancestors().nth(2) else { return Ok(0) };
+    let is_guest = destination.file_name().is_some_and(is_guest_name);
+    let Some(member) = destination.ancestors().nth(2 + usize::from(is_guest)) else { return Ok(0) };
     let marker = if_exists(disk.metadata(&member.join(MARKER)))?;
     Ok(marker.map_or(0, |_| for_wal(space.total_bytes)))
 }

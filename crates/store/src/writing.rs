@@ -1,5 +1,6 @@
 //! What the writers in `format` share. [`crate::sink`] is its public face, and has the order of calls.
 
+pub mod cutter;
 pub mod describe;
 pub mod frame;
 mod governor;
@@ -24,8 +25,8 @@ use postgres::manifest::Digest;
 use self::share::Traffic;
 use crate::record::Provenance;
 use crate::{
-    BackupId, Cataloged, Destination, Entry, Format, FrameNumber, Origin, Permissions, Recipient,
-    Record, Result, SourceKind,
+    BackupId, BlockHash, Cataloged, Destination, Entry, Format, FrameNumber, Origin, Permissions,
+    Recipient, Record, Result, SourceKind, StoredPiece,
 };
 
 /// A range of a file, or a whole entry without content.
@@ -158,6 +159,20 @@ pub trait Packer {
 
     /// Keeps the reserved piece. If pieces lie in frames, returns its offset in this batch's.
     fn keep(&mut self, piece: &Piece, crc: Crc) -> Result<Option<u32>>;
+
+    /// Like `keep`, in the batch of this number. Returns where the piece lies, if that is in frames.
+    /// `hashes` are those of its blocks, or empty.
+    #[doc(hidden)]
+    fn keep_in(
+        &mut self,
+        frame: FrameNumber,
+        piece: &Piece,
+        crc: Crc,
+        _hashes: &[BlockHash],
+    ) -> Result<Vec<StoredPiece>> {
+        let place = |at| StoredPiece { frame, at, bytes: piece.bytes as u32, crc };
+        Ok(self.keep(piece, crc)?.map(place).into_iter().collect())
+    }
 
     /// Ends a batch. Batches are numbered from zero in the order in which they were fed.
     fn finish_batch(&mut self, _number: FrameNumber, _lane: Lane) -> Result<()> {

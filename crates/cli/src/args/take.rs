@@ -15,6 +15,7 @@ Examples:
   pbackup take $PGDATA -o /mnt/a/mon -o /mnt/b/mon
   pbackup take $PGDATA -i /mnt/a/mon -o /mnt/a/tue -o /mnt/b/tue
   pbackup take $PGDATA --repo /mnt/a/pg -i latest --full-every 7d
+  pbackup take $PGDATA --repo /mnt/a/pg --parity 1 --resume
   pbackup take -h db -U replicator -o s3://backups/mon --encrypt-to age1…
   pbackup take $PGDATA -F plain -o replica";
 
@@ -49,6 +50,9 @@ pub struct TakeArgs {
     /// Take a full backup in spite of -i when the chain's is this old, such as 7d
     #[arg(long, value_name = "DURATION", requires = "incremental", value_parser = values::duration)]
     pub full_every: Option<Duration>,
+    /// Go on from a take to the same destinations that failed, and keep what this one writes if it fails
+    #[arg(long)]
+    pub resume: bool,
     /// How to find the changed blocks
     #[arg(long, value_name = "METHOD", default_value = "auto", ignore_case = true)]
     #[arg(value_parser = values::one_of(&[("auto", ChangeDetection::Auto), ("summaries", ChangeDetection::Summaries), ("hashes", ChangeDetection::Hashes)]))]

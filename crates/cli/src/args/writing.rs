@@ -1,5 +1,6 @@
 //! The flags that say how an output is written.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -34,6 +35,12 @@ pub struct WritingArgs {
     /// Put each piece of a striped backup on N destinations
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
     pub copies: usize,
+    /// Add parity, so that any M destinations of a striped backup may be lost
+    #[arg(long, value_name = "M", default_value = "0", value_parser = values::count_or_zero::<1024>)]
+    pub parity: usize,
+    /// The most that one file of a striped backup holds, such as 512M [default: 4G]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub volume_size: Option<u64>,
     #[command(flatten)]
     pub encryption: EncryptionArgs,
     /// Writers for each device [default: found by trial while writing]
@@ -73,12 +80,14 @@ impl WritingArgs {
             format: options.format,
             mappings: options.mappings,
             copies: options.copies,
+            parity: options.parity,
             encryption: EncryptionArgs { recipients: options.recipients },
             writers: options.writers,
             manifest_checksums: options.manifest_checksums,
             ..
         } = self.clone();
         options.compression = self.compress.or(self.gzip.then(|| Spec::new(Codec::Gzip)));
+        options.volume_bytes = self.volume_size.and_then(NonZeroU64::new);
         options.durability = self.syncing.durability();
         options
     }

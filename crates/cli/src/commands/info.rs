@@ -13,15 +13,15 @@ pub fn run(args: &InfoArgs, context: &Context) -> Result<Report> {
     let (backup, search) = (args.backup.clone(), args.search.directories.clone());
     let report =
         match info(&InfoOptions { backup, repository: args.repo.options(), search }, context)? {
-            BackupInfo::Ours { record, found, has_trouble } => {
-                of_ours(&record, &found, has_trouble)
+            BackupInfo::Ours { record, found, has_trouble, survivable_losses } => {
+                of_ours(&record, &found, has_trouble, survivable_losses)
             }
             BackupInfo::Stock(backup) => of_stock(backup),
         };
     Ok(report.answering_if(true))
 }
 
-fn of_ours(record: &Record, found: &[Option<PathBuf>], has_trouble: bool) -> Report {
+fn of_ours(record: &Record, found: &[Option<PathBuf>], has_trouble: bool, losses: usize) -> Report {
     let origin = &record.origin;
     let kind = if origin.parent.is_some() { "Incremental" } else { "Full" };
     let mut report = Report::saying(format!("{kind} backup {}", record.id));
@@ -42,6 +42,7 @@ fn of_ours(record: &Record, found: &[Option<PathBuf>], has_trouble: bool) -> Rep
         report.json["destinations"][index]["found_at"] =
             json!(found.as_ref().map(|it| it.to_string_lossy()));
     }
+    report.margin(record, losses);
     report
 }
 

@@ -26,8 +26,13 @@ pub fn run(args: &ListArgs, context: &Context) -> Result<Report> {
     }
     report.say("");
     tree(backups, &mut report);
+    let kept_until =
+        |id| listing.resumable.iter().find(|(it, _)| it == id).map(|(_, until)| *until);
     for (id, doubt) in unfinished {
-        report.say(format!("{id}  ({})", doubt.as_ref().map_or("incomplete".into(), unknown)));
+        let resumable =
+            |until| format!("incomplete, kept for `take --resume` until {}", units::time(until));
+        let state = doubt.as_ref().map(unknown).or(kept_until(id).map(resumable));
+        report.say(format!("{id}  ({})", state.unwrap_or("incomplete".into())));
     }
     describe_branches(branches, listing.has_unread_branch, &mut report);
     describe_windows(windows, &mut report);
@@ -35,7 +40,7 @@ pub fn run(args: &ListArgs, context: &Context) -> Result<Report> {
         "source": source.as_ref().map(source_as_json),
         "wal_segments": wal_segments,
         "backups": Vec::from_iter(backups.iter().map(as_json)),
-        "unfinished": Vec::from_iter(unfinished.iter().map(|(id, doubt)| json!({"id": id, "doubt": doubt.as_ref().map(Message::one_line)}))),
+        "unfinished": Vec::from_iter(unfinished.iter().map(|(id, doubt)| json!({"id": id, "doubt": doubt.as_ref().map(Message::one_line), "resumable_until": kept_until(id)}))),
         "branches": Vec::from_iter(branches.iter().map(branch_as_json)),
         "windows": Vec::from_iter(windows.iter().map(|window| json!({
             "timeline": window.timeline, "from": window.from, "to": window.to, "ends_at_gap": window.gap.is_some(),
@@ -116,16 +121,23 @@ fn tree(backups: &[BackupStatus], report: &mut Report) {
     let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(200);
     let key_width =
         backups.iter().map(|it| keys(&it.record).chars().count()).max().unwrap_or(0).max(3);
-    let mut line = |[name, kind, finished, stored, timeline, copies, key]: [&str; 7],
+    let has_spares = backups.iter().any(|it| it.record.spare_destinations() > 0);
+    let mut line = |[name, kind, finished, stored, timeline, copies, survives, key]: [&str; 8],
                     rest: &str| {
         let cells = [
             format!("{name:width$} "),
             format!("{kind}  {finished:19}  {stored:>8}  {timeline:8} "),
-            format!("{copies:6}  {key:key_width$} "),
+            format!(
+                "{copies:6}  {}{key:key_width$} ",
+                if has_spares { format!("{survives:8}  ") } else { String::new() }
+            ),
         ];
         report.cells(cells.into_iter().chain(rest.split(' ').map(String::from)));
     };
-    line(["backup", "kind", "finished (UTC)", "stored", "timeline", "copies", "key"], "label");
+    line(
+        ["backup", "kind", "finished (UTC)", "stored", "timeline", "copies", "survives", "key"],
+        "label",
+    );
     for (name, backup) in rows {
         let (record, facts) = (&backup.record, backup.record.origin.cluster.as_ref());
         let kind = if record.origin.parent.is_none() { "full" } else { "incr" };
@@ -133,12 +145,20 @@ fn tree(backups: &[BackupStatus], report: &mut Report) {
         let note = (backup.problem.as_ref().map(Message::one_line))
             .or(backup.doubt.as_ref().map(unknown))
             .or(facts.filter(|facts| facts.damaged_pages > 0).map(|_| "has damaged pages".into()))
+            .or((backup.lost_destinations > 0).then(|| "needs `pbackup repair`".into()))
             .or(backup.is_foreign.then(|| "not the archive's timeline".into()));
         let note = note.map(|note| format!("  ({note})")).unwrap_or_default();
         let finished = backup.finished.strftime("%Y-%m-%d %H:%M:%S").to_string();
         let (stored, copies) = (units::bytes(record.stored_bytes()), record.copies.to_string());
+        let survives = match backup.survivable_losses {
+            1 => "1 loss".into(),
+            losses => format!("{losses} losses"),
+        };
         let rest = format!("{:?}{note}", record.origin.label);
-        line([&name, kind, &finished, &stored, &timeline, &copies, &keys(record)], &rest);
+        line(
+            [&name, kind, &finished, &stored, &timeline, &copies, &survives, &keys(record)],
+            &rest,
+        );
     }
     let recipients = BTreeSet::from_iter(backups.iter().flat_map(|it| &it.record.recipients));
     for (index, recipient) in recipients.into_iter().enumerate() {
@@ -182,6 +202,7 @@ fn as_json(backup: &BackupStatus) -> Value {
     let mut described = Report::default();
     described.origin(&record.origin);
     described.storage(record);
+    described.margin(record, backup.survivable_losses);
     described.extend(json!({
         "parent_id": parent,
         "restorable": backup.restorable(),

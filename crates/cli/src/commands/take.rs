@@ -21,6 +21,7 @@ pub fn run(args: &TakeArgs, context: &Context) -> Result<Report> {
         wal_method: options.wal_method,
         as_directory: options.as_directory,
         exclude: options.exclude,
+        resume: options.resume,
         ..
     } = args.clone();
     options.connection = args.connect.options();
@@ -28,7 +29,7 @@ pub fn run(args: &TakeArgs, context: &Context) -> Result<Report> {
     options.writing = args.writing.options();
     options.search = args.search.directories.clone();
     options.verify_checksums = !args.no_verify_checksums;
-    let Taken { record, change_reason, ancestor_copies, bottleneck, .. } =
+    let Taken { record, change_reason, ancestor_copies, survivable_losses, bottleneck, .. } =
         engine::take(&options, context)?;
 
     let changes = record.origin.parent.as_ref().map(|parent| parent.changes).zip(change_reason);
@@ -39,6 +40,7 @@ pub fn run(args: &TakeArgs, context: &Context) -> Result<Report> {
     let changes = changes.map(|(method, reason)| json!({"method": method, "reason": reason}));
     report.extend(json!({"changes": changes}));
     report.storage(&record);
+    report.margin(&record, survivable_losses);
     if let Some(copies) = ancestor_copies {
         let text = format!("only {copies} of {} copies, so the chain survives less", record.copies);
         report.row("ancestors", text);

@@ -73,9 +73,10 @@ impl Report {
 
     /// How a backup of ours is stored.
     pub fn storage(&mut self, record: &Record) {
-        // Spare copies are not a failure to compress.
-        let stored = record.stored_bytes();
-        let ratio = record.bytes as f64 * record.copies as f64 / stored.max(1) as f64;
+        // Spare copies and parity are not a failure to compress.
+        let (stored, parity_bytes) = (record.stored_bytes(), record.parity_bytes());
+        let data_bytes = stored.saturating_sub(parity_bytes).max(1) as f64;
+        let ratio = record.bytes as f64 * record.copies as f64 / data_bytes;
         let read = units::size(record.bytes, record.files);
         match record.format {
             Format::Plain => self.row("size", format!("{read}, plain")),
@@ -91,9 +92,15 @@ impl Report {
         for (index, recipient) in record.recipients.iter().enumerate() {
             self.row(if index == 0 { "key" } else { "" }, recipient);
         }
-        let may_be_lost = record.copies.saturating_sub(1);
-        if record.destinations.len() > 1 {
-            let count = record.destinations.len();
+        let (may_be_lost, count) = (record.spare_destinations(), record.destinations.len());
+        if record.parity() > 0 {
+            let (room, share) =
+                (units::bytes(parity_bytes), 100.0 * parity_bytes as f64 / data_bytes);
+            self.row(
+                "parity",
+                format!("{may_be_lost} for {count} destinations, which takes {room}, or {share:.0} % more room"),
+            );
+        } else if count > 1 {
             self.row(
                 "copies",
                 match may_be_lost {
@@ -106,6 +113,10 @@ impl Report {
                 },
             );
         }
+        if let Some(kept) = record.resumed_bytes() {
+            let written = units::bytes(stored.saturating_sub(kept));
+            self.row("resumed", format!("{} were kept, and {written} written", units::bytes(kept)));
+        }
         let destinations = self.destinations(&record.destinations, stored);
         self.extend(json!({
             "id": record.id,
@@ -114,6 +125,9 @@ impl Report {
             "compression": record.compression,
             "encrypted_to": record.recipients,
             "copies": record.copies,
+            "parity": record.parity(),
+            "parity_bytes": parity_bytes,
+            "resumed_bytes": record.resumed_bytes().unwrap_or(0),
             "destinations_that_may_be_lost": may_be_lost,
             "files": record.files,
             "bytes": record.bytes,
@@ -121,6 +135,15 @@ impl Report {
             "ratio": ratio,
             "destinations": destinations,
         }));
+    }
+
+    /// What a backup with copies or parity survives as things stand. It follows [`Report::storage`].
+    pub fn margin(&mut self, record: &Record, losses: usize) {
+        if record.parity() > 0 || losses < record.spare_destinations() {
+            let chain = if record.origin.parent.is_some() { ", with its ancestors" } else { "" };
+            self.row("survives", format!("{}{chain}", more_losses(losses)));
+        }
+        self.extend(json!({"destinations_that_may_be_lost": losses}));
     }
 
     fn destinations(&mut self, destinations: &[Destination], stored: u64) -> Vec<Value> {
@@ -177,6 +200,13 @@ impl Report {
         let speed = bytes as f64 / seconds.max(0.001);
         self.row("time", format!("{}, {}", units::duration(seconds), units::speed(speed)));
         self.extend(json!({"seconds": seconds, "bytes_per_second": speed as u64}));
+    }
+}
+
+pub fn more_losses(losses: usize) -> String {
+    match losses {
+        0 => "no more lost destinations".into(),
+        _ => units::count(losses as u64, "more lost destination"),
     }
 }
 

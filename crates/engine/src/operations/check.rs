@@ -19,7 +19,7 @@ use crate::health::{self, Health};
 use crate::options::{ConnectOptions, RepositoryOptions};
 use crate::repository::Locked;
 use crate::session::Session;
-use crate::{Context, Message, Result, Task, WarningCode, units};
+use crate::{Context, Message, Result, Task, WarningCode, damage, margins, units, wal_mending};
 
 /// What [`check`] looks at.
 #[derive(Clone)]
@@ -58,6 +58,9 @@ pub struct Checked {
     pub archived: Option<FileName>,
     /// How many archived files were mended, if that was asked for.
     pub mended_files: Option<u64>,
+    /// For each backup that can be restored, oldest first, how many more destinations it and its
+    /// ancestors may lose.
+    pub survivable_losses: Vec<(BackupId, usize)>,
 }
 
 /// Tells, from metadata alone, whether a repository is whole and current.
@@ -83,7 +86,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
         task.stop.check()?;
     }
     if check.mend {
-        let (files, left) = wal::mend(&locked, task)?;
+        let (files, left) = wal_mending::among_members(&locked, task)?;
         checked.mended_files = Some(files);
         found.extend(left);
     }
@@ -94,6 +97,17 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let Health { problems, troubles, damaged_pages } = Health::of(&mut survey)?;
     found.extend([problems, troubles, damaged_pages].concat());
     let planner = survey.planner();
+    let margins = margins::of_inventory(&locked.inventory, task);
+    for backup in planner.backups().iter().filter(|it| planner.problem(**it).is_none()) {
+        let (listed, margin) = (locked.listed(*backup), margins[backup.0]);
+        checked.survivable_losses.push((listed.id().clone(), margin.survives));
+        // What an absent member or trouble hides has been said, and may be whole.
+        let is_lost =
+            margin.lost > 0 && repository.require_all().is_ok() && planner[*backup].doubt.is_none();
+        if is_lost && listed.record.parity() > 0 {
+            task.alarm(WarningCode::BackupDefect, damage::needs_repair(listed.id().as_str()));
+        }
+    }
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
     let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
     let age = newest.map(|(time, _)| Timestamp::now().duration_since(time).as_secs_f64().max(0.0));

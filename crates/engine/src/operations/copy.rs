@@ -15,6 +15,7 @@ use store::{BackupId, Error};
 
 use super::{Needs, perform};
 use crate::admission::pass_on_given_up;
+use crate::damage::needs_repair;
 use crate::history::BackupIndex;
 use crate::options::RepositoryOptions;
 use crate::repository::{self, Locked};
@@ -104,7 +105,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
             copied.problems.extend(listed.doubt.clone().or_else(loss).map(Message::of));
         }
         copied.wal(&copier, &wal, &present, task)?;
-        backups.iter().try_for_each(|listed| copied.backup(&copier, listed, &from, &backups))
+        backups.iter().try_for_each(|listed| copied.backup(&copier, listed, &from, &backups, task))
     })?;
     // They let the target's `expire` delete, so only once it has all else.
     if copied.problems.is_empty() && copied.unencrypted == 0 {
@@ -283,6 +284,7 @@ impl Transferred {
         listed: &ListedBackup,
         from: &Locked,
         planned: &[&ListedBackup],
+        task: &Task,
     ) -> Result<()> {
         let parent = listed.parent.map(|parent| from.inventory.backups[parent].id());
         let has_failed = |id: &BackupId| {
@@ -293,10 +295,15 @@ impl Transferred {
             true if listed.record.is_encrypted() || !copier.to.is_encrypted()? => {
                 Err(Left::Failed(message!("its parent was not")))
             }
-            _ => sort(copier, copier.backup(listed))?,
+            _ => sort(copier, copier.healed_backup(listed))?,
         };
         match result {
-            Ok(()) => {
+            Ok(defects) => {
+                if !defects.is_empty() && listed.record.spare_destinations() > 0 {
+                    let all = defects.iter().map(|defect| Message::of(&defect.0));
+                    all.chain([needs_repair(listed.id().as_str())])
+                        .for_each(|it| task.alarm(WarningCode::BackupDefect, it));
+                }
                 self.backups.push(listed.id().clone());
                 self.bytes += listed.record.stored_bytes();
             }

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use store::{Access, Area, Backup, Format, Origin, Record};
+use store::internal::Margin;
+use store::{Access, Area, Backup, Format, Opener, Origin, Overview, Record};
 
 use super::{Needs, perform};
 use crate::options::RepositoryOptions;
 use crate::repository::Inputs;
-use crate::{Context, Message, Result, Task, WarningCode, damage};
+use crate::{Context, Message, Result, Task, WarningCode, damage, margins};
 
 pub struct InfoOptions {
     pub backup: PathBuf,
@@ -22,6 +23,8 @@ pub enum BackupInfo {
         found: Vec<Option<PathBuf>>,
         /// Whether one that was not found may lie where nothing could be read.
         has_trouble: bool,
+        /// How many more destinations it and its ancestors may lose.
+        survivable_losses: usize,
     },
     Stock(StockBackup),
 }
@@ -56,7 +59,9 @@ fn run(info: &InfoOptions, task: &Task) -> Result<BackupInfo> {
             }
             let real = |found: &PathBuf| task.disk.canonicalize(found).unwrap_or(found.clone());
             let found = overview.located.iter().map(|it| it.as_ref().map(real)).collect();
-            BackupInfo::Ours { record, found, has_trouble: !overview.troubles().is_empty() }
+            let has_trouble = !overview.troubles().is_empty();
+            let survivable_losses = survivable_losses(&record, &overview, &opener, task);
+            BackupInfo::Ours { record, found, has_trouble, survivable_losses }
         }
         None => BackupInfo::Stock(describe_stock(&opener.open(&overview.path)?)),
     };
@@ -64,6 +69,22 @@ fn run(info: &InfoOptions, task: &Task) -> Result<BackupInfo> {
         task.alarm(damage::code_of(&defect, &overview.troubles()), Message::of(&defect.0));
     }
     Ok(described)
+}
+
+/// An ancestor that is not found survives nothing.
+fn survivable_losses(record: &Record, overview: &Overview, opener: &Opener, task: &Task) -> usize {
+    let directories: Vec<_> = overview.located.iter().flatten().cloned().collect();
+    let own = Margin::of(&task.disk, record, &directories);
+    if record.parity() > 0 && own.lost > 0 && overview.defects().is_empty() {
+        task.alarm(WarningCode::BackupDefect, damage::needs_repair(&overview.path));
+    }
+    if own.survives == 0 || record.origin.parent.is_none() {
+        return own.survives;
+    }
+    let ancestry = opener.open_as_parent(&overview.path).map(|backup| backup.ancestry());
+    let found = ancestry.ok().filter(|it| it.problems.is_empty()).unwrap_or_default().directories;
+    let theirs = margins::of_directories(&found, task).into_iter().map(|it| it.margin.survives);
+    theirs.min().unwrap_or(0).min(own.survives)
 }
 
 fn describe_stock(backup: &Backup) -> StockBackup {

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use postgres::{Lsn, Timeline};
+use store::internal::Margin;
 use store::repository::{Inventory, Source};
 use store::{BackupId, Record};
 
@@ -12,7 +13,7 @@ use crate::history::{
 use crate::options::RepositoryOptions;
 use crate::repository::{self, RepositoryStatus};
 use crate::survey::Survey;
-use crate::{Context, ErrorKind, Message, Result, Task, WarningCode};
+use crate::{Context, ErrorKind, Message, Result, Task, WarningCode, margins, resuming};
 
 /// What a repository holds.
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub struct Listing {
     pub backups: Vec<BackupStatus>,
     /// Directories without a commit record, each with the reason if its state is unknown.
     pub unfinished: Vec<(BackupId, Option<Message>)>,
+    /// Those of them that a take can resume, each with the time until which `expire` spares it.
+    pub resumable: Vec<(BackupId, Timestamp)>,
     /// In the order of their birth. An ordinary directory has none.
     pub branches: Vec<BranchStatus>,
     /// Whether one of them counts as live only because it could not be read.
@@ -54,6 +57,10 @@ pub struct BackupStatus {
     pub doubt: Option<Message>,
     /// Whether the archive has another history under the number of its timeline.
     pub is_foreign: bool,
+    /// How many more destinations it and its ancestors may lose.
+    pub survivable_losses: usize,
+    /// How many of its own are missing or lack a part, if it has copies or parity.
+    pub lost_destinations: usize,
 }
 
 impl BackupStatus {
@@ -125,11 +132,14 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
     trouble.iter().for_each(|it| task.alarm(WarningCode::Trouble, Message::of(it)));
     let branches = planner.branches().filter(|_| survey.is_of_cluster);
     let unfinished = inventory.unfinished.iter();
+    let margins = margins::of_inventory(&inventory, task);
+    let status = |it: &BackupIndex| backup(*it, &planner, &inventory, margins[it.0]);
     Ok(Listing {
+        resumable: resuming::resumable(&inventory, task),
         repository: RepositoryStatus::of(&repository),
         source,
         wal_segments: survey.segment_count(),
-        backups: planner.backups().iter().map(|it| backup(*it, &planner, &inventory)).collect(),
+        backups: planner.backups().iter().map(status).collect(),
         unfinished: unfinished
             .map(|it| (it.id.clone(), it.doubt.as_ref().map(Message::of)))
             .collect(),
@@ -139,7 +149,12 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
     })
 }
 
-fn backup(index: BackupIndex, planner: &Planner<'_>, inventory: &Inventory) -> BackupStatus {
+fn backup(
+    index: BackupIndex,
+    planner: &Planner<'_>,
+    inventory: &Inventory,
+    margin: Margin,
+) -> BackupStatus {
     let listed = &inventory.backups[index.0];
     BackupStatus {
         record: listed.record.clone(),
@@ -149,6 +164,8 @@ fn backup(index: BackupIndex, planner: &Planner<'_>, inventory: &Inventory) -> B
         problem: planner.problem(index).map(Message::of),
         doubt: planner[index].doubt.as_ref().map(Message::of),
         is_foreign: planner[planner.home(index)].place == WalPlace::Foreign,
+        survivable_losses: margin.survives,
+        lost_destinations: margin.lost,
     }
 }
 

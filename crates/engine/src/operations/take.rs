@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use postgres::checksum::Checksum;
 use postgres::manifest::Manifest;
 use postgres::tablespace::Tablespace;
-use store::internal::Provenance;
+use store::internal::{Margin, Provenance, ResumeTerms};
 use store::sink::{Contents, Sink, Stored};
 use store::{Area, BackupId, Format, Origin, Permissions, Record, SourceKind};
 
@@ -36,6 +36,8 @@ pub struct Taken {
     pub change_reason: Option<String>,
     /// The copies of its weakest ancestor, if those are fewer than its own.
     pub ancestor_copies: Option<usize>,
+    /// How many more destinations it and its ancestors may lose.
+    pub survivable_losses: usize,
     /// What held it up.
     pub bottleneck: Bottleneck,
 }
@@ -50,11 +52,13 @@ struct Taking<'a> {
     started: Timestamp,
     task: &'a Task,
     placement: Option<Placement>,
+    /// Present with `--resume`.
+    terms: Option<ResumeTerms>,
 }
 
 /// Backs up a running server, a stopped cluster or an ordinary directory.
 pub fn take(options: &TakeOptions, context: &Context) -> Result<Taken> {
-    let leaves = Leftovers::Nothing;
+    let leaves = if options.resume { Leftovers::ClosedVolumes } else { Leftovers::Nothing };
     let needs = Needs { spares_cache: true, looks_up_hosts: true, is_brief: false, leaves };
     perform(context, needs, |task| run(options, task))
 }
@@ -67,6 +71,9 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     if take.full_every.is_some() && take.parent.is_none() {
         fail!(Usage, "--full-every needs -i");
     }
+    if take.resume && take.writing.format.is_some_and(|format| format != Format::Striped) {
+        fail!(Usage, "only the striped format can be resumed\nhint: Leave out -F or --resume.");
+    }
     let is_for_repository = placing::is_for_repository(take)?;
     if !is_for_repository {
         Output::validate(&take.writing, Format::Striped, task)?.require_outside_backups(task)?;
@@ -75,9 +82,9 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     let settle = |source: &store::repository::Source,
                   history: Option<HistoryFile>,
                   root: Option<&Path>| {
-        let id = BackupId::generate();
+        let mut id = BackupId::generate();
         let placed = is_for_repository
-            .then(|| placing::in_repository(take, &id, source, history.as_ref(), root, task));
+            .then(|| placing::in_repository(take, &mut id, source, history.as_ref(), root, task));
         let (take, placement) =
             placed.transpose()?.map_or((take.clone(), None), |(take, it)| (take, Some(it)));
         if is_for_repository {
@@ -97,7 +104,9 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
             );
         }
         let inputs = parent.iter().flat_map(|parent| parent.chain_directories(task)).collect();
+        let terms = Output::new(&take.writing, Format::Striped).terms(source, parent.is_some());
         Ok::<_, Error>(Taking {
+            terms: take.resume.then_some(terms),
             take,
             id,
             parent,
@@ -167,7 +176,7 @@ impl Taking<'_> {
         self.choose_wal_method(remote.kind, remote.archives);
         let (take, task, output) = (&self.take, self.task, self.output());
         // Before the checkpoint, although only the server's answer names the tablespaces.
-        store::Outputs::check(&task.disk, &take.writing.outputs, &self.inputs)?;
+        output.check_new(&take.writing.outputs, &self.inputs, task)?;
         let places = take.writing.mappings.iter().map(|mapping| &mapping.new);
         take.writing
             .outputs
@@ -183,7 +192,9 @@ impl Taking<'_> {
     }
 
     fn output(&self) -> Output<'_> {
-        Output::new(&self.take.writing, Format::Striped)
+        let mut output = Output::new(&self.take.writing, Format::Striped);
+        output.resume = self.terms.clone();
+        output
     }
 
     fn tree<'t>(
@@ -267,7 +278,10 @@ impl Taking<'_> {
         task.tell_all(&ancestors.warnings(&take.writing));
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));
+        let directories: Vec<_> = record.destinations.iter().map(|it| it.path.clone()).collect();
+        let own = Margin::of(&task.disk, &record, &directories).survives;
         Ok(Taken {
+            survivable_losses: ancestors.survivable_losses().map_or(own, |theirs| own.min(theirs)),
             change_reason: choice.map(|choice| choice.reason),
             ancestor_copies: ancestors.fewer_copies(&take.writing),
             bottleneck: bottleneck::judge(timings, task.began, circumstances),

@@ -99,6 +99,8 @@ struct Findings {
     has_archive: bool,
     /// Whether a member of the repository is absent, so that a missing destination is not lost.
     has_absence: bool,
+    /// Whether a backup has damage that `repair` has nothing to rebuild from.
+    lacks_redundancy: bool,
     bytes: u64,
 }
 
@@ -287,7 +289,7 @@ impl Findings {
     }
 
     fn check_without_key(&mut self, backup: &Backup, task: &Task) -> Result<()> {
-        backup.audit_encrypted(task.jobs())?;
+        let is_healable = backup.audit_stored(task.jobs())?;
         let (path, (defects, has_trouble)) = (backup.path(), self.sort_defects(backup));
         let bytes = backup.record().map_or(0, Record::stored_bytes);
         if backup.is_incremental() && !self.has_archive {
@@ -304,7 +306,8 @@ impl Findings {
             ..VerifiedBackup::default()
         });
         self.bytes += bytes;
-        self.is_restorable &= defects.is_empty();
+        self.is_restorable &= defects.is_empty() || is_healable;
+        self.lacks_redundancy |= !defects.is_empty() && !is_healable;
         self.problems.extend(defects);
         Ok(())
     }
@@ -320,6 +323,8 @@ impl Findings {
         let lost_data = losses.keys().filter(|(area, _)| *area == Area::Data);
         let affected: Vec<_> = lost_data.map(|(_, path)| path.clone()).collect();
         let found = backup.directories().len();
+        let has_spares = |it: &Record| it.parity() > 0 || it.copies > 1 && !it.is_encrypted();
+        self.lacks_redundancy |= !is_intact && !backup.record().is_some_and(has_spares);
         let is_away =
             self.has_absence && backup.record().is_some_and(|it| it.destinations.len() > found);
         let beside_wal = backup.unverified_bytes().saturating_sub(unchecked_wal_bytes(backup));
@@ -376,11 +381,14 @@ impl Findings {
             _ if self.is_restorable && self.has_archive && are_intact => Some(message!(
                 "found {found}, but the backup can still be restored\ndetail: Each archived file has a whole copy.\nhint: Run `pbackup check --mend`."
             )),
+            _ if self.is_restorable && !self.lacks_redundancy => Some(message!(
+                "found {found}, but the backup can still be restored\nhint: To make it whole again, run `pbackup repair`."
+            )),
             _ if self.is_restorable => Some(message!(
                 "found {found}, but the backup can still be restored\nhint: Make a whole backup of it with `pbackup combine`, or take a new one."
             )),
             _ => Some(message!(
-                "found {found}, and the backup cannot be restored whole\nhint: Repair it if you can, or take a new full backup."
+                "found {found}, and the backup cannot be restored whole\nhint: Try `pbackup repair`, or take a new full backup."
             )),
         };
         // Whether what was not decrypted restores is unknown.

@@ -44,6 +44,9 @@ pub struct TakeOptions {
     pub as_directory: bool,
     /// What to leave out.
     pub exclude: Vec<Exclusion>,
+    /// Goes on from a take to the same destinations that has failed, and lets a later one go on
+    /// from this one.
+    pub resume: bool,
     /// Whether the parent was our choice, so that a full backup will do if it is of no use.
     pub(crate) may_be_full: bool,
     /// Whether it was our choice to store the WAL, so that the backup may do without.
@@ -68,6 +71,7 @@ impl Default for TakeOptions {
             verify_checksums: true,
             as_directory: false,
             exclude: Vec::new(),
+            resume: false,
             may_be_full: false,
             may_lack_wal: false,
         }

@@ -32,8 +32,8 @@ struct Moved {
     index: usize,
     bytes: u32,
     crc: Crc,
-    /// Its frame and its offset there, if it lies in one.
-    place: Option<(FrameNumber, u32)>,
+    /// Where it lies, if that is in frames.
+    places: Vec<StoredPiece>,
     hashes: Vec<BlockHash>,
 }
 
@@ -113,12 +113,15 @@ impl<'a> Transfer<'a> {
                 shared.clock.reading(|| self.content.read(gap.start, &mut bytes[within]))?;
             }
         }
-        let at = if self.is_linked { None } else { packer.keep(&piece, crc)? };
+        let places = if self.is_linked {
+            Vec::new()
+        } else {
+            packer.keep_in(frame, &piece, crc, &hashes)?
+        };
         shared.setup.progress.advance(piece.bytes as u64);
 
         let mut moved = self.moved.lock();
-        let place = at.map(|at| (frame, at));
-        moved.push(Moved { index, bytes: piece.bytes as u32, crc, place, hashes });
+        moved.push(Moved { index, bytes: piece.bytes as u32, crc, places, hashes });
         if moved.len() == self.piece_count() {
             self.finish(std::mem::take(&mut moved), shared)?;
         }
@@ -163,15 +166,12 @@ impl<'a> Transfer<'a> {
             let all = moved.iter().flat_map(|piece| piece.hashes.iter().copied());
             shared.hashes.lock().add(all.skip(header_blocks))
         });
-        let pieces = moved.iter().filter(|piece| piece.bytes > 0).filter_map(|piece| {
-            let (frame, at) = piece.place?;
-            Some(StoredPiece { frame, at, bytes: piece.bytes, crc: piece.crc })
-        });
+        let pieces = moved.iter().flat_map(|piece| &piece.places).filter(|it| it.bytes > 0);
         let cataloged = Cataloged {
             entry: Entry::clone(&self.entry),
             crc: self.entry.file().map(|_| crc),
             hashes,
-            pieces: pieces.collect(),
+            pieces: pieces.copied().collect(),
         };
         shared.stored.lock().push(Stored { cataloged, checksum });
         Ok(())

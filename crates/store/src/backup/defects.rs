@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -35,9 +36,9 @@ pub enum DefectText<'a> {
     Size(u64, u64),
 }
 
-/// Each with whether it is only trouble with reading.
-#[derive(Default)]
-pub struct Defects(Mutex<BTreeMap<Defect, bool>>);
+/// Each with whether it is only trouble with reading. Clones share them.
+#[derive(Clone, Default)]
+pub struct Defects(Arc<Mutex<BTreeMap<Defect, bool>>>);
 
 impl Defects {
     pub fn add_damage(&self, what: DefectText<'_>) {

@@ -103,7 +103,10 @@ impl<'a> StoredFile<'a> {
                 // A piece that began before the range has been asked for already.
                 let starting = overlapping(pieces, ends, range.clone())
                     .filter(|(start, _)| *start >= range.start);
-                starting.for_each(|(_, piece)| volumes.read_ahead(piece));
+                let mut frames: Vec<_> = starting.map(|(_, piece)| piece.frame).collect();
+                frames.sort_unstable();
+                frames.dedup();
+                frames.into_iter().for_each(|frame| volumes.read_ahead(frame));
             }
             _ => {}
         }
@@ -210,7 +213,7 @@ impl<'a> StoredFile<'a> {
                         (start.max(range.start), range.end.min(start + u64::from(piece.bytes)));
                     let part = &mut out[(from - offset) as usize..(to - offset) as usize];
                     volumes
-                        .read(piece, (from - start) as usize, part, &self.backup.overview.defects)
+                        .read(piece, (from - start) as usize, part)
                         .map_err(|error| self.backup.blame(self.item, error))
                 })
             }

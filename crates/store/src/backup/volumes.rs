@@ -1,18 +1,25 @@
-//! Reading pieces out of the frames of volumes, from whichever copy is whole.
+//! Reading pieces out of the frames of volumes: from whichever copy is whole, or from parity.
+
+mod found;
+mod healing;
+mod restoring;
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use blockio::{Buffer, Crc, File, if_exists, in_parallel};
 use compress::{Codec, Decoder, Encoding};
 
+use self::found::FoundVolume;
+use self::healing::{Healer, ParityMap};
 use super::cache::DecodedFrame;
-use super::{Access, DefectText, Defects, Opener, Overview};
-use crate::catalog::{Frame, SizeAndCrc, Volume};
-use crate::encryption::Layout;
+use super::{Access, Defects, Opener, Overview};
+use crate::catalog::{Frame, Volume};
+use crate::encryption::ReadAt;
+use crate::parity::ParityGroup;
 use crate::{Error, FrameNumber, Result, StoredPiece};
 
 /// A frame with no more than this beside a piece holds no other content worth keeping.
@@ -29,25 +36,6 @@ struct FrameScratch {
     decoded: Buffer,
 }
 
-struct FoundVolume {
-    path: PathBuf,
-    /// Its length on disk, or why it has none.
-    size: std::result::Result<u64, String>,
-    /// It could not be measured, and is taken to be whole until a read shows more.
-    has_trouble: bool,
-    /// Present if it is encrypted, with its header once that has been read.
-    encrypted: Option<(Layout, OnceLock<Vec<u8>>)>,
-    whole: SizeAndCrc,
-}
-
-impl FoundVolume {
-    /// The part of the file that holds `copy`.
-    fn range_of(&self, copy: &FrameCopy) -> Range<u64> {
-        let range = copy.offset..copy.offset + u64::from(copy.frame.bytes);
-        self.encrypted.as_ref().map_or(range.clone(), |(layout, _)| layout.stored(range))
-    }
-}
-
 /// One copy of a frame.
 struct FrameCopy {
     frame: Frame,
@@ -58,14 +46,27 @@ struct FrameCopy {
     is_suspect: AtomicBool,
 }
 
+impl FrameCopy {
+    fn new(frame: Frame, volume: usize, offset: u64) -> Self {
+        let (is_checked, is_suspect) = Default::default();
+        Self { frame, volume: volume as u32, offset, is_checked, is_suspect }
+    }
+}
+
 /// The volumes of one backup. Each read opens its volume anew, so a long chain needs few descriptors.
 pub struct Volumes {
     opener: Opener,
     cache_id: u64,
     encoding: Encoding,
     volumes: Vec<FoundVolume>,
+    by_name: HashMap<String, usize>,
     /// Sorted by frame number, and then those with trouble last.
     copies: Vec<FrameCopy>,
+    has_copies: bool,
+    parity: Option<ParityMap>,
+    /// Whether any frame has to come from parity, as far as is known.
+    needs_healing: AtomicBool,
+    defects: Defects,
 }
 
 impl Volumes {
@@ -73,88 +74,75 @@ impl Volumes {
     pub fn new(
         opener: &Opener,
         encoding: Encoding,
-        listed: &[Volume],
+        (listed, groups): (&[Volume], Vec<ParityGroup>),
         overview: &Overview,
         place: impl Fn(&Volume) -> Option<PathBuf>,
     ) -> Result<Self> {
         let (mut volumes, mut copies) = (Vec::new(), Vec::new());
         for volume in listed {
-            let (path, mut has_trouble) = (place(volume), false);
-            let size = match &path {
-                None => {
-                    let mut destinations = overview.record.iter().flat_map(|it| &it.destinations);
-                    let recorded =
-                        destinations.nth(volume.destination).map_or(Path::new(""), |it| &it.path);
-                    Err(format!("it needs the destination {recorded:?}, which is not available"))
-                }
-                Some(path) => match if_exists(opener.disk.metadata(path)) {
-                    Ok(Some(found)) => Ok(found.len()),
-                    Ok(None) => {
-                        let missing = || DefectText::NoVolume(path, volume.bytes());
-                        overview.defects.add_damage(missing());
-                        Err(missing().to_string())
-                    }
-                    Err(trouble) => {
-                        overview.defects.add(&trouble.into());
-                        has_trouble = true;
-                        Ok(volume.bytes())
-                    }
-                },
-            };
-            let path = path.unwrap_or_default();
-            if let Some(size) = size.as_ref().ok().filter(|size| **size != volume.bytes()) {
-                overview
-                    .defects
-                    .add(&Error::damaged(&path, DefectText::Size(*size, volume.bytes())));
-            }
             let mut offset = 0;
             for frame in &volume.frames {
-                copies.push(FrameCopy {
-                    frame: *frame,
-                    volume: volumes.len() as u32,
-                    offset,
-                    is_checked: false.into(),
-                    is_suspect: false.into(),
-                });
+                copies.push(FrameCopy::new(*frame, volumes.len(), offset));
                 offset += u64::from(frame.bytes);
             }
-            let encrypted = volume.encrypted.map(|whole| {
-                let layout = Layout::new(whole.bytes, offset);
-                layout
-                    .map(|layout| (layout, OnceLock::new()))
-                    .ok_or_else(|| Error::damaged(&path, "its size does not fit its frames"))
-            });
-            volumes.push(FoundVolume {
-                whole: volume.whole(),
-                encrypted: encrypted.transpose()?,
-                path,
-                size,
-                has_trouble,
-            });
+            volumes.push(FoundVolume::measure(volume, place(volume), overview, &opener.disk)?);
         }
         copies.sort_by_key(|copy| (copy.frame.number, volumes[copy.volume as usize].has_trouble));
+        let record = overview.record.as_ref();
+        let unfit = || Error::damaged(&overview.path, "its parity groups do not fit its volumes");
+        let parity = record.filter(|record| record.parity() > 0);
+        let parity = parity.map(|_| ParityMap::new(groups, listed, opener).ok_or_else(unfit));
+        let is_whole = |it: &FoundVolume| !it.has_trouble && it.has(&(0..it.whole.bytes));
         Ok(Self {
             opener: opener.clone(),
             cache_id: opener.cache.join(),
             encoding,
+            by_name: listed.iter().map(|volume| volume.name.clone()).zip(0..).collect(),
+            has_copies: record.is_some_and(|record| record.copies > 1),
+            needs_healing: (parity.is_some() && !volumes.iter().all(is_whole)).into(),
+            parity: parity.transpose()?,
+            defects: overview.defects.clone(),
             volumes,
             copies,
         })
     }
 
-    fn copies_of(&self, number: FrameNumber) -> &[FrameCopy] {
-        let rest =
-            &self.copies[self.copies.partition_point(|copy| copy.frame.number < Some(number))..];
-        &rest[..rest.partition_point(|copy| copy.frame.number == Some(number))]
+    fn healer(&self) -> Option<Healer<'_>> {
+        let Self { volumes, opener, defects, .. } = self;
+        self.parity.as_ref().map(|map| Healer { map, volumes, opener, defects })
     }
 
-    /// The copies of a frame that are on disk, the best first.
+    fn copies_of(&self, number: FrameNumber) -> &[FrameCopy] {
+        self.copies_numbered(Some(number))
+    }
+
+    fn copies_numbered(&self, number: Option<FrameNumber>) -> &[FrameCopy] {
+        let rest = &self.copies[self.copies.partition_point(|copy| copy.frame.number < number)..];
+        &rest[..rest.partition_point(|copy| copy.frame.number == number)]
+    }
+
+    /// The copies of a frame that are on disk or can be healed, the best first.
     fn present_copies(&self, number: FrameNumber) -> impl Iterator<Item = &FrameCopy> {
         self.copies_of(number).iter().filter(|copy| self.absence(copy).is_none())
     }
 
     fn volume_of(&self, copy: &FrameCopy) -> &FoundVolume {
         &self.volumes[copy.volume as usize]
+    }
+
+    /// The part of its file that holds `copy`.
+    fn range_of(&self, copy: &FrameCopy) -> Range<u64> {
+        self.volume_of(copy).stored(copy.offset..copy.offset + u64::from(copy.frame.bytes))
+    }
+
+    fn is_on_disk(&self, copy: &FrameCopy) -> bool {
+        self.volume_of(copy).has(&self.range_of(copy))
+    }
+
+    /// The healer, if the file of `copy` is not even worth a try.
+    fn healer_instead_of(&self, copy: &FrameCopy) -> Option<Healer<'_>> {
+        let has_failed = self.volume_of(copy).has_failed.load(Ordering::Relaxed);
+        self.healer().filter(|_| has_failed || !self.is_on_disk(copy))
     }
 
     /// Whether the piece lies inside a frame whose copies agree.
@@ -166,42 +154,39 @@ impl Volumes {
         })
     }
 
-    /// Why no copy of a frame is on disk, if none is.
+    /// Why no copy of a frame is on disk or can be healed, if none is.
     pub fn loss(&self, number: FrameNumber) -> Option<String> {
         let reasons: Option<Vec<_>> =
             self.copies_of(number).iter().map(|copy| self.absence(copy)).collect();
         reasons.map(|reasons| reasons.join(", and "))
     }
 
-    /// Fails if the best copy of a frame had trouble, and still has.
+    /// Fails if the best copy of a frame had trouble, and still has. Parity may do without it.
     pub fn require_reachable(&self, number: FrameNumber) -> Result<()> {
         let volume = self.present_copies(number).next().map(|copy| self.volume_of(copy));
-        let measure = |volume: &FoundVolume| if_exists(self.opener.disk.metadata(&volume.path));
-        Ok(volume.filter(|volume| volume.has_trouble).map(measure).transpose().map(drop)?)
+        let troubled = volume.filter(|volume| volume.has_trouble && self.parity.is_none());
+        Ok(troubled
+            .map(|it| if_exists(self.opener.disk.metadata(&it.path)))
+            .transpose()
+            .map(drop)?)
     }
 
     fn absence(&self, copy: &FrameCopy) -> Option<String> {
-        let volume = self.volume_of(copy);
-        match &volume.size {
-            Ok(size) if volume.range_of(copy).end <= *size => None,
-            Ok(_) => Some(format!("{:?} is cut short", volume.path)),
-            Err(reason) => Some(reason.clone()),
+        let lack = || self.volume_of(copy).lack();
+        match self.healer() {
+            _ if self.is_on_disk(copy) => None,
+            Some(healer) if healer.can_heal(copy.volume as usize, self.range_of(copy)) => None,
+            Some(_) => Some(format!("{}, and more is lost than parity makes up for", lack())),
+            None => Some(lack()),
         }
     }
 
     /// Fills `out` from `offset` in the piece, after checking the whole piece.
-    pub fn read(
-        &self,
-        piece: &StoredPiece,
-        offset: usize,
-        out: &mut [u8],
-        defects: &Defects,
-    ) -> Result<()> {
+    pub fn read(&self, piece: &StoredPiece, offset: usize, out: &mut [u8]) -> Result<()> {
         let decoded_bytes = self.copies_of(piece.frame)[0].frame.decoded_bytes;
         if out.len() == piece.bytes as usize && decoded_bytes - piece.bytes <= OVERHEAD_BYTES_MAX {
-            return self.try_each_copy(piece.frame, defects, |copy| {
-                self.read_whole(copy, piece, out, defects)
-            });
+            let copies = self.present_copies(piece.frame);
+            return self.try_each(copies, |copy| self.read_whole(copy, piece, out));
         }
         let slot = self.opener.cache.slot((self.cache_id, piece.frame), decoded_bytes as usize);
         let mut slot = slot.lock();
@@ -209,7 +194,7 @@ impl Volumes {
             Some(decoded) => decoded,
             empty => {
                 let mut bytes = self.opener.cache.buffer(decoded_bytes as usize);
-                self.try_each_copy(piece.frame, defects, |copy| {
+                self.try_each(self.present_copies(piece.frame), |copy| {
                     SCRATCH.with_borrow_mut(|scratch| {
                         self.decode(copy, &mut scratch.decoder, &mut scratch.stored, &mut bytes)
                     })
@@ -226,19 +211,21 @@ impl Volumes {
         Ok(())
     }
 
-    /// Asks the kernel for the frame of a piece that will soon be read.
-    pub fn read_ahead(&self, piece: &StoredPiece) {
-        if let Some(copy) = self.present_copies(piece.frame).next()
-            && let Ok(file) = self.opener.disk.open(&self.volume_of(copy).path)
-        {
-            file.read_ahead(self.volume_of(copy).range_of(copy));
+    /// Asks the kernel for a frame that will soon be read.
+    pub fn read_ahead(&self, number: FrameNumber) {
+        let Some(copy) = self.present_copies(number).next() else { return };
+        if let Some(healer) = self.healer_instead_of(copy) {
+            healer.read_ahead(copy.volume as usize, self.range_of(copy));
+        } else if let Ok(file) = self.opener.disk.open(&self.volume_of(copy).path) {
+            file.read_ahead(self.range_of(copy));
         }
     }
 
-    /// Whether pieces lie in the files as they are.
+    /// Whether pieces lie in the files as they are. That ends for good once parity is needed.
     pub fn are_verbatim(&self) -> bool {
         self.encoding.codec == Codec::None
             && self.volumes.first().is_none_or(|volume| volume.encrypted.is_none())
+            && !self.needs_healing.load(Ordering::Acquire)
     }
 
     /// The volume and offset of an uncompressed piece, in the copy that reading it uses.
@@ -249,10 +236,14 @@ impl Volumes {
         Ok(Some((file, copy.offset + u64::from(piece.at))))
     }
 
-    pub fn audit(&self, defects: &Defects, jobs: usize) -> Result<()> {
+    /// Checks the frames that have not been read, or with parity every stretch.
+    pub fn audit(&self, jobs: usize) -> Result<()> {
+        if let Some(healer) = self.healer() {
+            return healer.audit(jobs).map(drop);
+        }
         let is_due = |copy: &&FrameCopy| {
             !copy.is_checked.load(Ordering::Relaxed)
-                && self.absence(copy).is_none()
+                && self.is_on_disk(copy)
                 && !self.volume_of(copy).has_trouble
         };
         let due: Vec<_> = self.copies.iter().filter(is_due).collect();
@@ -261,42 +252,45 @@ impl Volumes {
             let result = SCRATCH.with_borrow_mut(|scratch| {
                 self.read_stored(copy, scratch.stored.reset_to(copy.frame.bytes as usize))
             });
-            result.unwrap_or_else(|error| defects.add(&error));
+            result.unwrap_or_else(|error| self.defects.add(&error));
             Ok(())
         });
         checked.map(drop)
     }
 
-    /// Checks each volume as one run of bytes, which needs no key.
-    pub fn audit_whole(&self, defects: &Defects, jobs: usize) -> Result<()> {
+    /// Checks each volume as it is stored, which needs no key. Says whether it has parity that
+    /// makes up for all that is wrong.
+    pub fn audit_whole(&self, jobs: usize) -> Result<bool> {
+        if let Some(healer) = self.healer() {
+            return healer.audit(jobs);
+        }
         let (disk, stop) = (&self.opener.disk, &self.opener.stop);
         let present: Vec<_> = self.volumes.iter().filter(|volume| volume.size.is_ok()).collect();
         let checked = in_parallel(&present, jobs, |volume| {
             let file = disk.open(&volume.path).map_err(Error::from);
             let result = file.and_then(|file| volume.whole.read(&file, stop, |_| Ok(())));
             stop.check()?;
-            result.unwrap_or_else(|error| defects.add(&error));
+            result.unwrap_or_else(|error| self.defects.add(&error));
             Ok(())
         });
-        checked.map(drop)
+        checked.map(|_| false)
     }
 
-    fn try_each_copy(
+    fn try_each<'a>(
         &self,
-        number: FrameNumber,
-        defects: &Defects,
+        copies: impl Iterator<Item = &'a FrameCopy>,
         mut read: impl FnMut(&FrameCopy) -> Result<()>,
     ) -> Result<()> {
         let mut failure: Option<Error> = None;
-        for copy in self.present_copies(number) {
-            failure.iter().for_each(|error| defects.add(error));
+        for copy in copies {
+            failure.iter().for_each(|error| self.defects.add(error));
             match read(copy) {
                 Ok(()) => return Ok(()),
                 Err(error) => {
                     copy.is_suspect.store(true, Ordering::Relaxed);
                     // The copy that had trouble may be whole, so nothing is known to be lost.
                     match failure.as_ref().is_some_and(Error::is_trouble) {
-                        true => defects.add(&error),
+                        true => self.defects.add(&error),
                         false => failure = Some(error),
                     }
                 }
@@ -305,14 +299,28 @@ impl Volumes {
         Err(failure.expect("a file is opened only if each frame has a copy"))
     }
 
-    fn read_whole(
+    /// Lets `attempt` read the file of `copy`, and if that fails, the same as parity has it.
+    fn or_healed(
         &self,
         copy: &FrameCopy,
-        piece: &StoredPiece,
-        out: &mut [u8],
-        defects: &Defects,
+        mut attempt: impl FnMut(ReadAt<'_>, bool) -> Result<()>,
     ) -> Result<()> {
-        if !self.are_verbatim() || self.opener.access == Access::Check {
+        let mut directly = || {
+            let file = self.opener.disk.open(&self.volume_of(copy).path)?;
+            attempt(&|out, offset| Ok(file.read_exact(out, offset)?), false)
+        };
+        let Some(healer) = self.healer() else { return directly() };
+        // The healer finds out again what is wrong, and says so.
+        if self.healer_instead_of(copy).is_none() && directly().is_ok() {
+            return Ok(());
+        }
+        self.needs_healing.store(true, Ordering::Release);
+        attempt(&|out, offset| healer.read(copy.volume as usize, out, offset), true)
+    }
+
+    fn read_whole(&self, copy: &FrameCopy, piece: &StoredPiece, out: &mut [u8]) -> Result<()> {
+        let is_verbatim = self.are_verbatim();
+        if !is_verbatim || self.opener.access == Access::Check {
             let decoded = SCRATCH.with_borrow_mut(|FrameScratch { decoder, stored, decoded }| {
                 let decoded = decoded.reset_to(copy.frame.decoded_bytes as usize);
                 self.decode(copy, decoder, stored, decoded)
@@ -320,13 +328,14 @@ impl Volumes {
             });
             match decoded {
                 // The damage may be in a tar header, which a restore never reads.
-                Err(error) if self.are_verbatim() && !error.is_trouble() => defects.add(&error),
+                Err(error) if is_verbatim && !error.is_trouble() => self.defects.add(&error),
                 decoded => return decoded.and_then(|()| self.check(copy, out, piece.crc)),
             }
         }
-        let file = self.opener.disk.open(&self.volume_of(copy).path)?;
-        file.read_exact(out, copy.offset + u64::from(piece.at))?;
-        self.check(copy, out, piece.crc)
+        self.or_healed(copy, |read_at, _| {
+            read_at(out, copy.offset + u64::from(piece.at))?;
+            self.check(copy, out, piece.crc)
+        })
     }
 
     fn decode(
@@ -340,6 +349,16 @@ impl Volumes {
             return self.read_stored(copy, out);
         }
         self.read_stored(copy, stored.reset_to(copy.frame.bytes as usize))?;
+        self.decode_stored(copy, decoder, stored, out)
+    }
+
+    fn decode_stored(
+        &self,
+        copy: &FrameCopy,
+        decoder: &mut Decoder,
+        stored: &[u8],
+        out: &mut [u8],
+    ) -> Result<()> {
         decoder.decode(self.encoding, stored, out).map_err(|error| {
             Error::of_memory(&error).unwrap_or_else(|| self.damaged(copy, &error.to_string()))
         })
@@ -347,25 +366,28 @@ impl Volumes {
 
     fn read_stored(&self, copy: &FrameCopy, out: &mut [u8]) -> Result<()> {
         let volume = self.volume_of(copy);
-        let file = self.opener.disk.open(&volume.path)?;
-        match &volume.encrypted {
-            None => file.read_exact(out, copy.offset)?,
-            Some((layout, header)) => {
-                if header.get().is_none() {
-                    let mut bytes = vec![0; layout.header_bytes as usize];
-                    file.read_exact(&mut bytes, 0)?;
-                    header.get_or_init(|| bytes);
-                }
-                // The record has shown that the key is right.
-                match self.opener.keys.read(&file, *layout, header.wait(), copy.offset, out) {
-                    Err(Error::WrongKey(path)) => {
-                        Err(Error::damaged(&path, "its age header was changed"))
+        self.or_healed(copy, |read_at, is_healed| {
+            match &volume.encrypted {
+                None => read_at(out, copy.offset)?,
+                Some((layout, headers)) => {
+                    let header = &headers[usize::from(is_healed)];
+                    if header.get().is_none() {
+                        let mut bytes = vec![0; layout.header_bytes as usize];
+                        read_at(&mut bytes, 0)?;
+                        header.get_or_init(|| bytes);
                     }
-                    result => result,
-                }?;
+                    // The record has shown that the key is right.
+                    let (keys, file) = (&self.opener.keys, (&*volume.path, read_at));
+                    match keys.read(file, *layout, header.wait(), copy.offset, out) {
+                        Err(Error::WrongKey(path)) => {
+                            Err(Error::damaged(&path, "its age header was changed"))
+                        }
+                        result => result,
+                    }?;
+                }
             }
-        }
-        self.check(copy, out, copy.frame.crc)?;
+            self.check(copy, out, copy.frame.crc)
+        })?;
         copy.is_checked.store(true, Ordering::Relaxed);
         Ok(())
     }

@@ -5,6 +5,7 @@ use blockio::Mode;
 use proptest::prelude::*;
 
 use super::*;
+use crate::parity::Stretch;
 use crate::{Attributes, Kind};
 
 fn sample() -> BackupCatalog {
@@ -17,11 +18,10 @@ fn sample() -> BackupCatalog {
     let frame = Frame { number: Some(FrameNumber(0)), bytes: 10, decoded_bytes: 20, crc: Crc(6) };
     let piece = StoredPiece { frame: FrameNumber(0), at: 1, bytes: 7, crc: Crc(5) };
     BackupCatalog {
-        volumes: vec![Volume {
-            name: "volume-0001.tar".into(),
-            destination: 0,
-            encrypted: None,
-            frames: vec![frame],
+        volumes: vec![Volume { frames: vec![frame], ..Volume::new("volume-0001.tar".into(), 0) }],
+        groups: vec![ParityGroup {
+            data: vec![Stretch::of(VolumeNumber(1), 0, &[1; 10])],
+            parity: vec![Stretch::of(VolumeNumber(2), 0, &[1; 4096])],
         }],
         entries: vec![
             entry(b"a", Kind::Directory, vec![]),
@@ -33,7 +33,7 @@ fn sample() -> BackupCatalog {
 
 fn encoded(catalog: &BackupCatalog) -> Vec<u8> {
     let mut bytes = Vec::new();
-    write(&mut bytes, &catalog.volumes, catalog.entries.iter()).unwrap();
+    write(&mut bytes, &catalog.volumes, &catalog.groups, catalog.entries.iter()).unwrap();
     bytes
 }
 
@@ -86,7 +86,7 @@ fn refuses_what_is_beyond_its_limits() {
 #[test]
 fn each_kind_of_line_has_its_own_count() {
     let (bytes, exact) =
-        (encoded(&sample()), Counts { volumes: 1, frames: 1, entries: 3, pieces: 1 });
+        (encoded(&sample()), Counts { volumes: 1, frames: 1, groups: 1, entries: 3, pieces: 1 });
     assert_eq!(read_within(&bytes[..], exact).unwrap(), sample());
     for (limits, complaint) in [
         (Counts { volumes: 0, ..exact }, "it has more than 0 volumes"),
@@ -116,7 +116,8 @@ fn its_own_catalog_is_read_however_well_it_compresses() {
         let path = format!("{:x>4000}", format!("{number:05}")).into();
         Cataloged { entry: Entry { path, ..like.entry.clone() }, ..like.clone() }
     };
-    let catalog = BackupCatalog { volumes: Vec::new(), entries: (0..6000).map(entry).collect() };
+    let catalog =
+        BackupCatalog { entries: (0..6000).map(entry).collect(), ..BackupCatalog::default() };
     let bytes = encoded(&catalog);
     assert!(read(&bytes[..]).unwrap() == catalog);
     let unpadded = read_text(&zstd::decode_all(&bytes[..]).unwrap());

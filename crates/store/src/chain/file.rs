@@ -196,16 +196,18 @@ impl<'a> ChainFile<'a> {
         each: &mut dyn FnMut(Extent<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut moves = self.moves(range.clone());
-        let is_plain = |layer: &Layer<'_>| layer.file.lies_uncompressed();
-        if self.layers.iter().all(is_plain)
+        // Asked once, since another thread may find out meanwhile that a backup needs its parity.
+        let are_plain: Vec<_> = self.layers.iter().map(|it| it.file.lies_uncompressed()).collect();
+        if !are_plain.contains(&false)
             && self.plan.within(range).all(|run| run.source.is_some())
             && let Some(of_base) = moves.last_mut()
             && let Some(span) = stored_span(of_base)
         {
             *of_base = vec![(span.clone(), span.start)];
         }
-        let mut oldest_first = self.layers.iter().zip(moves).rev();
-        oldest_first.try_for_each(|(layer, moves)| layer.extents(moves, each))
+        let oldest_first = self.layers.iter().zip(moves).zip(are_plain).rev();
+        let mut plain = oldest_first.filter_map(|(layer, is_plain)| is_plain.then_some(layer));
+        plain.try_for_each(|(layer, moves)| layer.extents(moves, each))
     }
 
     /// A file in a plain backup that has exactly this content, if there is one.
@@ -270,8 +272,7 @@ impl<'a> ChainFile<'a> {
 impl Layer<'_> {
     fn extents(&self, moves: Moves, each: &mut dyn FnMut(Extent<'_>) -> Result<()>) -> Result<()> {
         let mut last: Option<FileWindow> = None;
-        for (mut target, mut stored) in moves.into_iter().filter(|_| self.file.lies_uncompressed())
-        {
+        for (mut target, mut stored) in moves {
             while !target.is_empty() {
                 let window = match last.take().filter(|window| window.stored.contains(&stored)) {
                     Some(window) => window,

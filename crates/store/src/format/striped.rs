@@ -2,6 +2,14 @@
 
 mod balancer;
 mod closing;
+mod grouping;
+mod index;
+pub mod interrupted;
+mod kept;
+mod open_files;
+pub mod options;
+mod packer;
 pub mod read;
+mod reuse;
 pub mod write;
 mod writers;

@@ -12,7 +12,7 @@ use serde::de::{DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::FORMAT_VERSION;
-use crate::{Error, Result};
+use crate::{Error, Result, parity};
 
 const BYTES_MAX: usize = 16 << 20;
 const MESSAGE_CHARS_MAX: usize = 200;
@@ -45,6 +45,11 @@ pub(super) fn parse_checksummed<T: Checksummed>(bytes: &[u8], path: &Path) -> Re
         format_version: u32,
         codec: Option<String>,
         filter: Option<String>,
+        parity: Option<NamedCode>,
+    }
+    #[derive(Deserialize)]
+    struct NamedCode {
+        code: String,
     }
     let (body, last) = bytes.split_at(bytes.len().saturating_sub(last_line(b"").len()));
     if last != last_line(body).as_bytes() {
@@ -72,6 +77,9 @@ pub(super) fn parse_checksummed<T: Checksummed>(bytes: &[u8], path: &Path) -> Re
         }
         Versioned { filter: Some(name), .. } if name.parse::<FilterName>().is_err() => {
             lacks("filter", &name)
+        }
+        Versioned { parity: Some(NamedCode { code }), .. } if code != parity::CODE => {
+            lacks("parity code", &code)
         }
         _ => {
             let value: T = serde_json::from_slice(bytes).map_err(malformed)?;

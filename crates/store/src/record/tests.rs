@@ -5,7 +5,7 @@ use super::*;
 
 fn begin() -> Begin {
     let destinations = vec![Place("/mnt/a".into())];
-    Begin { format_version: FORMAT_VERSION, id: BackupId::generate(), destination: 0, destinations }
+    Begin { destinations, ..Begin::new(&BackupId::generate(), &[], 0) }
 }
 
 #[test]

@@ -7,15 +7,16 @@ use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parall
 use postgres::manifest::Digest;
 
 use super::{ListedBackup, Repository, StoredWal};
-use crate::backup::{read_catalog, require_digest};
-use crate::catalog::{self, BackupCatalog, SizeAndCrc, Volume};
+use crate::backup::{Volumes, require_digest};
+use crate::catalog::{self, BackupCatalog, Volume};
 use crate::commit::Claim;
 use crate::digest::Digesting;
 use crate::error::first_whole;
-use crate::layout::{CATALOG, MANIFEST, RECORD, is_volume_name};
+use crate::format::striped;
+use crate::layout::{CATALOG, MANIFEST, RECORD, guest_name, is_volume_name};
 use crate::record::{Begin, with_checksum};
 use crate::room::Room;
-use crate::{Destination, Error, Outputs, PIECE_BYTES, Record, Result};
+use crate::{Access, Defect, Destination, Error, Opener, Outputs, PIECE_BYTES, Record, Result};
 
 /// Copies from one repository into another, which the caller has locked.
 pub struct Copier<'a> {
@@ -69,31 +70,47 @@ impl Copier<'_> {
 
     /// Copies a backup that the target lacks. What an earlier attempt left of it is replaced.
     pub fn backup(&self, listed: &ListedBackup) -> Result<()> {
+        self.healed_backup(listed).map(drop)
+    }
+
+    /// The same. Returns what is wrong with the original, and was made up for by parity or copies.
+    #[doc(hidden)]
+    pub fn healed_backup(&self, listed: &ListedBackup) -> Result<Vec<Defect>> {
         let (disk, record, mode) = (&self.to.disk, &listed.record, self.to.permissions.file());
         if !record.is_encrypted() {
             self.to.admit_encryption(false)?;
         }
+        let opener =
+            Opener::new(&self.from.disk, self.stop, &self.from.backup_folders(), Access::Plan);
+        let overview = opener.overview(listed.path())?;
+        let mut catalog = striped::read::catalog(&self.from.disk, &overview, record)?;
+        let listing = (&catalog.volumes[..], catalog.groups.clone());
+        let originals = striped::read::volumes(&opener, &overview, record, listing)?;
+
         self.to.remove_backup(&record.id)?;
         // Each destination goes to one member, so that the first volume of each keeps its number.
         let folders = self.to.backup_folders().into_iter().take(record.destinations.len());
-        let paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
+        let mut paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
         let sync = SyncQueue::new(disk, Durability::Fsync);
         let outputs = Outputs::check(disk, &paths, &[])?;
         let claim = Claim::new(disk, &outputs, self.to.permissions.directory(), &sync)?;
+        // Parity groups need their destinations apart, so that `repair` can spread them again.
+        let members = paths.len();
+        for guest in (members..record.destinations.len()).filter(|_| record.parity() > 0) {
+            let path = paths[guest % members].join(guest_name(guest));
+            disk.make_directory(&path, self.to.permissions.directory())?;
+            sync.directory(paths.push_mut(path))?;
+        }
         let rooms = Room::of_each(&paths, disk)?;
         for destination in 0..paths.len() {
-            sync.file(Begin::write(disk, &record.id, &paths, destination, mode)?)?;
+            sync.file(Begin::new(&record.id, &paths, destination).write(disk, mode)?)?;
         }
 
-        let mut catalog = first_whole(&listed.directories, |directory| {
-            read_catalog(&self.from.disk, directory, record)
-        })?;
         catalog.volumes.iter_mut().for_each(|volume| volume.destination %= paths.len());
         in_parallel(&catalog.volumes, self.jobs, |volume| {
             let _admitted = rooms[volume.destination].admit(volume.bytes())?;
             let target = disk.create(&paths[volume.destination].join(&volume.name), mode)?;
-            let source = self.open_volume(listed, volume)?;
-            Result::Ok(sync.file(self.volume(&source, volume.whole(), target)?)?)
+            Result::Ok(sync.file(self.volume(&originals, volume, target)?)?)
         })?;
         let digests =
             in_parallel(&paths, paths.len(), |path| self.describe(listed, &catalog, path, &sync))?;
@@ -105,24 +122,15 @@ impl Copier<'_> {
         let stage =
             |path: &PathBuf| StagedFile::with_content(disk, &path.join(RECORD), mode, &json);
         let records = paths.iter().map(stage).collect::<blockio::Result<_>>()?;
-        claim.make_durable(sync, self.stop, volumes, records)?.commit()
-    }
-
-    fn open_volume(&self, listed: &ListedBackup, volume: &Volume) -> Result<File> {
-        let disk = &self.from.disk;
-        for path in listed.directories.iter().map(|directory| directory.join(&volume.name)) {
-            if blockio::if_exists(disk.metadata(&path))?.is_some() {
-                return Ok(disk.open(&path)?);
-            }
-        }
-        Err(Error::damaged(listed.path(), format!("its {} is missing", volume.name)))
+        claim.make_durable(sync, self.stop, volumes, records)?.commit()?;
+        Ok(overview.defects())
     }
 
     /// Returns `target`, which is not yet synced.
-    fn volume(&self, source: &File, expected: SizeAndCrc, target: File) -> Result<File> {
-        target.try_allocate(0..expected.bytes.max(1))?;
+    fn volume(&self, originals: &Volumes, volume: &Volume, target: File) -> Result<File> {
+        target.try_allocate(0..volume.bytes().max(1))?;
         let mut target = Appender::new(target)?;
-        expected.read(source, self.stop, |piece| {
+        originals.restore(volume, |piece| {
             (self.advance)(piece.len() as u64);
             Ok(target.append(piece)?)
         })?;
@@ -157,7 +165,9 @@ impl Copier<'_> {
         if fill(MANIFEST, &copy)? != listed.record.manifest_sha256 {
             return Err(Error::damaged(original.path(), "it changed while it was read"));
         }
-        fill(CATALOG, &|out| catalog::write(out, &catalog.volumes, catalog.entries.iter()))
+        fill(CATALOG, &|out| {
+            catalog::write(out, &catalog.volumes, &catalog.groups, catalog.entries.iter())
+        })
     }
 }
 

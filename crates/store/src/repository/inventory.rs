@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{BACKUPS, LOOKUPS_AT_ONCE, Repository, RepositoryError};
 use crate::layout::{BEGIN, RECORD};
-use crate::record::striped_record;
+use crate::record::{guests, striped_record};
 use crate::{BackupId, ClusterFacts, Error, Record, Result};
 
 /// A backup with a commit record.
@@ -188,10 +188,10 @@ impl Inventory {
 }
 
 fn problem(listed: &ListedBackup, all: &[ListedBackup]) -> Option<String> {
-    let Record { destinations, copies, .. } = &listed.record;
+    let destinations = &listed.record.destinations;
     let lost = destinations.len().saturating_sub(listed.directories.len());
     match listed.parent.map(|parent| &all[parent]) {
-        _ if lost >= *copies => {
+        _ if lost > listed.record.spare_destinations() => {
             let why = listed.doubt.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
             Some(format!("it lacks {lost} of its {} destinations{why}", destinations.len()))
         }
@@ -275,7 +275,17 @@ impl Repository {
                 .map_err(|error| doubt = Some(Error::from(error).to_string()))
                 .is_ok_and(|it| it.is_some())
         };
-        directories.retain(|directory| has(directory, RECORD) || has(directory, BEGIN));
+        let mut is_destination = |it: &PathBuf| has(it, RECORD) || has(it, BEGIN);
+        directories.retain(&mut is_destination);
+        if directories.len() < record.destinations.len() {
+            let inside = directories.iter().map(|it| guests(&self.disk, it));
+            match inside.collect::<Result<Vec<_>>>() {
+                Ok(inside) => {
+                    directories.extend(inside.concat().into_iter().filter(is_destination))
+                }
+                Err(error) => doubt = Some(error.to_string()),
+            }
+        }
         ListedBackup { record, directories, parent: None, problem: None, doubt }
     }
 

@@ -1,39 +1,38 @@
 //! Whether the files of a backup are all there, short of reading its data.
 
-use blockio::if_exists;
+use blockio::Stop;
 
 use super::{ListedBackup, Repository, Unfinished};
 use crate::backup::require_digest;
 use crate::error::first_whole;
-use crate::layout::{CATALOG, is_volume_name};
+use crate::layout::CATALOG;
+use crate::margin::Census;
 use crate::record::striped_record;
-use crate::{Error, Result};
+use crate::{Access, Error, Opener, Result};
 
 /// What `listed` has lost, by the sizes of its volumes. An error leaves that unknown.
 pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<Option<String>> {
-    let (disk, record) = (&repository.disk, &listed.record);
-    let mut unseen: Vec<_> = record.destinations.iter().map(|place| place.bytes).collect();
-    let mut has_catalog = false;
-    for directory in &listed.directories {
-        let mut bytes = 0u64;
-        for name in disk.list(directory)? {
-            has_catalog |= name == CATALOG;
-            if is_volume_name(&name) {
-                let found = if_exists(disk.metadata(&directory.join(name)))?;
-                bytes = bytes.saturating_add(found.map_or(0, |found| found.len()));
-            }
-        }
-        if let Some(at) = unseen.iter().position(|expected| *expected == bytes) {
-            unseen.swap_remove(at);
-        }
-    }
-    Ok(match unseen.len() {
-        lost if lost >= record.copies => Some(format!(
+    let record = &listed.record;
+    let Census { lost, has_catalog, .. } =
+        Census::take(&repository.disk, record, &listed.directories)?;
+    if lost > record.spare_destinations() && !(record.parity() > 0 && can_heal(repository, listed)?)
+    {
+        return Ok(Some(format!(
             "volumes are missing or have the wrong size in {lost} of its {} destinations",
             record.destinations.len()
-        )),
-        _ => (!has_catalog).then(|| format!("its {CATALOG} is missing")),
-    })
+        )));
+    }
+    Ok((!has_catalog).then(|| format!("its {CATALOG} is missing")))
+}
+
+/// Losses on many destinations may still lie in different groups.
+fn can_heal(repository: &Repository, listed: &ListedBackup) -> Result<bool> {
+    let opener =
+        Opener::new(&repository.disk, &Stop::default(), &repository.backup_folders(), Access::Plan);
+    let whole = opener.open_remains(listed.path()).map(|found| {
+        found.is_some_and(|it| it.items().iter().all(|item| it.require(item).is_ok()))
+    });
+    whole.or_else(|error| if error.is_trouble() { Err(error) } else { Ok(false) })
 }
 
 /// Whether any destination of `listed` has the catalog that its record vouches for.

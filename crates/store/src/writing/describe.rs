@@ -11,6 +11,7 @@ use super::{Contents, SinkSettings};
 use crate::catalog::{self, Volume};
 use crate::digest::Digesting;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
+use crate::parity::ParityGroup;
 use crate::record::{self, FORMAT_VERSION, FORMAT_VERSION_2, Provenance};
 use crate::{Area, Destination, Error, Record, Result};
 
@@ -47,7 +48,7 @@ impl Described {
         let catalog = disk.create(&meta.join(CATALOG), mode)?;
         // In our own folder, the temporary name cannot clash with a file of the cluster.
         let manifest = StagedFile::create_in(disk, &meta, &root.join(MANIFEST), mode)?;
-        let digests = contents.describe(volumes, &catalog, manifest.file())?;
+        let digests = contents.describe(volumes, &[], &catalog, manifest.file())?;
         sync.file(catalog)?;
         let record = contents.record(settings, digests, destinations, provenance);
         let file = disk.create(&meta.join(RECORD), mode)?;
@@ -67,11 +68,13 @@ impl Contents {
     pub(crate) fn describe(
         &self,
         volumes: &[Volume],
+        groups: &[ParityGroup],
         catalog: &File,
         manifest: &File,
     ) -> Result<Digests> {
         let entries = self.entries.iter().map(|stored| &stored.cataloged);
-        let ((), catalog_sha256) = fill(catalog, |out| catalog::write(out, volumes, entries))?;
+        let ((), catalog_sha256) =
+            fill(catalog, |out| catalog::write(out, volumes, groups, entries))?;
         let (manifest_checksum, manifest_sha256) = fill(manifest, |out| self.write_manifest(out))?;
         Ok(Digests { manifest_checksum, manifest_sha256, catalog_sha256 })
     }
@@ -143,6 +146,8 @@ impl Contents {
             manifest_sha256: digests.manifest_sha256,
             catalog_sha256: digests.catalog_sha256,
             provenance: provenance.map(Box::new),
+            parity: None,
+            resumed_bytes: None,
         }
     }
 }

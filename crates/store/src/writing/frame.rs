@@ -76,6 +76,11 @@ impl FrameBuilder {
         self.entries.grow(bytes)
     }
 
+    /// What was reserved last.
+    pub fn payload(&self) -> &[u8] {
+        &self.entries[self.payload_start..]
+    }
+
     /// Keeps the header and the payload, whose checksum is `crc`, and returns the payload's offset.
     pub fn keep(&mut self, crc: Crc) -> u32 {
         self.keep_up_to(self.payload_start);

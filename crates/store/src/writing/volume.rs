@@ -3,6 +3,7 @@
 use blockio::{Appender, Crc, File, SyncQueue};
 use compress::{Codec, Envelope};
 
+use super::cutter::{Cut, Cutter};
 use super::frame::FinishedFrame;
 use crate::catalog::{Frame, SizeAndCrc, Volume};
 use crate::encryption::FileEncryptor;
@@ -12,27 +13,55 @@ use crate::{Recipient, Result};
 const CLOSING_BYTES: usize = 2048;
 
 pub struct VolumeWriter {
-    appender: Appender,
+    outlet: Outlet,
     envelope: Envelope,
     encryptor: Option<FileEncryptor>,
-    /// What the encryptor has made of a frame that could not be written. It cannot take that back.
-    owed: Vec<u8>,
     volume: Volume,
 }
 
+/// Takes the bytes of a volume as they are stored.
+struct Outlet {
+    /// Absent once the file is finished.
+    appender: Option<Appender>,
+    /// What is part of the volume, and not written yet: its end, or what the encryptor has made of
+    /// a frame that could not be written. It cannot take that back.
+    owed: Vec<u8>,
+    cutter: Option<Cutter>,
+}
+
+impl Outlet {
+    fn appender(&mut self) -> &mut Appender {
+        self.appender.as_mut().expect("nothing follows the end of a volume")
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> blockio::Result<()> {
+        let owed = std::mem::take(&mut self.owed);
+        self.appender().append(&owed).inspect_err(|_| self.owed = owed)?;
+        self.appender().append(bytes)?;
+        self.cutter.iter_mut().for_each(|cutter| cutter.push(bytes));
+        Ok(())
+    }
+
+    fn owe(&mut self, bytes: &[u8]) {
+        self.owed.extend(bytes);
+        self.cutter.iter_mut().for_each(|cutter| cutter.push(bytes));
+    }
+}
+
 impl VolumeWriter {
+    /// `volume` is empty. The `cutter` gets every byte of the file.
     pub fn new(
         file: File,
-        name: String,
-        destination: usize,
+        volume: Volume,
         codec: Codec,
         recipients: &[Recipient],
+        cutter: Option<Cutter>,
     ) -> blockio::Result<Self> {
         let (encryptor, envelope) = (FileEncryptor::new(recipients), Envelope::new(codec));
-        let encrypted = encryptor.as_ref().map(|_| SizeAndCrc::default());
-        let volume = Volume { name, destination, encrypted, frames: Vec::new() };
-        let mut writer =
-            Self { appender: Appender::new(file)?, envelope, encryptor, owed: Vec::new(), volume };
+        let volume =
+            Volume { encrypted: encryptor.as_ref().map(|_| SizeAndCrc::default()), ..volume };
+        let outlet = Outlet { appender: Some(Appender::new(file)?), owed: Vec::new(), cutter };
+        let mut writer = Self { outlet, envelope, encryptor, volume };
         writer.write(&[])?;
         writer.append_opaque(writer.envelope.header())?;
         Ok(writer)
@@ -43,13 +72,16 @@ impl VolumeWriter {
     }
 
     /// Makes sure that the volume can be closed after `bytes` more, however full its disk then is.
-    pub fn make_room(&self, bytes: usize) -> blockio::Result<()> {
-        self.appender.try_make_room(self.room_for(bytes)).map(drop)
+    pub fn make_room(&mut self, bytes: usize) -> blockio::Result<()> {
+        let room = self.room_for(bytes);
+        self.outlet.appender().try_make_room(room).map(drop)
     }
 
-    /// An object has a limit on its size.
-    pub fn can_take(&self, bytes: usize) -> bool {
-        self.appender.can_take(self.room_for(bytes))
+    /// Whether it stays within `bytes_max`, and an object's limit. It always takes its first frame.
+    pub fn can_take(&mut self, bytes: usize, bytes_max: u64) -> bool {
+        let (room, appender) = (self.room_for(bytes), self.outlet.appender());
+        appender.can_take(room) && appender.position() + room as u64 <= bytes_max
+            || self.volume.frames.iter().all(|frame| frame.number.is_none())
     }
 
     /// After an error the volume still ends at a whole frame, and can be closed. If it is
@@ -68,31 +100,67 @@ impl VolumeWriter {
     pub fn append_opaque(&mut self, bytes: &[u8]) -> blockio::Result<()> {
         for part in bytes.chunks(crate::PIECE_BYTES) {
             self.write(part)?;
-            let (bytes, crc) = (part.len() as u32, Crc::of(part));
-            self.volume.frames.push(Frame { number: None, bytes, decoded_bytes: 0, crc });
+            self.volume.frames.push(opaque(part));
         }
         Ok(())
     }
 
     fn write(&mut self, bytes: &[u8]) -> blockio::Result<()> {
-        let Self { appender, encryptor: Some(encryptor), owed, volume, .. } = self else {
-            return self.appender.append(bytes);
+        let Self { outlet, encryptor: Some(encryptor), volume, .. } = self else {
+            return self.outlet.append(bytes);
         };
         encryptor.push(bytes, |ready| {
             volume.count_encrypted(ready);
-            let result =
-                appender.append(owed).map(|()| owed.clear()).and_then(|()| appender.append(ready));
-            result.inspect_err(|_| owed.extend(ready))
+            outlet.append(ready).inspect_err(|_| outlet.owe(ready))
         })
     }
 
-    pub fn close(mut self, sync: &SyncQueue) -> Result<Volume> {
-        self.append_opaque(&self.envelope.trailer())?;
-        if let Some(last) = self.encryptor.take().map(FileEncryptor::finish) {
-            self.volume.count_encrypted(&last);
-            self.appender.append(&[self.owed, last].concat())?;
+    /// The stretches that have been completed since the last call.
+    pub fn take_cuts(&mut self) -> Vec<Cut> {
+        self.outlet.cutter.as_mut().map(Cutter::take).unwrap_or_default()
+    }
+
+    /// Ends its content, without I/O. So parity covers all of it, even if its disk has failed.
+    pub fn seal(&mut self, last: Option<&FinishedFrame>) {
+        let mut end = Vec::new();
+        if let Some(last) = last {
+            self.envelope.add(&last.tally);
+            self.volume.frames.push(last.frame);
+            end.extend(&last.bytes[..]);
         }
-        sync.file(self.appender.finish()?)?;
+        let trailer = self.envelope.trailer();
+        self.volume.frames.extend((!trailer.is_empty()).then(|| opaque(&trailer)));
+        end.extend(trailer);
+        if let Some(mut encryptor) = self.encryptor.take() {
+            end = [encryptor.push(&end, <[u8]>::to_vec), encryptor.finish()].concat();
+            self.volume.count_encrypted(&end);
+        }
+        self.outlet.owe(&end);
+        self.outlet.cutter.iter_mut().for_each(Cutter::end);
+    }
+
+    /// Writes the rest of a sealed volume, and returns the file, which is not yet synced. After a
+    /// failure it can be tried again.
+    pub fn finish(&mut self) -> blockio::Result<File> {
+        self.outlet.append(&[])?;
+        let appender = self.outlet.appender.take().expect("it has just been used");
+        appender.try_finish().map_err(|failure| {
+            self.outlet.appender = Some(failure.0);
+            failure.1
+        })
+    }
+
+    pub fn into_volume(self) -> Volume {
+        self.volume
+    }
+
+    pub fn close(mut self, sync: &SyncQueue) -> Result<Volume> {
+        self.seal(None);
+        sync.file(self.finish()?)?;
         Ok(self.volume)
     }
+}
+
+fn opaque(bytes: &[u8]) -> Frame {
+    Frame { number: None, bytes: bytes.len() as u32, decoded_bytes: 0, crc: Crc::of(bytes) }
 }

@@ -1,48 +1,33 @@
 //! An incremental backup is no safer than its ancestors, and needs their keys.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use store::internal::striped_record;
-
+use crate::margins::{self, ChainLink};
 use crate::options::WriteOptions;
 use crate::{Task, Warning, WarningCode};
 
-/// What one ancestor offers.
-struct Ancestor {
-    /// Those of each piece that are certain to be there.
-    copies: usize,
-    /// Empty if it is not encrypted.
-    keys: Vec<String>,
-}
-
 /// All that a new backup would build on.
-pub struct Ancestors(Vec<Ancestor>);
+pub struct Ancestors(Vec<ChainLink>);
 
 impl Ancestors {
     /// `directories` are all their destinations that were found.
     pub fn read(directories: &[PathBuf], task: &Task) -> Self {
-        let (mut striped, mut others) = (BTreeMap::new(), Vec::new());
-        for directory in directories {
-            match striped_record(&task.disk, directory) {
-                Ok(record) => striped.entry(record.id.clone()).or_insert((record, 0)).1 += 1,
-                Err(store::Error::Io(cause)) if cause.is_not_found() => {
-                    others.push(Ancestor { copies: 1, keys: Vec::new() })
-                }
-                // The backup's other destinations count it as lost.
-                Err(_) => {}
-            }
-        }
-        let striped = striped.into_values().map(|(record, found)| {
-            let lost = record.destinations.len().saturating_sub(found);
-            Ancestor { copies: record.copies.saturating_sub(lost).max(1), keys: record.recipients }
-        });
-        Self(striped.chain(others).collect())
+        Self(margins::of_directories(directories, task))
     }
 
-    /// The fewest that any of them has, if that is fewer than `writing` asks for.
+    /// How many more destinations the weakest may lose.
+    pub fn survivable_losses(&self) -> Option<usize> {
+        self.0.iter().map(|it| it.margin.survives).min()
+    }
+
+    /// The copies that the weakest is as good as, if that is fewer than `writing` asks for.
     pub fn fewer_copies(&self, writing: &WriteOptions) -> Option<usize> {
-        self.0.iter().map(|it| it.copies).min().filter(|fewest| *fewest < writing.copies)
+        self.survivable_losses().map(|it| it + 1).filter(|fewest| *fewest < writing.copies)
+    }
+
+    /// The losses that the weakest survives, if those are fewer than the parity of `writing` covers.
+    fn fewer_losses(&self, writing: &WriteOptions) -> Option<usize> {
+        self.survivable_losses().filter(|fewest| *fewest < writing.parity)
     }
 
     /// For each key of the new backup, whether it opens them all.
@@ -55,6 +40,9 @@ impl Ancestors {
     pub fn objection(&self, writing: &WriteOptions) -> Option<&'static str> {
         if self.fewer_copies(writing).is_some() {
             return Some("the earlier ones have fewer copies");
+        }
+        if self.fewer_losses(writing).is_some() {
+            return Some("the earlier ones survive fewer lost destinations");
         }
         self.opened(writing)
             .any(|opens| !opens)
@@ -70,12 +58,19 @@ impl Ancestors {
             );
             Warning::new(WarningCode::FewerCopies, text)
         });
+        let parity = self.fewer_losses(writing).map(|fewest| {
+            let text = message!(
+                "this backup builds on one that survives only {fewest} of the {} losses asked for\ndetail: A restore needs both backups.\nhint: Run `pbackup repair` if that has lost a part, or else take a full backup.",
+                writing.parity
+            );
+            Warning::new(WarningCode::FewerCopies, text)
+        });
         let needs_old_key =
             !writing.recipients.is_empty() && self.opened(writing).all(|opens| !opens);
         let key = needs_old_key.then(|| {
             let text = message!("this backup builds on one that is encrypted to another key\nhint: Either keep the old key, or take a full backup.");
             Warning::new(WarningCode::OldKeyNeeded, text)
         });
-        copies.into_iter().chain(key).collect()
+        copies.into_iter().chain(parity).chain(key).collect()
     }
 }

@@ -11,10 +11,11 @@ use super::ancestors::Ancestors;
 use super::archiving::Committed;
 use crate::history::{BackupIndex, HistoryFile, Planner};
 use crate::options::TakeOptions;
+use crate::output::Output;
 use crate::repository::{self, Locked};
 use crate::source::ParentBackup;
 use crate::survey::Survey;
-use crate::{Result, Task, WarningCode, units};
+use crate::{Result, Task, WarningCode, resuming, units};
 
 /// A nightly job never starts on the same second, which must not make a week eight days.
 const PUNCTUALITY: f64 = 0.98;
@@ -50,10 +51,11 @@ pub fn is_for_repository(take: &TakeOptions) -> Result<bool> {
     }
 }
 
-/// The same command with paths for its outputs and its parent, and the lock that it needs.
+/// The same command with paths for its outputs and its parent, and the lock that it needs. `id`
+/// becomes that of the take that it resumes, if any.
 pub fn in_repository(
     take: &TakeOptions,
-    id: &BackupId,
+    id: &mut BackupId,
     source: &Source,
     history: Option<&HistoryFile>,
     root: Option<&Path>,
@@ -74,7 +76,6 @@ pub fn in_repository(
     let is_encrypted = !take.writing.recipients.is_empty();
     require_fit(repository, source, is_encrypted)?;
     repository::alarm_absences(repository, task);
-    placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     if (folders.len() + 1..=repository.members().len()).contains(&take.writing.copies) {
         placed.writing.copies = folders.len();
         task.alarm(
@@ -82,7 +83,17 @@ pub fn in_repository(
             message!("this backup has only {} of the copies asked for", folders.len()),
         );
     }
-    placed.search.splice(0..0, folders);
+    if (folders.len()..repository.members().len()).contains(&take.writing.parity) {
+        placed.writing.parity = folders.len() - 1;
+        task.alarm(
+            WarningCode::FewerCopies,
+            message!(
+                "this backup survives only {} of the losses that --parity asks for",
+                folders.len() - 1
+            ),
+        );
+    }
+    placed.search.splice(0..0, folders.clone());
     // An archive that cannot be listed is a reason to have a backup.
     let mut survey = locked.survey(task).map_err(|error| format!("{error}"));
     if let Some(name) = take.parent.as_deref() {
@@ -104,6 +115,12 @@ pub fn in_repository(
             .iter()
             .for_each(|it| task.step(format!("building on {it:?}, for -i {}", name.display())));
     }
+    if take.resume {
+        let terms =
+            Output::new(&placed.writing, Format::Striped).terms(source, placed.parent.is_some());
+        *id = resuming::choose(&locked.inventory, &terms, &folders, task).unwrap_or(id.clone());
+    }
+    placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     let (planner, now) = (survey.as_ref().ok().map(Survey::planner), Timestamp::now());
     let order = planner.as_ref().map_or(now, |planner| planner.next_order(now));
     let expects_archiving = survey.as_ref().is_ok_and(|survey| survey.segment_count() > 0)

@@ -1,13 +1,15 @@
 //! Which destination takes which frame.
 //!
 //! Nothing is assigned. A device's writer pulls a frame when its last write has reached the
-//! device, so each device gets as much as it absorbs. This module only decides; it does no I/O and
-//! reads no clock.
+//! device, so each device gets as much as it absorbs. Parity is pulled in the same way, and `grouping`
+//! says whose it is. This module only decides; it does no I/O and reads no clock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::grouping::{Grouping, Intake, NoRoom, ParityTask, Urge};
+use crate::parity::Stretch;
 use crate::writing::meter::Meter;
 
 /// While one write is finishing, the next is already queued at the device.
@@ -29,7 +31,7 @@ pub struct Share {
     pub device: DeviceId,
     /// Written or being written.
     pub bytes: u64,
-    pub full: bool,
+    pub intake: Intake,
 }
 
 struct FrameJob<T> {
@@ -45,14 +47,12 @@ pub struct Delivery<T> {
     pub destination: usize,
 }
 
-/// Too few destinations have room for a frame.
-#[derive(Debug)]
-pub struct NoRoom;
-
 pub struct Balancer<T> {
     shares: Vec<Share>,
     meters: Vec<Meter>,
     copies: usize,
+    /// Present with parity.
+    pub grouping: Option<Grouping>,
     /// A job stays until all its copies are written, so that a full disk can hand one back.
     jobs: VecDeque<FrameJob<T>>,
     expected_source_bytes: u64,
@@ -64,15 +64,22 @@ impl<T: Load> Balancer<T> {
     /// `devices` gives the device of each destination; their numbers have no gaps.
     pub fn new(devices: &[DeviceId], copies: usize, writers: Option<usize>) -> Self {
         let device_count = devices.iter().map(|device| device.0 + 1).max().unwrap_or(0);
+        let share = |&device| Share { device, bytes: 0, intake: Intake::Open };
         Self {
-            shares: devices.iter().map(|&device| Share { device, bytes: 0, full: false }).collect(),
+            shares: devices.iter().map(share).collect(),
             meters: (0..device_count).map(|_| Meter::new(writers, USUAL_WRITERS)).collect(),
             copies,
+            grouping: None,
             jobs: VecDeque::new(),
             expected_source_bytes: 0,
             seen_source_bytes: 0,
             seen_bytes: 0,
         }
+    }
+
+    #[must_use]
+    pub fn with_parity(self, parity: usize) -> Self {
+        Self { grouping: (parity > 0).then(|| Grouping::new(self.shares.len(), parity)), ..self }
     }
 
     pub fn expect(&mut self, source_bytes: u64) {
@@ -108,17 +115,74 @@ impl<T: Load> Balancer<T> {
         self.meters[device.0].governor.restrict(writers);
     }
 
-    /// The oldest frame that `device` should write now.
+    fn has_free_writer(&self, device: DeviceId) -> bool {
+        self.meter(device).writes_in_flight() < self.meter(device).governor.limit()
+    }
+
+    /// How far `destination` is ahead with data, for parity's sake.
+    fn lead(&self, destination: usize) -> usize {
+        let writes = self.meter(self.shares[destination].device).writes_in_flight();
+        self.grouping.as_ref().map_or(0, |grouping| grouping.lead(destination) + writes)
+    }
+
+    /// The oldest job that `device` could write now, and the destination for it.
+    fn offer(&self, device: DeviceId, now: Instant) -> Option<(usize, usize)> {
+        self.has_free_writer(device).then_some(())?;
+        self.jobs.iter().enumerate().find_map(|(index, job)| {
+            let on_device = self.candidates(job).filter(|&at| self.shares[at].device == device);
+            let destination = on_device.min_by_key(|&at| (self.lead(at), self.shares[at].bytes))?;
+            self.is_in_time(device, job, now).then_some((index, destination))
+        })
+    }
+
+    /// Whether a destination would take a frame now, and has less than this lead.
+    fn has_offer_below(&self, lead: usize, now: Instant) -> bool {
+        let behind = (0..self.shares.len()).filter(|&at| self.lead(at) < lead);
+        behind
+            .into_iter()
+            .any(|at| self.offer(self.shares[at].device, now).is_some_and(|it| it.1 == at))
+    }
+
+    /// Forms the parity groups that are due, and says whether there were any. With `kept`, no
+    /// destination keeps more stretches than that outside a group.
+    pub fn form_groups(&mut self, kept: Option<usize>, now: Instant) -> Result<bool, NoRoom> {
+        let is_stalled = || self.waiting() > 0 && !self.has_offer_below(usize::MAX, now);
+        let urge = match kept {
+            _ if self.grouping.is_none() => return Ok(false),
+            Some(kept) => Urge::Drain(kept),
+            None if is_stalled() => Urge::Stalled,
+            None => Urge::None,
+        };
+        self.grouping.as_mut().map_or(Ok(false), |grouping| grouping.form(urge))
+    }
+
+    /// Parity that `device` should write now. It goes before frames.
+    pub fn take_parity(&mut self, device: DeviceId, now: Instant) -> Option<ParityTask> {
+        self.has_free_writer(device).then_some(())?;
+        let (grouping, shares) = (self.grouping.as_mut()?, &self.shares);
+        let mut on_device = (0..shares.len()).filter(|&at| shares[at].device == device);
+        let task = on_device.find_map(|at| grouping.take(at))?;
+        self.meters[device.0].begin(task.bytes(), now);
+        Some(task)
+    }
+
+    /// After a failure, its destination has to be retired.
+    pub fn end_parity(&mut self, task: ParityTask, written: Option<Stretch>, now: Instant) {
+        self.meters[self.shares[task.destination].device.0].end(task.bytes(), now);
+        let grouping = self.grouping.as_mut().expect("it gave the task");
+        match written {
+            Some(stretch) => grouping.written(task, stretch),
+            None => grouping.hand_back(task),
+        }
+    }
+
+    /// The oldest frame that `device` should write now. With parity, it leaves that to a
+    /// destination that is further behind, which makes for wider groups.
     pub fn take(&mut self, device: DeviceId, now: Instant) -> Option<Delivery<T>> {
-        let meter = self.meter(device);
-        if meter.writes_in_flight() >= meter.governor.limit() {
+        let (index, destination) = self.offer(device, now)?;
+        if self.has_offer_below(self.lead(destination), now) {
             return None;
         }
-        let (index, destination) = self.jobs.iter().enumerate().find_map(|(index, job)| {
-            let on_device = self.candidates(job).filter(|&at| self.shares[at].device == device);
-            let destination = on_device.min_by_key(|&at| self.shares[at].bytes)?;
-            self.is_in_time(device, job, now).then_some((index, destination))
-        })?;
         let job = &mut self.jobs[index];
         job.holders.push(destination);
         self.shares[destination].bytes += job.frame.bytes() as u64;
@@ -134,12 +198,17 @@ impl<T: Load> Balancer<T> {
         }
     }
 
-    /// Retires the task's destination, and hands the frame to the others.
-    pub fn did_not_fit(&mut self, task: Delivery<T>, now: Instant) -> Result<(), NoRoom> {
+    /// Hands the frame to the others. The task's destination has to be retired.
+    pub fn hand_back(&mut self, task: Delivery<T>, now: Instant) {
         let index = self.end(&task, now);
         self.jobs[index].holders.retain(|&holder| holder != task.destination);
         self.shares[task.destination].bytes -= task.frame.bytes() as u64;
-        self.shares[task.destination].full = true;
+    }
+
+    /// It gets no more frames.
+    pub fn retire(&mut self, destination: usize, intake: Intake) -> Result<(), NoRoom> {
+        self.shares[destination].intake = self.shares[destination].intake.max(intake);
+        self.grouping.iter_mut().for_each(|grouping| grouping.retire(destination, intake));
         self.check_room()
     }
 
@@ -151,7 +220,8 @@ impl<T: Load> Balancer<T> {
 
     fn check_room(&self) -> Result<(), NoRoom> {
         let stuck = |job: &FrameJob<T>| {
-            let may_hold = |at: &usize| !self.shares[*at].full || job.holders.contains(at);
+            let may_hold =
+                |at: &usize| self.shares[*at].intake == Intake::Open || job.holders.contains(at);
             (0..self.shares.len()).filter(may_hold).count() < self.copies
         };
         if self.jobs.iter().any(stuck) { Err(NoRoom) } else { Ok(()) }
@@ -160,7 +230,10 @@ impl<T: Load> Balancer<T> {
     /// The destinations that may take the next copy: on a device without one, if there is any.
     fn candidates(&self, job: &FrameJob<T>) -> impl Iterator<Item = usize> {
         let is_open = move |at: &usize| {
-            job.holders.len() < self.copies && !self.shares[*at].full && !job.holders.contains(at)
+            job.holders.len() < self.copies
+                && self.shares[*at].intake == Intake::Open
+                && !job.holders.contains(at)
+                && !self.grouping.as_ref().is_some_and(|grouping| grouping.is_ahead(*at))
         };
         let is_apart = move |at: usize| {
             job.holders.iter().all(|&held| self.shares[held].device != self.shares[at].device)
@@ -201,5 +274,7 @@ impl<T: Load> Balancer<T> {
     }
 }
 
+#[cfg(test)]
+mod parity_tests;
 #[cfg(test)]
 mod tests;

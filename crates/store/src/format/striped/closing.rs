@@ -1,6 +1,7 @@
 //! The files that close a destination. They get their room at the start and are written in place,
 //! so that neither our volumes nor another program can take it.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use blockio::internal::try_reserve;
@@ -11,6 +12,7 @@ use crate::PIECE_BYTES;
 use crate::layout::{CATALOG, MANIFEST, RECORD};
 use crate::writing::{ExpectedSize, SinkSettings};
 
+pub const BALLAST: &str = "pbackup.ballast";
 /// For the record with its warnings, and for the entries that come unplanned, such as WAL.
 const SPARE_BYTES: u64 = 512 << 10;
 /// A filesystem that copies on write does so in records of up to this size.
@@ -32,10 +34,21 @@ pub struct Ballast {
 }
 
 impl ClosingFiles {
+    /// Removes what a failed [`ClosingFiles::create`] has made.
+    pub fn clear(directory: &Path, disk: &Disk) -> Result<()> {
+        let is_closing = |name: &OsString| {
+            [CATALOG, MANIFEST, BALLAST].iter().any(|it| name == it)
+                || StagedFile::is_staging_name(name)
+        };
+        let mut names = disk.list(directory)?.into_iter().filter(is_closing);
+        names.try_for_each(|name| disk.remove_file(&directory.join(name)))
+    }
+
     /// With an expected size, they get room for it.
     pub fn create(
         directory: &Path,
         size: Option<ExpectedSize>,
+        more_catalog_bytes: u64,
         settings: &SinkSettings,
     ) -> Result<(Self, Option<Ballast>)> {
         let (disk, mode) = (&settings.disk, settings.permissions.file());
@@ -49,9 +62,10 @@ impl ClosingFiles {
         };
         // The catalog is compressed. A manifest line with SHA-512 has 260 bytes beside its path.
         let frames = bytes / PIECE_BYTES as u64 * settings.copies as u64;
+        let catalog_bytes = entries * 80 + path_bytes + frames * 64 + more_catalog_bytes;
         let mut unreserved_bytes = 0;
         for (file, bytes) in [
-            (&files.catalog, 2 * SPARE_BYTES + entries * 80 + path_bytes + frames * 64),
+            (&files.catalog, 2 * SPARE_BYTES + catalog_bytes),
             (&files.manifest, SPARE_BYTES + entries * 260 + path_bytes * 2),
             (files.record.file(), SPARE_BYTES),
         ] {
@@ -68,7 +82,7 @@ impl ClosingFiles {
 impl Ballast {
     /// It covers `bytes`, and the first volume.
     fn create(directory: &Path, bytes: u64, mode: Mode, settings: &SinkSettings) -> Result<Self> {
-        let file = settings.disk.create(&directory.join("pbackup.ballast"), mode)?;
+        let file = settings.disk.create(&directory.join(BALLAST), mode)?;
         // An encrypted volume still has to take the frame that did not fit.
         let owed_bytes = if settings.recipients.is_empty() { 0 } else { PIECE_BYTES as u64 };
         let ballast = Self { file: Mutex::new((file, 0)), volume_bytes: RECORD_BYTES + owed_bytes };

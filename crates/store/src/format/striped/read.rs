@@ -9,9 +9,11 @@ use crate::backup::{
     Access, Container, DefectText, Opener, Overview, Volumes, listing, read_catalog, read_manifest,
     require_digest,
 };
+use crate::catalog::{BackupCatalog, Volume};
 use crate::error::first_whole;
-use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, volume_name};
-use crate::record::{Begin, read_checksummed, striped_record};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, VolumeNumber, volume_name};
+use crate::parity::ParityGroup;
+use crate::record::{Begin, guests, striped_record};
 use crate::{BackupId, Error, Record, Result};
 
 /// What the two small files of a destination say.
@@ -25,7 +27,7 @@ impl DestinationFiles {
     fn read(disk: &Disk, directory: &Path) -> Self {
         let path = directory.join(BEGIN);
         let mut files =
-            Self { begin: read_checksummed(disk, &path), record: striped_record(disk, directory) };
+            Self { begin: Begin::read(disk, directory), record: striped_record(disk, directory) };
         if let Self { begin: Ok(begin), record: Ok(record) } = &files {
             let is_stranger = if begin.id == record.id {
                 !has_first_volume(disk, directory, record, begin.destination)
@@ -43,10 +45,7 @@ impl DestinationFiles {
     /// The backup, and where its destinations were.
     fn identity(&self) -> Option<(BackupId, Vec<PathBuf>)> {
         match (&self.begin, &self.record) {
-            (Ok(begin), _) => Some((
-                begin.id.clone(),
-                begin.destinations.iter().map(|place| place.0.clone()).collect(),
-            )),
+            (Ok(begin), _) => Some((begin.id.clone(), begin.paths())),
             (_, Ok(record)) => Some((
                 record.id.clone(),
                 record.destinations.iter().map(|place| place.path.clone()).collect(),
@@ -68,7 +67,7 @@ fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usi
 }
 
 fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
-    let name = volume_name(index.saturating_add(1), record.encoding(), record.is_encrypted());
+    let name = volume_name(VolumeNumber::first_on(index), record.encoding(), record.is_encrypted());
     disk.metadata(&directory.join(name)).is_ok()
 }
 
@@ -84,10 +83,11 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         recorded.iter().map(|_| None).collect();
     let mut troubles = BTreeMap::new();
     // The given directory comes first, so that a copy is never checked by reading its original.
-    let hints =
-        [path.clone()].into_iter().chain(opener.namesakes(&path)).chain(recorded.iter().cloned());
-    let hints: Vec<_> = hints.collect();
-    for directory in hints.iter().cloned().chain(opener.neighbourhood(&path)) {
+    let near: Vec<_> = [path.clone()].into_iter().chain(opener.namesakes(&path)).collect();
+    let hints = [&near[..], &recorded].concat();
+    let inside = near.iter().flat_map(|directory| guests(disk, directory).unwrap_or_default());
+    let places = near.iter().cloned().chain(inside).chain(recorded.iter().cloned());
+    for directory in places.chain(opener.neighbourhood(&path)) {
         if troubles.contains_key(&directory) {
             continue;
         }
@@ -158,29 +158,47 @@ fn unusable(path: &Path, problems: Vec<Error>, missing: Vec<PathBuf>) -> Error {
     }
 }
 
-pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
-    let (disk, record) =
-        (&opener.disk, overview.record.as_ref().expect("a striped backup has one"));
+/// The destinations that were found, the given one first.
+fn directories(overview: &Overview) -> Vec<&PathBuf> {
     let mut directories: Vec<_> = overview.located.iter().flatten().collect();
     directories.sort_by_key(|directory| **directory != overview.path);
+    directories
+}
 
-    // Each destination has a copy.
-    let catalog = first_whole(&directories, |directory| {
+/// Each destination has a copy.
+pub fn catalog(disk: &Disk, overview: &Overview, record: &Record) -> Result<BackupCatalog> {
+    first_whole(&directories(overview), |directory| {
         read_catalog(disk, directory, record).inspect_err(|error| overview.defects.add(error))
-    })?;
-    let volumes = Volumes::new(opener, record.encoding(), &catalog.volumes, overview, |volume| {
+    })
+}
+
+pub fn volumes(
+    opener: &Opener,
+    overview: &Overview,
+    record: &Record,
+    listed: (&[Volume], Vec<ParityGroup>),
+) -> Result<Volumes> {
+    let directories = directories(overview);
+    Volumes::new(opener, record.encoding(), listed, overview, |volume| {
         if let Some(Some(own)) = overview.located.get(volume.destination) {
             return Some(own.join(&volume.name));
         }
         // Destinations that were copied into one directory have lost their identity, not their volumes.
         let places = directories.iter().copied().chain(&overview.unreachable);
         let paths = places.map(|directory| directory.join(&volume.name));
-        let possible = paths.filter_map(|path| match disk.metadata(&path) {
+        let possible = paths.filter_map(|path| match opener.disk.metadata(&path) {
             Err(error) if error.is_not_found() => None,
             found => Some((found.is_err(), path)),
         });
         possible.min_by_key(|(has_trouble, _)| *has_trouble).map(|(_, path)| path)
-    })?;
+    })
+}
+
+pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
+    let (disk, record) =
+        (&opener.disk, overview.record.as_ref().expect("a striped backup has one"));
+    let (catalog, directories) = (catalog(disk, overview, record)?, directories(overview));
+    let volumes = volumes(opener, overview, record, (&catalog.volumes, catalog.groups))?;
     let mut items = listing::from_frames(catalog.entries, &volumes)
         .map_err(|detail| Error::damaged(&overview.path, detail))?;
 

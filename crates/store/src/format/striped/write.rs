@@ -4,32 +4,54 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use blockio::{ALIGNMENT, BufferPool, Crc, File, StagedFile, SyncQueue, in_parallel};
+use blockio::internal::limits;
+use blockio::{BufferPool, Durability, File, StagedFile, SyncQueue, in_parallel};
 use parking_lot::Mutex;
-use postgres::BLOCK_BYTES;
 
-use super::closing::ClosingFiles;
-use super::writers::Writers;
+use super::closing::{Ballast, ClosingFiles};
+use super::grouping::LEAD_STRETCHES;
+use super::interrupted::{InterruptedTake, is_unused, own_names};
+use super::kept::KeptVolumes;
+use super::open_files::VolumeFactory;
+use super::options::StripeOptions;
+use super::packer::StripedPacker;
+use super::reuse::KeptBlocks;
+use super::writers::{Stripes, Writers};
+use crate::catalog::{VOLUMES_MAX, Volume};
 use crate::commit::Claim;
-use crate::layout::{BEGIN, CATALOG, MANIFEST};
-use crate::record::{self, Begin, Provenance};
-use crate::tar_header::{TarEntry, TarEntryKind};
+use crate::dropouts::{DropListener, Dropouts};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name};
+use crate::outputs::require_empty;
+use crate::parity::{CODE, STRETCH_BYTES};
+use crate::record::{self, Begin, FORMAT_VERSION_2, ParityFacts, Provenance, ResumeTerms};
 use crate::writing::frame::{self, FrameBuilder};
-use crate::writing::{
-    Contents, ExpectedSize, Lane, Packer, Piece, Sink, SinkSettings, Written, timed,
-};
-use crate::{Area, Attributes, Error, FrameNumber, Kind, Outputs, Result, path};
+use crate::writing::{Contents, ExpectedSize, Packer, Sink, SinkSettings, Written};
+use crate::{Error, Outputs, PIECE_BYTES, Record, Result};
+
+/// What the catalog may need, once compressed, for a stretch, and for a piece that is kept in parts.
+const CATALOG_BYTES_PER_STRETCH: u64 = 16;
+const CATALOG_BYTES_PER_KEPT_PIECE: u64 = 256;
 
 pub struct Striped {
     // Dropped in this order: nothing may still write when the claim cleans up.
     started: OnceLock<Started>,
-    sync: SyncQueue,
+    sync: Arc<SyncQueue>,
     /// Each destination's first file, which stays open until it is synced.
     begun: Mutex<Vec<File>>,
     claim: Mutex<Claim>,
     offered: Vec<PathBuf>,
+    /// How many of those an earlier run has had. They keep their places.
+    inherited: usize,
+    /// What is handed on once the writers start.
+    waiting: Mutex<Option<(KeptVolumes, DropListener)>>,
+    kept_blocks: KeptBlocks,
+    kept_bytes: u64,
+    dropouts: Arc<Dropouts>,
     pool: BufferPool,
     settings: Arc<SinkSettings>,
+    parity: usize,
+    volume_bytes: u64,
+    resume: Option<ResumeTerms>,
     provenance: Option<Provenance>,
 }
 
@@ -42,30 +64,73 @@ struct Started {
 }
 
 impl Striped {
-    pub fn create(outputs: &Outputs, settings: SinkSettings) -> Result<Self> {
-        let sync = SyncQueue::new(&settings.disk, settings.durability);
-        let claim = Claim::new(&settings.disk, outputs, settings.permissions.directory(), &sync)?;
+    pub fn create(
+        outputs: &Outputs,
+        mut settings: SinkSettings,
+        options: StripeOptions,
+    ) -> Result<Self> {
+        let StripeOptions { parity, volume_bytes, resume, on_drop } = options;
+        let (disk, dropouts) = (&settings.disk.clone(), Arc::<Dropouts>::default());
+        if parity > 0 {
+            let waiting_bytes = outputs.paths().len() * 2 * LEAD_STRETCHES * STRETCH_BYTES;
+            limits::require_memory(waiting_bytes as u64, "parity")?;
+            // A failed `syncfs` would not tell which destination it was.
+            if settings.durability == Durability::Syncfs {
+                settings.durability = Durability::Fsync;
+            }
+        }
+        let excuser = Arc::clone(&dropouts);
+        let sync = SyncQueue::excusing(disk, settings.durability, move |it| excuser.excuses(it));
+        let (claim, earlier) = claim(outputs, &settings, resume.as_ref(), &sync)?;
+        let claim = claim.for_stripes(&dropouts, resume.is_some());
+        let (mut offered, mut inherited) = (outputs.paths().to_vec(), 0);
+        if let Some(InterruptedTake { id, destinations, .. }) = earlier {
+            offered.retain(|path| !destinations.contains(path));
+            (settings.id, inherited) = (id, destinations.len());
+            offered.splice(0..0, destinations);
+        }
+        let gather = || KeptVolumes::gather(&offered, parity, &settings, &sync);
+        let (kept, kept_blocks) =
+            resume.as_ref().map(|_| gather()).transpose()?.unwrap_or_default();
         let striped = Self {
             started: OnceLock::new(),
-            sync,
+            sync: Arc::new(sync),
             begun: Mutex::default(),
             claim: Mutex::new(claim),
-            offered: outputs.paths().to_vec(),
+            offered,
+            inherited,
+            kept_bytes: kept.volumes.iter().map(Volume::bytes).sum(),
+            waiting: Mutex::new(Some((kept, on_drop))),
+            kept_blocks,
+            dropouts,
             pool: frame::pool(),
             settings: Arc::new(settings),
+            parity,
+            volume_bytes,
+            resume,
             provenance: None,
         };
         striped.begin(&striped.offered)?;
         Ok(striped)
     }
 
+    /// Tells each of `paths` of them all.
     fn begin(&self, paths: &[PathBuf]) -> Result<()> {
-        let SinkSettings { disk, id, permissions, .. } = &*self.settings;
-        for destination in 0..paths.len() {
-            let file = Begin::write(disk, id, paths, destination, permissions.file())?;
-            self.begun.lock().push(disk.open(file.path())?);
-            // Only this shows it to the other clients of a file server.
-            file.close()?;
+        let SinkSettings { disk, id, permissions, durability, .. } = &*self.settings;
+        self.begun.lock().clear();
+        for (destination, path) in paths.iter().map(|path| path.join(BEGIN)).enumerate() {
+            let begin = Begin { resume: self.resume.clone(), ..Begin::new(id, paths, destination) };
+            if self.resume.is_none() {
+                let file = begin.write(disk, permissions.file())?;
+                self.begun.lock().push(disk.open(&path)?);
+                // Only this shows it to the other clients of a file server.
+                file.close()?;
+            } else if Begin::read(disk, &paths[destination]).ok().as_ref() != Some(&begin) {
+                // The volumes beside it must never be without one.
+                let content = record::with_checksum(&begin);
+                StagedFile::with_content(disk, &path, permissions.file(), &content)?
+                    .publish(*durability)?;
+            }
         }
         Ok(())
     }
@@ -79,57 +144,108 @@ impl Striped {
             }
         }
     }
+
+    /// Gives nothing if the destination has no room, and can be left out.
+    fn closing_files(
+        &self,
+        at: usize,
+        size: ExpectedSize,
+    ) -> Result<Option<(ClosingFiles, Option<Ballast>)>> {
+        let (path, settings) = (&self.offered[at], &self.settings);
+        let stretches = size.bytes / STRETCH_BYTES as u64
+            * if self.parity > 0 { 1 + self.parity as u64 } else { 0 };
+        let kept_pieces = if self.kept_bytes > 0 { size.bytes / PIECE_BYTES as u64 } else { 0 };
+        let more =
+            stretches * CATALOG_BYTES_PER_STRETCH + kept_pieces * CATALOG_BYTES_PER_KEPT_PIECE;
+        // Without a spare destination, a full one ends the backup anyway.
+        let has_spare = self.offered.len() > settings.copies + self.parity;
+        match ClosingFiles::create(path, has_spare.then_some(size), more, settings) {
+            Err(error) if error.is_out_of_space() && at < self.inherited => {
+                ClosingFiles::clear(path, &settings.disk)?;
+                Ok(Some(ClosingFiles::create(path, None, 0, settings)?))
+            }
+            Err(error) if error.is_out_of_space() => Ok(None),
+            created => Ok(Some(created?)),
+        }
+    }
+}
+
+/// With the take that was interrupted there, if it is resumed.
+fn claim(
+    outputs: &Outputs,
+    settings: &SinkSettings,
+    resume: Option<&ResumeTerms>,
+    sync: &SyncQueue,
+) -> Result<(Claim, Option<InterruptedTake>)> {
+    let (disk, mode, paths) = (&settings.disk, settings.permissions.directory(), outputs.paths());
+    let Some(terms) = resume else { return Ok((Claim::new(disk, outputs, mode, sync)?, None)) };
+    Claim::admitting(disk, outputs, mode, sync, || {
+        let found = InterruptedTake::find(disk, paths)?.filter(|it| it.terms == *terms);
+        let found = found.filter(|found| found.lacking(paths).is_none());
+        for path in paths.iter().filter(|_| found.is_none()) {
+            if !is_unused(&own_names(disk, path)?) {
+                require_empty(disk, path, paths)?;
+            }
+        }
+        Ok(found)
+    })
 }
 
 impl Sink for Striped {
     fn expect(&self, size: ExpectedSize) -> Result<()> {
-        let (settings, disk) = (&self.settings, &self.settings.disk);
-        // Without a spare destination, a full one ends the backup anyway.
-        let has_spare = self.offered.len() > settings.copies;
-        let (mut paths, mut closing, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
-        let mut ballasts = Vec::new();
+        let settings = &self.settings;
+        // Whole frames may fill a volume only to the half.
+        let spread = 2 * (settings.copies + self.parity) as u64;
+        if size.bytes / self.volume_bytes * spread > VOLUMES_MAX as u64 {
+            let why = format!(
+                "it could need more than {VOLUMES_MAX} volumes\nhint: Raise --volume-size."
+            );
+            return Err(blockio::internal::no_room(&self.offered[0], why).into());
+        }
+        let (mut paths, mut closing, mut ballasts, mut left_out) = (vec![], vec![], vec![], vec![]);
         self.claim.lock().confirm()?;
-        for path in &self.offered {
-            match ClosingFiles::create(path, has_spare.then_some(size), settings) {
-                Ok((files, ballast)) => {
-                    ballasts.push(ballast);
-                    closing.push(files);
-                    paths.push(path.clone());
-                }
-                Err(error) if error.is_out_of_space() => {
-                    self.begun.lock().clear();
-                    self.claim.lock().release(path);
-                    left_out.push(path.clone());
-                }
-                Err(error) => return Err(error.into()),
+        for (at, path) in self.offered.iter().enumerate() {
+            if let Some((files, ballast)) = self.closing_files(at, size)? {
+                ballasts.push(ballast);
+                closing.push(files);
+                paths.push(path.clone());
+            } else {
+                self.begun.lock().clear();
+                self.claim.lock().release(path);
+                left_out.push(path.clone());
             }
         }
-        if paths.len() < settings.copies {
+        if paths.len() < settings.copies + self.parity {
             return Err(Error::DestinationsFull { full: left_out });
         }
         if !left_out.is_empty() {
-            paths.iter().try_for_each(|path| disk.remove_file(&path.join(BEGIN)))?;
+            let mut replaced = paths.iter().filter(|_| self.resume.is_none());
+            replaced.try_for_each(|path| settings.disk.remove_file(&path.join(BEGIN)))?;
             self.begin(&paths)?;
         }
-        self.begun.lock().drain(..).try_for_each(|file| self.sync.file(file))?;
-        let writers = Writers::start(&paths, ballasts, settings)?;
+        let (kept, on_drop) = self.waiting.lock().take().expect("`expect` comes once");
+        self.dropouts.allow(self.parity, &paths, on_drop);
+        for file in self.begun.lock().drain(..) {
+            self.dropouts.bear(self.sync.file(file))?;
+        }
+        let kinds = (self.parity, self.resume.is_some());
+        let factory = VolumeFactory::new(&paths, kinds, &kept.volumes, settings, &self.sync)?;
+        let writers = Writers::start(factory, self.volume_bytes, ballasts, kept, &self.dropouts)?;
         writers.expect(size.bytes);
         self.started.get_or_init(|| Started { writers, paths, closing, left_out });
         Ok(())
     }
 
     fn packer_bytes(&self) -> u64 {
-        frame::builder_bytes(self.settings.compression)
+        let aside = if self.kept_bytes > 0 { PIECE_BYTES as u64 } else { 0 };
+        frame::builder_bytes(self.settings.compression) + aside
     }
 
     fn packer(&self) -> Result<Box<dyn Packer + '_>> {
         let builder = FrameBuilder::new(&self.pool, self.settings.compression)?;
-        Ok(Box::new(StripedPacker {
-            sink: self,
-            builder,
-            last_attributes: None,
-            waited: Duration::ZERO,
-        }))
+        let (kept, send) =
+            (self.resume.as_ref().map(|_| &self.kept_blocks), |it| self.writers()?.push(it));
+        Ok(Box::new(StripedPacker::new(builder, self.settings.permissions, kept, send)))
     }
 
     fn record_provenance(&mut self, provenance: Provenance) {
@@ -137,25 +253,39 @@ impl Sink for Striped {
     }
 
     fn commit(self: Box<Self>, contents: Contents) -> Result<Written> {
-        let Self { claim, sync, started, settings, provenance, .. } = *self;
+        let Self {
+            claim,
+            sync,
+            started,
+            settings,
+            provenance,
+            dropouts,
+            parity,
+            kept_bytes,
+            resume,
+            ..
+        } = *self;
         let claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
-        let (volumes, destinations) = writers.close(&sync)?;
+        let Stripes { volumes, groups, destinations } = writers.close()?;
+        let sync = Arc::into_inner(sync).expect("the writers have ended");
+        let closing: Vec<_> =
+            closing.into_iter().filter(|it| !dropouts.covers(it.catalog.path())).collect();
         let digests = in_parallel(&closing, closing.len(), |files| {
-            contents.describe(&volumes, &files.catalog, &files.manifest)
+            dropouts.bear(contents.describe(&volumes, &groups, &files.catalog, &files.manifest))
         })?;
-        let mut staged = Vec::new();
+        let digests = digests.into_iter().flatten().next().expect("not all may be dropped");
+        let record = contents.record(&settings, digests, destinations.clone(), provenance);
+        let record = with_additions(record, parity, &volumes, kept_bytes);
+        let (json, mut staged) = (record::with_checksum(&record), Vec::new());
         for ClosingFiles { catalog, manifest, record } in closing {
-            sync.file(catalog)?;
-            sync.file(manifest)?;
+            let fill = |file: &File| {
+                file.write_all(&json, 0).and_then(|()| file.set_len(json.len() as u64))
+            };
+            let synced = sync.file(catalog).and_then(|()| sync.file(manifest));
+            dropouts.bear(synced.and_then(|()| fill(record.file())))?;
             staged.push(record);
-        }
-        let record = contents.record(&settings, digests[0], destinations.clone(), provenance);
-        let json = record::with_checksum(&record);
-        for file in staged.iter().map(StagedFile::file) {
-            file.write_all(&json, 0)?;
-            file.set_len(json.len() as u64)?;
         }
         let small = paths
             .iter()
@@ -164,72 +294,28 @@ impl Sink for Striped {
             volumes.iter().map(|it| (paths[it.destination].join(&it.name), Some(it.bytes())));
         // All that the record vouches for is then durable everywhere, so any one record commits.
         claim.make_durable(sync, &settings.stop, small.chain(large), staged)?.commit()?;
+        // The catalog has taken their place. One that stays does no harm.
+        for path in paths.iter().filter(|_| resume.is_some()) {
+            let indexes =
+                settings.disk.list(path).into_iter().flatten().filter(|it| is_index_name(it));
+            indexes.for_each(|name| _ = settings.disk.remove_file(&path.join(name)));
+        }
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
     }
 }
 
-struct StripedPacker<'a> {
-    sink: &'a Striped,
-    builder: FrameBuilder,
-    last_attributes: Option<Attributes>,
-    waited: Duration,
-}
-
-impl Packer for StripedPacker<'_> {
-    fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]> {
-        let entry = &piece.entry;
-        let kind = match &entry.kind {
-            // A link would make tar unpack into the live tablespace.
-            Kind::Directory | Kind::Tablespace(_) => TarEntryKind::Directory,
-            Kind::Symlink(target) => TarEntryKind::Symlink(target),
-            Kind::File(_) => TarEntryKind::File { size: piece.bytes as u64 },
-        };
-        let tar_entry = TarEntry { name: &entry_name(piece), kind, attributes: entry.attributes };
-        self.last_attributes = Some(entry.attributes);
-        if self.builder.is_compressed() || piece.bytes < BLOCK_BYTES {
-            tar_entry.write_header(self.builder.entries());
-        } else {
-            tar_entry.write_header_aligned(self.builder.entries());
-        }
-        Ok(self.builder.reserve_payload(piece.bytes))
+/// Release 1 would not know that such a backup survives a loss, nor how to copy it.
+fn with_additions(
+    mut record: Record,
+    parity: usize,
+    volumes: &[Volume],
+    kept_bytes: u64,
+) -> Record {
+    let bytes = volumes.iter().filter_map(|volume| volume.parity_bytes).sum();
+    record.parity = (parity > 0).then(|| ParityFacts { code: CODE.into(), count: parity, bytes });
+    record.resumed_bytes = (kept_bytes > 0).then_some(kept_bytes);
+    if record.parity.is_some() || record.resumed_bytes.is_some() {
+        record.format_version = FORMAT_VERSION_2;
     }
-
-    fn keep(&mut self, _: &Piece, crc: Crc) -> Result<Option<u32>> {
-        Ok(Some(self.builder.keep(crc)))
-    }
-
-    fn finish_batch(&mut self, number: FrameNumber, _: Lane) -> Result<()> {
-        // An uncompressed frame ends aligned, so that its payloads are aligned in any volume.
-        if let Some(attributes) = self.last_attributes.take()
-            && !self.builder.is_compressed()
-            && !self.builder.entries().len().is_multiple_of(ALIGNMENT)
-        {
-            let attributes =
-                Attributes { mode: self.sink.settings.permissions.directory(), ..attributes };
-            let filler = TarEntry { name: b"parts/", kind: TarEntryKind::Directory, attributes };
-            filler.write_header_aligned(self.builder.entries());
-            self.builder.reserve_payload(0);
-            self.builder.keep(Crc::default());
-        }
-        let Some(frame) = self.builder.finish(Some(number))? else { return Ok(()) };
-        let writers = self.sink.writers()?;
-        timed(&mut self.waited, || writers.push(frame))
-    }
-
-    fn waited(&self) -> Duration {
-        self.waited
-    }
-}
-
-fn entry_name(piece: &Piece) -> Vec<u8> {
-    let (whole, parts) = match piece.entry.area {
-        Area::Data => ("data/", "parts/"),
-        Area::Meta => ("meta/", "meta-parts/"),
-    };
-    let path = path::bytes(&piece.entry.path);
-    if piece.is_whole() {
-        [whole.as_bytes(), path].concat()
-    } else {
-        [parts.as_bytes(), path, format!("/{:016x}", piece.offset).as_bytes()].concat()
-    }
+    record
 }

@@ -1,73 +1,51 @@
-//! The threads that pull frames from the balancer and append them to volumes.
+//! The threads that pull frames and parity from the balancer, and how they start and end.
 
+mod queue;
+
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
-use blockio::{Durability, SyncQueue, in_parallel};
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use blockio::in_parallel;
+use parking_lot::{Mutex, RwLock};
 
-use super::balancer::{Balancer, Delivery, DeviceId, Load};
+use self::queue::{VolumeQueue, VolumeQueueState};
+use super::balancer::{Balancer, DeviceId};
 use super::closing::Ballast;
+use super::grouping::{Intake, LEAD_STRETCHES};
+use super::kept::KeptVolumes;
+use super::open_files::{EndedFile, StripedFrame, VolumeFactory};
 use crate::catalog::Volume;
-use crate::layout::volume_name;
+use crate::dropouts::Dropouts;
+use crate::layout::VolumeNumber;
+use crate::parity::{ParityGroup, Stretch};
 use crate::room::Room;
-use crate::writing::frame::{self, FinishedFrame};
+use crate::writing::cutter::Cut;
+use crate::writing::destination;
 use crate::writing::threads::{Threads, fit_writers};
-use crate::writing::volume::VolumeWriter;
-use crate::writing::{SinkSettings, destination};
 use crate::{Destination, Error, Result};
-
-impl Load for FinishedFrame {
-    fn bytes(&self) -> usize {
-        self.bytes.len()
-    }
-
-    fn source_bytes(&self) -> usize {
-        self.frame.decoded_bytes as usize
-    }
-}
-
-struct VolumeQueueState {
-    balancer: Balancer<FinishedFrame>,
-    /// For each destination, the volumes that no thread is writing to.
-    idle_volumes: Vec<Vec<VolumeWriter>>,
-    /// Objects that were ended early, having reached their limit.
-    finished: Vec<Volume>,
-    /// No more frames will come.
-    closed: bool,
-    abandoned: bool,
-}
-
-struct VolumeQueue {
-    state: Mutex<VolumeQueueState>,
-    changed: Condvar,
-    /// Writers beyond their device's limit wait here, so that not every frame wakes them.
-    limit_changed: Condvar,
-    settings: Arc<SinkSettings>,
-    paths: Vec<PathBuf>,
-    rooms: Vec<Room>,
-    ballasts: RwLock<Vec<Option<Ballast>>>,
-    /// What ends each volume.
-    end: FinishedFrame,
-    volume_count: AtomicUsize,
-    waiting_max: usize,
-    /// Whether the backup can go on when a destination is full.
-    has_spare: bool,
-}
 
 pub struct Writers {
     shared: Arc<VolumeQueue>,
     threads: Threads,
 }
 
+/// All that the writers have written, with what they kept.
+pub struct Stripes {
+    pub volumes: Vec<Volume>,
+    pub groups: Vec<ParityGroup>,
+    pub destinations: Vec<Destination>,
+}
+
 impl Writers {
     pub fn start(
-        paths: &[PathBuf],
+        factory: VolumeFactory,
+        volume_bytes: u64,
         ballasts: Vec<Option<Ballast>>,
-        settings: &Arc<SinkSettings>,
+        kept: KeptVolumes,
+        dropouts: &Arc<Dropouts>,
     ) -> Result<Self> {
+        let (settings, paths) = (Arc::clone(&factory.settings), &factory.paths);
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
         for path in paths {
             let device = settings.disk.device(path)?;
@@ -76,35 +54,32 @@ impl Writers {
             }
             devices.extend(distinct.iter().position(|known| *known == device).map(DeviceId));
         }
-        let balancer = Balancer::new(&devices, settings.copies, settings.writers);
-        let idle_volumes = paths.iter().map(|_| Vec::new()).collect();
-        let shared = Arc::new(VolumeQueue {
-            state: Mutex::new(VolumeQueueState {
-                balancer,
-                idle_volumes,
-                finished: Vec::new(),
-                closed: false,
-                abandoned: false,
-            }),
-            changed: Condvar::new(),
-            limit_changed: Condvar::new(),
-            settings: Arc::clone(settings),
-            paths: paths.to_vec(),
-            rooms: Room::of_each(paths, &settings.disk)?,
-            ballasts: RwLock::new(ballasts),
-            end: frame::end_of_archive(settings.compression)?,
-            volume_count: AtomicUsize::new(0),
-            waiting_max: settings.copies + 1,
-            has_spare: paths.len() > settings.copies,
-        });
+        let balancer =
+            Balancer::new(&devices, settings.copies, settings.writers).with_parity(factory.parity);
+        let mut state = VolumeQueueState::new(balancer, kept.volumes, kept.groups);
         // Each destination has a volume even if it never takes a frame, so that `volume-*` matches.
         for destination in 0..paths.len() {
-            let volume = shared.create_volume(destination)?;
-            shared.state.lock().idle_volumes[destination].push(volume);
+            let number = VolumeNumber::first_on(destination);
+            if state.closed.iter().all(|volume| volume.number() != Some(number)) {
+                let volume = dropouts.bear(factory.volume(destination, number))?;
+                state.idle_volumes[destination].extend(volume);
+            }
         }
+        let shared = Arc::new(VolumeQueue {
+            state: Mutex::new(state),
+            changed: Default::default(),
+            limit_changed: Default::default(),
+            rooms: Room::of_each(paths, &settings.disk)?,
+            ballasts: RwLock::new(ballasts),
+            has_spare: paths.len() > settings.copies + factory.parity,
+            dropouts: Arc::clone(dropouts),
+            volume_bytes,
+            factory,
+        });
         // From here on, dropping it ends the threads.
         let mut writers = Self { shared, threads: Threads::new(&settings.stop) };
         writers.spawn(distinct.len())?;
+        writers.regroup(kept.ungrouped)?;
         Ok(writers)
     }
 
@@ -112,7 +87,7 @@ impl Writers {
     fn spawn(&mut self, devices: usize) -> Result<()> {
         let writer = |device, rank| {
             let shared = Arc::clone(&self.shared);
-            move || shared.write_frames(device, rank)
+            move || shared.serve(device, rank)
         };
         (0..devices).try_for_each(|device| self.threads.spawn(writer(DeviceId(device), 0)))?;
         for device in (0..devices).map(DeviceId) {
@@ -124,151 +99,107 @@ impl Writers {
         Ok(())
     }
 
+    /// Gives new parity to kept stretches, one from each destination at a time.
+    fn regroup(&self, mut ungrouped: BTreeMap<usize, Vec<(PathBuf, Stretch)>>) -> Result<()> {
+        let (shared, VolumeFactory { settings, pool, .. }) = (&self.shared, &self.shared.factory);
+        while ungrouped.values().any(|left| !left.is_empty()) {
+            for (destination, left) in &mut ungrouped {
+                let Some((path, stretch)) = left.pop() else { continue };
+                let (file, mut bytes) = (settings.disk.open(&path)?, pool.take());
+                file.read_exact(bytes.reset_to(stretch.bytes as usize), stretch.offset)?;
+                if !stretch.matches(&bytes) {
+                    return Err(Error::OutputChanged(path));
+                }
+                shared.state.lock().add_cuts(*destination, vec![Cut { stretch, bytes }]);
+            }
+            let mut state = shared.state.lock();
+            shared.form_groups(&mut state, Some(LEAD_STRETCHES / 2))?;
+            while state.balancer.grouping.as_ref().is_some_and(|it| it.unwritten() > LEAD_STRETCHES)
+            {
+                settings.stop.wait(&shared.changed, &mut state)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn expect(&self, source_bytes: u64) {
         self.shared.state.lock().balancer.expect(source_bytes);
     }
 
     /// Waits until the queue has room.
-    pub fn push(&self, frame: FinishedFrame) -> Result<()> {
-        let shared = &self.shared;
+    pub fn push(&self, frame: StripedFrame) -> Result<()> {
+        let (shared, settings) = (&self.shared, &self.shared.factory.settings);
         let mut state = shared.state.lock();
-        while state.balancer.waiting() >= shared.waiting_max {
-            shared.settings.stop.wait(&shared.changed, &mut state)?;
+        while state.balancer.waiting() > settings.copies {
+            settings.stop.wait(&shared.changed, &mut state)?;
         }
         state.balancer.push(frame).map_err(|_| shared.no_room(&state))?;
         shared.changed.notify_all();
         Ok(())
     }
 
-    /// Waits until every frame is written. Then it ends every volume, and hands it to `sync`.
-    pub fn close(mut self, sync: &SyncQueue) -> Result<(Vec<Volume>, Vec<Destination>)> {
-        let shared = &self.shared;
+    /// Waits until every frame is written. Then it ends every volume, has the last parity written,
+    /// and hands all files to the sync.
+    pub fn close(mut self) -> Result<Stripes> {
+        let (shared, factory) = (&self.shared, &self.shared.factory);
         let mut state = shared.state.lock();
-        state.closed = true;
         state.balancer.expect(0);
+        shared.changed.notify_all();
+        while !state.balancer.is_drained() {
+            factory.settings.stop.wait(&shared.changed, &mut state)?;
+        }
+        for (destination, volumes) in
+            std::mem::take(&mut state.idle_volumes).into_iter().enumerate()
+        {
+            for mut volume in volumes {
+                factory.seal(&mut volume);
+                state.add_cuts(destination, volume.writer.take_cuts());
+                state.ended.push((destination, EndedFile::Volume(volume.into())));
+            }
+        }
+        state.is_sealed = true;
         drop(state);
         shared.changed.notify_all();
         self.threads.join()?;
 
         for ballast in shared.ballasts.write().drain(..).flatten() {
-            ballast.remove(&shared.settings.disk)?;
+            shared.dropouts.bear(ballast.remove(&factory.settings.disk))?;
         }
-        let mut state = shared.state.lock();
-        let open: Vec<_> =
-            state.idle_volumes.drain(..).flatten().map(|volume| Mutex::new(Some(volume))).collect();
-        let mut volumes = in_parallel(&open, open.len(), |volume| {
-            shared.close(volume.lock().take().expect("each is closed once"), sync)
+        let state = &mut *shared.state.lock();
+        for (destination, files) in state.idle_parity.drain(..).enumerate() {
+            state
+                .ended
+                .extend(files.into_iter().map(|it| (destination, EndedFile::Parity(it.into()))));
+        }
+        let ended: Vec<_> = state.ended.drain(..).map(|file| Mutex::new(Some(file))).collect();
+        let mut volumes = in_parallel(&ended, ended.len(), |file| {
+            let (destination, mut file) = file.lock().take().expect("each is closed once");
+            let finished = (!shared.dropouts.has(destination)).then(|| factory.finish(&mut file));
+            shared.close(file, finished)
         })?;
-        volumes.append(&mut state.finished);
-        let shares = state.balancer.shares().iter().zip(&shared.paths).enumerate();
+        volumes.append(&mut state.closed);
+        volumes.sort_by_key(Volume::number);
+        let shares = state.balancer.shares().iter().zip(&factory.paths).enumerate();
         let destinations = shares.map(|(index, (share, path))| {
-            let bytes = Volume::bytes_on(&volumes, index);
-            Destination {
-                filled_up: share.full,
-                ..destination(path.clone(), bytes, state.balancer.meter(share.device))
+            let (bytes, meter) =
+                (Volume::bytes_on(&volumes, index), state.balancer.meter(share.device));
+            let place = destination(path.clone(), bytes, meter);
+            match share.intake {
+                Intake::Dropped => Destination { bytes_per_second: 0, writers: 0, ..place },
+                intake => Destination { filled_up: intake == Intake::Full, ..place },
             }
         });
-        let destinations = destinations.collect();
-        volumes.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok((volumes, destinations))
+        let (destinations, mut groups) =
+            (destinations.collect(), std::mem::take(&mut state.kept_groups));
+        groups.extend(state.balancer.grouping.iter_mut().flat_map(|it| it.take_groups()));
+        Ok(Stripes { volumes, groups, destinations })
     }
 }
 
 impl Drop for Writers {
     fn drop(&mut self) {
-        self.shared.state.lock().abandoned = true;
+        self.shared.state.lock().is_abandoned = true;
         self.shared.changed.notify_all();
         self.shared.limit_changed.notify_all();
-    }
-}
-
-impl VolumeQueue {
-    fn write_frames(&self, device: DeviceId, rank: usize) -> Result<()> {
-        let SinkSettings { disk, stop, .. } = &*self.settings;
-        let mut state = self.state.lock();
-        while !(state.abandoned || state.closed && state.balancer.is_drained()) {
-            stop.check()?;
-            let limit = |state: &VolumeQueueState| state.balancer.meter(device).governor.limit();
-            if rank >= limit(&state) {
-                stop.wait(&self.limit_changed, &mut state)?;
-                continue;
-            }
-            let Some(task) = state.balancer.take(device, Instant::now()) else {
-                stop.wait(&self.changed, &mut state)?;
-                continue;
-            };
-            self.changed.notify_all();
-            let mut volume = state.idle_volumes[task.destination].pop();
-            if let Some(full) = volume.take_if(|volume| !volume.can_take(task.frame.bytes.len())) {
-                let close = || self.close(full, &SyncQueue::new(disk, Durability::None));
-                let finished = MutexGuard::unlocked(&mut state, close)?;
-                state.finished.push(finished);
-            }
-            let result = MutexGuard::unlocked(&mut state, || self.write(&task, &mut volume));
-            state.idle_volumes[task.destination].extend(volume);
-            let old_limit = limit(&state);
-            match result {
-                Ok(()) => state.balancer.written(task, Instant::now()),
-                Err(error) if error.is_out_of_space() => {
-                    let handed_on = state.balancer.did_not_fit(task, Instant::now());
-                    handed_on.map_err(|_| self.no_room(&state))?;
-                }
-                Err(error) => return Err(error.into()),
-            }
-            self.changed.notify_all();
-            if limit(&state) != old_limit {
-                self.limit_changed.notify_all();
-            }
-        }
-        self.limit_changed.notify_all();
-        Ok(())
-    }
-
-    fn write(
-        &self,
-        task: &Delivery<FinishedFrame>,
-        volume: &mut Option<VolumeWriter>,
-    ) -> blockio::Result<()> {
-        let _admitted = self.rooms[task.destination].admit(task.frame.bytes.len() as u64)?;
-        let volume = match volume {
-            Some(volume) => volume,
-            None => {
-                let ballasts = self.ballasts.read();
-                ballasts[task.destination].iter().try_for_each(Ballast::cover_another_volume)?;
-                volume.insert(self.create_volume(task.destination)?)
-            }
-        };
-        if self.has_spare {
-            volume.make_room(task.frame.bytes.len())?;
-        }
-        volume.append(&task.frame)
-    }
-
-    fn close(&self, mut volume: VolumeWriter, sync: &SyncQueue) -> Result<Volume> {
-        volume.append(&self.end)?;
-        volume.close(sync)
-    }
-
-    fn create_volume(&self, destination: usize) -> blockio::Result<VolumeWriter> {
-        let SinkSettings { disk, compression, recipients, permissions, .. } = &*self.settings;
-        let number = self.volume_count.fetch_add(1, Ordering::Relaxed) + 1;
-        let name = volume_name(number, compression.encoding(), !recipients.is_empty());
-        let path = self.paths[destination].join(&name);
-        let file = disk.create(&path, permissions.file())?;
-        let volume = VolumeWriter::new(file, name, destination, compression.codec(), recipients);
-        let ready = volume.and_then(|volume| volume.make_room(0).map(|()| volume));
-        // The backup may go on, and no catalog would list it.
-        ready.or_else(|error| disk.remove_file(&path).and(Err(error)))
-    }
-
-    fn no_room(&self, state: &VolumeQueueState) -> Error {
-        let shares = state.balancer.shares().iter().enumerate();
-        let full: Vec<_> = shares.filter(|(_, share)| share.full).map(|(at, _)| at).collect();
-        match full.iter().find_map(|at| self.rooms[*at].explanation()) {
-            Some(error) => error.into(),
-            None => Error::DestinationsFull {
-                full: full.iter().map(|at| self.paths[*at].clone()).collect(),
-            },
-        }
     }
 }

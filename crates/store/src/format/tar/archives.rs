@@ -162,7 +162,13 @@ impl ArchiveWriter {
                     SingleFrame::with_workers(self.spec, workers)
                 });
                 vacant.insert(OpenArchive {
-                    volume: VolumeWriter::new(file, name, 0, self.spec.codec(), &[])?,
+                    volume: VolumeWriter::new(
+                        file,
+                        Volume::new(name, 0),
+                        self.spec.codec(),
+                        &[],
+                        None,
+                    )?,
                     single_frame: single_frame.transpose().map_err(Error::compress)?,
                 })
             }

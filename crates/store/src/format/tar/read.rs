@@ -16,8 +16,13 @@ pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
     match catalog.zip(overview.record.as_ref()) {
         Some((catalog, record)) => {
             let place = |volume: &crate::catalog::Volume| Some(overview.path.join(&volume.name));
-            let volumes =
-                Volumes::new(opener, record.encoding(), &catalog.volumes, overview, place)?;
+            let volumes = Volumes::new(
+                opener,
+                record.encoding(),
+                (&catalog.volumes, Vec::new()),
+                overview,
+                place,
+            )?;
             if catalog.entries.iter().any(|entry| !entry.pieces.is_empty()) {
                 let items = listing::from_frames(catalog.entries, &volumes);
                 container.items = items.map_err(|detail| Error::damaged(&overview.path, detail))?;

@@ -63,7 +63,8 @@ fn simulate(
                     held[at].push(task.frame.0);
                     balancer.written(task, now);
                 } else {
-                    balancer.did_not_fit(task, now)?;
+                    balancer.hand_back(task, now);
+                    balancer.retire(at, Intake::Full)?;
                 }
             }
             if let Some(task) = balancer.take(DeviceId(at), now) {

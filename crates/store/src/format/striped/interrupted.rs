@@ -1,0 +1,104 @@
+//! Recognizing what a take with `--resume` has left in its destinations.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use blockio::internal::belongs_to_filesystem;
+use blockio::{Disk, StagedFile, if_exists};
+use jiff::{SignedDuration, Timestamp};
+
+use super::closing::BALLAST;
+use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name, is_volume_name};
+use crate::record::{Begin, ResumeTerms};
+use crate::{BackupId, Error, Result, catalog};
+
+/// How long `expire` spares it after it has last closed a volume.
+const SPARED_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+/// A backup without a commit record, which a later take may finish.
+pub struct InterruptedTake {
+    /// The backup keeps it.
+    pub id: BackupId,
+    /// What that take has to be like.
+    pub terms: ResumeTerms,
+    /// It has to have these, and may add more.
+    pub destinations: Vec<PathBuf>,
+    /// Absent if it has closed no volume.
+    pub spared_until: Option<Timestamp>,
+}
+
+impl InterruptedTake {
+    /// Gives nothing unless `directories` hold such a backup, and nothing else. Some may be empty.
+    pub fn find(disk: &Disk, directories: &[PathBuf]) -> Result<Option<Self>> {
+        let (mut found, mut holders, mut last_closed) = (None::<Begin>, Vec::new(), None);
+        for directory in directories {
+            let names = own_names(disk, directory)?;
+            if !names.iter().all(|name| is_working_name(name)) {
+                return Ok(None);
+            }
+            let begin = match Begin::read(disk, directory) {
+                Ok(begin) => begin,
+                Err(trouble) if trouble.is_trouble() => return Err(trouble),
+                Err(_) if is_unused(&names) => continue,
+                Err(_) => return Ok(None),
+            };
+            if begin.resume.is_none() || found.as_ref().is_some_and(|it| it.id != begin.id) {
+                return Ok(None);
+            }
+            for name in names.iter().filter(|name| is_index_name(name)) {
+                let index = if_exists(disk.metadata(&directory.join(name)))?;
+                last_closed = last_closed.max(index.map(|index| index.mtime()));
+            }
+            holders.push(directory);
+            // A run that added destinations may have been cut off while it told the others.
+            found = found.into_iter().chain([begin]).max_by_key(|it| it.destinations.len());
+        }
+        let Some((destinations, Begin { id, resume: Some(terms), .. })) =
+            found.map(|begin| (begin.paths(), begin))
+        else {
+            return Ok(None);
+        };
+        // The destination that is out of sight may have got its commit record.
+        if holders.len() < destinations.len() && holders.iter().any(|it| is_described(disk, it)) {
+            let missing = destinations.into_iter().filter(|it| !holders.contains(&it)).collect();
+            return Err(Error::StateUnknown { path: holders[0].clone(), missing });
+        }
+        let spared_until = last_closed
+            .and_then(|second| Timestamp::from_second(second).ok()?.checked_add(SPARED_FOR).ok());
+        Ok(Some(Self { id, terms, destinations, spared_until }))
+    }
+
+    /// One of its destinations that is not among `offered`, if there is any.
+    pub fn lacking(&self, offered: &[PathBuf]) -> Option<&PathBuf> {
+        self.destinations.iter().find(|path| !offered.contains(path))
+    }
+}
+
+/// Without what the filesystem has put there.
+pub fn own_names(disk: &Disk, directory: &Path) -> Result<Vec<OsString>> {
+    let mut names = if_exists(disk.list(directory))?.unwrap_or_default();
+    names.retain(|name| !belongs_to_filesystem(name));
+    Ok(names)
+}
+
+/// Empty, but for the first file of a take that was killed while it wrote that.
+pub fn is_unused(names: &[OsString]) -> bool {
+    names
+        .iter()
+        .all(|it| StagedFile::is_staging_name(it) && it.to_string_lossy().starts_with(BEGIN))
+}
+
+/// Whether a take writes such a file before it commits.
+fn is_working_name(name: &OsStr) -> bool {
+    let text = name.to_string_lossy();
+    let is_temporary = StagedFile::is_staging_name(name) || text.ends_with(".probe");
+    [BEGIN, CATALOG, MANIFEST, BALLAST].contains(&&*text)
+        || is_volume_name(name)
+        || is_index_name(name)
+        || is_temporary && text.starts_with("pbackup")
+}
+
+fn is_described(disk: &Disk, directory: &Path) -> bool {
+    let read = |file: blockio::File| catalog::read(file.cursor()).ok();
+    disk.open(&directory.join(CATALOG)).ok().and_then(read).is_some_and(|it| !it.entries.is_empty())
+}
