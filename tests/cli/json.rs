@@ -45,6 +45,7 @@ fn a_key_has_one_type_in_every_command_and_is_documented() {
         "find".into(),
         "check --mend".into(),
         "copy --to far".into(),
+        "repair --from far".into(),
         "expire --keep-full 1".into(),
         format!("drill latest --bindir {bindir}"),
         format!("open latest --bindir {bindir}"),

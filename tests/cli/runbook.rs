@@ -49,7 +49,7 @@ fn the_runbook_works_from_set_up_to_a_major_upgrade() {
         script += match text {
             _ if text.contains("pbackup drill") => {
                 "createdb shop; psql shop -c 'CREATE TABLE orders AS SELECT g AS id, g * 2 AS price FROM generate_series(1, 900) g'
-                 pbackup take $PGDATA --repo $MNT/a/pg; psql shop -c 'DROP TABLE orders'\n"
+                 pbackup take $PGDATA --repo $MNT/a/pg --parity 1; psql shop -c 'DROP TABLE orders'\n"
             }
             _ if text.contains("pbackup find") => {
                 "FOUND=$(pbackup find --repo $MNT/a/pg --since 2h --table orders | sed -n 's/^  restore //p' | tail -1)\n"

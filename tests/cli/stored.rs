@@ -127,3 +127,20 @@ fn a_directory_that_was_left_half_filled_is_still_pinned_and_goes_on() {
     assert!(fs::read_to_string(lab.path("real/numbers")).unwrap() == expected);
     assert_eq!(lab.ok("list --repo repo").log, "");
 }
+
+#[test]
+fn a_resumed_backup_and_its_child_are_rebuilt_from_their_parity() {
+    let lab = Lab::new();
+    unpack(&lab, include_bytes!("../stored/format-2-parity.tar.zst"));
+    let repo = "--repo a --repo b --repo c --identity key.txt";
+    assert!(lab.json(&format!("list {repo}"))["backups"][0]["resumed_bytes"].as_u64() > Some(0));
+    lab.ok(&format!("verify {repo}"));
+    for member in ["a", "b", "c"] {
+        fs::remove_dir_all(lab.path(member).join("backups")).unwrap();
+        fs::create_dir(lab.path(member).join("backups")).unwrap();
+        lab.run(&format!("restore latest {repo} -o restored")).exits(3);
+        assert_files(&lab, "restored", "files.sha256");
+        lab.remove("restored");
+        lab.ok(&format!("repair {repo}"));
+    }
+}

@@ -11,6 +11,7 @@ mod mount;
 mod object_store;
 mod proxy;
 mod site;
+mod stripes;
 mod way;
 
 pub use cache::Cache;
@@ -22,6 +23,7 @@ pub use mount::Mount;
 pub use object_store::ObjectStore;
 pub use proxy::{Fault, Proxy};
 pub use site::Site;
+pub use stripes::{files_like, outputs};
 use testkit::Cluster;
 pub use way::Way;
 

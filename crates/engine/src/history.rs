@@ -40,7 +40,7 @@ pub use self::branches::{Branch, BranchIndex, Liveness, WalPlace};
 pub use self::choice::BranchName;
 pub use self::facts::{
     Agreement, BackupFacts, BackupIndex, HistoryFacts, LastCommit, Position, Reading, SegmentFile,
-    Stretch, WalFile, WalReader,
+    TimelineStretch, WalFile, WalReader,
 };
 pub use self::health::Problem;
 pub use self::plan::{RecoveryPlan, RecoveryRequest, TargetTimeline};

@@ -58,7 +58,7 @@ enum Leftovers {
     #[default]
     FinishedSteps,
     Nothing,
-    ClosedVolumes,
+    Resumable,
     ChangedDirectory,
 }
 
@@ -69,10 +69,9 @@ impl Leftovers {
             _ if error.kind() != ErrorKind::Cancelled => error,
             Self::FinishedSteps => error!(Cancelled, "{cause}\nhint: To finish, run it again."),
             Self::Nothing => error!(Cancelled, "{cause}\ndetail: So nothing was kept."),
-            Self::ClosedVolumes => error!(
-                Cancelled,
-                "{cause}\nhint: To go on from the volumes that were closed, run it again."
-            ),
+            Self::Resumable => {
+                error!(Cancelled, "{cause}\nhint: To go on from what was written, run it again.")
+            }
             Self::ChangedDirectory => error!(
                 Cancelled,
                 "{cause}\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."

@@ -78,7 +78,7 @@ pub fn choose(
     all.into_iter().find(fits).map(|found| found.id)
 }
 
-/// Those that have closed a volume, each with the time until which `expire` spares it.
+/// Those that have something to keep, each with the time until which `expire` spares it.
 pub fn resumable(inventory: &Inventory, task: &Task) -> Vec<(BackupId, Timestamp)> {
     let all = inventory.unfinished.iter().filter_map(|it| in_repository(it, task));
     all.filter_map(|found| Some((found.id, found.spared_until?))).collect()

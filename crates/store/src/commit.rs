@@ -29,7 +29,7 @@ pub struct Claim {
     /// What the filesystem had put in them, such as `lost+found`.
     found: Vec<PathBuf>,
     dropouts: Arc<Dropouts>,
-    /// Whether its closed volumes outlast a failure.
+    /// Whether its volumes that have an index outlast a failure.
     is_resumable: bool,
 }
 
@@ -238,8 +238,8 @@ fn unresumable(mut names: Vec<OsString>) -> Vec<OsString> {
     let all: HashSet<_> = names.iter().cloned().collect();
     names.retain(|name| {
         let index = name.to_str().and_then(VolumeNumber::in_name).map(index_name);
-        let is_closed = index.is_some_and(|index| all.contains(OsStr::new(&index)));
-        !(name == BEGIN || is_closed && (is_volume_name(name) || is_index_name(name)))
+        let has_index = index.is_some_and(|index| all.contains(OsStr::new(&index)));
+        !(name == BEGIN || has_index && (is_volume_name(name) || is_index_name(name)))
     });
     names
 }

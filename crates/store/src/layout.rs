@@ -81,7 +81,7 @@ pub fn parity_name(VolumeNumber(number): VolumeNumber) -> String {
     format!("parity-{number:04}")
 }
 
-/// What a backup that can be resumed knows of a closed volume.
+/// What a backup that can be resumed knows of a volume.
 pub fn index_name(VolumeNumber(number): VolumeNumber) -> String {
     format!("index-{number:04}")
 }
@@ -96,8 +96,9 @@ pub fn is_volume_name(name: &OsStr) -> bool {
     is_numbered(name, "volume-") || is_numbered(name, "parity-")
 }
 
+/// One that is not published does not count.
 pub fn is_index_name(name: &OsStr) -> bool {
-    is_numbered(name, "index-")
+    is_numbered(name, "index-") && !blockio::StagedFile::is_staging_name(name)
 }
 
 pub fn is_guest_name(name: &OsStr) -> bool {

@@ -16,7 +16,7 @@ pub fn run(args: &InfoArgs, context: &Context) -> Result<Report> {
             BackupInfo::Ours { record, found, has_trouble, survivable_losses } => {
                 of_ours(&record, &found, has_trouble, survivable_losses)
             }
-            BackupInfo::Stock(backup) => of_stock(backup),
+            BackupInfo::Stock(backup) => of_stock(*backup),
         };
     Ok(report.answering_if(true))
 }

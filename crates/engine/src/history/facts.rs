@@ -125,7 +125,7 @@ pub struct WalFile {
 
 /// WAL without a gap.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stretch {
+pub struct TimelineStretch {
     /// One for each segment number, in order.
     pub files: Vec<WalFile>,
     /// Earlier records are no part of it.
@@ -134,7 +134,7 @@ pub struct Stretch {
     pub end: Option<Lsn>,
 }
 
-/// How far a [`Stretch`] was read.
+/// How far a [`TimelineStretch`] was read.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
     /// The highest number of a replication origin that was advanced.
@@ -163,7 +163,7 @@ pub trait WalReader {
     /// Gives `visit` each record in order.
     fn read(
         &self,
-        stretch: &Stretch,
+        stretch: &TimelineStretch,
         visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading>;
 

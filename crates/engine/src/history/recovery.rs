@@ -10,7 +10,7 @@ use super::route::Route;
 use super::stop::Search;
 use super::{
     BackupIndex, BranchIndex, Liveness, Planner, Position, RecoveryEnd, RecoveryPlan,
-    RecoveryRequest, Stretch, Target, TargetTimeline, WalFile, WalPlace,
+    RecoveryRequest, Target, TargetTimeline, TimelineStretch, WalFile, WalPlace,
 };
 use crate::refusal::Refusal;
 use crate::{Message, Result, Warning, WarningCode, units};
@@ -206,7 +206,8 @@ impl Planner<'_> {
             // Damage after the target matters only to a drop that is known to be under way.
             let end = search.found().filter(|_| search.is_settled()).ok_or(error)?;
             let end = Some(end.position().map_or(position.end, |last| Lsn(last.0 + 1)));
-            let replayed = Stretch { files: stretch.files.clone(), start: stretch.start, end };
+            let replayed =
+                TimelineStretch { files: stretch.files.clone(), start: stretch.start, end };
             self.wal.read(&replayed, &mut |_, _| ControlFlow::Continue(()))
         })?;
         let reached = if stretch.files.is_empty() { position.end } else { reading.end };

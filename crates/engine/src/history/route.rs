@@ -8,7 +8,8 @@ use postgres::{Lsn, Timeline};
 use store::SourceKind;
 
 use super::{
-    BackupIndex, BranchIndex, Liveness, Planner, Position, SegmentFile, Stretch, WalFile, WalPlace,
+    BackupIndex, BranchIndex, Liveness, Planner, Position, SegmentFile, TimelineStretch, WalFile,
+    WalPlace,
 };
 use crate::Result;
 
@@ -141,7 +142,7 @@ impl Planner<'_> {
         };
         let start = self.size().start_of(file.segment.number);
         if position.has_wal && file.is_partial && start < position.end {
-            let stretch = Stretch { files: vec![file], start, end };
+            let stretch = TimelineStretch { files: vec![file], start, end };
             if self.wal.read(&stretch, &mut |_, _| ControlFlow::Continue(()))?.end < position.end {
                 return Ok(None);
             }
@@ -198,7 +199,7 @@ impl Planner<'_> {
     }
 
     /// The WAL that recovery can read from the archive, from the end of what the backup brings.
-    pub(super) fn stretch(&self, position: &Position, route: &Route) -> Stretch {
+    pub(super) fn stretch(&self, position: &Position, route: &Route) -> TimelineStretch {
         let (size, history) = (self.size(), &self[route.branch].history);
         // Others commit between the end of a backup and the switch that follows it.
         let last = position.last_segment(size);
@@ -207,7 +208,7 @@ impl Planner<'_> {
         let numbers = (first.0..route.missing.number.0).map(SegmentNumber);
         let files = numbers.map(|number| WalFile::whole(history.segment(number, size)));
         let start = if position.has_wal { position.end } else { position.start };
-        Stretch {
+        TimelineStretch {
             files: files.chain(route.tail.and_then(|tail| tail.source)).collect(),
             start: start.max(size.start_of(first)),
             end: route.tail.and_then(|tail| tail.end),
@@ -219,7 +220,7 @@ impl Planner<'_> {
         &self,
         branch: BranchIndex,
         start: Lsn,
-    ) -> impl Iterator<Item = Stretch> {
+    ) -> impl Iterator<Item = TimelineStretch> {
         let (size, history) = (self.size(), &self[branch].history);
         let first = size.segment_of(start);
         let runs = self[branch].runs.iter().filter(move |run| run.end > first);
@@ -230,7 +231,7 @@ impl Planner<'_> {
             let tail = self.tail(Timeline(1), branch, history.segment(run.end, size));
             let numbers = (run.start.0..run.end.0).map(SegmentNumber);
             let files = numbers.map(|number| WalFile::whole(history.segment(number, size)));
-            Stretch {
+            TimelineStretch {
                 files: files.chain(tail.and_then(|tail| tail.source)).collect(),
                 start: start.max(size.start_of(run.start)),
                 end: tail.and_then(|tail| tail.end),

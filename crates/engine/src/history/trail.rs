@@ -10,8 +10,8 @@ use store::repository::Selector;
 
 use super::facts::FILE_CLOCK_LAG_MAX;
 use super::{
-    BackupIndex, BranchIndex, BranchName, Liveness, Planner, RecoveryRequest, Stretch, Target,
-    TargetTimeline, WalFile, WalPlace,
+    BackupIndex, BranchIndex, BranchName, Liveness, Planner, RecoveryRequest, Target,
+    TargetTimeline, TimelineStretch, WalFile, WalPlace,
 };
 
 /// A commit reads the clock before it gets its place in the WAL, so a later one may come first.
@@ -39,7 +39,7 @@ pub struct BranchTrail {
 /// WAL without a gap, which reaches into a period.
 #[derive(Debug)]
 pub struct Leg {
-    pub stretch: Stretch,
+    pub stretch: TimelineStretch,
     /// The first of its files that can have a commit of the period.
     first: usize,
 }
@@ -146,7 +146,8 @@ impl Planner<'_> {
         loop {
             let files = leg.stretch.files[first..=last].to_vec();
             let start = self.size().start_of(files[0].segment.number);
-            let (stretch, mut running) = (Stretch { files, start, end: leg.stretch.end }, None);
+            let (stretch, mut running) =
+                (TimelineStretch { files, start, end: leg.stretch.end }, None);
             let read = self.wal.read(&stretch, &mut |_, event| match event {
                 WalEvent::Running { oldest, next, .. } => {
                     running = Some((oldest, next));

@@ -18,7 +18,7 @@ pub struct InfoOptions {
 
 pub enum BackupInfo {
     Ours {
-        record: Record,
+        record: Box<Record>,
         /// Where each destination is now, if it was found.
         found: Vec<Option<PathBuf>>,
         /// Whether one that was not found may lie where nothing could be read.
@@ -26,7 +26,7 @@ pub enum BackupInfo {
         /// How many more destinations it and its ancestors may lose.
         survivable_losses: usize,
     },
-    Stock(StockBackup),
+    Stock(Box<StockBackup>),
 }
 
 /// A backup by PostgreSQL's own tools.
@@ -61,9 +61,9 @@ fn run(info: &InfoOptions, task: &Task) -> Result<BackupInfo> {
             let found = overview.located.iter().map(|it| it.as_ref().map(real)).collect();
             let has_trouble = !overview.troubles().is_empty();
             let survivable_losses = survivable_losses(&record, &overview, &opener, task);
-            BackupInfo::Ours { record, found, has_trouble, survivable_losses }
+            BackupInfo::Ours { record: record.into(), found, has_trouble, survivable_losses }
         }
-        None => BackupInfo::Stock(describe_stock(&opener.open(&overview.path)?)),
+        None => BackupInfo::Stock(describe_stock(&opener.open(&overview.path)?).into()),
     };
     for defect in overview.defects() {
         task.alarm(damage::code_of(&defect, &overview.troubles()), Message::of(&defect.0));

@@ -58,7 +58,7 @@ struct Taking<'a> {
 
 /// Backs up a running server, a stopped cluster or an ordinary directory.
 pub fn take(options: &TakeOptions, context: &Context) -> Result<Taken> {
-    let leaves = if options.resume { Leftovers::ClosedVolumes } else { Leftovers::Nothing };
+    let leaves = if options.resume { Leftovers::Resumable } else { Leftovers::Nothing };
     let needs = Needs { spares_cache: true, looks_up_hosts: true, is_brief: false, leaves };
     perform(context, needs, |task| run(options, task))
 }

@@ -10,7 +10,7 @@ use store::repository::Selector;
 
 use super::{RestoreOptions, Role, TargetAction};
 use crate::history::{
-    Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Stretch, Tail, Target, WalReader,
+    Planner, RecoveryEnd, RecoveryPlan, RecoveryRequest, Tail, Target, TimelineStretch, WalReader,
 };
 use crate::survey::Survey;
 use crate::{Result, Warning, WarningCode, units};
@@ -142,7 +142,7 @@ fn can_read_ahead(survey: &Survey<'_>, plan: &RecoveryPlan) -> bool {
     let Some(first) = later.first() else { return true };
     let files = later.iter().take(FILES_AHEAD_MAX).copied().collect();
     let stretch =
-        Stretch { files, start: start.max(size.start_of(first.segment.number)), end: None };
+        TimelineStretch { files, start: start.max(size.start_of(first.segment.number)), end: None };
     let mut records = 0;
     let reading = survey.wal.read(&stretch, &mut |_, _| {
         records += 1;

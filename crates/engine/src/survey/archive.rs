@@ -13,7 +13,7 @@ use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize, W
 use store::internal::{Commit, first_whole};
 use store::repository::{Repository, RepositoryError, StoredWal};
 
-use crate::history::{LastCommit, Reading, Stretch, WalFile, WalReader};
+use crate::history::{LastCommit, Reading, TimelineStretch, WalFile, WalReader};
 use crate::refusal::Refusal;
 use crate::{Error, Message, Result, Task};
 
@@ -77,7 +77,7 @@ impl<'a> ArchivedWal<'a> {
     /// Gives `visit` each record in order. An error comes with the segment that could not be read.
     pub fn records(
         &self,
-        stretch: &Stretch,
+        stretch: &TimelineStretch,
         mut visit: impl FnMut(&WalRecord<'_>) -> ControlFlow<()>,
     ) -> Result<Reading, (SegmentNumber, Error)> {
         let mut pages = Decoded::new(self, &stretch.files);
@@ -149,7 +149,7 @@ impl WalReader for ArchivedWal<'_> {
 
     fn read(
         &self,
-        stretch: &Stretch,
+        stretch: &TimelineStretch,
         visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading> {
         let read = self.records(stretch, |record| visit(record.lsn, WalEvent::of(record)));

@@ -6,7 +6,7 @@ use crate::layout::VolumeNumber;
 use crate::parity::{STRETCH_BYTES, Stretch};
 
 /// A stretch with its bytes.
-pub struct Cut {
+pub struct CutStretch {
     pub stretch: Stretch,
     pub bytes: Buffer,
 }
@@ -17,7 +17,7 @@ pub struct Cutter {
     /// Of `current`.
     offset: u64,
     current: Option<Buffer>,
-    done: Vec<Cut>,
+    done: Vec<CutStretch>,
 }
 
 impl Cutter {
@@ -42,10 +42,10 @@ impl Cutter {
         let Some(bytes) = self.current.take() else { return };
         let stretch = Stretch::of(self.volume, self.offset, &bytes);
         self.offset = stretch.range().end;
-        self.done.push(Cut { stretch, bytes });
+        self.done.push(CutStretch { stretch, bytes });
     }
 
-    pub fn take(&mut self) -> Vec<Cut> {
+    pub fn take(&mut self) -> Vec<CutStretch> {
         std::mem::take(&mut self.done)
     }
 }

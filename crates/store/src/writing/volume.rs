@@ -3,7 +3,7 @@
 use blockio::{Appender, Crc, File, SyncQueue};
 use compress::{Codec, Envelope};
 
-use super::cutter::{Cut, Cutter};
+use super::cutter::{CutStretch, Cutter};
 use super::frame::FinishedFrame;
 use crate::catalog::{Frame, SizeAndCrc, Volume};
 use crate::encryption::FileEncryptor;
@@ -116,21 +116,14 @@ impl VolumeWriter {
     }
 
     /// The stretches that have been completed since the last call.
-    pub fn take_cuts(&mut self) -> Vec<Cut> {
+    pub fn take_cuts(&mut self) -> Vec<CutStretch> {
         self.outlet.cutter.as_mut().map(Cutter::take).unwrap_or_default()
     }
 
     /// Ends its content, without I/O. So parity covers all of it, even if its disk has failed.
     pub fn seal(&mut self, last: Option<&FinishedFrame>) {
-        let mut end = Vec::new();
-        if let Some(last) = last {
-            self.envelope.add(&last.tally);
-            self.volume.frames.push(last.frame);
-            end.extend(&last.bytes[..]);
-        }
-        let trailer = self.envelope.trailer();
-        self.volume.frames.extend((!trailer.is_empty()).then(|| opaque(&trailer)));
-        end.extend(trailer);
+        let (frames, mut end) = ending(&mut self.envelope, last);
+        self.volume.frames.extend(frames);
         if let Some(mut encryptor) = self.encryptor.take() {
             end = [encryptor.push(&end, <[u8]>::to_vec), encryptor.finish()].concat();
             self.volume.count_encrypted(&end);
@@ -150,6 +143,11 @@ impl VolumeWriter {
         })
     }
 
+    /// As it is so far.
+    pub fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
     pub fn into_volume(self) -> Volume {
         self.volume
     }
@@ -159,6 +157,18 @@ impl VolumeWriter {
         sync.file(self.finish()?)?;
         Ok(self.volume)
     }
+}
+
+/// Ends the stream of `envelope`, after the `last` frame if there is one. Returns the frames and
+/// the bytes that this adds.
+pub fn ending(envelope: &mut Envelope, last: Option<&FinishedFrame>) -> (Vec<Frame>, Vec<u8>) {
+    last.iter().for_each(|last| envelope.add(&last.tally));
+    let trailer = envelope.trailer();
+    let frames = last
+        .map(|last| last.frame)
+        .into_iter()
+        .chain((!trailer.is_empty()).then(|| opaque(&trailer)));
+    (frames.collect(), [last.map_or(&[][..], |last| &last.bytes), &trailer].concat())
 }
 
 fn opaque(bytes: &[u8]) -> Frame {

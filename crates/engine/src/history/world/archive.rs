@@ -14,7 +14,7 @@ use super::{Record, Server, ServerIndex, World, size};
 use crate::Result;
 use crate::history::{
     BackupIndex, BranchName, Expiry, HistoryFacts, LastCommit, Planner, Reading, RetentionRules,
-    SegmentFile, Stretch, WalFile, WalReader,
+    SegmentFile, TimelineStretch, WalFile, WalReader,
 };
 use crate::refusal::Refusal;
 
@@ -117,7 +117,7 @@ impl WalReader for Repository {
 
     fn read(
         &self,
-        stretch: &Stretch,
+        stretch: &TimelineStretch,
         visit: &mut dyn FnMut(Lsn, WalEvent) -> ControlFlow<()>,
     ) -> Result<Reading> {
         let (mut last, mut end) = (None, stretch.start);

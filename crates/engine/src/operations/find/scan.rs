@@ -13,7 +13,7 @@ use super::names::NameBook;
 use super::recorded::NameLoader;
 use super::shortlist::{Shortlist, Suspect};
 use super::{LossyTransaction, code_of};
-use crate::history::{BranchTrail, Leg, Liveness, Mistake, Planner, SearchPeriod, Stretch};
+use crate::history::{BranchTrail, Leg, Liveness, Mistake, Planner, SearchPeriod, TimelineStretch};
 use crate::survey::Survey;
 use crate::task::ProgressCounter;
 use crate::{Error, Result, Warning, WarningCode, units};
@@ -160,7 +160,7 @@ impl TrailPass<'_> {
             }
             ledger.interrupt();
             decoder.forget_rows();
-            let stretch = Stretch { files: files.to_vec(), start, end: leg.stretch.end };
+            let stretch = TimelineStretch { files: files.to_vec(), start, end: leg.stretch.end };
             let reading = survey.wal.records(&stretch, |record| {
                 if record.lsn.0.saturating_sub(reached.0) >= size.bytes() {
                     progress.advance(record.lsn.0 - std::mem::replace(&mut reached, record.lsn).0);

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use blockio::Buffer;
 
 use crate::parity::{ParityGroup, Stretch};
-use crate::writing::cutter::Cut;
+use crate::writing::cutter::CutStretch;
 
 /// A destination with this many stretches outside any group gets no more frames.
 pub const LEAD_STRETCHES: usize = 8;
@@ -47,7 +47,7 @@ pub enum Urge {
 /// The data of a group, in memory until all its parity is written.
 pub struct GroupData {
     /// Each with its destination.
-    pub cuts: Vec<(usize, Arc<Cut>)>,
+    pub cuts: Vec<(usize, Arc<CutStretch>)>,
     /// The first writer that needs it computes it all.
     pub parity: OnceLock<Vec<Buffer>>,
 }
@@ -63,7 +63,7 @@ pub struct ParityTask {
 #[derive(Default)]
 struct Seat {
     intake: Intake,
-    ungrouped: VecDeque<Arc<Cut>>,
+    ungrouped: VecDeque<Arc<CutStretch>>,
     due: VecDeque<ParityTask>,
     writing: usize,
     /// The number of groups that it has had a seat in.
@@ -99,7 +99,7 @@ impl Grouping {
         Self { parity, seats, formed: BTreeMap::new(), formed_count: 0, done: Vec::new() }
     }
 
-    pub fn add(&mut self, destination: usize, cuts: impl IntoIterator<Item = Cut>) {
+    pub fn add(&mut self, destination: usize, cuts: impl IntoIterator<Item = CutStretch>) {
         self.seats[destination].ungrouped.extend(cuts.into_iter().map(Arc::new));
     }
 

@@ -12,7 +12,7 @@ use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name, is_volume_name};
 use crate::record::{Begin, ResumeTerms};
 use crate::{BackupId, Error, Result, catalog};
 
-/// How long `expire` spares it after it has last closed a volume.
+/// How long `expire` spares it after it has last written.
 const SPARED_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 /// A backup without a commit record, which a later take may finish.
@@ -23,14 +23,14 @@ pub struct InterruptedTake {
     pub terms: ResumeTerms,
     /// It has to have these, and may add more.
     pub destinations: Vec<PathBuf>,
-    /// Absent if it has closed no volume.
+    /// Absent if it has written nothing that can be kept.
     pub spared_until: Option<Timestamp>,
 }
 
 impl InterruptedTake {
     /// Gives nothing unless `directories` hold such a backup, and nothing else. Some may be empty.
     pub fn find(disk: &Disk, directories: &[PathBuf]) -> Result<Option<Self>> {
-        let (mut found, mut holders, mut last_closed) = (None::<Begin>, Vec::new(), None);
+        let (mut found, mut holders, mut last_written) = (None::<Begin>, Vec::new(), None);
         for directory in directories {
             let names = own_names(disk, directory)?;
             if !names.iter().all(|name| is_working_name(name)) {
@@ -47,7 +47,7 @@ impl InterruptedTake {
             }
             for name in names.iter().filter(|name| is_index_name(name)) {
                 let index = if_exists(disk.metadata(&directory.join(name)))?;
-                last_closed = last_closed.max(index.map(|index| index.mtime()));
+                last_written = last_written.max(index.map(|index| index.mtime()));
             }
             holders.push(directory);
             // A run that added destinations may have been cut off while it told the others.
@@ -63,7 +63,7 @@ impl InterruptedTake {
             let missing = destinations.into_iter().filter(|it| !holders.contains(&it)).collect();
             return Err(Error::StateUnknown { path: holders[0].clone(), missing });
         }
-        let spared_until = last_closed
+        let spared_until = last_written
             .and_then(|second| Timestamp::from_second(second).ok()?.checked_add(SPARED_FOR).ok());
         Ok(Some(Self { id, terms, destinations, spared_until }))
     }
@@ -95,7 +95,7 @@ fn is_working_name(name: &OsStr) -> bool {
     [BEGIN, CATALOG, MANIFEST, BALLAST].contains(&&*text)
         || is_volume_name(name)
         || is_index_name(name)
-        || is_temporary && text.starts_with("pbackup")
+        || is_temporary && (text.starts_with("pbackup") || text.starts_with("index-"))
 }
 
 fn is_described(disk: &Disk, directory: &Path) -> bool {

@@ -1,21 +1,21 @@
-//! What a resumed take keeps of its earlier runs: the closed volumes that still read back whole.
+//! What a resumed take keeps of its earlier runs.
+
+mod survivor;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use blockio::{Buffer, StagedFile, SyncQueue, in_parallel};
+use blockio::{SyncQueue, in_parallel};
 
+use self::survivor::Survivor;
 use super::index::{IndexedParity, VolumeIndex};
 use super::interrupted::own_names;
 use super::reuse::KeptBlocks;
-use crate::catalog::{FRAME_BYTES_MAX, Frame, Volume};
-use crate::layout::{BEGIN, VolumeNumber, index_name, is_index_name, parity_name, volume_name};
-use crate::parity::{ParityGroup, STRETCH_BYTES, Stretch};
+use crate::catalog::Volume;
+use crate::layout::{BEGIN, VolumeNumber, index_name, is_index_name};
+use crate::parity::{ParityGroup, Stretch};
 use crate::writing::SinkSettings;
-use crate::{Error, FrameNumber, PIECE_BYTES, Result};
-
-const _: () = assert!(PIECE_BYTES.is_multiple_of(STRETCH_BYTES));
+use crate::{Error, FrameNumber, Result};
 
 /// By default nothing.
 #[derive(Default)]
@@ -27,16 +27,8 @@ pub struct KeptVolumes {
     pub ungrouped: BTreeMap<usize, Vec<(PathBuf, Stretch)>>,
 }
 
-/// A closed volume that is as its index says.
-struct Survivor {
-    index: VolumeIndex,
-    number: VolumeNumber,
-    /// Empty for a parity file, and without parity.
-    stretches: Vec<Stretch>,
-}
-
 impl KeptVolumes {
-    /// Reads each closed volume in `paths`, and removes all else but the first file of each.
+    /// Reads each volume that has an index in `paths`, and removes all else but the first file of each.
     pub fn gather(
         paths: &[PathBuf],
         parity: usize,
@@ -47,9 +39,7 @@ impl KeptVolumes {
         let names = paths.iter().map(|path| own_names(disk, path)).collect::<Result<Vec<_>>>()?;
         let mut indexes = Vec::new();
         for (destination, names) in names.iter().enumerate() {
-            let is_published =
-                |it: &&OsString| is_index_name(it) && !StagedFile::is_staging_name(it);
-            indexes.extend(names.iter().filter(is_published).map(|name| (name, destination)));
+            indexes.extend(names.iter().filter(|it| is_index_name(it)).map(|it| (it, destination)));
         }
         // By number, so that all destinations are read at once.
         indexes.sort_unstable();
@@ -114,77 +104,6 @@ impl KeptVolumes {
         }
         (kept, blocks.sorted())
     }
-}
-
-impl Survivor {
-    fn check(
-        index_path: &Path,
-        destination: usize,
-        has_parity: bool,
-        settings: &SinkSettings,
-        sync: &SyncQueue,
-    ) -> Result<Self> {
-        let index = VolumeIndex::read(&settings.disk, index_path)?;
-        let is_its_own = |number: &_| index_path.ends_with(index_name(*number));
-        let number = index.volume.number().filter(is_its_own);
-        let number = number.filter(|it| fits(&index, *it, destination, settings));
-        let number = number.ok_or_else(|| Error::damaged(index_path, "it is not this volume's"))?;
-        let file = settings.disk.open(&index_path.with_file_name(&index.volume.name))?;
-        let (mut is_whole, mut stretches) =
-            (file.metadata()?.len() == index.volume.bytes(), vec![]);
-        if index.volume.parity_bytes.is_some() {
-            let mut content = Buffer::default();
-            for IndexedParity { stretch, .. } in &index.parity {
-                settings.stop.check()?;
-                file.read_exact(content.reset_to(stretch.bytes as usize), stretch.offset)?;
-                is_whole &= stretch.matches(&content);
-            }
-        } else {
-            index.volume.whole().read(&file, &settings.stop, |piece| {
-                for content in piece.chunks(STRETCH_BYTES).filter(|_| has_parity) {
-                    let offset = (stretches.len() * STRETCH_BYTES) as u64;
-                    stretches.push(Stretch::of(number, offset, content));
-                }
-                Ok(())
-            })?;
-        }
-        if !is_whole {
-            return Err(Error::damaged(file.path(), "it does not match its index"));
-        }
-        // The run that wrote it may have ended before that.
-        sync.file(file)?;
-        Ok(Self { index, number, stretches })
-    }
-}
-
-/// Whether this take could have written it.
-fn fits(index: &VolumeIndex, number: VolumeNumber, at: usize, settings: &SinkSettings) -> bool {
-    let (volume, is_encrypted) = (&index.volume, !settings.recipients.is_empty());
-    let has_its_name = match volume.parity_bytes {
-        Some(_) => volume.name == parity_name(number) && volume.frames.is_empty(),
-        None => {
-            volume.name == volume_name(number, settings.compression.encoding(), is_encrypted)
-                && volume.encrypted.is_some() == is_encrypted
-        }
-    };
-    let is_in_bounds = |it: &Frame| it.bytes.max(it.decoded_bytes) <= FRAME_BYTES_MAX;
-    let mut room: HashMap<_, _> =
-        volume.frames.iter().map(|it| (it.number, (it.decoded_bytes, 0u32))).collect();
-    let runs_fit = index.runs.iter().all(|run| {
-        room.get_mut(&Some(run.frame)).is_some_and(|(decoded_bytes, free_from)| {
-            let is_apart = run.at >= *free_from && run.bytes as usize <= PIECE_BYTES;
-            *free_from = run.at.saturating_add(run.bytes);
-            is_apart && free_from <= decoded_bytes && run.offset < 1 << 60
-        })
-    });
-    index.id == settings.id
-        && volume.destination == at
-        && has_its_name
-        && runs_fit
-        && number.0 < u32::MAX / 2
-        && volume.frames.iter().all(|it| is_in_bounds(it) && it.number < Some(FrameNumber(1 << 31)))
-        && (index.parity.iter().map(|it| it.stretch))
-            .all(|it| it.volume == number && it.bytes as usize <= STRETCH_BYTES)
 }
 
 /// A run that found a destination empty has given its numbers to other volumes and frames.

@@ -106,9 +106,8 @@ impl VolumeFactory {
     }
 
     fn index(&self, destination: usize, number: VolumeNumber) -> Option<IndexWriter> {
-        let SinkSettings { disk, permissions, .. } = &*self.settings;
         let path = self.paths[destination].join(index_name(number));
-        self.has_indexes.then(|| IndexWriter::create(disk, &path, permissions.file()))
+        self.has_indexes.then(|| IndexWriter::new(path, &self.settings))
     }
 
     pub fn volume(&self, destination: usize, number: VolumeNumber) -> blockio::Result<OpenVolume> {
@@ -158,15 +157,12 @@ impl VolumeFactory {
     pub fn close(&self, file: EndedFile, finished: Option<File>) -> (Volume, blockio::Result<()>) {
         let (volume, index) = match file {
             EndedFile::Volume(volume) => (volume.writer.into_volume(), volume.index),
-            EndedFile::Parity(parity) => {
-                let volume = Volume::new(parity_name(parity.number), parity.destination);
-                (Volume { parity_bytes: Some(parity.bytes), ..volume }, parity.index)
-            }
+            EndedFile::Parity(parity) => (parity.volume(), parity.index),
         };
         let Some(finished) = finished else { return (volume, Ok(())) };
         let result = self.sync.file(finished);
         if let Some(index) = index.filter(|_| result.is_ok()) {
-            index.publish(&self.settings.id, &volume, self.settings.durability);
+            index.close(&volume, self.settings.durability);
         }
         (volume, result)
     }
@@ -175,7 +171,9 @@ impl VolumeFactory {
 impl OpenVolume {
     pub fn append(&mut self, frame: &StripedFrame) -> blockio::Result<()> {
         self.writer.append(&frame.finished)?;
-        self.index.iter_mut().for_each(|index| index.add(&frame.contents));
+        self.index
+            .iter_mut()
+            .for_each(|index| index.add_frame(self.writer.volume(), &frame.contents));
         Ok(())
     }
 }
@@ -188,7 +186,12 @@ impl OpenParity {
 
     /// From now on its stretches are only listed.
     pub fn abandon(&mut self) {
-        self.appender = None;
+        (self.appender, self.index) = (None, None);
+    }
+
+    fn volume(&self) -> Volume {
+        let volume = Volume::new(parity_name(self.number), self.destination);
+        Volume { parity_bytes: Some(self.bytes), ..volume }
     }
 
     pub fn append(
@@ -208,9 +211,10 @@ impl OpenParity {
         self.appender.iter_mut().try_for_each(|appender| appender.append(content))?;
         let stretch = Stretch::of(self.number, self.bytes, content);
         self.bytes = stretch.range().end;
+        let volume = self.volume();
         if let Some(index) = &mut self.index {
             let data = cuts().map(|cut| cut.stretch).collect();
-            index.parity.push(IndexedParity { data, rank, stretch });
+            index.add_parity(&volume, IndexedParity { data, rank, stretch });
         }
         Ok(stretch)
     }

@@ -3,7 +3,7 @@
 use crate::dropouts::DropListener;
 use crate::record::ResumeTerms;
 
-/// An open volume is what a killed take loses. Each costs a look whenever backups are listed.
+/// A killed take may lose its open volumes. Each volume costs a look whenever backups are listed.
 pub const USUAL_VOLUME_BYTES: u64 = 4 << 30;
 
 /// Beside the settings of every sink.

@@ -57,7 +57,14 @@ impl<'a> StripedPacker<'a> {
         let (at, bytes) = (self.builder.keep(crc), piece.bytes as u32);
         if !hashes.is_empty() {
             let path = Place(piece.entry.path.clone());
-            self.contents.runs.push(IndexedRun { path, offset: piece.offset, bytes, frame, at });
+            self.contents.runs.push(IndexedRun {
+                path,
+                offset: piece.offset,
+                bytes,
+                frame,
+                at,
+                hashes_at: 0,
+            });
             self.contents.hashes.extend(hashes.iter().flat_map(|hash| hash.0));
         }
         StoredPiece { frame, at, bytes, crc }

@@ -83,11 +83,8 @@ impl KeptBlocks {
         runs: Vec<IndexedRun>,
         is_usable: impl Fn(FrameNumber) -> bool,
     ) {
-        let mut position = 0;
-        for run in runs {
-            let hashes = (self.indexes.len(), position);
-            position += run.hash_bytes() as u64;
-            let IndexedRun { path, offset, bytes, frame, at } = run;
+        for IndexedRun { path, offset, bytes, frame, at, hashes_at } in runs {
+            let hashes = (self.indexes.len(), hashes_at);
             if is_usable(frame) {
                 let run = KeptRun { offset, bytes, frame, at, hashes, unused_bytes: bytes.into() };
                 self.files.entry(path.0).or_default().push(run);

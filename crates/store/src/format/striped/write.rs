@@ -1,5 +1,6 @@
 //! Writing a striped backup.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -296,8 +297,8 @@ impl Sink for Striped {
         claim.make_durable(sync, &settings.stop, small.chain(large), staged)?.commit()?;
         // The catalog has taken their place. One that stays does no harm.
         for path in paths.iter().filter(|_| resume.is_some()) {
-            let indexes =
-                settings.disk.list(path).into_iter().flatten().filter(|it| is_index_name(it));
+            let is_index = |it: &OsString| is_index_name(it) || StagedFile::is_staging_name(it);
+            let indexes = settings.disk.list(path).into_iter().flatten().filter(is_index);
             indexes.for_each(|name| _ = settings.disk.remove_file(&path.join(name)));
         }
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })

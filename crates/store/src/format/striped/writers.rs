@@ -20,7 +20,7 @@ use crate::dropouts::Dropouts;
 use crate::layout::VolumeNumber;
 use crate::parity::{ParityGroup, Stretch};
 use crate::room::Room;
-use crate::writing::cutter::Cut;
+use crate::writing::cutter::CutStretch;
 use crate::writing::destination;
 use crate::writing::threads::{Threads, fit_writers};
 use crate::{Destination, Error, Result};
@@ -56,6 +56,7 @@ impl Writers {
         }
         let balancer =
             Balancer::new(&devices, settings.copies, settings.writers).with_parity(factory.parity);
+        let rooms = Room::of_each(paths, &settings.disk)?;
         let mut state = VolumeQueueState::new(balancer, kept.volumes, kept.groups);
         // Each destination has a volume even if it never takes a frame, so that `volume-*` matches.
         for destination in 0..paths.len() {
@@ -69,7 +70,7 @@ impl Writers {
             state: Mutex::new(state),
             changed: Default::default(),
             limit_changed: Default::default(),
-            rooms: Room::of_each(paths, &settings.disk)?,
+            rooms,
             ballasts: RwLock::new(ballasts),
             has_spare: paths.len() > settings.copies + factory.parity,
             dropouts: Arc::clone(dropouts),
@@ -110,7 +111,7 @@ impl Writers {
                 if !stretch.matches(&bytes) {
                     return Err(Error::OutputChanged(path));
                 }
-                shared.state.lock().add_cuts(*destination, vec![Cut { stretch, bytes }]);
+                shared.state.lock().add_cuts(*destination, vec![CutStretch { stretch, bytes }]);
             }
             let mut state = shared.state.lock();
             shared.form_groups(&mut state, Some(LEAD_STRETCHES / 2))?;

@@ -8,7 +8,7 @@ use blockio::Buffer;
 use super::*;
 use crate::layout::VolumeNumber;
 use crate::parity::{ParityGroup, STRETCH_BYTES};
-use crate::writing::cutter::Cut;
+use crate::writing::cutter::CutStretch;
 
 /// Its number of stretches.
 struct Stretches(usize);
@@ -66,7 +66,7 @@ fn simulate(
                 (None, _) => {}
                 (Some(SimulatedWrite::Frame(task)), None) => {
                     let cuts = (0..task.frame.0)
-                        .map(|_| Cut { stretch: next(), bytes: Buffer::default() });
+                        .map(|_| CutStretch { stretch: next(), bytes: Buffer::default() });
                     balancer.grouping.as_mut().unwrap().add(at, cuts);
                     balancer.written(task, now);
                 }

@@ -14,7 +14,7 @@ use crate::catalog::Volume;
 use crate::dropouts::Dropouts;
 use crate::parity::ParityGroup;
 use crate::room::Room;
-use crate::writing::cutter::Cut;
+use crate::writing::cutter::CutStretch;
 use crate::{Error, Result};
 
 pub struct VolumeQueueState {
@@ -65,7 +65,7 @@ impl VolumeQueueState {
         }
     }
 
-    pub fn add_cuts(&mut self, destination: usize, cuts: Vec<Cut>) {
+    pub fn add_cuts(&mut self, destination: usize, cuts: Vec<CutStretch>) {
         if let Some(grouping) = &mut self.balancer.grouping {
             grouping.add(destination, cuts);
         }
