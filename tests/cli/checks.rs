@@ -278,8 +278,8 @@ fn an_archive_command_from_before_a_new_key_or_member_gets_a_warning() {
 
     let listed = site.ok("list").says(&old).says(&new).out;
     let row = listed.lines().find(|line| line.starts_with(&second)).unwrap();
-    let row: Vec<_> = row.split_whitespace().rev().take(3).collect();
-    assert_eq!(row, ["\"nightly\"", &format!("{}…", &new[..12]), "2"], "{listed}");
+    let row: Vec<_> = row.split_whitespace().rev().take(5).collect();
+    assert_eq!(row, ["\"nightly\"", &format!("{}…", &new[..12]), "loss", "1", "2"], "{listed}");
 
     site.source.stop();
     // The mount point of a lost disk is still there.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use blockio::{Call, Operation};
 use nix::errno::Errno;
@@ -11,8 +11,8 @@ use serde_json::Value;
 use testkit::Postgres;
 
 use crate::support::{
-    Lab, Mount, Mounted, ObjectStore, Runner, Site, Tree, files_like, fill, flip, has_fuse, once,
-    outputs, seeds, touch,
+    Lab, Mount, Mounted, ObjectStore, Runner, Site, Tree, failing_with, files_like, fill, flip,
+    has_fuse, margin, once, outputs, seeds, touch,
 };
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
@@ -28,15 +28,12 @@ fn sets<'a>(names: &[&'a str], count: usize) -> Vec<(Vec<&'a str>, &'a str)> {
     sets.map(split).collect()
 }
 
-fn margin(report: &Value) -> u64 {
-    report["destinations_that_may_be_lost"].as_u64().unwrap()
-}
-
 #[test]
 fn any_m_destinations_may_be_lost_and_one_more_gives_a_list_of_files() {
     let mut lab = Lab::with_source(24);
     let encrypted = format!("--encrypt-to {}", lab.key("key"));
     lab.environment.push(("PBACKUP_IDENTITY", "key".into()));
+    let source = Tree::of(lab.path("source"));
     for (count, parity, flags) in [
         (2, 1, "-Z lz4"),
         (4, 1, "-Z zstd:1 --volume-size 3M"),
@@ -65,14 +62,21 @@ fn any_m_destinations_may_be_lost_and_one_more_gives_a_list_of_files() {
             assert_eq!(verified.json()["restorable"], true);
         });
         if count > parity + 1 {
-            // The rest has less than the whole, so something has to be missing.
-            let (lost, given) = sets(names, count - 1).remove(0);
-            lab.without(&lost, || {
-                lab.run(&format!("restore {given} -o restored"))
-                    .fails("cannot be restored")
-                    .says("file-");
-                assert!(!lab.has("restored"));
-            });
+            // Some choices spare all data, but not each one.
+            let is_refused = |(lost, given): &(Vec<&str>, &str)| {
+                lab.without(lost, || {
+                    let run = lab.run(&format!("restore {given} -N -o restored"));
+                    if run.status == 3 {
+                        Tree::of(lab.path("restored")).assert_equals(&source, flags);
+                        lab.remove("restored");
+                        return false;
+                    }
+                    run.fails("cannot be restored").says("file-");
+                    assert!(!lab.has("restored"));
+                    true
+                })
+            };
+            assert!(sets(names, parity + 1).iter().filter(|it| is_refused(it)).count() > 0);
         }
         lab.remove(&all);
     }
@@ -83,6 +87,7 @@ fn seeded_damage_on_m_destinations_is_made_up_for_and_more_never_gives_wrong_byt
     let mut lab = Lab::with_source(20);
     let encrypted = format!("-Z lz4 --encrypt-to {}", lab.key("key"));
     lab.environment.push(("PBACKUP_IDENTITY", "key".into()));
+    let mut refusals = 0;
     for seed in seeds().start * 4..seeds().end * 4 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (parity, flags) =
@@ -127,8 +132,10 @@ fn seeded_damage_on_m_destinations_is_made_up_for_and_more_never_gives_wrong_byt
                 .assert_equals(&Tree::of(lab.path("source")), &format!("seed {seed}"));
         }
         assert!(run.status == 3 || run.status == 1 && !lab.has("restored"), "seed {seed}: {run:?}");
+        refusals += usize::from(run.status == 1);
         lab.remove("a b c d restored");
     }
+    assert!(refusals > 0);
 }
 
 #[test]
@@ -151,10 +158,7 @@ fn a_disk_that_gives_read_errors_is_read_around_and_not_replaced() {
     lab.ok(&format!("take source --parity 1 {}", outputs("a b c")));
     let failing = || {
         let volume = lab.fullest_volume("a b c");
-        move |call: Call<'_>| match call.operation == Operation::Read && call.path == volume {
-            true => Err(io::Error::from(Errno::EIO)),
-            false => Ok(()),
-        }
+        failing_with(Errno::EIO, move |it| it.operation == Operation::Read && it.path == volume)
     };
     lab.run_with("restore @a -o @restored", failing()).exits(3).says("[trouble]");
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "read errors");
@@ -275,7 +279,7 @@ fn a_cluster_recovers_from_a_chain_that_has_lost_a_member_and_gets_more_backups(
     site.lab.remove(&format!("c/pg/backups/{}", ids[0]));
     assert_eq!(margins(site.run("check --json").exits(3).says("pbackup repair").json()), [0, 0]);
     assert_eq!(margin(&site.json(&format!("info {}", ids[1]))), 0);
-    site.ok("list").says("needs `pbackup repair`");
+    site.ok("list").says("lacks a part");
     site.ok("expire --unrestorable");
     assert_eq!(site.ids(), ids);
 
@@ -355,4 +359,68 @@ fn flags_that_cannot_work_are_refused_and_a_shared_device_is_named() {
     }
     lab.ok("take source --parity 1 -o a -o b")
         .says("parity does not cover the loss of that device");
+}
+
+#[test]
+fn a_member_that_dies_during_a_take_is_dropped_and_the_whole_backup_before_stays() {
+    let lab = Lab::with_source(20);
+    for line in ["init a b c", "take source --repo a --parity 1"] {
+        lab.ok(line);
+    }
+    let (member, is_dead) = (lab.path("c"), AtomicBool::new(false));
+    let dying = failing_with(Errno::EIO, move |call| {
+        let is_first = call.operation == Operation::Write && call.bytes > 1 << 19;
+        call.path.starts_with(&member) && is_dead.fetch_or(is_first, Ordering::SeqCst)
+    });
+    lab.run_with("take @source --repo @a --parity 1", dying).exits(3).says("[destination-dropped]");
+    lab.assert_gives_source("latest --repo a", 3);
+
+    let margins = || {
+        let listed = lab.json("list --repo a");
+        Vec::from_iter(listed["backups"].as_array().unwrap().iter().map(margin))
+    };
+    lab.run("expire --repo a --keep-full 1");
+    assert_eq!(margins(), [1, 0]);
+    for line in ["repair --repo a", "expire --repo a --keep-full 1"] {
+        lab.ok(line);
+    }
+    assert_eq!(margins(), [1]);
+}
+
+#[test]
+fn a_stray_file_is_no_loss_and_a_missing_catalog_is_one() {
+    let lab = Lab::with_source(9);
+    for line in ["init a b c", "take source --repo a --parity 1"] {
+        lab.ok(line);
+    }
+    let shares = ["a", "b", "c"].map(|it| files_like(lab.path(it).join("backups"), "").remove(0));
+    for share in &shares {
+        let volume = files_like(share, "volume-").remove(0);
+        fs::copy(&volume, volume.with_extension("bad")).unwrap();
+    }
+    let info = || lab.run("info latest --repo a --json").json();
+    for line in ["expire --repo a --unrestorable", "check --repo a", "repair --repo a"] {
+        lab.ok(line);
+    }
+    assert_eq!(margin(&info()), 1);
+    assert!(files_like(&shares[0], "volume-").iter().any(|it| it.extension().unwrap() == "bad"));
+
+    fs::remove_file(shares[1].join("catalog.jsonl.zst")).unwrap();
+    assert_eq!(margin(&info()), 0);
+    lab.ok("repair --repo a");
+    assert_eq!(margin(&info()), 1);
+}
+
+#[test]
+fn the_widest_groups_are_healed_within_a_limit_on_memory() {
+    let lab = Lab::with_source(70);
+    let names =
+        |range: std::ops::Range<u32>| Vec::from_iter(range.map(|n| format!("d{n}"))).join(" ");
+    lab.ok(&format!("take source -N -Z none --parity 2 {}", outputs(&names(0..64))));
+    lab.remove(&names(1..3));
+    let mut limited = std::process::Command::new("prlimit");
+    let restore = lab.command("restore d0 -N -j 8 -o restored --accept-warnings backup-defect");
+    limited.arg("--data=250000000").arg(restore.get_program()).args(restore.get_args());
+    testkit::run(limited.current_dir(lab.path("")));
+    Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "64 destinations");
 }

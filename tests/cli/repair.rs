@@ -1,35 +1,20 @@
 //! Making backups and WAL whole again.
 
 use std::fs;
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use blockio::{Call, Hook, Operation};
+use blockio::{Call, Operation};
 use nix::errno::Errno;
 use testkit::Postgres;
 
-use crate::support::{Lab, Runner, Site, Tree, files_like, fill, flip, outputs, touch};
+use crate::support::{
+    Lab, Runner, Site, Tree, dying_after, failing_with, files_like, fill, flip, margin, outputs,
+    touch,
+};
 
-fn margin(lab: &Lab, repository: &str) -> u64 {
-    let listed = lab.json(&format!("list --repo {repository}"));
-    listed["backups"][0]["destinations_that_may_be_lost"].as_u64().unwrap()
-}
-
-/// After `steps` changes no call works any more, as if the process had been killed.
-fn dying_after(steps: usize, done: &Arc<AtomicUsize>) -> impl Hook + use<> {
-    use Operation::{Create, MakeDirectory, Remove, Rename};
-    let done = Arc::clone(done);
-    move |call: Call<'_>| {
-        let is_lease = call.path.to_string_lossy().contains(".pbackup-lease");
-        let is_change = matches!(call.operation, Create | MakeDirectory | Remove | Rename);
-        match done.fetch_add(usize::from(is_change && !is_lease), Ordering::SeqCst) >= steps
-            && !is_lease
-        {
-            true => Err(io::Error::from(Errno::EIO)),
-            false => Ok(()),
-        }
-    }
+fn margin_in(lab: &Lab, repository: &str) -> u64 {
+    margin(&lab.json(&format!("list --repo {repository}"))["backups"][0])
 }
 
 /// Kills `repair` at each step, in a lab that is `world` as it is now. `judge` sees each state, and
@@ -40,8 +25,7 @@ fn kill_at_each_step(lab: &Lab, repair: &str, judge: impl Fn(bool)) {
     fs::create_dir(lab.path("far/away")).unwrap();
     fs::rename(lab.path("far-saved"), lab.path("far/away/saved")).unwrap();
     for steps in 0.. {
-        let done = Arc::default();
-        let run = lab.run_with(&format!("{repair} -j 1"), dying_after(steps, &done));
+        let run = lab.run_with(&format!("{repair} -j 1"), dying_after(steps));
         judge(false);
         lab.run_here(repair).exits(0);
         judge(true);
@@ -137,6 +121,13 @@ fn a_destination_that_has_lost_both_files_that_name_it_is_known_by_its_volumes()
     flip(lab.path("b/pbackup.begin"), 9);
     lab.ok("repair a");
     Tree::of(lab.path("b")).assert_equals(&whole, "b");
+
+    lab.ok("take source --parity 1 -o c -o d");
+    let whole = Tree::of(lab.path("d"));
+    fs::remove_file(files_like(lab.path("d"), "volume-").remove(0)).unwrap();
+    flip(lab.path("d/pbackup.begin"), 9);
+    lab.ok("repair c");
+    Tree::of(lab.path("d")).assert_equals(&whole, "without its first volume");
 }
 
 #[test]
@@ -177,11 +168,17 @@ fn in_a_repository_the_others_take_a_lost_share_until_a_member_is_added() {
     lab.ok("check --repo a --without c");
     lab.assert_gives_source("latest --repo b --without c", 0);
     lab.ok("repair --repo a --without c").says("Nothing needs repair");
-    assert_eq!(margin(&lab, "a --without c"), 0);
+    assert_eq!(margin_in(&lab, "a --without c"), 0);
 
     lab.ok("init e --add-to a --without c");
-    lab.ok("repair --repo a");
-    assert_eq!(margin(&lab, "a"), 1);
+    let before = Tree::of(lab.path(""));
+    lab.ok("repair --repo a -n").says("Would rebuild");
+    Tree::of(lab.path("")).assert_equals(&before, "a dry run");
+    let saved = files_like(lab.path("a/backups"), "").remove(0).join("destination-3.saved");
+    fs::create_dir(&saved).unwrap();
+    lab.ok("repair --repo a").says("[shared-device]");
+    fs::remove_dir(saved).unwrap();
+    assert_eq!(margin_in(&lab, "a"), 1);
     assert!(
         Tree::of(lab.path("")).0.keys().all(|it| !it.to_string_lossy().contains("destination-"))
     );
@@ -222,7 +219,7 @@ fn moving_a_share_to_a_new_member_can_be_killed_at_each_step() {
     lab.ok("init world/d --add-to world/a --without world/c");
     kill_at_each_step(&lab, "repair --repo @world/a", |is_done| {
         lab.assert_gives_source("latest --repo world/a --accept-warnings backup-defect", 0);
-        assert!(!is_done || margin(&lab, "world/a") == 1);
+        assert!(!is_done || margin_in(&lab, "world/a") == 1);
     });
 }
 
@@ -251,6 +248,9 @@ fn another_repository_gives_volumes_ancestors_and_wal() {
     assert_eq!(alone["wal_files"], 1);
 
     let far = Tree::exactly(site.lab.path("far/backups"));
+    let before = Tree::of(site.lab.path("a/pg/backups"));
+    assert_eq!(site.json("repair --from far -n")["copied"][0], full.as_str());
+    Tree::of(site.lab.path("a/pg/backups")).assert_equals(&before, "a dry run");
     let repaired = site.json("repair --from far");
     assert_eq!((&repaired["copied"][0], &repaired["wal_files"]), (&full.into(), &2.into()));
     Tree::exactly(site.lab.path("far/backups")).assert_equals(&far, "the other repository");
@@ -260,4 +260,80 @@ fn another_repository_gives_volumes_ancestors_and_wal() {
     let restored = site.restore("latest");
     restored.wait_for("SELECT NOT pg_is_in_recovery()");
     assert_eq!(restored.contents(), site.source.contents());
+}
+
+#[test]
+fn each_missing_ancestor_is_named() {
+    let lab = Lab::with_source(1);
+    for line in ["take source -o one", "take source -i one -o two", "take source -i two -o three"] {
+        lab.ok(line);
+    }
+    lab.remove("one");
+    lab.run("repair three").exits(1).says("one");
+
+    lab.ok("init a");
+    let take = |flags: &str| {
+        lab.json(&format!("take source --repo a {flags}"))["id"].as_str().unwrap().to_owned()
+    };
+    let full = take("");
+    let children = [(); 2].map(|()| take(&format!("-i {full}")));
+    lab.remove(&format!("a/backups/{full}"));
+    let run = lab.run("repair --repo a").exits(1);
+    run.says(&format!("parent of {}", children[0])).says(&format!("parent of {}", children[1]));
+}
+
+#[test]
+fn the_share_of_a_failing_member_that_was_given_up_moves_while_it_is_still_mounted() {
+    use Operation::{Create, MakeDirectory, Remove, Rename, Write};
+    for errno in [Errno::EIO, Errno::EROFS] {
+        let lab = Lab::with_source(9);
+        for line in ["init a b c", "take source --repo a --parity 1"] {
+            lab.ok(line);
+        }
+        let failing = || {
+            let member = lab.path("c");
+            failing_with(errno, move |call| {
+                let is_change =
+                    matches!(call.operation, Create | MakeDirectory | Remove | Rename | Write);
+                let is_hit = errno == Errno::EIO && call.path.starts_with(member.join("backups"));
+                is_hit || is_change && call.path.starts_with(&member)
+            })
+        };
+        lab.run_with("init @e --add-to @a --without @c", failing()).exits(0);
+        lab.run_with("repair --repo @a", failing()).exits(0);
+        lab.remove("c b");
+        lab.assert_gives_source("latest --repo e --without b", 3);
+    }
+}
+
+#[test]
+fn a_new_disk_may_take_the_path_of_the_lost_one() {
+    let lab = Lab::with_source(9);
+    for line in ["init a b c", "take source --repo a --parity 1"] {
+        lab.ok(line);
+    }
+    for _ in 0..2 {
+        lab.remove("c");
+        for line in ["init c --add-to a --without c", "repair --repo a"] {
+            lab.ok(line);
+        }
+    }
+    lab.remove("c");
+    lab.assert_gives_source("latest --repo a --without c", 3);
+}
+
+#[test]
+fn ten_times_the_backups_take_ten_times_the_calls() {
+    let calls = |backups: usize| {
+        let (lab, calls) = (Lab::with_source(0), Arc::new(AtomicUsize::new(0)));
+        lab.ok("init a b c");
+        (0..backups)
+            .for_each(|_| _ = lab.run_here("take @source -N --repo @a --parity 1").exits(0));
+        files_like(lab.path("c/backups"), "").iter().for_each(|it| fs::remove_dir_all(it).unwrap());
+        let counter = Arc::clone(&calls);
+        let count = move |_: Call<'_>| Ok(_ = counter.fetch_add(1, Ordering::SeqCst));
+        lab.run_with("repair --repo @a", count).exits(0);
+        calls.load(Ordering::SeqCst)
+    };
+    assert!(calls(30) < 11 * calls(3));
 }

@@ -13,7 +13,8 @@ use serde_json::Value;
 use testkit::{Cluster, Postgres};
 
 use crate::support::{
-    Lab, Runner, Site, Tree, files_like, fill, flip, noise, outputs, seeds, touch, wait_until,
+    Lab, Mount, Runner, Site, Tree, dying_after, failing_with, files_like, fill, flip, noise,
+    outputs, seeds, touch, wait_until,
 };
 
 /// No write to a volume works once they have got `bytes`.
@@ -88,6 +89,7 @@ fn a_take_writes_only_the_rest_and_the_blocks_that_changed() {
 
 #[test]
 fn whatever_happens_to_the_source_and_to_what_was_kept_the_backup_is_right() {
+    let mut resumed_bytes = 0;
     for seed in seeds().start * 3..seeds().end * 3 {
         let (lab, mut random) = (Lab::with_source(30), fastrand::Rng::with_seed(seed));
         fs::write(lab.path("source/zeros"), vec![0; 9 << 20]).unwrap();
@@ -137,7 +139,7 @@ fn whatever_happens_to_the_source_and_to_what_was_kept_the_backup_is_right() {
             }
             lab.remove(["b", "nothing", "nothing"][random.usize(..3)]);
         }
-        lab.ok(&take);
+        resumed_bytes += number(&lab.json(&take), "resumed_bytes");
         lab.ok("verify a");
         lab.assert_gives_source("a", 0);
         for volume in files_like(lab.path("a"), "volume-").iter().filter(|_| flags.contains("gzip"))
@@ -150,6 +152,7 @@ fn whatever_happens_to_the_source_and_to_what_was_kept_the_backup_is_right() {
             });
         }
     }
+    assert!(resumed_bytes > 0);
 }
 
 /// Kills `command`, a slow take, once it has closed a few more volumes.
@@ -247,7 +250,8 @@ fn a_remote_take_resumes_and_expire_spares_it_for_a_week() {
 fn another_kind_of_take_is_refused_and_nothing_is_removed() {
     let lab = Lab::with_source(20);
     let take = format!("take @source --resume -Z lz4 {}", outputs("a b"));
-    lab.run_with(&take, failing_after(0)).fails("Input/output error");
+    let at_once = failing_with(Errno::EIO, |call| call.path.to_string_lossy().contains("/volume-"));
+    lab.run_with(&take, at_once).fails("Input/output error");
     assert!(!lab.has("a"), "without a frame, nothing is worth keeping");
     lab.run_with(&take, failing_after(12 << 20)).fails("Input/output error");
     lab.copy("source", "twin");
@@ -270,7 +274,8 @@ fn another_kind_of_take_is_refused_and_nothing_is_removed() {
         .zip(&before)
         .for_each(|(name, it)| Tree::of(lab.path(name)).assert_equals(it, name));
 
-    // In another order, and with one more.
+    // In another order, with one more, and with one that no longer says whose it is.
+    flip(lab.path("b/pbackup.begin"), 9);
     let resumed = lab.json(&take.replace("-o @a", "-o c").replace("-o @b", "-o b -o a"));
     assert!(number(&resumed, "resumed_bytes") > 0);
     lab.ok("verify c");
@@ -285,16 +290,7 @@ fn a_take_can_be_cut_off_at_each_step_and_run_again() {
         outputs("a b c")
     );
     for steps in 0.. {
-        let done = AtomicU64::new(0);
-        let dying = move |call: Call<'_>| {
-            let is_change =
-                matches!(call.operation, Operation::Create | Operation::Rename | Operation::Remove);
-            match done.fetch_add(is_change.into(), Ordering::SeqCst) >= steps {
-                true => Err(io::Error::from(Errno::EIO)),
-                false => Ok(()),
-            }
-        };
-        let first = lab.run_with(&take, dying);
+        let first = lab.run_with(&take, dying_after(steps));
         if ["a", "b", "c"].iter().any(|name| lab.has(format!("{name}/pbackup.json"))) {
             lab.run_here(&take).fails("not empty");
             lab.run_here("repair @a").exits(0);
@@ -308,4 +304,43 @@ fn a_take_can_be_cut_off_at_each_step_and_run_again() {
         }
         lab.remove("a b c");
     }
+}
+
+#[test]
+fn a_volume_whose_sync_failed_is_not_kept_although_it_reads_well() {
+    let lab = Lab::with_source(9);
+    let take = "take @source --resume -Z none --volume-size 2M -o @a";
+    let failing = failing_with(Errno::EIO, |call| {
+        call.operation == Operation::Sync && call.path.ends_with("volume-0002.tar")
+    });
+    lab.run_with(take, failing).fails("Input/output error");
+    assert!(lab.has("a/volume-0001.tar") && !lab.has("a/volume-0002.tar"));
+    assert!(number(&lab.json(take), "resumed_bytes") > 0);
+    lab.assert_gives_source("a", 0);
+}
+
+#[test]
+fn expire_spares_an_interrupted_take_that_it_cannot_read() {
+    let lab = Lab::with_source(20);
+    for line in ["init a b", "take source --repo a"] {
+        lab.ok(line);
+    }
+    let take = "take @source --repo @a --resume -Z none --volume-size 2M";
+    lab.run_with(take, failing_after(12 << 20)).fails("Input/output error");
+    let failing = failing_with(Errno::EIO, |call| call.path.to_string_lossy().contains("/index-"));
+    lab.run_with("expire --repo @a --keep-full 1", failing).says("could not be read");
+    assert!(number(&lab.json(take), "resumed_bytes") > 0);
+}
+
+#[test]
+fn volumes_that_leave_no_room_to_finish_do_not_block_each_later_run() {
+    let (lab, Some(mount)) = (Lab::with_source(30), Mount::new("tmpfs", 40)) else { return };
+    let take = format!("take @source --resume -Z none -o {}", mount.path.join("a").display());
+    lab.run_with(&take, failing_after(25 << 20)).fails("Input/output error");
+    for file in 0..3 {
+        fs::write(lab.path(format!("source/file-{file}")), noise(50 + file, 10 << 20)).unwrap();
+    }
+    lab.run(&take).exits(1);
+    lab.ok(&take);
+    lab.assert_gives_source(mount.path.join("a").to_str().unwrap(), 0);
 }

@@ -23,7 +23,7 @@ pub use mount::Mount;
 pub use object_store::ObjectStore;
 pub use proxy::{Fault, Proxy};
 pub use site::Site;
-pub use stripes::{files_like, outputs};
+pub use stripes::{dying_after, failing_with, files_like, margin, outputs};
 use testkit::Cluster;
 pub use way::Way;
 

@@ -73,6 +73,12 @@ impl Error {
             || self.is_any_of(&[Errno::EIO]) && !self.is_trouble()
     }
 
+    /// Bytes that were taken before may not have reached the disk, and the kernel says so only once.
+    #[doc(hidden)]
+    pub fn is_failed_flush(&self) -> bool {
+        matches!(self.operation, Some(Operation::Sync | Operation::Writeback | Operation::Close))
+    }
+
     /// What the call was made on.
     pub fn path(&self) -> &Path {
         &self.path

@@ -13,7 +13,7 @@ use store::{Area, Backup, Defect, Entry, Opener, StoredFile};
 
 use crate::pipeline::{self, Content, Depth, Job, Setup};
 use crate::task::ProgressCounter;
-use crate::{Error, Message, Result, Task, WarningCode, units};
+use crate::{Error, Message, Result, Task, WarningCode, margins, units};
 
 /// Each may be a long time-out, so a backup is left after this many failed reads.
 const TROUBLES_MAX: usize = 20;
@@ -119,16 +119,10 @@ pub fn warn_of_defects(backup: &Backup, task: &Task) {
         let (code, text) = (code_of(defect, &troubles), Message::of(&defect.0));
         if has_parity { task.alarm(code, text) } else { task.warn(code, text) }
     }
-    if has_parity && defects.len() > troubles.len() {
-        task.alarm(WarningCode::BackupDefect, needs_repair(backup.path()));
+    if let Some(record) = backup.record().filter(|_| has_parity && defects.len() > troubles.len()) {
+        let text = margins::needs_repair(record, backup.path(), backup.directories().len(), task);
+        task.alarm(WarningCode::BackupDefect, text);
     }
-}
-
-/// For a backup with parity that has lost a part.
-pub fn needs_repair(name: impl std::fmt::Debug) -> Message {
-    message!(
-        "the backup {name:?} has lost a part, so it survives fewer losses\nhint: To make it whole again, run `pbackup repair`."
-    )
 }
 
 pub fn code_of(defect: &Defect, troubles: &[Defect]) -> WarningCode {

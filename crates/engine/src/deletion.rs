@@ -23,7 +23,7 @@ pub use self::unfinished::clear_unfinished;
 use crate::history::{Expiry, RetentionRules};
 use crate::options::ExpireOptions;
 use crate::survey::Survey;
-use crate::{Message, Result, Task, resuming, units};
+use crate::{Message, Result, Task, resuming};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
@@ -48,17 +48,16 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     let (all, now) = (survey.planner().backups().to_vec(), Timestamp::now());
     survey.require_complete()?;
     let pins = sparing::Pins::read(&survey, options, now)?;
+    let mut resumable = resuming::resumable(survey.inventory, survey.task);
+    resumable.retain(|(_, until)| until.as_ref().ok().is_none_or(|until| now < *until));
     let rules = RetentionRules {
+        resumable: resumable.iter().map(|(id, _)| id.clone()).collect(),
         pinned: pins.reasons(),
         keep_full: options.keep_full.map(usize::from),
         keep_within: options.keep_within,
         named: options.backups.clone(),
         removes_broken: options.unrestorable,
     };
-    let mut resumable = resuming::resumable(survey.inventory, survey.task);
-    resumable
-        .retain(|(id, until)| now < *until && options.backups.iter().all(|it| it != id.as_str()));
-    survey.facts.unfinished.retain(|(id, _)| resumable.iter().all(|(spared, _)| spared != id));
     survey.check_wal_too();
     let mut marks = BTreeSet::new();
     for name in &options.timelines {
@@ -71,12 +70,8 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
     let mut spared = sparing::spare_recoveries(&survey, &mut expiry, options, now)?;
     spared.extend(pins.settle(&survey, options)?);
-    spared.extend(resumable.iter().map(|(id, until)| {
-        message!(
-            "{id} is incomplete, and stays until {} for `take --resume`\nhint: To remove it now, name it.",
-            units::time(*until)
-        )
-    }));
+    resumable.retain(|(id, _)| !expiry.debris().contains(id));
+    spared.extend(resumable.iter().map(|(id, until)| resuming::why_spared(id, until)));
     for (backup, why) in expiry.kept() {
         tracing::info!("{} stays: {}", survey.facts.backups[backup.0].id, Message::of(why).text);
     }

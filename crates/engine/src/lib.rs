@@ -122,7 +122,7 @@ pub use self::error::{Error, ErrorKind, Result};
 pub use self::event::{Event, Progress};
 pub use self::history::{BranchName, RestoreWindow, Target, TargetTimeline};
 pub use self::message::Message;
-pub use self::operations::check::{CheckOptions, Checked, check};
+pub use self::operations::check::{BackupMargin, CheckOptions, Checked, check};
 pub use self::operations::combine::{CombineOptions, combine};
 pub use self::operations::expire::expire;
 pub use self::operations::init::{InitOptions, init};

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use blockio::in_parallel;
+use store::Record;
 use store::internal::{BEGIN, Margin, striped_record};
-use store::repository::Inventory;
+use store::repository::{Inventory, Repository};
 
-use crate::Task;
+use crate::{Message, Result, Task, WarningCode, units};
 
 /// On NFS and S3, each file that is measured costs a round trip.
 const BACKUPS_AT_ONCE: usize = 8;
@@ -55,4 +56,44 @@ pub fn of_inventory(inventory: &Inventory, task: &Task) -> Vec<Margin> {
         margins[at].survives = margins[at].survives.min(inherited);
     }
     margins
+}
+
+/// A margin counts directories, and knows nothing of what lies below them.
+pub fn warn_of_shared_devices(paths: &[PathBuf], parity: usize, task: &Task) -> Result<()> {
+    let devices =
+        paths.iter().map(|it| task.disk.device(it)).collect::<blockio::Result<Vec<_>>>()?;
+    for (at, (path, device)) in paths.iter().zip(&devices).enumerate() {
+        let Some(first) = devices[..at].iter().position(|known| known == device) else { continue };
+        let (first, sharing) = (&paths[first], devices.iter().filter(|it| *it == device).count());
+        let text = match parity {
+            0 => message!(
+                "{first:?} and {path:?} are on one device\ndetail: If it fails, the copies on both would be lost together."
+            ),
+            _ if sharing > parity => message!(
+                "{first:?} and {path:?} are on one device\ndetail: The parity does not cover the loss of that device, which holds {sharing} destinations. It still covers damage, and a lost directory."
+            ),
+            _ => message!(
+                "{first:?} and {path:?} are on one device\ndetail: If it fails, that counts as {sharing} of the {parity} losses that the parity covers."
+            ),
+        };
+        task.warn(WarningCode::SharedDevice, text);
+    }
+    Ok(())
+}
+
+/// For a backup with parity or copies that has lost a part. `path` is one of its destinations, of
+/// which `found` are there.
+pub fn needs_repair(record: &Record, path: &Path, found: usize, task: &Task) -> Message {
+    let (id, real) = (&record.id, task.disk.canonicalize(path).unwrap_or(path.into()));
+    let member = real.ancestors().find(|it| Repository::is_member(&task.disk, it));
+    let (name, arguments) = match member {
+        Some(member) => (id.to_string(), format!("{id} --repo {}", units::path(member))),
+        None if found < record.destinations.len() => {
+            (format!("{path:?}"), format!("{} --onto DIR", units::path(path)))
+        }
+        None => (format!("{path:?}"), units::path(path)),
+    };
+    message!(
+        "the backup {name} has lost a part, so it survives fewer losses\nhint: Unless that is only away for now, run `pbackup repair {arguments}`."
+    )
 }

@@ -39,7 +39,9 @@ use blockio::internal::limits;
 use blockio::internal::threads::{self, Lookups};
 use store::Keys;
 
-use crate::{Context, Error, ErrorKind, Result, Task, watchdog};
+use crate::{Context, Error, ErrorKind, Message, Result, Task, watchdog};
+
+const RESUME_HINT: &str = "The same command goes on from what was kept.";
 
 /// How an operation differs from most.
 #[derive(Clone, Copy, Default)]
@@ -66,12 +68,15 @@ impl Leftovers {
     fn explain(self, error: Error) -> Error {
         let cause = error.message();
         match self {
+            Self::Resumable if matches!(error.kind(), ErrorKind::Io | ErrorKind::Server) => {
+                let hint = cause.hint.iter().map(String::as_str).chain([RESUME_HINT]);
+                let hint = Some(hint.collect::<Vec<_>>().join(" "));
+                Error::new(error.kind(), Message { hint, ..cause.clone() })
+            }
             _ if error.kind() != ErrorKind::Cancelled => error,
             Self::FinishedSteps => error!(Cancelled, "{cause}\nhint: To finish, run it again."),
             Self::Nothing => error!(Cancelled, "{cause}\ndetail: So nothing was kept."),
-            Self::Resumable => {
-                error!(Cancelled, "{cause}\nhint: To go on from what was written, run it again.")
-            }
+            Self::Resumable => error!(Cancelled, "{cause}\nhint: {RESUME_HINT}"),
             Self::ChangedDirectory => error!(
                 Cancelled,
                 "{cause}\ndetail: The directory may be half changed, and then does not start.\nhint: Run the command again."

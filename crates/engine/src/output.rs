@@ -19,7 +19,7 @@ use store::{BackupId, Destination, Entry, Format, Kind, Outputs, Permissions, Re
 use crate::bottleneck::{Activity, Circumstances};
 use crate::options::{WriteOptions, check_output, check_recipients};
 use crate::owner::Ownership;
-use crate::{Result, Task, WarningCode, resuming};
+use crate::{Result, Task, WarningCode, margins, resuming};
 
 /// Flags that go together.
 pub struct Output<'a> {
@@ -64,7 +64,7 @@ impl<'a> Output<'a> {
     /// What an interrupted take has to have in common with this one.
     pub fn terms(&self, source: &Source, is_incremental: bool) -> ResumeTerms {
         let WriteOptions { recipients, copies, parity, .. } = self.writing;
-        ResumeTerms::new(source, is_incremental, self.compression, recipients, (*copies, *parity))
+        ResumeTerms::new(source, is_incremental, self.compression, recipients, *copies, *parity)
     }
 
     /// Refuses flags that do not go together, and says which have no effect.
@@ -281,7 +281,7 @@ impl<'a> Output<'a> {
             task.step(format!("{path:?} has no {}; doing without", lacking.join(", no ")));
         }
         if needed > 1 {
-            warn_of_shared_devices(outputs.paths(), self.writing.parity, task)?;
+            margins::warn_of_shared_devices(outputs.paths(), self.writing.parity, task)?;
         }
         Ok(sink)
     }
@@ -320,28 +320,6 @@ fn give_to_server_user(outputs: &[PathBuf], inputs: &[PathBuf], task: &Task) -> 
         if ownership.owner.is_some_and(is_servers) {
             ownership.apply(disk)?;
         }
-    }
-    Ok(())
-}
-
-fn warn_of_shared_devices(paths: &[PathBuf], parity: usize, task: &Task) -> Result<()> {
-    let devices =
-        paths.iter().map(|it| task.disk.device(it)).collect::<blockio::Result<Vec<_>>>()?;
-    for (at, (path, device)) in paths.iter().zip(&devices).enumerate() {
-        let Some(first) = devices[..at].iter().position(|known| known == device) else { continue };
-        let (first, sharing) = (&paths[first], devices.iter().filter(|it| *it == device).count());
-        let text = match parity {
-            0 => message!(
-                "{first:?} and {path:?} are on one device\ndetail: If it fails, the copies on both would be lost together."
-            ),
-            _ if sharing > parity => message!(
-                "{first:?} and {path:?} are on one device\ndetail: The parity does not cover the loss of that device, which holds {sharing} destinations. It still covers damage, and a lost directory."
-            ),
-            _ => message!(
-                "{first:?} and {path:?} are on one device\ndetail: If it fails, that counts as {sharing} of the {parity} losses that the parity covers."
-            ),
-        };
-        task.warn(WarningCode::SharedDevice, text);
     }
     Ok(())
 }

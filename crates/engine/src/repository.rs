@@ -116,6 +116,20 @@ impl Locked {
         Self::open_within(flags, purpose, Duration::ZERO, task)
     }
 
+    /// The same, without a member that was given up and takes no writes, although it can be read.
+    pub fn open_without_failing(
+        flags: &RepositoryOptions,
+        purpose: Purpose,
+        task: &Task,
+    ) -> Result<Self> {
+        let locked = Self::open(flags, purpose, task)?;
+        if !store::internal::shun_given_up(&locked.repository) {
+            return Ok(locked);
+        }
+        drop(locked);
+        Self::open(flags, purpose, task)
+    }
+
     /// `expire` itself waits for the others, for as long as its `patience` lasts.
     pub fn open_within(
         flags: &RepositoryOptions,

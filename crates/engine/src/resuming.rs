@@ -7,7 +7,7 @@ use store::internal::{InterruptedTake, ResumeTerms};
 use store::repository::{Inventory, Unfinished};
 use store::{BackupId, Outputs};
 
-use crate::{Error, Result, Task};
+use crate::{Error, Message, Result, Task, units};
 
 /// Accepts `paths` if they are empty, or hold a take that one with `terms` can finish.
 pub fn check_outputs(
@@ -53,11 +53,11 @@ pub fn explain(error: store::Error, task: &Task) -> Error {
     }
 }
 
-/// Gives nothing for one whose state is unknown.
-fn in_repository(unfinished: &Unfinished, task: &Task) -> Option<InterruptedTake> {
-    unfinished.doubt.is_none().then_some(())?;
-    let found = InterruptedTake::find(&task.disk, &unfinished.directories).ok().flatten();
-    found.filter(|found| found.id == unfinished.id)
+fn in_repository(unfinished: &Unfinished, task: &Task) -> Result<Option<InterruptedTake>, Message> {
+    match InterruptedTake::find(&task.disk, &unfinished.directories) {
+        Err(trouble) if trouble.is_trouble() => Err(Message::of(trouble)),
+        found => Ok(found.ok().flatten().filter(|found| found.id == unfinished.id)),
+    }
 }
 
 /// The newest that a take with `terms` can finish, if its destinations lie in `folders`.
@@ -67,19 +67,43 @@ pub fn choose(
     folders: &[PathBuf],
     task: &Task,
 ) -> Option<BackupId> {
-    let all = inventory.unfinished.iter().rev().filter_map(|it| in_repository(it, task));
-    let fits = |found: &InterruptedTake| {
-        let real = |folder: &PathBuf| task.disk.canonicalize(folder).unwrap_or(folder.clone());
-        let paths: Vec<_> = folders.iter().map(|it| real(it).join(found.id.as_str())).collect();
-        let difference = obstacle(found, terms, &paths);
-        let say = |it: &String| task.notice(message!("not resuming {}, because it {it}", found.id));
-        difference.inspect(say).is_none()
-    };
-    all.into_iter().find(fits).map(|found| found.id)
+    let real = |folder: &PathBuf| task.disk.canonicalize(folder).unwrap_or(folder.clone());
+    for unfinished @ Unfinished { id, doubt, .. } in inventory.unfinished.iter().rev() {
+        let paths: Vec<_> = folders.iter().map(|it| real(it).join(id.as_str())).collect();
+        let why = match (in_repository(unfinished, task), doubt) {
+            (Ok(None), _) => continue,
+            (Err(trouble), _) => format!("could not be read: {}", trouble.text),
+            (_, Some(doubt)) => format!("may be complete: {}", Message::of(doubt).text),
+            (Ok(Some(found)), None) => match obstacle(&found, terms, &paths) {
+                Some(why) => why,
+                None => return Some(found.id),
+            },
+        };
+        task.notice(message!("not resuming {id}, because it {why}"));
+    }
+    None
 }
 
-/// Those that have something to keep, each with the time until which `expire` spares it.
-pub fn resumable(inventory: &Inventory, task: &Task) -> Vec<(BackupId, Timestamp)> {
-    let all = inventory.unfinished.iter().filter_map(|it| in_repository(it, task));
-    all.filter_map(|found| Some((found.id, found.spared_until?))).collect()
+/// Those that have something to keep, each with the time until which `expire` spares it, or with
+/// the trouble that leaves that unknown.
+pub fn resumable(
+    inventory: &Inventory,
+    task: &Task,
+) -> Vec<(BackupId, Result<Timestamp, Message>)> {
+    let until = |unfinished: &Unfinished| {
+        let found = in_repository(unfinished, task).map(|found| found?.spared_until);
+        Some((unfinished.id.clone(), found.transpose()?))
+    };
+    inventory.unfinished.iter().filter(|it| it.doubt.is_none()).filter_map(until).collect()
+}
+
+/// For one of [`resumable`] that `expire` leaves.
+pub fn why_spared(id: &BackupId, until: &Result<Timestamp, Message>) -> Message {
+    let why = match until {
+        Ok(until) => format!("until {} for `take --resume`", units::time(*until)),
+        Err(trouble) => format!("because it could not be read: {}", trouble.text),
+    };
+    message!(
+        "{id} is incomplete, and stays {why}\nhint: To remove it now, run `pbackup expire {id}`."
+    )
 }

@@ -11,7 +11,9 @@ use std::convert::Infallible;
 use blockio::in_parallel;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentSize};
-use store::internal::{GivenUp, Provenance, current_wal, hidden_record, lost_volumes};
+use store::internal::{
+    GivenUp, Provenance, VolumeLosses, current_wal, hidden_record, lost_volumes,
+};
 use store::repository::{Inventory, ListedBackup, Repository, StoredWal};
 
 pub use self::archive::{ArchivedFiles, ArchivedWal};
@@ -196,13 +198,17 @@ fn loss_or_doubt(
     inventory: &Inventory,
     listed: &ListedBackup,
     hidden: Option<&store::Error>,
-) -> (Option<String>, Option<String>) {
+) -> (VolumeLosses, Option<String>) {
+    let lost = |fatal| VolumeLosses { fatal, is_degraded: true };
     let doubt = |listed: &ListedBackup| {
         let hidden = hidden.filter(|_| listed.parent.is_none() && !listed.is_full());
         listed.doubt.clone().or(hidden.map(|why| format!("its parent may be out of reach: {why}")))
     };
     if let Some(doubt) = doubt(listed) {
-        return (listed.problem.clone().filter(|_| listed.directories.is_empty()), Some(doubt));
+        return (
+            lost(listed.problem.clone().filter(|_| listed.directories.is_empty())),
+            Some(doubt),
+        );
     }
     let mut ancestors = listed.parent.into_iter().flat_map(|parent| inventory.chain(parent));
     match &listed.problem {
@@ -210,16 +216,16 @@ fn loss_or_doubt(
             let absence = repository.absences().next();
             let detail =
                 absence.map(|_| "\ndetail: A member is absent, and may have what is missing.");
-            (Some(problem.clone() + detail.unwrap_or_default()), None)
+            (lost(Some(problem.clone() + detail.unwrap_or_default())), None)
         }
         _ => lost_volumes(repository, listed)
-            .map_or_else(|trouble| (None, Some(trouble.to_string())), |loss| (loss, None)),
+            .map_or_else(|trouble| (lost(None), Some(trouble.to_string())), |loss| (loss, None)),
     }
 }
 
 fn backup_facts(
     listed: &ListedBackup,
-    (loss, doubt): (Option<String>, Option<String>),
+    (VolumeLosses { fatal: loss, is_degraded }, doubt): (VolumeLosses, Option<String>),
     size: SegmentSize,
 ) -> BackupFacts {
     BackupFacts {
@@ -228,6 +234,7 @@ fn backup_facts(
         parent: listed.parent.map(BackupIndex),
         loss,
         doubt,
+        is_degraded,
         has_damaged_pages: listed.cluster().is_some_and(|facts| facts.damaged_pages > 0),
         client_time: listed.finished(),
         order: Provenance::of(&listed.record).and_then(|it| it.order).unwrap_or(listed.started()),

@@ -28,7 +28,7 @@ pub fn among_members(locked: &Locked, task: &Task) -> Result<MendedWal> {
 }
 
 /// Reads every file. What no member has whole comes from `other`, which is of the same source.
-pub fn thoroughly(
+pub fn mend_all(
     survey: &Survey<'_>,
     other: Option<&Survey<'_>>,
     is_dry: bool,

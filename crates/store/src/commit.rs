@@ -5,7 +5,7 @@
 //! 3. Only its result, a [`Durable`], lets a tree start, and publishes the commit records.
 
 use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,9 +14,7 @@ use blockio::{Disk, Durability, Lock, Mode, StagedFile, Stop, SyncQueue, if_exis
 use parking_lot::Mutex;
 
 use crate::dropouts::Dropouts;
-use crate::layout::{
-    BEGIN, MANIFEST, RECORD, VolumeNumber, index_name, is_index_name, is_volume_name,
-};
+use crate::layout::{BEGIN, MANIFEST, RECORD};
 use crate::outputs::{identity, require_empty};
 use crate::{Error, Outputs, Result};
 
@@ -29,9 +27,11 @@ pub struct Claim {
     /// What the filesystem had put in them, such as `lost+found`.
     found: Vec<PathBuf>,
     dropouts: Arc<Dropouts>,
-    /// Whether its volumes that have an index outlast a failure.
-    is_resumable: bool,
+    keeper: Option<NameKeeper>,
 }
+
+/// Chooses names from the listing of each directory, which is absent if it could not be read.
+pub type NameKeeper = fn(&[Option<Vec<OsString>>]) -> HashSet<OsString>;
 
 /// A claim on directories in which all is durable that the commit records vouch for.
 pub struct Durable {
@@ -82,15 +82,17 @@ impl Claim {
 
     fn of_nothing(disk: &Disk) -> Self {
         let (created, held, found, dropouts) = Default::default();
-        Self { disk: disk.clone(), created, held, found, dropouts, is_resumable: false }
+        Self { disk: disk.clone(), created, held, found, dropouts, keeper: None }
     }
 
-    /// A directory that fails is no reason to fail, if `dropouts` bears it. With `is_resumable`, a
-    /// failure leaves what a later take can go on from.
-    #[must_use]
-    pub fn for_stripes(mut self, dropouts: &Arc<Dropouts>, is_resumable: bool) -> Self {
-        (self.dropouts, self.is_resumable) = (Arc::clone(dropouts), is_resumable);
-        self
+    /// A directory that fails is no reason to fail, if `dropouts` tolerates it.
+    pub fn tolerate(&mut self, dropouts: &Arc<Dropouts>) {
+        self.dropouts = Arc::clone(dropouts);
+    }
+
+    /// From now on, a failure leaves what `keeper` chooses.
+    pub fn keep_on_failure(&mut self, keeper: Option<NameKeeper>) {
+        self.keeper = keeper;
     }
 
     fn create(&mut self, path: &Path, mode: Mode, sync: &SyncQueue) -> Result<()> {
@@ -121,7 +123,7 @@ impl Claim {
         }
         let changed = || Error::OutputChanged(path.to_owned());
         let checked = is_as_written().and_then(|it| it.then_some(()).ok_or_else(changed));
-        self.dropouts.bear(checked).map(drop)
+        self.dropouts.tolerate(checked).map(drop)
     }
 
     /// Ends `sync`, and fails unless each of `written` is still there, with its size if one is given.
@@ -178,12 +180,12 @@ impl Durable {
             self.records.drain(..).map(|record| Mutex::new(Some(record))).collect();
         in_parallel(&records, records.len(), |record| {
             let record = record.lock().take().expect("each is published once");
-            dropouts.bear(record.publish(self.durability))
+            dropouts.tolerate(record.publish(self.durability))
         })?;
         self.claim.confirm()?;
         // What is left in a directory that was dropped goes with the claim.
         self.claim.held.retain(|held| dropouts.covers(held.file().path()));
-        self.claim.is_resumable = false;
+        self.claim.keeper = None;
         self.claim.created.clear();
         Ok(())
     }
@@ -210,17 +212,11 @@ impl Drop for Claim {
                 }
             }
         }
-        let list = |directory: &blockio::File| self.disk.list(directory.path());
-        // One that cannot be listed may hold hours of work.
-        let may_go_on = |directory: &&blockio::File| {
-            list(directory).ok().is_none_or(|names| names.iter().any(|it| is_index_name(it)))
-        };
-        let keeps_volumes = self.is_resumable && ours.iter().any(may_go_on);
-        for directory in ours {
-            let mut names = list(directory).unwrap_or_default();
-            if keeps_volumes {
-                names = unresumable(names);
-            }
+        let listings: Vec<_> = ours.iter().map(|it| self.disk.list(it.path()).ok()).collect();
+        let kept = self.keeper.map(|keeper| keeper(&listings)).unwrap_or_default();
+        for (directory, names) in ours.into_iter().zip(listings) {
+            let mut names = names.unwrap_or_default();
+            names.retain(|name| !kept.contains(name));
             names.sort_by_key(|name| name == BEGIN);
             let paths = names.iter().map(|name| directory.path().join(name));
             for path in paths.filter(|path| !self.found.contains(path)) {
@@ -231,17 +227,6 @@ impl Drop for Claim {
             let _ = self.disk.remove_directory(path);
         }
     }
-}
-
-/// Those of a destination's `names` that a later take cannot go on from.
-fn unresumable(mut names: Vec<OsString>) -> Vec<OsString> {
-    let all: HashSet<_> = names.iter().cloned().collect();
-    names.retain(|name| {
-        let index = name.to_str().and_then(VolumeNumber::in_name).map(index_name);
-        let has_index = index.is_some_and(|index| all.contains(OsStr::new(&index)));
-        !(name == BEGIN || has_index && (is_volume_name(name) || is_index_name(name)))
-    });
-    names
 }
 
 #[cfg(test)]

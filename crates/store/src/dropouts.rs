@@ -50,18 +50,21 @@ impl Dropouts {
     }
 
     /// Drops the destination that has failed with this error, if the backup can do without it.
-    pub fn excuses(&self, error: &blockio::Error) -> bool {
+    pub fn try_drop(&self, error: &blockio::Error) -> bool {
         !error.is_limit() && self.drop_around(error.path(), error)
     }
 
-    /// Gives nothing after a failure that it [excuses](Self::excuses).
-    pub fn bear<T>(&self, result: std::result::Result<T, impl Into<Error>>) -> Result<Option<T>> {
+    /// Gives nothing after a failure for which it has dropped a destination.
+    pub fn tolerate<T>(
+        &self,
+        result: std::result::Result<T, impl Into<Error>>,
+    ) -> Result<Option<T>> {
         let error = match result {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error.into(),
         };
         let is_excused = match &error {
-            Error::Io(cause) => self.excuses(cause),
+            Error::Io(cause) => self.try_drop(cause),
             Error::OutputChanged(path) => self.drop_around(path, &error),
             _ => false,
         };

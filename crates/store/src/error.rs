@@ -158,6 +158,11 @@ impl Error {
         }
     }
 
+    /// Whether it is the process that has to end, so that no file is to blame.
+    pub(crate) fn is_own_fault(&self) -> bool {
+        matches!(self, Self::Stopped(_)) || matches!(self, Self::Io(cause) if cause.is_limit())
+    }
+
     pub(crate) fn damaged(path: &Path, detail: impl Display) -> Self {
         Self::Damaged { path: path.to_owned(), detail: detail.to_string() }
     }

@@ -1,7 +1,7 @@
 //! For pbackup's other crates. It is not a stable interface.
 
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
-pub use crate::backup::{not_requiring_wal, stream_file, thinning_chains};
+pub use crate::backup::{not_requiring_wal, searching_by_name, stream_file, thinning_chains};
 pub use crate::chain::CHAIN_LENGTH_MAX;
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
@@ -15,7 +15,7 @@ pub use crate::parity::PARITY_DESTINATIONS_MAX;
 pub use crate::record::{
     Link, Provenance, ResumeTerms, ServerStatus, WholeSegment, striped_record,
 };
-pub use crate::repair::{Homes, MendedBackup, Mender};
+pub use crate::repair::{BackupRepair, RepairPlaces, Repairer, Replacement};
 pub use crate::repository::archive::{
     copies, current_wal, histories, remove_wal, tidy_wal, unknown_wal, unusable_wal,
 };
@@ -26,12 +26,14 @@ pub use crate::repository::locking::{LockConflict, try_lock};
 pub use crate::repository::mend::{WalMending, is_encrypted_to, mend_wal};
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::pin::Pin;
-pub use crate::repository::presence::{has_whole_catalog, hidden_record, lost_volumes};
+pub use crate::repository::presence::{
+    VolumeLosses, has_whole_catalog, hidden_record, lost_volumes,
+};
 pub use crate::repository::push::{StagedWal, publish_wal, push_beside, stage_wal};
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
+pub use crate::repository::soundness::{shun_given_up, sound_part, write_failures};
 pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
 pub use crate::repository::unusable::{UnusableWal, WhyUnusable};
-pub use crate::repository::write_failures;
 pub use crate::stream::{crc_of, hash_of};
 
 /// The checksum of a file, which the catalog tells without a key.

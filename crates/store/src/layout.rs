@@ -102,7 +102,8 @@ pub fn is_index_name(name: &OsStr) -> bool {
 }
 
 pub fn is_guest_name(name: &OsStr) -> bool {
-    is_numbered(name, "destination-")
+    let number = name.as_encoded_bytes().strip_prefix(b"destination-");
+    number.is_some_and(|digits| !digits.is_empty() && digits.iter().all(u8::is_ascii_digit))
 }
 
 fn is_numbered(name: &OsStr, start: &str) -> bool {

@@ -1,5 +1,6 @@
 //! Output directories, which are refused before anything is written.
 
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
 use blockio::internal::{Space, belongs_to_filesystem};
@@ -227,4 +228,15 @@ pub fn resolve(disk: &Disk, path: &Path) -> Result<PathBuf> {
         }
     }
     Ok(resolved)
+}
+
+/// The names in `directory`, if it exists, without what the filesystem has put there. That includes
+/// NFS's and FUSE's names for a file that was removed while it was open.
+pub(crate) fn own_names(disk: &Disk, directory: &Path) -> Result<Vec<OsString>> {
+    let is_removed = |name: &OsString| {
+        [".nfs", ".fuse_hidden"].iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
+    };
+    let mut names = if_exists(disk.list(directory))?.unwrap_or_default();
+    names.retain(|name| !belongs_to_filesystem(name) && !is_removed(name));
+    Ok(names)
 }

@@ -23,6 +23,8 @@ pub const STRETCH_BYTES: usize = 1 << 20;
 pub const PARITY_DESTINATIONS_MAX: usize = 64;
 /// The code treats each 64 bytes alone, so a group is encoded in columns that fit a CPU's cache.
 const COLUMN_BYTES: usize = 64 << 10;
+/// About what the decoder works in.
+const DECODER_BYTES: usize = 4 << 20;
 const _: () = assert!(COLUMN_BYTES.is_multiple_of(64) && ALIGNMENT.is_multiple_of(64));
 const FITS: &str = "a group was checked when it was made or read";
 
@@ -128,11 +130,31 @@ pub fn rebuild(group: &ParityGroup, known: &[(usize, &[u8])], wanted: usize, out
     if parity_count == 1 {
         return exclusive_or(known.iter().map(|(_, bytes)| *bytes), out);
     }
-    let (mut decoder, mut padded) =
-        (ReedSolomonDecoder::new(data_count, parity_count, width).expect(FITS), Vec::new());
+    // Each run of the decoder has a large fixed cost, so its columns are as wide as memory allows.
+    let column_bytes = width.min(DECODER_BYTES / (data_count + parity_count).next_power_of_two());
+    let mut decoder = ReedSolomonDecoder::new(data_count, parity_count, column_bytes).expect(FITS);
+    for (out, start) in out.chunks_mut(column_bytes).zip((0..).step_by(column_bytes)) {
+        let columns = known.iter().map(|(place, bytes)| {
+            let rest = bytes.get(start..).unwrap_or(&[]);
+            (*place, &rest[..rest.len().min(column_bytes)])
+        });
+        rebuild_column(&mut decoder, group, column_bytes, &Vec::from_iter(columns), wanted, out);
+    }
+}
+
+fn rebuild_column(
+    decoder: &mut ReedSolomonDecoder,
+    group: &ParityGroup,
+    width: usize,
+    known: &[(usize, &[u8])],
+    wanted: usize,
+    out: &mut [u8],
+) {
+    let (data_count, mut padded) = (group.data.len(), Vec::new());
     for (place, bytes) in known {
+        let bytes = fill_up(bytes, width, &mut padded);
         match place.checked_sub(data_count) {
-            None => decoder.add_original_shard(*place, fill_up(bytes, width, &mut padded)),
+            None => decoder.add_original_shard(*place, bytes),
             Some(rank) => decoder.add_recovery_shard(rank, bytes),
         }
         .expect(FITS);
@@ -145,8 +167,8 @@ pub fn rebuild(group: &ParityGroup, known: &[(usize, &[u8])], wanted: usize, out
     let Some(rank) = wanted.checked_sub(data_count) else {
         return out.copy_from_slice(&data_at(wanted)[..out.len()]);
     };
-    let mut others = vec![0; width * (parity_count - 1)];
-    let mut parity: Vec<_> = others.chunks_mut(width).collect();
+    let mut others = vec![0; out.len() * (group.parity.len() - 1)];
+    let mut parity: Vec<_> = others.chunks_mut(out.len()).collect();
     parity.insert(rank, out);
     encode(&Vec::from_iter((0..data_count).map(data_at)), &mut parity);
 }

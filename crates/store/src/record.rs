@@ -111,6 +111,13 @@ impl Record {
         self.copies.saturating_sub(1) + self.parity()
     }
 
+    /// Whether a lost volume can be rebuilt from the others. Each encrypted one has its own key, so
+    /// copies cannot stand in for it.
+    #[doc(hidden)]
+    pub fn can_be_rebuilt(&self) -> bool {
+        self.parity() > 0 || self.copies > 1 && !self.is_encrypted()
+    }
+
     /// If it was resumed, the part of [`Record::stored_bytes`] that earlier runs wrote.
     pub fn resumed_bytes(&self) -> Option<u64> {
         self.resumed_bytes

@@ -23,13 +23,13 @@ pub(crate) mod pin;
 pub(crate) mod presence;
 pub(crate) mod push;
 pub(crate) mod recovery;
+pub(crate) mod soundness;
 pub(crate) mod stored_wal;
 pub(crate) mod unusable;
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use blockio::internal::{Owner, SyncedFile, Watched};
+use blockio::internal::{Owner, Watched};
 use blockio::{Disk, Mode, if_exists};
 
 pub use self::archive::Archive;
@@ -44,7 +44,7 @@ pub use crate::error::RepositoryError;
 pub use crate::fingerprint::Fingerprint;
 pub use crate::id::Source;
 pub use crate::layout::MARKER;
-use crate::{BackupId, Error, Keys, Permissions, Result};
+use crate::{BackupId, Keys, Permissions, Result};
 
 const BACKUPS: &str = "backups";
 const WAL: &str = "wal";
@@ -88,6 +88,8 @@ pub struct Repository {
     /// That which knows the most members.
     marker: Marker,
     members: Vec<Member>,
+    /// The places of those whose loss is accepted. Any of them may be present all the same.
+    doomed: Vec<usize>,
     permissions: Permissions,
     keys: Keys,
 }
@@ -97,17 +99,22 @@ impl Repository {
     pub fn open(disk: &Disk, given: &[PathBuf], without: &[PathBuf]) -> Result<Self> {
         without.iter().for_each(|path| Watched::at(disk, path).suspect());
         let (marker, mut members) = marker::locate(disk, given)?;
-        for path in without {
-            let path = marker::place_of(disk, path);
-            let has_other = members
-                .iter()
-                .any(|other| other.path != path && other.presence == Presence::Present);
-            let member = members.iter_mut().find(|member| member.path == path);
-            let member = member.ok_or(RepositoryError::NoMember(path))?;
+        let without: Vec<_> = without.iter().map(|it| marker::place_of(disk, it)).collect();
+        if let Some(path) = without.iter().find(|it| members.iter().all(|other| other.path != **it))
+        {
+            return Err(RepositoryError::NoMember(path.clone()).into());
+        }
+        // A new disk may have the path of one that was given up.
+        let is_doomed =
+            |at: &usize| without.contains(&members[*at].path) || marker.has_given_up(*at);
+        let doomed: Vec<_> = (0..members.len()).filter(is_doomed).collect();
+        for &at in &doomed {
+            let has_other =
+                members.iter().filter(|it| it.presence == Presence::Present).count() > 1;
             // One that has come back is used, so that it is never left with a gap.
-            let is_failing = || has_other && disk.list(&member.path.join(BACKUPS)).is_err();
-            if member.presence != Presence::Present || is_failing() {
-                member.presence = Presence::GivenUp;
+            let is_failing = || has_other && !soundness::can_be_read(disk, &members[at].path);
+            if members[at].presence != Presence::Present || is_failing() {
+                members[at].presence = Presence::GivenUp;
             }
         }
         let mut present = members.iter().filter(|member| member.presence == Presence::Present);
@@ -125,6 +132,7 @@ impl Repository {
             disk: disk.clone(),
             marker,
             members,
+            doomed,
             permissions: Permissions::of_cluster(mode),
             keys: Keys::default(),
         })
@@ -186,26 +194,4 @@ impl Repository {
     fn names(&self, folder: &Path) -> Result<Vec<std::ffi::OsString>> {
         Ok(if_exists(self.disk.list(folder))?.unwrap_or_default())
     }
-}
-
-/// Why members take no writes. It is no fault of theirs if this host may only read them all.
-pub fn write_failures(repository: &Repository) -> Vec<Error> {
-    let is_refusal = |error: blockio::Error| {
-        matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)
-    };
-    let probe = |folder: &Path| {
-        let (path, mode) = (folder.join("probe"), repository.permissions.file());
-        let written = SyncedFile::with_content(&repository.disk, &path, mode, b"probe");
-        written.err().filter(|error| !error.is_not_found())
-    };
-    let (mut failures, mut may_only_read) = (Vec::new(), true);
-    for member in repository.present().filter(|member| !blockio::is_object(member)) {
-        let wal = member.join(WAL);
-        let names = repository.names(&wal).unwrap_or_default().into_iter();
-        let newest = names.filter(|name| archive::is_group(name.as_encoded_bytes())).max();
-        failures.extend(probe(&wal).or_else(|| probe(&wal.join(newest?))).map(Error::Io));
-        may_only_read =
-            may_only_read && [&wal, member].iter().all(|it| probe(it).is_some_and(is_refusal));
-    }
-    if may_only_read { Vec::new() } else { failures }
 }

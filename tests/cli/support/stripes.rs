@@ -1,7 +1,12 @@
 //! Striped backups of the ordinary directory `source`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fs, io};
+
+use blockio::{Call, Hook, Operation};
+use nix::errno::Errno;
+use serde_json::Value;
 
 use super::{Lab, Run, Runner, Tree, noise};
 
@@ -51,4 +56,29 @@ impl Lab {
         names.iter().for_each(|name| fs::rename(away(name), self.path(name)).unwrap());
         result
     }
+}
+
+/// How many more lost destinations the backup of a JSON report survives.
+pub fn margin(report: &Value) -> u64 {
+    report["destinations_that_may_be_lost"].as_u64().unwrap()
+}
+
+/// After `steps` changes no call works any more, as if the process had been killed.
+pub fn dying_after(steps: usize) -> impl Hook {
+    use Operation::{Create, MakeDirectory, Remove, Rename};
+    let done = AtomicUsize::new(0);
+    move |call: Call<'_>| {
+        let is_lease = call.path.to_string_lossy().contains(".pbackup-lease");
+        let is_change = matches!(call.operation, Create | MakeDirectory | Remove | Rename);
+        let done = done.fetch_add(usize::from(is_change && !is_lease), Ordering::SeqCst);
+        if done >= steps && !is_lease { Err(io::Error::from(Errno::EIO)) } else { Ok(()) }
+    }
+}
+
+/// The calls for which `fails` holds give `errno`.
+pub fn failing_with(
+    errno: Errno,
+    fails: impl Fn(&Call<'_>) -> bool + Send + Sync + 'static,
+) -> impl Hook {
+    move |call: Call<'_>| if fails(&call) { Err(io::Error::from(errno)) } else { Ok(()) }
 }

@@ -50,7 +50,7 @@ pub struct TakeArgs {
     /// Take a full backup in spite of -i when the chain's is this old, such as 7d
     #[arg(long, value_name = "DURATION", requires = "incremental", value_parser = values::duration)]
     pub full_every: Option<Duration>,
-    /// Go on from a take to the same destinations that failed, and keep what this one writes if it fails
+    /// Keep what is written if the take fails, and go on from what an earlier run has kept
     #[arg(long)]
     pub resume: bool,
     /// How to find the changed blocks

@@ -27,18 +27,21 @@ pub fn run(args: &CheckArgs, context: &Context) -> Result<Report> {
     if let Some((id, age)) = &newest {
         report.row("newest", format!("{id}, which is {} old", units::duration(*age)));
     }
-    let margins = checked.survivable_losses;
-    // A repository without copies or parity has nothing to say here.
-    for alike in margins.chunk_by(|a, b| a.1 == b.1).filter(|_| margins.iter().any(|it| it.1 > 0)) {
+    let margins = checked.margins;
+    let has_spares = margins.iter().any(|margin| margin.spare_destinations > 0);
+    for alike in
+        margins.chunk_by(|a, b| a.survivable_losses == b.survivable_losses).filter(|_| has_spares)
+    {
         let which = match alike {
             _ if alike.len() == margins.len() => "each backup".into(),
-            [(first, _), .., (last, _)] => format!("{first} to {last}"),
-            _ => alike[0].0.to_string(),
+            [first, .., last] => format!("{} to {}", first.id, last.id),
+            _ => alike[0].id.to_string(),
         };
-        report.row("survives", format!("{}: {which}", more_losses(alike[0].1)));
+        report.row("survives", format!("{}: {which}", more_losses(alike[0].survivable_losses)));
     }
-    let margins =
-        margins.iter().map(|(id, it)| json!({"id": id, "destinations_that_may_be_lost": it}));
+    let margins = margins
+        .iter()
+        .map(|it| json!({"id": it.id, "destinations_that_may_be_lost": it.survivable_losses}));
     report.extend(json!({"backups": Vec::from_iter(margins)}));
     let (id, age) = newest.unzip();
     report.extend(json!({"newest": id, "age_seconds": age}));

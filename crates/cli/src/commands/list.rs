@@ -145,7 +145,7 @@ fn tree(backups: &[BackupStatus], report: &mut Report) {
         let note = (backup.problem.as_ref().map(Message::one_line))
             .or(backup.doubt.as_ref().map(unknown))
             .or(facts.filter(|facts| facts.damaged_pages > 0).map(|_| "has damaged pages".into()))
-            .or((backup.lost_destinations > 0).then(|| "needs `pbackup repair`".into()))
+            .or((backup.lost_destinations > 0).then(|| "lacks a part".into()))
             .or(backup.is_foreign.then(|| "not the archive's timeline".into()));
         let note = note.map(|note| format!("  ({note})")).unwrap_or_default();
         let finished = backup.finished.strftime("%Y-%m-%d %H:%M:%S").to_string();

@@ -1,8 +1,9 @@
 //! `pbackup repair`
 
+use std::path::Path;
 use std::time::Instant;
 
-use engine::internal::repair::{RepairOptions, Repaired, RepairedBackup, repair};
+use engine::internal::repair::{RepairOptions, Repaired, RepairedBackup, Replacement, repair};
 use engine::{Context, Result};
 use serde_json::{Value, json};
 
@@ -23,48 +24,69 @@ pub fn run(args: &RepairArgs, context: &Context) -> Result<Report> {
 
     let files = backups.iter().flat_map(|backup| &backup.files);
     let (count, bytes) = (files.clone().count() as u64, files.map(|(_, bytes)| bytes).sum());
-    let is_idle = count == 0 && copied.is_empty() && wal_files.unwrap_or(0) == 0;
-    let mut report = Report::saying(match (is_idle, dry_run) {
-        (true, _) if problems.is_empty() => "Nothing needs repair.".into(),
-        (true, _) => "Nothing could be repaired.".into(),
-        (_, true) => format!("Would rebuild {}.", units::size(bytes, count)),
-        (_, false) => format!("Rebuilt {}.", units::size(bytes, count)),
+    let (wal_files, has_removed) =
+        (wal_files.unwrap_or(0), backups.iter().any(|it| !it.removed.is_empty()));
+    let amounts = [
+        (count > 0).then(|| units::size(bytes, count)),
+        (!copied.is_empty()).then(|| units::count(copied.len() as u64, "missing backup")),
+        (wal_files > 0).then(|| units::count(wal_files, "WAL file")),
+    ];
+    let amounts = Vec::from_iter(amounts.into_iter().flatten()).join(", and ");
+    let mut report = Report::saying(match (amounts.is_empty(), dry_run) {
+        (true, _) if !problems.is_empty() => "Nothing could be repaired.".into(),
+        (true, _) if has_removed => "Nothing needs to be rebuilt.".into(),
+        (true, _) => "Nothing needs repair.".into(),
+        (_, true) => format!("Would rebuild {amounts}."),
+        (_, false) => format!("Rebuilt {amounts}."),
     })
     .answering_if(dry_run);
-    copied.iter().for_each(|id| report.row("copied", id.as_str()));
+    copied.iter().for_each(|id| {
+        report.row("backup", format!("{id} comes from {}", units::path(&args.from[0])))
+    });
     let backups: Vec<_> = backups.iter().map(|it| describe(it, dry_run, &mut report)).collect();
-    if let Some(files) = wal_files.filter(|files| *files > 0) {
-        report.row("mended", units::count(files, "WAL file"));
-    }
     report.list_problems(problems, "");
     report.extend(json!({
-        "dry_run": dry_run, "backups": backups, "copied": copied, "wal_files": wal_files.unwrap_or(0),
+        "dry_run": dry_run, "backups": backups, "copied": copied, "wal_files": wal_files,
         "files": count, "stored_bytes": bytes, "seconds": began.elapsed().as_secs_f64(),
     }));
     Ok(report)
 }
 
 fn describe(backup: &RepairedBackup, is_dry: bool, report: &mut Report) -> Value {
-    let RepairedBackup { id, files, replaced, is_whole, survivable_losses } = backup;
+    let RepairedBackup { id, files, replaced, removed, is_whole, survivable_losses } = backup;
     let state = match (is_whole, is_dry && !files.is_empty()) {
         (true, true) => "would be whole",
         (true, false) => "is whole",
         (false, _) => "is not whole",
     };
     report.row("backup", format!("{id} {state}"));
-    for (old, new) in replaced {
+    for Replacement { old, new } in replaced {
         report.row("", format!("{} replaces {}", units::path(new), units::path(old)));
     }
-    files
-        .iter()
-        .filter(|_| replaced.is_empty())
-        .for_each(|(it, _)| report.row("", units::path(it)));
+    // Each destination is told of a new one.
+    let is_implied = |path: &Path| {
+        replaced.iter().any(|it| path.starts_with(&it.new) || path.ends_with("pbackup.begin"))
+    };
+    for (path, _) in files.iter().filter(|(path, _)| !is_implied(path)) {
+        report.row("", units::path(path));
+    }
+    for path in removed {
+        report.row(
+            "",
+            format!(
+                "{} is left over, and {}",
+                units::path(path),
+                if is_dry { "would go" } else { "was removed" }
+            ),
+        );
+    }
     let replaced = replaced
         .iter()
-        .map(|(old, new)| json!({"old": old.to_string_lossy(), "new": new.to_string_lossy()}));
+        .map(|it| json!({"old": it.old.to_string_lossy(), "new": it.new.to_string_lossy()}));
     json!({
         "id": id, "whole": is_whole, "destinations_that_may_be_lost": survivable_losses,
         "rebuilt": Vec::from_iter(files.iter().map(|(path, _)| path.to_string_lossy())),
+        "removed": Vec::from_iter(removed.iter().map(|path| path.to_string_lossy())),
         "replaced": Vec::from_iter(replaced),
     })
 }

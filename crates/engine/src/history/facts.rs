@@ -59,6 +59,8 @@ pub struct BackupFacts {
     pub loss: Option<String>,
     /// Why a part of it could not be read, which may be whole all the same.
     pub doubt: Option<String>,
+    /// Whether it has lost a part, and so rests on parity or copies that nobody may have read.
+    pub is_degraded: bool,
     /// Whether pages of the source failed their checksum.
     pub has_damaged_pages: bool,
     /// When it ended, by the clock of the host that took it.

@@ -28,6 +28,8 @@ pub struct RetentionRules {
     pub removes_broken: bool,
     /// The backups that mounts are reading, each with the reason that it stays.
     pub pinned: Vec<(BackupId, String)>,
+    /// The interrupted takes that stay for now, unless they are named.
+    pub resumable: Vec<BackupId>,
 }
 
 /// What no rule keeps, and nothing that is kept needs.
@@ -250,7 +252,9 @@ impl Planner<'_> {
         if let Some((id, why)) = self.doubts().find(|(id, _)| !is_named(id)) {
             return Err(RepositoryError::Unreadable { id: id.clone(), why: why.into() }.into());
         }
-        let debris: Vec<_> = self.facts.unfinished.iter().map(|(id, _)| id.clone()).collect();
+        let unfinished = self.facts.unfinished.iter().map(|(id, _)| id.clone());
+        let debris: Vec<_> =
+            unfinished.filter(|id| is_named(id) || !rules.resumable.contains(id)).collect();
         let is_broken = |backup: &BackupIndex| rules.removes_broken && self.is_lost(*backup);
         let mut named: BTreeSet<_> = self.order.iter().copied().filter(is_broken).collect();
         for text in rules.named.iter().filter(|text| debris.iter().all(|id| id.as_str() != *text)) {
@@ -290,7 +294,8 @@ impl Planner<'_> {
     }
 
     fn is_good(&self, backup: BackupIndex, branch: BranchIndex) -> bool {
-        self.can_rely_on(backup, branch) && !self.chain(backup).any(|it| self[it].has_damaged_pages)
+        let is_flawed = |it: BackupIndex| self[it].has_damaged_pages || self[it].is_degraded;
+        self.can_rely_on(backup, branch) && !self.chain(backup).any(is_flawed)
     }
 
     fn keep_newest(

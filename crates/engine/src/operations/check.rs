@@ -10,16 +10,18 @@ use jiff::Timestamp;
 use postgres::SystemIdentifier;
 use postgres::connection::{Defaults, Settings};
 use postgres::wal::FileName;
+use store::internal::Margin;
 use store::repository::{Purpose, Repository, Selector, Source};
 use store::{BackupId, SourceKind};
 
 use super::{Needs, perform};
 use crate::error::During;
 use crate::health::{self, Health};
+use crate::history::{BackupIndex, Planner};
 use crate::options::{ConnectOptions, RepositoryOptions};
 use crate::repository::Locked;
 use crate::session::Session;
-use crate::{Context, Message, Result, Task, WarningCode, damage, margins, units, wal_mending};
+use crate::{Context, Message, Result, Task, Warning, WarningCode, margins, units, wal_mending};
 
 /// What [`check`] looks at.
 #[derive(Clone)]
@@ -58,9 +60,20 @@ pub struct Checked {
     pub archived: Option<FileName>,
     /// How many archived files were mended, if that was asked for.
     pub mended_files: Option<u64>,
-    /// For each backup that can be restored, oldest first, how many more destinations it and its
-    /// ancestors may lose.
-    pub survivable_losses: Vec<(BackupId, usize)>,
+    /// For each backup that can be restored, oldest first.
+    pub margins: Vec<BackupMargin>,
+}
+
+/// How a backup stands against the loss of destinations.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackupMargin {
+    /// The backup.
+    pub id: BackupId,
+    /// How many more it and its ancestors may lose.
+    pub survivable_losses: usize,
+    /// How many its own parity or copies were meant for.
+    pub spare_destinations: usize,
 }
 
 /// Tells, from metadata alone, whether a repository is whole and current.
@@ -69,7 +82,7 @@ pub fn check(options: &CheckOptions, context: &Context) -> Result<Checked> {
 }
 
 fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
-    let locked = Locked::open(&check.repository, Purpose::Read, task)?;
+    let locked = Locked::open_without_failing(&check.repository, Purpose::Read, task)?;
     let (repository, mut checked) = (&locked.repository, Checked::default());
     let failures = store::internal::write_failures(repository).into_iter();
     let mut found: Vec<_> =
@@ -97,17 +110,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let Health { problems, troubles, damaged_pages } = Health::of(&mut survey)?;
     found.extend([problems, troubles, damaged_pages].concat());
     let planner = survey.planner();
-    let margins = margins::of_inventory(&locked.inventory, task);
-    for backup in planner.backups().iter().filter(|it| planner.problem(**it).is_none()) {
-        let (listed, margin) = (locked.listed(*backup), margins[backup.0]);
-        checked.survivable_losses.push((listed.id().clone(), margin.survives));
-        // What an absent member or trouble hides has been said, and may be whole.
-        let is_lost =
-            margin.lost > 0 && repository.require_all().is_ok() && planner[*backup].doubt.is_none();
-        if is_lost && listed.record.parity() > 0 {
-            task.alarm(WarningCode::BackupDefect, damage::needs_repair(listed.id().as_str()));
-        }
-    }
+    checked.margins = judge_margins(&locked, &planner, task);
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
     let newest = newest.map(|backup| (planner.fresh_at(backup), backup)).max();
     let age = newest.map(|(time, _)| Timestamp::now().duration_since(time).as_secs_f64().max(0.0));
@@ -143,6 +146,37 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let mut said = HashSet::new();
     found.retain(|problem| said.insert(problem.clone()));
     Ok(Checked { problems: found, ..checked })
+}
+
+/// Warns of each backup that `repair` would make safer.
+fn judge_margins(locked: &Locked, planner: &Planner<'_>, task: &Task) -> Vec<BackupMargin> {
+    let (margins, members) =
+        (margins::of_inventory(&locked.inventory, task), locked.repository.present().count());
+    let judge = |backup: &BackupIndex| {
+        let (listed, margin) = (locked.listed(*backup), margins[backup.0]);
+        let (record, id) = (&listed.record, listed.id().clone());
+        let text = match margin {
+            // What an absent member or trouble hides has been said, and may be whole.
+            _ if locked.repository.require_all().is_err() || planner[*backup].doubt.is_some() => None,
+            _ if !record.can_be_rebuilt() => None,
+            Margin { lost: 1.., .. } => Some(margins::needs_repair(record, listed.path(), listed.directories.len(), task)),
+            Margin { hosts, .. } => (hosts < members.min(record.destinations.len())).then(|| {
+                message!("one member holds two shares of {id}, and another has none\nhint: To let it survive more losses, run `pbackup repair {id}`.")
+            }),
+        };
+        // Release 1 passed a backup that its copies still restore.
+        let warning = |text| Warning {
+            needs_a_person: record.parity() > 0,
+            ..Warning::new(WarningCode::BackupDefect, text)
+        };
+        task.tell_all(text.map(warning).as_slice());
+        BackupMargin {
+            id,
+            survivable_losses: margin.survives,
+            spare_destinations: record.spare_destinations(),
+        }
+    };
+    planner.backups().iter().filter(|it| planner.problem(**it).is_none()).map(judge).collect()
 }
 
 /// Has the server finish a segment, and waits until that is in the archive.

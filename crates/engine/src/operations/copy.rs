@@ -15,8 +15,8 @@ use store::{BackupId, Error};
 
 use super::{Needs, perform};
 use crate::admission::pass_on_given_up;
-use crate::damage::needs_repair;
 use crate::history::BackupIndex;
+use crate::margins::needs_repair;
 use crate::options::RepositoryOptions;
 use crate::repository::{self, Locked};
 use crate::survey::{ArchivedFiles, Survey};
@@ -301,8 +301,20 @@ impl Transferred {
             Ok(defects) => {
                 if !defects.is_empty() && listed.record.spare_destinations() > 0 {
                     let all = defects.iter().map(|defect| Message::of(&defect.0));
-                    all.chain([needs_repair(listed.id().as_str())])
-                        .for_each(|it| task.alarm(WarningCode::BackupDefect, it));
+                    all.chain([needs_repair(
+                        &listed.record,
+                        listed.path(),
+                        listed.directories.len(),
+                        task,
+                    )])
+                    .for_each(|it| task.alarm(WarningCode::BackupDefect, it));
+                }
+                let (members, record) = (copier.to.present().count(), &listed.record);
+                if record.spare_destinations() > 0 && members < record.destinations.len() {
+                    task.notice(message!(
+                        "the copy of {} survives fewer lost members, because the target has only {members}",
+                        record.id
+                    ));
                 }
                 self.backups.push(listed.id().clone());
                 self.bytes += listed.record.stored_bytes();

@@ -76,7 +76,10 @@ fn survivable_losses(record: &Record, overview: &Overview, opener: &Opener, task
     let directories: Vec<_> = overview.located.iter().flatten().cloned().collect();
     let own = Margin::of(&task.disk, record, &directories);
     if record.parity() > 0 && own.lost > 0 && overview.defects().is_empty() {
-        task.alarm(WarningCode::BackupDefect, damage::needs_repair(&overview.path));
+        task.alarm(
+            WarningCode::BackupDefect,
+            margins::needs_repair(record, &overview.path, directories.len(), task),
+        );
     }
     if own.survives == 0 || record.origin.parent.is_none() {
         return own.survives;

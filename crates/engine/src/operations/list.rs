@@ -134,8 +134,9 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
     let unfinished = inventory.unfinished.iter();
     let margins = margins::of_inventory(&inventory, task);
     let status = |it: &BackupIndex| backup(*it, &planner, &inventory, margins[it.0]);
+    let resumable = resuming::resumable(&inventory, task).into_iter();
     Ok(Listing {
-        resumable: resuming::resumable(&inventory, task),
+        resumable: resumable.filter_map(|(id, until)| Some((id, until.ok()?))).collect(),
         repository: RepositoryStatus::of(&repository),
         source,
         wal_segments: survey.segment_count(),

@@ -82,9 +82,8 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
     let settle = |source: &store::repository::Source,
                   history: Option<HistoryFile>,
                   root: Option<&Path>| {
-        let mut id = BackupId::generate();
         let placed = is_for_repository
-            .then(|| placing::in_repository(take, &mut id, source, history.as_ref(), root, task));
+            .then(|| placing::in_repository(take, source, history.as_ref(), root, task));
         let (take, placement) =
             placed.transpose()?.map_or((take.clone(), None), |(take, it)| (take, Some(it)));
         if is_for_repository {
@@ -108,7 +107,7 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
         Ok::<_, Error>(Taking {
             terms: take.resume.then_some(terms),
             take,
-            id,
+            id: placement.as_ref().map_or_else(BackupId::generate, |it| it.id.clone()),
             parent,
             inputs,
             started: Timestamp::now(),
@@ -279,7 +278,11 @@ impl Taking<'_> {
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));
         let directories: Vec<_> = record.destinations.iter().map(|it| it.path.clone()).collect();
-        let own = Margin::of(&task.disk, &record, &directories).survives;
+        // Only with parity can a destination have been dropped.
+        let own = match record.parity() {
+            0 => record.spare_destinations(),
+            _ => Margin::of(&task.disk, &record, &directories).survives,
+        };
         Ok(Taken {
             survivable_losses: ancestors.survivable_losses().map_or(own, |theirs| own.min(theirs)),
             change_reason: choice.map(|choice| choice.reason),

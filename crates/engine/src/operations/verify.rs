@@ -323,8 +323,7 @@ impl Findings {
         let lost_data = losses.keys().filter(|(area, _)| *area == Area::Data);
         let affected: Vec<_> = lost_data.map(|(_, path)| path.clone()).collect();
         let found = backup.directories().len();
-        let has_spares = |it: &Record| it.parity() > 0 || it.copies > 1 && !it.is_encrypted();
-        self.lacks_redundancy |= !is_intact && !backup.record().is_some_and(has_spares);
+        self.lacks_redundancy |= !is_intact && !backup.record().is_some_and(Record::can_be_rebuilt);
         let is_away =
             self.has_absence && backup.record().is_some_and(|it| it.destinations.len() > found);
         let beside_wal = backup.unverified_bytes().saturating_sub(unchecked_wal_bytes(backup));
@@ -382,7 +381,7 @@ impl Findings {
                 "found {found}, but the backup can still be restored\ndetail: Each archived file has a whole copy.\nhint: Run `pbackup check --mend`."
             )),
             _ if self.is_restorable && !self.lacks_redundancy => Some(message!(
-                "found {found}, but the backup can still be restored\nhint: To make it whole again, run `pbackup repair`."
+                "found {found}, but the backup can still be restored\nhint: To make it whole again, run `pbackup repair` with the same backup or repository."
             )),
             _ if self.is_restorable => Some(message!(
                 "found {found}, but the backup can still be restored\nhint: Make a whole backup of it with `pbackup combine`, or take a new one."

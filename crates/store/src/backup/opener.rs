@@ -33,6 +33,8 @@ pub struct Opener {
     /// Whether WAL that is missing counts as a loss.
     pub(super) requires_wal: bool,
     pub(crate) thins_chains: bool,
+    /// Whether a backup may have been given another name.
+    searches_widely: bool,
     pub(crate) cache: Arc<FrameCache>,
 }
 
@@ -47,6 +49,7 @@ impl Opener {
             keys: Keys::default(),
             requires_wal: true,
             thins_chains: false,
+            searches_widely: true,
             cache: Arc::default(),
         }
     }
@@ -71,7 +74,8 @@ impl Opener {
         };
         let parent =
             self.disk.canonicalize(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
-        let searched = move || self.search.iter().cloned();
+        let parent = parent.filter(|_| self.searches_widely);
+        let searched = move || self.search.iter().filter(|_| self.searches_widely).cloned();
         searched()
             .chain(searched().flat_map(children))
             .chain(parent.into_iter().flat_map(children))
@@ -87,4 +91,9 @@ pub fn not_requiring_wal(opener: Opener) -> Opener {
 /// The same opener, whose chains keep of each ancestor only what restoring the newest backup needs.
 pub fn thinning_chains(opener: Opener) -> Opener {
     Opener { thins_chains: true, ..opener }
+}
+
+/// The same opener, for backups that have the same name in each of its `search` folders.
+pub fn searching_by_name(opener: Opener) -> Opener {
+    Opener { searches_widely: false, ..opener }
 }

@@ -1,6 +1,6 @@
 //! What a directory holds: which format, whether it is complete, and where its other parts are.
 
-use std::io::BufReader;
+use std::io::{self, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
@@ -11,6 +11,7 @@ use postgres::manifest::{Digest, Manifest};
 use super::{Defect, Defects};
 use crate::catalog::{self, BackupCatalog};
 use crate::digest::Digesting;
+use crate::error::first_whole;
 use crate::layout::{CATALOG, MANIFEST, META_DIRECTORY, RECORD};
 use crate::stream::ObservedReader;
 use crate::{Error, Format, Record, Result, record};
@@ -181,6 +182,23 @@ pub fn require_digest(disk: &Disk, path: &Path, expected: Digest) -> Result<()> 
         return Err(Error::damaged(path, format!("it does not match its checksum in {RECORD}")));
     }
     Ok(())
+}
+
+/// Finds the first of `copies` that has this digest. `write` gets its length, and a way to copy it.
+pub fn copy_whole<T>(
+    disk: &Disk,
+    copies: &[PathBuf],
+    digest: Digest,
+    write: impl FnOnce(u64, &dyn Fn(&mut dyn Write) -> Result<()>) -> Result<T>,
+) -> Result<T> {
+    let path = first_whole(copies, |path| require_digest(disk, path, digest).map(|()| path))?;
+    let file = disk.open(path)?;
+    write(file.metadata()?.len(), &|out| {
+        let mut input = Digesting::new(BufReader::with_capacity(READ_BYTES, file.cursor()));
+        io::copy(&mut input, out).map_err(|error| Error::in_stream(path, error))?;
+        let changed = || Error::damaged(path, "it changed while it was read");
+        (input.finish() == digest).then_some(()).ok_or_else(changed)
+    })
 }
 
 pub fn read_catalog(disk: &Disk, directory: &Path, record: &Record) -> Result<BackupCatalog> {

@@ -1,8 +1,10 @@
 //! Reading pieces out of the frames of volumes: from whichever copy is whole, or from parity.
 
+mod auditing;
+mod buffers;
 mod found;
 mod healing;
-mod restoring;
+mod rebuilding;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -10,7 +12,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use blockio::{Buffer, Crc, File, if_exists, in_parallel};
+use blockio::{Buffer, Crc, File, if_exists};
 use compress::{Codec, Decoder, Encoding};
 
 use self::found::FoundVolume;
@@ -74,7 +76,8 @@ impl Volumes {
     pub fn new(
         opener: &Opener,
         encoding: Encoding,
-        (listed, groups): (&[Volume], Vec<ParityGroup>),
+        listed: &[Volume],
+        groups: Vec<ParityGroup>,
         overview: &Overview,
         place: impl Fn(&Volume) -> Option<PathBuf>,
     ) -> Result<Self> {
@@ -90,8 +93,8 @@ impl Volumes {
         copies.sort_by_key(|copy| (copy.frame.number, volumes[copy.volume as usize].has_trouble));
         let record = overview.record.as_ref();
         let unfit = || Error::damaged(&overview.path, "its parity groups do not fit its volumes");
-        let parity = record.filter(|record| record.parity() > 0);
-        let parity = parity.map(|_| ParityMap::new(groups, listed, opener).ok_or_else(unfit));
+        let count = record.map(|record| record.parity()).filter(|count| *count > 0);
+        let parity = count.map(|it| ParityMap::new(groups, it, listed, opener).ok_or_else(unfit));
         let is_whole = |it: &FoundVolume| !it.has_trouble && it.has(&(0..it.whole.bytes));
         Ok(Self {
             opener: opener.clone(),
@@ -234,46 +237,6 @@ impl Volumes {
         let Some(copy) = self.present_copies(piece.frame).find(is_usable) else { return Ok(None) };
         let file = self.opener.disk.open(&self.volume_of(copy).path)?;
         Ok(Some((file, copy.offset + u64::from(piece.at))))
-    }
-
-    /// Checks the frames that have not been read, or with parity every stretch.
-    pub fn audit(&self, jobs: usize) -> Result<()> {
-        if let Some(healer) = self.healer() {
-            return healer.audit(jobs).map(drop);
-        }
-        let is_due = |copy: &&FrameCopy| {
-            !copy.is_checked.load(Ordering::Relaxed)
-                && self.is_on_disk(copy)
-                && !self.volume_of(copy).has_trouble
-        };
-        let due: Vec<_> = self.copies.iter().filter(is_due).collect();
-        let checked = in_parallel(&due, jobs, |copy| {
-            self.opener.stop.check()?;
-            let result = SCRATCH.with_borrow_mut(|scratch| {
-                self.read_stored(copy, scratch.stored.reset_to(copy.frame.bytes as usize))
-            });
-            result.unwrap_or_else(|error| self.defects.add(&error));
-            Ok(())
-        });
-        checked.map(drop)
-    }
-
-    /// Checks each volume as it is stored, which needs no key. Says whether it has parity that
-    /// makes up for all that is wrong.
-    pub fn audit_whole(&self, jobs: usize) -> Result<bool> {
-        if let Some(healer) = self.healer() {
-            return healer.audit(jobs);
-        }
-        let (disk, stop) = (&self.opener.disk, &self.opener.stop);
-        let present: Vec<_> = self.volumes.iter().filter(|volume| volume.size.is_ok()).collect();
-        let checked = in_parallel(&present, jobs, |volume| {
-            let file = disk.open(&volume.path).map_err(Error::from);
-            let result = file.and_then(|file| volume.whole.read(&file, stop, |_| Ok(())));
-            stop.check()?;
-            result.unwrap_or_else(|error| self.defects.add(&error));
-            Ok(())
-        });
-        checked.map(|_| false)
     }
 
     fn try_each<'a>(

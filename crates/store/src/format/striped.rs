@@ -1,6 +1,7 @@
 //! The striped format: pax volumes over several destinations, each with the whole catalog.
 
 mod balancer;
+mod claim;
 mod closing;
 mod grouping;
 mod index;

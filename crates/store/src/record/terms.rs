@@ -27,7 +27,8 @@ impl ResumeTerms {
         is_incremental: bool,
         compression: Spec,
         recipients: &[Recipient],
-        (copies, parity): (usize, usize),
+        copies: usize,
+        parity: usize,
     ) -> Self {
         let mut recipients: Vec<_> = recipients.iter().map(ToString::to_string).collect();
         recipients.sort_unstable();

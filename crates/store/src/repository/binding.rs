@@ -11,7 +11,7 @@ use crate::record::{Checksummed, FORMAT_VERSION, read_checksummed, with_checksum
 use crate::{Error, Result};
 
 /// Apart from the marker, since any command may be the first to write it.
-const BINDING: &str = "pbackup-source.json";
+pub(super) const BINDING: &str = "pbackup-source.json";
 
 /// There from the first encrypted write on.
 const ENCRYPTED: &str = "pbackup-encrypted";

@@ -1,13 +1,13 @@
 //! Copying backups and WAL into another repository, as they are stored and so without a key.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
 use postgres::manifest::Digest;
 
 use super::{ListedBackup, Repository, StoredWal};
-use crate::backup::{Volumes, require_digest};
+use crate::backup::{Volumes, copy_whole};
 use crate::catalog::{self, BackupCatalog, Volume};
 use crate::commit::Claim;
 use crate::digest::Digesting;
@@ -16,7 +16,7 @@ use crate::format::striped;
 use crate::layout::{CATALOG, MANIFEST, RECORD, guest_name, is_volume_name};
 use crate::record::{Begin, with_checksum};
 use crate::room::Room;
-use crate::{Access, Defect, Destination, Error, Opener, Outputs, PIECE_BYTES, Record, Result};
+use crate::{Access, Defect, Destination, Error, Opener, Outputs, Record, Result};
 
 /// Copies from one repository into another, which the caller has locked.
 pub struct Copier<'a> {
@@ -84,8 +84,9 @@ impl Copier<'_> {
             Opener::new(&self.from.disk, self.stop, &self.from.backup_folders(), Access::Plan);
         let overview = opener.overview(listed.path())?;
         let mut catalog = striped::read::catalog(&self.from.disk, &overview, record)?;
-        let listing = (&catalog.volumes[..], catalog.groups.clone());
-        let originals = striped::read::volumes(&opener, &overview, record, listing)?;
+        let groups = catalog.groups.clone();
+        let originals =
+            striped::read::volumes(&opener, &overview, record, &catalog.volumes, groups)?;
 
         self.to.remove_backup(&record.id)?;
         // Each destination goes to one member, so that the first volume of each keeps its number.
@@ -130,7 +131,7 @@ impl Copier<'_> {
     fn volume(&self, originals: &Volumes, volume: &Volume, target: File) -> Result<File> {
         target.try_allocate(0..volume.bytes().max(1))?;
         let mut target = Appender::new(target)?;
-        originals.restore(volume, |piece| {
+        originals.read_rebuilt(volume, |piece| {
             (self.advance)(piece.len() as u64);
             Ok(target.append(piece)?)
         })?;
@@ -145,28 +146,22 @@ impl Copier<'_> {
         path: &Path,
         sync: &SyncQueue,
     ) -> Result<Digest> {
-        let fill = |name: &str, body: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
+        let fill = |name: &str, body: &dyn Fn(&mut dyn Write) -> Result<()>| {
             let file = self.to.disk.create(&path.join(name), self.to.permissions.file())?;
             let mut out = Digesting::new(file.cursor());
-            body(&mut out).map_err(|error| Error::in_stream(file.path(), error))?;
+            body(&mut out)?;
             let digest = out.finish();
             sync.file(file)?;
             Result::Ok(digest)
         };
-        let disk = &self.from.disk;
-        let original = first_whole(&listed.directories, |directory| {
-            require_digest(disk, &directory.join(MANIFEST), listed.record.manifest_sha256)?;
-            Ok(disk.open(&directory.join(MANIFEST))?)
+        let manifests: Vec<_> = listed.directories.iter().map(|it| it.join(MANIFEST)).collect();
+        copy_whole(&self.from.disk, &manifests, listed.record.manifest_sha256, |_, copy| {
+            fill(MANIFEST, copy)
         })?;
-        let copy = |out: &mut dyn Write| {
-            io::copy(&mut io::BufReader::with_capacity(PIECE_BYTES, original.cursor()), out)
-                .map(drop)
-        };
-        if fill(MANIFEST, &copy)? != listed.record.manifest_sha256 {
-            return Err(Error::damaged(original.path(), "it changed while it was read"));
-        }
         fill(CATALOG, &|out| {
-            catalog::write(out, &catalog.volumes, &catalog.groups, catalog.entries.iter())
+            let BackupCatalog { volumes, groups, entries } = catalog;
+            let written = catalog::write(out, volumes, groups, entries.iter());
+            written.map_err(|error| Error::in_stream(&path.join(CATALOG), error))
         })
     }
 }

@@ -277,6 +277,10 @@ impl Repository {
         };
         let mut is_destination = |it: &PathBuf| has(it, RECORD) || has(it, BEGIN);
         directories.retain(&mut is_destination);
+        if directories.len() > record.destinations.len() {
+            // One was dropped and replaced, and has come back.
+            directories.sort_by_cached_key(|it| self.disk.metadata(&it.join(RECORD)).is_err());
+        }
         if directories.len() < record.destinations.len() {
             let inside = directories.iter().map(|it| guests(&self.disk, it));
             match inside.collect::<Result<Vec<_>>>() {

@@ -51,6 +51,11 @@ impl Marker {
         self.given_up = (0..members.len()).filter(is_lost).collect();
     }
 
+    /// Whether the member at `index` was lost and replaced.
+    pub fn has_given_up(&self, index: usize) -> bool {
+        self.given_up.contains(&index)
+    }
+
     /// The file for the member at `index`.
     pub fn file_for(&self, index: usize) -> Vec<u8> {
         with_checksum(&Self { member: index, ..self.clone() })

@@ -28,7 +28,8 @@ impl Repository {
     /// Makes a new repository of `directories`, which are new or empty.
     pub fn create(disk: &Disk, directories: &[PathBuf]) -> Result<Self> {
         let (marker, permissions) = (Marker::new(), Permissions::Owner);
-        Self { disk: disk.clone(), marker, members: Vec::new(), permissions, keys: Keys::default() }
+        let (members, doomed, keys) = (Vec::new(), Vec::new(), Keys::default());
+        Self { disk: disk.clone(), marker, members, doomed, permissions, keys }
             .add_members(directories)
     }
 

@@ -10,19 +10,31 @@ use crate::margin::Census;
 use crate::record::striped_record;
 use crate::{Access, Error, Opener, Result};
 
-/// What `listed` has lost, by the sizes of its volumes. An error leaves that unknown.
-pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<Option<String>> {
+/// What a backup has lost, by the sizes of its volumes.
+#[derive(Default)]
+pub struct VolumeLosses {
+    /// Present if it cannot be restored: why.
+    pub fatal: Option<String>,
+    /// Whether a destination is not whole, even if others make up for it.
+    pub is_degraded: bool,
+}
+
+/// An error leaves that unknown.
+pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<VolumeLosses> {
     let record = &listed.record;
     let Census { lost, has_catalog, .. } =
         Census::take(&repository.disk, record, &listed.directories)?;
-    if lost > record.spare_destinations() && !(record.parity() > 0 && can_heal(repository, listed)?)
+    let fatal = if lost > record.spare_destinations()
+        && !(record.parity() > 0 && can_heal(repository, listed)?)
     {
-        return Ok(Some(format!(
+        Some(format!(
             "volumes are missing or have the wrong size in {lost} of its {} destinations",
             record.destinations.len()
-        )));
-    }
-    Ok((!has_catalog).then(|| format!("its {CATALOG} is missing")))
+        ))
+    } else {
+        (!has_catalog).then(|| format!("its {CATALOG} is missing"))
+    };
+    Ok(VolumeLosses { fatal, is_degraded: lost > 0 })
 }
 
 /// Losses on many destinations may still lie in different groups.

@@ -76,6 +76,7 @@ impl World {
             parent,
             loss: None,
             doubt: None,
+            is_degraded: false,
             has_damaged_pages: false,
             client_time,
             order,

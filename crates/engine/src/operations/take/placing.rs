@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use store::internal::{adopt, require_fit};
-use store::repository::{Purpose, Selector, Source};
+use store::internal::{adopt, require_fit, sound_part};
+use store::repository::{Purpose, Repository, Selector, Source};
 use store::{Ancestry, BackupId, Format, Record};
 
 use super::ancestors::Ancestors;
@@ -23,12 +23,15 @@ const PUNCTUALITY: f64 = 0.98;
 /// A backup's place in its repository, which stays locked for as long as this lives.
 pub struct Placement {
     locked: Locked,
+    /// That of the take that it resumes, or a new one.
+    pub id: BackupId,
     /// Later than that of every backup there.
     pub order: Timestamp,
     /// Whether the repository counts on the source to archive.
     expects_archiving: bool,
     source: Source,
     is_encrypted: bool,
+    has_parity: bool,
 }
 
 pub fn is_for_repository(take: &TakeOptions) -> Result<bool> {
@@ -51,11 +54,9 @@ pub fn is_for_repository(take: &TakeOptions) -> Result<bool> {
     }
 }
 
-/// The same command with paths for its outputs and its parent, and the lock that it needs. `id`
-/// becomes that of the take that it resumes, if any.
+/// The same command with paths for its outputs and its parent, and the lock that it needs.
 pub fn in_repository(
     take: &TakeOptions,
-    id: &mut BackupId,
     source: &Source,
     history: Option<&HistoryFile>,
     root: Option<&Path>,
@@ -115,11 +116,10 @@ pub fn in_repository(
             .iter()
             .for_each(|it| task.step(format!("building on {it:?}, for -i {}", name.display())));
     }
-    if take.resume {
-        let terms =
-            Output::new(&placed.writing, Format::Striped).terms(source, placed.parent.is_some());
-        *id = resuming::choose(&locked.inventory, &terms, &folders, task).unwrap_or(id.clone());
-    }
+    let terms =
+        Output::new(&placed.writing, Format::Striped).terms(source, placed.parent.is_some());
+    let resumed = take.resume.then(|| resuming::choose(&locked.inventory, &terms, &folders, task));
+    let id = resumed.flatten().unwrap_or_else(BackupId::generate);
     placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     let (planner, now) = (survey.as_ref().ok().map(Survey::planner), Timestamp::now());
     let order = planner.as_ref().map_or(now, |planner| planner.next_order(now));
@@ -128,9 +128,10 @@ pub fn in_repository(
             .zip(history)
             .is_some_and(|(it, history)| !it.is_fed_otherwise(history.timeline()));
     drop(survey);
+    let (source, has_parity) = (source.clone(), placed.writing.parity > 0);
     Ok((
         placed,
-        Placement { locked, order, expects_archiving, source: source.clone(), is_encrypted },
+        Placement { locked, id, order, expects_archiving, source, is_encrypted, has_parity },
     ))
 }
 
@@ -200,7 +201,7 @@ impl Placement {
         // The mark would stop an archive_command that has no key. So then it waits for `conclude`.
         let leaves_mark = self.is_encrypted && (self.expects_archiving || archives);
         adopt(
-            &self.locked.repository,
+            self.sound_part().as_ref().unwrap_or(&self.locked.repository),
             &self.source,
             (!leaves_mark).then_some(self.is_encrypted),
             commit,
@@ -209,7 +210,13 @@ impl Placement {
 
     /// For the backup that was just committed.
     pub fn conclude(&self, record: &Record, task: &Task) {
-        let Self { locked: Locked { repository, .. }, expects_archiving, .. } = self;
-        Committed { repository, record, expects_archiving: *expects_archiving, task }.examine();
+        let sound = self.sound_part();
+        let repository = sound.as_ref().unwrap_or(&self.locked.repository);
+        Committed { repository, record, expects_archiving: self.expects_archiving, task }.examine();
+    }
+
+    /// A backup with parity does without a member that has failed, and so must all around it.
+    fn sound_part(&self) -> Option<Repository> {
+        self.has_parity.then(|| sound_part(&self.locked.repository))
     }
 }

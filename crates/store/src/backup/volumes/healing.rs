@@ -2,24 +2,24 @@
 //!
 //! It works on the files as they are stored, and so needs no key.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use blockio::{Buffer, in_parallel};
+use blockio::in_parallel;
 
 use super::super::cache::DecodedFrame;
 use super::super::{Defects, Opener};
+use super::buffers::GroupBuffers;
 use super::found::FoundVolume;
 use crate::catalog::Volume;
 use crate::layout::VolumeNumber;
 use crate::parity::{self, ParityGroup, Stretch};
 use crate::{Error, FrameNumber, Result};
 
-thread_local! {
-    static STRETCHES: RefCell<Vec<Buffer>> = RefCell::default();
-}
+/// A resumed take keeps a parity file of which half is in use. Beyond that, only groups that were in
+/// memory when a destination filled up leave parity unused.
+const UNUSED_BYTES_MAX: u64 = 16 << 30;
 
 /// The parity groups of a backup, by the places of their stretches.
 pub struct ParityMap {
@@ -47,19 +47,33 @@ pub struct Healer<'a> {
 }
 
 impl ParityMap {
-    /// Gives nothing unless the groups cover each of `listed` once, apart from unused parity.
-    pub fn new(groups: Vec<ParityGroup>, listed: &[Volume], opener: &Opener) -> Option<Self> {
+    /// Gives nothing unless the groups cover each of `listed` once, apart from unused parity, and
+    /// each has `count` parity stretches and no two stretches on one destination.
+    pub fn new(
+        groups: Vec<ParityGroup>,
+        count: usize,
+        listed: &[Volume],
+        opener: &Opener,
+    ) -> Option<Self> {
         let numbered = listed.iter().enumerate().map(|(at, volume)| Some((volume.number()?, at)));
         let by_number: HashMap<_, _> = numbered.collect::<Option<_>>()?;
         let mut seats = vec![Vec::new(); listed.len()];
+        let mut destinations = Vec::new();
         for (group, number) in groups.iter().zip(0..) {
+            destinations.clear();
             for (stretch, place) in group.stretches().zip(0..) {
                 let at = *by_number.get(&stretch.volume)?;
                 let is_parity = usize::from(place) >= group.data.len();
                 (listed[at].parity_bytes.is_some() == is_parity).then_some(())?;
+                (group.parity.len() == count && !destinations.contains(&listed[at].destination))
+                    .then_some(())?;
+                destinations.push(listed[at].destination);
                 seats[at].push(StretchId { group: number, place });
             }
         }
+        let used: u64 = groups.iter().flat_map(|it| &it.parity).map(|it| u64::from(it.bytes)).sum();
+        let stored = listed.iter().filter_map(|it| it.parity_bytes).fold(0, u64::saturating_add);
+        (stored <= 2 * used + UNUSED_BYTES_MAX).then_some(())?;
         let mut map = Self { groups, by_number, seats: Vec::new(), cache_id: opener.cache.join() };
         for (seats, volume) in seats.iter_mut().zip(listed) {
             seats.sort_by_key(|id| map.stretch(*id).offset);
@@ -166,42 +180,39 @@ impl Healer<'_> {
         let mut order: Vec<_> = group.stretches().enumerate().collect();
         order.retain(|(_, stretch)| self.is_on_disk(stretch));
         order.sort_by_key(|(place, stretch)| (!self.is_at_hand(stretch), *place != wanted));
-        STRETCHES.with_borrow_mut(|buffers| {
-            buffers.resize_with(buffers.len().max(group.data.len()), Buffer::default);
-            let (mut places, mut trouble) = (Vec::new(), None);
-            for (place, stretch) in order {
-                let room = match place == wanted {
-                    true => &mut *out,
-                    false => buffers[places.len()].reset_to(stretch.bytes as usize),
-                };
-                match self.read_as_stored(stretch, room) {
-                    Ok(()) if place == wanted => return Ok(()),
-                    Ok(()) => places.push(place),
+        let (mut buffers, mut places, mut trouble) = (None, Vec::new(), None);
+        for (place, stretch) in order {
+            if place == wanted {
+                match self.read_as_stored(stretch, out) {
+                    Ok(()) => return Ok(()),
                     Err(error) => trouble = self.note(error)?.or(trouble),
                 }
-                if places.len() == group.data.len() {
-                    let known = places.into_iter().zip(buffers.iter().map(|it| &it[..]));
-                    parity::rebuild(group, &Vec::from_iter(known), wanted, out);
-                    return self.require_match(
-                        self.map.stretch(id),
-                        out,
-                        "its parity does not fit it",
-                    );
-                }
+                continue;
             }
-            let path = &self.volume_of(self.map.stretch(id)).path;
-            Err(trouble
-                .unwrap_or_else(|| Error::damaged(path, "more is lost than parity makes up for")))
-        })
+            let GroupBuffers(buffers) =
+                buffers.get_or_insert_with(|| GroupBuffers::wait_for(group.data.len()));
+            let room = buffers[places.len()].reset_to(stretch.bytes as usize);
+            match self.read_as_stored(stretch, room) {
+                Ok(()) => places.push(place),
+                Err(error) => trouble = self.note(error)?.or(trouble),
+            }
+            if places.len() == group.data.len() {
+                let known = places.into_iter().zip(buffers.iter().map(|it| &it[..]));
+                parity::rebuild(group, &Vec::from_iter(known), wanted, out);
+                return self.require_match(self.map.stretch(id), out, "its parity does not fit it");
+            }
+        }
+        let path = &self.volume_of(self.map.stretch(id)).path;
+        Err(trouble
+            .unwrap_or_else(|| Error::damaged(path, "more is lost than parity makes up for")))
     }
 
     /// Returns `error` if it is trouble, and fails if it is no fault of any file.
     fn note(&self, error: Error) -> Result<Option<Error>> {
-        match &error {
-            Error::Stopped(_) => return Err(error),
-            Error::Io(cause) if cause.is_limit() => return Err(error),
-            _ => self.defects.add(&error),
+        if error.is_own_fault() {
+            return Err(error);
         }
+        self.defects.add(&error);
         Ok(Some(error).filter(Error::is_trouble))
     }
 
@@ -227,17 +238,14 @@ impl Healer<'_> {
     pub fn audit(&self, jobs: usize) -> Result<bool> {
         let is_healable = AtomicBool::new(true);
         in_parallel(&self.map.groups, jobs, |group| {
-            let has_enough =
-                STRETCHES.with_borrow_mut(|buffers| self.audit_group(group, buffers))?;
-            is_healable.fetch_and(has_enough, Ordering::Relaxed);
+            is_healable.fetch_and(self.audit_group(group)?, Ordering::Relaxed);
             Result::Ok(())
         })?;
         Ok(is_healable.into_inner())
     }
 
-    fn audit_group(&self, group: &ParityGroup, buffers: &mut Vec<Buffer>) -> Result<bool> {
-        let count = group.stretches().count();
-        buffers.resize_with(buffers.len().max(count), Buffer::default);
+    fn audit_group(&self, group: &ParityGroup) -> Result<bool> {
+        let buffers = &mut GroupBuffers::wait_for(group.stretches().count()).0;
         let (mut lost, mut is_data_whole) = (0, true);
         for ((place, stretch), buffer) in group.stretches().enumerate().zip(&mut *buffers) {
             let room = buffer.reset_to(stretch.bytes as usize);
@@ -251,7 +259,7 @@ impl Healer<'_> {
             is_data_whole &= place >= group.data.len();
         }
         if is_data_whole {
-            let (data, parity) = buffers[..count].split_at_mut(group.data.len());
+            let (data, parity) = buffers.split_at_mut(group.data.len());
             let mut computed: Vec<_> = parity.iter_mut().map(|it| &mut it[..]).collect();
             parity::encode(&Vec::from_iter(data.iter().map(|it| &it[..])), &mut computed);
             for (stretch, content) in group.parity.iter().zip(computed) {

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::grouping::{Grouping, Intake, NoRoom, ParityTask, Urge};
+use super::grouping::{Grouping, GroupingNeed, Intake, NoRoom, ParityTask};
 use crate::parity::Stretch;
 use crate::writing::meter::Meter;
 
@@ -143,17 +143,17 @@ impl<T: Load> Balancer<T> {
             .any(|at| self.offer(self.shares[at].device, now).is_some_and(|it| it.1 == at))
     }
 
-    /// Forms the parity groups that are due, and says whether there were any. With `kept`, no
+    /// Forms the parity groups that are due, and says whether there were any. With `lead_max`, no
     /// destination keeps more stretches than that outside a group.
-    pub fn form_groups(&mut self, kept: Option<usize>, now: Instant) -> Result<bool, NoRoom> {
+    pub fn form_groups(&mut self, lead_max: Option<usize>, now: Instant) -> Result<bool, NoRoom> {
         let is_stalled = || self.waiting() > 0 && !self.has_offer_below(usize::MAX, now);
-        let urge = match kept {
+        let need = match lead_max {
             _ if self.grouping.is_none() => return Ok(false),
-            Some(kept) => Urge::Drain(kept),
-            None if is_stalled() => Urge::Stalled,
-            None => Urge::None,
+            Some(lead_max) => GroupingNeed::Drain(lead_max),
+            None if is_stalled() => GroupingNeed::Stalled,
+            None => GroupingNeed::None,
         };
-        self.grouping.as_mut().map_or(Ok(false), |grouping| grouping.form(urge))
+        self.grouping.as_mut().map_or(Ok(false), |grouping| grouping.form(need))
     }
 
     /// Parity that `device` should write now. It goes before frames.

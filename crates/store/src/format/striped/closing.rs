@@ -33,6 +33,15 @@ pub struct Ballast {
     volume_bytes: u64,
 }
 
+/// What keeps the room for the files that close a destination.
+pub enum ClosingRoom {
+    /// The filesystem does, or there is no need.
+    Usual,
+    Ballast(Box<Ballast>),
+    /// There was not enough, so the destination must take nothing else.
+    Lacking,
+}
+
 impl ClosingFiles {
     /// Removes what a failed [`ClosingFiles::create`] has made.
     pub fn clear(directory: &Path, disk: &Disk) -> Result<()> {
@@ -50,7 +59,7 @@ impl ClosingFiles {
         size: Option<ExpectedSize>,
         more_catalog_bytes: u64,
         settings: &SinkSettings,
-    ) -> Result<(Self, Option<Ballast>)> {
+    ) -> Result<(Self, ClosingRoom)> {
         let (disk, mode) = (&settings.disk, settings.permissions.file());
         let files = Self {
             catalog: disk.create(&directory.join(CATALOG), mode)?,
@@ -58,7 +67,7 @@ impl ClosingFiles {
             record: StagedFile::create(disk, &directory.join(RECORD), mode)?,
         };
         let Some(ExpectedSize { entries, bytes, path_bytes }) = size else {
-            return Ok((files, None));
+            return Ok((files, ClosingRoom::Usual));
         };
         // The catalog is compressed. A manifest line with SHA-512 has 260 bytes beside its path.
         let frames = bytes / PIECE_BYTES as u64 * settings.copies as u64;
@@ -75,7 +84,10 @@ impl ClosingFiles {
         }
         let ballast = (unreserved_bytes > 0)
             .then(|| Ballast::create(directory, unreserved_bytes, mode, settings));
-        Ok((files, ballast.transpose()?))
+        Ok((
+            files,
+            ballast.transpose()?.map(Box::new).map_or(ClosingRoom::Usual, ClosingRoom::Ballast),
+        ))
     }
 }
 

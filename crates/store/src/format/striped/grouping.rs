@@ -36,7 +36,7 @@ pub enum Intake {
 
 /// Why groups have to form although some seats would stay empty.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Urge {
+pub enum GroupingNeed {
     None,
     /// A frame waits, and no destination takes it.
     Stalled,
@@ -126,7 +126,7 @@ impl Grouping {
     }
 
     /// Says whether any group has formed.
-    pub fn form(&mut self, urge: Urge) -> Result<bool, NoRoom> {
+    pub fn form(&mut self, need: GroupingNeed) -> Result<bool, NoRoom> {
         let takers = self.seats.iter().filter(|seat| seat.intake != Intake::Full).count();
         let is_stranded = |seat: &Seat| {
             !seat.ungrouped.is_empty()
@@ -136,7 +136,7 @@ impl Grouping {
             return Err(NoRoom);
         }
         let before = self.formed_count;
-        while let Some(holders) = self.wide_holders().or_else(|| self.narrow_holders(urge)) {
+        while let Some(holders) = self.wide_holders().or_else(|| self.narrow_holders(need)) {
             let others = self.seats.iter_mut().enumerate().filter(|(at, _)| !holders.contains(at));
             let cuts = others.filter_map(|(at, seat)| Some((at, seat.ungrouped.pop_front()?)));
             let data = Arc::new(GroupData { cuts: cuts.collect(), parity: OnceLock::new() });
@@ -161,10 +161,10 @@ impl Grouping {
         self.seats.iter().enumerate().all(is_seated).then_some(holders)
     }
 
-    fn narrow_holders(&self, urge: Urge) -> Option<Vec<usize>> {
-        match urge {
-            Urge::None => None,
-            Urge::Stalled => {
+    fn narrow_holders(&self, need: GroupingNeed) -> Option<Vec<usize>> {
+        match need {
+            GroupingNeed::None => None,
+            GroupingNeed::Stalled => {
                 let is_idle = |seat: &Seat| {
                     (seat.is_ahead() || seat.intake == Intake::Dropped)
                         && seat.load() < PARITY_LOAD_MAX
@@ -172,7 +172,7 @@ impl Grouping {
                 let idle = self.seats.iter().filter(|seat| is_idle(seat)).count();
                 (idle > self.parity).then(|| self.holders(is_idle))?
             }
-            Urge::Drain(kept) => {
+            GroupingNeed::Drain(kept) => {
                 let is_due = self.seats.iter().any(|seat| seat.ungrouped.len() > kept);
                 // The end of the backup would wait for parity that went to a slow one.
                 let keeps_up = |seat: &Seat| 3 * seat.taken >= 2 * self.formed_count;

@@ -12,6 +12,7 @@ use postgres::BLOCK_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Frame, Volume};
+use crate::layout::{VolumeNumber, index_name, is_volume_name};
 use crate::parity::Stretch;
 use crate::writing::SinkSettings;
 use crate::{BackupId, BlockHash, Error, FrameNumber, Place, Result};
@@ -225,6 +226,15 @@ impl VolumeIndex {
         file.set_len(end)?;
         let entry = IndexEntry::Closed { volume: without_frames(&self.volume), frames: last };
         Ok(file.write_all(&entry.encode(), end).and_then(|()| file.close())?)
+    }
+}
+
+/// After a flush has failed, a second one proves nothing, and a cache may have what the disk lacks.
+/// So no later run may keep that volume.
+pub fn forfeit(disk: &Disk, error: &blockio::Error) {
+    let name = error.path().file_name().filter(|it| error.is_failed_flush() && is_volume_name(it));
+    if let Some(number) = name.and_then(|name| VolumeNumber::in_name(name.to_str()?)) {
+        let _ = disk.remove_file(&error.path().with_file_name(index_name(number)));
     }
 }
 

@@ -1,14 +1,17 @@
 //! Recognizing what a take with `--resume` has left in its destinations.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use blockio::internal::belongs_to_filesystem;
 use blockio::{Disk, StagedFile, if_exists};
 use jiff::{SignedDuration, Timestamp};
 
 use super::closing::BALLAST;
-use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name, is_volume_name};
+use crate::layout::{
+    BEGIN, CATALOG, MANIFEST, VolumeNumber, index_name, is_index_name, is_volume_name,
+};
+use crate::outputs::own_names;
 use crate::record::{Begin, ResumeTerms};
 use crate::{BackupId, Error, Result, catalog};
 
@@ -31,6 +34,7 @@ impl InterruptedTake {
     /// Gives nothing unless `directories` hold such a backup, and nothing else. Some may be empty.
     pub fn find(disk: &Disk, directories: &[PathBuf]) -> Result<Option<Self>> {
         let (mut found, mut holders, mut last_written) = (None::<Begin>, Vec::new(), None);
+        let mut nameless = Vec::new();
         for directory in directories {
             let names = own_names(disk, directory)?;
             if !names.iter().all(|name| is_working_name(name)) {
@@ -40,7 +44,10 @@ impl InterruptedTake {
                 Ok(begin) => begin,
                 Err(trouble) if trouble.is_trouble() => return Err(trouble),
                 Err(_) if is_unused(&names) => continue,
-                Err(_) => return Ok(None),
+                Err(_) => {
+                    nameless.push(directory);
+                    continue;
+                }
             };
             if begin.resume.is_none() || found.as_ref().is_some_and(|it| it.id != begin.id) {
                 return Ok(None);
@@ -58,6 +65,11 @@ impl InterruptedTake {
         else {
             return Ok(None);
         };
+        // The others vouch for one whose first file is damaged.
+        if !nameless.iter().all(|directory| destinations.contains(directory)) {
+            return Ok(None);
+        }
+        holders.extend(nameless);
         // The destination that is out of sight may have got its commit record.
         if holders.len() < destinations.len() && holders.iter().any(|it| is_described(disk, it)) {
             let missing = destinations.into_iter().filter(|it| !holders.contains(&it)).collect();
@@ -74,11 +86,20 @@ impl InterruptedTake {
     }
 }
 
-/// Without what the filesystem has put there.
-pub fn own_names(disk: &Disk, directory: &Path) -> Result<Vec<OsString>> {
-    let mut names = if_exists(disk.list(directory))?.unwrap_or_default();
-    names.retain(|name| !belongs_to_filesystem(name));
-    Ok(names)
+/// What a failed take with `--resume` leaves of the `listings` of its destinations, each of which is
+/// absent if it could not be read.
+pub fn resumable_names(listings: &[Option<Vec<OsString>>]) -> HashSet<OsString> {
+    let all = || listings.iter().flatten().flatten();
+    let indexes: HashSet<_> = all().filter(|name| is_index_name(name)).cloned().collect();
+    // One that cannot be listed may hold hours of work.
+    if indexes.is_empty() && !listings.contains(&None) {
+        return indexes;
+    }
+    let has_index = |name: &&OsString| {
+        let index = name.to_str().and_then(VolumeNumber::in_name).map(index_name);
+        is_volume_name(name) && index.is_some_and(|index| indexes.contains(OsStr::new(&index)))
+    };
+    all().filter(has_index).chain(&indexes).cloned().chain([BEGIN.into()]).collect()
 }
 
 /// Empty, but for the first file of a take that was killed while it wrote that.

@@ -1,21 +1,22 @@
 //! What a resumed take keeps of its earlier runs.
 
-mod survivor;
+mod checking;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use blockio::{SyncQueue, in_parallel};
+use blockio::{Disk, SyncQueue, in_parallel};
 
-use self::survivor::Survivor;
+use self::checking::CheckedVolume;
 use super::index::{IndexedParity, VolumeIndex};
-use super::interrupted::own_names;
 use super::reuse::KeptBlocks;
 use crate::catalog::Volume;
 use crate::layout::{BEGIN, VolumeNumber, index_name, is_index_name};
+use crate::outputs::own_names;
 use crate::parity::{ParityGroup, Stretch};
 use crate::writing::SinkSettings;
-use crate::{Error, FrameNumber, Result};
+use crate::{FrameNumber, Result};
 
 /// By default nothing.
 #[derive(Default)]
@@ -28,70 +29,55 @@ pub struct KeptVolumes {
 }
 
 impl KeptVolumes {
-    /// Reads each volume that has an index in `paths`, and removes all else but the first file of each.
+    /// Keeps what is of use in `paths`, and removes the rest. The source still has all of that.
     pub fn gather(
         paths: &[PathBuf],
         parity: usize,
         settings: &SinkSettings,
         sync: &SyncQueue,
     ) -> Result<(Self, KeptBlocks)> {
-        let disk = &settings.disk;
-        let names = paths.iter().map(|path| own_names(disk, path)).collect::<Result<Vec<_>>>()?;
+        let names =
+            paths.iter().map(|path| own_names(&settings.disk, path)).collect::<Result<Vec<_>>>()?;
         let mut indexes = Vec::new();
         for (destination, names) in names.iter().enumerate() {
             indexes.extend(names.iter().filter(|it| is_index_name(it)).map(|it| (it, destination)));
         }
         // By number, so that all destinations are read at once.
         indexes.sort_unstable();
-        let checked =
-            in_parallel(
-                &indexes,
-                settings.jobs.max(paths.len()),
-                |(name, at)| match Survivor::check(
-                    &paths[*at].join(name),
-                    *at,
-                    parity > 0,
-                    settings,
-                    sync,
-                ) {
-                    Err(error) if error.is_trouble() || matches!(error, Error::Stopped(_)) => {
-                        Err(error)
-                    }
-                    result => Ok(result.ok()),
-                },
-            )?;
-        let survivors = without_clashes(checked.into_iter().flatten(), paths.len());
-
-        let mut staying: HashSet<_> = paths.iter().map(|path| path.join(BEGIN)).collect();
-        for Survivor { index: VolumeIndex { volume, .. }, number, .. } in &survivors {
-            let path = &paths[volume.destination];
-            staying.extend([path.join(&volume.name), path.join(index_name(*number))]);
-        }
-        for (path, names) in paths.iter().zip(&names) {
-            let mut others =
-                names.iter().map(|it| path.join(it)).filter(|it| !staying.contains(it));
-            others.try_for_each(|other| disk.remove_file(&other))?;
-        }
-        Ok(Self::of(survivors, paths, parity, settings))
+        // One that cannot be read must not fail every later take. If its whole disk is away,
+        // removing it fails.
+        let check = |&(name, at): &(_, usize)| {
+            let checked =
+                CheckedVolume::check(&paths[at].join(name), at, parity > 0, settings, sync);
+            checked
+                .map(Some)
+                .or_else(|error| if error.is_own_fault() { Err(error) } else { Ok(None) })
+        };
+        let checked = in_parallel(&indexes, settings.jobs.max(paths.len()), check)?;
+        let mut checked = without_clashes(checked.into_iter().flatten(), paths.len());
+        while drop_idle_parity(&mut checked, parity) {}
+        remove_others(&checked, paths, &names, &settings.disk)?;
+        Ok(Self::of(checked, paths, parity, settings))
     }
 
     fn of(
-        survivors: Vec<Survivor>,
+        checked: Vec<CheckedVolume>,
         paths: &[PathBuf],
         parity: usize,
         settings: &SinkSettings,
     ) -> (Self, KeptBlocks) {
-        let (groups, loose) = whole_groups(&survivors, parity);
+        let (groups, loose) = whole_groups(&checked, parity);
         let mut kept = Self { groups, ..Self::default() };
         let mut holders = HashMap::<FrameNumber, BTreeSet<usize>>::new();
-        for volume in survivors.iter().map(|it| &it.index.volume) {
+        for volume in checked.iter().map(|it| &it.index.volume) {
             for number in volume.frames.iter().filter_map(|frame| frame.number) {
                 holders.entry(number).or_default().insert(volume.destination);
             }
         }
         let mut blocks = KeptBlocks::new(&settings.disk, holders.keys().copied().max());
         holders.retain(|_, destinations| destinations.len() >= settings.copies);
-        for Survivor { index: VolumeIndex { volume, runs, .. }, number, stretches } in survivors {
+        for CheckedVolume { index: VolumeIndex { volume, runs, .. }, number, stretches } in checked
+        {
             let directory = &paths[volume.destination];
             // Each copy of a frame lists its runs, and the first will do.
             let frames = volume.frames.iter().filter_map(|frame| frame.number);
@@ -106,28 +92,61 @@ impl KeptVolumes {
     }
 }
 
+fn remove_others(
+    kept: &[CheckedVolume],
+    paths: &[PathBuf],
+    names: &[Vec<OsString>],
+    disk: &Disk,
+) -> Result<()> {
+    let mut staying: HashSet<_> = paths.iter().map(|path| path.join(BEGIN)).collect();
+    for CheckedVolume { index: VolumeIndex { volume, .. }, number, .. } in kept {
+        let path = &paths[volume.destination];
+        staying.extend([path.join(&volume.name), path.join(index_name(*number))]);
+    }
+    let all =
+        paths.iter().zip(names).flat_map(|(path, names)| names.iter().map(|it| path.join(it)));
+    Ok(all.filter(|path| !staying.contains(path)).try_for_each(|other| disk.remove_file(&other))?)
+}
+
+/// Drops each parity file that is mostly for volumes that are gone, and says whether there was any.
+fn drop_idle_parity(checked: &mut Vec<CheckedVolume>, parity: usize) -> bool {
+    let (mut used, before) = (HashMap::<_, u64>::new(), checked.len());
+    for stretch in whole_groups(checked, parity).0.iter().flat_map(|group| &group.parity) {
+        *used.entry(stretch.volume).or_default() += u64::from(stretch.bytes);
+    }
+    checked.retain(|CheckedVolume { index, number, .. }| {
+        index.volume.parity_bytes.is_none_or(|bytes| bytes <= 2 * used.get(number).unwrap_or(&0))
+    });
+    checked.len() < before
+}
+
 /// A run that found a destination empty has given its numbers to other volumes and frames.
-fn without_clashes(all: impl Iterator<Item = Survivor>, destinations: usize) -> Vec<Survivor> {
+fn without_clashes(
+    all: impl Iterator<Item = CheckedVolume>,
+    destinations: usize,
+) -> Vec<CheckedVolume> {
     let (mut numbers, mut frames) = (HashSet::new(), HashMap::new());
-    let is_apart = |Survivor { index: VolumeIndex { volume, .. }, number, .. }: &Survivor| {
-        let numbered = || volume.frames.iter().filter_map(|it| Some((it.number?, *it)));
-        let is_first = *number == VolumeNumber::first_on(volume.destination);
-        let is_apart = (is_first || *number >= VolumeNumber::first_on(destinations))
-            && numbered().all(|(number, it)| frames.get(&number).is_none_or(|known| *known == it))
-            && numbers.insert(*number);
-        frames.extend(numbered().filter(|_| is_apart));
-        is_apart
-    };
+    let is_apart =
+        |CheckedVolume { index: VolumeIndex { volume, .. }, number, .. }: &CheckedVolume| {
+            let numbered = || volume.frames.iter().filter_map(|it| Some((it.number?, *it)));
+            let is_first = *number == VolumeNumber::first_on(volume.destination);
+            let is_apart = (is_first || *number >= VolumeNumber::first_on(destinations))
+                && numbered()
+                    .all(|(number, it)| frames.get(&number).is_none_or(|known| *known == it))
+                && numbers.insert(*number);
+            frames.extend(numbered().filter(|_| is_apart));
+            is_apart
+        };
     all.filter(is_apart).collect()
 }
 
 /// The groups that have all their stretches, and the data stretches that are in none of those.
-fn whole_groups(survivors: &[Survivor], parity: usize) -> (Vec<ParityGroup>, BTreeSet<Stretch>) {
+fn whole_groups(checked: &[CheckedVolume], parity: usize) -> (Vec<ParityGroup>, BTreeSet<Stretch>) {
     let destinations: HashMap<_, _> =
-        survivors.iter().map(|it| (it.number, it.index.volume.destination)).collect();
-    let mut loose: BTreeSet<_> = survivors.iter().flat_map(|it| &it.stretches).copied().collect();
+        checked.iter().map(|it| (it.number, it.index.volume.destination)).collect();
+    let mut loose: BTreeSet<_> = checked.iter().flat_map(|it| &it.stretches).copied().collect();
     let mut ranks = BTreeMap::<_, BTreeMap<_, _>>::new();
-    for IndexedParity { data, rank, stretch } in survivors.iter().flat_map(|it| &it.index.parity) {
+    for IndexedParity { data, rank, stretch } in checked.iter().flat_map(|it| &it.index.parity) {
         ranks.entry(data).or_default().insert(*rank, *stretch);
     }
     let mut groups = Vec::new();

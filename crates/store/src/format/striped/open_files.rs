@@ -8,7 +8,7 @@ use blockio::{Appender, BufferPool, File, SyncQueue};
 
 use super::balancer::Load;
 use super::grouping::ParityTask;
-use super::index::{FrameContents, IndexWriter, IndexedParity};
+use super::index::{FrameContents, IndexWriter, IndexedParity, forfeit};
 use crate::Result;
 use crate::catalog::Volume;
 use crate::layout::{VolumeNumber, index_name, parity_name, volume_name};
@@ -72,7 +72,8 @@ impl VolumeFactory {
     /// New numbers follow those of `kept`.
     pub fn new(
         paths: &[PathBuf],
-        (parity, has_indexes): (usize, bool),
+        parity: usize,
+        has_indexes: bool,
         kept: &[Volume],
         settings: &Arc<SinkSettings>,
         sync: &Arc<SyncQueue>,
@@ -153,18 +154,22 @@ impl VolumeFactory {
         }
     }
 
-    /// Gives a file its index, if it was `finished` and can be handed to the sync.
+    pub fn note_failure(&self, error: &blockio::Error) {
+        if self.has_indexes {
+            forfeit(&self.settings.disk, error);
+        }
+    }
+
+    /// Closes the index of a file, and hands that to the sync if it was `finished`.
     pub fn close(&self, file: EndedFile, finished: Option<File>) -> (Volume, blockio::Result<()>) {
         let (volume, index) = match file {
             EndedFile::Volume(volume) => (volume.writer.into_volume(), volume.index),
             EndedFile::Parity(parity) => (parity.volume(), parity.index),
         };
         let Some(finished) = finished else { return (volume, Ok(())) };
-        let result = self.sync.file(finished);
-        if let Some(index) = index.filter(|_| result.is_ok()) {
-            index.close(&volume, self.settings.durability);
-        }
-        (volume, result)
+        // First, so that a sync that fails finds it there to remove.
+        index.into_iter().for_each(|index| index.close(&volume, self.settings.durability));
+        (volume, self.sync.file(finished).inspect_err(|error| self.note_failure(error)))
     }
 }
 

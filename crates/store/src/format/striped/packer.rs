@@ -1,5 +1,6 @@
 //! Making the frames of a striped backup out of one worker's pieces.
 
+use std::iter;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -11,14 +12,12 @@ use super::open_files::StripedFrame;
 use super::reuse::{KeptBlocks, RecentHashes, Reused};
 use crate::tar_header::{TarEntry, TarEntryKind};
 use crate::writing::frame::FrameBuilder;
-use crate::writing::{Lane, Packer, Piece, timed};
-use crate::{
-    Area, Attributes, BlockHash, FrameNumber, Kind, Permissions, Place, Result, StoredPiece, path,
-};
+use crate::writing::{Lane, Packer, Piece, SinkSettings, timed};
+use crate::{Area, Attributes, BlockHash, FrameNumber, Kind, Place, Result, StoredPiece, path};
 
 pub struct StripedPacker<'a> {
     builder: FrameBuilder,
-    permissions: Permissions,
+    settings: &'a SinkSettings,
     /// Present if the take can be resumed.
     kept: Option<&'a KeptBlocks>,
     send: Box<dyn Fn(StripedFrame) -> Result<()> + 'a>,
@@ -33,13 +32,13 @@ pub struct StripedPacker<'a> {
 impl<'a> StripedPacker<'a> {
     pub fn new(
         builder: FrameBuilder,
-        permissions: Permissions,
+        settings: &'a SinkSettings,
         kept: Option<&'a KeptBlocks>,
         send: impl Fn(StripedFrame) -> Result<()> + 'a,
     ) -> Self {
         let (contents, recent, aside, last_attributes, waited) = Default::default();
         let send = Box::new(send);
-        Self { builder, permissions, kept, send, contents, recent, aside, last_attributes, waited }
+        Self { builder, settings, kept, send, contents, recent, aside, last_attributes, waited }
     }
 
     fn renumber(&self, batch: FrameNumber) -> FrameNumber {
@@ -65,7 +64,13 @@ impl<'a> StripedPacker<'a> {
                 at,
                 hashes_at: 0,
             });
-            self.contents.hashes.extend(hashes.iter().flat_map(|hash| hash.0));
+            // A short file may be no more than a password, which its hash would let one guess.
+            let is_secret = !self.settings.recipients.is_empty();
+            let shown =
+                hashes.iter().take(if is_secret { piece.bytes / BLOCK_BYTES } else { usize::MAX });
+            let filled =
+                shown.copied().chain(iter::repeat(BlockHash::default())).take(hashes.len());
+            self.contents.hashes.extend(filled.flat_map(|hash| hash.0));
         }
         StoredPiece { frame, at, bytes, crc }
     }
@@ -153,7 +158,8 @@ impl Packer for StripedPacker<'_> {
             && !self.builder.is_compressed()
             && !self.builder.entries().len().is_multiple_of(ALIGNMENT)
         {
-            let attributes = Attributes { mode: self.permissions.directory(), ..attributes };
+            let attributes =
+                Attributes { mode: self.settings.permissions.directory(), ..attributes };
             let filler = TarEntry { name: b"parts/", kind: TarEntryKind::Directory, attributes };
             filler.write_header_aligned(self.builder.entries());
             self.builder.reserve_payload(0);

@@ -87,7 +87,7 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
     let hints = [&near[..], &recorded].concat();
     let inside = near.iter().flat_map(|directory| guests(disk, directory).unwrap_or_default());
     let places = near.iter().cloned().chain(inside).chain(recorded.iter().cloned());
-    for directory in places.chain(opener.neighbourhood(&path)) {
+    for (at, directory) in places.chain(opener.neighbourhood(&path)).enumerate() {
         if troubles.contains_key(&directory) {
             continue;
         }
@@ -102,9 +102,20 @@ pub fn locate(opener: &Opener, overview: &mut Overview) -> Result<()> {
         if let Some(slot) =
             files.index(disk, &directory).filter(|_| is_ours).and_then(|at| found.get_mut(at))
         {
-            slot.get_or_insert((directory, files));
+            // One that was dropped and replaced may have come back, and has no record.
+            let is_better = |(held, old): &(PathBuf, DestinationFiles)| {
+                *held != path
+                    && old.record.is_err()
+                    && files.record.is_ok()
+                    && near.contains(&directory)
+            };
+            if slot.as_ref().is_none_or(is_better) {
+                *slot = Some((directory, files));
+            }
         }
-        if found.iter().all(Option::is_some) {
+        let is_settled =
+            |(_, files): &(_, DestinationFiles)| files.record.is_ok() || at >= near.len();
+        if found.iter().all(|slot| slot.as_ref().is_some_and(is_settled)) {
             break;
         }
     }
@@ -176,10 +187,11 @@ pub fn volumes(
     opener: &Opener,
     overview: &Overview,
     record: &Record,
-    listed: (&[Volume], Vec<ParityGroup>),
+    listed: &[Volume],
+    groups: Vec<ParityGroup>,
 ) -> Result<Volumes> {
     let directories = directories(overview);
-    Volumes::new(opener, record.encoding(), listed, overview, |volume| {
+    Volumes::new(opener, record.encoding(), listed, groups, overview, |volume| {
         if let Some(Some(own)) = overview.located.get(volume.destination) {
             return Some(own.join(&volume.name));
         }
@@ -198,7 +210,7 @@ pub fn open(opener: &Opener, overview: &Overview) -> Result<Container> {
     let (disk, record) =
         (&opener.disk, overview.record.as_ref().expect("a striped backup has one"));
     let (catalog, directories) = (catalog(disk, overview, record)?, directories(overview));
-    let volumes = volumes(opener, overview, record, (&catalog.volumes, catalog.groups))?;
+    let volumes = volumes(opener, overview, record, &catalog.volumes, catalog.groups)?;
     let mut items = listing::from_frames(catalog.entries, &volumes)
         .map_err(|detail| Error::damaged(&overview.path, detail))?;
 

@@ -9,9 +9,11 @@ use blockio::internal::limits;
 use blockio::{BufferPool, Durability, File, StagedFile, SyncQueue, in_parallel};
 use parking_lot::Mutex;
 
-use super::closing::{Ballast, ClosingFiles};
+use super::claim::{StripedClaim, claim};
+use super::closing::{ClosingFiles, ClosingRoom};
 use super::grouping::LEAD_STRETCHES;
-use super::interrupted::{InterruptedTake, is_unused, own_names};
+use super::index::forfeit;
+use super::interrupted::{InterruptedTake, resumable_names};
 use super::kept::KeptVolumes;
 use super::open_files::VolumeFactory;
 use super::options::StripeOptions;
@@ -19,10 +21,8 @@ use super::packer::StripedPacker;
 use super::reuse::KeptBlocks;
 use super::writers::{Stripes, Writers};
 use crate::catalog::{VOLUMES_MAX, Volume};
-use crate::commit::Claim;
 use crate::dropouts::{DropListener, Dropouts};
 use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name};
-use crate::outputs::require_empty;
 use crate::parity::{CODE, STRETCH_BYTES};
 use crate::record::{self, Begin, FORMAT_VERSION_2, ParityFacts, Provenance, ResumeTerms};
 use crate::writing::frame::{self, FrameBuilder};
@@ -39,7 +39,7 @@ pub struct Striped {
     sync: Arc<SyncQueue>,
     /// Each destination's first file, which stays open until it is synced.
     begun: Mutex<Vec<File>>,
-    claim: Mutex<Claim>,
+    claim: Mutex<StripedClaim>,
     offered: Vec<PathBuf>,
     /// How many of those an earlier run has had. They keep their places.
     inherited: usize,
@@ -80,10 +80,17 @@ impl Striped {
                 settings.durability = Durability::Fsync;
             }
         }
-        let excuser = Arc::clone(&dropouts);
-        let sync = SyncQueue::excusing(disk, settings.durability, move |it| excuser.excuses(it));
-        let (claim, earlier) = claim(outputs, &settings, resume.as_ref(), &sync)?;
-        let claim = claim.for_stripes(&dropouts, resume.is_some());
+        let (own_dropouts, own_disk, has_indexes) =
+            (Arc::clone(&dropouts), disk.clone(), resume.is_some());
+        let sync = SyncQueue::excusing(disk, settings.durability, move |error| {
+            if has_indexes {
+                forfeit(&own_disk, error);
+            }
+            own_dropouts.try_drop(error)
+        });
+        let (mut claim, earlier) = claim(outputs, &settings, resume.as_ref(), &sync)?;
+        claim.tolerate(&dropouts);
+        claim.keep_on_failure(has_indexes.then_some(resumable_names));
         let (mut offered, mut inherited) = (outputs.paths().to_vec(), 0);
         if let Some(InterruptedTake { id, destinations, .. }) = earlier {
             offered.retain(|path| !destinations.contains(path));
@@ -93,6 +100,9 @@ impl Striped {
         let gather = || KeptVolumes::gather(&offered, parity, &settings, &sync);
         let (kept, kept_blocks) =
             resume.as_ref().map(|_| gather()).transpose()?.unwrap_or_default();
+        let may_be_in_the_way = !kept.volumes.is_empty() && inherited == offered.len();
+        let claim =
+            StripedClaim { claim: Some(claim), may_be_in_the_way, lacks_room: Arc::default() };
         let striped = Self {
             started: OnceLock::new(),
             sync: Arc::new(sync),
@@ -146,24 +156,29 @@ impl Striped {
         }
     }
 
+    /// How many a frame and its copies or its parity need.
+    fn destinations_min(&self) -> usize {
+        self.settings.copies + self.parity
+    }
+
     /// Gives nothing if the destination has no room, and can be left out.
     fn closing_files(
         &self,
         at: usize,
         size: ExpectedSize,
-    ) -> Result<Option<(ClosingFiles, Option<Ballast>)>> {
+    ) -> Result<Option<(ClosingFiles, ClosingRoom)>> {
         let (path, settings) = (&self.offered[at], &self.settings);
         let stretches = size.bytes / STRETCH_BYTES as u64
             * if self.parity > 0 { 1 + self.parity as u64 } else { 0 };
-        let kept_pieces = if self.kept_bytes > 0 { size.bytes / PIECE_BYTES as u64 } else { 0 };
+        let kept_pieces = if self.resume.is_some() { size.bytes / PIECE_BYTES as u64 } else { 0 };
         let more =
             stretches * CATALOG_BYTES_PER_STRETCH + kept_pieces * CATALOG_BYTES_PER_KEPT_PIECE;
-        // Without a spare destination, a full one ends the backup anyway.
-        let has_spare = self.offered.len() > settings.copies + self.parity;
+        // Without a spare destination, a full one ends the backup anyway. A later run may have one.
+        let has_spare = self.offered.len() > self.destinations_min() || self.resume.is_some();
         match ClosingFiles::create(path, has_spare.then_some(size), more, settings) {
             Err(error) if error.is_out_of_space() && at < self.inherited => {
                 ClosingFiles::clear(path, &settings.disk)?;
-                Ok(Some(ClosingFiles::create(path, None, 0, settings)?))
+                Ok(Some((ClosingFiles::create(path, None, 0, settings)?.0, ClosingRoom::Lacking)))
             }
             Err(error) if error.is_out_of_space() => Ok(None),
             created => Ok(Some(created?)),
@@ -171,52 +186,31 @@ impl Striped {
     }
 }
 
-/// With the take that was interrupted there, if it is resumed.
-fn claim(
-    outputs: &Outputs,
-    settings: &SinkSettings,
-    resume: Option<&ResumeTerms>,
-    sync: &SyncQueue,
-) -> Result<(Claim, Option<InterruptedTake>)> {
-    let (disk, mode, paths) = (&settings.disk, settings.permissions.directory(), outputs.paths());
-    let Some(terms) = resume else { return Ok((Claim::new(disk, outputs, mode, sync)?, None)) };
-    Claim::admitting(disk, outputs, mode, sync, || {
-        let found = InterruptedTake::find(disk, paths)?.filter(|it| it.terms == *terms);
-        let found = found.filter(|found| found.lacking(paths).is_none());
-        for path in paths.iter().filter(|_| found.is_none()) {
-            if !is_unused(&own_names(disk, path)?) {
-                require_empty(disk, path, paths)?;
-            }
-        }
-        Ok(found)
-    })
-}
-
 impl Sink for Striped {
     fn expect(&self, size: ExpectedSize) -> Result<()> {
         let settings = &self.settings;
         // Whole frames may fill a volume only to the half.
-        let spread = 2 * (settings.copies + self.parity) as u64;
+        let spread = 2 * self.destinations_min() as u64;
         if size.bytes / self.volume_bytes * spread > VOLUMES_MAX as u64 {
             let why = format!(
                 "it could need more than {VOLUMES_MAX} volumes\nhint: Raise --volume-size."
             );
             return Err(blockio::internal::no_room(&self.offered[0], why).into());
         }
-        let (mut paths, mut closing, mut ballasts, mut left_out) = (vec![], vec![], vec![], vec![]);
-        self.claim.lock().confirm()?;
+        let (mut paths, mut closing, mut reserves, mut left_out) = (vec![], vec![], vec![], vec![]);
+        self.claim.lock().held().confirm()?;
         for (at, path) in self.offered.iter().enumerate() {
-            if let Some((files, ballast)) = self.closing_files(at, size)? {
-                ballasts.push(ballast);
+            if let Some((files, reserve)) = self.closing_files(at, size)? {
+                reserves.push(reserve);
                 closing.push(files);
                 paths.push(path.clone());
             } else {
                 self.begun.lock().clear();
-                self.claim.lock().release(path);
+                self.claim.lock().held().release(path);
                 left_out.push(path.clone());
             }
         }
-        if paths.len() < settings.copies + self.parity {
+        if paths.len() < self.destinations_min() {
             return Err(Error::DestinationsFull { full: left_out });
         }
         if !left_out.is_empty() {
@@ -227,11 +221,26 @@ impl Sink for Striped {
         let (kept, on_drop) = self.waiting.lock().take().expect("`expect` comes once");
         self.dropouts.allow(self.parity, &paths, on_drop);
         for file in self.begun.lock().drain(..) {
-            self.dropouts.bear(self.sync.file(file))?;
+            self.dropouts.tolerate(self.sync.file(file))?;
         }
-        let kinds = (self.parity, self.resume.is_some());
-        let factory = VolumeFactory::new(&paths, kinds, &kept.volumes, settings, &self.sync)?;
-        let writers = Writers::start(factory, self.volume_bytes, ballasts, kept, &self.dropouts)?;
+        let (has_indexes, lacks_room) =
+            (self.resume.is_some(), Arc::clone(&self.claim.lock().lacks_room));
+        let factory = VolumeFactory::new(
+            &paths,
+            self.parity,
+            has_indexes,
+            &kept.volumes,
+            settings,
+            &self.sync,
+        )?;
+        let writers = Writers::start(
+            factory,
+            self.volume_bytes,
+            reserves,
+            kept,
+            &self.dropouts,
+            &lacks_room,
+        )?;
         writers.expect(size.bytes);
         self.started.get_or_init(|| Started { writers, paths, closing, left_out });
         Ok(())
@@ -246,7 +255,7 @@ impl Sink for Striped {
         let builder = FrameBuilder::new(&self.pool, self.settings.compression)?;
         let (kept, send) =
             (self.resume.as_ref().map(|_| &self.kept_blocks), |it| self.writers()?.push(it));
-        Ok(Box::new(StripedPacker::new(builder, self.settings.permissions, kept, send)))
+        Ok(Box::new(StripedPacker::new(builder, &self.settings, kept, send)))
     }
 
     fn record_provenance(&mut self, provenance: Provenance) {
@@ -266,7 +275,7 @@ impl Sink for Striped {
             resume,
             ..
         } = *self;
-        let claim = claim.into_inner();
+        let mut claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
         let Stripes { volumes, groups, destinations } = writers.close()?;
@@ -274,7 +283,7 @@ impl Sink for Striped {
         let closing: Vec<_> =
             closing.into_iter().filter(|it| !dropouts.covers(it.catalog.path())).collect();
         let digests = in_parallel(&closing, closing.len(), |files| {
-            dropouts.bear(contents.describe(&volumes, &groups, &files.catalog, &files.manifest))
+            dropouts.tolerate(contents.describe(&volumes, &groups, &files.catalog, &files.manifest))
         })?;
         let digests = digests.into_iter().flatten().next().expect("not all may be dropped");
         let record = contents.record(&settings, digests, destinations.clone(), provenance);
@@ -285,7 +294,7 @@ impl Sink for Striped {
                 file.write_all(&json, 0).and_then(|()| file.set_len(json.len() as u64))
             };
             let synced = sync.file(catalog).and_then(|()| sync.file(manifest));
-            dropouts.bear(synced.and_then(|()| fill(record.file())))?;
+            dropouts.tolerate(synced.and_then(|()| fill(record.file())))?;
             staged.push(record);
         }
         let small = paths
@@ -294,6 +303,7 @@ impl Sink for Striped {
         let large =
             volumes.iter().map(|it| (paths[it.destination].join(&it.name), Some(it.bytes())));
         // All that the record vouches for is then durable everywhere, so any one record commits.
+        let claim = claim.claim.take().expect("it is committed once");
         claim.make_durable(sync, &settings.stop, small.chain(large), staged)?.commit()?;
         // The catalog has taken their place. One that stays does no harm.
         for path in paths.iter().filter(|_| resume.is_some()) {

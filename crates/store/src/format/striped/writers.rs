@@ -5,13 +5,14 @@ mod queue;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use blockio::in_parallel;
 use parking_lot::{Mutex, RwLock};
 
 use self::queue::{VolumeQueue, VolumeQueueState};
 use super::balancer::{Balancer, DeviceId};
-use super::closing::Ballast;
+use super::closing::ClosingRoom;
 use super::grouping::{Intake, LEAD_STRETCHES};
 use super::kept::KeptVolumes;
 use super::open_files::{EndedFile, StripedFrame, VolumeFactory};
@@ -41,9 +42,10 @@ impl Writers {
     pub fn start(
         factory: VolumeFactory,
         volume_bytes: u64,
-        ballasts: Vec<Option<Ballast>>,
+        reserves: Vec<ClosingRoom>,
         kept: KeptVolumes,
         dropouts: &Arc<Dropouts>,
+        lacks_room: &Arc<AtomicBool>,
     ) -> Result<Self> {
         let (settings, paths) = (Arc::clone(&factory.settings), &factory.paths);
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
@@ -54,15 +56,26 @@ impl Writers {
             }
             devices.extend(distinct.iter().position(|known| *known == device).map(DeviceId));
         }
-        let balancer =
+        let mut balancer =
             Balancer::new(&devices, settings.copies, settings.writers).with_parity(factory.parity);
+        let mut ballasts = Vec::new();
+        for (at, reserve) in reserves.into_iter().enumerate() {
+            if matches!(reserve, ClosingRoom::Lacking) {
+                balancer.retire(at, Intake::Full).expect("no frame is waiting");
+            }
+            ballasts.push(if let ClosingRoom::Ballast(ballast) = reserve {
+                Some(*ballast)
+            } else {
+                None
+            });
+        }
         let rooms = Room::of_each(paths, &settings.disk)?;
         let mut state = VolumeQueueState::new(balancer, kept.volumes, kept.groups);
         // Each destination has a volume even if it never takes a frame, so that `volume-*` matches.
         for destination in 0..paths.len() {
             let number = VolumeNumber::first_on(destination);
             if state.closed.iter().all(|volume| volume.number() != Some(number)) {
-                let volume = dropouts.bear(factory.volume(destination, number))?;
+                let volume = dropouts.tolerate(factory.volume(destination, number))?;
                 state.idle_volumes[destination].extend(volume);
             }
         }
@@ -74,6 +87,7 @@ impl Writers {
             ballasts: RwLock::new(ballasts),
             has_spare: paths.len() > settings.copies + factory.parity,
             dropouts: Arc::clone(dropouts),
+            lacks_room: Arc::clone(lacks_room),
             volume_bytes,
             factory,
         });
@@ -164,7 +178,7 @@ impl Writers {
         self.threads.join()?;
 
         for ballast in shared.ballasts.write().drain(..).flatten() {
-            shared.dropouts.bear(ballast.remove(&factory.settings.disk))?;
+            shared.dropouts.tolerate(ballast.remove(&factory.settings.disk))?;
         }
         let state = &mut *shared.state.lock();
         for (destination, files) in state.idle_parity.drain(..).enumerate() {
@@ -180,21 +194,30 @@ impl Writers {
         })?;
         volumes.append(&mut state.closed);
         volumes.sort_by_key(Volume::number);
-        let shares = state.balancer.shares().iter().zip(&factory.paths).enumerate();
-        let destinations = shares.map(|(index, (share, path))| {
-            let (bytes, meter) =
-                (Volume::bytes_on(&volumes, index), state.balancer.meter(share.device));
+        let (destinations, mut groups) = (
+            destinations(&state.balancer, &factory.paths, &volumes),
+            std::mem::take(&mut state.kept_groups),
+        );
+        groups.extend(state.balancer.grouping.iter_mut().flat_map(|it| it.take_groups()));
+        Ok(Stripes { volumes, groups, destinations })
+    }
+}
+
+fn destinations(
+    balancer: &Balancer<StripedFrame>,
+    paths: &[PathBuf],
+    volumes: &[Volume],
+) -> Vec<Destination> {
+    let described =
+        balancer.shares().iter().zip(paths).enumerate().map(|(index, (share, path))| {
+            let (bytes, meter) = (Volume::bytes_on(volumes, index), balancer.meter(share.device));
             let place = destination(path.clone(), bytes, meter);
             match share.intake {
                 Intake::Dropped => Destination { bytes_per_second: 0, writers: 0, ..place },
                 intake => Destination { filled_up: intake == Intake::Full, ..place },
             }
         });
-        let (destinations, mut groups) =
-            (destinations.collect(), std::mem::take(&mut state.kept_groups));
-        groups.extend(state.balancer.grouping.iter_mut().flat_map(|it| it.take_groups()));
-        Ok(Stripes { volumes, groups, destinations })
-    }
+    described.collect()
 }
 
 impl Drop for Writers {

@@ -19,7 +19,8 @@ pub fn open(opener: &Opener, overview: &mut Overview) -> Result<Container> {
             let volumes = Volumes::new(
                 opener,
                 record.encoding(),
-                (&catalog.volumes, Vec::new()),
+                &catalog.volumes,
+                Vec::new(),
                 overview,
                 place,
             )?;

@@ -1,6 +1,7 @@
 //! What the writers share, and the loop of one.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use blockio::File;
@@ -43,6 +44,8 @@ pub struct VolumeQueue {
     pub dropouts: Arc<Dropouts>,
     /// Whether the backup can go on when a destination is full.
     pub has_spare: bool,
+    /// Whether the backup has failed for want of room.
+    pub lacks_room: Arc<AtomicBool>,
 }
 
 type HeldQueue<'a> = MutexGuard<'a, VolumeQueueState>;
@@ -93,8 +96,8 @@ impl VolumeQueue {
             for destination in self.dropouts.all() {
                 self.retire(&mut state, destination, Intake::Dropped)?;
             }
-            let kept = state.is_sealed.then_some(0);
-            self.form_groups(&mut state, kept)?;
+            let lead_max = state.is_sealed.then_some(0);
+            self.form_groups(&mut state, lead_max)?;
             if let Some(task) = state.balancer.take_parity(device, Instant::now()) {
                 self.changed.notify_all();
                 self.write_parity(&mut state, task)?;
@@ -114,8 +117,8 @@ impl VolumeQueue {
         Ok(())
     }
 
-    pub fn form_groups(&self, state: &mut VolumeQueueState, kept: Option<usize>) -> Result<()> {
-        if state.balancer.form_groups(kept, Instant::now()).map_err(|_| self.no_room(state))? {
+    pub fn form_groups(&self, state: &mut VolumeQueueState, lead_max: Option<usize>) -> Result<()> {
+        if state.balancer.form_groups(lead_max, Instant::now()).map_err(|_| self.no_room(state))? {
             self.changed.notify_all();
         }
         Ok(())
@@ -128,7 +131,7 @@ impl VolumeQueue {
         if let Some(mut full) = volume.take_if(|it| !it.writer.can_take(bytes, self.volume_bytes)) {
             self.factory.seal(&mut full);
             state.add_cuts(at, full.writer.take_cuts());
-            self.close_early(state, at, EndedFile::Volume(full.into()))?;
+            self.close_full(state, at, EndedFile::Volume(full.into()))?;
         }
         let result = MutexGuard::unlocked(state, || {
             let _admitted = self.rooms[at].admit(bytes as u64)?;
@@ -164,7 +167,7 @@ impl VolumeQueue {
         let (at, bytes) = (task.destination, task.bytes());
         let mut file = state.idle_parity[at].pop();
         if let Some(full) = file.take_if(|file| !file.can_take(bytes, self.volume_bytes)) {
-            self.close_early(state, at, EndedFile::Parity(full.into()))?;
+            self.close_full(state, at, EndedFile::Parity(full.into()))?;
         }
         let result = MutexGuard::unlocked(state, || {
             let is_dropped = self.dropouts.has(at);
@@ -190,9 +193,10 @@ impl VolumeQueue {
         at: usize,
         error: blockio::Error,
     ) -> Result<()> {
+        self.factory.note_failure(&error);
         match error {
             error if error.is_out_of_space() => self.retire(state, at, Intake::Full),
-            error if self.dropouts.excuses(&error) => self.retire(state, at, Intake::Dropped),
+            error if self.dropouts.try_drop(&error) => self.retire(state, at, Intake::Dropped),
             error => Err(error.into()),
         }
     }
@@ -202,7 +206,7 @@ impl VolumeQueue {
     }
 
     /// For a file that has reached its size.
-    fn close_early(&self, state: &mut HeldQueue<'_>, at: usize, mut file: EndedFile) -> Result<()> {
+    fn close_full(&self, state: &mut HeldQueue<'_>, at: usize, mut file: EndedFile) -> Result<()> {
         let finish = || (!self.dropouts.has(at)).then(|| self.factory.finish(&mut file));
         match MutexGuard::unlocked(state, finish) {
             Some(Err(error)) if error.is_out_of_space() => state.ended.push((at, file)),
@@ -220,12 +224,14 @@ impl VolumeQueue {
         file: EndedFile,
         finished: Option<blockio::Result<File>>,
     ) -> Result<Volume> {
-        let finished = self.dropouts.bear(finished.transpose())?.flatten();
+        let finished = finished.transpose().inspect_err(|error| self.factory.note_failure(error));
+        let finished = self.dropouts.tolerate(finished)?.flatten();
         let (volume, result) = self.factory.close(file, finished);
-        self.dropouts.bear(result).map(|_| volume)
+        self.dropouts.tolerate(result).map(|_| volume)
     }
 
     pub fn no_room(&self, state: &VolumeQueueState) -> Error {
+        self.lacks_room.store(true, Ordering::Relaxed);
         let shares = state.balancer.shares().iter().enumerate();
         let full = shares.filter(|(_, share)| share.intake == Intake::Full).map(|(at, _)| at);
         match full.clone().find_map(|at| self.rooms[at].explanation()) {

@@ -1,11 +1,11 @@
 //! A whole volume as it was written, for `copy` and `repair`. It needs no key.
 
 use blockio::{Buffer, Crc};
-use compress::{Decoder, Envelope, Tally};
 
 use super::healing::Healer;
 use super::{FrameCopy, Volumes};
 use crate::catalog::{Frame, SizeAndCrc, Volume};
+use crate::writing::volume::envelope_after;
 use crate::{Error, PIECE_BYTES, Result};
 
 /// Stretches or frames that are on their way while one is used.
@@ -35,7 +35,7 @@ impl Volumes {
 
     /// Hands over the bytes of `listed`, from parity or other copies where its file lacks them.
     /// They count only if it then succeeds.
-    pub fn restore(
+    pub fn read_rebuilt(
         &self,
         listed: &Volume,
         mut each: impl FnMut(&Buffer) -> Result<()>,
@@ -47,10 +47,10 @@ impl Volumes {
             each(content)
         };
         match self.healer() {
-            Some(healer) => restore_stretches(healer, at, listed.bytes(), &mut give)?,
+            Some(healer) => rebuild_stretches(healer, at, listed.bytes(), &mut give)?,
             // Each encrypted volume has its own key, so another's frames are of no use.
             None if self.has_copies && listed.encrypted.is_none() => {
-                self.restore_frames(at, listed, &mut give)?
+                self.rebuild_frames(at, listed, &mut give)?
             }
             None if !volume.has(&(0..listed.bytes())) => {
                 return Err(Error::damaged(&volume.path, volume.lack()));
@@ -67,7 +67,7 @@ impl Volumes {
         Ok(())
     }
 
-    fn restore_frames(
+    fn rebuild_frames(
         &self,
         volume: usize,
         listed: &Volume,
@@ -118,24 +118,15 @@ impl Volumes {
     }
 
     fn trailer(&self, volume: usize, frames: &[Frame]) -> Result<Vec<u8>> {
-        let (mut envelope, mut decoder) = (Envelope::new(self.encoding.codec), Decoder::default());
-        let (mut stored, mut decoded, mut offset) = (Buffer::default(), Buffer::default(), 0);
-        for frame in frames {
-            let own = FrameCopy::new(*frame, volume, offset);
-            offset += u64::from(frame.bytes);
-            if frame.decoded_bytes > 0 {
-                self.read_any_like(&own, stored.reset_to(frame.bytes as usize))?;
-                let out = decoded.reset_to(frame.decoded_bytes as usize);
-                self.decode_stored(&own, &mut decoder, &stored, out)?;
-                envelope.add(&Tally::of(out));
-            }
-        }
-        Ok(envelope.trailer())
+        let read = |frame: &Frame, offset, out: &mut [u8]| {
+            self.read_any_like(&FrameCopy::new(*frame, volume, offset), out)
+        };
+        Ok(envelope_after(frames, self.encoding, &self.volumes[volume].path, read)?.trailer())
     }
 }
 
 /// What no group names of a parity file becomes zeros.
-fn restore_stretches(
+fn rebuild_stretches(
     healer: Healer<'_>,
     volume: usize,
     bytes: u64,

@@ -4,26 +4,29 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use blockio::{Buffer, BufferPool, Crc, File, SyncQueue};
-use compress::{Codec, Decoder, Envelope, Tally};
 
 use super::super::index::{VolumeIndex, open_to_cut};
 use crate::catalog::{FRAME_BYTES_MAX, Frame};
 use crate::layout::{VolumeNumber, index_name, parity_name, volume_name};
 use crate::parity::{STRETCH_BYTES, Stretch};
 use crate::writing::cutter::Cutter;
-use crate::writing::volume::ending;
+use crate::writing::volume::{ending, envelope_after};
 use crate::writing::{SinkSettings, frame};
 use crate::{Error, FrameNumber, PIECE_BYTES, Result};
 
+/// Far beyond any that a take writes, and small enough that later ones cannot overflow.
+const OFFSET_MAX: u64 = 1 << 60;
+const NUMBER_MAX: u32 = 1 << 31;
+
 /// A closed volume that is as its index says.
-pub struct Survivor {
+pub struct CheckedVolume {
     pub index: VolumeIndex,
     pub number: VolumeNumber,
     /// Empty for a parity file, and without parity.
     pub stretches: Vec<Stretch>,
 }
 
-impl Survivor {
+impl CheckedVolume {
     pub fn check(
         index_path: &Path,
         destination: usize,
@@ -41,7 +44,7 @@ impl Survivor {
         let is_closed = index.is_closed && file.metadata()?.len() == index.volume.bytes();
         let stretches = match is_closed.then(|| read(&index)) {
             None | Some(Err(Error::Damaged { .. })) => {
-                close_early(&file, &mut index, index_path, settings)?;
+                cut_and_close(&file, &mut index, index_path, settings)?;
                 read(&index)?
             }
             Some(result) => result?,
@@ -102,7 +105,7 @@ fn whole_parts(file: &File, index: &VolumeIndex, settings: &SinkSettings) -> Res
 
 /// Cuts off what is not whole, and gives the rest the end of a volume. If that is itself cut off,
 /// it can be done again.
-fn close_early(
+fn cut_and_close(
     file: &File,
     index: &mut VolumeIndex,
     index_path: &Path,
@@ -119,7 +122,12 @@ fn close_early(
         }
         None => {
             let last = frame::end_of_archive(settings.compression)?;
-            ending(&mut envelope(file, &index.volume.frames, settings)?, Some(&last))
+            let read = |_: &Frame, offset, out: &mut [u8]| {
+                settings.stop.check()?;
+                Ok(file.read_exact(out, offset)?)
+            };
+            let (frames, encoding) = (&index.volume.frames, settings.compression.encoding());
+            ending(&mut envelope_after(frames, encoding, file.path(), read)?, Some(&last))
         }
     };
     let (changed, kept_bytes) = (open_to_cut(&settings.disk, file.path())?, index.volume.bytes());
@@ -128,24 +136,6 @@ fn close_early(
     changed.sync()?;
     changed.close()?;
     index.close(&settings.disk, index_path, frames)
-}
-
-/// That of a stream which has had `frames`. Only gzip sums up what they decode to.
-fn envelope(file: &File, frames: &[Frame], settings: &SinkSettings) -> Result<Envelope> {
-    let (encoding, mut offset) = (settings.compression.encoding(), 0);
-    let (mut envelope, mut decoder) = (Envelope::new(encoding.codec), Decoder::default());
-    let (mut stored, mut decoded) = (Buffer::default(), Buffer::default());
-    for frame in frames.iter().filter(|_| encoding.codec == Codec::Gzip) {
-        settings.stop.check()?;
-        file.read_exact(stored.reset_to(frame.bytes as usize), offset)?;
-        offset += u64::from(frame.bytes);
-        if frame.decoded_bytes > 0 {
-            let out = decoded.reset_to(frame.decoded_bytes as usize);
-            decoder.decode(encoding, &stored, out).map_err(|_| mismatch(file))?;
-            envelope.add(&Tally::of(out));
-        }
-    }
-    Ok(envelope)
 }
 
 fn mismatch(file: &File) -> Error {
@@ -170,16 +160,19 @@ fn fits(index: &VolumeIndex, number: VolumeNumber, at: usize, settings: &SinkSet
         room.get_mut(&Some(run.frame)).is_some_and(|(decoded_bytes, free_from)| {
             let is_apart = run.at >= *free_from && run.bytes as usize <= PIECE_BYTES;
             *free_from = run.at.saturating_add(run.bytes);
-            is_apart && free_from <= decoded_bytes && run.offset < 1 << 60
+            is_apart && free_from <= decoded_bytes && run.offset < OFFSET_MAX
         })
     });
     index.id == settings.id
         && volume.destination == at
         && has_its_name
         && runs_fit
-        && number.0 < u32::MAX / 2
-        && volume.frames.iter().all(|it| is_in_bounds(it) && it.number < Some(FrameNumber(1 << 31)))
+        && number.0 < NUMBER_MAX
+        && volume
+            .frames
+            .iter()
+            .all(|it| is_in_bounds(it) && it.number < Some(FrameNumber(NUMBER_MAX)))
         && (index.parity.iter().map(|it| it.stretch)).all(|it| {
-            it.volume == number && it.bytes as usize <= STRETCH_BYTES && it.offset < 1 << 60
+            it.volume == number && it.bytes as usize <= STRETCH_BYTES && it.offset < OFFSET_MAX
         })
 }
