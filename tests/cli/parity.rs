@@ -379,7 +379,7 @@ fn a_member_that_dies_during_a_take_is_dropped_and_the_whole_backup_before_stays
         let listed = lab.json("list --repo a");
         Vec::from_iter(listed["backups"].as_array().unwrap().iter().map(margin))
     };
-    lab.run("expire --repo a --keep-full 1");
+    lab.ok("expire --repo a --keep-full 1").says("does not take the place");
     assert_eq!(margins(), [1, 0]);
     for line in ["repair --repo a", "expire --repo a --keep-full 1"] {
         lab.ok(line);
@@ -388,7 +388,7 @@ fn a_member_that_dies_during_a_take_is_dropped_and_the_whole_backup_before_stays
 }
 
 #[test]
-fn a_stray_file_is_no_loss_and_a_missing_catalog_is_one() {
+fn a_stray_file_is_no_loss_and_a_renamed_one_is() {
     let lab = Lab::with_source(9);
     for line in ["init a b c", "take source --repo a --parity 1"] {
         lab.ok(line);
@@ -405,10 +405,18 @@ fn a_stray_file_is_no_loss_and_a_missing_catalog_is_one() {
     assert_eq!(margin(&info()), 1);
     assert!(files_like(&shares[0], "volume-").iter().any(|it| it.extension().unwrap() == "bad"));
 
-    fs::remove_file(shares[1].join("catalog.jsonl.zst")).unwrap();
-    assert_eq!(margin(&info()), 0);
-    lab.ok("repair --repo a");
-    assert_eq!(margin(&info()), 1);
+    let volume =
+        files_like(&shares[2], "volume-").into_iter().rfind(|it| it.extension().unwrap() != "bad");
+    files_like(&shares[2], "volume-")
+        .iter()
+        .filter(|it| it.extension().unwrap() == "bad")
+        .for_each(|it| fs::remove_file(it).unwrap());
+    for path in [shares[1].join("catalog.jsonl.zst"), volume.unwrap()] {
+        fs::rename(&path, path.with_added_extension("old")).unwrap();
+        assert_eq!(margin(&info()), 0);
+        lab.ok("repair --repo a");
+        assert_eq!(margin(&info()), 1);
+    }
 }
 
 #[test]

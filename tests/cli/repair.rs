@@ -337,3 +337,17 @@ fn ten_times_the_backups_take_ten_times_the_calls() {
     };
     assert!(calls(30) < 11 * calls(3));
 }
+
+#[test]
+fn a_volume_that_was_moved_and_is_read_through_a_link_stays() {
+    let lab = Lab::with_source(9);
+    lab.ok("take source -o a -o b");
+    let volume = lab.path("b/volume-0002.tar.zst");
+    for place in ["a/volume-0002.tar.zst", "a/index-0002"].map(|it| lab.path(it)) {
+        fs::rename(volume.canonicalize().unwrap(), &place).unwrap();
+        let _ = fs::remove_file(&volume);
+        std::os::unix::fs::symlink(&place, &volume).unwrap();
+        lab.ok("repair a");
+        lab.assert_gives_source("a", 0);
+    }
+}

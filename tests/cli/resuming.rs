@@ -340,7 +340,7 @@ fn volumes_that_leave_no_room_to_finish_do_not_block_each_later_run() {
     for file in 0..3 {
         fs::write(lab.path(format!("source/file-{file}")), noise(50 + file, 10 << 20)).unwrap();
     }
-    lab.run(&take).exits(1);
+    lab.run(&take).fails("The next run begins anew");
     lab.ok(&take);
     lab.assert_gives_source(mount.path.join("a").to_str().unwrap(), 0);
 }

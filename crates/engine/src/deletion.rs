@@ -73,7 +73,14 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     resumable.retain(|(id, _)| !expiry.debris().contains(id));
     spared.extend(resumable.iter().map(|(id, until)| resuming::why_spared(id, until)));
     for (backup, why) in expiry.kept() {
-        tracing::info!("{} stays: {}", survey.facts.backups[backup.0].id, Message::of(why).text);
+        let facts = &survey.facts.backups[backup.0];
+        if facts.is_degraded && facts.loss.is_none() {
+            spared.push(message!(
+                "{} lacks a part, so it does not take the place of older backups\nhint: Run `pbackup repair`, or take a new backup.",
+                facts.id
+            ));
+        }
+        tracing::info!("{} stays: {}", facts.id, Message::of(why).text);
     }
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.

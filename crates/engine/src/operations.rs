@@ -32,6 +32,7 @@ pub mod wal_get;
 pub mod wal_push;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use blockio::Stop;
@@ -42,6 +43,8 @@ use store::Keys;
 use crate::{Context, Error, ErrorKind, Message, Result, Task, watchdog};
 
 const RESUME_HINT: &str = "The same command goes on from what was kept.";
+const BEGIN_ANEW_HINT: &str =
+    "What earlier runs wrote took room too, and was removed. The next run begins anew.";
 
 /// How an operation differs from most.
 #[derive(Clone, Copy, Default)]
@@ -65,11 +68,13 @@ enum Leftovers {
 }
 
 impl Leftovers {
-    fn explain(self, error: Error) -> Error {
+    fn explain(self, error: Error, task: &Task) -> Error {
         let cause = error.message();
         match self {
             Self::Resumable if matches!(error.kind(), ErrorKind::Io | ErrorKind::Server) => {
-                let hint = cause.hint.iter().map(String::as_str).chain([RESUME_HINT]);
+                let has_discarded = task.has_discarded.load(Ordering::Relaxed);
+                let next = if has_discarded { BEGIN_ANEW_HINT } else { RESUME_HINT };
+                let hint = cause.hint.iter().map(String::as_str).chain([next]);
                 let hint = Some(hint.collect::<Vec<_>>().join(" "));
                 Error::new(error.kind(), Message { hint, ..cause.clone() })
             }
@@ -104,6 +109,7 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
         stop,
         began,
         endurance: Arc::default(),
+        has_discarded: Arc::default(),
     };
     let _watchdog = (!needs.is_brief).then(|| watchdog::start(&task, runtime)).transpose()?;
     let loaded = Keys::load(&task.disk, &context.identity_files).map(|keys| task.keys = keys);
@@ -115,7 +121,7 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
         // Another thread may have failed first, and this error only followed from that.
         task.stop.raise(context.cancellation().unwrap_or(error));
         let cause = Error::from_boxed(task.stop.take_cause().expect("it was just raised"));
-        needs.leaves.explain(name_limit(cause))
+        needs.leaves.explain(name_limit(cause), &task)
     })
 }
 

@@ -287,7 +287,7 @@ impl<'a> Output<'a> {
     }
 
     fn stripe_options(&self, task: &Task) -> StripeOptions {
-        let task = task.clone();
+        let (task, has_discarded) = (task.clone(), task.has_discarded.clone());
         let on_drop = move |path: &Path, why: &dyn Display| {
             let text = message!(
                 "{path:?} has failed, and the backup goes on without it: {why}\ndetail: Parity makes up for it, so the backup survives one loss less.\nhint: Replace the disk, and run `pbackup repair`."
@@ -299,6 +299,7 @@ impl<'a> Output<'a> {
             volume_bytes: self.writing.volume_bytes.map_or(USUAL_VOLUME_BYTES, u64::from),
             resume: self.resume.clone(),
             on_drop: Box::new(on_drop),
+            has_discarded,
         }
     }
 }

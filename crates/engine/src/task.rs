@@ -29,6 +29,8 @@ pub struct Task {
     pub outputs: Arc<Mutex<Vec<Arc<Watched>>>>,
     pub began: Instant,
     pub endurance: Arc<Endurance>,
+    /// Whether a take that failed has removed the volumes that it had resumed from.
+    pub has_discarded: Arc<AtomicBool>,
 }
 
 /// What no longer stops a task, once a server depends on its mount.

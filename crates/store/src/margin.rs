@@ -8,7 +8,7 @@ use blockio::{Disk, if_exists};
 
 use crate::backup::read_catalog;
 use crate::error::first_whole;
-use crate::layout::{CATALOG, MANIFEST, RECORD, is_guest_name, is_volume_name};
+use crate::layout::{CATALOG, MANIFEST, RECORD, is_guest_name};
 use crate::{Record, Result};
 
 /// What the directories of a backup hold, short of reading its data.
@@ -27,10 +27,11 @@ struct Holdings<'a> {
 }
 
 impl<'a> Holdings<'a> {
-    fn of(disk: &Disk, directory: &'a Path) -> Result<Self> {
+    fn of(disk: &Disk, record: &Record, directory: &'a Path) -> Result<Self> {
         let measure = |name: OsString| {
-            let found =
-                is_volume_name(&name).then(|| if_exists(disk.metadata(&directory.join(&name))));
+            let found = record
+                .may_have_volume(&name)
+                .then(|| if_exists(disk.metadata(&directory.join(&name))));
             Ok((name, found.transpose()?.flatten().map_or(0, |found| found.len())))
         };
         let files = disk.list(directory)?.into_iter().map(measure).collect::<Result<_>>()?;
@@ -45,7 +46,7 @@ impl<'a> Holdings<'a> {
 impl<'a> Census<'a> {
     /// An error leaves it unknown.
     pub fn take(disk: &Disk, record: &Record, directories: &'a [PathBuf]) -> Result<Self> {
-        let all = directories.iter().map(|directory| Holdings::of(disk, directory));
+        let all = directories.iter().map(|directory| Holdings::of(disk, record, directory));
         Self::of(all.collect::<Result<_>>()?, disk, record)
     }
 
@@ -96,7 +97,7 @@ impl Margin {
         if record.spare_destinations() == 0 {
             return Self::default();
         }
-        let readable = directories.iter().filter_map(|it| Holdings::of(disk, it).ok());
+        let readable = directories.iter().filter_map(|it| Holdings::of(disk, record, it).ok());
         let whole =
             Census::of(readable.collect(), disk, record).map(|it| it.whole).unwrap_or_default();
         let mut by_host = BTreeMap::<&Path, usize>::new();

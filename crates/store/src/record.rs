@@ -6,6 +6,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use blockio::{Crc, Disk, File, Mode};
@@ -22,7 +23,7 @@ pub(crate) use self::checksummed::{
 };
 pub use self::provenance::{Link, Provenance, ServerStatus, WholeSegment};
 pub use self::terms::ResumeTerms;
-use crate::layout::{BEGIN, RECORD, is_guest_name};
+use crate::layout::{BEGIN, RECORD, VolumeNumber, is_guest_name, parity_name, volume_name};
 use crate::parity::PARITY_DESTINATIONS_MAX;
 use crate::{BackupId, Format, Permissions, Place, Result};
 
@@ -126,6 +127,14 @@ impl Record {
     /// Whether its volumes need a key.
     pub fn is_encrypted(&self) -> bool {
         !self.recipients.is_empty()
+    }
+
+    /// Whether its volumes or its parity files are named just so.
+    pub(crate) fn may_have_volume(&self, name: &OsStr) -> bool {
+        name.to_str().and_then(VolumeNumber::in_name).is_some_and(|number| {
+            *name == *volume_name(number, self.encoding(), self.is_encrypted())
+                || *name == *parity_name(number)
+        })
     }
 
     pub(crate) fn encoding(&self) -> Encoding {

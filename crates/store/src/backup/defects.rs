@@ -1,6 +1,7 @@
 //! What is wrong with a backup, short of a file that cannot be restored.
 
 use std::collections::BTreeMap;
+use std::panic::UnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -39,6 +40,9 @@ pub enum DefectText<'a> {
 /// Each with whether it is only trouble with reading. Clones share them.
 #[derive(Clone, Default)]
 pub struct Defects(Arc<Mutex<BTreeMap<Defect, bool>>>);
+
+// An insertion is whole or absent. `Overview` has this trait in release 1.
+impl UnwindSafe for Defects {}
 
 impl Defects {
     pub fn add_damage(&self, what: DefectText<'_>) {

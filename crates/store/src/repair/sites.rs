@@ -1,6 +1,6 @@
 //! All that a repair writes and removes.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::AllWhole;
 use crate::catalog::Volume;
-use crate::layout::{BEGIN, RECORD, REPAIRING, VolumeNumber, index_name, parity_name, volume_name};
+use crate::layout::{BEGIN, RECORD, REPAIRING, VolumeNumber, index_name};
 use crate::outputs::{create_durably, own_names};
 use crate::record::{Begin, guests};
 use crate::room::Room;
@@ -169,24 +169,17 @@ impl<'a> RepairSites<'a> {
     /// moved out of another, and the files of a take or a repair that was cut off.
     pub(super) fn remove_leftovers(&self, volumes: &[Volume], _: AllWhole) -> Result<Vec<PathBuf>> {
         let (disk, record, mut leftovers) = (self.disk, self.record, Vec::new());
-        let homes: HashMap<_, _> =
-            volumes.iter().map(|it| (OsStr::new(&it.name), it.destination)).collect();
-        for (at, RepairSite { path, .. }) in self.each() {
+        let listed: HashSet<_> = volumes.iter().map(|it| OsStr::new(&it.name)).collect();
+        for (_, RepairSite { path, .. }) in self.each() {
             let names = own_names(disk, path)?;
             let is_left = |name: &&OsString| {
-                let Some(number) = name.to_str().and_then(VolumeNumber::in_name) else {
-                    return false;
-                };
-                let index = OsString::from(index_name(number));
-                let own = [
-                    volume_name(number, record.encoding(), record.is_encrypted()),
-                    parity_name(number),
-                ];
-                let is_of_a_take =
-                    || own.iter().any(|it| **name == **it) && names.binary_search(&index).is_ok();
-                homes
-                    .get(name.as_os_str())
-                    .map_or_else(|| **name == index || is_of_a_take(), |home| *home != at)
+                let number = name.to_str().and_then(VolumeNumber::in_name);
+                let index = number.map(|number| OsString::from(index_name(number)));
+                let is_unlisted =
+                    record.may_have_volume(name) && !listed.contains(name.as_os_str());
+                index.is_some_and(|it| {
+                    **name == it || is_unlisted && names.binary_search(&it).is_ok()
+                })
             };
             // The indexes last, since they are the proof.
             leftovers.extend(names.iter().rev().filter(is_left).map(|name| path.join(name)));
@@ -197,6 +190,12 @@ impl<'a> RepairSites<'a> {
                     (is_ours && self.each().all(|(_, it)| it.path != guest)).then_some(guest),
                 );
             }
+        }
+        // A volume may have been moved into one, and be read through a link.
+        for volume in if leftovers.is_empty() { &[] } else { volumes } {
+            let path = self.get(volume.destination).map(|site| site.path.join(&volume.name));
+            let real = path.map(|path| if_exists(disk.canonicalize(&path))).transpose()?.flatten();
+            leftovers.retain(|left| real.as_ref().is_none_or(|real| !real.starts_with(left)));
         }
         leftovers.iter().filter(|_| !self.is_dry).try_for_each(|path| self.remove(path))?;
         Ok(leftovers)

@@ -19,6 +19,7 @@ pub struct StripedClaim {
     pub claim: Option<Claim>,
     pub may_be_in_the_way: bool,
     pub lacks_room: Arc<AtomicBool>,
+    pub has_discarded: Arc<AtomicBool>,
 }
 
 impl StripedClaim {
@@ -29,8 +30,10 @@ impl StripedClaim {
 
 impl Drop for StripedClaim {
     fn drop(&mut self) {
-        if self.may_be_in_the_way && self.lacks_room.load(Ordering::Relaxed) {
-            self.claim.iter_mut().for_each(|claim| claim.keep_on_failure(None));
+        let is_due = self.may_be_in_the_way && self.lacks_room.load(Ordering::Relaxed);
+        if let Some(claim) = self.claim.as_mut().filter(|_| is_due) {
+            claim.keep_on_failure(None);
+            self.has_discarded.store(true, Ordering::Relaxed);
         }
     }
 }

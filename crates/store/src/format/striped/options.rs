@@ -1,5 +1,8 @@
 //! What only the striped format can be asked for.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use crate::dropouts::DropListener;
 use crate::record::ResumeTerms;
 
@@ -16,11 +19,19 @@ pub struct StripeOptions {
     pub resume: Option<ResumeTerms>,
     /// Hears of each destination that fails, and that parity makes up for.
     pub on_drop: DropListener,
+    /// Raised if it fails for want of room, and so removes what earlier runs have written.
+    pub has_discarded: Arc<AtomicBool>,
 }
 
 impl Default for StripeOptions {
     fn default() -> Self {
         let on_drop = Box::new(|_: &_, _: &dyn std::fmt::Display| ());
-        Self { parity: 0, volume_bytes: USUAL_VOLUME_BYTES, resume: None, on_drop }
+        Self {
+            parity: 0,
+            volume_bytes: USUAL_VOLUME_BYTES,
+            resume: None,
+            on_drop,
+            has_discarded: Arc::default(),
+        }
     }
 }

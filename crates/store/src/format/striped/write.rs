@@ -70,7 +70,7 @@ impl Striped {
         mut settings: SinkSettings,
         options: StripeOptions,
     ) -> Result<Self> {
-        let StripeOptions { parity, volume_bytes, resume, on_drop } = options;
+        let StripeOptions { parity, volume_bytes, resume, on_drop, has_discarded } = options;
         let (disk, dropouts) = (&settings.disk.clone(), Arc::<Dropouts>::default());
         if parity > 0 {
             let waiting_bytes = outputs.paths().len() * 2 * LEAD_STRETCHES * STRETCH_BYTES;
@@ -101,8 +101,12 @@ impl Striped {
         let (kept, kept_blocks) =
             resume.as_ref().map(|_| gather()).transpose()?.unwrap_or_default();
         let may_be_in_the_way = !kept.volumes.is_empty() && inherited == offered.len();
-        let claim =
-            StripedClaim { claim: Some(claim), may_be_in_the_way, lacks_room: Arc::default() };
+        let claim = StripedClaim {
+            claim: Some(claim),
+            may_be_in_the_way,
+            lacks_room: Arc::default(),
+            has_discarded,
+        };
         let striped = Self {
             started: OnceLock::new(),
             sync: Arc::new(sync),
