@@ -414,6 +414,7 @@ fn a_stray_file_is_no_loss_and_a_renamed_one_is() {
     for path in [shares[1].join("catalog.jsonl.zst"), volume.unwrap()] {
         fs::rename(&path, path.with_added_extension("old")).unwrap();
         assert_eq!(margin(&info()), 0);
+        lab.ok("expire --repo a --keep-full 1").says("does not take the place");
         lab.ok("repair --repo a");
         assert_eq!(margin(&info()), 1);
     }

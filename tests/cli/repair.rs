@@ -1,6 +1,7 @@
 //! Making backups and WAL whole again.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -339,15 +340,46 @@ fn ten_times_the_backups_take_ten_times_the_calls() {
 }
 
 #[test]
-fn a_volume_that_was_moved_and_is_read_through_a_link_stays() {
+fn what_the_backup_reads_through_links_stays_and_so_do_the_files_of_others() {
     let lab = Lab::with_source(9);
-    lab.ok("take source -o a -o b");
-    let volume = lab.path("b/volume-0002.tar.zst");
-    for place in ["a/volume-0002.tar.zst", "a/index-0002"].map(|it| lab.path(it)) {
-        fs::rename(volume.canonicalize().unwrap(), &place).unwrap();
-        let _ = fs::remove_file(&volume);
-        std::os::unix::fs::symlink(&place, &volume).unwrap();
-        lab.ok("repair a");
-        lab.assert_gives_source("a", 0);
+    let link = |from: &str, to: &str| symlink(lab.path(to), lab.path(from)).unwrap();
+    for name in ["volume-0002.tar.zst", "catalog.jsonl.zst"] {
+        for folder in ["a", "a/destination-2", "away"] {
+            lab.ok("take source -o a -o b");
+            fs::create_dir_all(lab.path(folder)).unwrap();
+            if folder != "a" {
+                fs::copy(lab.path("a/pbackup.begin"), lab.path(folder).join("pbackup.begin"))
+                    .unwrap();
+            }
+            let own = format!("b/{name}");
+            fs::rename(lab.path(&own), lab.path(folder).join(name)).unwrap();
+            if folder == "away" {
+                link("a/destination-2", "away");
+            }
+            link(&own, &format!("{}/{name}", folder.replace("away", "a/destination-2")));
+            lab.ok("repair a");
+            lab.ok("verify b");
+            lab.remove("a b away");
+        }
     }
+
+    for line in ["init a b c", "take source --repo a --parity 1", "init x", "copy --repo a --to x"]
+    {
+        lab.ok(line);
+    }
+    let share = files_like(lab.path("x/backups"), "").remove(0);
+    fs::write(share.join("index-2024"), "mine").unwrap();
+    fs::write(share.join("destination-2/notes"), "mine").unwrap();
+    lab.ok("init y z --add-to x");
+    lab.ok("repair --repo x");
+    assert!(share.join("index-2024").exists() && share.join("destination-2/notes").exists());
+    assert!(!share.join("destination-3").exists());
+
+    for line in ["init v", "copy --repo a --to v"] {
+        lab.ok(line);
+    }
+    let guest = files_like(lab.path("v/backups"), "").remove(0).join("destination-3");
+    fs::rename(&guest, lab.path("away")).unwrap();
+    symlink(lab.path("away"), guest).unwrap();
+    lab.ok("repair --repo v").says("Nothing needs repair");
 }

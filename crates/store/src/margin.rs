@@ -41,6 +41,11 @@ impl<'a> Holdings<'a> {
     fn has(&self, name: &str) -> bool {
         self.files.contains_key(OsStr::new(name))
     }
+
+    /// It may be the last one left. And one without the record may have been dropped.
+    fn is_described(&self) -> bool {
+        [CATALOG, MANIFEST, RECORD].iter().all(|name| self.has(name))
+    }
 }
 
 impl<'a> Census<'a> {
@@ -48,6 +53,11 @@ impl<'a> Census<'a> {
     pub fn take(disk: &Disk, record: &Record, directories: &'a [PathBuf]) -> Result<Self> {
         let all = directories.iter().map(|directory| Holdings::of(disk, record, directory));
         Self::of(all.collect::<Result<_>>()?, disk, record)
+    }
+
+    /// Whether each destination has all its files.
+    pub fn is_complete(&self) -> bool {
+        self.lost == 0 && self.whole.iter().all(Holdings::is_described)
     }
 
     fn of(mut odd: Vec<Holdings<'a>>, disk: &Disk, record: &Record) -> Result<Self> {
@@ -101,10 +111,7 @@ impl Margin {
         let whole =
             Census::of(readable.collect(), disk, record).map(|it| it.whole).unwrap_or_default();
         let mut by_host = BTreeMap::<&Path, usize>::new();
-        // It may be the last one left. And one without the record may have been dropped.
-        let is_enough =
-            |held: &Holdings<'_>| [CATALOG, MANIFEST, RECORD].iter().all(|it| held.has(it));
-        for Holdings { directory, .. } in whole.into_iter().filter(is_enough) {
+        for Holdings { directory, .. } in whole.into_iter().filter(Holdings::is_described) {
             let is_guest = directory.file_name().is_some_and(is_guest_name);
             *by_host
                 .entry(directory.parent().filter(|_| is_guest).unwrap_or(directory))

@@ -49,7 +49,13 @@ impl RepairPlaces {
             let real = place.as_deref().map(|path| disk.canonicalize(path)).transpose()?;
             let nameless =
                 || candidates.iter().find(|it| is_nameless(it, at, record, disk)).copied().cloned();
-            let own = real.filter(is_ours).or_else(nameless);
+            // A share that lies beside another may itself be a link to anywhere.
+            let as_guest = || {
+                let path = place.as_deref()?;
+                let name = path.file_name().filter(|name| is_guest_name(name))?;
+                Some(disk.canonicalize(path.parent()?).ok()?.join(name)).filter(is_ours)
+            };
+            let own = real.filter(is_ours).or_else(as_guest).or_else(nameless);
             *place = own.clone().or(place.take());
             found.push(own);
         }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::AllWhole;
 use crate::catalog::Volume;
-use crate::layout::{BEGIN, RECORD, REPAIRING, VolumeNumber, index_name};
+use crate::layout::{BEGIN, CATALOG, MANIFEST, RECORD, REPAIRING, VolumeNumber, index_name};
 use crate::outputs::{create_durably, own_names};
 use crate::record::{Begin, guests};
 use crate::room::Room;
@@ -168,37 +168,60 @@ impl<'a> RepairSites<'a> {
     /// Removes and returns what is this backup's, and no longer has a use: a destination that has
     /// moved out of another, and the files of a take or a repair that was cut off.
     pub(super) fn remove_leftovers(&self, volumes: &[Volume], _: AllWhole) -> Result<Vec<PathBuf>> {
-        let (disk, record, mut leftovers) = (self.disk, self.record, Vec::new());
         let listed: HashSet<_> = volumes.iter().map(|it| OsStr::new(&it.name)).collect();
+        let mut leftovers = Vec::new();
         for (_, RepairSite { path, .. }) in self.each() {
-            let names = own_names(disk, path)?;
-            let is_left = |name: &&OsString| {
-                let number = name.to_str().and_then(VolumeNumber::in_name);
-                let index = number.map(|number| OsString::from(index_name(number)));
-                let is_unlisted =
-                    record.may_have_volume(name) && !listed.contains(name.as_os_str());
-                index.is_some_and(|it| {
-                    **name == it || is_unlisted && names.binary_search(&it).is_ok()
-                })
-            };
-            // The indexes last, since they are the proof.
-            leftovers.extend(names.iter().rev().filter(is_left).map(|name| path.join(name)));
-            for guest in if names.is_empty() { Vec::new() } else { guests(disk, path)? } {
-                let is_ours = Begin::read(disk, &guest).is_ok_and(|begin| begin.id == record.id)
-                    || is_free_for(&guest, record, disk)?;
-                leftovers.extend(
-                    (is_ours && self.each().all(|(_, it)| it.path != guest)).then_some(guest),
-                );
+            leftovers.extend(self.left_by_takes(path, &listed)?);
+            // A dry run has not made a new one.
+            let is_there = if_exists(self.disk.metadata(path))?.is_some();
+            for guest in if is_there { guests(self.disk, path)? } else { Vec::new() } {
+                leftovers.extend(self.is_vacated(&guest)?.then_some(guest));
             }
         }
-        // A volume may have been moved into one, and be read through a link.
-        for volume in if leftovers.is_empty() { &[] } else { volumes } {
-            let path = self.get(volume.destination).map(|site| site.path.join(&volume.name));
-            let real = path.map(|path| if_exists(disk.canonicalize(&path))).transpose()?.flatten();
-            leftovers.retain(|left| real.as_ref().is_none_or(|real| !real.starts_with(left)));
+        if leftovers.is_empty() || self.has_links()? {
+            return Ok(Vec::new());
         }
         leftovers.iter().filter(|_| !self.is_dry).try_for_each(|path| self.remove(path))?;
         Ok(leftovers)
+    }
+
+    /// A volume and its index are the proof of each other.
+    fn left_by_takes(&self, directory: &Path, listed: &HashSet<&OsStr>) -> Result<Vec<PathBuf>> {
+        let (names, mut left) = (own_names(self.disk, directory)?, Vec::new());
+        for volume in names.iter().filter(|name| self.record.may_have_volume(name)) {
+            let index = volume.to_str().and_then(VolumeNumber::in_name).map(index_name);
+            if let Some(index) = index.filter(|it| names.binary_search(&it.into()).is_ok()) {
+                left.extend((!listed.contains(volume.as_os_str())).then(|| directory.join(volume)));
+                left.push(directory.join(index));
+            }
+        }
+        Ok(left)
+    }
+
+    /// Whether `guest` has only files of this backup, which has no use for it.
+    fn is_vacated(&self, guest: &Path) -> Result<bool> {
+        let (disk, record) = (self.disk, self.record);
+        let is_own = |name: &OsString| {
+            record.may_have_volume(name)
+                || [BEGIN, CATALOG, MANIFEST, RECORD, REPAIRING].iter().any(|it| name == it)
+        };
+        let is_ours = Begin::read(disk, guest).is_ok_and(|begin| begin.id == record.id)
+            || is_free_for(guest, record, disk)?;
+        Ok(is_ours
+            && self.each().all(|(_, site)| !site.path.starts_with(guest))
+            && disk.list(guest)?.iter().all(is_own))
+    }
+
+    /// We make none. Through somebody else's, the backup may need any file.
+    fn has_links(&self) -> Result<bool> {
+        for (_, RepairSite { path, .. }) in self.each() {
+            for name in own_names(self.disk, path)? {
+                if self.disk.symlink_metadata(&path.join(name))?.is_symlink() {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// A destination loses its record first, and last what shows it to be ours.

@@ -22,8 +22,8 @@ pub struct VolumeLosses {
 /// An error leaves that unknown.
 pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<VolumeLosses> {
     let record = &listed.record;
-    let Census { lost, has_catalog, .. } =
-        Census::take(&repository.disk, record, &listed.directories)?;
+    let census = Census::take(&repository.disk, record, &listed.directories)?;
+    let Census { lost, has_catalog, .. } = census;
     let fatal = if lost > record.spare_destinations()
         && !(record.parity() > 0 && can_heal(repository, listed)?)
     {
@@ -34,7 +34,8 @@ pub fn lost_volumes(repository: &Repository, listed: &ListedBackup) -> Result<Vo
     } else {
         (!has_catalog).then(|| format!("its {CATALOG} is missing"))
     };
-    Ok(VolumeLosses { fatal, is_degraded: lost > 0 })
+    let is_degraded = record.spare_destinations() > 0 && !census.is_complete();
+    Ok(VolumeLosses { fatal, is_degraded })
 }
 
 /// Losses on many destinations may still lie in different groups.
