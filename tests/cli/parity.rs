@@ -433,3 +433,19 @@ fn the_widest_groups_are_healed_within_a_limit_on_memory() {
     testkit::run(limited.current_dir(lab.path("")));
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), "64 destinations");
 }
+
+#[test]
+fn combine_heals_a_chain_and_gives_its_output_parity() {
+    let lab = Lab::with_source(20);
+    lab.ok(&format!("take source --parity 1 {}", outputs("a b c")));
+    flip(lab.path("source/file-1"), 100_000);
+    lab.ok(&format!("take source --parity 1 -i a {}", outputs("d e f")));
+    lab.remove("b f");
+    let combine = format!("combine a d -F striped --parity 1 {}", outputs("x y z"));
+    lab.run(&combine).exits(3).says("pbackup repair");
+    lab.remove("a c d e");
+    lab.ok("verify x");
+    for (lost, given) in sets(&["x", "y", "z"], 1) {
+        lab.without(&lost, || lab.assert_gives_source(given, 3));
+    }
+}
