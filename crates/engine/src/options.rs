@@ -120,13 +120,6 @@ impl Default for WriteOptions {
     }
 }
 
-impl WriteOptions {
-    /// How many of its destinations a backup is to do without.
-    pub(crate) fn spare_destinations(&self) -> usize {
-        self.copies.saturating_sub(1) + self.parity
-    }
-}
-
 /// What [`expire`](crate::expire) removes. A backup stays if any rule keeps it, or if one that
 /// stays needs it.
 #[derive(Clone, Debug, Default)]

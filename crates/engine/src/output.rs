@@ -237,7 +237,7 @@ impl<'a> Output<'a> {
 
     pub fn create(&self, tree: &Tree<'_>, task: &Task) -> Result<Box<dyn Sink>> {
         let (mut outputs, needed) =
-            (self.check(tree, task)?, 1 + self.writing.spare_destinations());
+            (self.check(tree, task)?, self.writing.copies + self.writing.parity);
         let interrupted =
             self.resume.as_ref().map(|_| InterruptedTake::find(&task.disk, outputs.paths()));
         if let Some(InterruptedTake { id, .. }) = interrupted.transpose()?.flatten() {

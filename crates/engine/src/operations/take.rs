@@ -103,9 +103,9 @@ fn run(take: &TakeOptions, task: &Task) -> Result<Taken> {
             );
         }
         let inputs = parent.iter().flat_map(|parent| parent.chain_directories(task)).collect();
-        let terms = Output::new(&take.writing, Format::Striped).terms(source, parent.is_some());
+        let terms = || Output::new(&take.writing, Format::Striped).terms(source, parent.is_some());
         Ok::<_, Error>(Taking {
-            terms: take.resume.then_some(terms),
+            terms: take.resume.then(terms),
             take,
             id: placement.as_ref().map_or_else(BackupId::generate, |it| it.id.clone()),
             parent,

@@ -8,9 +8,8 @@ use blockio::{Disk, if_exists};
 use super::files::intact;
 use super::sites::{RepairSite, is_free_for};
 use crate::backup::require_digest;
-use crate::layout::{
-    CATALOG, MANIFEST, RECORD, VolumeNumber, guest_name, is_guest_name, volume_name,
-};
+use crate::format::striped::read::{has_first_volume, index_by_volume};
+use crate::layout::{CATALOG, MANIFEST, RECORD, guest_name, is_guest_name};
 use crate::record::{Begin, striped_record};
 use crate::{Error, Overview, Record, Result};
 
@@ -148,21 +147,16 @@ fn spread(
 
 /// Whether `directory` is the destination `at`, although no file of it says so.
 fn is_nameless(directory: &Path, at: usize, record: &Record, disk: &Disk) -> bool {
-    let has_first_volume = |at: usize| {
-        let number = VolumeNumber::first_on(at);
-        let name = volume_name(number, record.encoding(), record.is_encrypted());
-        disk.metadata(&directory.join(name)).is_ok()
-    };
     let is_in_its_place = || {
         directory == record.destinations[at].path
-            && !(0..record.destinations.len()).any(has_first_volume)
+            && index_by_volume(disk, directory, record).is_none()
     };
     let has_listing = || {
         let listings = [(CATALOG, record.catalog_sha256), (MANIFEST, record.manifest_sha256)];
         listings.iter().any(|(name, it)| require_digest(disk, &directory.join(name), *it).is_ok())
     };
     matches!(intact(Begin::read(disk, directory)), Ok(None))
-        && (has_first_volume(at) || is_in_its_place())
+        && (has_first_volume(disk, directory, record, at) || is_in_its_place())
         && intact(striped_record(disk, directory))
             .is_ok_and(|own| own.map_or_else(has_listing, |own| own == *record))
 }

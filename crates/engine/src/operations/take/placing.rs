@@ -117,8 +117,9 @@ pub fn in_repository(
             .for_each(|it| task.step(format!("building on {it:?}, for -i {}", name.display())));
     }
     let terms =
-        Output::new(&placed.writing, Format::Striped).terms(source, placed.parent.is_some());
-    let resumed = take.resume.then(|| resuming::choose(&locked.inventory, &terms, &folders, task));
+        || Output::new(&placed.writing, Format::Striped).terms(source, placed.parent.is_some());
+    let resumed =
+        take.resume.then(|| resuming::choose(&locked.inventory, &terms(), &folders, task));
     let id = resumed.flatten().unwrap_or_else(BackupId::generate);
     placed.writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     let (planner, now) = (survey.as_ref().ok().map(Survey::planner), Timestamp::now());

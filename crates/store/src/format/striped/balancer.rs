@@ -137,9 +137,8 @@ impl<T: Load> Balancer<T> {
 
     /// Whether a destination would take a frame now, and has less than this lead.
     fn has_offer_below(&self, lead: usize, now: Instant) -> bool {
-        let behind = (0..self.shares.len()).filter(|&at| self.lead(at) < lead);
-        behind
-            .into_iter()
+        (0..self.shares.len())
+            .filter(|&at| self.lead(at) < lead)
             .any(|at| self.offer(self.shares[at].device, now).is_some_and(|it| it.1 == at))
     }
 

@@ -17,9 +17,8 @@ use crate::{Outputs, Result};
 pub struct StripedClaim {
     /// Absent once it is committed.
     pub claim: Option<Claim>,
-    pub may_be_in_the_way: bool,
-    pub lacks_room: Arc<AtomicBool>,
-    pub has_discarded: Arc<AtomicBool>,
+    /// Present if such volumes are there. The writers raise it when they find no room.
+    pub must_discard: Option<Arc<AtomicBool>>,
 }
 
 impl StripedClaim {
@@ -30,10 +29,9 @@ impl StripedClaim {
 
 impl Drop for StripedClaim {
     fn drop(&mut self) {
-        let is_due = self.may_be_in_the_way && self.lacks_room.load(Ordering::Relaxed);
+        let is_due = self.must_discard.as_ref().is_some_and(|it| it.load(Ordering::Relaxed));
         if let Some(claim) = self.claim.as_mut().filter(|_| is_due) {
             claim.keep_on_failure(None);
-            self.has_discarded.store(true, Ordering::Relaxed);
         }
     }
 }

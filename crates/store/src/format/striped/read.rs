@@ -62,11 +62,11 @@ impl DestinationFiles {
 }
 
 /// The first volume of each destination has its number.
-fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usize> {
+pub fn index_by_volume(disk: &Disk, directory: &Path, record: &Record) -> Option<usize> {
     (0..record.destinations.len()).find(|index| has_first_volume(disk, directory, record, *index))
 }
 
-fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
+pub fn has_first_volume(disk: &Disk, directory: &Path, record: &Record, index: usize) -> bool {
     let name = volume_name(VolumeNumber::first_on(index), record.encoding(), record.is_encrypted());
     disk.metadata(&directory.join(name)).is_ok()
 }

@@ -101,12 +101,8 @@ impl Striped {
         let (kept, kept_blocks) =
             resume.as_ref().map(|_| gather()).transpose()?.unwrap_or_default();
         let may_be_in_the_way = !kept.volumes.is_empty() && inherited == offered.len();
-        let claim = StripedClaim {
-            claim: Some(claim),
-            may_be_in_the_way,
-            lacks_room: Arc::default(),
-            has_discarded,
-        };
+        let must_discard = may_be_in_the_way.then_some(has_discarded);
+        let claim = StripedClaim { claim: Some(claim), must_discard };
         let striped = Self {
             started: OnceLock::new(),
             sync: Arc::new(sync),
@@ -227,8 +223,8 @@ impl Sink for Striped {
         for file in self.begun.lock().drain(..) {
             self.dropouts.tolerate(self.sync.file(file))?;
         }
-        let (has_indexes, lacks_room) =
-            (self.resume.is_some(), Arc::clone(&self.claim.lock().lacks_room));
+        let (has_indexes, must_discard) =
+            (self.resume.is_some(), self.claim.lock().must_discard.clone());
         let factory = VolumeFactory::new(
             &paths,
             self.parity,
@@ -243,7 +239,7 @@ impl Sink for Striped {
             reserves,
             kept,
             &self.dropouts,
-            &lacks_room,
+            must_discard,
         )?;
         writers.expect(size.bytes);
         self.started.get_or_init(|| Started { writers, paths, closing, left_out });

@@ -45,7 +45,7 @@ impl Writers {
         reserves: Vec<ClosingRoom>,
         kept: KeptVolumes,
         dropouts: &Arc<Dropouts>,
-        lacks_room: &Arc<AtomicBool>,
+        must_discard: Option<Arc<AtomicBool>>,
     ) -> Result<Self> {
         let (settings, paths) = (Arc::clone(&factory.settings), &factory.paths);
         let (mut distinct, mut devices) = (Vec::new(), Vec::new());
@@ -87,7 +87,7 @@ impl Writers {
             ballasts: RwLock::new(ballasts),
             has_spare: paths.len() > settings.copies + factory.parity,
             dropouts: Arc::clone(dropouts),
-            lacks_room: Arc::clone(lacks_room),
+            must_discard,
             volume_bytes,
             factory,
         });

@@ -44,8 +44,8 @@ pub struct VolumeQueue {
     pub dropouts: Arc<Dropouts>,
     /// Whether the backup can go on when a destination is full.
     pub has_spare: bool,
-    /// Whether the backup has failed for want of room.
-    pub lacks_room: Arc<AtomicBool>,
+    /// Raised if the backup fails for want of room.
+    pub must_discard: Option<Arc<AtomicBool>>,
 }
 
 type HeldQueue<'a> = MutexGuard<'a, VolumeQueueState>;
@@ -231,7 +231,7 @@ impl VolumeQueue {
     }
 
     pub fn no_room(&self, state: &VolumeQueueState) -> Error {
-        self.lacks_room.store(true, Ordering::Relaxed);
+        self.must_discard.iter().for_each(|it| it.store(true, Ordering::Relaxed));
         let shares = state.balancer.shares().iter().enumerate();
         let full = shares.filter(|(_, share)| share.intake == Intake::Full).map(|(at, _)| at);
         match full.clone().find_map(|at| self.rooms[at].explanation()) {
