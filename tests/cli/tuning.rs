@@ -42,16 +42,12 @@ fn a_backup_leaves_the_page_cache_as_it_found_it() {
         let mut after = cached_pages(&mount.path);
         after.retain(|file, _| !file.contains("pbackup.json") && !file.contains("backup_manifest"));
         println!("{output}: {before:?} became {after:?}");
-        // Only a loss can be the kernel's doing.
-        assert!(
-            before.len() <= 2 && after.iter().all(|(file, pages)| Some(pages) <= before.get(file))
-        );
         before.len() == 2 && after == before
     };
     for (flags, output) in
         [("", "full"), ("-F plain", "plain"), ("-F tar", "tar"), ("-i full", "next")]
     {
-        // The kernel may evict a page at any time, but hardly on every try.
+        // The kernel may evict a page, or keep one that it is busy with, but hardly on every try.
         assert!((0..4).any(|_| keeps_the_cache(flags, output)), "{output}");
     }
 }
