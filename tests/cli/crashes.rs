@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -104,8 +104,7 @@ fn what_exit_status_0_promised_survives_a_real_shutdown_of_xfs() {
         let out = lab.path(index.to_string());
         scenario.lab.ok(&command.replace("OUT", &out.to_string_lossy()));
         fs::write(lab.path("unsynced"), "lost").unwrap();
-        testkit::run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(&mount.path));
-        mount.remount();
+        mount.cut_power();
         assert!(
             !fs::read(lab.path("unsynced")).is_ok_and(|bytes| bytes == b"lost"),
             "the power stayed on"

@@ -62,6 +62,7 @@ mod server_faults;
 mod starting;
 mod stock;
 mod stopped;
+mod storage;
 mod stored;
 mod support;
 mod terminal;

@@ -105,7 +105,8 @@ fn passing_faults_are_retried_and_a_lasting_one_aborts_the_uploads() {
             .map(|_| Fault::Status(503))
     });
     lab.environment = ObjectStore::environment(broken.port);
-    lab.run("take source --writers 1 -o s3://bucket/broken").fails("503");
+    lab.run("take source --writers 1 -o s3://bucket/broken --storage s3://bucket,patience=2s")
+        .fails("503");
     assert!((2..100).contains(&tries.load(Ordering::SeqCst)));
     assert_eq!((store.open_uploads(), store.keys("broken")), (0, vec![]));
 }

@@ -21,7 +21,7 @@ enum DeviceIdentity {
     Block(PathBuf),
     /// The number of a filesystem whose disk is unknown.
     Filesystem(u64),
-    /// `s3:` and a bucket.
+    /// A scheme, and a bucket or a host.
     Bucket(PathBuf),
 }
 

@@ -1,18 +1,20 @@
 //! The seam: calls that name a path. Calls on an open file are in `file`.
 
 pub mod attempt;
+mod directories;
 pub mod file;
 pub mod guard;
 pub mod lease;
 pub mod lock;
+pub mod objects;
 pub mod owner;
-pub mod sizes;
 pub mod space;
+pub mod storage;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, OpenOptions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,15 +23,18 @@ use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use self::file::{File, Inner};
+use self::directories::LocalStorage;
+use self::file::File;
 use self::guard::Guard;
 use self::lease::Leases;
+use self::objects::RemoteStorage;
 use self::owner::Owners;
-use self::space::Space;
+use self::storage::{LastLink, Storage};
 use crate::cache::Borrowed;
 use crate::error::tolerate;
-use crate::object::{self, Download, Objects, Upload};
-use crate::{Call, Error, Hook, Metadata, Operation, Result, Stop, is_object};
+use crate::metadata::Space;
+use crate::remote::{ObjectRole, RemoteOptions, Remotes};
+use crate::{Call, Error, Hook, Metadata, Mode, Operation, Result, Stop, is_object};
 
 /// A user namespace answers EINVAL for an owner that it does not map.
 const NOT_OURS_TO_GIVE: [Errno; 2] = [Errno::EPERM, Errno::EINVAL];
@@ -40,18 +45,14 @@ pub fn is_staging_name(name: &OsStr) -> bool {
     name.as_encoded_bytes().ends_with(STAGING_SUFFIX.as_bytes())
 }
 
-/// Permission bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(transparent)]
-pub struct Mode(pub u32);
-
 /// The way to all files. The default one is the real thing with nothing in between.
 #[derive(Clone, Default)]
 pub struct Disk {
     hook: Option<Arc<dyn Hook>>,
     /// Present if the page cache is to stay as it is.
     borrowed: Option<Arc<Borrowed>>,
-    objects: Arc<Objects>,
+    remotes: Arc<Remotes>,
+    role: ObjectRole,
     owners: Arc<Owners>,
     guard: Guard,
     leases: Arc<Leases>,
@@ -72,7 +73,48 @@ impl Disk {
     /// The same files, with waits for an object store that end when `stop` is raised.
     #[must_use]
     pub fn stopping_at(self, stop: &Stop) -> Self {
-        Self { objects: Arc::new(Objects::new(stop)), ..self }
+        self.with_remotes(stop, RemoteOptions::default())
+    }
+
+    /// The same, with settings for the stores.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_remotes(self, stop: &Stop, options: RemoteOptions) -> Self {
+        Self { remotes: Arc::new(Remotes::new(stop, options)), ..self }
+    }
+
+    /// For files that only tell other commands something, and that no restore needs. In a bucket
+    /// they get no lock and no storage class, and can be removed although they are locked.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_notes(&self) -> Self {
+        Self { role: ObjectRole::Note, ..self.clone() }
+    }
+
+    /// Whether a store was given up for failures that may pass. It then gets a new chance.
+    #[doc(hidden)]
+    pub fn forgive_outage(&self) -> bool {
+        self.remotes.forgive_outage()
+    }
+
+    /// The locations whose settings have served nothing, although a place of their kind had none.
+    #[doc(hidden)]
+    pub fn missed_locations(&self) -> Vec<PathBuf> {
+        self.remotes.missed_locations()
+    }
+
+    pub(crate) fn on_storage<T>(&self, path: &Path, call: impl FnOnce(&dyn Storage) -> T) -> T {
+        if is_object(path) { call(&RemoteStorage(self)) } else { call(&LocalStorage(self)) }
+    }
+
+    /// For a call that is one step on every storage.
+    pub(crate) fn step<T>(
+        &self,
+        operation: Operation,
+        path: &Path,
+        call: impl Fn(&dyn Storage) -> io::Result<T>,
+    ) -> Result<T> {
+        self.on_storage(path, |storage| self.on_path(operation, path, || call(storage)))
     }
 
     fn perform<T, E: Into<io::Error>>(
@@ -118,28 +160,15 @@ impl Disk {
 
     /// Opens a file or directory for reading. A FIFO in its place does not block.
     pub fn open(&self, path: &Path) -> Result<File> {
-        if is_object(path) {
-            let location = self.on_path(Operation::Open, path, || self.objects.locate(path))?;
-            return Ok(File::of(self, path, Inner::Download(Download::new(location))));
-        }
-        let mut options = OpenOptions::new();
-        options.read(true).custom_flags(OFlag::O_NONBLOCK.bits());
-        let file = self.on_path(Operation::Open, path, || options.open(path))?;
-        Ok(File::new(self, path, file))
+        Ok(File::of(self, path, self.step(Operation::Open, path, |it| it.open(path))?))
     }
 
     /// Creates a file that must not exist yet, so nothing is overwritten and no link is followed.
     /// An object replaces any other of its name, when it is synced.
     pub fn create(&self, path: &Path, mode: Mode) -> Result<File> {
-        if is_object(path) {
-            let location = self.on_path(Operation::Create, path, || self.objects.locate(path))?;
-            return Ok(File::of(self, path, Inner::Upload(Box::new(Upload::new(location).into()))));
-        }
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create_new(true).mode(mode.0);
-        let file = self.on_path(Operation::Create, path, || options.open(path))?;
-        self.hand_over_file(path, &file)?;
-        Ok(File::new(self, path, file))
+        let file = self.step(Operation::Create, path, |it| it.create(path, mode))?;
+        file.raw().map(|raw| self.hand_over_file(path, raw)).transpose()?;
+        Ok(File::of(self, path, file))
     }
 
     /// Opens a file that exists, to change it in place. A link is not followed.
@@ -157,65 +186,30 @@ impl Disk {
                 format!("it has {size} bytes, and the limit for such a file is {bytes_max}");
             Error::new(Operation::Read, path, io::Error::new(io::ErrorKind::InvalidData, cause))
         };
-        if is_object(path) {
-            let read = || Download::new(self.objects.locate(path)?).read_all(bytes_max as u64);
-            return self.on_path(Operation::Read, path, read)?.map_err(too_long);
-        }
-        let file = self.open(path)?;
-        let size = file.metadata()?.len();
-        if size > bytes_max as u64 {
-            return Err(too_long(size));
-        }
-        let mut bytes = crate::roomy_vec(size as usize);
-        bytes.resize(size as usize, 0);
-        let read = file.read_up_to(&mut bytes, 0)?;
-        bytes.truncate(read);
-        Ok(bytes)
+        self.on_storage(path, |it| it.read(path, bytes_max as u64))?.map_err(too_long)
     }
 
     /// Examines what `path` leads to.
     pub fn metadata(&self, path: &Path) -> Result<Metadata> {
-        self.on_path(Operation::Stat, path, || match is_object(path) {
-            true => self.objects.metadata(path),
-            false => fs::metadata(path).map(Into::into),
-        })
+        self.step(Operation::Stat, path, |it| it.metadata(path, LastLink::Followed))
     }
 
     /// Examines `path` itself, even if it is a link.
     pub fn symlink_metadata(&self, path: &Path) -> Result<Metadata> {
-        self.on_path(Operation::Stat, path, || match is_object(path) {
-            true => self.objects.metadata(path),
-            false => fs::symlink_metadata(path).map(Into::into),
-        })
+        self.step(Operation::Stat, path, |it| it.metadata(path, LastLink::Examined))
     }
 
     /// The absolute path without links.
     pub fn canonicalize(&self, path: &Path) -> Result<PathBuf> {
-        self.on_path(Operation::Stat, path, || match is_object(path) {
-            true => object::normalize(path),
-            false => fs::canonicalize(path),
-        })
+        self.step(Operation::Stat, path, |it| it.canonicalize(path))
     }
 
     /// The names in a directory, sorted.
     pub fn list(&self, path: &Path) -> Result<Vec<OsString>> {
-        let mut names = self.on_path(Operation::List, path, || {
-            if is_object(path) {
-                return self.objects.locate(path)?.names();
-            }
-            let names = fs::read_dir(path)?.map(|entry| entry.map(|entry| entry.file_name()));
-            names.collect::<io::Result<Vec<_>>>()
-        })?;
+        let mut names = self.step(Operation::List, path, |it| it.list(path))?;
         names.sort_unstable();
         names.dedup();
         Ok(names)
-    }
-
-    /// Whether `path` is a prefix with nothing below it, not even a lease. Some object stores go
-    /// on listing one.
-    pub fn is_emptied_prefix(&self, path: &Path) -> bool {
-        let names = || self.objects.locate(path)?.all_names();
-        is_object(path) && self.on_path(Operation::List, path, names).is_ok_and(|it| it.is_empty())
     }
 
     /// The target of a symbolic link.
@@ -223,14 +217,9 @@ impl Disk {
         self.on_file(Operation::ReadLink, path, || fs::read_link(path))
     }
 
-    /// Creates a directory that must not exist yet.
+    /// Creates a directory that must not exist yet. On another host, its parents are made too.
     pub fn make_directory(&self, path: &Path, mode: Mode) -> Result<()> {
-        let mut builder = fs::DirBuilder::new();
-        builder.mode(mode.0);
-        self.on_path(Operation::MakeDirectory, path, || match is_object(path) {
-            true => self.objects.make_directory(path),
-            false => builder.create(path),
-        })?;
+        self.step(Operation::MakeDirectory, path, |it| it.make_directory(path, mode))?;
         self.hand_over(path)
     }
 
@@ -258,46 +247,22 @@ impl Disk {
 
     /// Removes a file or a link.
     pub fn remove_file(&self, path: &Path) -> Result<()> {
-        self.on_path(Operation::Remove, path, || match is_object(path) {
-            true => self.objects.locate(path)?.remove(),
-            false => fs::remove_file(path),
-        })
+        self.step(Operation::Remove, path, |it| it.remove_file(path))
     }
 
     /// Removes an empty directory.
     pub fn remove_directory(&self, path: &Path) -> Result<()> {
-        self.on_path(Operation::Remove, path, || match is_object(path) {
-            true => self.objects.remove_directory(path),
-            false => fs::remove_dir(path),
-        })
+        self.step(Operation::Remove, path, |it| it.remove_directory(path))
     }
 
     /// Removes `path` and all below it. Links are removed, never followed.
     pub fn remove_tree(&self, path: &Path) -> Result<()> {
-        if is_object(path) {
-            self.on_path(Operation::Remove, path, || self.objects.locate(path)?.remove_tree())?;
-            return self.remove_directory(path);
-        }
-        let metadata = self.symlink_metadata(path)?;
-        if !metadata.is_dir() {
-            return self.remove_file(path);
-        }
-        if metadata.mode() & 0o700 != 0o700 {
-            self.set_mode(path, Mode(0o700))?;
-        }
-        for name in self.list(path)? {
-            self.remove_tree(&path.join(name))?;
-        }
-        self.remove_directory(path)
+        self.on_storage(path, |storage| storage.remove_tree(path))
     }
 
     /// Sets the permission bits of what `path` leads to. Objects have their bucket's policy instead.
     pub fn set_mode(&self, path: &Path, mode: Mode) -> Result<()> {
-        if is_object(path) {
-            return Ok(());
-        }
-        let permissions = || fs::Permissions::from_mode(mode.0);
-        self.on_path(Operation::SetAttributes, path, || fs::set_permissions(path, permissions()))
+        self.step(Operation::SetAttributes, path, |it| it.set_mode(path, mode))
     }
 
     /// Sets the owner of `path` itself, even if it is a link, unless this user may not.

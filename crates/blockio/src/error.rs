@@ -5,6 +5,7 @@ use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use nix::unistd::{User, geteuid};
 
+use crate::address::is_prefix;
 use crate::{Operation, is_object, limits};
 
 const NOT_FOUND: [Errno; 2] = [Errno::ENOENT, Errno::ENOTDIR];
@@ -79,6 +80,14 @@ impl Error {
         matches!(self.operation, Some(Operation::Sync | Operation::Writeback | Operation::Close))
     }
 
+    /// A store has refused to remove an object.
+    #[doc(hidden)]
+    pub fn is_kept_by_store(&self) -> bool {
+        self.operation == Some(Operation::Remove)
+            && is_object(&self.path)
+            && self.is_permission_denied()
+    }
+
     /// What the call was made on.
     pub fn path(&self) -> &Path {
         &self.path
@@ -128,7 +137,7 @@ fn describe(cause: &io::Error, path: &Path) -> String {
     let Some(errno) = cause.raw_os_error().map(Errno::from_raw) else { return text };
     let words = text.split(" (os error").next().unwrap_or_default();
     match errno {
-        Errno::ENOENT if is_object(path) => {
+        Errno::ENOENT if is_prefix(path) => {
             format!("{words}\nhint: Check the bucket and the prefix.")
         }
         Errno::ENOENT | Errno::ENOTDIR => {
@@ -181,6 +190,11 @@ pub(crate) fn tolerate<T>(result: Result<T>, errnos: &[Errno]) -> Result<Option<
         Err(error) if error.is_any_of(errnos) => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+/// For a removal that only tidies up. An object stays if it is locked, or our keys may not delete.
+pub fn if_removable(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.is_kept_by_store() { Ok(()) } else { Err(error) })
 }
 
 /// Turns "does not exist" into `None`.

@@ -3,8 +3,9 @@
 //! Every call on a file goes through a [`Disk`], or a [`File`] that it opened. That is the one
 //! seam where a test's [`Hook`] sees the calls and makes them fail.
 //!
-//! A path that starts with `s3://` leads to an object, which can be read anywhere, but written only
-//! once and in order. So the layers above have one way to files and objects alike.
+//! A path that starts with `s3://`, `az://` or `sftp://` leads to an object, which can be read
+//! anywhere, but written only once and in order. So the layers above have one way to files and
+//! objects alike.
 //!
 //! - Moving bytes: [`DirectFile`] and [`Appender`] return once the device has taken the data, from
 //!   aligned [`Buffer`]s. [`copy`] lets the filesystem move or share them instead.
@@ -14,6 +15,7 @@
 //! - Working together: [`in_parallel`] spreads tasks over threads, which one [`Stop`] ends and one
 //!   [`RateLimit`] paces. A [`Lock`] keeps other processes out.
 
+mod address;
 mod append;
 mod buffer;
 mod cache;
@@ -28,13 +30,13 @@ mod holder;
 mod hook;
 mod limits;
 mod metadata;
-mod object;
 mod parallel;
 mod probe;
 mod process;
 mod publish;
 mod rate;
-mod scheme;
+mod remote;
+mod scratch;
 mod stop;
 mod sync_queue;
 mod synced;
@@ -44,14 +46,22 @@ mod threads;
 /// For pbackup's other crates. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::address::{RemoteAddress, Scheme, is_prefix};
     pub use crate::disk::attempt::GuardedAttempt;
     pub use crate::disk::guard::{CallId, Pending, Watched, forget_members};
     pub use crate::disk::lease::{Rival, end_leases};
     pub use crate::disk::lock::{await_directory, lock_across_hosts, refresh_listing};
+    pub use crate::disk::objects::{
+        hidden_versions, is_vouched_for, object_locks, prolong_locks, vouch_for,
+    };
     pub use crate::disk::owner::Owner;
-    pub use crate::disk::sizes::empty_files;
-    pub use crate::disk::space::{Space, belongs_to_filesystem, no_room, try_reserve};
+    pub use crate::disk::space::{belongs_to_filesystem, no_room, try_reserve};
+    pub use crate::disk::storage::{remove_files, sizes};
+    pub use crate::error::if_removable;
     pub use crate::folder::{Folder, NewEntry, write_through};
+    pub use crate::metadata::Space;
+    pub use crate::remote::{HiddenVersion, LocationSettings, LockMode, ObjectLock, RemoteOptions};
+    pub use crate::scratch::private_folder;
     pub use crate::synced::SyncedFile;
     pub use crate::sys::{Detached, give_way, hang_up, map_large_blocks, tether};
 
@@ -73,22 +83,22 @@ pub mod internal {
     }
 }
 
+pub use address::is_object;
 pub use append::Appender;
 pub use buffer::{ALIGNMENT, Buffer, BufferPool, roomy_vec};
 pub use crc::{Crc, Overlay};
 pub use device::Device;
 pub use direct::DirectFile;
+pub use disk::Disk;
 pub use disk::file::{Cursor, File};
 pub use disk::lock::Lock;
-pub use disk::{Disk, Mode};
 pub use error::{Error, Result, if_exists};
 pub use holder::Sharing;
 pub use hook::{Call, Hook, Operation};
-pub use metadata::Metadata;
+pub use metadata::{Metadata, Mode};
 pub use parallel::in_parallel;
 pub use probe::probe;
 pub use publish::StagedFile;
 pub use rate::RateLimit;
-pub use scheme::is_object;
 pub use stop::{Stop, Stopped};
 pub use sync_queue::{Durability, SyncQueue};

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::disk::{STAGING_SUFFIX, is_staging_name};
-use crate::{Disk, Durability, File, Mode, Result, is_object};
+use crate::{Disk, Durability, File, Mode, Result};
 
 /// A file under a temporary name. Dropping it leaves that name for the owner's clean-up.
 pub struct StagedFile {
@@ -33,7 +33,9 @@ impl StagedFile {
         let mut path = final_path.as_os_str().to_owned();
         path.push(format!(".{:016x}{STAGING_SUFFIX}", fastrand::u64(..)));
         let file = create(disk, path.as_ref(), final_path, mode)?;
-        file.write_all(bytes, 0).inspect_err(|_| drop(disk.remove_file(file.path())))?;
+        // An object has the final name, under which an older one may lie.
+        let temporary = Some(file.path()).filter(|path| *path != final_path);
+        file.write_all(bytes, 0).inspect_err(|_| drop(temporary.map(|it| disk.remove_file(it))))?;
         Ok(Self { disk: disk.clone(), file, final_path: final_path.to_owned() })
     }
 
@@ -50,16 +52,16 @@ impl StagedFile {
     /// After `Ok`, the file survives power loss under its final name, unless `durability` waives it.
     /// After a failure, the temporary name is gone.
     pub fn publish(self, durability: Durability) -> Result<()> {
-        if is_object(&self.final_path) {
-            return self.file.close();
-        }
         let (Self { disk, file, final_path }, is_durable) = (self, durability != Durability::None);
         let staging_path = file.path().to_owned();
         // CIFS renames no open file.
         let ended = if is_durable { file.sync_for_good() } else { file.close() };
-        ended
-            .and_then(|()| disk.rename(&staging_path, &final_path))
-            .inspect_err(|_| drop(disk.remove_file(&staging_path)))?;
+        match staging_path == final_path {
+            true => ended?,
+            false => ended
+                .and_then(|()| disk.rename(&staging_path, &final_path))
+                .inspect_err(|_| drop(disk.remove_file(&staging_path)))?,
+        }
         match final_path.parent() {
             Some(parent) if is_durable => {
                 disk.sync_directory(if parent == "" { ".".as_ref() } else { parent })
@@ -69,7 +71,7 @@ impl StagedFile {
     }
 }
 
-/// An object appears whole or not at all by itself.
 fn create(disk: &Disk, staging_path: &Path, final_path: &Path, mode: Mode) -> Result<File> {
-    disk.create(if is_object(final_path) { final_path } else { staging_path }, mode)
+    let needs_no_other = disk.on_storage(final_path, |storage| storage.publishes_on_close());
+    disk.create(if needs_no_other { final_path } else { staging_path }, mode)
 }

@@ -104,7 +104,7 @@ impl SyncQueue {
     /// Takes a file whose writing is complete, and starts its writeback.
     /// Its directory must be requested too. An earlier sync's failure is returned here.
     pub fn file(&self, file: File) -> Result<()> {
-        if is_object(file.path()) || self.durability == Durability::None {
+        if self.durability == Durability::None {
             return file.close();
         }
         file.write_back(Writeback::Start)?;
@@ -128,13 +128,10 @@ impl SyncQueue {
     /// Notes a directory whose names change. Call it before writing the files in it.
     pub fn directory(&self, path: &Path) -> Result<()> {
         let mut state = self.shared.state.lock();
-        if self.durability == Durability::None
-            || is_object(path)
-            || !state.requested.insert(path.to_owned())
-        {
+        if self.durability == Durability::None || !state.requested.insert(path.to_owned()) {
             return Ok(());
         }
-        if self.durability == Durability::Syncfs {
+        if self.durability == Durability::Syncfs && !is_object(path) {
             let directory = self.shared.disk.open(path)?;
             let device = directory.metadata()?.dev();
             let kind = directory.perform(Operation::Stat, 0, |file| statfs::fstatfs(file))?;

@@ -9,6 +9,7 @@ mod recovery;
 mod rejection;
 mod repair;
 mod repository;
+pub mod storage;
 mod take;
 #[cfg(test)]
 mod tests;
@@ -73,6 +74,16 @@ pub struct Arguments {
     )]
     #[arg(help_heading = "Encryption")]
     pub identity: Vec<PathBuf>,
+    /// Settings for one place in S3, in Azure or on an SFTP server (repeats; also in
+    /// PBACKUP_STORAGE). S3: profile, endpoint, region, storage-class, lock-for, lock-mode. Azure:
+    /// connection-file, endpoint, storage-class. SFTP: ssh-config, fsync. All: patience
+    #[arg(
+        long,
+        global = true,
+        value_name = "ADDRESS,KEY=VALUE,…",
+        help_heading = "Remote storage"
+    )]
+    pub storage: Vec<String>,
     /// Show this help
     // As in PostgreSQL's tools, -h is the host.
     #[arg(short = '?', long, global = true, action = ArgAction::Help, display_order = 1000)]

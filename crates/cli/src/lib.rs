@@ -120,6 +120,7 @@ fn context(arguments: &Arguments, console: &Arc<Console>) -> Result<Context> {
     // The server's PATH seldom has the place where cargo installs.
     context.program = std::env::current_exe().unwrap_or(context.program);
     context.member_timeout = args::member_timeout()?.unwrap_or(context.member_timeout);
+    context.storage = args::storage::settings(&arguments.storage)?;
     context.progress_interval = console.progress_interval();
     Ok(context)
 }

@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
+use engine::internal::RemoteAddress;
 use engine::internal::threads;
 use engine::{Message, Warning, WarningCode, message};
 use jiff::Timestamp;
@@ -205,17 +206,20 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 /// Cuts a word where a secret could begin, whatever flag it was given to: in a setting or a
-/// connection string after the first name, in a URI after the scheme, and in a key after its kind.
+/// connection string after the first name, in a URI after the scheme, in settings for remote storage
+/// after the address, and in a key after its kind.
 fn without_secrets(word: &OsStr) -> String {
     let word = word.to_string_lossy();
     let start = if word.starts_with("--") { word.find('=').map_or(0, |at| at + 1) } else { 0 };
     let value = &word[start..];
-    let is_bucket = value.starts_with("s3://") && !value.contains(['@', '?']);
+    let address = value.split([',', '=']).next().unwrap_or_default();
+    let is_address = !address.contains('?') && RemoteAddress::parse(address.as_ref()).is_ok();
     // A name, unlike the first half of -T OLD=NEW or of -Z zstd:level=1.
     let is_name = |at: &usize| !value[..*at].contains(['/', ':']);
     let cuts = [
         value.find('=').filter(is_name).map(|at| at + "=".len()),
-        value.find("://").filter(|_| !is_bucket).map(|at| at + "://".len()),
+        value.find("://").filter(|_| !is_address).map(|at| at + "://".len()),
+        (is_address && address != value).then_some(address.len() + 1),
         value.to_ascii_uppercase().find("AGE-SECRET-KEY-").map(|at| at + "AGE-SECRET-KEY-".len()),
     ];
     match cuts.into_iter().flatten().min() {

@@ -41,7 +41,7 @@ impl Admission<'_> {
     /// Archives the history files that it never did. That settles the later segments too.
     pub fn admit(&self, name: &FileName) -> Result<()> {
         let timeline = timeline_of(name);
-        if timeline != Timeline(1) {
+        if timeline != Timeline(1) && !self.follows_own(name)? {
             self.admit_timeline(timeline, name)?;
         }
         if name.has_pages() { self.require_same_past(name) } else { Ok(()) }
@@ -50,14 +50,14 @@ impl Admission<'_> {
     /// Archives the first of `names`, which was admitted, and as many of the rest as it can, in
     /// order. Gives nothing if the archive keeps another `.partial` in place of the first.
     pub fn push(&self, names: &[FileName], at_once: usize) -> Result<Vec<Pushed>> {
-        // What waits for its turn lies on the members, but for one on S3 in memory.
+        // What waits for its turn lies on the members, but for one on another host in memory.
         let waiting_max = if self.repository.present().any(is_object) {
             at_once
         } else {
             at_once.max(WAITING_MAX)
         };
         let mut batches = names.chunks(waiting_max);
-        let first = self.push_batch(batches.next().unwrap_or_default(), at_once);
+        let first = self.push_batch(batches.next().unwrap_or_default(), &names[0], at_once);
         let mut pushed = match first.as_ref().err().and_then(Error::cause) {
             // The later ones may have taken the last room.
             Some(store::Error::Io(cause)) if cause.is_out_of_space() && names.len() > 1 => {
@@ -73,17 +73,25 @@ impl Admission<'_> {
                 break;
             }
             // Its own turn will come, and say what is wrong.
-            pushed.extend(self.push_batch(batch, at_once).unwrap_or_default());
+            pushed.extend(self.push_batch(batch, &names[0], at_once).unwrap_or_default());
         }
         Ok(pushed)
     }
 
     /// Fails only for the first.
-    fn push_batch(&self, names: &[FileName], at_once: usize) -> Result<Vec<Pushed>> {
+    fn push_batch(
+        &self,
+        names: &[FileName],
+        offered: &FileName,
+        at_once: usize,
+    ) -> Result<Vec<Pushed>> {
         let archive = self.repository.archive();
         let stage = |name: &FileName| {
             let stored_as = self.partial_name(name)?.unwrap_or(name.clone());
-            Ok(stage_wal(archive, &self.wal.join(name.as_str()), &stored_as, self.packing)?)
+            let mut staged =
+                stage_wal(archive, &self.wal.join(name.as_str()), &stored_as, self.packing)?;
+            staged.is_ahead = name != offered;
+            Ok(staged)
         };
         let staged = in_parallel(names, at_once, |name| match stage(name) {
             Err(error) if *name == names[0] => Err::<_, Error>(error),
@@ -141,6 +149,29 @@ impl Admission<'_> {
 
     fn is_of_unknown_major(&self) -> bool {
         self.control_bytes().is_some_and(|bytes| ControlFile::parse(&bytes).is_err())
+    }
+
+    /// Whether the archive has this server's own segment before `name`, and so has admitted its
+    /// timeline. That saves a store a request for each segment.
+    fn follows_own(&self, name: &FileName) -> Result<bool> {
+        let size = self
+            .repository
+            .wal_segment_size()?
+            .filter(|_| self.repository.present().any(is_object));
+        let earlier = size.and_then(|size| {
+            let segment = name.segment(size).filter(|_| name.is_segment())?;
+            Some(FileName::of_segment(
+                Segment { number: SegmentNumber(segment.number.0.checked_sub(1)?), ..segment },
+                size,
+            ))
+        });
+        let Some(earlier) = earlier else { return Ok(false) };
+        let archived =
+            copies(self.repository.archive(), &earlier)?.first().map(|copy| copy.facts.fingerprint);
+        Ok(archived.is_some_and(|it| {
+            Fingerprint::of_file(&self.task.disk, &self.wal.join(earlier.as_str()))
+                .is_ok_and(|ours| ours == it)
+        }))
     }
 
     fn admit_timeline(&self, timeline: Timeline, asked: &FileName) -> Result<()> {

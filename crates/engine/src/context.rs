@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use blockio::Disk;
+use blockio::internal::LocationSettings;
 
 use crate::{Error, Event, Message};
 
@@ -25,6 +26,8 @@ pub struct Context {
     pub program: PathBuf,
     /// After this long without an answer, a member of a repository is absent; by default 30 s.
     pub member_timeout: Duration,
+    /// Settings for places in S3, in Azure and on SFTP servers. A later or longer location wins.
+    pub storage: Vec<LocationSettings>,
     /// How often [`Event::Progress`] comes, if at all; by default each second.
     pub progress_interval: Option<Duration>,
     /// In place of the real files, for tests that inject faults.
@@ -63,6 +66,7 @@ impl Context {
             temp_dir: std::env::temp_dir(),
             program: "pbackup".into(),
             member_timeout: Duration::from_secs(30),
+            storage: Vec::new(),
             progress_interval: Some(Duration::from_secs(1)),
             disk: None,
             host: None,

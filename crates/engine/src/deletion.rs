@@ -41,6 +41,10 @@ pub struct Expired {
     pub wal_files: u64,
     /// The space that they and the backups took.
     pub stored_bytes: u64,
+    /// The backups and the debris that would have gone, but for Object Lock.
+    pub locked: Vec<BackupId>,
+    /// The same for archived files.
+    pub locked_wal_files: u64,
 }
 
 /// Unless it is dry, the caller has locked the repository against all others.
@@ -50,7 +54,8 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     let pins = sparing::Pins::read(&survey, options, now)?;
     let mut resumable = resuming::resumable(survey.inventory, survey.task);
     resumable.retain(|(_, until)| until.as_ref().ok().is_none_or(|until| now < *until));
-    let rules = RetentionRules {
+    let mut rules = RetentionRules {
+        locked: Vec::new(),
         resumable: resumable.iter().map(|(id, _)| id.clone()).collect(),
         pinned: pins.reasons(),
         keep_full: options.keep_full.map(usize::from),
@@ -67,8 +72,17 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     }
     let mut expiry =
         survey.settle(|it| it.expiry(&rules, now), |_, expiry| expiry.relied_on().into())?;
+    let (locked, mut spared): (Vec<_>, Vec<_>) =
+        sparing::locked_backups(&survey, &expiry)?.into_iter().unzip();
+    if !locked.is_empty() {
+        rules.locked = locked;
+        expiry =
+            survey.settle(|it| it.expiry(&rules, now), |_, expiry| expiry.relied_on().into())?;
+    }
     sparing::require_no_unknown_file(&survey, &expiry, options)?;
-    let mut spared = sparing::spare_recoveries(&survey, &mut expiry, options, now)?;
+    spared.extend(sparing::spare_recoveries(&survey, &mut expiry, options, now)?);
+    let wal = sparing::DoomedWal::of(&survey, &expiry)?;
+    spared.extend(wal.notice());
     spared.extend(pins.settle(&survey, options)?);
     resumable.retain(|(id, _)| !expiry.debris().contains(id));
     spared.extend(resumable.iter().map(|(id, until)| resuming::why_spared(id, until)));
@@ -87,7 +101,7 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     for mark in marks.iter().filter(|_| !options.dry_run) {
         mark.write(survey.repository)?;
     }
-    let (wal_files, wal_bytes) = remove(&survey, &expiry, options.dry_run)?;
+    let wal_bytes = remove(&survey, &expiry, &wal, options.dry_run)?;
     survey.task.tell_all(warning.as_slice());
     spared.into_iter().for_each(|notice| survey.task.notice(notice));
     let backups = &survey.inventory.backups;
@@ -97,13 +111,20 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
         stored_bytes: removed.iter().map(Record::stored_bytes).fold(wal_bytes, u64::saturating_add),
         kept: kept.map(|backup| backups[backup.0].id().clone()).collect(),
         debris: expiry.debris().into(),
-        wal_files,
+        wal_files: wal.files.len() as u64,
+        locked_wal_files: wal.locks.len() as u64,
+        locked: rules.locked,
         removed,
     })
 }
 
-/// The backups go before their WAL. Returns the number of archived files, and their bytes.
-fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool) -> Result<(u64, u64)> {
+/// The backups go before their WAL. Returns the bytes of that.
+fn remove(
+    survey: &Survey<'_>,
+    expiry: &Expiry,
+    wal: &sparing::DoomedWal<'_>,
+    is_dry: bool,
+) -> Result<u64> {
     let (repository, size) = (survey.repository, survey.facts.segment_size);
     let ids = expiry.backups().iter().map(|backup| &survey.facts.backups[backup.0].id);
     for id in ids.chain(expiry.debris()).filter(|_| !is_dry) {
@@ -111,17 +132,16 @@ fn remove(survey: &Survey<'_>, expiry: &Expiry, is_dry: bool) -> Result<(u64, u6
         survey.task.step(format!("removing {id}, which was given up or which no rule keeps"));
         repository.remove_backup(id)?;
     }
-    let goes = |name: &FileName| name.segment(size).is_some_and(|segment| expiry.covers(segment));
-    let files: Vec<_> = survey.files().iter().filter(|(name, _)| goes(name)).collect();
+    let files = &wal.files;
     let copies: Vec<_> = files.iter().flat_map(|(_, copies)| *copies).collect();
     if let Some(((first, _), (last, _))) = files.first().zip(files.last()).filter(|_| !is_dry) {
         survey.task.step(format!("removing WAL from {first} to {last} that no backup needs"));
     }
-    let wal_bytes = remove_wal(repository.archive(), &copies, is_dry)?;
+    let wal_bytes = remove_wal(repository.archive(), &copies, is_dry, &survey.task.stop)?;
     if survey.is_of_cluster && !is_dry {
         tidy_wal(repository.archive(), expiry.first_segment(), size)?;
     }
-    Ok((files.len() as u64, wal_bytes))
+    Ok(wal_bytes)
 }
 
 /// Puts the `.partial` segment at `path` in place of the archive's, if it has all the commits of
@@ -147,6 +167,9 @@ pub fn replace_shorter(
         return Ok(None);
     }
     let pushed = push_beside(repository.archive(), &others, path, name, packing)?;
-    remove_wal(repository.archive(), &Vec::from_iter(&others), false)?;
-    Ok(Some(pushed))
+    match remove_wal(repository.archive(), &Vec::from_iter(&others), false, &task.stop) {
+        // Readers take the longer one.
+        Err(store::Error::Io(cause)) if cause.is_kept_by_store() => Ok(Some(pushed)),
+        removed => Ok(removed.map(|_| Some(pushed))?),
+    }
 }

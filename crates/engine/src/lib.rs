@@ -53,7 +53,7 @@
 //! - The process stays as it is. A umask stricter than 027 takes away a cluster's group access, the
 //!   limit on open files is not raised, and `SIGXFSZ` is not ignored.
 //! - Each operation plans with half of the memory that was free when the first one began.
-//! - S3's credentials come from the environment, so a process has one account.
+//! - Credentials for S3 and Azure come from the environment, unless [`Context::storage`] names others.
 //! - Events and decisions also go to the `tracing` crate, without secrets.
 
 #[macro_use]
@@ -74,6 +74,7 @@ mod health;
 mod history;
 mod margins;
 mod mounting;
+mod object_lock;
 mod operations;
 mod options;
 mod output;
@@ -117,6 +118,8 @@ pub use store::{
 
 pub use self::bottleneck::{Bottleneck, BottleneckKind};
 pub use self::context::Context;
+pub use blockio::internal::{LocationSettings, LockMode};
+
 pub use self::deletion::Expired;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::event::{Event, Progress};
@@ -145,7 +148,7 @@ pub use self::warning::{Warning, WarningCode};
 /// For the `pbackup` program. It is not a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use blockio::internal::{Detached, hang_up, limits, threads};
+    pub use blockio::internal::{Detached, RemoteAddress, Scheme, hang_up, limits, threads};
     pub use blockio::{Disk, is_object};
 
     pub use crate::context::Host;

@@ -36,11 +36,11 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use blockio::Stop;
-use blockio::internal::limits;
 use blockio::internal::threads::{self, Lookups};
+use blockio::internal::{RemoteOptions, limits};
 use store::Keys;
 
-use crate::{Context, Error, ErrorKind, Message, Result, Task, watchdog};
+use crate::{Context, Error, ErrorKind, Event, Message, Result, Task, watchdog};
 
 const RESUME_HINT: &str = "The same command goes on from what was kept.";
 const BEGIN_ANEW_HINT: &str =
@@ -97,7 +97,11 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
         fail!(Usage, "the time-out for members cannot be zero");
     }
     let (began, stop) = (Instant::now(), Stop::default());
-    let disk = context.disk.clone().unwrap_or_default().stopping_at(&stop);
+    let disk = context
+        .disk
+        .clone()
+        .unwrap_or_default()
+        .with_remotes(&stop, remote_options(context, needs));
     let lookups = if needs.looks_up_hosts { Lookups::Some } else { Lookups::None };
     let runtime = threads::runtime(0, lookups)?;
     let mut task = Task {
@@ -114,7 +118,11 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
     let _watchdog = (!needs.is_brief).then(|| watchdog::start(&task, runtime)).transpose()?;
     let loaded = Keys::load(&task.disk, &context.identity_files).map(|keys| task.keys = keys);
     tracing::debug!("{} jobs, within {} bytes of memory", task.jobs(), limits::memory_budget());
-    loaded.map_err(Error::from).and_then(|()| work(&task)).map_err(|error| {
+    let result = loaded.map_err(Error::from).and_then(|()| work(&task));
+    for location in task.disk.missed_locations() {
+        task.notice(message!("the settings for {location:?} were not used\nhint: If they were meant for this command, correct the address in --storage."));
+    }
+    result.map_err(|error| {
         if error.kind() == ErrorKind::Usage {
             return error;
         }
@@ -123,6 +131,22 @@ fn perform<T>(context: &Context, needs: Needs, work: impl FnOnce(&Task) -> Resul
         let cause = Error::from_boxed(task.stop.take_cause().expect("it was just raised"));
         needs.leaves.explain(name_limit(cause), &task)
     })
+}
+
+fn remote_options(context: &Context, needs: Needs) -> RemoteOptions {
+    let listener = Arc::clone(&context.on_event);
+    let on_outage = move |text: String| {
+        let (listener, message) = (Arc::clone(&listener), Message::of(text));
+        tracing::warn!("{message}");
+        // The listener may block.
+        let _ = threads::spawn(move || listener(Event::Stalled(message)));
+    };
+    RemoteOptions {
+        locations: context.storage.clone(),
+        brief_patience: needs.is_brief.then_some(context.member_timeout),
+        reuses_answers: true,
+        on_outage: Some(Arc::new(on_outage)),
+    }
 }
 
 /// libzstd has its own allocator, and only these words for a failure of that.

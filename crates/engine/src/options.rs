@@ -13,6 +13,8 @@ use postgres::checksum::Algorithm;
 use postgres::tablespace::Mapping;
 use store::{Format, Recipient};
 
+use blockio::internal::RemoteAddress;
+
 pub use self::restore::{
     OutputLifetime, RestoreOptions, Role, Setting, TargetAction, check_restore_point,
 };
@@ -24,7 +26,7 @@ use crate::history::BranchName;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RepositoryOptions {
-    /// Any one member, and each one that has moved: a directory, or `s3://BUCKET/PREFIX`.
+    /// Any one member, and each one that has moved: a directory, or an address such as `s3://BUCKET/PREFIX`.
     pub members: Vec<PathBuf>,
     /// Absent members whose loss is accepted.
     pub without: Vec<PathBuf>,
@@ -78,7 +80,7 @@ impl ConnectOptions {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct WriteOptions {
-    /// New or empty directories. Only the striped format takes more than one, or one in S3.
+    /// New or empty directories. Only the striped format takes more than one, or one on another host.
     pub outputs: Vec<PathBuf>,
     /// By default striped for `take`, and plain for `combine`.
     pub format: Option<Format>,
@@ -163,18 +165,32 @@ pub enum CopyMethod {
     Link,
 }
 
+/// Refuses an address that is wrong, or of a kind that we do not have.
+pub(crate) fn check_scheme(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    match text.split_once("://") {
+        _ if blockio::is_object(path) => RemoteAddress::parse(path).map(drop).map_err(|why| {
+            error!(Usage, "{:?}: {why}", text.split('?').next().unwrap_or_default())
+        }),
+        Some((scheme, _)) if !scheme.contains('/') => fail!(
+            Usage,
+            "pbackup has no storage of the kind {scheme:?}\nhint: Give a directory, s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or sftp://USER@HOST/PATH."
+        ),
+        _ => Ok(()),
+    }
+}
+
 /// Refuses a place to write that would silently become a local directory of that name.
 #[doc(hidden)]
 pub fn check_output(path: &Path) -> Result<()> {
     match &*path.to_string_lossy() {
         "" => fail!(Usage, "give a directory"),
         "-" => fail!(Usage, "pbackup does not write to standard output, so give a directory"),
-        _ if blockio::is_object(path) => Ok(()),
-        text if text.contains("://") => fail!(Usage, "give a directory, or s3://BUCKET/PREFIX"),
+        text if text.contains("://") => check_scheme(path),
         text if text.split('/').next().is_some_and(|first| first.ends_with(':')) => {
             fail!(
                 Usage,
-                "pbackup does not write to another host\nhint: Mount its disk, or start a local name with ./"
+                "pbackup does not write to another host by that name\nhint: Mount its disk, give sftp://USER@HOST/PATH, or start a local name with ./"
             )
         }
         _ => Ok(()),

@@ -88,7 +88,7 @@ impl<'a> Output<'a> {
             Format::Plain | Format::Tar if is_remote => {
                 fail!(
                     Usage,
-                    "only the striped format can lie in S3, not {format}\nhint: For that format, give a directory."
+                    "only the striped format can lie in remote storage, not {format}\nhint: For that format, give a directory."
                 )
             }
             Format::Plain | Format::Tar if !writing.recipients.is_empty() => {

@@ -110,8 +110,11 @@ fn finds_unwritable(error: &Error, disk: &Disk) -> bool {
 
 /// From now on the command fails if a member hangs.
 pub fn keep_watch(repository: &Repository, task: &Task) {
-    let members: Vec<_> = repository.present().map(|path| Watched::at(&task.disk, path)).collect();
+    let mut members: Vec<_> =
+        repository.present().map(|path| Watched::at(&task.disk, path)).collect();
     members.iter().for_each(|member| member.acquit());
+    // A store on another host has its own patience.
+    members.retain(|member| !blockio::is_object(member.path()));
     let (mut stopwatch, own) = (Stopwatch::new(task.context.member_timeout), task.clone());
     task.runtime.spawn(async move {
         let began = Instant::now();

@@ -12,7 +12,7 @@ use store::repository::{
 use store::{Access, BackupId, Opener};
 
 use crate::history::BackupIndex;
-use crate::options::{RepositoryOptions, RestoreOptions};
+use crate::options::{RepositoryOptions, RestoreOptions, check_scheme};
 use crate::preparation::ReplayPlan;
 use crate::refusal::Refusal;
 use crate::survey::Survey;
@@ -77,6 +77,7 @@ pub fn open_with(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
     if flags.members.is_empty() {
         fail!(Usage, "name the repository with --repo, or in PBACKUP_REPO");
     }
+    flags.members.iter().try_for_each(|member| check_scheme(member))?;
     Ok(Repository::open(&task.disk, &flags.members, &flags.without)?.with_keys(&task.keys))
 }
 
@@ -282,6 +283,7 @@ pub fn is_path(name: &Path) -> bool {
 /// For names of backups that were given without a repository.
 pub fn require_paths(names: &[PathBuf], task: &Task) -> Result<()> {
     for path in names {
+        check_scheme(path)?;
         if Repository::is_member(&task.disk, path) {
             fail!(
                 Usage,

@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use blockio::internal::Scheme;
 use postgres::Timeline;
 use postgres::wal::FileName;
 use store::repository::{Purpose, Repository};
@@ -102,12 +103,14 @@ impl Restoration {
         Output::new(&request(options, prepared).writing, Format::Plain)
             .require_outside_backups(task)?;
         self.replay.iter().for_each(|replay| task.tell_all(&replay.plan.warnings));
-        if prepared.recovers
-            && self.repository().is_some_and(|it| it.present().any(blockio::is_object))
-        {
-            task.notice(message!(
-                "the server fetches WAL from S3\nhint: Start it with the same AWS_* variables."
-            ));
+        let members =
+            self.repository().filter(|_| prepared.recovers).into_iter().flat_map(|it| it.present());
+        if let Some(scheme) = members.into_iter().find_map(Scheme::of) {
+            task.notice(match scheme {
+                Scheme::S3 => message!("the server fetches WAL from S3\nhint: Start it with the same AWS_* variables, or give its user the same AWS profile."),
+                Scheme::Azure => message!("the server fetches WAL from Azure\nhint: Start it with the same AZURE_* variables, or let its user read the connection file."),
+                Scheme::Sftp => message!("the server fetches WAL by SFTP\nhint: Its user needs a key for that host, and the host in its known_hosts."),
+            });
         }
         Ok(())
     }
@@ -168,7 +171,7 @@ fn request(options: &RestoreOptions, prepared: &Prepared) -> Request {
 fn check_options(options: &RestoreOptions) -> Result<()> {
     match options {
         _ if blockio::is_object(&options.output) => {
-            fail!(Usage, "a server cannot run on S3\nhint: With -o, give a directory.")
+            fail!(Usage, "a server cannot run on remote storage\nhint: With -o, give a directory.")
         }
         _ if options.method == CopyMethod::Link => {
             fail!(

@@ -79,7 +79,7 @@ impl LocalSource {
         if blockio::is_object(given) {
             fail!(
                 Refused,
-                "{given:?} is no directory\nhint: To read a repository in S3, use `pbackup copy`."
+                "{given:?} is no directory\nhint: To read a repository in remote storage, use `pbackup copy`."
             );
         }
         if given.starts_with("postgresql:") || given.starts_with("postgres:") {

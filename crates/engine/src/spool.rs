@@ -137,6 +137,9 @@ impl<'a> Spool<'a> {
         for member in repository.present() {
             filler.arg("--repo").arg(member);
         }
+        for settings in task.settings_of(repository) {
+            filler.arg("--storage").arg(settings.to_string());
+        }
         for file in task.keys.files() {
             filler.arg("--identity").arg(file);
         }

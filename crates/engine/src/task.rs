@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use blockio::internal::{Watched, end_leases, limits, threads};
+use blockio::internal::{LocationSettings, Watched, end_leases, limits, threads};
 use blockio::{Disk, Stop};
 use crossbeam_channel::RecvTimeoutError;
 use parking_lot::Mutex;
+use store::repository::Repository;
 use store::{Access, Keys, Opener};
 use tokio::runtime::Handle;
 
@@ -85,6 +86,14 @@ impl Task {
     /// `search` names more places to look for the parts of a backup.
     pub fn opener(&self, search: &[PathBuf], access: Access) -> Opener {
         Opener::new(&self.disk, &self.stop, search, access).with_keys(&self.keys)
+    }
+
+    /// The settings that a command which is started for `repository` has to be given.
+    pub fn settings_of(&self, repository: &Repository) -> Vec<&LocationSettings> {
+        let is_used = |it: &&LocationSettings| {
+            repository.members().iter().any(|member| it.apply_at(&member.path))
+        };
+        self.context.storage.iter().filter(is_used).collect()
     }
 
     pub fn read_access(&self) -> Access {

@@ -73,6 +73,8 @@ pub enum WarningCode {
     LinkNotMade,
     /// The output shares files with its inputs.
     LinkedOutput,
+    /// Files that a new backup needs are locked for a shorter time than it.
+    LockNotExtended,
     /// A member of the repository is absent.
     MemberAbsent,
     /// A destination has no room.

@@ -79,7 +79,7 @@ impl Backup {
             linked_directories,
             identity: origin.map(|origin| (origin, None)),
             unverified_bytes: AtomicU64::new(0),
-            pack_cache_id: opener.cache.join(),
+            pack_cache_id: opener.cache.join(false),
         })
     }
 
@@ -190,6 +190,12 @@ impl Backup {
     /// Every directory that reading it touches.
     pub fn directories(&self) -> Vec<PathBuf> {
         self.overview.located.iter().flatten().chain(&self.linked_directories).cloned().collect()
+    }
+
+    /// Whether any part of it lies on another host.
+    #[doc(hidden)]
+    pub fn is_remote(&self) -> bool {
+        self.overview.located.iter().flatten().any(|directory| blockio::is_object(directory))
     }
 
     /// Fails if `item` is known to be unreadable without reading it.

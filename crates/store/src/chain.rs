@@ -166,11 +166,14 @@ fn require_room(length: usize) -> Result<()> {
 }
 
 impl<'a> Restorable<'a> {
-    /// Says that all of a small file will soon be read. Most of it is in its oldest part.
+    /// Says that all of a small file will soon be read. Most of it is in its oldest part, but on
+    /// another host each part costs a wait.
     #[doc(hidden)]
     pub fn read_ahead(&self) {
-        if let Some(oldest) = self.versions.last() {
-            oldest.backup.read_ahead(oldest.item, self.entry.size());
+        for (age, version) in self.versions.iter().rev().enumerate().rev() {
+            if age == 0 || version.backup.is_remote() {
+                version.backup.read_ahead(version.item, self.entry.size());
+            }
         }
     }
 

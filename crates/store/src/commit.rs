@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::dropouts::Dropouts;
 use crate::layout::{BEGIN, MANIFEST, RECORD};
-use crate::outputs::{identity, require_empty};
+use crate::outputs::{identity, parent_to_make, require_empty};
 use crate::{Error, Outputs, Result};
 
 /// Output directories in use. Dropping it removes all that was written, unless it is kept.
@@ -96,15 +96,14 @@ impl Claim {
     }
 
     fn create(&mut self, path: &Path, mode: Mode, sync: &SyncQueue) -> Result<()> {
-        let Some(parent) = path.parent() else { return Ok(()) };
         if if_exists(self.disk.metadata(path))?.is_none() {
-            self.create(parent, mode, sync)?;
+            parent_to_make(path).map(|parent| self.create(parent, mode, sync)).transpose()?;
             match self.disk.make_directory(path, mode) {
                 // Backups that start together may share a new parent.
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
                 result => result.map(|()| self.created.push(path.to_owned()))?,
             }
-            sync.directory(parent)?;
+            parent_to_make(path).map(|parent| sync.directory(parent)).transpose()?;
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ impl Outputs {
         clash: fn(&Path, &Path) -> bool,
     ) -> Result<Self> {
         let mut input_ids = Vec::new();
-        for input in inputs {
+        for input in inputs.iter().filter(|input| !is_object(input)) {
             input_ids.extend(identity(disk, input)?.map(|id| (id, input)));
         }
         let mut paths: Vec<PathBuf> = Vec::new();
@@ -59,8 +59,9 @@ impl Outputs {
             if let Some(at) = paths.iter().position(|other| clash(&path, other)) {
                 return Err(Error::OutputsOverlap(outputs[at].clone(), output.clone()));
             }
+            require_addresses_apart(disk, &path, inputs)?;
             // Identities see through bind mounts, which paths do not.
-            for ancestor in ancestors(&path) {
+            for ancestor in path.ancestors().filter(|_| !is_object(&path)) {
                 let id = identity(disk, ancestor)?;
                 if let Some((_, input)) =
                     input_ids.iter().find(|(input_id, _)| Some(*input_id) == id)
@@ -156,19 +157,37 @@ pub fn holds_backups(disk: &Disk, directory: &Path) -> Result<bool> {
 
 /// Creates `path` and what is missing above it, durably.
 pub fn create_durably(disk: &Disk, path: &Path, mode: Mode) -> Result<()> {
-    if let Some(parent) = path.parent()
-        && if_exists(disk.metadata(path))?.is_none()
-    {
-        create_durably(disk, parent, mode)?;
+    if if_exists(disk.metadata(path))?.is_none() {
+        parent_to_make(path).map(|parent| create_durably(disk, parent, mode)).transpose()?;
         disk.ensure_directory(path, mode)?;
-        disk.sync_directory(parent)?;
+        parent_to_make(path).map(|parent| disk.sync_directory(parent)).transpose()?;
+    }
+    Ok(())
+}
+
+/// Another host makes the parents of a directory by itself, and our keys may not reach above it.
+pub(crate) fn parent_to_make(path: &Path) -> Option<&Path> {
+    path.parent().filter(|_| !is_object(path))
+}
+
+/// What lies on another host is known by its address alone.
+fn require_addresses_apart(disk: &Disk, output: &Path, inputs: &[PathBuf]) -> Result<()> {
+    for input in inputs.iter().filter(|input| is_object(input)) {
+        let (address, (output, input)) =
+            (resolve(disk, input)?, (output.to_owned(), input.clone()));
+        if output.starts_with(&address) {
+            return Err(Error::OutputInsideInput { output, input });
+        }
+        if address.starts_with(&output) {
+            return Err(Error::InputInsideOutput { output, input });
+        }
     }
     Ok(())
 }
 
 fn require_outside(disk: &Disk, id: (u64, u64), output: &Path, inputs: &[PathBuf]) -> Result<()> {
-    for input in inputs {
-        for ancestor in ancestors(&resolve(disk, input)?) {
+    for input in inputs.iter().filter(|input| !is_object(input)) {
+        for ancestor in resolve(disk, input)?.ancestors() {
             if identity(disk, ancestor)? == Some(id) {
                 return Err(Error::InputInsideOutput {
                     output: output.to_owned(),

@@ -18,6 +18,7 @@ pub(crate) mod locking;
 mod marker;
 mod membership;
 pub(crate) mod mend;
+pub(crate) mod object_lock;
 pub(crate) mod origin;
 pub(crate) mod pin;
 pub(crate) mod presence;

@@ -64,8 +64,10 @@ impl Room {
         let room = |path: &PathBuf| {
             let kept_bytes =
                 Space::of(path, disk)?.map_or(Ok(0), |it| kept_bytes(path, it, disk))?;
-            let device = if is_object(path) { 0 } else { disk.metadata(path)?.dev() };
-            let shared = Arc::clone(by_device.entry(device).or_default());
+            let shared = match is_object(path) {
+                true => Arc::default(),
+                false => Arc::clone(by_device.entry(disk.metadata(path)?.dev()).or_default()),
+            };
             Ok(Self { disk: disk.clone(), path: path.clone(), kept_bytes, shared })
         };
         destinations.iter().map(room).collect()

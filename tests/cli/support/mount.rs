@@ -56,6 +56,12 @@ impl Mount {
             .arg(&self.path));
     }
 
+    /// Loses all that is not synced. It has to be XFS.
+    pub fn cut_power(&self) {
+        run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(&self.path));
+        self.remount();
+    }
+
     pub fn freeze(&self) -> Frozen<'_> {
         run(Command::new("fsfreeze").arg("--freeze").arg(&self.path));
         Frozen(self)

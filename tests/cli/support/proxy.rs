@@ -10,11 +10,16 @@ use std::thread;
 pub struct Proxy {
     pub port: u16,
     connections: Arc<AtomicUsize>,
+    answered_bytes: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Status(u16),
+    /// This status and this body.
+    Reply(u16, &'static str),
+    /// The connection is closed, and the request is not carried out.
+    Reset,
     /// No answer, until the client gives up.
     Stall,
     /// The request is carried out, and this share of its answer arrives.
@@ -24,8 +29,9 @@ pub enum Fault {
 impl Proxy {
     fn new(serve: impl Fn(usize, TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
         let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
+        let (connections, answered_bytes) = Default::default();
         let proxy =
-            Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
+            Self { port: listener.local_addr().unwrap().port(), connections, answered_bytes };
         let connections = Arc::clone(&proxy.connections);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -39,6 +45,40 @@ impl Proxy {
 
     pub fn connections(&self) -> usize {
         self.connections.load(Ordering::SeqCst)
+    }
+
+    /// What the server has sent through [`Proxy::switched`].
+    pub fn answered_bytes(&self) -> usize {
+        self.answered_bytes.load(Ordering::SeqCst)
+    }
+
+    /// For any protocol. `passes` gets the size of each stretch in either direction, and 0 for a
+    /// new connection. If it says no, that connection is cut.
+    pub fn switched(port: u16, passes: impl Fn(usize) -> bool + Send + Sync + 'static) -> Self {
+        let answered_bytes = Arc::<AtomicUsize>::default();
+        let answered = Arc::clone(&answered_bytes);
+        let proxy = Self::new(move |_, client| {
+            if !passes(0) {
+                return Ok(());
+            }
+            let server = TcpStream::connect(("127.0.0.1", port))?;
+            let relay = |mut from: &TcpStream, mut to: &TcpStream, count: &AtomicUsize| {
+                let (mut buffer, _) = (vec![0; 1 << 18], to.set_nodelay(true));
+                while let Ok(read @ 1..) = from.read(&mut buffer)
+                    && passes(read)
+                    && to.write_all(&buffer[..read]).is_ok()
+                {
+                    count.fetch_add(read, Ordering::SeqCst);
+                }
+                [from, to].iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+            };
+            thread::scope(|scope| {
+                scope.spawn(|| relay(&client, &server, &AtomicUsize::new(0)));
+                relay(&server, &client, &answered);
+            });
+            Ok(())
+        });
+        Self { answered_bytes, ..proxy }
     }
 
     /// Cuts the connection with index `victim` when the server has sent `bytes` on it.
@@ -82,7 +122,7 @@ impl Proxy {
         })
     }
 
-    /// `choose` gets the index and the first line of each request.
+    /// `choose` gets the index and the head of each request.
     pub fn http(
         port: u16,
         choose: impl Fn(usize, &str) -> Option<Fault> + Send + Sync + 'static,
@@ -98,13 +138,18 @@ impl Proxy {
                 head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
             let mut body = vec![0; length.unwrap_or(0)];
             reader.read_exact(&mut body)?;
-            let share = match choose(index, head.first().ok_or(io::ErrorKind::UnexpectedEof)?) {
-                Some(Fault::Status(status)) => {
-                    return write!(
-                        client,
-                        "HTTP/1.1 {status} Trouble\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-                    );
-                }
+            head.first().ok_or(io::ErrorKind::UnexpectedEof)?;
+            let mut reply = |status, body: &str| {
+                let length = body.len();
+                write!(
+                    client,
+                    "HTTP/1.1 {status} Trouble\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{body}"
+                )
+            };
+            let share = match choose(index, &head.join("\n")) {
+                Some(Fault::Status(status)) => return reply(status, ""),
+                Some(Fault::Reply(status, body)) => return reply(status, body),
+                Some(Fault::Reset) => return Ok(()),
                 Some(Fault::Stall) => return reader.read(&mut [0]).map(drop),
                 Some(Fault::Cut(share)) => share,
                 None => 1.0,

@@ -3,18 +3,16 @@
 use std::fs;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use nix::errno::Errno;
-use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, PosixFadviseAdvice};
-use parking_lot::Mutex;
+use nix::fcntl::{FcntlArg, OFlag, PosixFadviseAdvice};
 
 use super::guard::RecordedCall;
+use super::storage::StorageFile;
 use crate::cache::{CachedFile, Residency};
 use crate::error::tolerate;
-use crate::object::{Download, ObjectLease, Upload};
 use crate::{Call, Disk, Error, Metadata, Mode, Operation, Result, sys};
 
 /// The kernel cuts a request to read ahead down to the device's window, which is at least this.
@@ -27,26 +25,16 @@ const WINDOW_BYTES_USUAL: u64 = 1 << 20;
 pub struct File {
     disk: Disk,
     path: PathBuf,
-    inner: Inner,
+    inner: Box<dyn StorageFile>,
     residency: Residency,
-}
-
-pub(crate) enum Inner {
-    Local(fs::File),
-    Download(Download),
-    Upload(Box<Mutex<Upload>>),
-    /// A prefix that we hold a lock on.
-    Leased {
-        _lease: Arc<ObjectLease>,
-    },
 }
 
 impl File {
     pub(crate) fn new(disk: &Disk, path: &Path, file: fs::File) -> Self {
-        Self::of(disk, path, Inner::Local(file))
+        Self::of(disk, path, Box::new(file))
     }
 
-    pub(crate) fn of(disk: &Disk, path: &Path, inner: Inner) -> Self {
+    pub(crate) fn of(disk: &Disk, path: &Path, inner: Box<dyn StorageFile>) -> Self {
         Self { disk: disk.clone(), path: path.to_owned(), inner, residency: Residency::default() }
     }
 
@@ -70,10 +58,7 @@ impl File {
     }
 
     pub(crate) fn raw(&self) -> nix::Result<&fs::File> {
-        match &self.inner {
-            Inner::Local(file) => Ok(file),
-            _ => Err(Errno::EOPNOTSUPP),
-        }
+        self.inner.raw().ok_or(Errno::EOPNOTSUPP)
     }
 
     fn cached(&self) -> CachedFile<'_> {
@@ -82,26 +67,20 @@ impl File {
 
     /// The most that it can grow to, if that is less than any disk holds.
     pub fn bytes_max(&self) -> Option<u64> {
-        match &self.inner {
-            Inner::Upload(upload) => Some(upload.lock().bytes_max()),
-            _ => None,
-        }
+        self.inner.bytes_max()
     }
 
     /// Ends the writing, which an object needs in order to appear. A file is not yet synced.
     ///
     /// NFS, CIFS and FUSE report a delayed write's failure here, and dropping the file would lose that.
     pub fn close(self) -> Result<()> {
-        if !matches!(self.inner, Inner::Local(_)) {
-            return self.sync();
-        }
         let Self { disk, path, inner, residency } = self;
         drop(residency);
         let mut open = Some(inner);
         disk.on_path(Operation::Close, &path, || match open.take() {
-            Some(Inner::Local(file)) => nix::unistd::close(file),
+            Some(file) => file.close(),
             // It was interrupted. The descriptor is gone, and so is the answer.
-            _ => Err(Errno::EIO),
+            None => Err(Errno::EIO.into()),
         })
     }
 
@@ -112,26 +91,17 @@ impl File {
 
     /// Examines the open file.
     pub fn metadata(&self) -> Result<Metadata> {
-        self.call(Operation::Stat, 0, || match &self.inner {
-            Inner::Local(file) => file.metadata().map(Into::into),
-            Inner::Download(download) => Ok(Metadata::of_object(download.size()?, 0)),
-            Inner::Upload(upload) => Ok(Metadata::of_object(upload.lock().len(), 0)),
-            Inner::Leased { .. } => self.disk.objects.metadata(&self.path),
-        })
+        self.call(Operation::Stat, 0, || self.inner.metadata())
     }
 
     /// Fills `buffer` unless the file ends first, and returns the number of bytes read.
     pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
-        if let Inner::Download(download) = &self.inner {
-            return self
-                .call(Operation::Read, buffer.len() as u64, || download.read_at(buffer, offset));
-        }
         let range = offset..offset.saturating_add(buffer.len() as u64);
         let due = self.disk.borrowed.as_ref().map(|pages| pages.due(self.cached(), range));
         let mut filled = 0;
         while filled < buffer.len() {
             let (rest, at) = (&mut buffer[filled..], offset.saturating_add(filled as u64));
-            match self.perform(Operation::Read, rest.len() as u64, |file| file.read_at(rest, at))? {
+            match self.call(Operation::Read, rest.len() as u64, || self.inner.read_at(rest, at))? {
                 0 => break,
                 read => filled += read,
             }
@@ -156,30 +126,18 @@ impl File {
 
     /// Writes through the page cache, unless direct I/O is on.
     pub fn write_all(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        self.call(Operation::Write, bytes.len() as u64, || match &self.inner {
-            Inner::Upload(upload) => upload.lock().append(bytes, offset),
-            _ => self.raw()?.write_all_at(bytes, offset),
-        })
+        self.call(Operation::Write, bytes.len() as u64, || self.inner.write_at(bytes, offset))
     }
 
     /// Cuts the file, or extends it with a hole.
     pub fn set_len(&self, bytes: u64) -> Result<()> {
-        self.call(Operation::Resize, 0, || match &self.inner {
-            Inner::Upload(upload) => upload.lock().truncate(bytes),
-            _ => self.raw()?.set_len(bytes),
-        })
+        self.call(Operation::Resize, 0, || self.inner.set_len(bytes))
     }
 
     /// Reserves space for `range`, which extends the file, and says whether the filesystem can do that.
     pub fn try_allocate(&self, range: Range<u64>) -> Result<bool> {
-        if let Inner::Upload(upload) = &self.inner {
-            upload.lock().expect(range.end);
-            return Ok(true);
-        }
-        let bytes = range.end - range.start;
-        let result = self.perform(Operation::Allocate, bytes, |file| {
-            nix::fcntl::fallocate(file, FallocateFlags::empty(), range.start as i64, bytes as i64)
-        });
+        let result =
+            self.call(Operation::Allocate, range.end - range.start, || self.inner.allocate(&range));
         Ok(tolerate(result, &[Errno::EOPNOTSUPP, Errno::ENOSYS, Errno::EINVAL])?.is_some())
     }
 
@@ -191,8 +149,8 @@ impl File {
 
     /// Asks the kernel to start reading `range`. It is only advice, so it cannot fail.
     pub fn read_ahead(&self, range: Range<u64>) {
-        if let Inner::Download(download) = &self.inner {
-            return download.read_ahead(range);
+        if self.inner.raw().is_none() {
+            return self.inner.fetch_ahead(range);
         }
         let Ok(_watched) = self.watch_reading(&range) else { return };
         let ask = |Range { start, end }: Range<u64>| {
@@ -217,7 +175,7 @@ impl File {
         if let (Ok(_watched), Ok(file), Some(last)) =
             (self.watch_reading(&range), self.raw(), range.max())
         {
-            let _ = file.read_at(&mut [0], last);
+            let _ = StorageFile::read_at(file, &mut [0], last);
         }
     }
 
@@ -255,11 +213,7 @@ impl File {
 
     /// Makes the contents durable. A failure is final: the kernel may have dropped the pages.
     pub fn sync(&self) -> Result<()> {
-        self.call(Operation::Sync, 0, || match &self.inner {
-            Inner::Local(file) => file.sync_all(),
-            Inner::Upload(upload) => upload.lock().finish(),
-            Inner::Download(_) | Inner::Leased { .. } => Ok(()),
-        })
+        self.call(Operation::Sync, 0, || self.inner.sync())
     }
 
     /// Syncs and closes a file that we wrote.

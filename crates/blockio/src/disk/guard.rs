@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use super::{Disk, is_staging_name};
-use crate::object::ObjectLease;
+use crate::remote::RemoteLease;
 use crate::{Call, Operation};
 
 /// A part of each [`Disk`].
@@ -31,7 +31,7 @@ pub(crate) struct Trail {
     pub is_abandoned: AtomicBool,
     pub temporary_files: Mutex<Vec<PathBuf>>,
     /// Each with the prefix that it locks.
-    pub object_leases: Mutex<Vec<(PathBuf, Weak<ObjectLease>)>>,
+    pub object_leases: Mutex<Vec<(PathBuf, Weak<RemoteLease>)>>,
 }
 
 #[derive(Default)]

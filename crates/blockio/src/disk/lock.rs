@@ -14,11 +14,11 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 
-use super::file::Inner;
 use super::lease::{Lease, Rival};
+use super::objects::LeasedPlace;
 use crate::error::tolerate;
 use crate::holder::{PREFIX, Sharing};
-use crate::{Disk, Error, File, Operation, Result, is_object, object};
+use crate::{Disk, Error, File, Operation, Result, is_object};
 
 /// Held until it is dropped.
 pub struct Lock(Arc<File>, Option<Lease>);
@@ -79,14 +79,15 @@ impl Disk {
         name: &str,
         sharing: Sharing,
     ) -> Result<Option<Lock>> {
-        let lease = self.on_path(Operation::Lock, path, || {
-            object::ObjectLease::take(self.objects.locate(directory)?, name, sharing)
+        let (place, lease) = self.on_path(Operation::Lock, path, || {
+            let lease = self.remotes.locate(directory)?.lease(name, sharing)?;
+            self.remotes.locate(path).map(|place| (place, lease))
         })?;
-        let Some(lease) = lease.map(Arc::new) else { return Ok(None) };
+        let Some(lease) = lease else { return Ok(None) };
         if let Some(attempt) = &self.guard.attempt {
             attempt.object_leases.lock().push((directory.to_owned(), Arc::downgrade(&lease)));
         }
-        Ok(Some(Lock::new(File::of(self, path, Inner::Leased { _lease: lease }))))
+        Ok(Some(Lock::new(File::of(self, path, Box::new(LeasedPlace { place, _lease: lease })))))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
+use crate::metadata::Space;
 use crate::{Disk, Error, File, Operation, Result, is_object};
 
 /// What filesystems and filers put into a directory: ext4; NetApp, Isilon and Pure; GPFS and
@@ -28,25 +29,10 @@ pub fn belongs_to_filesystem(name: impl AsRef<OsStr>) -> bool {
     OWN_NAMES.iter().any(|own| name.as_ref() == *own)
 }
 
-/// The size of a filesystem.
-#[derive(Clone, Copy, Debug)]
-pub struct Space {
-    /// All of it.
-    pub total_bytes: u64,
-    /// What this user can still write.
-    pub free_bytes: u64,
-}
-
 impl Space {
-    /// Gives nothing for an object store, or a FUSE filesystem that does not know its size.
+    /// Gives nothing for an object store, or a filesystem that does not know its size.
     pub fn of(path: &Path, disk: &Disk) -> Result<Option<Self>> {
-        if is_object(path) {
-            return Ok(None);
-        }
-        let stats = disk.on_path(Operation::Stat, path, || nix::sys::statvfs::statvfs(path))?;
-        let bytes = |blocks: u64| blocks.saturating_mul(stats.fragment_size());
-        let (total_bytes, free_bytes) = (bytes(stats.blocks()), bytes(stats.blocks_available()));
-        Ok((total_bytes > 0).then_some(Self { total_bytes, free_bytes }))
+        disk.step(Operation::Stat, path, |storage| storage.space(path))
     }
 }
 

@@ -14,7 +14,7 @@ use super::values;
 #[derive(Args, Clone)]
 pub struct WritingArgs {
     /// The directory to write, new or empty; a striped backup takes one on each mount, or
-    /// s3://BUCKET/PREFIX
+    /// s3://BUCKET/PREFIX, az://CONTAINER/PREFIX or sftp://USER@HOST/PATH
     #[arg(short = 'o', long = "output", value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub outputs: Vec<PathBuf>,

@@ -14,8 +14,9 @@ pub fn run(args: &ExpireArgs, context: &Context) -> Result<Report> {
     (options.unrestorable, options.ignore_recoveries) = (args.unrestorable, args.ignore_recoveries);
     options.unpinned = args.unpin.clone();
     (options.wait, options.dry_run) = (args.wait, args.dry_run);
-    let Expired { removed, debris, kept, wal_files, stored_bytes, .. } =
-        engine::expire(&options, context)?;
+    let Expired {
+        removed, debris, kept, wal_files, stored_bytes, locked, locked_wal_files, ..
+    } = engine::expire(&options, context)?;
 
     let text = format!(
         "{} {} and {} ({}), which leaves {}.",
@@ -31,8 +32,10 @@ pub fn run(args: &ExpireArgs, context: &Context) -> Result<Report> {
             .row(if record.origin.parent.is_none() { "full" } else { "incr" }, record.id.as_str());
     }
     debris.iter().for_each(|id| report.row("debris", id.as_str()));
+    locked.iter().for_each(|id| report.row("locked", id.as_str()));
     report.extend(json!({
         "dry_run": args.dry_run, "debris": debris, "kept": kept, "wal_files": wal_files, "stored_bytes": stored_bytes,
+        "locked": locked, "locked_wal_files": locked_wal_files,
         "removed": Vec::from_iter(removed.iter().map(|record| &record.id)),
     }));
     Ok(report)

@@ -21,8 +21,13 @@ pub fn run(args: &InitArgs, context: &Context) -> Result<Report> {
             .say("To filter the WAL, add -Z zstd:level=1,columns to wal-push in archive_command.");
     } else if args.add_to.is_empty() {
         let present = repository.members.iter().filter(|it| it.presence == Presence::Present);
-        let flags: String =
+        let mut flags: String =
             present.map(|it| format!("--repo {} ", units::path(&it.path))).collect();
+        for settings in &context.storage {
+            if repository.members.iter().any(|member| settings.apply_at(&member.path)) {
+                flags += &format!("--storage {} ", units::path(settings.to_string().as_ref()));
+            }
+        }
         let program = units::path(&context.program);
         report.say("To archive WAL there, set archive_mode = on and");
         report.cells([format!("  archive_command = '{program} wal-push {flags}%p'")]);

@@ -8,8 +8,9 @@ use crate::args::WalGetArgs;
 use crate::ui::Report;
 
 pub fn run(args: &WalGetArgs, context: &Context) -> Result<Report> {
-    let WalGetArgs { name, path, repo, ahead, standby, expect, .. } = args.clone();
-    let options = WalGetOptions { name, path, repository: repo.options(), ahead, standby, expect };
+    let WalGetArgs { name, path, repo, ahead, standby, expect, wait, .. } = args.clone();
+    let options =
+        WalGetOptions { name, path, repository: repo.options(), ahead, standby, expect, wait };
     let mut report = Report::default();
     if args.fill_spool {
         fill_spool(&options, context);

@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
+use blockio::internal::ObjectLock;
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
 use store::BackupId;
-use store::internal::{Pin, RecoveryNote, unknown_wal};
+use store::internal::{Pin, RecoveryNote, lock_on_backup, locks_on_wal, unknown_wal};
+use store::repository::StoredWal;
 
 use super::ExpireOptions;
 use crate::history::Expiry;
+use crate::object_lock::in_words;
 use crate::pins::{describe, why_pinned};
 use crate::survey::Survey;
-use crate::{Message, Result};
+use crate::{Message, Result, units};
 
 /// A server that has fetched nothing for this long counts as abandoned.
 const RECOVERY_HOLDS_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -93,6 +96,53 @@ pub(super) fn spare_recoveries(
     }
     listed.into_iter().for_each(|first| expiry.spare_from(first));
     Ok(spared)
+}
+
+/// The backups and the debris of `expiry` that a store will not delete yet, each with a notice.
+pub(super) fn locked_backups(
+    survey: &Survey<'_>,
+    expiry: &Expiry,
+) -> Result<Vec<(BackupId, Message)>> {
+    let (backups, mut locked) = (expiry.backups().iter().rev(), Vec::new());
+    for id in backups.map(|backup| &survey.facts.backups[backup.0].id).chain(expiry.debris()) {
+        let notice = |lock| (id.clone(), message!("{id} stays, because it {}", in_words(lock)));
+        locked.extend(lock_on_backup(survey.repository, id)?.map(notice));
+    }
+    Ok(locked)
+}
+
+/// The archived files that no backup needs.
+pub(super) struct DoomedWal<'a> {
+    /// Those that can go, with their copies.
+    pub files: Vec<(&'a FileName, &'a Vec<StoredWal>)>,
+    /// For each other, the strongest lock on a copy. It stays on every member.
+    pub locks: Vec<ObjectLock>,
+}
+
+impl<'a> DoomedWal<'a> {
+    pub fn of(survey: &'a Survey<'_>, expiry: &Expiry) -> Result<Self> {
+        let goes = |name: &FileName| {
+            name.segment(survey.facts.segment_size).is_some_and(|it| expiry.covers(it))
+        };
+        let mut files: Vec<_> = survey.files().iter().filter(|(name, _)| goes(name)).collect();
+        let copies: Vec<_> = files.iter().flat_map(|(_, copies)| *copies).collect();
+        let (by_path, mut locks) = (locks_on_wal(survey.repository, &copies)?, Vec::new());
+        files.retain(|(_, copies)| {
+            let lock = copies.iter().filter_map(|copy| by_path.get(&copy.path).copied()).max();
+            locks.extend(lock);
+            lock.is_none()
+        });
+        Ok(Self { files, locks })
+    }
+
+    pub fn notice(&self) -> Option<Message> {
+        let (count, lock) =
+            (units::count(self.locks.len() as u64, "WAL file"), self.locks.iter().max()?);
+        Some(message!(
+            "the store's Object Lock keeps {count} that no backup needs\ndetail: The last to go {}.",
+            in_words(*lock)
+        ))
+    }
 }
 
 /// The planner takes a file of an unknown form for a gap. On one timeline that only makes it keep

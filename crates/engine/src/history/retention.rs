@@ -28,6 +28,8 @@ pub struct RetentionRules {
     pub removes_broken: bool,
     /// The backups that mounts are reading, each with the reason that it stays.
     pub pinned: Vec<(BackupId, String)>,
+    /// The backups and the debris that a store will not delete. They stay even if they are named.
+    pub locked: Vec<BackupId>,
     /// The interrupted takes that stay for now, unless they are named.
     pub resumable: Vec<BackupId>,
 }
@@ -182,7 +184,7 @@ impl Planner<'_> {
 
     /// Nothing may be writing to the repository.
     pub fn expiry(&self, rules: &RetentionRules, now: Timestamp) -> Result<Expiry> {
-        let (named, debris) = self.named_for_removal(rules)?;
+        let (named, mut debris) = self.named_for_removal(rules)?;
         let mut keeping = Keeping::default();
         let guarded: Vec<_> = self.branches().filter(|it| self.may_be_production(*it)).collect();
         for &branch in &guarded {
@@ -215,15 +217,17 @@ impl Planner<'_> {
             keeping.reasons.extend(backup.map(|backup| (backup, why.clone())));
             pinned.extend(backup);
         }
-        for backup in (0..self.facts.backups.len()).rev().map(BackupIndex) {
-            if keeping.reasons.contains_key(&backup) {
-                keeping.keep(self[backup].parent, &format!("{} builds on it", self[backup].id));
-            }
-        }
+        self.keep_ancestors(&mut keeping);
         if let Some((backup, why)) = keeping.reasons.iter().find(|(it, _)| named.contains(it)) {
             let (id, why) = (self[*backup].id.clone(), why.clone());
             return Err(RepositoryError::Needed { id, why }.into());
         }
+        keeping.keep(
+            self.order.iter().copied().filter(|it| rules.locked.contains(&self[*it].id)),
+            "it is locked",
+        );
+        self.keep_ancestors(&mut keeping);
+        debris.retain(|id| !rules.locked.contains(id));
         let stays = keeping.reasons.keys().copied().filter(|it| !self.facts.is_given_up(*it));
         let first_segment = self.first_needed(stays.chain(pinned.iter().copied()), &guarded);
         let mut cuts = if is_hopeless { BTreeMap::new() } else { self.cuts() };
@@ -241,6 +245,14 @@ impl Planner<'_> {
             first_segment,
             cuts,
         })
+    }
+
+    fn keep_ancestors(&self, keeping: &mut Keeping) {
+        for backup in (0..self.facts.backups.len()).rev().map(BackupIndex) {
+            if keeping.reasons.contains_key(&backup) {
+                keeping.keep(self[backup].parent, &format!("{} builds on it", self[backup].id));
+            }
+        }
     }
 
     /// The backups that the user has named, and the debris.

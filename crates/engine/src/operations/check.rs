@@ -11,7 +11,7 @@ use postgres::SystemIdentifier;
 use postgres::connection::{Defaults, Settings};
 use postgres::wal::FileName;
 use store::internal::Margin;
-use store::repository::{Purpose, Repository, Selector, Source};
+use store::repository::{Presence, Purpose, Repository, RepositoryError, Selector, Source};
 use store::{BackupId, SourceKind};
 
 use super::{Needs, perform};
@@ -21,7 +21,9 @@ use crate::history::{BackupIndex, Planner};
 use crate::options::{ConnectOptions, RepositoryOptions};
 use crate::repository::Locked;
 use crate::session::Session;
-use crate::{Context, Message, Result, Task, Warning, WarningCode, margins, units, wal_mending};
+use crate::{
+    Context, Message, Result, Task, Warning, WarningCode, margins, object_lock, units, wal_mending,
+};
 
 /// What [`check`] looks at.
 #[derive(Clone)]
@@ -82,11 +84,26 @@ pub fn check(options: &CheckOptions, context: &Context) -> Result<Checked> {
 }
 
 fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
-    let locked = Locked::open_without_failing(&check.repository, Purpose::Read, task)?;
+    let locked = match Locked::open_without_failing(&check.repository, Purpose::Read, task) {
+        // The marker itself may be hidden.
+        Err(error)
+            if matches!(
+                error.cause(),
+                Some(store::Error::Repository(RepositoryError::NotFound { .. }))
+            ) =>
+        {
+            let answering = check.repository.members.iter().filter(|it| task.disk.list(it).is_ok());
+            let hidden = object_lock::hidden(answering.map(|it| &**it), task);
+            return Err(hidden.first().map_or(error, |problem| error!(Refused, "{problem}")));
+        }
+        locked => locked?,
+    };
     let (repository, mut checked) = (&locked.repository, Checked::default());
     let failures = store::internal::write_failures(repository).into_iter();
     let mut found: Vec<_> =
         failures.map(|why| message!("a member takes no writes: {why}")).collect();
+    let members = repository.members().iter().filter(|member| member.presence != Presence::GivenUp);
+    found.extend(object_lock::hidden(members.map(|member| &*member.path), task));
     if repository.has_version_2() && !repository.is_upgraded() {
         let member = repository.present().next().unwrap_or(Path::new(""));
         found.push(message!(

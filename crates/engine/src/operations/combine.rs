@@ -61,7 +61,7 @@ fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         if writing.outputs.iter().any(|path| blockio::is_object(path)) {
             fail!(
                 Refused,
-                "the backup is encrypted, and what goes to S3 would not be\nhint: To encrypt it, give --encrypt-to."
+                "the backup is encrypted, and what goes to remote storage would not be\nhint: To encrypt it, give --encrypt-to."
             );
         }
         if writing.format.is_some_and(|format| format != Format::Plain) {

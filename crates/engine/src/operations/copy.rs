@@ -20,7 +20,7 @@ use crate::margins::needs_repair;
 use crate::options::RepositoryOptions;
 use crate::repository::{self, Locked};
 use crate::survey::{ArchivedFiles, Survey};
-use crate::{Context, Message, Result, Task, WarningCode, units};
+use crate::{Context, Message, Result, Task, WarningCode, object_lock, units};
 
 /// Most of the time is spent waiting for the other end.
 const FILES_PER_JOB: usize = 4;
@@ -107,6 +107,13 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         copied.wal(&copier, &wal, &present, task)?;
         backups.iter().try_for_each(|listed| copied.backup(&copier, listed, &from, &backups, task))
     })?;
+    if !copied.backups.is_empty() {
+        object_lock::prolong(
+            &ancestors_in_target(&copied.backups, &from, &to),
+            Some(&to.repository),
+            task,
+        );
+    }
     // They let the target's `expire` delete, so only once it has all else.
     if copied.problems.is_empty() && copied.unencrypted == 0 {
         pass_on_given_up(&source, &target)?;
@@ -118,6 +125,17 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         task.warn(WarningCode::Unencrypted, message!("{} of the backups and WAL files stay out of the target\ndetail: They are not encrypted, and the target is encrypted.", copied.unencrypted));
     }
     Ok(copied)
+}
+
+/// The directories of the backups that the target had before, and that those `copied` build on.
+fn ancestors_in_target(copied: &[BackupId], from: &Locked, to: &Locked) -> Vec<PathBuf> {
+    let all = &from.inventory.backups;
+    let chains = (0..all.len())
+        .filter(|at| copied.contains(all[*at].id()))
+        .flat_map(|at| from.inventory.chain(at));
+    let needed: BTreeSet<_> = chains.map(|at| all[at].id()).collect();
+    let old = to.inventory.backups.iter().filter(|listed| needed.contains(listed.id()));
+    old.flat_map(|listed| listed.directories.clone()).collect()
 }
 
 /// Right after a take, the archiver gets a moment to deliver the end of that backup. Without that

@@ -15,7 +15,7 @@ use crate::{Context, Result, Task};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct InitOptions {
-    /// A new or empty directory on each mount, or `s3://BUCKET/PREFIX`.
+    /// A new or empty directory on each mount, or an address such as `s3://BUCKET/PREFIX`.
     pub directories: Vec<PathBuf>,
     /// The repository to add them to. Its absent members in `without` are given up for good, unless
     /// this is an `upgrade`.

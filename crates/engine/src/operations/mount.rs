@@ -64,7 +64,7 @@ fn run(mount: &MountOptions, on_mounted: impl FnOnce(Mounted), task: &Task) -> R
         );
     }
     if mount.into.iter().chain([shown]).any(|path| blockio::is_object(path)) {
-        fail!(Usage, "a mount needs a directory, and cannot lie in S3");
+        fail!(Usage, "a mount needs a directory, and cannot lie in remote storage");
     }
     clear_dead_mounts(shown, task)?;
     let (mut options, mut scratch) = (mount.restore.clone(), None);

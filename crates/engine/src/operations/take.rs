@@ -24,7 +24,7 @@ use crate::options::{Checkpoint, TakeOptions, WalMethod, check_label};
 use crate::output::{self, Output, Tree};
 use crate::pipeline::{self, Pipeline, Setup};
 use crate::source::{LocalSource, Outcome, ParentBackup, Remote, SourceReader};
-use crate::{Context, Error, Result, Task, WarningCode, repository};
+use crate::{Context, Error, Result, Task, WarningCode, object_lock, repository};
 
 /// A backup that is complete and durable.
 #[derive(Clone, Debug)]
@@ -269,11 +269,13 @@ impl Taking<'_> {
         })?;
         output::warn_of_full_destinations(&written, task);
         let record = written.record.expect("a backup has a record");
+        let ancestors = choice.as_ref().map_or(&[][..], |_| &self.inputs);
+        object_lock::prolong(ancestors, self.placement.as_ref().map(Placement::repository), task);
         match &self.placement {
             Some(placement) => placement.conclude(&record, task),
             None => mention_missing_wal(&record, task),
         }
-        let ancestors = Ancestors::read(choice.as_ref().map_or(&[], |_| &self.inputs), task);
+        let ancestors = Ancestors::read(ancestors, task);
         task.tell_all(&ancestors.warnings(&take.writing));
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));

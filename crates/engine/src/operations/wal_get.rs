@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use blockio::internal::Owner;
 use blockio::{Durability, StagedFile, if_exists};
@@ -25,6 +26,8 @@ pub struct WalGetOptions {
     pub standby: bool,
     /// Segments that recovery needs, so that their absence is an error.
     pub expect: Vec<RangeInclusive<FileName>>,
+    /// How long to go on trying while a store on another host is away.
+    pub wait: Duration,
 }
 
 pub enum Fetched {
@@ -42,7 +45,7 @@ pub fn is_recovery_path(path: &Path) -> bool {
 }
 
 pub fn wal_get(get: &WalGetOptions, context: &Context) -> Result<Fetched> {
-    for_server(get, context, |get, task| match fetch(get, task) {
+    for_server(get, context, |get, task| match fetch_patiently(get, task) {
         Err(error) if get.standby && is_outage(&error) => {
             task.warn(WarningCode::MemberAbsent, Message::of(error));
             Ok(Fetched::Missed(message!("{} cannot be fetched now", get.name)))
@@ -79,6 +82,26 @@ fn is_outage(error: &Error) -> bool {
         error.cause(),
         Some(store::Error::Io(_) | store::Error::Repository(NotFound { .. } | Absent { .. }))
     )
+}
+
+/// A failure stops the recovery, and each fetch is a new command, which gives a store little time.
+fn fetch_patiently(get: &WalGetOptions, task: &Task) -> Result<Fetched> {
+    let mut has_said = false;
+    loop {
+        match fetch(get, task) {
+            Err(error)
+                if is_outage(&error)
+                    && task.began.elapsed() < get.wait
+                    && task.disk.forgive_outage() =>
+            {
+                if !std::mem::replace(&mut has_said, true) {
+                    task.notice(message!("waiting for the repository: {}", error.message().text));
+                }
+                task.stop.sleep(Duration::from_secs(1))?;
+            }
+            result => return result,
+        }
+    }
 }
 
 fn fetch(get: &WalGetOptions, task: &Task) -> Result<Fetched> {

@@ -8,49 +8,48 @@ use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use blockio::Disk;
-use blockio::internal::Watched;
-use nix::unistd::geteuid;
+use blockio::internal::{Watched, private_folder};
 use store::repository::Fingerprint;
 
 /// This often a member that hangs gets its whole time-out again.
 const VALID_FOR: Duration = Duration::from_secs(600);
 
 pub struct Notes {
-    directory: PathBuf,
     /// The members that get little time because of a note.
     suspects: Vec<Arc<Watched>>,
+}
+
+/// Another user must not be able to keep WAL from a member.
+fn folder(may_make: bool) -> Option<PathBuf> {
+    private_folder("hung", may_make)
+}
+
+fn name_of(member: &Path) -> String {
+    Fingerprint::of(member.as_os_str().as_encoded_bytes()).to_string()
 }
 
 impl Notes {
     /// Gives up the members that a process still waits for, and suspects the other noted ones.
     pub fn recall(disk: &Disk) -> Self {
-        let directory = std::env::temp_dir().join(format!("pbackup-hung-{}", geteuid()));
-        let mut notes = Self { directory, suspects: Vec::new() };
-        let entries = notes.is_ours().then(|| fs::read_dir(&notes.directory).ok()).flatten();
-        for entry in entries.into_iter().flatten().flatten() {
+        let mut notes = Self { suspects: Vec::new() };
+        for entry in
+            folder(false).and_then(|it| fs::read_dir(it).ok()).into_iter().flatten().flatten()
+        {
             let _ = notes.heed(&entry.path(), disk);
         }
         notes
-    }
-
-    /// Another user must not be able to keep WAL from a member.
-    fn is_ours(&self) -> bool {
-        fs::symlink_metadata(&self.directory).is_ok_and(|found| {
-            found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0
-        })
     }
 
     fn heed(&mut self, path: &Path, disk: &Disk) -> std::io::Result<()> {
         let (mut note, mut text) = (File::open(path)?, Vec::new());
         note.read_to_end(&mut text)?;
         let member = PathBuf::from(OsString::from_vec(text));
-        if self.path_of(&member) != path {
+        if !path.ends_with(name_of(&member)) {
             return Ok(());
         }
         if let Err(TryLockError::WouldBlock) = note.try_lock_shared() {
@@ -63,15 +62,12 @@ impl Notes {
         Ok(())
     }
 
-    fn path_of(&self, member: &Path) -> PathBuf {
-        self.directory.join(Fingerprint::of(member.as_os_str().as_encoded_bytes()).to_string())
-    }
-
     /// Notes that `member` hangs.
     pub fn add(&self, member: &Watched) {
-        let _ = fs::DirBuilder::new().mode(0o700).create(&self.directory);
-        let open = || File::options().append(true).create(true).open(self.path_of(member.path()));
-        if let Some(Ok(mut note)) = self.is_ours().then(open) {
+        let open = |folder: PathBuf| {
+            File::options().append(true).create(true).open(folder.join(name_of(member.path())))
+        };
+        if let Some(Ok(mut note)) = folder(true).map(open) {
             if note.metadata().is_ok_and(|found| found.len() == 0) {
                 let _ = note.write_all(member.path().as_os_str().as_encoded_bytes());
             }
@@ -88,7 +84,8 @@ impl Notes {
         for member in self.suspects.iter().filter(|it| it.is_member()) {
             let hangs = member.verdict().is_some();
             if !(hangs && has_succeeded) {
-                was_hasty |= fs::remove_file(self.path_of(member.path())).is_ok() && hangs;
+                let note = folder(false).map(|folder| folder.join(name_of(member.path())));
+                was_hasty |= note.is_some_and(|note| fs::remove_file(note).is_ok()) && hangs;
             }
         }
         was_hasty

@@ -78,7 +78,7 @@ impl Stopwatch {
 
     fn limit(&self, member: &Watched, call: &Pending, is_last: bool) -> Option<Duration> {
         let timeout = match call.operation {
-            _ if is_transfer(member, call) => return None,
+            _ if has_own_patience(member, call, is_last) => return None,
             _ if member.is_suspect() => self.timeout.min(SUSPECT_TIMEOUT),
             Operation::Remove => self.timeout.saturating_mul(REMOVAL_FACTOR),
             _ => self.timeout,
@@ -114,11 +114,11 @@ pub fn named_after(call: &Pending) -> Duration {
     Duration::from_secs(if is_sync { 10 } else { 5 })
 }
 
-/// One such call on S3 can be any number of requests, which have time-outs of their own.
-fn is_transfer(member: &Watched, call: &Pending) -> bool {
-    is_object(member.path())
-        && !member.is_suspect()
-        && !matches!(call.operation, Operation::Stat | Operation::List | Operation::Lock)
+/// A store on another host waits out an outage. Only a small call is cut short, where another
+/// member could take over.
+fn has_own_patience(member: &Watched, call: &Pending, is_last: bool) -> bool {
+    let is_small = matches!(call.operation, Operation::Stat | Operation::List | Operation::Lock);
+    is_object(member.path()) && !member.is_suspect() && (is_last || !is_small)
 }
 
 fn in_words(duration: Duration) -> String {

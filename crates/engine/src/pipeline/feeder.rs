@@ -24,8 +24,6 @@ const BATCH_FILES_MAX: usize = 256;
 const FILE_OVERHEAD_BYTES: u64 = 2 << 10;
 /// Combining keeps a decoded piece of each incremental of the chain, so those are smaller.
 const INCREMENTAL_PIECE_BYTES: usize = PIECE_BYTES / 4;
-/// A smaller file is not worth the feeder's opening it. The workers read several at once.
-const REQUESTED_BYTES_MIN: u64 = 64 << 10;
 
 /// Feeds jobs in order. Call [`Feeder::settle`] after the last.
 pub struct Feeder<'f, 'p, 'a> {
@@ -122,7 +120,7 @@ impl<'f, 'p, 'a> Feeder<'f, 'p, 'a> {
         if is_small {
             admit(size as usize)?;
             (self.small_lane, self.small_bytes) = (lane, self.small_bytes + weight);
-            let is_worth_it = self.ahead.depth.reads_ahead() && size >= REQUESTED_BYTES_MIN;
+            let is_worth_it = size >= self.ahead.depth.file_bytes_min;
             if let Some(last) = job.request.take().filter(|_| is_worth_it).and_then(|ask| ask()) {
                 self.small_last = Some(last);
             }

@@ -17,12 +17,21 @@ use super::worker::Work;
 const BATCHES_PER_DEVICE: usize = 8;
 /// Frames lie on the destinations in no fixed turn, so one of them may have none for a while.
 const BATCHES_PER_DESTINATION: usize = 2 * BATCHES_PER_DEVICE;
+/// Of these, a store fetches as many at once as its link needs.
+const BATCHES_PER_STORE: usize = 64;
+const BATCHES_PER_CORE: usize = 4;
+/// A smaller file is not worth the feeder's opening it. The workers read several at once.
+const REQUESTED_BYTES_MIN: u64 = 64 << 10;
 /// The page cache that a batch fills, and as much again that is left to others.
 const BATCH_ROOM_BYTES: u64 = 2 * PIECE_BYTES as u64;
 
 /// How many batches a feeder reads ahead, beyond those in the workers' queue.
 #[derive(Clone, Copy)]
-pub struct Depth(usize);
+pub struct Depth {
+    batches: usize,
+    /// A smaller file is not worth a request.
+    pub file_bytes_min: u64,
+}
 
 /// How many feeders share a device.
 #[derive(Clone, Copy)]
@@ -32,7 +41,7 @@ pub struct Feeders {
 }
 
 impl Depth {
-    pub const NONE: Self = Self(0);
+    pub const NONE: Self = Self { batches: 0, file_bytes_min: u64::MAX };
 
     /// For a feeder of one device. More `jobs` ask for more at once.
     pub fn for_source(feeders: Feeders, jobs: usize) -> Self {
@@ -41,28 +50,34 @@ impl Depth {
     }
 
     /// For each of `feeders` that read `backups`. Frames that follow each other lie on all
-    /// destinations, so reading far ahead keeps them all busy. A bucket has its own limit on that.
+    /// destinations, so reading far ahead keeps them all busy.
     pub fn for_backups(backups: &[Backup], feeders: usize) -> Self {
-        let places: Vec<_> = backups.iter().map(Backup::directories).collect();
-        if places.iter().flatten().any(|place| blockio::is_object(place)) {
-            return Self::NONE;
+        if backups.iter().any(Backup::is_remote) {
+            let wanted = BATCHES_PER_STORE + BATCHES_PER_CORE * limits::cores();
+            return Self {
+                file_bytes_min: 1,
+                ..Self::fitted(wanted.div_ceil(feeders.max(1)), feeders)
+            };
         }
-        let devices = places.iter().map(Vec::len).max().unwrap_or(1);
+        let devices = backups.iter().map(|it| it.directories().len()).max().unwrap_or(1);
         Self::fitted((devices * BATCHES_PER_DESTINATION).div_ceil(feeders.max(1)), feeders)
     }
 
     /// A batch keeps a file open, and its pages must stay until they are read.
     fn fitted(wanted: usize, feeders: usize) -> Self {
         let wanted = limits::fit(wanted, BATCH_ROOM_BYTES * feeders as u64);
-        Self(limits::fit_descriptors(wanted, 2 * feeders as u64))
+        Self {
+            batches: limits::fit_descriptors(wanted, 2 * feeders as u64),
+            file_bytes_min: REQUESTED_BYTES_MIN,
+        }
     }
 
     pub fn batches(self) -> usize {
-        self.0
+        self.batches
     }
 
     pub fn reads_ahead(self) -> bool {
-        self.0 > 0
+        self.batches > 0
     }
 }
 
@@ -93,7 +108,7 @@ impl<'a> RequestedBatches<'a> {
     /// Gives the oldest batch if there is no room for it any more.
     pub fn push(&mut self, batch: Requested<'a>) -> Option<Requested<'a>> {
         self.batches.push_back(batch);
-        (self.batches.len() > self.depth.0).then(|| self.pop())?
+        (self.batches.len() > self.depth.batches).then(|| self.pop())?
     }
 
     /// Gives the oldest batch, once it has arrived.

@@ -227,6 +227,12 @@ fn restore_command(
         let flag = if member.presence == Presence::GivenUp { "--without" } else { "--repo" };
         words.extend([flag.into(), quoted(&member.path)]);
     }
+    for settings in job.task.settings_of(repository) {
+        words.extend(["--storage".into(), quoted_for_server(settings.to_string().as_bytes())]);
+    }
+    if !is_standby && repository.present().any(blockio::is_object) {
+        words.push(b"--wait 5min".into());
+    }
     // Without a target, the server would take a lost segment for the end of the archive.
     let unbounded = job.replay.filter(|it| !is_standby && it.plan.end == RecoveryEnd::EndOfWal);
     for (first, last) in unbounded.into_iter().flat_map(ReplayPlan::runs).take(EXPECTED_RUNS_MAX) {

@@ -12,6 +12,8 @@ use crate::FrameNumber;
 const BYTES_PER_USER: usize = 4 << 20;
 /// Room for two frames of each backup of a chain of 30.
 const BYTES_MAX: usize = 64 << 20;
+/// A frame of another host that is evicted too soon has to be fetched again.
+const BYTES_FOR_REMOTE_MIN: usize = 96 << 20;
 const SPARES_MAX: usize = 4;
 const FRAMES_MAX: usize = 1024;
 
@@ -46,10 +48,18 @@ impl Default for FrameCache {
 
 impl FrameCache {
     /// Makes room for one more backup, and returns its part of a [`FrameKey`].
-    pub fn join(&self) -> u64 {
+    pub fn join(&self, is_remote: bool) -> u64 {
         let mut state = self.0.lock();
-        state.bytes_max = capped(state.bytes_max + BYTES_PER_USER);
+        let for_remote = BYTES_FOR_REMOTE_MIN.max(2 * limits::cores() * BYTES_PER_USER);
+        let for_remote =
+            if is_remote { for_remote.min(limits::memory_budget() as usize / 4) } else { 0 };
+        state.bytes_max =
+            capped(state.bytes_max + BYTES_PER_USER).max(state.bytes_max).max(for_remote);
         fastrand::u64(..)
+    }
+
+    pub fn has(&self, key: FrameKey) -> bool {
+        self.0.lock().slots.iter().any(|slot| slot.0 == key)
     }
 
     pub fn slot(&self, key: FrameKey, decoded_bytes: usize) -> FrameSlot {

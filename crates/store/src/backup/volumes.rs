@@ -98,7 +98,7 @@ impl Volumes {
         let is_whole = |it: &FoundVolume| !it.has_trouble && it.has(&(0..it.whole.bytes));
         Ok(Self {
             opener: opener.clone(),
-            cache_id: opener.cache.join(),
+            cache_id: opener.cache.join(volumes.iter().any(|it| blockio::is_object(&it.path))),
             encoding,
             by_name: listed.iter().map(|volume| volume.name.clone()).zip(0..).collect(),
             has_copies: record.is_some_and(|record| record.copies > 1),
@@ -214,9 +214,10 @@ impl Volumes {
         Ok(())
     }
 
-    /// Asks the kernel for a frame that will soon be read.
+    /// Asks the kernel, or the store, for a frame that will soon be read.
     pub fn read_ahead(&self, number: FrameNumber) {
-        let Some(copy) = self.present_copies(number).next() else { return };
+        let is_decoded = self.opener.cache.has((self.cache_id, number));
+        let Some(copy) = self.present_copies(number).next().filter(|_| !is_decoded) else { return };
         if let Some(healer) = self.healer_instead_of(copy) {
             healer.read_ahead(copy.volume as usize, self.range_of(copy));
         } else if let Ok(file) = self.opener.disk.open(&self.volume_of(copy).path) {

@@ -7,6 +7,8 @@ use crate::{Error, PIECE_BYTES, Result};
 
 /// Pieces that are on their way while one is used.
 const PIECES_AHEAD: u64 = 4;
+/// A store fetches as many of these at once as its link needs.
+const PIECES_AHEAD_OF_OBJECT: u64 = 64;
 
 impl SizeAndCrc {
     /// Hands over the bytes of `file`, and then fails unless they were the ones described.
@@ -20,10 +22,12 @@ impl SizeAndCrc {
             (PIECE_BYTES as u64, Buffer::default(), Self::default());
         let ask =
             |offset: u64| file.read_ahead(offset.min(self.bytes)..(offset + piece).min(self.bytes));
-        (0..PIECES_AHEAD).for_each(|index| ask(index * piece));
+        let ahead =
+            if blockio::is_object(file.path()) { PIECES_AHEAD_OF_OBJECT } else { PIECES_AHEAD };
+        (0..ahead).for_each(|index| ask(index * piece));
         for offset in (0..self.bytes).step_by(PIECE_BYTES) {
             stop.check()?;
-            ask(offset + PIECES_AHEAD * piece);
+            ask(offset + ahead * piece);
             file.read_exact(buffer.reset_to((self.bytes - offset).min(piece) as usize), offset)?;
             found = found.followed_by(buffer.len() as u64, Crc::of(&buffer));
             each(&buffer)?;

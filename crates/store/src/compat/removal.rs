@@ -18,7 +18,12 @@ impl Archive<'_> {
     ) -> Result<(u64, u64)> {
         let mut files = self.list()?;
         files.retain(|name, _| name.segment(size).is_some_and(|segment| segment.number < first));
-        let bytes = remove_wal(*self, &Vec::from_iter(files.values().flatten()), is_dry)?;
+        let bytes = remove_wal(
+            *self,
+            &Vec::from_iter(files.values().flatten()),
+            is_dry,
+            &Default::default(),
+        )?;
         if !is_dry {
             tidy_wal(*self, first, size)?;
         }

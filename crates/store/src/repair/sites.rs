@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use blockio::internal::if_removable;
 use blockio::{Disk, Durability, Lock, StagedFile, if_exists};
 use parking_lot::Mutex;
 
@@ -99,7 +100,7 @@ impl<'a> RepairSites<'a> {
         create_durably(disk, &folder, permissions.directory())?;
         let mark = folder.join(self.record.id.as_str());
         if if_exists(disk.metadata(&mark))?.is_none() {
-            disk.create(&mark, permissions.file())?.close()?;
+            disk.for_notes().create(&mark, permissions.file())?.close()?;
             disk.sync_directory(&folder)?;
         }
         Ok(())
@@ -155,7 +156,7 @@ impl<'a> RepairSites<'a> {
             let is_abandoned = *is_new && !names.iter().any(|name| name == BEGIN);
             // What is left in one has to stay known as ours.
             if !is_abandoned || names.iter().all(|name| name == REPAIRING) {
-                if_exists(self.disk.remove_tree(&path.join(REPAIRING)))?;
+                if_exists(if_removable(self.disk.for_notes().remove_tree(&path.join(REPAIRING))))?;
             }
             if is_abandoned {
                 // That fails for a mount point, and unless it is empty.

@@ -1,11 +1,11 @@
 //! The archived WAL. Every member has a whole copy, and the archive is the union of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use blockio::internal::empty_files;
-use blockio::{StagedFile, Stop, if_exists, in_parallel, is_object};
+use blockio::internal::{is_prefix, remove_files, sizes};
+use blockio::{StagedFile, Stop, if_exists, in_parallel};
 use jiff::Timestamp;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
@@ -61,7 +61,7 @@ impl<'a> Archive<'a> {
         let (wal, prefix) = (member.join(WAL), name.as_str());
         let folder = stored_wal::folder(&wal, name);
         let names = self.repository.names(&folder)?;
-        if names.is_empty() && !is_object(&wal) {
+        if names.is_empty() && !is_prefix(&wal) {
             // Without this, the member has gone since its marker was read.
             self.repository.disk.metadata(&wal)?;
         }
@@ -98,6 +98,7 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
+        self.keep_longest(name, &mut copies);
         StoredWal::require_alike(&copies)?;
         let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
         let usual_bytes = size.map_or(0, |size| size.bytes() as usize);
@@ -114,6 +115,22 @@ impl<'a> Archive<'a> {
         // While a copy is out of reach, the file is not known to be damaged.
         failures.sort_by_key(|failure| matches!(failure, Error::Io(_)));
         failures.pop().map_or_else(|| self.repository.require_all().map(|()| None), Err)
+    }
+
+    /// A `.partial` segment stays beside the longer one that has replaced it, if that push was cut
+    /// off or could not delete.
+    fn keep_longest(&self, name: &FileName, copies: &mut Vec<StoredWal>) {
+        if !name.has_pages() || name.is_segment() || StoredWal::require_alike(&*copies).is_ok() {
+            return;
+        }
+        let end = |copy: &StoredWal| {
+            let last = Commit::last_archived(self.repository, copy).ok()?;
+            Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
+        };
+        let ends: Option<Vec<_>> = copies.iter().map(end).collect();
+        if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
+            copies.retain(|copy| copy.facts.fingerprint == longest);
+        }
     }
 
     /// Every file, with its copies.
@@ -201,11 +218,11 @@ pub fn histories(archive: Archive<'_>) -> Result<BTreeMap<Timeline, Vec<StoredWa
 pub fn unusable_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
     let mut files = archive.find_in_each_folder(|folder| {
         let parse = |name: &OsString| StoredWal::parse(folder.join(name));
-        let names = empty_files(&archive.repository.disk, folder, |name| parse(name).is_some());
-        let names = if_exists(names)?.unwrap_or_default();
+        let sizes = sizes(&archive.repository.disk, folder, |name| parse(name).is_some());
+        let empty = if_exists(sizes)?.into_iter().flatten().filter(|(_, bytes)| *bytes == 0);
         let unusable =
             |it: StoredWal| UnusableWal { name: it.name, path: it.path, form: WhyUnusable::Empty };
-        Ok(names.iter().filter_map(parse).map(unusable).collect())
+        Ok(empty.filter_map(|(name, _)| parse(&name)).map(unusable).collect())
     })?;
     files.extend(unknown_wal(archive)?);
     Ok(files)
@@ -220,15 +237,31 @@ pub fn unknown_wal(archive: Archive<'_>) -> Result<Vec<UnusableWal>> {
 }
 
 /// Removes copies of archived files. Returns the number of their bytes. A dry run only counts.
-pub fn remove_wal(archive: Archive<'_>, files: &[&StoredWal], is_dry: bool) -> Result<u64> {
+pub fn remove_wal(
+    archive: Archive<'_>,
+    files: &[&StoredWal],
+    is_dry: bool,
+    stop: &Stop,
+) -> Result<u64> {
     let (disk, mut bytes) = (&archive.repository.disk, 0);
-    for copy in files {
-        bytes += disk.metadata(&copy.path)?.len();
+    for (folder, paths) in by_folder(files) {
+        let names: HashSet<_> = paths.iter().filter_map(|path| path.file_name()).collect();
+        bytes +=
+            sizes(disk, folder, |name| names.contains(&**name))?.iter().map(|it| it.1).sum::<u64>();
         if !is_dry {
-            disk.remove_file(&copy.path)?;
+            remove_files(disk, folder, &paths, stop)?;
         }
     }
     Ok(bytes)
+}
+
+/// The paths of `files`, by the folders that they lie in.
+pub(super) fn by_folder<'a>(files: &[&'a StoredWal]) -> BTreeMap<&'a Path, Vec<&'a Path>> {
+    let mut folders: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for StoredWal { path, .. } in files {
+        folders.entry(path.parent().unwrap_or(path)).or_default().push(&**path);
+    }
+    folders
 }
 
 /// Removes what crashes left in the archive, and its empty folders before `first`.
@@ -248,21 +281,8 @@ pub fn tidy_wal(archive: Archive<'_>, first: SegmentNumber, size: SegmentSize) -
 }
 
 /// Every archived file with its copies, but for those that a longer one has replaced.
-/// A push that was cut off leaves a `.partial` segment beside the longer one.
 pub fn current_wal(archive: Archive<'_>) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
     let mut files = archive.list()?;
-    for (name, copies) in &mut files {
-        if !name.has_pages() || name.is_segment() || StoredWal::require_alike(&*copies).is_ok() {
-            continue;
-        }
-        let end = |copy: &StoredWal| {
-            let last = Commit::last_archived(archive.repository, copy).ok()?;
-            Some((last.map(|commit| commit.lsn), copy.facts.fingerprint))
-        };
-        let ends: Option<Vec<_>> = copies.iter().map(end).collect();
-        if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
-            copies.retain(|copy| copy.facts.fingerprint == longest);
-        }
-    }
+    files.iter_mut().for_each(|(name, copies)| archive.keep_longest(name, copies));
     Ok(files)
 }

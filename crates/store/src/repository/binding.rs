@@ -14,7 +14,7 @@ use crate::{Error, Result};
 pub(super) const BINDING: &str = "pbackup-source.json";
 
 /// There from the first encrypted write on.
-const ENCRYPTED: &str = "pbackup-encrypted";
+pub(super) const ENCRYPTED: &str = "pbackup-encrypted";
 const ENCRYPTED_TEXT: &str =
     "While this file is here, pbackup refuses to write what is not encrypted.\n";
 

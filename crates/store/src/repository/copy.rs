@@ -3,7 +3,9 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, in_parallel};
+use blockio::{
+    Appender, Disk, Durability, File, StagedFile, Stop, SyncQueue, in_parallel, is_object,
+};
 use postgres::manifest::Digest;
 
 use super::{ListedBackup, Repository, StoredWal};
@@ -14,6 +16,7 @@ use crate::digest::Digesting;
 use crate::error::first_whole;
 use crate::format::striped;
 use crate::layout::{CATALOG, MANIFEST, RECORD, guest_name, is_volume_name};
+use crate::outputs::own_names;
 use crate::record::{Begin, with_checksum};
 use crate::room::Room;
 use crate::{Access, Defect, Destination, Error, Opener, Outputs, Record, Result};
@@ -88,18 +91,31 @@ impl Copier<'_> {
         let originals =
             striped::read::volumes(&opener, &overview, record, &catalog.volumes, groups)?;
 
-        self.to.remove_backup(&record.id)?;
+        // What a store will not remove has no record, and is written over.
+        let is_clear = match self.to.remove_backup(&record.id) {
+            Err(Error::Io(cause)) if cause.is_kept_by_store() => false,
+            removed => removed.map(|()| true)?,
+        };
         // Each destination goes to one member, so that the first volume of each keeps its number.
         let folders = self.to.backup_folders().into_iter().take(record.destinations.len());
         let mut paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
         let sync = SyncQueue::new(disk, Durability::Fsync);
-        let outputs = Outputs::check(disk, &paths, &[])?;
-        let claim = Claim::new(disk, &outputs, self.to.permissions.directory(), &sync)?;
+        let (outputs, directory_mode) =
+            (Outputs::check_apart(disk, &paths, &[])?, self.to.permissions.directory());
+        let claim = match is_clear {
+            true => Claim::new(disk, &outputs, directory_mode, &sync)?,
+            false => {
+                Claim::admitting(disk, &outputs, directory_mode, &sync, || {
+                    clear_local(disk, &paths)
+                })?
+                .0
+            }
+        };
         // Parity groups need their destinations apart, so that `repair` can spread them again.
         let members = paths.len();
         for guest in (members..record.destinations.len()).filter(|_| record.parity() > 0) {
             let path = paths[guest % members].join(guest_name(guest));
-            disk.make_directory(&path, self.to.permissions.directory())?;
+            disk.ensure_directory(&path, directory_mode)?;
             sync.directory(paths.push_mut(path))?;
         }
         let rooms = Room::of_each(&paths, disk)?;
@@ -164,6 +180,16 @@ impl Copier<'_> {
             written.map_err(|error| Error::in_stream(&path.join(CATALOG), error))
         })
     }
+}
+
+/// Empties those of `directories` that are on this host.
+fn clear_local(disk: &Disk, directories: &[PathBuf]) -> Result<()> {
+    for directory in directories.iter().filter(|directory| !is_object(directory)) {
+        own_names(disk, directory)?
+            .iter()
+            .try_for_each(|name| disk.remove_tree(&directory.join(name)))?;
+    }
+    Ok(())
 }
 
 /// The record of the copy, whose ids are the original's.

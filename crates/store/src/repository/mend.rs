@@ -3,6 +3,8 @@
 use std::io::BufReader;
 use std::path::Path;
 
+use blockio::internal::if_removable;
+
 use super::stored_wal::stream_stored;
 use super::{Repository, RepositoryError, StoredWal};
 use crate::error::first_whole;
@@ -87,5 +89,5 @@ fn replace(
 ) -> Result<()> {
     repository.archive().put(whole, &whole.read_stored(&repository.disk)?, &[member])?;
     let mut left = damaged.iter().filter(|copy| copy.path.file_name() != whole.path.file_name());
-    Ok(left.try_for_each(|copy| repository.disk.remove_file(&copy.path))?)
+    Ok(left.try_for_each(|copy| if_removable(repository.disk.remove_file(&copy.path)))?)
 }

@@ -107,7 +107,8 @@ impl Pin {
         let durability = if self.is_lasting() { Durability::Fsync } else { Durability::None };
         let results = repository.present().map(|member| {
             let (path, mode) = (path_in(member, &self.id), repository.permissions.file());
-            StagedFile::with_content(&repository.disk, &path, mode, &text)?.publish(durability)
+            StagedFile::with_content(&repository.disk.for_notes(), &path, mode, &text)?
+                .publish(durability)
         });
         Ok(results.reduce(|first, next| first.or(next)).unwrap_or(Ok(()))?)
     }
@@ -115,7 +116,8 @@ impl Pin {
     /// Removes the pin of this `id` from every member.
     pub fn remove(repository: &Repository, id: &str) -> Result<()> {
         let files = files(repository)?.into_iter().filter(|(_, found)| found == id);
-        let results = files.map(|(path, _)| if_exists(repository.disk.remove_file(&path)));
+        let results =
+            files.map(|(path, _)| if_exists(repository.disk.for_notes().remove_file(&path)));
         // One on a read-only member must not keep the others.
         Ok(Vec::from_iter(results).into_iter().try_for_each(|result| result.map(drop))?)
     }

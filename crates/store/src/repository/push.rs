@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use blockio::internal::SyncedFile;
+use blockio::internal::{SyncedFile, if_removable, is_vouched_for, vouch_for};
 use blockio::{Crc, if_exists, in_parallel, is_object, roomy_vec};
 use compress::internal::{WAL_FRAME_BYTES, WalEncoder};
 use compress::{Encoder, Envelope, Spec, Tally};
@@ -48,8 +48,10 @@ pub struct StagedWal<'a> {
     /// Absent if any repository takes it.
     is_encrypted: Option<bool>,
     targets: Vec<PushTarget<'a>>,
-    /// Kept only for a member on S3, where to write is to publish.
+    /// Kept only for a member on another host, where to write is to publish.
     stored: Vec<u8>,
+    /// Whether the server has yet to offer it.
+    pub is_ahead: bool,
 }
 
 /// A member that lacks a whole copy.
@@ -76,6 +78,7 @@ pub fn stage_wal<'a>(
         is_encrypted: None,
         targets: Vec::new(),
         stored: Vec::new(),
+        is_ahead: false,
     };
     // After working ahead this is the usual case, and the server waits for it.
     if archive.has(name)?
@@ -140,7 +143,7 @@ pub fn publish_wal<'a>(archive: Archive<'a>, mut files: Vec<StagedWal<'a>>) -> R
     })?;
     for PushTarget { path, damaged, .. } in files.iter().flat_map(|file| &file.targets) {
         for copy in damaged.iter().filter(|copy| copy.path != *path) {
-            if_exists(archive.repository.disk.remove_file(&copy.path))?;
+            if_exists(if_removable(archive.repository.disk.remove_file(&copy.path)))?;
         }
     }
     Ok(files.into_iter().map(|file| file.pushed).collect())
@@ -167,6 +170,10 @@ impl<'a> Archive<'a> {
     fn place_all(&self, files: &mut Vec<StagedWal<'a>>, placed: &mut Vec<PathBuf>) -> Result<()> {
         for index in 0..files.len() {
             match self.place(&mut files[index], placed) {
+                Ok(()) if files[index].is_ahead => files[index]
+                    .targets
+                    .iter()
+                    .for_each(|it| vouch_for(&self.repository.disk, &it.path)),
                 Ok(()) => {}
                 Err(error) if index == 0 => return Err(error),
                 Err(_) => {
@@ -227,6 +234,9 @@ impl<'a> Archive<'a> {
     fn has_whole(&self, copies: &[StoredWal]) -> Result<bool> {
         let mut trouble = None;
         for copy in copies {
+            if is_vouched_for(&self.repository.disk, &copy.path) {
+                return Ok(true);
+            }
             match copy.read_stored(&self.repository.disk) {
                 Ok(_) => return Ok(true),
                 Err(Error::Damaged { .. }) => {}

@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
+use blockio::internal::if_removable;
 use blockio::{Durability, StagedFile, if_exists};
 use jiff::Timestamp;
 use postgres::wal::FileName;
@@ -43,8 +44,13 @@ impl RecoveringServer {
         let mut result = Ok(());
         for member in repository.present() {
             let (path, text) = (member.join(&name), format!("{}\n", self.0));
-            result = StagedFile::with_content(&repository.disk, &path, mode, text.as_bytes())
-                .and_then(|staged| staged.publish(Durability::None));
+            result = StagedFile::with_content(
+                &repository.disk.for_notes(),
+                &path,
+                mode,
+                text.as_bytes(),
+            )
+            .and_then(|staged| staged.publish(Durability::None));
             if result.is_ok() {
                 return self.withdraw_but(repository, Some(&path));
             }
@@ -62,7 +68,8 @@ impl RecoveringServer {
         let mut result = Ok(());
         for (path, _) in files(repository, &self.prefix())? {
             if Some(&*path) != kept {
-                result = result.and(if_exists(repository.disk.remove_file(&path)).map(drop));
+                let removed = if_removable(repository.disk.for_notes().remove_file(&path));
+                result = result.and(if_exists(removed).map(drop));
             }
         }
         Ok(result?)
@@ -100,7 +107,7 @@ impl RecoveryNote {
 
     /// Removes the note.
     pub fn forget(&self, repository: &Repository) -> Result<()> {
-        Ok(if_exists(repository.disk.remove_file(&self.path)).map(drop)?)
+        Ok(if_exists(repository.disk.for_notes().remove_file(&self.path)).map(drop)?)
     }
 }
 

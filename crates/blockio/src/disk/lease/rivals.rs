@@ -27,10 +27,18 @@ pub enum Rival {
 /// What earlier tries have seen.
 #[derive(Default)]
 pub struct Sightings {
-    /// For each lease, its files, since when they have been those, and whether it had others before.
-    leases: HashMap<PathBuf, (Vec<PathBuf>, Instant, bool)>,
+    leases: HashMap<PathBuf, Sighting>,
     /// The processes of which a lease has lapsed.
     lapsed: HashSet<String>,
+}
+
+/// A lease as it was last seen.
+struct Sighting {
+    files: Vec<PathBuf>,
+    /// A holder that comes by SFTP has one file, which it writes again.
+    written: Option<SystemTime>,
+    since: Instant,
+    has_renewed: bool,
 }
 
 /// What is known of a lease whose holder is not known to be dead.
@@ -112,24 +120,32 @@ impl OwnLease {
     }
 
     fn signs(&self, name: &str, holder: &Holder, files: &[PathBuf], now: SystemTime) -> Signs {
+        let written = |path| fs::metadata(path).and_then(|it| it.modified()).ok();
         // A file that has gone since the listing was replaced just now.
-        let written = |path| fs::metadata(path).and_then(|it| it.modified()).unwrap_or(now);
-        let age = now.duration_since(files.iter().map(written).max().unwrap_or(now));
+        let newest = files.iter().map(|path| written(path).unwrap_or(now)).max();
+        let age = now.duration_since(newest.unwrap_or(now));
+        let written = if let [only] = files { written(only) } else { None };
         let mut sightings = self.disk.leases.sightings.lock();
         let has_lapsed_elsewhere = sightings.lapsed.contains(&holder.process());
-        let seen = sightings.leases.entry(self.directory.join(name));
-        let (known, since, has_changed) =
-            seen.or_insert_with(|| (files.to_vec(), Instant::now(), false));
-        if known != files {
+        let current = |has_renewed| Sighting {
+            files: files.to_vec(),
+            written,
+            since: Instant::now(),
+            has_renewed,
+        };
+        let seen =
+            sightings.leases.entry(self.directory.join(name)).or_insert_with(|| current(false));
+        if seen.files != files {
             // One that is only setting out, or giving way, has not shown that it holds anything.
-            let has_renewed = files.iter().any(|file| !known.contains(file) && is_renewal(file));
-            (*known, *since) = (files.to_vec(), Instant::now());
-            *has_changed |= has_renewed;
+            let is_new_beat = |file: &PathBuf| !seen.files.contains(file) && is_renewal(file);
+            *seen = current(seen.has_renewed || files.iter().any(is_new_beat));
+        } else if seen.written.zip(written).is_some_and(|(before, now)| before != now) {
+            *seen = current(true);
         }
         Signs {
             age: age.unwrap_or_default(),
-            unchanged_for: since.elapsed(),
-            has_lived: *has_changed || holder.runs(&self.holder) == Some(true),
+            unchanged_for: seen.since.elapsed(),
+            has_lived: seen.has_renewed || holder.runs(&self.holder) == Some(true),
             has_lapsed_elsewhere,
         }
     }

@@ -87,9 +87,10 @@ impl<'a> Bench<'a> {
         began: Instant,
     ) -> Result<(blockio::File, u64)> {
         let path = directory.join(format!("pbackup-{:016x}.probe", fastrand::u64(..)));
-        let file = self.task.disk.create(&path, Mode(0o600))?;
-        // Without a name, it cannot be left behind however we end.
-        self.task.disk.remove_file(&path)?;
+        let (disk, is_object) = (self.task.disk.for_notes(), blockio::is_object(&path));
+        let file = disk.create(&path, Mode(0o600))?;
+        // Without a name, it cannot be left behind however we end. An object gets its own when it is synced.
+        (!is_object).then(|| disk.remove_file(&path)).transpose()?;
         let (mut file, mut wanted) = (Appender::new(file)?, WRITE_BYTES_MIN);
         loop {
             self.task.stop.check()?;
@@ -107,6 +108,7 @@ impl<'a> Bench<'a> {
         }
         let (bytes, file) = (file.position(), file.finish()?);
         file.sync()?;
+        is_object.then(|| disk.remove_file(&path)).transpose()?;
         Ok((file, bytes))
     }
 }

@@ -209,6 +209,10 @@ impl Placement {
         )
     }
 
+    pub fn repository(&self) -> &Repository {
+        &self.locked.repository
+    }
+
     /// For the backup that was just committed.
     pub fn conclude(&self, record: &Record, task: &Task) {
         let sound = self.sound_part();

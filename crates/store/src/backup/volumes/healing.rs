@@ -74,7 +74,8 @@ impl ParityMap {
         let used: u64 = groups.iter().flat_map(|it| &it.parity).map(|it| u64::from(it.bytes)).sum();
         let stored = listed.iter().filter_map(|it| it.parity_bytes).fold(0, u64::saturating_add);
         (stored <= 2 * used + UNUSED_BYTES_MAX).then_some(())?;
-        let mut map = Self { groups, by_number, seats: Vec::new(), cache_id: opener.cache.join() };
+        let mut map =
+            Self { groups, by_number, seats: Vec::new(), cache_id: opener.cache.join(false) };
         for (seats, volume) in seats.iter_mut().zip(listed) {
             seats.sort_by_key(|id| map.stretch(*id).offset);
             let gap_max = if volume.parity_bytes.is_some() { u64::MAX } else { 0 };

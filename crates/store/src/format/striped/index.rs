@@ -87,7 +87,7 @@ pub struct IndexWriter {
 
 impl IndexWriter {
     pub fn new(path: PathBuf, settings: &SinkSettings) -> Self {
-        let (disk, id) = (settings.disk.clone(), settings.id.clone());
+        let (disk, id) = (settings.disk.for_notes(), settings.id.clone());
         let place = (path, settings.permissions.file());
         Self { disk, place, id, file: IndexFile::Unmade, position: 0, logged_frames: 0 }
     }
@@ -234,7 +234,7 @@ impl VolumeIndex {
 pub fn forfeit(disk: &Disk, error: &blockio::Error) {
     let name = error.path().file_name().filter(|it| error.is_failed_flush() && is_volume_name(it));
     if let Some(number) = name.and_then(|name| VolumeNumber::in_name(name.to_str()?)) {
-        let _ = disk.remove_file(&error.path().with_file_name(index_name(number)));
+        let _ = disk.for_notes().remove_file(&error.path().with_file_name(index_name(number)));
     }
 }
 

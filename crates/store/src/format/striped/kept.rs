@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use blockio::internal::if_removable;
 use blockio::{Disk, SyncQueue, in_parallel};
 
 use self::checking::CheckedVolume;
@@ -105,7 +106,11 @@ fn remove_others(
     }
     let all =
         paths.iter().zip(names).flat_map(|(path, names)| names.iter().map(|it| path.join(it)));
-    Ok(all.filter(|path| !staying.contains(path)).try_for_each(|other| disk.remove_file(&other))?)
+    // An object that stays is written over, or is never listed.
+    Ok(all.filter(|path| !staying.contains(path)).try_for_each(|other| {
+        let is_index = other.file_name().is_some_and(is_index_name);
+        if_removable(if is_index { disk.for_notes() } else { disk.clone() }.remove_file(&other))
+    })?)
 }
 
 /// Drops each parity file that is mostly for volumes that are gone, and says whether there was any.

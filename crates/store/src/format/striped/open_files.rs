@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use blockio::internal::if_removable;
 use blockio::{Appender, BufferPool, File, SyncQueue};
 
 use super::balancer::Load;
@@ -103,7 +104,7 @@ impl VolumeFactory {
     ) -> blockio::Result<T> {
         let disk = &self.settings.disk;
         let file = disk.create(&path, self.settings.permissions.file())?;
-        prepare(file).or_else(|error| disk.remove_file(&path).and(Err(error)))
+        prepare(file).or_else(|error| if_removable(disk.remove_file(&path)).and(Err(error)))
     }
 
     fn index(&self, destination: usize, number: VolumeNumber) -> Option<IndexWriter> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use blockio::internal::limits;
+use blockio::internal::{if_removable, limits};
 use blockio::{BufferPool, Durability, File, StagedFile, SyncQueue, in_parallel};
 use parking_lot::Mutex;
 
@@ -215,7 +215,8 @@ impl Sink for Striped {
         }
         if !left_out.is_empty() {
             let mut replaced = paths.iter().filter(|_| self.resume.is_none());
-            replaced.try_for_each(|path| settings.disk.remove_file(&path.join(BEGIN)))?;
+            replaced
+                .try_for_each(|path| if_removable(settings.disk.remove_file(&path.join(BEGIN))))?;
             self.begin(&paths)?;
         }
         let (kept, on_drop) = self.waiting.lock().take().expect("`expect` comes once");
@@ -309,7 +310,7 @@ impl Sink for Striped {
         for path in paths.iter().filter(|_| resume.is_some()) {
             let is_index = |it: &OsString| is_index_name(it) || StagedFile::is_staging_name(it);
             let indexes = settings.disk.list(path).into_iter().flatten().filter(is_index);
-            indexes.for_each(|name| _ = settings.disk.remove_file(&path.join(name)));
+            indexes.for_each(|name| _ = settings.disk.for_notes().remove_file(&path.join(name)));
         }
         Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
     }

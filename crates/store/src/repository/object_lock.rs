@@ -1,0 +1,70 @@
+//! What S3's Object Lock keeps of a repository.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use blockio::Disk;
+use blockio::internal::{HiddenVersion, ObjectLock, hidden_versions, object_locks, prolong_locks};
+
+use super::archive::by_folder;
+use super::binding::{BINDING, ENCRYPTED};
+use super::{BACKUPS, MARKER, Repository, StoredWal, WAL};
+use crate::layout::{REPAIRING, is_index_name};
+use crate::{BackupId, Result};
+
+/// Whether a file in a destination is a part of the backup, rather than a note of a take or a repair.
+fn is_of_backup(path: &Path) -> bool {
+    !path.file_name().is_some_and(is_index_name)
+        && !path.parent().is_some_and(|it| it.ends_with(REPAIRING))
+}
+
+/// Without these, a member is none.
+fn is_mark(path: &Path) -> bool {
+    [MARKER, BINDING, ENCRYPTED].iter().any(|name| path.ends_with(name))
+}
+
+/// The strongest lock on any part of the backup `id`.
+pub fn lock_on_backup(repository: &Repository, id: &BackupId) -> Result<Option<ObjectLock>> {
+    repository.backup_folders().iter().try_fold(None, |strongest, folder| {
+        let locks = object_locks(&repository.disk, &folder.join(id.as_str()), is_of_backup)?;
+        Ok(locks.into_iter().map(|(_, lock)| lock).max().max(strongest))
+    })
+}
+
+/// Those of `files` that are locked, by their paths.
+pub fn locks_on_wal(
+    repository: &Repository,
+    files: &[&StoredWal],
+) -> Result<HashMap<PathBuf, ObjectLock>> {
+    let mut all = HashMap::new();
+    for (folder, paths) in by_folder(files) {
+        for (path, lock) in object_locks(&repository.disk, folder, |path| paths.contains(&path))? {
+            all.entry(path).and_modify(|held| *held = lock.max(*held)).or_insert(lock);
+        }
+    }
+    Ok(all)
+}
+
+/// What a restore may need of `member`, and somebody has hidden although it is locked.
+pub fn hidden_in_member(disk: &Disk, member: &Path) -> Result<Vec<HiddenVersion>> {
+    let (member, folders) = (crate::outputs::resolve(disk, member)?, [BACKUPS, WAL]);
+    let is_stored = |path: &Path| {
+        folders.iter().any(|it| path.starts_with(member.join(it))) && is_of_backup(path)
+    };
+    Ok(hidden_versions(disk, &member, |path| is_mark(path) || is_stored(path))?)
+}
+
+/// A new backup is of no use without its `ancestors`, nor without the marks and the history files
+/// of its repository. So they are locked for as long as it is.
+pub fn prolong_for_backup(
+    disk: &Disk,
+    ancestors: &[PathBuf],
+    repository: Option<&Repository>,
+) -> Result<()> {
+    ancestors.iter().try_for_each(|directory| prolong_locks(disk, directory, is_of_backup))?;
+    for member in repository.into_iter().flat_map(Repository::present) {
+        prolong_locks(disk, member, is_mark)?;
+        prolong_locks(disk, &member.join(WAL), |_| true)?;
+    }
+    Ok(())
+}

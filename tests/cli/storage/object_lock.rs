@@ -1,0 +1,192 @@
+//! Backups that keys cannot delete, with the policies of the manual.
+
+use std::fs;
+use std::sync::mpsc;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use testkit::Postgres;
+
+use super::{assert_restores, for_server, lab_with, policy};
+use crate::support::{
+    Fault, ObjectStore, PolicedStore, Proxy, Runner, Site, fill, touch, wait_until,
+};
+
+const REPO: &str = "--repo s3://locked/pg";
+
+/// The keys of the versions that are neither leases nor hidden.
+fn stored_keys(store: &PolicedStore) -> Vec<String> {
+    let keys = store.versions("Version").into_iter().map(|(key, _)| key);
+    keys.filter(|key| !key.contains("-lease.")).collect()
+}
+
+#[test]
+fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
+    let Some((postgres, store)) = Postgres::newest().zip(PolicedStore::start()) else { return };
+    let mut site = Site::without_repository(&postgres);
+    let [writer, reader, cleaner] =
+        ["Back up", "Restore", "Expire"].map(|job| store.limited_to(&policy(job)));
+    let archive = |site: &Site, lock: &str| {
+        site.source.set(
+            "archive_command",
+            format!("{} wal-push {REPO} {lock} %p", for_server(site, &writer)),
+        );
+        site.source.reload();
+    };
+    site.lab.environment = writer.clone();
+    site.ok("init s3://locked/pg");
+    fill(&site.source);
+    let brief = "--storage s3://locked,lock-for=3s";
+    archive(&site, brief);
+    let free = site.take(&site.source, &format!("{REPO} {brief}"));
+    site.note(&site.source, "free");
+    let ends = Timestamp::now() + SignedDuration::from_secs(5);
+    let long = "--storage s3://locked,lock-for=30d";
+    archive(&site, long);
+    let held = site.note(&site.source, "locked");
+    let ids = [(); 2].map(|()| {
+        touch(&site.source);
+        site.take(&site.source, &format!("{REPO} {long}"))
+    });
+    site.note(&site.source, "last");
+    wait_until(|| Timestamp::now() > ends);
+    site.run(&format!("expire {REPO} --keep-full 1")).fails("the store refuses");
+
+    site.lab.environment = cleaner;
+    let (before, dry) =
+        (stored_keys(&store), site.json(&format!("expire {REPO} --keep-full 1 -n")));
+    assert_eq!(stored_keys(&store), before);
+    let run = site
+        .ok(&format!("expire {REPO} --keep-full 1 --json"))
+        .says("stays, because it is locked until")
+        .says("Object Lock keeps");
+    for expired in [dry, run.json()] {
+        assert_eq!(
+            (&expired["removed"], &expired["locked"], &expired["kept"]),
+            (&json!([free]), &json!([ids[0]]), &json!(ids))
+        );
+        assert!(
+            expired["wal_files"].as_u64() > Some(0)
+                && expired["locked_wal_files"].as_u64() > Some(0)
+        );
+    }
+    let left = stored_keys(&store);
+    assert!(
+        left.iter().all(|key| !key.contains(&free)) && left.iter().any(|key| key.contains(&held))
+    );
+    assert!(store.versions("DeleteMarker").iter().all(|(key, _)| key.contains("-lease.")));
+    assert_eq!(site.json(&format!("expire {REPO} {}", ids[0]))["locked"], json!([ids[0]]));
+
+    site.lab.environment = reader.clone();
+    site.ok(&format!("check {REPO}"));
+    let mut restore = site.command(&format!("restore {} {REPO} -N -o restored --set", ids[0]));
+    testkit::run(
+        restore.arg(format!("restore_command={} wal-get {REPO} %f %p", for_server(&site, &reader))),
+    );
+    assert_eq!(site.start("restored").contents(), site.source.contents());
+}
+
+#[test]
+fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
+    let Some(store) = PolicedStore::start() else { return };
+    let lab = lab_with(store.limited_to(&policy("Back up")));
+    ["init s3://locked/pg", "init home", "take source --repo home"]
+        .iter()
+        .for_each(|line| _ = lab.ok(line));
+    let all_last = |days: i64| {
+        let end = Timestamp::now() + SignedDuration::from_hours(24 * days - 1);
+        let keys = stored_keys(&store).into_iter().filter(|key| !key.ends_with(".lock"));
+        keys.for_each(|key| assert!(store.locked_until(&key) > Some(end), "{key}"));
+    };
+    lab.ok("copy --repo home --to s3://locked/pg --storage s3://locked,lock-for=1d,lock-mode=governance");
+    all_last(1);
+    lab.ok("take source --repo home -i latest");
+    lab.ok("copy --repo home --to s3://locked/pg --storage s3://locked,lock-for=5d");
+    all_last(5);
+    lab.ok(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=9d"));
+    all_last(9);
+    lab.ok(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=2d"));
+
+    let proxy = Proxy::http(store.port, |_, head| {
+        head.contains("?retention")
+            .then_some(Fault::Reply(403, "<Error><Code>AccessDenied</Code></Error>"))
+    });
+    let through = format!("endpoint=http://127.0.0.1:{}", proxy.port);
+    lab.run(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=20d,{through}"))
+        .exits(3)
+        .says("[lock-not-extended]");
+}
+
+#[test]
+fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
+    let Some(store) = PolicedStore::start() else { return };
+    store.lock_by_default();
+    let lab = lab_with(ObjectStore::environment(store.port));
+    for line in ["init s3://locked/pg", "init --upgrade s3://locked/pg"] {
+        lab.ok(line);
+    }
+    for line in
+        ["take source --resume --volume-size 8M", "take source", "expire --keep-full 1", "check"]
+    {
+        lab.ok(&format!("{line} {REPO}"));
+    }
+    let find = |part: &str| {
+        store.versions("Version").into_iter().rfind(|(key, _)| key.contains(part)).unwrap()
+    };
+    for (key, _) in ["/pbackup.json", "/volume-0001", "/pbackup-repository.json"].map(find) {
+        store.request("DELETE", &format!("/locked/{key}"), &[]).unwrap();
+        lab.run(&format!("check {REPO}")).exits(1).says("behind a delete marker").says(&key);
+        let (_, marker) =
+            store.versions("DeleteMarker").into_iter().find(|it| it.0 == key).unwrap();
+        store.request("DELETE", &format!("/locked/{key}?versionId={marker}"), &[]).unwrap();
+        lab.ok(&format!("check {REPO}"));
+    }
+    let (key, version) = find("/volume-0001");
+    store.put(&format!("/locked/{key}"), "ransom");
+    lab.run(&format!("check {REPO}")).exits(1).says("behind a newer version").says(&version);
+    let source = format!("x-amz-copy-source: locked/{key}?versionId={version}");
+    store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
+    lab.ok(&format!("check {REPO}"));
+    assert_restores(&lab, &format!("latest {REPO}"));
+}
+
+#[test]
+fn a_take_or_a_copy_that_was_killed_is_no_obstacle_although_nothing_can_be_deleted() {
+    let Some(store) = PolicedStore::start() else { return };
+    store.lock_by_default();
+    let mut lab = lab_with(store.limited_to(&policy("Back up")));
+    ["init s3://locked/pg", "init home", "take source --repo home"]
+        .iter()
+        .for_each(|line| _ = lab.ok(line));
+    for line in [
+        "copy --repo home --to s3://locked/pg",
+        "take source --repo s3://locked/pg --resume --volume-size 4M",
+    ] {
+        let (stalled, has_stalled) = mpsc::channel();
+        let proxy = Proxy::http(store.port, move |_, head| {
+            (head.starts_with("PUT") && head.contains("/pbackup.json"))
+                .then(|| stalled.send(()))
+                .map(|_| Fault::Stall)
+        });
+        let through = format!("--storage s3://locked,endpoint=http://127.0.0.1:{}", proxy.port);
+        let mut killed = lab.command(&format!("{line} -q {through}")).spawn().unwrap();
+        has_stalled.recv().unwrap();
+        killed.kill().and_then(|()| killed.wait()).unwrap();
+        fs::write(lab.path("source/more"), line).unwrap();
+        lab.ok(line);
+    }
+    assert_restores(&lab, &format!("latest {REPO}"));
+
+    // With keys that may delete, a take that fails hides nothing that is locked.
+    let proxy = Proxy::http(store.port, |_, head| {
+        (head.starts_with("PUT") && head.contains("/pbackup.json")).then_some(Fault::Status(418))
+    });
+    lab.environment = ObjectStore::environment(proxy.port);
+    lab.run(&format!("take source {REPO}")).fails("418");
+    lab.environment = ObjectStore::environment(store.port);
+    assert_eq!(
+        lab.json(&format!("expire {REPO} --keep-full 2"))["locked"].as_array().unwrap().len(),
+        1
+    );
+    ["check", "verify"].iter().for_each(|line| _ = lab.ok(&format!("{line} {REPO}")));
+}

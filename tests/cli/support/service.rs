@@ -1,0 +1,76 @@
+//! A server of the test's own, on loopback.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::thread::sleep;
+use std::time::Duration;
+
+use testkit::Scratch;
+
+/// It is killed when it is dropped.
+pub struct Service {
+    process: Child,
+    pub scratch: Scratch,
+}
+
+/// Below the range that the kernel hands out, so that no connection takes it meanwhile. None is
+/// given twice, since its server may not be listening yet.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..19_000).into());
+    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+/// Skips the test if it is not in the PATH.
+pub fn program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path).map(|it| it.join(name)).find(|path| path.exists());
+    if found.is_none() {
+        testkit::skip(format!("needs {name}"));
+    }
+    found
+}
+
+impl Service {
+    pub fn start(scratch: Scratch, command: &mut Command, mut is_up: impl FnMut() -> bool) -> Self {
+        let log = fs::File::create(scratch.join("log")).unwrap();
+        command.current_dir(&scratch).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        let service = Self { process: command.spawn().unwrap(), scratch };
+        let is_up = (0..1200).any(|_| {
+            sleep(Duration::from_millis(100));
+            is_up()
+        });
+        assert!(is_up, "{}", service.log());
+        service
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.scratch.join("log")).unwrap()
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+}
+
+/// A request to S3 by a client other than ours. Gives the answer if it has succeeded.
+pub fn signed_request(port: u16, method: &str, rest: &str, more: &[&str]) -> Option<String> {
+    let mut curl = Command::new("curl");
+    curl.args(["-qsf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-X", method]);
+    curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-u", "dummy:dummy-secret"]);
+    let output = curl.args(more).arg(format!("http://127.0.0.1:{port}{rest}")).output().unwrap();
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// The text of each element called `name`.
+pub fn elements(xml: &str, name: &str) -> Vec<String> {
+    let (start, end) = (format!("<{name}>"), format!("</{name}>"));
+    xml.split(&start).skip(1).map(|rest| rest.split(&end).next().unwrap().into()).collect()
+}
