@@ -6,7 +6,7 @@ use nix::sys::resource::Resource;
 use nix::unistd::{User, geteuid};
 
 use crate::address::is_prefix;
-use crate::{Operation, is_object, limits};
+use crate::{Operation, limits};
 
 const NOT_FOUND: [Errno; 2] = [Errno::ENOENT, Errno::ENOTDIR];
 
@@ -80,11 +80,11 @@ impl Error {
         matches!(self.operation, Some(Operation::Sync | Operation::Writeback | Operation::Close))
     }
 
-    /// A store has refused to remove an object.
+    /// A bucket or a container has refused to remove an object.
     #[doc(hidden)]
     pub fn is_kept_by_store(&self) -> bool {
         self.operation == Some(Operation::Remove)
-            && is_object(&self.path)
+            && is_prefix(&self.path)
             && self.is_permission_denied()
     }
 

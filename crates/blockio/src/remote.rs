@@ -16,7 +16,6 @@ mod pace;
 mod prefetch;
 mod promises;
 mod recent;
-mod recollection;
 mod removal;
 mod renewals;
 mod retention;

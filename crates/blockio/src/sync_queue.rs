@@ -155,10 +155,13 @@ impl SyncQueue {
 
     /// After `Ok`, all that was requested survives power loss. A failure is final.
     pub fn finish(mut self) -> Result<()> {
-        let directories = std::mem::take(&mut self.shared.state.lock().directories);
+        let mut directories = std::mem::take(&mut self.shared.state.lock().directories);
+        // An object gets its name only when it is synced.
+        let after_files: Vec<_> = directories.extract_if(.., |path| is_object(path)).collect();
         directories.into_iter().for_each(|path| self.request(SyncRequest::Directory(path)));
         self.sender = None;
         self.threads.drain(..).for_each(|thread| thread.join().expect("a sync thread panicked"));
+        after_files.into_iter().for_each(|path| self.request(SyncRequest::Directory(path)));
         let state = std::mem::take(&mut *self.shared.state.lock());
         if let Some(failure) = state.failure {
             return Err(failure);

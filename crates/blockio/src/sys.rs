@@ -17,7 +17,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 pub use self::allocator::Allocator;
 pub use self::detach::Detached;
-pub use self::tether::tether;
+pub use self::tether::{tether, without_terminal};
 
 /// Makes a write past `ulimit -f` fail, where it would kill us. Unlike ignoring the signal, a
 /// handler does not pass to our children.

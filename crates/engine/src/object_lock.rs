@@ -1,11 +1,11 @@
-//! What commands do and say about S3's Object Lock.
+//! What commands do and say about Object Lock and cold storage.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use blockio::internal::{HiddenVersion, ObjectLock};
+use blockio::internal::{HiddenVersion, ObjectLock, count_cold};
 use store::internal::{hidden_in_member, prolong_for_backup};
-use store::repository::Repository;
+use store::repository::{Inventory, Repository};
 
 use crate::{Message, Task, WarningCode, units};
 
@@ -20,14 +20,34 @@ pub fn in_words(lock: ObjectLock) -> String {
 }
 
 /// For a backup that is complete, and so must not fail any more.
-pub fn prolong(ancestors: &[PathBuf], repository: Option<&Repository>, task: &Task) {
+pub fn prolong(
+    own: &[PathBuf],
+    ancestors: &[PathBuf],
+    repository: Option<&Repository>,
+    task: &Task,
+) {
     if task.context.storage.iter().all(|settings| settings.lock_for.is_none()) {
         return;
     }
-    let ancestors = Vec::from_iter(BTreeSet::from_iter(ancestors.iter().cloned()));
-    if let Err(error) = prolong_for_backup(&task.disk, &ancestors, repository) {
-        task.alarm(WarningCode::LockNotExtended, message!(
-            "the new backup needs files whose lock may end before its own: {error}\nhint: The keys need s3:GetObjectRetention and s3:PutObjectRetention."
+    let directories = Vec::from_iter(own.iter().chain(BTreeSet::from_iter(ancestors)).cloned());
+    if let Err(error) = prolong_for_backup(&task.disk, &directories, repository) {
+        task.alarm(WarningCode::LockMissing, message!(
+            "the new backup, or what it needs, may not be locked for as long as was asked: {error}\nhint: The keys need s3:GetObjectRetention and s3:PutObjectRetention."
+        ));
+    }
+}
+
+/// A lifecycle rule may have moved volumes, and left the small files that `check` reads.
+pub fn warn_of_cold_storage(inventory: &Inventory, task: &Task) {
+    let is_cold =
+        |directory: &PathBuf| count_cold(&task.disk, directory).is_ok_and(|count| count > 0);
+    let cold =
+        Vec::from_iter(inventory.backups.iter().filter(|it| it.directories.iter().any(is_cold)));
+    if let Some(newest) = cold.last() {
+        task.alarm(WarningCode::ColdStorage, message!(
+            "cold storage has files of {}, of which the newest is {}\ndetail: No backup that needs those files can be restored until the store has brought them back.\nhint: If that is not meant, change the lifecycle rule.",
+            units::count(cold.len() as u64, "backup"),
+            newest.id()
         ));
     }
 }
@@ -37,7 +57,10 @@ pub fn hidden<'a>(members: impl IntoIterator<Item = &'a Path>, task: &Task) -> V
     let problem = |member: &Path| match hidden_in_member(&task.disk, member) {
         Ok(hidden) => describe(member, &hidden),
         Err(error) => {
-            task.notice(message!("could not look for hidden objects: {error}"));
+            task.alarm(
+                WarningCode::Trouble,
+                message!("could not look for hidden objects: {error}"),
+            );
             None
         }
     };

@@ -103,6 +103,7 @@ fn finds_unwritable(error: &Error, disk: &Disk) -> bool {
     let Some(member) = Watched::member_around(disk, cause.path()) else { return false };
     let why = match cause.kind() {
         ErrorKind::ReadOnlyFilesystem => Some("it is read-only"),
+        ErrorKind::TimedOut if blockio::is_object(cause.path()) => Some("it has stopped answering"),
         _ => (cause.is_failed_write() && member.is_suspect()).then_some("a write to it has failed"),
     };
     why.is_some_and(|why| member.note_write_fault(why))

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use blockio::Lock;
-use blockio::internal::Rival;
+use blockio::internal::{LocationSettings, Rival};
 use store::internal::{LockConflict, RecoveringServer};
 use store::repository::{
     Inventory, ListedBackup, Member, Purpose, Repository, RepositoryError, Selector,
@@ -78,7 +78,18 @@ pub fn open_with(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
         fail!(Usage, "name the repository with --repo, or in PBACKUP_REPO");
     }
     flags.members.iter().try_for_each(|member| check_scheme(member))?;
-    Ok(Repository::open(&task.disk, &flags.members, &flags.without)?.with_keys(&task.keys))
+    let repository = Repository::open(&task.disk, &flags.members, &flags.without)?;
+    // A member's lease guards only what is reached with the same settings.
+    for settings @ LocationSettings { location, .. } in &task.context.storage {
+        let is_around = |it: &&Path| location.starts_with(it) && !settings.apply_at(it);
+        if let Some(member) = repository.present().find(is_around) {
+            fail!(
+                Usage,
+                "{location:?} lies inside the member {member:?}\nhint: In --storage, name the whole member."
+            );
+        }
+    }
+    Ok(repository.with_keys(&task.keys))
 }
 
 /// A cache may still have the marker of a member that hangs. Errors show later.

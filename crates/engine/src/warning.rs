@@ -47,6 +47,8 @@ pub enum WarningCode {
     BackupPassedOver,
     /// The server shuts down at its target, where it was to pause.
     CannotPause,
+    /// Files of a backup can be read only after the store has brought them back.
+    ColdStorage,
     /// A part of the server's configuration is not in the backup.
     ConfigurationMissing,
     /// A connection setting is unsafe, or has no effect.
@@ -73,8 +75,8 @@ pub enum WarningCode {
     LinkNotMade,
     /// The output shares files with its inputs.
     LinkedOutput,
-    /// Files that a new backup needs are locked for a shorter time than it.
-    LockNotExtended,
+    /// A new backup, or what it needs, may not be locked for as long as was asked.
+    LockMissing,
     /// A member of the repository is absent.
     MemberAbsent,
     /// A destination has no room.

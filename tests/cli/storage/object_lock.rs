@@ -114,7 +114,7 @@ fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
     let through = format!("endpoint=http://127.0.0.1:{}", proxy.port);
     lab.run(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=20d,{through}"))
         .exits(3)
-        .says("[lock-not-extended]");
+        .says("[lock-missing]");
 }
 
 #[test]
@@ -189,4 +189,49 @@ fn a_take_or_a_copy_that_was_killed_is_no_obstacle_although_nothing_can_be_delet
         1
     );
     ["check", "verify"].iter().for_each(|line| _ = lab.ok(&format!("{line} {REPO}")));
+}
+
+#[test]
+fn a_store_that_shows_no_lock_is_not_asked_to_extend_one() {
+    let Some(store) = PolicedStore::start() else { return };
+    // Such a store would take the request for the object's new content.
+    let proxy = Proxy::http(store.port, |_, head| match head {
+        _ if head.contains("?retention") => Some(Fault::Status(418)),
+        _ => Some(Fault::Changed("bject-Lock", "bject-Nock")).filter(|_| head.starts_with("HEAD")),
+    });
+    let lab = lab_with(ObjectStore::environment(proxy.port));
+    lab.run("take source -o s3://locked/a --storage s3://locked,lock-for=1d")
+        .exits(3)
+        .says("shows no lock")
+        .says("[lock-missing]");
+}
+
+#[test]
+fn check_names_cold_storage_and_expire_sweeps_the_ended_leases_of_other_keys() {
+    let Some(store) = PolicedStore::start() else { return };
+    let mut lab = lab_with(store.limited_to(&policy("Back up")));
+    lab.ok("init s3://locked/pg");
+    lab.ok(&format!("take source --exclude large {REPO}"));
+    let leases = || {
+        store
+            .request("GET", "/locked?list-type=2&prefix=pg%2F.", &[])
+            .unwrap()
+            .matches("<Key>")
+            .count()
+    };
+    assert!(leases() > 2);
+    lab.environment = store.limited_to(&policy("Expire"));
+    lab.ok(&format!("expire {REPO} --keep-full 1"));
+    assert_eq!(leases(), 0);
+    lab.run(&format!("list {REPO} --storage s3://locked/pg/wal,region=us-east-1"))
+        .exits(2)
+        .says("inside the member");
+
+    let cold = Fault::Changed(
+        "<StorageClass>STANDARD</StorageClass>",
+        "<StorageClass>GLACIER</StorageClass> ",
+    );
+    let proxy = Proxy::http(store.port, move |_, head| head.contains("list-type").then_some(cold));
+    lab.environment = ObjectStore::environment(proxy.port);
+    lab.run(&format!("check {REPO}")).exits(3).says("[cold-storage]");
 }

@@ -108,6 +108,25 @@ fn a_listing_that_is_none_is_an_error_and_nothing_is_deleted() {
 }
 
 #[test]
+fn what_a_gateway_says_in_the_place_of_the_store_is_not_believed() {
+    let Some(store) = ObjectStore::start() else { return };
+    let mut lab = lab_with(ObjectStore::environment(store.port));
+    lab.ok("init s3://bucket/pg");
+    (0..2).for_each(|_| _ = lab.ok("take source --exclude large --repo s3://bucket/pg"));
+    let before = store.keys("pg%2Fbackups");
+    for fault in
+        [Fault::Reply(404, "404 page not found"), Fault::Reply(200, "<html>Back soon</html>")]
+    {
+        let proxy =
+            Proxy::http(store.port, move |_, head| head.contains("/pbackup.json").then_some(fault));
+        lab.environment = ObjectStore::environment(proxy.port);
+        lab.run("expire --repo s3://bucket/pg --keep-full 2 --storage s3://bucket,patience=100ms")
+            .fails("nothing was deleted");
+        assert_eq!(store.keys("pg%2Fbackups"), before);
+    }
+}
+
+#[test]
 fn a_transfer_may_be_slow_for_as_long_as_it_moves() {
     let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(ObjectStore::environment(store.port));

@@ -20,6 +20,8 @@ pub enum Fault {
     Reply(u16, &'static str),
     /// The connection is closed, and the request is not carried out.
     Reset,
+    /// The request is carried out, and its answer has the second text in place of the first, of that length.
+    Changed(&'static str, &'static str),
     /// No answer, until the client gives up.
     Stall,
     /// The request is carried out, and this share of its answer arrives.
@@ -146,19 +148,23 @@ impl Proxy {
                     "HTTP/1.1 {status} Trouble\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{body}"
                 )
             };
-            let share = match choose(index, &head.join("\n")) {
+            let fault = choose(index, &head.join("\n"));
+            let share = match fault {
                 Some(Fault::Status(status)) => return reply(status, ""),
                 Some(Fault::Reply(status, body)) => return reply(status, body),
                 Some(Fault::Reset) => return Ok(()),
                 Some(Fault::Stall) => return reader.read(&mut [0]).map(drop),
                 Some(Fault::Cut(share)) => share,
-                None => 1.0,
+                None | Some(Fault::Changed(..)) => 1.0,
             };
             let (mut server, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, Vec::new());
             server.write_all(
                 &[head.join("\r\n").as_bytes(), b"\r\nconnection: close\r\n\r\n", &body].concat(),
             )?;
             server.read_to_end(&mut answer)?;
+            if let Some(Fault::Changed(old, new)) = fault {
+                answer = String::from_utf8_lossy(&answer).replace(old, new).into_bytes();
+            }
             client.write_all(&answer[..(answer.len() as f64 * share) as usize])
         })
     }

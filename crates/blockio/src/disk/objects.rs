@@ -220,6 +220,13 @@ pub fn prolong_locks(
     if_remote(disk, Operation::Lock, directory, |place| place.prolong(&is_wanted))
 }
 
+/// How many objects directly in `directory` are in cold storage.
+pub fn count_cold(disk: &Disk, directory: &Path) -> Result<usize> {
+    if_remote(disk, Operation::List, directory, |place| {
+        Ok(place.entries()?.iter().filter(|it| it.is_cold).count())
+    })
+}
+
 /// Tells a later command on this host that we have just written the object at `path`.
 pub fn vouch_for(disk: &Disk, path: &Path) {
     let _ = if_remote(disk, Operation::Stat, path, |place| place.vouch());

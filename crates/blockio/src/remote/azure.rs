@@ -64,6 +64,8 @@ struct BlobProperties {
     modified: String,
     #[serde(rename = "Etag")]
     tag: Option<String>,
+    #[serde(rename = "AccessTier")]
+    tier: Option<String>,
     /// With a hierarchical namespace, a directory is a blob too.
     #[serde(rename = "ResourceType")]
     kind: Option<String>,
@@ -71,14 +73,19 @@ struct BlobProperties {
 
 impl ListedBlob {
     fn into_entry(self) -> Attempted<FolderEntry> {
-        let BlobProperties { bytes, modified, tag, kind } = self.properties;
+        let BlobProperties { bytes, modified, tag, tier, kind } = self.properties;
         let unreadable = |_| Setback::other("the store lists a time that cannot be read");
         let modified = jiff::fmt::rfc2822::parse(&modified).map_err(unreadable)?.timestamp();
         let metadata = match kind.is_some_and(|kind| kind == "directory") {
             true => Metadata::of_prefix(),
             false => Metadata::of_object(bytes, modified.as_second()),
         };
-        Ok(FolderEntry { name: self.name, metadata, tag: tag.as_deref().map(bare_tag) })
+        Ok(FolderEntry {
+            name: self.name,
+            metadata,
+            tag: tag.as_deref().map(bare_tag),
+            is_cold: tier.is_some_and(|it| it == "Archive"),
+        })
     }
 }
 
@@ -103,7 +110,7 @@ impl AzureContainer {
         match reply.status.as_u16() {
             416 => Ok(None),
             401 | 403 if self.account.has_other_keys(&used).await => Err(Setback::Passing(said)),
-            _ if reply.is_passing() => Err(Setback::Passing(said)),
+            _ if reply.is_passing(&complaint) => Err(Setback::Passing(said)),
             _ => Err(self.refusal(reply.status, &complaint, said)),
         }
     }
@@ -180,9 +187,7 @@ impl KeySpace for AzureContainer {
             .maybe_query("marker", from);
         let BlobListing { blobs, next_marker } =
             self.send(request).await?.document("EnumerationResults")?;
-        let folder = |it: ListedBlobPrefix| {
-            Ok(FolderEntry { name: it.name, metadata: Metadata::of_prefix(), tag: None })
-        };
+        let folder = |it: ListedBlobPrefix| Ok(FolderEntry::of(it.name, Metadata::of_prefix()));
         let entries = blobs
             .blob
             .into_iter()

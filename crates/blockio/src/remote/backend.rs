@@ -141,6 +141,14 @@ pub struct FolderEntry {
     pub metadata: Metadata,
     /// Changes whenever the content does, if the store has such a thing.
     pub tag: Option<String>,
+    /// Whether it can be read only after a request to bring it back.
+    pub is_cold: bool,
+}
+
+impl FolderEntry {
+    pub fn of(name: String, metadata: Metadata) -> Self {
+        Self { name, metadata, tag: None, is_cold: false }
+    }
 }
 
 /// A part of a listing.
@@ -252,6 +260,9 @@ pub struct Protection {
 pub trait Locking: Send + Sync {
     /// Until when an object that is written now is to be locked, if we set that.
     fn wanted_until(&self) -> Option<Timestamp>;
+
+    /// Whether any answer has shown an object's lock.
+    fn has_shown_lock(&self) -> bool;
 
     /// Whether the bucket can have locks, as far as our keys may know.
     async fn is_enabled(&self) -> Attempted<bool>;

@@ -137,6 +137,13 @@ impl HttpSend for TokenService {
                     Setback::Final(error) => Error::unexpected(error.to_string()),
                 },
             )?;
+        if reply.status.is_server_error() || reply.status == http::StatusCode::TOO_MANY_REQUESTS {
+            return Err(Error::unexpected(format!(
+                "the token service answers {}",
+                reply.status.as_u16()
+            ))
+            .set_retryable(true));
+        }
         let mut response = http::Response::new(reply.body);
         (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
         Ok(response)

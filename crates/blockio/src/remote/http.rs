@@ -177,6 +177,7 @@ impl HttpClient {
             status: answer.status(),
             headers: answer.headers().clone(),
             body: body.into(),
+            is_to_head: is_head,
         })
     }
 }
@@ -201,6 +202,7 @@ pub struct HttpReply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
+    is_to_head: bool,
 }
 
 /// What a store says when it fails a request. The rest of its answer may quote secrets.
@@ -239,9 +241,12 @@ impl HttpReply {
         self.headers.get(name)?.to_str().ok()
     }
 
-    /// Whether the status alone says that the request may succeed later.
-    pub fn is_passing(&self) -> bool {
-        matches!(self.status.as_u16(), 408 | 429 | 500 | 502..=504 | 520..=530)
+    /// Whether the request may succeed later, on any store. A gateway in front of a store that is
+    /// away may answer 404, which must not pass for "missing". It gives no code, as a store does.
+    pub fn is_passing(&self, complaint: &Complaint) -> bool {
+        let is_gateway =
+            self.status == StatusCode::NOT_FOUND && complaint.code.is_empty() && !self.is_to_head;
+        is_gateway || matches!(self.status.as_u16(), 408 | 429 | 500 | 502..=504 | 520..=530)
     }
 
     /// The name of the outermost element, if the body is XML.
@@ -280,7 +285,8 @@ impl HttpReply {
         };
         let place: Option<(u64, u64)> = match self.status {
             StatusCode::PARTIAL_CONTENT => self.header("content-range").and_then(place),
-            _ => Some((0, self.body.len() as u64)),
+            // Without a tag it is no object, but perhaps a gateway's page.
+            _ => self.header("etag").map(|_| (0, self.body.len() as u64)),
         };
         let bytes = place.and_then(|(start, size)| {
             let within = |offset: u64| offset.min(size).checked_sub(start).map(|it| it as usize);
@@ -288,7 +294,7 @@ impl HttpReply {
             (to <= self.body.len()).then(|| (self.body.slice(from..to), size))
         });
         let wrong =
-            || Setback::Passing("the store has sent another range than was asked for".into());
+            || Setback::Passing("the store has sent something other than was asked for".into());
         let (bytes, object_bytes) = bytes.ok_or_else(wrong)?;
         Ok(ObjectBytes { bytes, object_bytes, tag: self.header("etag").map(bare_tag) })
     }

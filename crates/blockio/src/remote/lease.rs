@@ -73,19 +73,21 @@ impl OwnLeases {
         let object = LeaseObject { link: Arc::clone(link), key, start, holder: Arc::new(holder) };
         let (asked, written) =
             (SystemTime::now(), runtime().block_on(object.write(&object.key, HELD)));
-        let lease = Arc::new(RemoteLease { object: object.clone(), renewal: Mutex::default() });
-        // A restore must work with keys that may only read, and `expire` on a full disk.
-        let is_written = match written.as_ref().map_err(io::Error::kind) {
-            Err(io::ErrorKind::PermissionDenied) if sharing == Sharing::Shared => {
-                return Ok(Some(lease));
+        let refusal = written.as_ref().err().map(io::Error::kind);
+        let keeper = match refusal {
+            None => {
+                link.renewals.note(&object.key, asked);
+                Some(runtime().spawn(object.clone().keep()))
             }
-            Err(io::ErrorKind::StorageFull) => false,
-            _ => written.map(|()| true)?,
+            // `expire` has to work on a full disk, and a restore wherever it can read.
+            Some(io::ErrorKind::StorageFull) => Some(runtime().spawn(object.clone().await_room())),
+            Some(kind) if sharing == Sharing::Shared && kind != io::ErrorKind::TimedOut => None,
+            Some(_) => return written.map(|()| None),
         };
-        if is_written {
-            link.renewals.note(&object.key, asked);
-            *lease.renewal.lock() = Some(runtime().spawn(object.clone().keep()));
-        }
+        let (is_written, lease) = (
+            refusal.is_none(),
+            Arc::new(RemoteLease { object: object.clone(), renewal: Mutex::new(keeper) }),
+        );
         recent.note_lease();
         let (asked, entries) = (recent.now(), runtime().block_on(link.entries(folder))?);
         let is_free = runtime().block_on(object.has_no_rival(&entries, is_written))?;
@@ -139,6 +141,24 @@ impl LeaseObject {
         link.remove(&targets, |batch| link.retries.run(|| link.backend.remove(batch))).await
     }
 
+    /// Writes it as soon as that can be done. Whoever has come meanwhile could not see us.
+    async fn await_room(self) {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            let (asked, folder) = (SystemTime::now(), split(&self.key).0);
+            let written = async {
+                self.write(&self.key, HELD).await?;
+                self.has_no_rival(&self.link.entries(folder).await?, true).await
+            };
+            match written.await {
+                Ok(true) => break self.link.renewals.note(&self.key, asked),
+                Ok(false) => return self.link.renewals.note_loss(&self.key),
+                Err(_) => {}
+            }
+        }
+        self.keep().await
+    }
+
     async fn keep(self) {
         let (renewals, mut pause) = (&self.link.renewals, RENEWAL);
         let mut renewed = SystemTime::now();
@@ -182,7 +202,7 @@ impl LeaseObject {
         };
         // A holder on the SFTP server itself has two files, which differ after a plus sign.
         let mut others = HashMap::<_, Vec<_>>::new();
-        for entry in entries.iter().filter(|entry| entry.name != name) {
+        for entry in entries.iter().filter(|entry| entry.name != name && !has_ended(entry)) {
             let holder =
                 entry.name.strip_prefix(&self.start).and_then(|rest| rest.split('+').next());
             holder.into_iter().for_each(|holder| others.entry(holder).or_default().push(entry));
@@ -192,7 +212,7 @@ impl LeaseObject {
             let (holder, keys) =
                 (Holder::parse(holder), files.iter().map(|it| inside(folder, &it.name)));
             let is_in_way = [holder.sharing, self.holder.sharing].contains(&Sharing::Exclusive);
-            if files.iter().all(|it| has_ended(it)) || holder.runs(&self.holder) == Some(false) {
+            if holder.runs(&self.holder) == Some(false) {
                 over.extend(keys);
             } else if files
                 .iter()
@@ -203,6 +223,10 @@ impl LeaseObject {
                 is_free &= !is_in_way;
             }
         }
+        // Those of every lock, since only `expire` may have keys that can delete.
+        let ended =
+            entries.iter().filter(|it| self.holder.sharing == Sharing::Exclusive && has_ended(it));
+        over.extend(ended.map(|entry| inside(folder, &entry.name)));
         let _ = self.remove(&over).await;
         if self.remove(&lapsed).await.is_err() {
             for key in &lapsed {
@@ -214,5 +238,5 @@ impl LeaseObject {
 }
 
 fn has_ended(entry: &FolderEntry) -> bool {
-    entry.metadata.len() == ENDED.len() as u64
+    is_lease(&entry.name) && entry.metadata.len() == ENDED.len() as u64
 }

@@ -2,7 +2,7 @@
 //!
 //! A command asks many small questions, one after the other, and each would cost a round trip.
 //! An old answer could only mislead after something that we know to have happened since. That is a
-//! change of ours, or a lease that we got, and both make us forget.
+//! change of ours, a lease that we got, or a folder that could not be listed. Each makes us forget.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::backend::{FolderEntry, ObjectBytes, split};
 use super::settings::RemoteOptions;
+use crate::Metadata;
 
 const VALID_FOR: Duration = Duration::from_secs(10);
 /// Whoever lists a folder again may be waiting for something to appear in it.
@@ -52,6 +53,7 @@ struct KeptAnswers {
     listings: HashMap<String, (FolderListing, AskedAt)>,
     /// Each with the time until which it holds without a listing that confirms it.
     contents: HashMap<String, (ObjectBytes, Instant)>,
+    directories: HashMap<String, (Metadata, Instant)>,
     small_folders: HashSet<String>,
     changes: u64,
 }
@@ -112,6 +114,21 @@ impl RecentAnswers {
             state.listings.insert(folder.into(), (listing.clone(), asked));
         }
         listing
+    }
+
+    /// What a directory is, while it is known to be there.
+    pub fn directory(&self, key: &str) -> Option<Metadata> {
+        let found = self.state.lock().directories.get(key).copied();
+        found
+            .filter(|(_, when)| when.elapsed() < VALID_FOR && self.listing(key).is_some())
+            .map(|it| it.0)
+    }
+
+    pub fn note_stat(&self, key: &str, found: Metadata) {
+        let directories = &mut self.state.lock().directories;
+        if self.is_on && found.is_dir() && directories.len() < KEPT_MAX {
+            directories.insert(key.into(), (found, Instant::now()));
+        }
     }
 
     /// All of a small object.

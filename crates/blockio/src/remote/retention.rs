@@ -126,7 +126,12 @@ impl RemotePlace {
             result => result,
         };
         if latest.tag.is_some() && examine(latest).await?.is_ours {
-            return Ok(None);
+            // A copy onto itself keeps our stamp, and may be under a key of the store that we lack.
+            match self.link().retries.run(|| self.link().backend.read(&latest.id.key, 0..1)).await {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => return Err(error),
+                Err(_) => {}
+                Ok(_) => return Ok(None),
+            }
         }
         let mut best = None;
         for version in others {
@@ -152,13 +157,21 @@ impl RemotePlace {
         let Some((locking, until)) = wanted else { return Ok(()) };
         let files = self.entries()?.into_iter().filter(|entry| entry.metadata.is_file());
         let ids = files.map(|it| VersionedKey { key: inside(self.key(), &it.name), version: None });
-        link.for_each(ids.filter(|id| is_wanted(&self.path_of(id))), async |id| {
-            let (end, mode) = self.protection(locking, &id).await?.retention.unzip();
+        let ids = Vec::from_iter(ids.filter(|id| is_wanted(&self.path_of(id))));
+        let protections = link.for_each(&ids, |id| self.protection(locking, id))?;
+        // A store that has no locks may take the request for one as the object's new content.
+        if !ids.is_empty() && !locking.has_shown_lock() {
+            return Err(io::Error::other(
+                "the store shows no lock on what was written\nhint: Make sure that it has Object Lock.",
+            ));
+        }
+        let retain = async |(id, protection): (&VersionedKey, Protection)| {
+            let (end, mode) = protection.retention.unzip();
             match end.is_some_and(|end| end >= until) {
                 true => Ok(()),
                 false => link.retries.run(|| locking.retain(&id.key, until, mode.as_deref())).await,
             }
-        })
-        .map(drop)
+        };
+        link.for_each(ids.iter().zip(protections), retain).map(drop)
     }
 }

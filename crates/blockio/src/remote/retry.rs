@@ -42,6 +42,8 @@ const SILENT: &str = "the store does not answer";
 pub struct Retries {
     location: PathBuf,
     patience: Duration,
+    /// A server is waiting, and runs the command again if it fails.
+    is_brief: bool,
     traits: BackendTraits,
     standing: Mutex<StoreStanding>,
     last_upload_took: Mutex<Option<Duration>>,
@@ -77,6 +79,7 @@ impl Retries {
         Self {
             location: settings.location.clone(),
             patience: options.brief_patience.map_or(patience, |brief| brief.min(patience)),
+            is_brief: options.brief_patience.is_some(),
             traits,
             standing: Mutex::new(StoreStanding::Untried),
             last_upload_took: Mutex::default(),
@@ -168,7 +171,8 @@ impl Retries {
 
     fn gives_up(&self, failing_for: Duration, attempts: u32, is_silent: bool) -> bool {
         let (patience, mut standing) = (self.patience_now(), self.standing.lock());
-        let is_trusted = *standing == StoreStanding::Answering && self.stop.check().is_ok();
+        let is_trusted =
+            *standing == StoreStanding::Answering && self.stop.check().is_ok() && !self.is_brief;
         let is_over = match is_trusted {
             true => failing_for >= patience && attempts >= ATTEMPTS_MIN,
             false => failing_for >= patience || is_silent,

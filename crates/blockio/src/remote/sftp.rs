@@ -31,7 +31,8 @@ use crate::{Metadata, Mode};
 pub struct SftpHost {
     pool: ConnectionPool,
     syncs: bool,
-    /// The stamps of the drafts whose rename was asked for, and not answered.
+    /// The stamps of the drafts, and the keys of the directories, whose making was asked for and not
+    /// seen through.
     unanswered: Mutex<HashSet<String>>,
 }
 
@@ -89,18 +90,21 @@ impl SftpHost {
     ) -> Attempted<bool> {
         let (mut missing, mut is_descending, mut is_new) = (vec![key], false, false);
         while let Some(&key) = missing.last() {
+            let may_have_made = !self.unanswered.lock().insert(key.into());
             match connection.make_directory(&path(key), mode).await {
                 Err(setback)
                     if setback.is(ErrorKind::NotFound) && !key.is_empty() && !is_descending =>
                 {
+                    self.unanswered.lock().remove(key);
                     missing.push(split(key).0);
                     continue;
                 }
-                made => is_new = self.explain(connection, key, made).await?,
+                made => is_new = self.explain(connection, key, made).await? || may_have_made,
             }
             if is_new && self.syncs {
                 connection.sync_directory(&path(split(key).0)).await?;
             }
+            self.unanswered.lock().remove(key);
             missing.pop();
             is_descending = true;
         }
@@ -132,9 +136,7 @@ impl Backend for SftpHost {
         let files = files
             .into_iter()
             .filter(|it| !["", ".", ".."].contains(&&*it.filename) && !it.filename.contains('/'));
-        let entries = files.map(|it| {
-            Ok(FolderEntry { metadata: metadata(&it.attrs)?, name: it.filename, tag: None })
-        });
+        let entries = files.map(|it| Ok(FolderEntry::of(it.filename, metadata(&it.attrs)?)));
         Ok(ListingPage { entries: entries.collect::<Attempted<_>>()?, next: None })
     }
 

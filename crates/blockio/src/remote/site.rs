@@ -1,5 +1,7 @@
 //! What a command knows of one location, and the calls on a path there that move no data.
 
+mod recollection;
+
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -18,7 +20,6 @@ use super::pace::TransferPace;
 use super::prefetch::Prefetcher;
 use super::promises::Promises;
 use super::recent::{FolderListing, RecentAnswers};
-use super::recollection;
 use super::runtime::runtime;
 use super::settings::RemoteOptions;
 use crate::address::RemoteAddress;
@@ -27,8 +28,6 @@ use crate::{Metadata, Mode, Sharing};
 
 const FIRST_UPLOADS: usize = 4;
 const LISTING_LATE_BY_MAX: Duration = Duration::from_millis(200);
-/// A repository's marker and binding are smaller.
-const RECOLLECTED_BYTES_MAX: u64 = 64 << 10;
 
 pub struct RemoteSite {
     pub link: Arc<StoreLink>,
@@ -74,7 +73,9 @@ impl RemoteSite {
 
     async fn list(&self, folder: &str) -> io::Result<FolderListing> {
         let asked = self.recent.now();
-        Ok(self.recent.note_listing(folder, self.link.entries(folder).await?, asked))
+        // What lay above a missing folder may have gone with it, as a mount does.
+        let entries = self.link.entries(folder).await.inspect_err(|_| self.note_removal(folder))?;
+        Ok(self.recent.note_listing(folder, entries, asked))
     }
 }
 
@@ -120,7 +121,12 @@ impl RemotePlace {
             _ if is_prefix => Metadata::of_prefix(),
             Some(None) => return Err(Errno::ENOENT.into()),
             Some(Some(entry)) if !entry.metadata.is_symlink() => entry.metadata,
-            _ => link.ask(|| link.backend.stat(key))?,
+            _ => match site.recent.directory(key) {
+                Some(known) => known,
+                None => link
+                    .ask(|| link.backend.stat(key))
+                    .inspect(|it| site.recent.note_stat(key, *it))?,
+            },
         };
         Ok(found.with_identity(hasher.finish()))
     }
@@ -154,7 +160,7 @@ impl RemotePlace {
         let excerpt = match self.site.recent.content(self.key()) {
             Some(content) => content,
             None if self.is_mark() && self.site.is_brief && !self.has_directories() => {
-                self.recall(bytes_max)?
+                recollection::read(self, bytes_max)?
             }
             None => self.fetch(bytes_max)?,
         };
@@ -193,48 +199,10 @@ impl RemotePlace {
         Ok(excerpt)
     }
 
-    /// One listing of a member stands for reading each of its marks, if an earlier command has.
-    fn recall(&self, bytes_max: u64) -> io::Result<ObjectBytes> {
-        let (path, tag) = (self.address.path(), self.listed()?.ok_or(Errno::ENOENT)?.tag);
-        if let Some(content) = tag.as_ref().and_then(|tag| recollection::recall(&path, tag)) {
-            return Ok(ObjectBytes {
-                object_bytes: content.len() as u64,
-                bytes: content.into(),
-                tag,
-            });
-        }
-        let excerpt = self.fetch(bytes_max)?;
-        // It may have been replaced since the listing.
-        if let Some(tag) = excerpt
-            .tag
-            .as_ref()
-            .filter(|_| excerpt.object_bytes <= RECOLLECTED_BYTES_MAX.min(bytes_max))
-        {
-            recollection::keep(&path, tag, &excerpt.bytes);
-        }
-        Ok(excerpt)
-    }
-
     fn listed(&self) -> io::Result<Option<FolderEntry>> {
         let (folder, name) = split(self.key());
         let listing = self.site.recent.listing(folder).map_or_else(|| self.listing(folder), Ok)?;
         Ok(listing.find(name).cloned())
-    }
-
-    /// Leaves word for a later command that we have just written it, and so know it to be whole.
-    pub fn vouch(&self) -> io::Result<()> {
-        if let Some(tag) = self.listed()?.and_then(|entry| entry.tag) {
-            recollection::keep(&self.address.path(), &tag, &[]);
-        }
-        Ok(())
-    }
-
-    /// Whether it is still what was vouched for. That is said only once.
-    pub fn redeem(&self) -> io::Result<bool> {
-        let (path, tag) = (self.address.path(), self.listed()?.and_then(|entry| entry.tag));
-        let is_same = tag.is_some_and(|tag| recollection::recall(&path, &tag).is_some());
-        recollection::forget(&path);
-        Ok(is_same)
     }
 
     /// What is missing above it is made too, and all of that is durable.

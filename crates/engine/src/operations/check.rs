@@ -102,8 +102,10 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     let failures = store::internal::write_failures(repository).into_iter();
     let mut found: Vec<_> =
         failures.map(|why| message!("a member takes no writes: {why}")).collect();
+    object_lock::warn_of_cold_storage(&locked.inventory, task);
     let members = repository.members().iter().filter(|member| member.presence != Presence::GivenUp);
-    found.extend(object_lock::hidden(members.map(|member| &*member.path), task));
+    let members = members.map(|member| &*member.path).filter(|it| blockio::is_object(it));
+    found.extend(object_lock::hidden(members.filter(|it| task.disk.list(it).is_ok()), task));
     if repository.has_version_2() && !repository.is_upgraded() {
         let member = repository.present().next().unwrap_or(Path::new(""));
         found.push(message!(

@@ -108,7 +108,11 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         backups.iter().try_for_each(|listed| copied.backup(&copier, listed, &from, &backups, task))
     })?;
     if !copied.backups.is_empty() {
+        let folders = to.repository.backup_folders();
+        let own =
+            copied.backups.iter().flat_map(|id| folders.iter().map(|it| it.join(id.as_str())));
         object_lock::prolong(
+            &Vec::from_iter(own),
             &ancestors_in_target(&copied.backups, &from, &to),
             Some(&to.repository),
             task,

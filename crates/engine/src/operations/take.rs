@@ -270,7 +270,13 @@ impl Taking<'_> {
         output::warn_of_full_destinations(&written, task);
         let record = written.record.expect("a backup has a record");
         let ancestors = choice.as_ref().map_or(&[][..], |_| &self.inputs);
-        object_lock::prolong(ancestors, self.placement.as_ref().map(Placement::repository), task);
+        let directories: Vec<_> = record.destinations.iter().map(|it| it.path.clone()).collect();
+        object_lock::prolong(
+            &directories,
+            ancestors,
+            self.placement.as_ref().map(Placement::repository),
+            task,
+        );
         match &self.placement {
             Some(placement) => placement.conclude(&record, task),
             None => mention_missing_wal(&record, task),
@@ -279,7 +285,6 @@ impl Taking<'_> {
         task.tell_all(&ancestors.warnings(&take.writing));
         let circumstances =
             output.circumstances(tree, &record.destinations, activity(&record, take, limit));
-        let directories: Vec<_> = record.destinations.iter().map(|it| it.path.clone()).collect();
         // Only with parity can a destination have been dropped.
         let own = match record.parity() {
             0 => record.spare_destinations(),

@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use blockio::internal::Owner;
+use blockio::internal::{Owner, Watched, forget_members};
 use blockio::{Durability, StagedFile, if_exists};
 use postgres::wal::FileName;
 use store::repository::RepositoryError;
@@ -90,9 +91,7 @@ fn fetch_patiently(get: &WalGetOptions, task: &Task) -> Result<Fetched> {
     loop {
         match fetch(get, task) {
             Err(error)
-                if is_outage(&error)
-                    && task.began.elapsed() < get.wait
-                    && task.disk.forgive_outage() =>
+                if is_outage(&error) && task.began.elapsed() < get.wait && forgive_outage(task) =>
             {
                 if !std::mem::replace(&mut has_said, true) {
                     task.notice(message!("waiting for the repository: {}", error.message().text));
@@ -102,6 +101,16 @@ fn fetch_patiently(get: &WalGetOptions, task: &Task) -> Result<Fetched> {
             result => return result,
         }
     }
+}
+
+/// Whether a store on another host was given up, by its retries or as a member. It then gets a new chance.
+fn forgive_outage(task: &Task) -> bool {
+    let is_away = |it: &Arc<Watched>| blockio::is_object(it.path()) && it.verdict().is_some();
+    let was_absent = Watched::all(&task.disk).iter().any(is_away);
+    if was_absent {
+        forget_members(&task.disk);
+    }
+    task.disk.forgive_outage() || was_absent
 }
 
 fn fetch(get: &WalGetOptions, task: &Task) -> Result<Fetched> {

@@ -98,6 +98,7 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
+        let all = copies.clone();
         self.keep_longest(name, &mut copies);
         StoredWal::require_alike(&copies)?;
         let size = self.repository.wal_segment_size().unwrap_or(None).filter(|_| name.has_pages());
@@ -105,6 +106,7 @@ impl<'a> Archive<'a> {
         for copy in copies {
             match copy.read(&self.repository.disk, &self.repository.keys, usual_bytes) {
                 Ok(content) => {
+                    self.require_within(&all, &copy, &content)?;
                     failures.iter().for_each(|failure| warn(failure.to_string()));
                     return Ok(Some((copy.facts.fingerprint, content)));
                 }
@@ -131,6 +133,17 @@ impl<'a> Archive<'a> {
         if let Some((_, longest)) = ends.into_iter().flatten().max_by_key(|(lsn, _)| *lsn) {
             copies.retain(|copy| copy.facts.fingerprint == longest);
         }
+    }
+
+    /// Fails unless `chosen`, which has this `content`, has the last commit of `all` the copies.
+    fn require_within(&self, all: &[StoredWal], chosen: &StoredWal, content: &[u8]) -> Result<()> {
+        for other in all.iter().filter(|it| it.facts.fingerprint != chosen.facts.fingerprint) {
+            let last = Commit::last_archived(self.repository, other)?;
+            if last.is_some_and(|last| Commit::all_in(content).all(|commit| commit != last)) {
+                return StoredWal::require_alike([chosen, other]);
+            }
+        }
+        Ok(())
     }
 
     /// Every file, with its copies.

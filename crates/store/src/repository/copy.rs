@@ -3,9 +3,8 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use blockio::{
-    Appender, Disk, Durability, File, StagedFile, Stop, SyncQueue, in_parallel, is_object,
-};
+use blockio::internal::if_removable;
+use blockio::{Appender, Durability, File, StagedFile, Stop, SyncQueue, if_exists, in_parallel};
 use postgres::manifest::Digest;
 
 use super::{ListedBackup, Repository, StoredWal};
@@ -16,7 +15,6 @@ use crate::digest::Digesting;
 use crate::error::first_whole;
 use crate::format::striped;
 use crate::layout::{CATALOG, MANIFEST, RECORD, guest_name, is_volume_name};
-use crate::outputs::own_names;
 use crate::record::{Begin, with_checksum};
 use crate::room::Room;
 use crate::{Access, Defect, Destination, Error, Opener, Outputs, Record, Result};
@@ -96,6 +94,9 @@ impl Copier<'_> {
             Err(Error::Io(cause)) if cause.is_kept_by_store() => false,
             removed => removed.map(|()| true)?,
         };
+        for folder in self.to.backup_folders().iter().filter(|_| !is_clear) {
+            if_exists(if_removable(disk.remove_tree(&folder.join(record.id.as_str()))))?;
+        }
         // Each destination goes to one member, so that the first volume of each keeps its number.
         let folders = self.to.backup_folders().into_iter().take(record.destinations.len());
         let mut paths: Vec<_> = folders.map(|folder| folder.join(record.id.as_str())).collect();
@@ -104,12 +105,7 @@ impl Copier<'_> {
             (Outputs::check_apart(disk, &paths, &[])?, self.to.permissions.directory());
         let claim = match is_clear {
             true => Claim::new(disk, &outputs, directory_mode, &sync)?,
-            false => {
-                Claim::admitting(disk, &outputs, directory_mode, &sync, || {
-                    clear_local(disk, &paths)
-                })?
-                .0
-            }
+            false => Claim::admitting(disk, &outputs, directory_mode, &sync, || Ok(()))?.0,
         };
         // Parity groups need their destinations apart, so that `repair` can spread them again.
         let members = paths.len();
@@ -180,16 +176,6 @@ impl Copier<'_> {
             written.map_err(|error| Error::in_stream(&path.join(CATALOG), error))
         })
     }
-}
-
-/// Empties those of `directories` that are on this host.
-fn clear_local(disk: &Disk, directories: &[PathBuf]) -> Result<()> {
-    for directory in directories.iter().filter(|directory| !is_object(directory)) {
-        own_names(disk, directory)?
-            .iter()
-            .try_for_each(|name| disk.remove_tree(&directory.join(name)))?;
-    }
-    Ok(())
 }
 
 /// The record of the copy, whose ids are the original's.

@@ -26,7 +26,7 @@ fn is_mark(path: &Path) -> bool {
 /// The strongest lock on any part of the backup `id`.
 pub fn lock_on_backup(repository: &Repository, id: &BackupId) -> Result<Option<ObjectLock>> {
     repository.backup_folders().iter().try_fold(None, |strongest, folder| {
-        let locks = object_locks(&repository.disk, &folder.join(id.as_str()), is_of_backup)?;
+        let locks = object_locks(&repository.disk, &folder.join(id.as_str()), |_| true)?;
         Ok(locks.into_iter().map(|(_, lock)| lock).max().max(strongest))
     })
 }
@@ -54,14 +54,14 @@ pub fn hidden_in_member(disk: &Disk, member: &Path) -> Result<Vec<HiddenVersion>
     Ok(hidden_versions(disk, &member, |path| is_mark(path) || is_stored(path))?)
 }
 
-/// A new backup is of no use without its `ancestors`, nor without the marks and the history files
-/// of its repository. So they are locked for as long as it is.
+/// A new backup is of no use without its ancestors, nor without the marks and the history files of
+/// its repository. So all get one end for their locks. Of the `directories`, its own come first.
 pub fn prolong_for_backup(
     disk: &Disk,
-    ancestors: &[PathBuf],
+    directories: &[PathBuf],
     repository: Option<&Repository>,
 ) -> Result<()> {
-    ancestors.iter().try_for_each(|directory| prolong_locks(disk, directory, is_of_backup))?;
+    directories.iter().try_for_each(|directory| prolong_locks(disk, directory, is_of_backup))?;
     for member in repository.into_iter().flat_map(Repository::present) {
         prolong_locks(disk, member, is_mark)?;
         prolong_locks(disk, &member.join(WAL), |_| true)?;

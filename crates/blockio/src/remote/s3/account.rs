@@ -8,8 +8,8 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use parking_lot::Mutex;
 use reqsign_aws_v4::{
-    Credential, DefaultCredentialProvider, ProcessCredentialProvider, Profile, RequestSigner,
-    SharedConfig,
+    AssumeRoleWithWebIdentityCredentialProvider, Credential, DefaultCredentialProvider,
+    ProcessCredentialProvider, Profile, RequestSigner, SharedConfig,
 };
 use reqsign_core::hash::base64_decode;
 use reqsign_core::{Context, ProvideCredential, SignRequest};
@@ -104,10 +104,10 @@ impl S3Account {
             bucket: bucket.into(),
             endpoint,
             is_bucket_in_host: variables.is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"),
-            region: Mutex::new(region),
+            region: Mutex::new(region.clone()),
             is_region_named: named.is_some(),
             client: HttpClient::new(is_secure, ca_bundle.as_deref())?,
-            context: credentials::context(&variables, ca_bundle),
+            context: credentials::context(&for_token_service(&variables, &region), ca_bundle),
             keys: Renewing::new(),
             source: match profile.filter(|_| !has_keys) {
                 None => KeySource::Variables,
@@ -179,19 +179,30 @@ impl S3Account {
     async fn issue(&self) -> Attempted<Issued<Credential>> {
         let (context, mut chain) = (&self.context, DefaultCredentialProvider::builder());
         let failed = |error| not_issued(&error, &self.source.advice());
-        if !matches!(self.source, KeySource::Profile { may_ask_instance: true, .. }) {
+        let may_ask_instance =
+            matches!(self.source, KeySource::Profile { may_ask_instance: true, .. });
+        if !may_ask_instance {
             chain = chain.no_imds().no_ecs().no_web_identity();
         }
         let profile = SharedConfig::new().load(context).await.ok();
-        let has = |key| profile.as_ref().is_some_and(|profile| profile.get(key).is_some());
-        // The chain would pass over the failure of a program in silence.
-        let is_by_program = matches!(self.source, KeySource::Profile { .. })
-            && has("credential_process")
-            && !has("role_arn")
-            && !has("aws_access_key_id");
-        let found = match is_by_program {
-            true => ProcessCredentialProvider::new().provide_credential(context).await,
-            false => chain.build().provide_credential(context).await,
+        let get = |key| profile.as_ref().and_then(|profile| profile.get(key));
+        let is_settled = matches!(self.source, KeySource::Variables)
+            || ["role_arn", "aws_access_key_id"].iter().any(|key| get(key).is_some());
+        // The chain would pass over a failure of these two in silence, and go on to another identity.
+        let found = match get("credential_process").filter(|_| !is_settled) {
+            Some(command) => {
+                ProcessCredentialProvider::new()
+                    .with_command(command)
+                    .provide_credential(context)
+                    .await
+            }
+            None if may_ask_instance
+                && !is_settled
+                && context.env_var("AWS_WEB_IDENTITY_TOKEN_FILE").is_some() =>
+            {
+                AssumeRoleWithWebIdentityCredentialProvider::new().provide_credential(context).await
+            }
+            None => chain.build().provide_credential(context).await,
         };
         let none =
             || Setback::other(format!("there are no credentials\nhint: {}", self.source.advice()));
@@ -236,14 +247,29 @@ fn variables_for(settings: &LocationSettings) -> Variables {
     variables
 }
 
+/// It is in the bucket's region, and the store's endpoint is not for it.
+fn for_token_service(variables: &Variables, region: &str) -> Variables {
+    let mut all = variables.0.clone();
+    all.remove("AWS_ENDPOINT_URL");
+    all.insert("AWS_REGION".into(), region.into());
+    Variables(all)
+}
+
 fn source_of(profile: &Profile, variables: &Variables) -> io::Result<KeySource> {
     let ways =
         ["aws_access_key_id", "credential_process", "role_arn", "sso_session", "sso_start_url"];
     let (name, may_ask_instance) = (profile.name().into(), variables.is_on(OPT_IN));
-    if may_ask_instance || ways.iter().any(|way| profile.get(way).is_some()) {
+    // A name that is misspelt must not lead to the instance's role.
+    let is_named = variables.0.contains_key("AWS_PROFILE");
+    let exists = ["region", "endpoint_url", "ca_bundle", "output"]
+        .iter()
+        .any(|key| profile.get(key).is_some());
+    if may_ask_instance && (exists || !is_named)
+        || ways.iter().any(|way| profile.get(way).is_some())
+    {
         return Ok(KeySource::Profile { name, may_ask_instance });
     }
-    Err(io::Error::other(match variables.0.contains_key("AWS_PROFILE") {
+    Err(io::Error::other(match is_named {
         true => format!(
             "there are no credentials in the AWS profile {name:?}\
              \nhint: Check its name, and that this user can read ~/.aws/config and ~/.aws/credentials."

@@ -31,6 +31,8 @@ struct ListedKey {
     size: u64,
     last_modified: Timestamp,
     e_tag: Option<String>,
+    #[serde(default)]
+    storage_class: String,
 }
 
 #[derive(Deserialize)]
@@ -47,13 +49,10 @@ impl KeyListing {
                 false => Metadata::of_object(it.size, it.last_modified.as_second()),
             },
             tag: it.e_tag.as_deref().map(bare_tag).filter(|tag| !tag.is_empty()),
+            is_cold: ["GLACIER", "DEEP_ARCHIVE"].contains(&&*it.storage_class),
             name: it.key,
         });
-        let folder = |it: ListedPrefix| FolderEntry {
-            name: it.prefix,
-            metadata: Metadata::of_prefix(),
-            tag: None,
-        };
+        let folder = |it: ListedPrefix| FolderEntry::of(it.prefix, Metadata::of_prefix());
         let entries = files.chain(self.common_prefixes.into_iter().map(folder)).collect();
         let next = self.next_continuation_token.filter(|token| !token.is_empty());
         Ok(ListingPage { entries, next: going_on(self.is_truncated, next)? })

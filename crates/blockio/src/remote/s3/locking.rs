@@ -42,8 +42,12 @@ impl Locking for S3Bucket {
         Some(Timestamp::from_second(until).unwrap_or(Timestamp::MAX))
     }
 
+    fn has_shown_lock(&self) -> bool {
+        self.has_shown_lock.load(Ordering::Relaxed)
+    }
+
     async fn is_enabled(&self) -> Attempted<bool> {
-        if self.settings.lock_for.is_some() || self.has_shown_lock.load(Ordering::Relaxed) {
+        if self.settings.lock_for.is_some() || self.has_shown_lock() {
             return Ok(true);
         }
         match self.send(HttpRequest::new(Method::GET, None).query("object-lock", "")).await {

@@ -22,6 +22,7 @@ const PASSING: [&str; 10] = [
     "Throttling",
     "ThrottlingException",
 ];
+const MISPLACED: [&str; 2] = ["AuthorizationHeaderMalformed", "IllegalLocationConstraintException"];
 const EXPIRED: [&str; 3] = ["ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"];
 const OF_KEYS: [&str; 4] =
     ["InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"];
@@ -34,7 +35,7 @@ pub async fn judge(
 ) -> Setback {
     let (status, code) = (reply.status, complaint.code.as_str());
     let region = reply.header("x-amz-bucket-region").or(complaint.region.as_deref());
-    let is_misplaced = status.is_redirection() || code == "AuthorizationHeaderMalformed";
+    let is_misplaced = status.is_redirection() || MISPLACED.contains(&code);
     if let Some(region) = region.filter(|region| is_misplaced && *region != used.region) {
         let text = format!(
             "the bucket is in the region {region:?}, not in {:?}\nhint: Set AWS_REGION, or region in --storage.",
@@ -70,7 +71,7 @@ pub async fn judge(
         _ => {
             let secrets =
                 [&*keys.secret_access_key, keys.session_token.as_deref().unwrap_or_default()];
-            match reply.is_passing() {
+            match reply.is_passing(complaint) {
                 true => Setback::Passing(complaint.in_words(status, &secrets)),
                 false => of_code(status, complaint, &secrets),
             }
@@ -111,6 +112,10 @@ pub fn of_code(status: StatusCode, complaint: &Complaint, secrets: &[&str]) -> S
         {
             Setback::refused(ErrorKind::PermissionDenied, "it is locked by Object Lock")
         }
+        (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded") => Setback::refused(
+            ErrorKind::StorageFull,
+            format!("{said}\nhint: Free some space there."),
+        ),
         (401 | 403, _) | (_, "AccessDenied") => Setback::refused(
             ErrorKind::PermissionDenied,
             format!(
@@ -118,11 +123,7 @@ pub fn of_code(status: StatusCode, complaint: &Complaint, secrets: &[&str]) -> S
                 complaint.name(status)
             ),
         ),
-        (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded") => Setback::refused(
-            ErrorKind::StorageFull,
-            format!("{said}\nhint: Free some space there."),
-        ),
-        (300..400, _) | (_, "AuthorizationHeaderMalformed") => Setback::other(format!(
+        _ if status.is_redirection() || MISPLACED.contains(&code) => Setback::other(format!(
             "{said}\nhint: Check AWS_REGION and AWS_ENDPOINT_URL, or region and endpoint in --storage."
         )),
         (400, _) => Setback::refused(ErrorKind::InvalidInput, said),

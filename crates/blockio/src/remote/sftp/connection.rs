@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use nix::errno::Errno;
 use russh_sftp::client::error::Error;
 use russh_sftp::client::{Config, RawSftpSession};
@@ -28,7 +28,7 @@ const PIECE_BYTES_MIN: u64 = 32 << 10;
 const PIECE_BYTES_MAX: u64 = 252 << 10;
 /// Twice SSH's window. No small call waits behind more than this.
 const UNDER_WAY_BYTES: usize = 4 << 20;
-/// Of a file whose size is not known yet.
+/// Of a file whose size is not known yet. A longer range is only a limit, and the file is likely small.
 const FIRST_READ_BYTES_MAX: u64 = 8 << 20;
 /// A server lists about a hundred names in one answer.
 const LISTINGS_AT_ONCE: usize = 4;
@@ -44,6 +44,15 @@ pub struct SftpConnection {
 
 fn with_mode(mode: Mode) -> FileAttributes {
     FileAttributes { permissions: Some(mode.0), ..FileAttributes::empty() }
+}
+
+fn as_text(handle: String) -> Attempted<String> {
+    match handle.contains(char::REPLACEMENT_CHARACTER) {
+        true => Err(Setback::other(
+            "pbackup cannot use this server's file handles\nhint: Use OpenSSH's server.",
+        )),
+        false => Ok(handle),
+    }
 }
 
 fn is_end(error: &Error) -> bool {
@@ -133,7 +142,7 @@ impl SftpConnection {
         flags: OpenFlags,
         attributes: FileAttributes,
     ) -> Attempted<String> {
-        Ok(self.ask(self.session.open(path, flags, attributes)).await?.handle)
+        as_text(self.ask(self.session.open(path, flags, attributes)).await?.handle)
     }
 
     /// Sends the request and does not wait: nothing was written, so the answer says nothing.
@@ -146,7 +155,8 @@ impl SftpConnection {
     }
 
     pub async fn list(&self, path: &str) -> Attempted<Vec<File>> {
-        let (handle, mut files) = (self.ask(self.session.opendir(path)).await?.handle, Vec::new());
+        let (handle, mut files) =
+            (as_text(self.ask(self.session.opendir(path)).await?.handle)?, Vec::new());
         let mut has_ended = Ok(false);
         while matches!(has_ended, Ok(false)) {
             let more =
@@ -162,8 +172,9 @@ impl SftpConnection {
     pub async fn read(&self, path: &str, range: Range<u64>) -> Attempted<ObjectBytes> {
         let handle = self.open(path, OpenFlags::READ, FileAttributes::empty()).await?;
         let read = async {
+            let is_limit = range.end - range.start > FIRST_READ_BYTES_MAX;
             let first =
-                range.start..range.end.min(range.start.saturating_add(FIRST_READ_BYTES_MAX));
+                if is_limit { range.start..range.start + self.read_bytes } else { range.clone() };
             let (found, bytes) = tokio::join!(
                 self.ask(self.session.fstat(&handle)),
                 self.read_range(&handle, first)
@@ -234,15 +245,26 @@ impl SftpConnection {
         };
         let handle = self.open(path, flags, attributes).await?;
         let pieces = bytes.chunks(self.write_bytes).zip((offset..).step_by(self.write_bytes));
-        let written = join_all(pieces.map(async |(piece, offset)| {
-            let _room = self.under_way.acquire_many(piece.len() as u32).await;
+        let write = async |piece: &[u8], offset| {
             self.ask(self.session.write(&handle, offset, piece.to_vec())).await
+        };
+        let (small, large): (Vec<_>, Vec<_>) =
+            pieces.partition(|_| bytes.len() <= self.write_bytes);
+        let mut written = join_all(large.into_iter().map(async |(piece, offset)| {
+            let _room = self.under_way.acquire_many(piece.len() as u32).await;
+            write(piece, offset).await
         }))
         .await;
+        // Each of these is sent when it is first polled, so they leave in this order.
+        let only = async {
+            OptionFuture::from(small.first().map(|(piece, offset)| write(piece, *offset))).await
+        };
         let sync = async {
             if syncs { self.ask(self.session.fsync(&handle)).await.map(drop) } else { Ok(()) }
         };
-        let (synced, closed) = tokio::join!(biased; sync, self.ask(self.session.close(&handle)));
+        let (only, synced, closed) =
+            tokio::join!(biased; only, sync, self.ask(self.session.close(&handle)));
+        written.extend(only);
         written
             .into_iter()
             .try_for_each(|result| result.map(drop))

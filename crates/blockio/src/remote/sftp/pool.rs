@@ -19,8 +19,8 @@ use tokio::time::timeout;
 
 use super::connection::SftpConnection;
 use crate::address::RemoteAddress;
-use crate::limits;
 use crate::remote::backend::{Attempted, Pulse, Setback};
+use crate::{limits, sys};
 
 /// A server lets in ten at once, by default.
 const CONNECTIONS_MAX: usize = 8;
@@ -225,8 +225,10 @@ impl SshTarget {
         self.port.iter().for_each(|port| _ = ssh.arg("-p").arg(port.to_string()));
         ssh.args(OPTIONS.map(|option| format!("-o{option}")))
             .args(["-s", "--", &self.host, "sftp"]);
-        // Out of reach of the terminal's Ctrl-C, after which we still clean up through it.
-        ssh.process_group(0).kill_on_drop(true);
+        // Out of reach of Ctrl-C, after which we still clean up through it. And the `ssh` for a jump
+        // host, which gets none of our options, has nowhere to ask a question.
+        sys::without_terminal(ssh.as_std_mut());
+        ssh.env("SSH_ASKPASS_REQUIRE", "never").kill_on_drop(true);
         ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         ssh
     }
