@@ -83,6 +83,9 @@ impl RemoteAddress {
         if authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':')) {
             return Err(invalid("must not hold a password"));
         }
+        if scheme != Scheme::Sftp && has_signature(text) {
+            return Err(invalid("must not hold a token"));
+        }
         if authority.is_empty()
             || authority.starts_with('-')
             || !authority.chars().all(|it| it.is_ascii_alphanumeric() || signs.contains(it))
@@ -112,6 +115,12 @@ impl RemoteAddress {
     }
 }
 
+/// Whether it ends in the query of a shared access signature, or of a presigned URL.
+fn has_signature(address: &str) -> bool {
+    let query = address.split_once('?').unwrap_or_default().1.to_ascii_lowercase();
+    query.split('&').any(|part| part.starts_with("sig=") || part.starts_with("x-amz-signature="))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -123,9 +132,15 @@ mod tests {
         assert_eq!(path("s3://b//x/y/").unwrap(), "s3://b/x/y");
         assert_eq!(path("az://c/").unwrap(), "az://c");
         assert_eq!(path("sftp://u@[::1]:22/a b").unwrap(), "sftp://u@[::1]:22/a b");
-        for text in
-            ["s3://", "s3://b/../c", "s3://b\n", "s3://b?x/y", "sftp://u:p@h/x", "sftp://-oX/y"]
-        {
+        for text in [
+            "s3://",
+            "s3://b/../c",
+            "s3://b\n",
+            "s3://b?x/y",
+            "az://c/x?sv=1&sig=a",
+            "sftp://u:p@h/x",
+            "sftp://-oX/y",
+        ] {
             assert!(path(text).is_err(), "{text:?}");
         }
     }

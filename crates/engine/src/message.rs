@@ -6,12 +6,13 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 /// A secret that was typed in the wrong place comes back as a path or a name. The groups keep what
-/// tells its kind: a password in a connection string, one in a URI, and an age key.
+/// tells its kind: a password in a connection string, one in a URI, a signed URL, and an age key.
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
     let kinds = [
         r#"((?i-u:password) *=)(?:\\.|[^"\n])*"#,
         r#"(://[^ "/:@]*:)[^ "\n]*@[^ "\n]*"#,
         r#"((?:^|[ "'])[[:word:].-]+:)[^/ "\n]+@[^ "\n]*"#,
+        r#"([?&](?i-u:sig|x-amz-signature|x-amz-security-token)=)[^ "\n]*"#,
         "((?i-u:AGE-SECRET-KEY-))[[:alnum:]-]+",
     ];
     Regex::new(&kinds.join("|")).expect("it is a constant")
@@ -93,6 +94,7 @@ mod tests {
         for (typed, shown) in [
             (r#"host=a password = 'se"same' port=1"#, "host=a password =***"),
             ("s3://AKIA:/se/same@bucket/pg", "s3://AKIA:***"),
+            ("az://c/x?sv=1&sig=sesame", "az://c/x?sv=1&sig=***"),
             ("postgres:sesame@db/postgres", "postgres:***"),
             ("AGE-SECRET-KEY-PQ-1SESAME", "AGE-SECRET-KEY-***"),
             ("postgresql://backup@db:5432/postgres", "postgresql://backup@db:5432/postgres"),

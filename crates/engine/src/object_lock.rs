@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::{HiddenVersion, ObjectLock, count_cold};
-use store::internal::{hidden_in_member, prolong_for_backup};
+use store::internal::{hidden_in_member, left_unlocked, prolong_for_backup};
 use store::repository::{Inventory, Repository};
 
 use crate::{Message, Task, WarningCode, units};
@@ -26,6 +26,11 @@ pub fn prolong(
     repository: Option<&Repository>,
     task: &Task,
 ) {
+    if let Some(Ok(Some(directory))) = repository.map(|it| left_unlocked(it, own)) {
+        task.alarm(WarningCode::LockMissing, message!(
+            "the new backup {directory:?} is not locked, although its repository is\nhint: Give lock-for in --storage or PBACKUP_STORAGE, also in archive_command."
+        ));
+    }
     if task.context.storage.iter().all(|settings| settings.lock_for.is_none()) {
         return;
     }
@@ -65,6 +70,18 @@ pub fn hidden<'a>(members: impl IntoIterator<Item = &'a Path>, task: &Task) -> V
         }
     };
     members.into_iter().filter(|member| blockio::is_object(member)).filter_map(problem).collect()
+}
+
+/// What is hidden may be a newer backup, or the end of the WAL. Nothing else would show that.
+pub fn warn_of_hidden(repository: &Repository, task: &Task) {
+    for member in repository.present().filter(|member| blockio::is_object(member)) {
+        match hidden_in_member(&task.disk, member).map(|hidden| describe(member, &hidden)) {
+            Ok(None) => {}
+            Ok(Some(problem)) => task.alarm(WarningCode::HiddenObjects, problem),
+            // The keys of the database host may do no more than back up.
+            Err(error) => task.notice(message!("could not look for hidden objects: {error}")),
+        }
+    }
 }
 
 fn describe(member: &Path, hidden: &[HiddenVersion]) -> Option<Message> {

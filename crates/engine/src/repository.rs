@@ -109,6 +109,9 @@ enum Try {
     Outdated,
 }
 
+/// How often a take tries again for a lease before it believes in its rival.
+const CONTESTS_MAX: u32 = 5;
+
 fn try_to_lock(flags: &RepositoryOptions, purpose: Purpose, task: &Task) -> Result<Try> {
     let repository = open_with(flags, task)?;
     let locks = match store::internal::try_lock(&repository, purpose)? {
@@ -149,9 +152,9 @@ impl Locked {
         patience: Duration,
         task: &Task,
     ) -> Result<Self> {
-        let (began, mut has_waited) = (Instant::now(), false);
+        let (began, mut has_waited, mut contests) = (Instant::now(), false, 0);
         loop {
-            let flags = flags.clone();
+            let (flags, tried) = (flags.clone(), Instant::now());
             let obstacle =
                 match patience::persevere(task, move |it| try_to_lock(&flags, purpose, it))? {
                     Try::Locked(locked) => {
@@ -161,6 +164,15 @@ impl Locked {
                     Try::Blocked(obstacle) => obstacle,
                     Try::Outdated => continue,
                 };
+            // Two takes that write their leases at once see each other, and both give way.
+            if obstacle.is_second_take
+                && blockio::is_object(&obstacle.member)
+                && contests < CONTESTS_MAX
+            {
+                contests += 1;
+                task.stop.sleep(tried.elapsed().mul_f64(3.0 * fastrand::f64()))?;
+                continue;
+            }
             let (other, gives_up) = match obstacle.rival {
                 Rival::Overdue => ("an old lock of another host", false),
                 rival if obstacle.is_second_take => {

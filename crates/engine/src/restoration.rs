@@ -16,7 +16,7 @@ use crate::output::Output;
 use crate::preparation::{self, LeftOut, Prepared, ReplayPlan, TurnedOff};
 use crate::rebuild::{self, Rebuilt, Request};
 use crate::repository::{self, Inputs, Locked};
-use crate::{Result, Task};
+use crate::{Result, Task, object_lock};
 
 /// What [`restore`](crate::restore) has made, or would have.
 #[derive(Clone, Debug)]
@@ -241,6 +241,7 @@ fn choose(options: &RestoreOptions, task: &Task) -> Result<(Inputs, Option<Repla
     let locked = Locked::open(repository, Purpose::Read, task)?;
     // What an absent member holds is unknown: a newer backup, or the end of the WAL.
     locked.repository.require_all()?;
+    object_lock::warn_of_hidden(&locked.repository, task);
     let replay = locked.plan_replay(repository::selector(name), options, task)?;
     let listed = match &replay {
         Some(replay) => locked.listed(replay.plan.backup),

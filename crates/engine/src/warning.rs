@@ -75,6 +75,8 @@ pub enum WarningCode {
     LinkNotMade,
     /// The output shares files with its inputs.
     LinkedOutput,
+    /// Somebody has deleted or overwritten locked objects, so a restore may lack the latest data.
+    HiddenObjects,
     /// A new backup, or what it needs, may not be locked for as long as was asked.
     LockMissing,
     /// A member of the repository is absent.

@@ -227,3 +227,25 @@ fn keys_that_reach_only_their_prefix_do_everything_there() {
     assert_restores(&lab, "latest --repo s3://bucket/a/pg");
     lab.run("take source -o s3://bucket/b").fails("the store refuses (AccessDenied)");
 }
+
+#[test]
+fn a_profile_works_in_each_spelling_that_aws_takes() {
+    let Some(store) = PolicedStore::start() else { return };
+    let mut lab = lab_with(Vec::new());
+    lab.environment = vec![
+        ("AWS_CONFIG_FILE", lab.path("config").display().to_string()),
+        ("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{}", store.port)),
+        ("AWS_PROFILE", "my own".into()),
+    ];
+    let spellings = [
+        "[profile \"my own\"]\naws_access_key_id=dummy\naws_secret_access_key = dummy-secret",
+        "[profile 'my own']\n  aws_access_key_id = dummy\n  s3 =\n    x = 1\n  aws_secret_access_key = dummy-secret\n",
+        "\u{feff}[profile my own]\r\n# a: b\r\naws_access_key_id: dummy\r\naws_secret_access_key : dummy-secret\r\n",
+    ];
+    for (number, text) in spellings.iter().enumerate() {
+        fs::write(lab.path("config"), text).unwrap();
+        lab.ok(&format!("init s3://bucket/{number}"));
+    }
+    fs::write(lab.path("config"), "[profile my own]\nwhat").unwrap();
+    lab.run("init s3://bucket/odd").fails("/config\"");
+}

@@ -36,7 +36,8 @@ macro_rules! on_each {
 on_each!(
     every_command_works_alone_and_beside_a_disk,
     an_outage_and_cut_connections_are_outlasted,
-    a_server_archives_and_is_recovered
+    a_server_archives_and_is_recovered,
+    of_takes_that_start_together_one_wins
 );
 
 fn every_command_works_alone_and_beside_a_disk(store: &Store) {
@@ -80,6 +81,17 @@ fn every_command_works_alone_and_beside_a_disk(store: &Store) {
     lab.run(&format!("combine {root}/a -N -o healed")).exits(3);
     Tree::of(lab.path("healed")).assert_equals(&Tree::of(lab.path("source")), "healed");
     lab.ok(&format!("probe {root} --time 200ms"));
+}
+
+fn of_takes_that_start_together_one_wins(store: &Store) {
+    let (lab, repo) = (lab_with(store.environment(store.port())), format!("{}/pg", store.root()));
+    lab.ok(&format!("init {repo}"));
+    for _ in 0..3 {
+        let take = || lab.command(&format!("take source -q --exclude large --repo {repo}")).spawn();
+        let ends = [take(), take(), take()].map(|it| it.unwrap().wait().unwrap().code());
+        assert!(ends.contains(&Some(0)), "{ends:?}");
+    }
+    lab.ok(&format!("verify --repo {repo}"));
 }
 
 fn an_outage_and_cut_connections_are_outlasted(store: &Store) {

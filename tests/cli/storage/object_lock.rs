@@ -84,6 +84,14 @@ fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
         restore.arg(format!("restore_command={} wal-get {REPO} %f %p", for_server(&site, &reader))),
     );
     assert_eq!(site.start("restored").contents(), site.source.contents());
+
+    // A recovery that has ended holds no WAL, although its keys cannot delete its note.
+    site.lab.environment = writer;
+    site.ok(&format!("open {} {REPO} -- true", ids[0]));
+    let notes =
+        || Vec::from_iter(stored_keys(&store).into_iter().filter(|it| it.contains("-recovery.")));
+    let content = |key: &String| store.request("GET", &format!("/locked/{key}"), &[]).unwrap();
+    assert!(!notes().is_empty() && notes().iter().all(|key| content(key) == "\n"));
 }
 
 #[test]
@@ -106,6 +114,11 @@ fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
     lab.ok(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=9d"));
     all_last(9);
     lab.ok(&format!("take source {REPO} -i latest --storage s3://locked,lock-for=2d"));
+    for flags in ["", "--storage s3://mistyped,lock-for=2d"] {
+        lab.run(&format!("take source {REPO} --exclude large {flags}"))
+            .exits(3)
+            .says("is not locked");
+    }
 
     let proxy = Proxy::http(store.port, |_, head| {
         head.contains("?retention")
@@ -141,11 +154,19 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
         store.request("DELETE", &format!("/locked/{key}?versionId={marker}"), &[]).unwrap();
         lab.ok(&format!("check {REPO}"));
     }
+    let (record, record_version) = find("/pbackup.json");
+    lab.ok(&format!("restore latest {REPO} -o whole"));
     let (key, version) = find("/volume-0001");
+    store.put(&format!("/locked/{record}"), "ransom");
+    lab.run(&format!("restore latest {REPO} -o older")).exits(3).says("[hidden-objects]");
+    let copy_back = |key: &str, version: &str| {
+        let source = format!("x-amz-copy-source: locked/{key}?versionId={version}");
+        store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
+    };
+    copy_back(&record, &record_version);
     store.put(&format!("/locked/{key}"), "ransom");
     lab.run(&format!("check {REPO}")).exits(1).says("behind a newer version").says(&version);
-    let source = format!("x-amz-copy-source: locked/{key}?versionId={version}");
-    store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
+    copy_back(&key, &version);
     lab.ok(&format!("check {REPO}"));
     assert_restores(&lab, &format!("latest {REPO}"));
 }
@@ -214,9 +235,9 @@ fn check_names_cold_storage_and_expire_sweeps_the_ended_leases_of_other_keys() {
     lab.ok(&format!("take source --exclude large {REPO}"));
     let leases = || {
         store
-            .request("GET", "/locked?list-type=2&prefix=pg%2F.", &[])
+            .request("GET", "/locked?list-type=2", &[])
             .unwrap()
-            .matches("<Key>")
+            .matches("pg/.pbackup-lease.")
             .count()
     };
     assert!(leases() > 2);

@@ -220,6 +220,11 @@ pub fn prolong_locks(
     if_remote(disk, Operation::Lock, directory, |place| place.prolong(&is_wanted))
 }
 
+/// Whether `path` is an object with a retention time that has not ended.
+pub fn is_retained(disk: &Disk, path: &Path) -> Result<bool> {
+    if_remote(disk, Operation::Stat, path, |place| place.is_retained())
+}
+
 /// How many objects directly in `directory` are in cold storage.
 pub fn count_cold(disk: &Disk, directory: &Path) -> Result<usize> {
     if_remote(disk, Operation::List, directory, |place| {

@@ -92,7 +92,7 @@ impl Download {
             }
             (None, _) => {
                 *course = ReadingCourse::default();
-                Fetch::new(key, range)
+                self.place.site.prefetcher.unasked(key, range)
             }
         }
     }

@@ -23,6 +23,9 @@ const FIRST_TRANSFERS: usize = 16;
 const ROOM_BYTES_MIN: u64 = 64 << 20;
 const ROOM_BYTES_PER_TRANSFER: u64 = 4 << 20;
 const WISHES_MAX: usize = 4096;
+/// Of what readers have just taken. A frame is often asked for only after its neighbour was taken.
+const TAKEN_BYTES_MAX: u64 = 32 << 20;
+const TAKEN_MAX: usize = 256;
 /// What readers have passed over this long ago will not be read.
 const PASSED_OVER_FOR: Duration = Duration::from_secs(5);
 
@@ -110,23 +113,41 @@ struct PrefetchQueue {
     /// Each with the moment at which a reader first took a later one.
     started: VecDeque<(Arc<Fetch>, Option<Instant>)>,
     wished: VecDeque<Arc<Fetch>>,
+    taken: VecDeque<Arc<Fetch>>,
     pace: TransferPace,
+}
+
+impl PrefetchQueue {
+    fn pending(&self) -> impl Iterator<Item = &Arc<Fetch>> {
+        self.wished.iter().rev().chain(self.started.iter().rev().map(|it| &it.0))
+    }
+
+    fn note_taken(&mut self, fetch: &Arc<Fetch>) {
+        self.taken.push_front(Arc::clone(fetch));
+        let mut room = TAKEN_BYTES_MAX.min(limits::memory_budget() / 16);
+        let fitting =
+            self.taken.iter().take(TAKEN_MAX).take_while(|it| {
+                room.checked_sub(it.bytes()).inspect(|left| room = *left).is_some()
+            });
+        self.taken.truncate(fitting.count());
+    }
 }
 
 impl Prefetcher {
     pub fn new(link: &Arc<StoreLink>) -> Arc<Self> {
-        let (started, wished) = Default::default();
-        let state = PrefetchQueue { started, wished, pace: TransferPace::new(FIRST_TRANSFERS) };
+        let (started, wished, taken) = Default::default();
+        let state =
+            PrefetchQueue { started, wished, taken, pace: TransferPace::new(FIRST_TRANSFERS) };
         Arc::new(Self { link: Arc::clone(link), state: Mutex::new(state) })
     }
 
     pub fn ask(self: &Arc<Self>, key: &str, range: Range<u64>) {
         let state = &mut *self.state.lock();
-        let known = || state.wished.iter().rev().chain(state.started.iter().rev().map(|it| &it.0));
-        if range.is_empty() || known().any(|fetch| fetch.range == range && fetch.key == key) {
+        if range.is_empty() || state.pending().any(|fetch| fetch.range == range && fetch.key == key)
+        {
             return;
         }
-        let fetch = Fetch::beside(key, range, known());
+        let fetch = Fetch::beside(key, range, state.pending().chain(&state.taken));
         if state.wished.len() == WISHES_MAX {
             state.wished.pop_front();
         }
@@ -148,8 +169,20 @@ impl Prefetcher {
         for (_, since) in state.started.iter_mut().take(passed) {
             since.get_or_insert_with(Instant::now);
         }
+        state.note_taken(&fetch);
         self.start_more(state);
         Some(fetch)
+    }
+
+    /// For a reader that is ahead of what was asked for.
+    pub fn unasked(&self, key: &str, range: Range<u64>) -> Arc<Fetch> {
+        let state = &mut *self.state.lock();
+        let fetch = Fetch::beside(key, range, state.pending().chain(&state.taken));
+        // Nothing else of a small file is asked for, and another host may replace it.
+        if fetch.range.start > 0 {
+            state.note_taken(&fetch);
+        }
+        fetch
     }
 
     /// For an object that has been replaced.
@@ -157,6 +190,7 @@ impl Prefetcher {
         let mut state = self.state.lock();
         state.started.retain(|(fetch, _)| fetch.key != key);
         state.wished.retain(|fetch| fetch.key != key);
+        state.taken.retain(|fetch| fetch.key != key);
     }
 
     fn start_more(self: &Arc<Self>, state: &mut PrefetchQueue) {

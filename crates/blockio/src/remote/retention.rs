@@ -94,6 +94,14 @@ impl RemotePlace {
         Ok(locks.into_iter().flatten().collect())
     }
 
+    /// Whether this object has a retention time left. It asks only a store that has shown us a lock before.
+    pub fn is_retained(&self) -> io::Result<bool> {
+        let locking = self.link().backend.locking().filter(|it| it.has_shown_lock());
+        let Some(locking) = locking else { return Ok(false) };
+        let id = VersionedKey { key: self.key().into(), version: None };
+        Ok(runtime().block_on(self.protection(locking, &id))?.retention.is_some())
+    }
+
     /// For each wanted object below it, the locked version that somebody else has hidden.
     pub fn hidden(&self, is_wanted: &dyn Fn(&Path) -> bool) -> io::Result<Vec<HiddenVersion>> {
         let Some(locking) = self.locking()? else { return Ok(Vec::new()) };

@@ -31,6 +31,10 @@ const GRACE: Duration = Duration::from_secs(5);
 const SHUNNED_FOR: Duration = Duration::from_secs(60);
 const PAUSE_MIN: Duration = Duration::from_millis(50);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
+/// A silent request is soon made again, to find the store's return. One in so many gets longer,
+/// in case the store is only slow.
+const PATIENT_EVERY: u32 = 5;
+const PATIENT_FACTOR: u32 = 4;
 /// One long transfer that breaks off must not use up all patience.
 const ATTEMPTS_MIN: u32 = 3;
 const ANNOUNCED_AFTER: Duration = Duration::from_secs(5);
@@ -131,18 +135,23 @@ impl Retries {
             };
             tracing::debug!("a request to {:?} has failed: {why}", self.location);
             (silences, attempts) = (silences + u32::from(is_silent), attempts + 1);
-            let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
-            if self.gives_up(failing_for, attempts, is_silent) {
+            let since =
+                *failing_since.get_or_insert(if is_silent { began } else { Instant::now() });
+            // A silent attempt shows only that the store was away when it began.
+            let known_for = match is_silent {
+                true => (began - since).max(since.elapsed().saturating_sub(2 * USUAL_SILENCE_MAX)),
+                false => since.elapsed(),
+            };
+            if self.gives_up(known_for, attempts, is_silent) {
                 return Err(self.verdict(&why));
             }
-            self.announce(&why, failing_for.max(began.elapsed() * u32::from(is_silent)));
+            self.announce(&why, since.elapsed());
             let pause = PAUSE_MIN.saturating_mul(1 << (attempts - 1).min(10));
             let pause = pause.min(PAUSE_MAX).min(self.patience_now() / 4);
             sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
     }
 
-    /// After each of the request's `silences`, it is longer.
     fn silence_max(&self, sent_bytes: u64, silences: u32) -> Duration {
         let usual = self.traits.silence_max.unwrap_or(USUAL_SILENCE_MAX);
         if *self.standing.lock() != StoreStanding::Answering {
@@ -151,9 +160,10 @@ impl Retries {
         let unseen = match *self.last_upload_took.lock() {
             Some(took) if sent_bytes >= TELLING_BYTES_MIN => took * SLOWER_AT_MOST,
             _ if self.traits.silence_max.is_some() => Duration::ZERO,
-            _ => Duration::from_secs(sent_bytes / SLOWEST_BYTES_PER_SECOND).min(USUAL_PATIENCE),
+            _ => Duration::from_secs(sent_bytes / SLOWEST_BYTES_PER_SECOND).min(self.patience),
         };
-        usual.saturating_mul(1 << silences.min(2)).saturating_add(unseen)
+        let is_patient = silences % PATIENT_EVERY == PATIENT_EVERY - 1;
+        usual.saturating_mul(if is_patient { PATIENT_FACTOR } else { 1 }).saturating_add(unseen)
     }
 
     fn answered<T>(&self, result: io::Result<T>) -> io::Result<T> {
@@ -174,7 +184,7 @@ impl Retries {
         let is_trusted =
             *standing == StoreStanding::Answering && self.stop.check().is_ok() && !self.is_brief;
         let is_over = match is_trusted {
-            true => failing_for >= patience && attempts >= ATTEMPTS_MIN,
+            true => failing_for >= patience && attempts + u32::from(is_silent) >= ATTEMPTS_MIN,
             false => failing_for >= patience || is_silent,
         };
         if is_over && is_silent {
@@ -274,11 +284,28 @@ mod tests {
     async fn a_store_that_has_answered_is_waited_for_and_then_given_up_until_it_is_back() {
         let retries = retries(true).await;
         assert!(matches!(outage(&retries, 290, false).await, (true, 290..296)));
-        assert!(matches!(outage(&retries, 120, true).await, (true, ..215)));
+        assert!(matches!(outage(&retries, 119, true).await, (true, ..125)));
+        for seconds in (0..300).step_by(7) {
+            assert!(outage(&retries, seconds, true).await.0, "{seconds}");
+        }
         assert!(matches!(outage(&retries, 9999, false).await, (false, 300..306)));
         assert_eq!(outage(&retries, 1, false).await, (false, 0));
         assert_eq!(outage(&retries, 0, false).await, (true, 0));
         assert!(outage(&retries, 100, false).await.0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_ends_soon_after_the_patience_and_a_slow_answer_is_still_heard() {
+        let mut retries = retries(true).await;
+        let slow = async || {
+            sleep(Duration::from_secs(100)).await;
+            Ok(())
+        };
+        retries.run(slow).await.unwrap();
+        retries.patience = Duration::from_secs(10);
+        let began = Instant::now();
+        retries.upload(8 << 20, pending::<Attempted<()>>).await.unwrap_err();
+        assert_eq!(began.elapsed().as_secs(), 80);
     }
 
     #[tokio::test(start_paused = true)]

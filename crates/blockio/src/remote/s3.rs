@@ -3,6 +3,7 @@
 mod account;
 mod documents;
 mod locking;
+mod profile_files;
 mod refusal;
 
 use std::io::{self, ErrorKind};

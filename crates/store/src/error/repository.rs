@@ -11,11 +11,7 @@ use crate::id::{BackupId, Source};
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum RepositoryError {
-    #[error(
-        "{path:?} is no repository: {why}\n\
-        hint: Mount its disk, name another member with --repo, or make a repository with \
-        `pbackup init`."
-    )]
+    #[error("{path:?} is no repository: {why}{}", hint_for_stray(path, why))]
     NotFound { path: PathBuf, why: String },
     #[error(
         "{0:?} and {1:?} belong to different repositories\n\
@@ -88,4 +84,19 @@ pub enum RepositoryError {
         hint: Fix that problem, or give this id to `pbackup expire`."
     )]
     Unreadable { id: BackupId, why: String },
+}
+
+impl RepositoryError {
+    /// Starts the reason of `NotFound` for a place that has answered, and has no marker.
+    pub(crate) const LACKS: &str = "it has no ";
+}
+
+/// A remote store that has refused us, or is silent, may well hold a repository.
+fn hint_for_stray(path: &std::path::Path, why: &str) -> &'static str {
+    match blockio::is_object(path) && !why.starts_with(RepositoryError::LACKS) {
+        true => "",
+        false => {
+            "\nhint: Mount its disk, name another member with --repo, or make a repository with `pbackup init`."
+        }
+    }
 }

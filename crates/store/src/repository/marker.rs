@@ -83,7 +83,9 @@ fn read(disk: &Disk, directory: &Path) -> Result<std::result::Result<Marker, Str
     }
     match read_checksummed(disk, &directory.join(MARKER)) {
         Ok(marker) => Ok(Ok(marker)),
-        Err(Error::Io(cause)) if cause.is_not_found() => Ok(Err(format!("it has no {MARKER}"))),
+        Err(Error::Io(cause)) if cause.is_not_found() => {
+            Ok(Err(format!("{}{MARKER}", RepositoryError::LACKS)))
+        }
         Err(error @ Error::TooNew { .. }) => Err(error),
         Err(error) => Ok(Err(error.to_string())),
     }

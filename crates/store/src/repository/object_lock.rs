@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use blockio::Disk;
-use blockio::internal::{HiddenVersion, ObjectLock, hidden_versions, object_locks, prolong_locks};
+use blockio::internal::{
+    HiddenVersion, ObjectLock, hidden_versions, is_retained, object_locks, prolong_locks,
+};
 
 use super::archive::by_folder;
 use super::binding::{BINDING, ENCRYPTED};
 use super::{BACKUPS, MARKER, Repository, StoredWal, WAL};
-use crate::layout::{REPAIRING, is_index_name};
+use crate::layout::{RECORD, REPAIRING, is_index_name};
 use crate::{BackupId, Result};
 
 /// Whether a file in a destination is a part of the backup, rather than a note of a take or a repair.
@@ -52,6 +54,24 @@ pub fn hidden_in_member(disk: &Disk, member: &Path) -> Result<Vec<HiddenVersion>
         folders.iter().any(|it| path.starts_with(member.join(it))) && is_of_backup(path)
     };
     Ok(hidden_versions(disk, &member, |path| is_mark(path) || is_stored(path))?)
+}
+
+/// One of the `directories` of new backups that has no lock, although its member's marker has.
+pub fn left_unlocked<'a>(
+    repository: &Repository,
+    directories: &'a [PathBuf],
+) -> Result<Option<&'a PathBuf>> {
+    let disk = &repository.disk;
+    for member in repository.present() {
+        let mut inside = directories.iter().filter(|it| it.starts_with(member));
+        if is_retained(disk, &member.join(MARKER))?
+            && let Some(directory) = inside.rfind(|it| disk.metadata(&it.join(RECORD)).is_ok())
+            && !is_retained(disk, &directory.join(RECORD))?
+        {
+            return Ok(Some(directory));
+        }
+    }
+    Ok(None)
 }
 
 /// A new backup is of no use without its ancestors, nor without the marks and the history files of

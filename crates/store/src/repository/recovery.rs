@@ -4,8 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use blockio::internal::if_removable;
-use blockio::{Durability, StagedFile, if_exists};
+use blockio::{Durability, Metadata, StagedFile, if_exists};
 use jiff::Timestamp;
 use postgres::wal::FileName;
 
@@ -14,6 +13,8 @@ use crate::Result;
 
 const PREFIX: &str = "pbackup-recovery.";
 const DESCRIPTION_BYTES_MAX: usize = 8192;
+/// Takes the place of a note that our keys may not delete. No description is as short.
+const WITHDRAWN: &[u8] = b"\n";
 
 /// A data directory on a host.
 pub struct RecoveringServer(String);
@@ -68,8 +69,7 @@ impl RecoveringServer {
         let mut result = Ok(());
         for (path, _) in files(repository, &self.prefix())? {
             if Some(&*path) != kept {
-                let removed = if_removable(repository.disk.for_notes().remove_file(&path));
-                result = result.and(if_exists(removed).map(drop));
+                result = result.and(if_exists(withdraw_note(repository, &path)).map(drop));
             }
         }
         Ok(result?)
@@ -84,6 +84,7 @@ impl RecoveryNote {
             let mut all = Vec::new();
             for (path, segment) in files(repository, PREFIX)? {
                 let heard = match if_exists(repository.disk.symlink_metadata(&path))? {
+                    Some(found) if is_withdrawn(&found) => Timestamp::UNIX_EPOCH,
                     Some(found) => Timestamp::from_second(found.mtime()).unwrap_or_default(),
                     None if files(repository, PREFIX)?.iter().all(|it| it.0 != path) => {
                         continue 'listing;
@@ -109,6 +110,24 @@ impl RecoveryNote {
     pub fn forget(&self, repository: &Repository) -> Result<()> {
         Ok(if_exists(repository.disk.for_notes().remove_file(&self.path)).map(drop)?)
     }
+}
+
+fn withdraw_note(repository: &Repository, path: &Path) -> blockio::Result<()> {
+    let disk = repository.disk.for_notes();
+    match disk.remove_file(path) {
+        Err(error) if error.is_kept_by_store() && is_withdrawn(&disk.metadata(path)?) => Ok(()),
+        Err(error) if error.is_kept_by_store() => {
+            let withdrawn =
+                StagedFile::with_content(&disk, path, repository.permissions.file(), WITHDRAWN);
+            // Keys that may only read cannot have written it.
+            withdrawn.and_then(|staged| staged.publish(Durability::None)).or(Ok(()))
+        }
+        removed => removed,
+    }
+}
+
+fn is_withdrawn(note: &Metadata) -> bool {
+    note.len() == WITHDRAWN.len() as u64
 }
 
 /// As `host:directory`.

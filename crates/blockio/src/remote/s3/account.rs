@@ -15,6 +15,7 @@ use reqsign_core::hash::base64_decode;
 use reqsign_core::{Context, ProvideCredential, SignRequest};
 use reqwest::Url;
 
+use super::profile_files::ProfileFiles;
 use crate::remote::backend::{Attempted, Setback};
 use crate::remote::credentials::{self, Issued, Renewing, not_issued};
 use crate::remote::http::{self, HttpClient, HttpReply, HttpRequest, md5_in_base64};
@@ -64,15 +65,19 @@ pub struct Signature {
 impl S3Account {
     pub fn new(bucket: &str, settings: &LocationSettings) -> io::Result<Self> {
         let variables = variables_for(settings);
-        let unconfigured = credentials::context(&variables, None);
+        let files = ProfileFiles::new(&variables);
+        let unconfigured = credentials::context(&variables, None).with_file_read(files.clone());
         let profile = runtime().block_on(SharedConfig::new().load(&unconfigured));
         let has_keys = KEY_VARIABLES[..2].iter().all(|name| variables.0.contains_key(*name));
         let profile = match profile {
             // With keys in the environment, the files are not needed.
             Err(_) if has_keys => None,
-            profile => Some(profile.map_err(|error| io::Error::other(format!(
-                "could not read AWS's files: {error}\nhint: Check ~/.aws/config and ~/.aws/credentials."
-            )))?),
+            profile => Some(profile.map_err(|error| {
+                io::Error::other(format!(
+                    "could not read AWS's files: {error}\nhint: {}",
+                    files.hint()
+                ))
+            })?),
         };
         let of_profile = |key| profile.as_ref().and_then(|it| it.get(key)).map(String::from);
         // A location's own profile wins over the environment, which is for all locations.
@@ -107,11 +112,12 @@ impl S3Account {
             region: Mutex::new(region.clone()),
             is_region_named: named.is_some(),
             client: HttpClient::new(is_secure, ca_bundle.as_deref())?,
-            context: credentials::context(&for_token_service(&variables, &region), ca_bundle),
+            context: credentials::context(&for_token_service(&variables, &region), ca_bundle)
+                .with_file_read(files.clone()),
             keys: Renewing::new(),
             source: match profile.filter(|_| !has_keys) {
                 None => KeySource::Variables,
-                Some(profile) => source_of(&profile, &variables)?,
+                Some(profile) => source_of(&profile, &variables, &files)?,
             },
             pays: variables.first(&["AWS_REQUEST_PAYER"]).is_some_and(|it| it == "requester")
                 || variables.is_on("AWS_REQUEST_PAYER"),
@@ -255,7 +261,11 @@ fn for_token_service(variables: &Variables, region: &str) -> Variables {
     Variables(all)
 }
 
-fn source_of(profile: &Profile, variables: &Variables) -> io::Result<KeySource> {
+fn source_of(
+    profile: &Profile,
+    variables: &Variables,
+    files: &ProfileFiles,
+) -> io::Result<KeySource> {
     let ways =
         ["aws_access_key_id", "credential_process", "role_arn", "sso_session", "sso_start_url"];
     let (name, may_ask_instance) = (profile.name().into(), variables.is_on(OPT_IN));
@@ -269,13 +279,14 @@ fn source_of(profile: &Profile, variables: &Variables) -> io::Result<KeySource> 
     {
         return Ok(KeySource::Profile { name, may_ask_instance });
     }
+    let troubles = files.troubles();
     Err(io::Error::other(match is_named {
         true => format!(
-            "there are no credentials in the AWS profile {name:?}\
+            "there are no credentials in the AWS profile {name:?}{troubles}\
              \nhint: Check its name, and that this user can read ~/.aws/config and ~/.aws/credentials."
         ),
         false => format!(
-            "there are no credentials\nhint: Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name an AWS \
+            "there are no credentials{troubles}\nhint: Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or name an AWS \
              profile. To use the credentials of this instance or container, set {OPT_IN}=1."
         ),
     }))

@@ -235,9 +235,11 @@ impl SshTarget {
 
     async fn connect(&self) -> Attempted<Arc<Pooled>> {
         let mut ssh = self.command().spawn().map_err(|error| {
-            Setback::other(format!(
-                "could not run ssh: {error}\nhint: SFTP needs OpenSSH's client in the PATH."
-            ))
+            let hint = match error.kind() {
+                std::io::ErrorKind::NotFound => "\nhint: SFTP needs OpenSSH's client in the PATH.",
+                _ => "",
+            };
+            Setback::other(format!("could not run ssh: {error}{hint}"))
         })?;
         let ((input, output), mut complaints) = (ssh.stdin.take().zip(ssh.stdout.take()))
             .zip(ssh.stderr.take())
