@@ -170,7 +170,9 @@ impl Locked {
                 && contests < CONTESTS_MAX
             {
                 contests += 1;
-                task.stop.sleep(tried.elapsed().mul_f64(3.0 * fastrand::f64()))?;
+                task.stop.sleep(
+                    tried.elapsed().min(Duration::from_secs(2)).mul_f64(3.0 * fastrand::f64()),
+                )?;
                 continue;
             }
             let (other, gives_up) = match obstacle.rival {

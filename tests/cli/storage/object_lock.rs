@@ -98,7 +98,7 @@ fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
 fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
     let Some(store) = PolicedStore::start() else { return };
     let lab = lab_with(store.limited_to(&policy("Back up")));
-    ["init s3://locked/pg", "init home", "take source --repo home"]
+    ["init s3://locked/pg", "init home more", "take source --repo home --parity 1"]
         .iter()
         .for_each(|line| _ = lab.ok(line));
     let all_last = |days: i64| {

@@ -116,7 +116,7 @@ pub fn await_directory(disk: &Disk, path: &Path, patience: Duration) -> Result<L
         if began.elapsed() > patience {
             let text =
                 "another pbackup is changing it\nhint: Try again when that command has ended.";
-            let cause = std::io::Error::new(std::io::ErrorKind::TimedOut, text);
+            let cause = std::io::Error::new(std::io::ErrorKind::ResourceBusy, text);
             return Err(Error::new(Operation::Lock, path, cause));
         }
         // Two who have both given way must not meet again.

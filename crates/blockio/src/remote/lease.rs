@@ -81,7 +81,10 @@ impl OwnLeases {
             }
             // `expire` has to work on a full disk, and a restore wherever it can read.
             Some(io::ErrorKind::StorageFull) => Some(runtime().spawn(object.clone().await_room())),
-            Some(kind) if sharing == Sharing::Shared && kind != io::ErrorKind::TimedOut => None,
+            Some(io::ErrorKind::PermissionDenied) if sharing == Sharing::Shared => None,
+            Some(kind) if sharing == Sharing::Shared && kind != io::ErrorKind::TimedOut => {
+                Some(runtime().spawn(object.clone().await_room()))
+            }
             Some(_) => return written.map(|()| None),
         };
         let (is_written, lease) = (

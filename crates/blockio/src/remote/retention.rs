@@ -137,8 +137,12 @@ impl RemotePlace {
             // A copy onto itself keeps our stamp, and may be under a key of the store that we lack.
             match self.link().retries.run(|| self.link().backend.read(&latest.id.key, 0..1)).await {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => return Err(error),
-                Err(_) => {}
-                Ok(_) => return Ok(None),
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::PermissionDenied | io::ErrorKind::InvalidInput
+                    ) => {}
+                _ => return Ok(None),
             }
         }
         let mut best = None;

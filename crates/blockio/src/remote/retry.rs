@@ -68,7 +68,8 @@ enum StoreStanding {
 
 enum AttemptEnd<T> {
     Ended(Attempted<T>),
-    Silent,
+    /// For how long nothing has moved.
+    Silent(Duration),
     Stopped,
 }
 
@@ -118,7 +119,7 @@ impl Retries {
                 return Err(self.verdict(SILENT));
             }
             let began = Instant::now();
-            let (why, is_silent) = match self
+            let (why, silent_for) = match self
                 .watch(request(), || self.silence_max(bytes, silences))
                 .await
             {
@@ -129,19 +130,18 @@ impl Retries {
                     return self.answered(Ok(value));
                 }
                 AttemptEnd::Ended(Err(Setback::Final(error))) => return self.answered(Err(error)),
-                AttemptEnd::Ended(Err(Setback::Passing(why))) => (why, false),
-                AttemptEnd::Silent => (SILENT.into(), true),
+                AttemptEnd::Ended(Err(Setback::Passing(why))) => (why, None),
+                AttemptEnd::Silent(silent_for) => (SILENT.into(), Some(silent_for)),
                 AttemptEnd::Stopped => return Err(io::Error::other(Stopped)),
             };
             tracing::debug!("a request to {:?} has failed: {why}", self.location);
+            let is_silent = silent_for.is_some();
             (silences, attempts) = (silences + u32::from(is_silent), attempts + 1);
-            let since =
-                *failing_since.get_or_insert(if is_silent { began } else { Instant::now() });
-            // A silent attempt shows only that the store was away when it began.
-            let known_for = match is_silent {
-                true => (began - since).max(since.elapsed().saturating_sub(2 * USUAL_SILENCE_MAX)),
-                false => since.elapsed(),
-            };
+            let failed = Instant::now() - silent_for.unwrap_or_default();
+            let since = *failing_since.get_or_insert(failed);
+            // Silence shows only that the store was away when it began.
+            let known_for =
+                (failed - since).max(since.elapsed().saturating_sub(2 * USUAL_SILENCE_MAX));
             if self.gives_up(known_for, attempts, is_silent) {
                 return Err(self.verdict(&why));
             }
@@ -157,10 +157,12 @@ impl Retries {
         if *self.standing.lock() != StoreStanding::Answering {
             return usual.min(FIRST_SILENCE_MAX);
         }
+        // A brief command never learns the speed of its link, and must get through all the same.
+        let unseen_max = if self.is_brief { USUAL_PATIENCE } else { self.patience };
         let unseen = match *self.last_upload_took.lock() {
             Some(took) if sent_bytes >= TELLING_BYTES_MIN => took * SLOWER_AT_MOST,
             _ if self.traits.silence_max.is_some() => Duration::ZERO,
-            _ => Duration::from_secs(sent_bytes / SLOWEST_BYTES_PER_SECOND).min(self.patience),
+            _ => Duration::from_secs(sent_bytes / SLOWEST_BYTES_PER_SECOND).min(unseen_max),
         };
         let is_patient = silences % PATIENT_EVERY == PATIENT_EVERY - 1;
         usual.saturating_mul(if is_patient { PATIENT_FACTOR } else { 1 }).saturating_add(unseen)
@@ -232,7 +234,7 @@ impl Retries {
             silent_for = if pulse.take() { Duration::ZERO } else { silent_for + TICK };
             stopped_for += if self.stop.check().is_err() { TICK } else { Duration::ZERO };
             if silent_for >= silence_max() || stopped_for >= GRACE && silent_for >= GRACE / 2 {
-                return AttemptEnd::Silent;
+                return AttemptEnd::Silent(silent_for);
             }
             if stopped_for >= GRACE {
                 return AttemptEnd::Stopped;
@@ -306,6 +308,19 @@ mod tests {
         let began = Instant::now();
         retries.upload(8 << 20, pending::<Attempted<()>>).await.unwrap_err();
         assert_eq!(began.elapsed().as_secs(), 80);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_time_in_which_a_transfer_has_moved_uses_up_no_patience() {
+        let (retries, began) = (retries(true).await, Instant::now());
+        let request = async || {
+            while began.elapsed().as_secs() < 400 {
+                sleep(Duration::from_secs(1)).await;
+                Pulse::current().beat();
+            }
+            if began.elapsed().as_secs() < 690 { pending().await } else { Ok(()) }
+        };
+        retries.run(request).await.unwrap();
     }
 
     #[tokio::test(start_paused = true)]

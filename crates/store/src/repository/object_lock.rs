@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use blockio::Disk;
 use blockio::internal::{
     HiddenVersion, ObjectLock, hidden_versions, is_retained, object_locks, prolong_locks,
 };
+use blockio::{Disk, is_object};
 
 use super::archive::by_folder;
 use super::binding::{BINDING, ENCRYPTED};
 use super::{BACKUPS, MARKER, Repository, StoredWal, WAL};
 use crate::layout::{RECORD, REPAIRING, is_index_name};
+use crate::record::guests;
 use crate::{BackupId, Result};
 
 /// Whether a file in a destination is a part of the backup, rather than a note of a take or a repair.
@@ -81,7 +82,13 @@ pub fn prolong_for_backup(
     directories: &[PathBuf],
     repository: Option<&Repository>,
 ) -> Result<()> {
-    directories.iter().try_for_each(|directory| prolong_locks(disk, directory, is_of_backup))?;
+    for directory in directories.iter().filter(|directory| is_object(directory)) {
+        let guests =
+            if disk.metadata(directory).is_ok() { guests(disk, directory)? } else { Vec::new() };
+        let mut all =
+            [directory].into_iter().chain(guests.iter().filter(|it| !directories.contains(it)));
+        all.try_for_each(|directory| prolong_locks(disk, directory, is_of_backup))?;
+    }
     for member in repository.into_iter().flat_map(Repository::present) {
         prolong_locks(disk, member, is_mark)?;
         prolong_locks(disk, &member.join(WAL), |_| true)?;

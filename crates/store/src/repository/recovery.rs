@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use blockio::{Durability, Metadata, StagedFile, if_exists};
+use blockio::{Durability, Metadata, StagedFile, if_exists, is_object};
 use jiff::Timestamp;
 use postgres::wal::FileName;
 
@@ -66,11 +66,14 @@ impl RecoveringServer {
 
     fn withdraw_but(&self, repository: &Repository, kept: Option<&Path>) -> Result<()> {
         // One on a read-only member must not keep the others.
-        let mut result = Ok(());
-        for (path, _) in files(repository, &self.prefix())? {
-            if Some(&*path) != kept {
-                result = result.and(if_exists(withdraw_note(repository, &path)).map(drop));
-            }
+        let (mut result, mut notes) = (Ok(()), files(repository, &self.prefix())?);
+        // Before any removal, while the listing still answers this.
+        let was_withdrawn = |path: &Path| {
+            is_object(path) && repository.disk.metadata(path).is_ok_and(|it| is_withdrawn(&it))
+        };
+        notes.retain(|(path, _)| Some(&**path) != kept && !was_withdrawn(path));
+        for (path, _) in notes {
+            result = result.and(if_exists(withdraw_note(repository, &path)).map(drop));
         }
         Ok(result?)
     }
@@ -93,7 +96,11 @@ impl RecoveryNote {
                 };
                 all.push(Self { segment, heard, path });
             }
-            return Ok(all);
+            let is_new = |file: &(PathBuf, _)| all.iter().all(|note| note.path != file.0);
+            let has_withdrawn = all.iter().any(|note| note.heard == Timestamp::UNIX_EPOCH);
+            if !(has_withdrawn && files(repository, PREFIX)?.iter().any(is_new)) {
+                return Ok(all);
+            }
         }
     }
 
@@ -115,7 +122,6 @@ impl RecoveryNote {
 fn withdraw_note(repository: &Repository, path: &Path) -> blockio::Result<()> {
     let disk = repository.disk.for_notes();
     match disk.remove_file(path) {
-        Err(error) if error.is_kept_by_store() && is_withdrawn(&disk.metadata(path)?) => Ok(()),
         Err(error) if error.is_kept_by_store() => {
             let withdrawn =
                 StagedFile::with_content(&disk, path, repository.permissions.file(), WITHDRAWN);

@@ -253,10 +253,10 @@ fn variables_for(settings: &LocationSettings) -> Variables {
     variables
 }
 
-/// It is in the bucket's region, and the store's endpoint is not for it.
+/// It is in the bucket's region. Other stores have it at their own endpoint, and Amazon has not.
 fn for_token_service(variables: &Variables, region: &str) -> Variables {
     let mut all = variables.0.clone();
-    all.remove("AWS_ENDPOINT_URL");
+    all.retain(|name, value| name != "AWS_ENDPOINT_URL" || !value.contains(".amazonaws.com"));
     all.insert("AWS_REGION".into(), region.into());
     Variables(all)
 }
