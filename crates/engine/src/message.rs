@@ -43,7 +43,7 @@ impl Message {
     #[doc(hidden)]
     pub fn of(shown: impl fmt::Display) -> Self {
         let (mut parts, mut current) = ([const { String::new() }; 3], 0);
-        for line in SECRET.replace_all(&shown.to_string(), "$1$2$3$4***").split('\n') {
+        for line in SECRET.replace_all(&shown.to_string(), "$1$2$3$4$5***").split('\n') {
             let labelled = [(1, "detail: "), (2, "hint: ")]
                 .into_iter()
                 .find_map(|(part, label)| Some((part, ' ', line.strip_prefix(label)?)));

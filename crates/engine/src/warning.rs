@@ -71,12 +71,12 @@ pub enum WarningCode {
     FileLeftOut,
     /// The archive has another history under this timeline's number.
     ForeignTimeline,
+    /// Somebody has deleted or overwritten locked objects, so a restore may lack the latest data.
+    HiddenObjects,
     /// A symbolic link of the source is not made again.
     LinkNotMade,
     /// The output shares files with its inputs.
     LinkedOutput,
-    /// Somebody has deleted or overwritten locked objects, so a restore may lack the latest data.
-    HiddenObjects,
     /// A new backup, or what it needs, may not be locked for as long as was asked.
     LockMissing,
     /// A member of the repository is absent.

@@ -171,7 +171,7 @@ pub struct WalGetArgs {
     #[arg(long, value_name = "FIRST..LAST", value_parser = values::segments)]
     pub expect: Vec<RangeInclusive<FileName>>,
     /// While remote storage cannot be reached, go on trying for this long
-    #[arg(long, value_name = "TIME", default_value = "0", value_parser = values::duration_or_zero)]
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::duration_or_zero)]
     pub wait: Duration,
     /// Be the process that fetches them, into PATH
     #[arg(long, hide = true)]
