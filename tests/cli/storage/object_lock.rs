@@ -87,11 +87,12 @@ fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
 
     // A recovery that has ended holds no WAL, although its keys cannot delete its note.
     site.lab.environment = writer;
-    site.ok(&format!("drill {} {REPO} --bindir {}", ids[0], postgres.bindir().display()));
+    site.ok(&format!("open {} {REPO} --bindir {} -- true", ids[0], postgres.bindir().display()));
     let notes =
         || Vec::from_iter(stored_keys(&store).into_iter().filter(|it| it.contains("-recovery.")));
     let content = |key: &String| store.request("GET", &format!("/locked/{key}"), &[]).unwrap();
-    assert!(!notes().is_empty() && notes().iter().all(|key| content(key) == "\n"));
+    let contents = Vec::from_iter(notes().iter().map(content));
+    assert!(!contents.is_empty() && contents.iter().all(|it| it == "\n"), "{contents:?}");
 }
 
 #[test]
