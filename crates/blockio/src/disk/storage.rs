@@ -103,7 +103,7 @@ pub trait StorageFile: Send + Sync {
     }
 }
 
-/// [`Storage::sizes`], in the order of the names.
+/// The sizes of files in a directory, in the order of the names.
 pub fn sizes(
     disk: &Disk,
     directory: &Path,
