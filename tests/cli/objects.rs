@@ -8,25 +8,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use testkit::{Cluster, Postgres};
 
-use crate::support::{
-    Fault, Lab, ObjectStore, Proxy, Runner, Site, Tree, fill, noise, sample_tree, touch,
-};
+use crate::storage::{assert_restores, lab_with};
+use crate::support::{Fault, Lab, ObjectStore, Proxy, Runner, Site, Tree, fill, touch};
 
 /// With a source that compresses to three parts. A test that counts on parts gives `--writers 1`:
 /// more writers would share them out among volumes by chance.
 fn lab_on(port: u16) -> Lab {
-    let mut lab = Lab::new();
-    lab.environment = ObjectStore::environment(port);
-    sample_tree(&lab.path("source"));
-    fs::write(lab.path("source/large"), noise(7, 40 << 20)).unwrap();
-    lab
-}
-
-#[track_caller]
-fn assert_restores(lab: &Lab, backup: &str) {
-    lab.ok(&format!("combine {backup} -N -o restored"));
-    Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), backup);
-    lab.remove("restored");
+    lab_with(ObjectStore::environment(port))
 }
 
 #[test]

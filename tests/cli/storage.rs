@@ -13,10 +13,10 @@ use std::fs;
 
 use crate::support::{Lab, Runner, Site, Tree, noise, sample_tree};
 
-type Environment = Vec<(&'static str, String)>;
+pub type Environment = Vec<(&'static str, String)>;
 
 /// With a source that compresses to three parts on S3.
-fn lab_with(environment: Environment) -> Lab {
+pub fn lab_with(environment: Environment) -> Lab {
     let mut lab = Lab::new();
     lab.environment = environment;
     sample_tree(&lab.path("source"));
@@ -25,7 +25,7 @@ fn lab_with(environment: Environment) -> Lab {
 }
 
 #[track_caller]
-fn assert_restores(lab: &Lab, backup: &str) {
+pub fn assert_restores(lab: &Lab, backup: &str) {
     lab.ok(&format!("combine {backup} -N -o restored"));
     Tree::of(lab.path("restored")).assert_equals(&Tree::of(lab.path("source")), backup);
     lab.remove("restored");
