@@ -283,3 +283,33 @@ fn many_jobs_fit_a_small_limit_on_memory() {
     let sizes = fs::read_dir(lab.path("spool")).unwrap().map(|it| it.unwrap().metadata().unwrap());
     assert_eq!(sizes.map(|it| it.len()).collect::<Vec<_>>(), [u64::from(BYTES); 12]);
 }
+
+#[test]
+fn a_stray_file_beside_a_whole_one_is_passed_over_and_a_whole_rival_is_not() {
+    let lab = Lab::new();
+    ["init a b", "init c"].iter().for_each(|line| _ = lab.ok(line));
+    let path = segment(&lab, "db", 1, CLUSTER);
+    lab.ok(&format!("wal-push --repo a {path}"));
+    let mut other = header(KNOWN_MAGIC, 1, CLUSTER, SEGMENT_BYTES, 8);
+    other.push(9);
+    lab.ok(&format!("wal-push --repo c {}", write_segment(&lab, "twin", 1, other, SEGMENT_BYTES)));
+    let [ours, second, rival] = ["a", "b", "c"].map(|member| archived(&lab, member).remove(0));
+    let (stray, get) = (
+        ours.with_file_name(rival.file_name().unwrap()),
+        format!("wal-get --repo a {} got", name(1)),
+    );
+
+    fs::write(&stray, "junk").unwrap();
+    lab.ok(&get);
+    assert!(fs::read(lab.path("got")).unwrap() == fs::read(lab.path(&path)).unwrap());
+    lab.run("check --repo a").exits(1).says(stray.to_str().unwrap()).says("checksum in its name");
+
+    fs::copy(&rival, &stray).unwrap();
+    lab.run(&get).exits(126);
+    lab.run("check --repo a").exits(1).says("different files").says(stray.to_str().unwrap());
+
+    // The damaged one, on a member of its own, is the right one.
+    fs::remove_file(ours).unwrap();
+    fs::write(second, "rotten").unwrap();
+    lab.run(&get).exits(126);
+}

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use store::repository::StoredWal;
 
 use crate::history::Problem;
 use crate::survey::Survey;
@@ -80,13 +79,15 @@ impl Health {
             };
             list.push(Message::of(problem));
         }
-        let is_split = |copies: &[StoredWal]| {
-            copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
-        };
-        let split = survey.files().iter().filter(|(_, copies)| is_split(copies));
-        health.problems.extend(
-            split.map(|(name, _)| message!("the members have different files called {name}")),
-        );
+        for (name, copies) in survey.files() {
+            let first = &copies[0];
+            let other = copies.iter().find(|it| it.facts.fingerprint != first.facts.fingerprint);
+            health.problems.extend(other.map(|other| message!(
+                "the archive has different files called {name}\ndetail: They are {:?} and {:?}.\nhint: See \"Two files of one name\" in docs/repository.md.",
+                first.path,
+                other.path
+            )));
+        }
         Ok(health)
     }
 }

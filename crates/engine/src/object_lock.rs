@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::internal::{HiddenVersion, ObjectLock, count_cold};
-use store::internal::{hidden_in_member, left_unlocked, prolong_for_backup};
+use store::Record;
+use store::internal::{
+    hidden_in_member, is_locked_in_part, left_unlocked, prolong_for_backup, record_in,
+};
 use store::repository::{Inventory, Repository};
 
+use crate::survey::Survey;
 use crate::{Message, Task, WarningCode, units};
 
 /// Follows "it" or a name.
@@ -26,7 +30,9 @@ pub fn prolong(
     repository: Option<&Repository>,
     task: &Task,
 ) {
-    if let Some(Ok(Some(directory))) = repository.map(|it| left_unlocked(it, own)) {
+    let records = Vec::from_iter(own.iter().map(|directory| record_in(directory)));
+    if let Some(Ok(Some(record))) = repository.map(|it| left_unlocked(it, &records)) {
+        let directory = record.parent().unwrap_or(record);
         task.alarm(WarningCode::LockMissing, message!(
             "the new backup {directory:?} is not locked, although its repository is\nhint: Give lock-for in --storage or PBACKUP_STORAGE, also in archive_command."
         ));
@@ -38,6 +44,27 @@ pub fn prolong(
     if let Err(error) = prolong_for_backup(&task.disk, &directories, repository) {
         task.alarm(WarningCode::LockMissing, message!(
             "the new backup, or what it needs, may not be locked for as long as was asked: {error}\nhint: The keys need s3:GetObjectRetention and s3:PutObjectRetention."
+        ));
+    }
+}
+
+/// Whoever can delete the rest of such a backup has destroyed it.
+pub fn warn_of_locked_share(record: &Record, task: &Task) {
+    if is_locked_in_part(&task.disk, record).unwrap_or(false) {
+        task.alarm(WarningCode::LockMissing, message!(
+            "only a share of the new backup is locked, and that cannot be restored alone\nhint: Make the bucket a repository of its own, and `pbackup copy` to it."
+        ));
+    }
+}
+
+/// `archive_command` has settings of its own, and nobody reads what it prints.
+pub fn warn_of_unlocked_wal(survey: &Survey<'_>) {
+    let segments = survey.files().iter().filter(|(name, _)| name.is_segment());
+    let newest = segments.map(|(_, copies)| copies).max_by_key(|it| it[0].facts.finished);
+    let files = Vec::from_iter(newest.into_iter().flatten().map(|copy| copy.path.clone()));
+    if let Ok(Some(file)) = left_unlocked(survey.repository, &files) {
+        survey.task.alarm(WarningCode::LockMissing, message!(
+            "the newest WAL file {file:?} is not locked, although its repository is\nhint: Give lock-for in the --storage of archive_command."
         ));
     }
 }

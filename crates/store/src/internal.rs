@@ -25,7 +25,8 @@ pub use crate::repository::last_commit::Commit;
 pub use crate::repository::locking::{LockConflict, try_lock};
 pub use crate::repository::mend::{WalMending, is_encrypted_to, mend_wal};
 pub use crate::repository::object_lock::{
-    hidden_in_member, left_unlocked, lock_on_backup, locks_on_wal, prolong_for_backup,
+    hidden_in_member, is_locked_in_part, left_unlocked, lock_on_backup, locks_on_wal,
+    prolong_for_backup, record_in,
 };
 pub use crate::repository::origin::server_beside;
 pub use crate::repository::pin::Pin;

@@ -85,6 +85,10 @@ fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
     );
     assert_eq!(site.start("restored").contents(), site.source.contents());
 
+    archive(&site, "");
+    site.note(&site.source, "forgotten");
+    site.run(&format!("check {REPO}")).exits(3).says("the newest WAL file").says("[lock-missing]");
+
     // A recovery that has ended holds no WAL, although its keys cannot delete its note.
     site.lab.environment = writer;
     site.ok(&format!("open {} {REPO} --bindir {} -- true", ids[0], postgres.bindir().display()));
@@ -120,6 +124,14 @@ fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
             .exits(3)
             .says("is not locked");
     }
+
+    let beside = |name: &str| {
+        format!(
+            "take source --exclude large -o {name} -o s3://locked/{name} --storage s3://locked,lock-for=1d"
+        )
+    };
+    lab.run(&beside("share")).exits(3).says("only a share");
+    lab.ok(&format!("{} --copies 2", beside("whole")));
 
     let proxy = Proxy::http(store.port, |_, head| {
         head.contains("?retention")
@@ -164,7 +176,13 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
         let source = format!("x-amz-copy-source: locked/{key}?versionId={version}");
         store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
     };
+    lab.run(&format!("verify latest {REPO}")).says("[hidden-objects]");
+    lab.run(&format!("expire {REPO} --keep-full 1 -n")).says("[hidden-objects]");
     copy_back(&record, &record_version);
+    let (binding, binding_version) = find("/pbackup-source.json");
+    store.put(&format!("/locked/{binding}"), "ransom");
+    lab.run(&format!("check {REPO}")).exits(1).says("behind a newer version").says(&binding);
+    copy_back(&binding, &binding_version);
     store.put(&format!("/locked/{key}"), "ransom");
     lab.run(&format!("check {REPO}")).exits(1).says("behind a newer version").says(&version);
     copy_back(&key, &version);
@@ -256,4 +274,19 @@ fn check_names_cold_storage_and_expire_sweeps_the_ended_leases_of_other_keys() {
     let proxy = Proxy::http(store.port, move |_, head| head.contains("list-type").then_some(cold));
     lab.environment = ObjectStore::environment(proxy.port);
     lab.run(&format!("check {REPO}")).exits(3).says("[cold-storage]");
+}
+
+#[test]
+fn a_gateway_that_denies_an_object_does_not_hide_its_lock() {
+    let Some(store) = PolicedStore::start() else { return };
+    store.lock_by_default();
+    let mut lab = lab_with(ObjectStore::environment(store.port));
+    lab.ok("init disk s3://locked/pg");
+    (0..2).for_each(|_| _ = lab.ok("take source --exclude large --repo disk --copies 2"));
+    let proxy =
+        Proxy::http(store.port, |_, head| head.starts_with("HEAD").then_some(Fault::Status(404)));
+    lab.environment = ObjectStore::environment(proxy.port);
+    lab.run("expire --repo disk --keep-full 1 --storage s3://locked,patience=100ms")
+        .fails("denied an object");
+    assert_eq!(fs::read_dir(lab.path("disk/backups")).unwrap().count(), 2);
 }

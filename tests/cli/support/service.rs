@@ -57,6 +57,14 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         self.process.kill().and_then(|()| self.process.wait()).unwrap();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(self.scratch.join("log")).unwrap_or_default();
+            let lines = Vec::from_iter(log.lines());
+            eprintln!(
+                "the server's log ends:\n{}",
+                lines[lines.len().saturating_sub(30)..].join("\n")
+            );
+        }
     }
 }
 

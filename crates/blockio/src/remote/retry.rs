@@ -24,7 +24,8 @@ const SLOWER_AT_MOST: u32 = 4;
 const TELLING_BYTES_MIN: u64 = 1 << 20;
 /// A store that has never answered is more likely named wrongly than away.
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_SILENCE_MAX: Duration = Duration::from_secs(15);
+/// For its first attempt and its second: one connection may stall on the way to a sound store.
+const FIRST_SILENCES_MAX: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(15)];
 /// What a request gets once the command is stopping, so that it can still clean up.
 const GRACE: Duration = Duration::from_secs(5);
 /// A store that was given up for its silence is left alone for this long.
@@ -154,8 +155,10 @@ impl Retries {
 
     fn silence_max(&self, sent_bytes: u64, silences: u32) -> Duration {
         let usual = self.traits.silence_max.unwrap_or(USUAL_SILENCE_MAX);
-        if *self.standing.lock() != StoreStanding::Answering {
-            return usual.min(FIRST_SILENCE_MAX);
+        let standing = *self.standing.lock();
+        if standing != StoreStanding::Answering {
+            let is_last = standing != StoreStanding::Untried || silences > 0;
+            return usual.min(FIRST_SILENCES_MAX[usize::from(is_last)]);
         }
         // A brief command never learns the speed of its link, and must get through all the same.
         let unseen_max = if self.is_brief { USUAL_PATIENCE } else { self.patience };
@@ -187,7 +190,10 @@ impl Retries {
             *standing == StoreStanding::Answering && self.stop.check().is_ok() && !self.is_brief;
         let is_over = match is_trusted {
             true => failing_for >= patience && attempts + u32::from(is_silent) >= ATTEMPTS_MIN,
-            false => failing_for >= patience || is_silent,
+            false if is_silent => {
+                *standing != StoreStanding::Untried || attempts > 1 || self.stop.check().is_err()
+            }
+            false => failing_for >= patience,
         };
         if is_over && is_silent {
             *standing = StoreStanding::Silent(Instant::now());
@@ -327,8 +333,9 @@ mod tests {
     async fn a_store_that_has_never_answered_gets_seconds() {
         assert!(matches!(outage(&retries(false).await, 3, false).await, (true, 3..5)));
         assert!(matches!(outage(&retries(false).await, 60, false).await, (false, 5..7)));
+        assert_eq!(outage(&retries(false).await, 1, true).await, (true, 10));
         let silent = retries(false).await;
-        assert_eq!(outage(&silent, 60, true).await, (false, 15));
+        assert_eq!(outage(&silent, 60, true).await, (false, 25));
         assert_eq!(outage(&silent, 60, true).await, (false, 0));
     }
 

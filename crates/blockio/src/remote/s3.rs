@@ -80,9 +80,18 @@ impl S3Bucket {
     }
 
     async fn head(&self, id: &VersionedKey) -> Attempted<HttpReply> {
-        let request = HttpRequest::new(Method::HEAD, Some(&id.key))
-            .maybe_query("versionId", id.version.clone());
-        self.send(request.headers(self.account.customer_key.clone())).await
+        let send = |request: HttpRequest| {
+            let request = request.maybe_query("versionId", id.version.clone());
+            self.send(request.headers(self.account.customer_key.clone()))
+        };
+        match send(HttpRequest::new(Method::HEAD, Some(&id.key))).await {
+            // Only an answer with a body tells the store's 404 from a gateway's.
+            Err(setback) if setback.is(ErrorKind::NotFound) => {
+                send(HttpRequest::of_range(&id.key, &(0..1))).await?;
+                Err(Setback::Passing("the store has denied an object that it has".into()))
+            }
+            reply => reply,
+        }
     }
 
     async fn remove_batch(&self, targets: &[VersionedKey]) -> Attempted<()> {

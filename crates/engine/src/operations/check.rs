@@ -22,7 +22,8 @@ use crate::options::{ConnectOptions, RepositoryOptions};
 use crate::repository::Locked;
 use crate::session::Session;
 use crate::{
-    Context, Message, Result, Task, Warning, WarningCode, margins, object_lock, units, wal_mending,
+    Context, Error, Message, Result, Task, Warning, WarningCode, margins, object_lock, units,
+    wal_mending,
 };
 
 /// What [`check`] looks at.
@@ -80,24 +81,25 @@ pub struct BackupMargin {
 
 /// Tells, from metadata alone, whether a repository is whole and current.
 pub fn check(options: &CheckOptions, context: &Context) -> Result<Checked> {
-    perform(context, Needs::default(), |task| run(options, task))
+    perform(context, Needs::default(), |task| {
+        run(options, task).map_err(|error| blame_hidden(error, &options.repository, task))
+    })
+}
+
+/// The marker or the binding may itself be deleted or overwritten.
+fn blame_hidden(error: Error, repository: &RepositoryOptions, task: &Task) -> Error {
+    use store::Error::{Damaged, Repository};
+    if !matches!(error.cause(), Some(Damaged { .. } | Repository(RepositoryError::NotFound { .. })))
+    {
+        return error;
+    }
+    let answering = repository.members.iter().filter(|it| task.disk.list(it).is_ok());
+    let hidden = object_lock::hidden(answering.map(|it| &**it), task);
+    hidden.first().map_or(error, |problem| error!(Refused, "{problem}"))
 }
 
 fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
-    let locked = match Locked::open_without_failing(&check.repository, Purpose::Read, task) {
-        // The marker itself may be hidden.
-        Err(error)
-            if matches!(
-                error.cause(),
-                Some(store::Error::Repository(RepositoryError::NotFound { .. }))
-            ) =>
-        {
-            let answering = check.repository.members.iter().filter(|it| task.disk.list(it).is_ok());
-            let hidden = object_lock::hidden(answering.map(|it| &**it), task);
-            return Err(hidden.first().map_or(error, |problem| error!(Refused, "{problem}")));
-        }
-        locked => locked?,
-    };
+    let locked = Locked::open_without_failing(&check.repository, Purpose::Read, task)?;
     let (repository, mut checked) = (&locked.repository, Checked::default());
     let failures = store::internal::write_failures(repository).into_iter();
     let mut found: Vec<_> =
@@ -124,6 +126,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     }
     crate::pins::tell(repository, task);
     let mut survey = locked.survey(task)?;
+    object_lock::warn_of_unlocked_wal(&survey);
     found.extend(wal::faults(&survey)?);
     found.extend(health::holes(&survey)?);
     let Health { problems, troubles, damaged_pages } = Health::of(&mut survey)?;

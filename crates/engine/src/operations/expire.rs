@@ -7,7 +7,7 @@ use crate::deletion::Expired;
 use crate::error::During;
 use crate::options::ExpireOptions;
 use crate::repository::Locked;
-use crate::{Context, Result, Task, deletion};
+use crate::{Context, Result, Task, deletion, object_lock};
 
 /// Removes old backups, and the WAL that only they need.
 pub fn expire(options: &ExpireOptions, context: &Context) -> Result<Expired> {
@@ -29,6 +29,7 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
     }
     let purpose = if expire.dry_run { Purpose::Read } else { Purpose::Expire };
     let locked = Locked::open_within(&expire.repository, purpose, expire.wait, task)?;
+    object_lock::warn_of_hidden(&locked.repository, task);
     let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
     deletion::expire(survey.during(|| message!("nothing was deleted"))?, expire)
 }

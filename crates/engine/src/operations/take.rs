@@ -277,6 +277,7 @@ impl Taking<'_> {
             self.placement.as_ref().map(Placement::repository),
             task,
         );
+        object_lock::warn_of_locked_share(&record, task);
         match &self.placement {
             Some(placement) => placement.conclude(&record, task),
             None => mention_missing_wal(&record, task),

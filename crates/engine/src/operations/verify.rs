@@ -117,6 +117,7 @@ fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {
         fail!(Usage, "--wal-directory needs the name of a backup");
     }
     let inputs = Inputs::find(&verify.backups, &verify.repository, &verify.search, task)?;
+    inputs.locked.iter().for_each(|it| crate::object_lock::warn_of_hidden(&it.repository, task));
     let opener = inputs.opener(Access::Check, task);
     let has_own_wal = !verify.no_parse_wal && verify.wal_directory.is_none();
     let opener = if has_own_wal { opener } else { not_requiring_wal(opener) };

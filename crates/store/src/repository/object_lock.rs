@@ -13,7 +13,7 @@ use super::binding::{BINDING, ENCRYPTED};
 use super::{BACKUPS, MARKER, Repository, StoredWal, WAL};
 use crate::layout::{RECORD, REPAIRING, is_index_name};
 use crate::record::guests;
-use crate::{BackupId, Result};
+use crate::{BackupId, Record, Result};
 
 /// Whether a file in a destination is a part of the backup, rather than a note of a take or a repair.
 fn is_of_backup(path: &Path) -> bool {
@@ -57,22 +57,36 @@ pub fn hidden_in_member(disk: &Disk, member: &Path) -> Result<Vec<HiddenVersion>
     Ok(hidden_versions(disk, &member, |path| is_mark(path) || is_stored(path))?)
 }
 
-/// One of the `directories` of new backups that has no lock, although its member's marker has.
+/// One of the new `files` that has no lock, although its member's marker has.
 pub fn left_unlocked<'a>(
     repository: &Repository,
-    directories: &'a [PathBuf],
+    files: &'a [PathBuf],
 ) -> Result<Option<&'a PathBuf>> {
     let disk = &repository.disk;
     for member in repository.present() {
-        let mut inside = directories.iter().filter(|it| it.starts_with(member));
+        let mut inside = files.iter().filter(|it| it.starts_with(member));
         if is_retained(disk, &member.join(MARKER))?
-            && let Some(directory) = inside.rfind(|it| disk.metadata(&it.join(RECORD)).is_ok())
-            && !is_retained(disk, &directory.join(RECORD))?
+            && let Some(file) = inside.rfind(|it| disk.metadata(it).is_ok())
+            && !is_retained(disk, file)?
         {
-            return Ok(Some(directory));
+            return Ok(Some(file));
         }
     }
     Ok(None)
+}
+
+/// Whether some of a backup's destinations are locked, and too few to restore it.
+pub fn is_locked_in_part(disk: &Disk, record: &Record) -> Result<bool> {
+    let mut unlocked = 0;
+    for destination in &record.destinations {
+        unlocked += usize::from(!is_retained(disk, &record_in(&destination.path))?);
+    }
+    Ok((record.spare_destinations() + 1..record.destinations.len()).contains(&unlocked))
+}
+
+/// The last file that a take or a copy writes in `directory`.
+pub fn record_in(directory: &Path) -> PathBuf {
+    directory.join(RECORD)
 }
 
 /// A new backup is of no use without its ancestors, nor without the marks and the history files of

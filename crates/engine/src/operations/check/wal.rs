@@ -11,15 +11,21 @@ use crate::wal_mending::FILES_PER_CORE;
 use crate::{Message, Result};
 
 /// Files that are empty or unknown, and damage to the few that are read: those at the ends of a
-/// timeline, which a crash or a failover is likeliest to have cut short.
+/// timeline, which a crash or a failover is likeliest to have cut short, and those that disagree.
 pub fn faults(survey: &Survey<'_>) -> Result<Vec<Message>> {
     let odd = match unusable_wal(survey.repository.archive()) {
         Err(trouble) if trouble.is_trouble() => return Ok(vec![Message::of(trouble)]),
         odd => odd?,
     };
     let last = survey.files().keys().rfind(|name| name.is_segment());
-    let ends = survey.files().values().flatten().filter(|StoredWal { name, path, .. }| {
-        (name.history_of().is_some()
+    let files = survey.repository.archive().list()?;
+    let is_disputed = |name| {
+        let copies: &Vec<StoredWal> = &files[name];
+        copies.iter().any(|copy| copy.facts.fingerprint != copies[0].facts.fingerprint)
+    };
+    let ends = files.values().flatten().filter(|StoredWal { name, path, .. }| {
+        (is_disputed(name)
+            || name.history_of().is_some()
             || name.has_pages() && !name.is_segment()
             || Some(name) == last)
             && odd.iter().all(|file| file.path != *path)
