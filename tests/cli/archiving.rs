@@ -285,31 +285,29 @@ fn many_jobs_fit_a_small_limit_on_memory() {
 }
 
 #[test]
-fn a_stray_file_beside_a_whole_one_is_passed_over_and_a_whole_rival_is_not() {
+fn of_two_files_of_one_name_neither_is_delivered_and_check_names_both() {
     let lab = Lab::new();
-    ["init a b", "init c"].iter().for_each(|line| _ = lab.ok(line));
+    ["init a", "init c"].iter().for_each(|line| _ = lab.ok(line));
     let path = segment(&lab, "db", 1, CLUSTER);
     lab.ok(&format!("wal-push --repo a {path}"));
     let mut other = header(KNOWN_MAGIC, 1, CLUSTER, SEGMENT_BYTES, 8);
     other.push(9);
     lab.ok(&format!("wal-push --repo c {}", write_segment(&lab, "twin", 1, other, SEGMENT_BYTES)));
-    let [ours, second, rival] = ["a", "b", "c"].map(|member| archived(&lab, member).remove(0));
-    let (stray, get) = (
-        ours.with_file_name(rival.file_name().unwrap()),
-        format!("wal-get --repo a {} got", name(1)),
-    );
-
-    fs::write(&stray, "junk").unwrap();
-    lab.ok(&get);
-    assert!(fs::read(lab.path("got")).unwrap() == fs::read(lab.path(&path)).unwrap());
-    lab.run("check --repo a").exits(1).says(stray.to_str().unwrap()).says("checksum in its name");
+    let [ours, rival] = ["a", "c"].map(|member| archived(&lab, member).remove(0));
+    let stray = ours.with_file_name(rival.file_name().unwrap());
+    let get = format!("wal-get --repo a {} got", name(1));
+    let check = || {
+        let run = lab.run("check --repo a").exits(1).says("different files");
+        run.says(stray.to_str().unwrap()).says(ours.to_str().unwrap())
+    };
 
     fs::copy(&rival, &stray).unwrap();
     lab.run(&get).exits(126);
-    lab.run("check --repo a").exits(1).says("different files").says(stray.to_str().unwrap());
-
-    // The damaged one, on a member of its own, is the right one.
-    fs::remove_file(ours).unwrap();
-    fs::write(second, "rotten").unwrap();
+    check();
+    fs::write(&stray, "junk").unwrap();
     lab.run(&get).exits(126);
+    check().says("checksum in its name");
+    fs::remove_file(&stray).unwrap();
+    lab.ok(&get);
+    assert!(fs::read(lab.path("got")).unwrap() == fs::read(lab.path(&path)).unwrap());
 }

@@ -125,13 +125,12 @@ fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
             .says("is not locked");
     }
 
-    let beside = |name: &str| {
-        format!(
-            "take source --exclude large -o {name} -o s3://locked/{name} --storage s3://locked,lock-for=1d"
-        )
-    };
-    lab.run(&beside("share")).exits(3).says("only a share");
-    lab.ok(&format!("{} --copies 2", beside("whole")));
+    let beside =
+        |name: &str| format!("take source --exclude large -o {name} -o s3://locked/{name}");
+    let mut free = lab_with(ObjectStore::environment(store.port));
+    free.environment.push(("PBACKUP_STORAGE", "s3://locked,lock-for=1d".into()));
+    free.run(&beside("share")).exits(3).says("only a share");
+    free.ok(&format!("{} --copies 2", beside("whole")));
 
     let proxy = Proxy::http(store.port, |_, head| {
         head.contains("?retention")
@@ -177,7 +176,7 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
         store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
     };
     lab.run(&format!("verify latest {REPO}")).says("[hidden-objects]");
-    lab.run(&format!("expire {REPO} --keep-full 1 -n")).says("[hidden-objects]");
+    lab.run(&format!("expire {REPO} --keep-full 1")).fails("nothing was deleted: somebody");
     copy_back(&record, &record_version);
     let (binding, binding_version) = find("/pbackup-source.json");
     store.put(&format!("/locked/{binding}"), "ransom");

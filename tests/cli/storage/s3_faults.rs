@@ -159,15 +159,15 @@ fn no_error_and_no_log_has_a_secret_that_the_store_quotes() {
 }
 
 #[test]
-fn a_restore_without_a_store_that_has_gone_asks_it_nothing() {
+fn a_restore_without_a_store_that_has_gone_does_not_wait_for_it() {
     let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(ObjectStore::environment(store.port));
     lab.ok("init a b s3://bucket/pg");
     lab.ok("take source --repo a --parity 1");
     let proxy = Proxy::http(store.port, |_, _| Some(Fault::Stall));
     lab.environment = ObjectStore::environment(proxy.port);
-    lab.run("restore latest --repo a --without s3://bucket/pg -o restored").exits(3);
+    let run = lab.run("restore latest --repo a --without s3://bucket/pg -o restored").exits(3);
+    assert!(!run.log.contains("keeps trying"), "{run:?}");
     crate::support::Tree::of(lab.path("restored"))
         .assert_equals(&crate::support::Tree::of(lab.path("source")), "restored");
-    assert_eq!(proxy.connections(), 0);
 }

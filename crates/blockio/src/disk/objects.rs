@@ -225,6 +225,11 @@ pub fn is_retained(disk: &Disk, path: &Path) -> Result<bool> {
     if_remote(disk, Operation::Stat, path, |place| place.is_retained())
 }
 
+/// Whether `path` is an object with a retention time, even one that has ended.
+pub fn was_retained(disk: &Disk, path: &Path) -> Result<bool> {
+    if_remote(disk, Operation::Stat, path, |place| place.was_retained())
+}
+
 /// How many objects directly in `directory` are in cold storage.
 pub fn count_cold(disk: &Disk, directory: &Path) -> Result<usize> {
     if_remote(disk, Operation::List, directory, |place| {

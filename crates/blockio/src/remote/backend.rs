@@ -251,6 +251,8 @@ pub struct Protection {
     /// The end of its retention, and the name of the mode.
     pub retention: Option<(Timestamp, String)>,
     pub is_held: bool,
+    /// Whether it has a retention time, even one that has ended.
+    pub was_retained: bool,
     /// Whether pbackup wrote it, or what it is a copy of.
     pub is_ours: bool,
 }

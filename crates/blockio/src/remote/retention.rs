@@ -102,6 +102,13 @@ impl RemotePlace {
         Ok(runtime().block_on(self.protection(locking, &id))?.retention.is_some())
     }
 
+    /// Whether this object was ever given a retention time.
+    pub fn was_retained(&self) -> io::Result<bool> {
+        let Some(locking) = self.link().backend.locking() else { return Ok(false) };
+        let id = VersionedKey { key: self.key().into(), version: None };
+        Ok(runtime().block_on(self.protection(locking, &id))?.was_retained)
+    }
+
     /// For each wanted object below it, the locked version that somebody else has hidden.
     pub fn hidden(&self, is_wanted: &dyn Fn(&Path) -> bool) -> io::Result<Vec<HiddenVersion>> {
         let Some(locking) = self.locking()? else { return Ok(Vec::new()) };

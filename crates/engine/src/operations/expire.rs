@@ -29,7 +29,10 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
     }
     let purpose = if expire.dry_run { Purpose::Read } else { Purpose::Expire };
     let locked = Locked::open_within(&expire.repository, purpose, expire.wait, task)?;
-    object_lock::warn_of_hidden(&locked.repository, task);
+    // A backup that is hidden may build on one that would go.
+    if let Some(hidden) = object_lock::hidden(locked.repository.present(), task).first() {
+        fail!(Refused, "nothing was deleted: {hidden}");
+    }
     let survey = locked.survey(task).and_then(|it| it.require_complete().map(|()| it));
     deletion::expire(survey.during(|| message!("nothing was deleted"))?, expire)
 }

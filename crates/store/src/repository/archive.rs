@@ -98,7 +98,6 @@ impl<'a> Archive<'a> {
                 Err(error) => failures.push(error),
             }
         }
-        self.drop_strays(&mut copies);
         let all = copies.clone();
         self.keep_longest(name, &mut copies);
         StoredWal::require_alike(&copies)?;
@@ -118,27 +117,6 @@ impl<'a> Archive<'a> {
         // While a copy is out of reach, the file is not known to be damaged.
         failures.sort_by_key(|failure| matches!(failure, Error::Io(_)));
         failures.pop().map_or_else(|| self.repository.require_all().map(|()| None), Err)
-    }
-
-    /// A file that fails the checksum in its name is no rival to a whole one with other content on
-    /// its member. Across members it is: it may be the right one, and the whole one another server's.
-    fn drop_strays(&self, copies: &mut Vec<StoredWal>) {
-        if StoredWal::require_alike(&*copies).is_ok() {
-            return;
-        }
-        let check = |copy| stored_wal::stream_stored(copy, &self.repository.disk, |_| ());
-        let checked = Vec::from_iter(copies.iter().map(|copy| (copy, check(copy))));
-        let is_outdone = |copy: &StoredWal| {
-            checked.iter().any(|(other, result)| {
-                result.is_ok()
-                    && other.path.parent() == copy.path.parent()
-                    && other.facts.fingerprint != copy.facts.fingerprint
-            })
-        };
-        let kept = checked.iter().filter(|(copy, result)| {
-            !(matches!(result, Err(Error::Damaged { .. })) && is_outdone(copy))
-        });
-        *copies = kept.map(|(copy, _)| (*copy).clone()).collect();
     }
 
     /// A `.partial` segment stays beside the longer one that has replaced it, if that push was cut
@@ -315,12 +293,9 @@ pub fn tidy_wal(archive: Archive<'_>, first: SegmentNumber, size: SegmentSize) -
     Ok(())
 }
 
-/// Every archived file with its copies, but for strays and those that a longer one has replaced.
+/// Every archived file with its copies, but for those that a longer one has replaced.
 pub fn current_wal(archive: Archive<'_>) -> Result<BTreeMap<FileName, Vec<StoredWal>>> {
     let mut files = archive.list()?;
-    for (name, copies) in &mut files {
-        archive.drop_strays(copies);
-        archive.keep_longest(name, copies);
-    }
+    files.iter_mut().for_each(|(name, copies)| archive.keep_longest(name, copies));
     Ok(files)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use blockio::internal::{
     HiddenVersion, ObjectLock, hidden_versions, is_retained, object_locks, prolong_locks,
+    was_retained,
 };
 use blockio::{Disk, is_object};
 
@@ -67,7 +68,7 @@ pub fn left_unlocked<'a>(
         let mut inside = files.iter().filter(|it| it.starts_with(member));
         if is_retained(disk, &member.join(MARKER))?
             && let Some(file) = inside.rfind(|it| disk.metadata(it).is_ok())
-            && !is_retained(disk, file)?
+            && !was_retained(disk, file)?
         {
             return Ok(Some(file));
         }
@@ -77,11 +78,11 @@ pub fn left_unlocked<'a>(
 
 /// Whether some of a backup's destinations are locked, and too few to restore it.
 pub fn is_locked_in_part(disk: &Disk, record: &Record) -> Result<bool> {
-    let mut unlocked = 0;
-    for destination in &record.destinations {
-        unlocked += usize::from(!is_retained(disk, &record_in(&destination.path))?);
+    let (mut unlocked, too_many) = (0, record.spare_destinations() + 1..record.destinations.len());
+    for destination in record.destinations.iter().filter(|_| !too_many.is_empty()) {
+        unlocked += usize::from(!was_retained(disk, &record_in(&destination.path))?);
     }
-    Ok((record.spare_destinations() + 1..record.destinations.len()).contains(&unlocked))
+    Ok(too_many.contains(&unlocked))
 }
 
 /// The last file that a take or a copy writes in `directory`.

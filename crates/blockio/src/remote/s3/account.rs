@@ -105,6 +105,7 @@ impl S3Account {
             choose("ca_bundle", &["AWS_CA_BUNDLE"]).or(of_profile("ca_bundle")).map(PathBuf::from);
         let is_secure = endpoint.as_ref().is_none_or(|url| url.scheme() == "https");
         let (encryption, customer_key) = encryption(&variables)?;
+        let for_tokens = for_token_service(&variables, endpoint.as_ref(), &region);
         Ok(Self {
             bucket: bucket.into(),
             endpoint,
@@ -112,8 +113,7 @@ impl S3Account {
             region: Mutex::new(region.clone()),
             is_region_named: named.is_some(),
             client: HttpClient::new(is_secure, ca_bundle.as_deref())?,
-            context: credentials::context(&for_token_service(&variables, &region), ca_bundle)
-                .with_file_read(files.clone()),
+            context: credentials::context(&for_tokens, ca_bundle).with_file_read(files.clone()),
             keys: Renewing::new(),
             source: match profile.filter(|_| !has_keys) {
                 None => KeySource::Variables,
@@ -254,9 +254,11 @@ fn variables_for(settings: &LocationSettings) -> Variables {
 }
 
 /// It is in the bucket's region. Other stores have it at their own endpoint, and Amazon has not.
-fn for_token_service(variables: &Variables, region: &str) -> Variables {
+fn for_token_service(variables: &Variables, endpoint: Option<&Url>, region: &str) -> Variables {
     let mut all = variables.0.clone();
-    all.retain(|name, value| name != "AWS_ENDPOINT_URL" || !value.contains(".amazonaws.com"));
+    all.remove("AWS_ENDPOINT_URL");
+    let own = endpoint.map(Url::as_str).filter(|url| !url.contains(".amazonaws.com"));
+    all.extend(own.map(|url| ("AWS_ENDPOINT_URL".into(), url.trim_end_matches('/').into())));
     all.insert("AWS_REGION".into(), region.into());
     Variables(all)
 }

@@ -95,6 +95,7 @@ impl Locking for S3Bucket {
             retention: until
                 .filter(|until| *until >= now)
                 .zip(reply.header(MODE_HEADER).map(Into::into)),
+            was_retained: until.is_some(),
             is_held: reply.header("x-amz-object-lock-legal-hold") == Some("ON"),
             is_ours: reply.header(STAMP_HEADER).is_some(),
         })
