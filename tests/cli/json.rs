@@ -6,7 +6,7 @@ use serde_json::Value;
 use testkit::Postgres;
 
 use crate::manual::commands;
-use crate::support::{Mounted, Runner, Site, has_fuse};
+use crate::support::{Mounted, Receiver, Runner, Site, has_fuse};
 
 /// Notes the type of each key, at any depth.
 fn collect(value: &Value, types: &mut BTreeMap<String, BTreeSet<&'static str>>) {
@@ -46,8 +46,12 @@ fn a_key_has_one_type_in_every_command_and_is_documented() {
         "check --mend".into(),
         "copy --to far".into(),
         "repair --from far".into(),
+        "init --upgrade a/pg".into(),
+        "hold latest --until 1d".into(),
         "expire --keep-full 1".into(),
-        format!("drill latest --bindir {bindir}"),
+        format!("setup {source} -U postgres --repo a/pg --config pbackup.toml"),
+        "check --all --config pbackup.toml".into(),
+        format!("drill latest --bindir {bindir} --sql checks.sql"),
         format!("open latest --bindir {bindir}"),
         format!("wal-get {segment} {segment}"),
         format!("wal-push {segment}"),
@@ -56,7 +60,9 @@ fn a_key_has_one_type_in_every_command_and_is_documented() {
         "completions bash".into(),
         "man".into(),
     ];
+    std::fs::write(site.lab.path("checks.sql"), "SELECT 1").unwrap();
     let mut types = BTreeMap::new();
+    collect(&Receiver::start(&site, &[&site.source], "--json").stop().json(), &mut types);
     for line in &lines {
         let object = site.json(line);
         for key in ["version", "pbackup_version", "status", "warnings", "error", "seconds"] {
@@ -68,7 +74,8 @@ fn a_key_has_one_type_in_every_command_and_is_documented() {
         let mounted = Mounted::new(&site.as_ourselves(), "latest shown --into real");
         collect(&mounted.report, &mut types);
     }
-    let names = lines.iter().map(|line| line.split(' ').next().unwrap()).chain(["mount"]);
+    let names =
+        lines.iter().map(|line| line.split(' ').next().unwrap()).chain(["mount", "wal-receive"]);
     let run: BTreeSet<_> = names.map(String::from).collect();
     assert_eq!(run, commands(&site.lab).into_iter().collect());
 

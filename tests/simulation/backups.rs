@@ -31,6 +31,7 @@ pub struct BackupOptions {
 pub enum Retention {
     Full(u8),
     Within(&'static str),
+    Daily,
 }
 
 impl BackupOptions {
@@ -74,14 +75,21 @@ impl BackupOptions {
 impl Retention {
     /// A seed lasts for seconds, so these durations reach back a few steps.
     pub fn draw(random: &mut Rng) -> Self {
-        let rules =
-            [Self::Full(1), Self::Full(1), Self::Full(2), Self::Within("1s"), Self::Within("4s")];
+        let rules = [
+            Self::Full(1),
+            Self::Daily,
+            Self::Full(1),
+            Self::Full(2),
+            Self::Within("1s"),
+            Self::Within("4s"),
+        ];
         pick(random, &rules)
     }
 
     pub fn arguments(self) -> [String; 2] {
         match self {
             Self::Full(count) => ["--keep-full".into(), count.to_string()],
+            Self::Daily => ["--keep-daily".into(), "1".into()],
             Self::Within(duration) => ["--keep-within".into(), duration.into()],
         }
     }
@@ -129,6 +137,42 @@ impl World<'_> {
             self.ledger.add_backup(parse(&json["id"]), branch, parse(&json["cluster"]["end_lsn"]));
         }
         Ok(status)
+    }
+
+    /// Holds the oldest backup, or the newest.
+    pub fn hold(&mut self) -> Result {
+        let backups = &self.ledger.backups;
+        let Some(backup) = (if self.random.bool() { backups.first() } else { backups.last() })
+        else {
+            return Ok(());
+        };
+        let id = backup.id.clone();
+        self.client.upgrade()?;
+        self.client.run(&["hold", &id]).map(drop)
+    }
+
+    pub fn release_holds(&mut self) -> Result {
+        let listed = self.client.run(&["list"])?;
+        for backup in listed.list("backups").iter().filter(|backup| backup["held"] == true) {
+            self.client.run(&[
+                "hold",
+                backup["id"].as_str().expect("it has an id"),
+                "--release",
+            ])?;
+        }
+        Ok(())
+    }
+
+    pub fn combine(&mut self) -> Result {
+        let Answer { status, json } = self.client.run(&["combine", "latest", "--into-repo"])?;
+        if status != Status::Refused {
+            let input = json["inputs"]
+                .as_array()
+                .and_then(|all| all.last()?.as_str())
+                .expect("it has inputs");
+            self.ledger.add_combined(parse(&json["id"]), input);
+        }
+        Ok(())
     }
 
     pub fn expire(&mut self, retention: Retention) -> Result {

@@ -92,6 +92,11 @@ impl Client {
         self.execute(["init".to_owned()].into_iter().chain(members).collect()).map(drop)
     }
 
+    pub fn upgrade(&mut self) -> Result {
+        let member = self.members[0].display().to_string();
+        self.execute(vec!["init".into(), "--upgrade".into(), member]).map(drop)
+    }
+
     /// Runs a command on the repository.
     pub fn run(&mut self, arguments: &[impl AsRef<str>]) -> Result<Answer> {
         let mut arguments: Vec<_> = arguments.iter().map(|word| word.as_ref().to_owned()).collect();

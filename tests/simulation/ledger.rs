@@ -163,6 +163,14 @@ impl Ledger {
         self.backups.push(Backup { id, home, end, finished: Timestamp::now() });
     }
 
+    /// For a full backup that holds the same as the one at the path `input`.
+    pub fn add_combined(&mut self, id: String, input: &str) {
+        let at = self.backups.iter().position(|it| input.ends_with(&it.id)).expect("it was taken");
+        if self.backups.iter().all(|backup| backup.id != id) {
+            self.backups.insert(at + 1, Backup { id, ..self.backups[at] });
+        }
+    }
+
     /// In the order in which they were taken: the backups from which WAL leads along `branch`.
     pub fn backups_on(&self, branch: BranchId) -> impl DoubleEndedIterator<Item = &Backup> {
         self.backups.iter().filter(move |backup| {

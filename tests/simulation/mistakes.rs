@@ -108,6 +108,7 @@ impl World<'_> {
         }
         if std::mem::take(&mut self.may_have_gap) {
             self.back_up(BackupOptions::full(Source::Primary))?;
+            self.release_holds()?;
             self.run_expire(&Retention::Full(1).arguments())?;
         }
         let status = self.client.run(&["check"])?.status;

@@ -18,6 +18,9 @@ pub enum Step {
     Crash,
     Backup(BackupOptions),
     Expire(Retention),
+    Hold,
+    /// `combine --into-repo`
+    Combine,
     Failover(Failover),
     /// A recovery beside production, which is looked at and thrown away.
     Inspect(Role, TargetKind),
@@ -71,7 +74,7 @@ impl World<'_> {
             Step::Backup(options) if production.archives => is_whole || !options.is_of_standby(),
             Step::Backup(options) => options.has_wal && !options.is_of_standby(),
             Step::ReturnMember => !is_whole,
-            Step::Inspect(..) | Step::Replace(..) => is_whole,
+            Step::Inspect(..) | Step::Replace(..) | Step::Hold | Step::Combine => is_whole,
             Step::StartArchiving => {
                 !production.archives && self.ledger.is_unused(production.timeline)
             }
@@ -94,6 +97,8 @@ impl World<'_> {
             Step::Crash => self.crash_production().and_then(|()| self.production.start(&[])),
             Step::Backup(options) => self.back_up(options),
             Step::Expire(retention) => self.expire(retention),
+            Step::Hold => self.hold(),
+            Step::Combine => self.combine(),
             Step::Failover(kind) => self.fail_over(kind),
             Step::Inspect(role, kind) => self.inspect(role, kind),
             Step::Replace(role, kind, ending) => self.replace(role, kind, ending),
@@ -116,6 +121,8 @@ fn candidates(random: &mut Rng) -> Vec<(u32, Step)> {
         (8, Step::SwitchWal),
         (3, Step::Crash),
         (8, Step::Expire(Retention::draw(random))),
+        (3, Step::Hold),
+        (3, Step::Combine),
         (6, Step::Failover(pick(random, &Failover::ALL))),
         (5, Step::Rehearsal),
         (5, Step::Clone(pick(random, &TargetKind::ALL))),

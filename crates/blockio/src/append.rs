@@ -1,5 +1,6 @@
 //! A stream of any lengths, written in aligned blocks.
 
+use crate::copy::{Attempt, Span, try_clone};
 use crate::direct::is_aligned;
 use crate::{ALIGNMENT, Buffer, DirectFile, Error, File, Result};
 
@@ -56,6 +57,35 @@ impl Appender {
         self.pending.truncate(rest);
         self.offset += whole as u64;
         Ok(())
+    }
+
+    /// Like `append`, for `bytes` that `source` has at `source_offset`: their whole blocks are shared.
+    /// That offset and our position must lie alike within their blocks. Unless it is done, nothing changes.
+    #[doc(hidden)]
+    pub fn try_append_shared(
+        &mut self,
+        bytes: &[u8],
+        source: &File,
+        source_offset: u64,
+    ) -> Result<Attempt> {
+        let head = (ALIGNMENT - self.pending.len()) % ALIGNMENT;
+        let whole = bytes.len().saturating_sub(head) / ALIGNMENT * ALIGNMENT;
+        if whole == 0 {
+            return Ok(Attempt::Unsupported("there is no whole block"));
+        }
+        let span = Span {
+            source,
+            source_offset: source_offset + head as u64,
+            target_offset: self.position() + head as u64,
+            bytes: whole as u64,
+        };
+        let attempt = try_clone(span, self.file.file())?;
+        if attempt == Attempt::Done {
+            self.append(&bytes[..head])?;
+            self.offset += whole as u64;
+            self.pending.extend_from_slice(&bytes[head + whole..]);
+        }
+        Ok(attempt)
     }
 
     /// Writes the last partial block and sets the exact size. The file is not yet synced.

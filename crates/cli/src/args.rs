@@ -1,6 +1,7 @@
 //! The command line.
 
 mod combine;
+pub mod config;
 mod connect;
 mod find;
 mod habits;
@@ -9,12 +10,14 @@ mod recovery;
 mod rejection;
 mod repair;
 mod repository;
+mod setup;
 pub mod storage;
 mod take;
 #[cfg(test)]
 mod tests;
 mod time;
 mod values;
+mod wal;
 mod writing;
 
 use std::ffi::OsString;
@@ -22,9 +25,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
-use engine::{Error, WarningCode, error};
+use engine::internal::NamedCluster;
+use engine::{Context, Error, WarningCode, error};
 use tracing::Level;
 
 pub use self::combine::CombineArgs;
@@ -35,9 +40,11 @@ pub use self::recovery::{DrillArgs, PrefetchArgs, RecoveryArgs, RestoreArgs};
 pub use self::rejection::Rejection;
 pub use self::repair::RepairArgs;
 pub use self::repository::{
-    CheckArgs, CopyArgs, ExpireArgs, InitArgs, ListArgs, RepoArgs, WalGetArgs, WalPushArgs,
+    CheckArgs, CopyArgs, ExpireArgs, HoldArgs, InitArgs, ListArgs, RepoArgs,
 };
+pub use self::setup::SetupArgs;
 pub use self::take::TakeArgs;
+pub use self::wal::{WalGetArgs, WalPushArgs, WalReceiveArgs};
 pub use self::writing::{EncryptionArgs, SyncingArgs, WritingArgs};
 
 const OPENING: &str = "\
@@ -84,6 +91,32 @@ pub struct Arguments {
         help_heading = "Remote storage"
     )]
     pub storage: Vec<String>,
+    /// Take the repository and other flags from this cluster's entry in the configuration
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        env = "PBACKUP_CLUSTER",
+        hide_env_values = true
+    )]
+    #[arg(help_heading = "Configuration")]
+    pub cluster: Option<String>,
+    /// The configuration file, which is read only for a cluster [default: /etc/pbackup.toml]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "PBACKUP_CONFIG",
+        hide_env_values = true
+    )]
+    #[arg(help_heading = "Configuration")]
+    pub config: Option<PathBuf>,
+    /// Present if the configuration has named the repository.
+    #[arg(skip)]
+    named: Option<NamedCluster>,
+    /// As they were typed.
+    #[arg(skip)]
+    pub words: Vec<OsString>,
     /// Show this help
     // As in PostgreSQL's tools, -h is the host.
     #[arg(short = '?', long, global = true, action = ArgAction::Help, display_order = 1000)]
@@ -106,6 +139,8 @@ pub enum Command {
     Combine(CombineArgs),
     /// Show what a backup is, where its bytes lie and how each mount performed
     Info(InfoArgs),
+    /// Set a running server up: a repository, archiving, the configuration, timers and a first backup
+    Setup(Box<SetupArgs>),
     /// Make a repository for the backups and the WAL of one cluster
     Init(InitArgs),
     /// Show a repository's backups, and the times that can be restored
@@ -118,15 +153,19 @@ pub enum Command {
     Repair(RepairArgs),
     /// Remove old backups, and the WAL that only they need
     #[command(
-        override_usage = "pbackup expire [OPTIONS] <BACKUP|--keep-full|--keep-within|--timeline|--unrestorable>\n       pbackup expire [OPTIONS] --unpin <PIN>"
+        override_usage = "pbackup expire [OPTIONS] <BACKUP|--keep-…|--timeline|--unrestorable>\n       pbackup expire [OPTIONS] --unpin <PIN>"
     )]
     Expire(ExpireArgs),
+    /// Keep a backup from expire, until a time or until it is released
+    Hold(HoldArgs),
     /// Bring another repository up to date with backups and WAL
     Copy(CopyArgs),
     /// Restore into scratch space, start the copy, check its data, and clean up
     Drill(DrillArgs),
     /// Archive one WAL file; for archive_command
     WalPush(WalPushArgs),
+    /// Stream WAL into a repository as it is written, so that no commit dies with the server
+    WalReceive(Box<WalReceiveArgs>),
     /// Fetch one WAL file from the archive; for restore_command
     WalGet(WalGetArgs),
     /// Beside a recovering server, read ahead the blocks that its replay will need
@@ -288,14 +327,31 @@ impl Arguments {
         };
         let mut definition =
             Self::command().mut_args(unset).mut_subcommands(|command| command.mut_args(unset));
-        let matches = definition.try_get_matches_from_mut(words).map_err(Rejection)?;
-        Self::from_arg_matches(&matches).map_err(|error| Rejection(error.format(&mut definition)))
+        let served = config::serving::serve(words, &definition).map_err(|error| {
+            Rejection(clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")))
+        })?;
+        let (all, named) = served.unwrap_or_else(|| (words.into(), None));
+        let matches = definition.try_get_matches_from_mut(all).map_err(Rejection)?;
+        let parsed = Self::from_arg_matches(&matches)
+            .map_err(|error| Rejection(error.format(&mut definition)))?;
+        Ok(Self { named, words: words.into(), ..parsed })
+    }
+
+    /// Gives `context` what the line says of this host.
+    pub fn apply(&self, context: &mut Context) -> Result<(), Error> {
+        let (jobs, temp_dir) = self.command.resources();
+        context.jobs = jobs;
+        context.identity_files = self.identity.clone();
+        context.temp_dir = temp_dir.unwrap_or_else(std::env::temp_dir);
+        context.storage = storage::settings(&self.storage)?;
+        context.cluster = self.named.clone();
+        Ok(())
     }
 }
 
 impl Command {
     /// Its `-j` and its `--temp-dir`.
-    pub fn resources(&self) -> (Option<NonZeroUsize>, Option<PathBuf>) {
+    fn resources(&self) -> (Option<NonZeroUsize>, Option<PathBuf>) {
         match self {
             Self::Take(it) => (it.jobs.jobs, it.temp_dir.clone()),
             Self::Restore(it) => (it.jobs.jobs, it.temp_dir.clone()),
@@ -303,6 +359,7 @@ impl Command {
             Self::Open(it) => (it.jobs.jobs, it.temp_dir.clone()),
             Self::Combine(CombineArgs { jobs, temp_dir, .. })
             | Self::Drill(DrillArgs { jobs, temp_dir, .. }) => (jobs.jobs, temp_dir.clone()),
+            Self::WalReceive(it) => (it.jobs.jobs, None),
             Self::Verify(VerifyArgs { jobs, .. })
             | Self::Find(FindArgs { jobs, .. })
             | Self::Copy(CopyArgs { jobs, .. })

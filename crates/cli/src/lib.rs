@@ -3,7 +3,7 @@
 //! The command line is the interface. To use pbackup from Rust, see the crate `pbackup-engine`;
 //! this library exists so that tests can run the program in their own process. It decides nothing:
 //!
-//! - `args` reads the command line.
+//! - `args` reads the command line, and the configuration that it asks for.
 //! - Each of `commands` turns its arguments into the engine's options, and the result into a `Report`.
 //! - `ui` shows the engine's events and that report, and picks the exit status. `log` keeps a log.
 //! - `process` has what only a program may do: signals, the terminal, and ending although stuck.
@@ -97,7 +97,7 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
         if matches!(arguments.command, args::Command::Mount(_)) {
             context.progress_interval.get_or_insert(Duration::from_secs(1));
         }
-        commands::run(&arguments.command, &context, |report, log| {
+        commands::run(&arguments, &context, |report, log| {
             process::go_to_background(console.announce(report, log, out), &console)
         })
     });
@@ -112,15 +112,12 @@ fn interpret(words: &[OsString], disk: Disk, streams: Streams<'_>, failed: Statu
 }
 
 fn context(arguments: &Arguments, console: &Arc<Console>) -> Result<Context> {
-    let (own, (jobs, temp_dir)) = (Arc::clone(console), arguments.command.resources());
+    let own = Arc::clone(console);
     let mut context = Context::new(move |event| own.show(event));
-    context.jobs = jobs;
-    context.identity_files = arguments.identity.clone();
-    context.temp_dir = temp_dir.unwrap_or(context.temp_dir);
+    arguments.apply(&mut context)?;
     // The server's PATH seldom has the place where cargo installs.
     context.program = std::env::current_exe().unwrap_or(context.program);
     context.member_timeout = args::member_timeout()?.unwrap_or(context.member_timeout);
-    context.storage = args::storage::settings(&arguments.storage)?;
     context.progress_interval = console.progress_interval();
     Ok(context)
 }

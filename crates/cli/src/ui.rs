@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use self::progress::ProgressView;
 pub use self::rejection::show_rejection;
 pub use self::report::Report;
-pub use self::screen::{Screens, printable};
+pub use self::screen::{Screens, is_unsafe, printable};
 pub use self::summary::more_losses;
 use crate::args::ReportingArgs;
 

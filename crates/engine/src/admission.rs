@@ -10,10 +10,10 @@ use std::time::SystemTime;
 
 use blockio::{if_exists, in_parallel, is_object};
 use compress::{Codec, Spec};
-use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::{SegmentPages, timeline_of};
 use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
+use postgres::{Lsn, Timeline};
 use store::internal::{GivenUp, copies, publish_wal, server_beside, stage_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
@@ -273,6 +273,11 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
 pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     let is_same = |mark: &&GivenUp| match mark {
         GivenUp::Backup(_) => true,
+        // Where the target still has that WAL, a later loss in it would be a gap.
+        GivenUp::Wal(timeline, end) => {
+            let number = to.facts.segment_size.segment_of(Lsn(end.0.saturating_sub(1)));
+            !to.facts.segments.contains_key(&Segment { timeline: *timeline, number })
+        }
         GivenUp::Timeline(timeline, _) => to.facts.histories.get(timeline).is_none_or(|theirs| {
             from.facts.histories.get(timeline).and_then(|ours| ours.is_born_with(theirs))
                 == Some(true)

@@ -1,7 +1,7 @@
 //! What the caller gives to every operation.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use blockio::Disk;
 use blockio::internal::LocationSettings;
 
+use crate::shell::quoted_for_server;
 use crate::{Error, Event, Message};
 
 /// What all operations share: where their events go, and what they may use of this host.
@@ -30,6 +31,8 @@ pub struct Context {
     pub storage: Vec<LocationSettings>,
     /// How often [`Event::Progress`] comes, if at all; by default each second.
     pub progress_interval: Option<Duration>,
+    #[doc(hidden)]
+    pub cluster: Option<NamedCluster>,
     /// In place of the real files, for tests that inject faults.
     #[doc(hidden)]
     pub disk: Option<Disk>,
@@ -37,6 +40,30 @@ pub struct Context {
     pub host: Option<Arc<dyn Host>>,
     pub(crate) on_event: Arc<dyn Fn(Event) + Send + Sync>,
     is_cancelled: Arc<AtomicBool>,
+}
+
+/// The entry of the configuration file that has named the repository.
+#[derive(Clone, Debug)]
+pub struct NamedCluster {
+    /// As in `[cluster.NAME]`.
+    pub name: String,
+    /// Absolute. Absent for the usual one.
+    pub file: Option<PathBuf>,
+    /// Whether the entry has also named all of the context's keys.
+    pub names_keys: bool,
+    /// The same for its settings for storage.
+    pub names_storage: bool,
+}
+
+impl NamedCluster {
+    /// The start of a `command` that a server runs for it.
+    pub fn command_for_server(&self, program: &Path, command: &str) -> Vec<u8> {
+        let quoted = |path: &Path| quoted_for_server(path.as_os_str().as_encoded_bytes());
+        let mut words = vec![quoted(program), command.into()];
+        words.extend(self.file.iter().flat_map(|file| ["--config".into(), quoted(file)]));
+        words.extend(["--cluster".into(), quoted(self.name.as_ref())]);
+        words.join(&b' ')
+    }
 }
 
 /// A program that has its process to itself, and so can do what a library must not.
@@ -68,6 +95,7 @@ impl Context {
             member_timeout: Duration::from_secs(30),
             storage: Vec::new(),
             progress_interval: Some(Duration::from_secs(1)),
+            cluster: None,
             disk: None,
             host: None,
             on_event: Arc::new(on_event),
@@ -90,7 +118,34 @@ impl Context {
         self.is_cancelled.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn cancellation(&self) -> Option<Error> {
+    /// The same, with each event passed through `change`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn changing_events(
+        mut self,
+        change: impl Fn(Event) -> Event + Send + Sync + 'static,
+    ) -> Self {
+        let listener = self.on_event;
+        self.on_event = Arc::new(move |event| listener(change(event)));
+        self
+    }
+
+    /// For what happens between operations.
+    #[doc(hidden)]
+    pub fn emit(&self, event: Event) {
+        match &event {
+            Event::Progress(_) | Event::FileParts { .. } => {}
+            Event::Phase(text) => tracing::info!("{text}"),
+            Event::Step(text) => tracing::info!("{text}"),
+            Event::Notice(message) => tracing::info!("{message}"),
+            Event::Stalled(message) => tracing::warn!("{message}"),
+            Event::Warning(it) => tracing::warn!("[{}] {}", it.code, it.message),
+        }
+        (self.on_event)(event);
+    }
+
+    #[doc(hidden)]
+    pub fn cancellation(&self) -> Option<Error> {
         let signalled = self.host.as_ref().and_then(|host| host.interruption());
         let is_cancelled = self.is_cancelled.load(Ordering::Relaxed);
         let message =

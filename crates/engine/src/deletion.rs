@@ -13,8 +13,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use jiff::Timestamp;
+use postgres::Lsn;
 use postgres::wal::FileName;
-use store::internal::{Commit, copies, push_beside, remove_wal, tidy_wal};
+use store::internal::{
+    Commit, GivenUp, Hold, copies, push_beside, remove_logs, remove_wal, tidy_wal,
+};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, StoredWal};
 use store::{BackupId, Record};
 
@@ -23,7 +26,7 @@ pub use self::unfinished::clear_unfinished;
 use crate::history::{Expiry, RetentionRules};
 use crate::options::ExpireOptions;
 use crate::survey::Survey;
-use crate::{Message, Result, Task, resuming};
+use crate::{Message, Result, Task, resuming, units};
 
 const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
@@ -37,6 +40,8 @@ pub struct Expired {
     pub debris: Vec<BackupId>,
     /// Oldest first.
     pub kept: Vec<BackupId>,
+    /// For each of those, the rules that keep it.
+    pub reasons: Vec<Vec<String>>,
     /// How many archived files went.
     pub wal_files: u64,
     /// The space that they and the backups took.
@@ -54,7 +59,11 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     let pins = sparing::Pins::read(&survey, options, now)?;
     let mut resumable = resuming::resumable(survey.inventory, survey.task);
     resumable.retain(|(_, until)| until.as_ref().ok().is_none_or(|until| now < *until));
+    let (holds, lapsed): (Vec<_>, Vec<_>) =
+        Hold::read(survey.repository)?.into_iter().partition(|hold| hold.lasts(now));
     let mut rules = RetentionRules {
+        calendar: options.keep_periods,
+        held: holds.iter().map(|hold| (hold.backup.clone(), why_held(hold))).collect(),
         locked: Vec::new(),
         resumable: resumable.iter().map(|(id, _)| id.clone()).collect(),
         pinned: pins.reasons(),
@@ -86,7 +95,7 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
     spared.extend(pins.settle(&survey, options)?);
     resumable.retain(|(id, _)| !expiry.debris().contains(id));
     spared.extend(resumable.iter().map(|(id, until)| resuming::why_spared(id, until)));
-    for (backup, why) in expiry.kept() {
+    for (backup, reasons) in expiry.kept() {
         let facts = &survey.facts.backups[backup.0];
         if facts.is_degraded && facts.loss.is_none() {
             spared.push(message!(
@@ -94,21 +103,25 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
                 facts.id
             ));
         }
-        tracing::info!("{} stays: {}", facts.id, Message::of(why).text);
+        tracing::info!("{} stays: {}", facts.id, Message::of(&reasons[0]).text);
     }
     let warning = survey.planner().warning_for_standbys().filter(|_| !marks.is_empty());
     // First, so that a run which is cut off leaves no branch that looks live and lacks its WAL.
-    for mark in marks.iter().filter(|_| !options.dry_run) {
-        mark.write(survey.repository)?;
+    if !options.dry_run {
+        marks.iter().try_for_each(|mark| mark.write(survey.repository))?;
+        record_holes(&survey, &expiry, &wal)?;
+        lapsed.iter().try_for_each(|hold| hold.release(survey.repository))?;
     }
     let wal_bytes = remove(&survey, &expiry, &wal, options.dry_run)?;
     survey.task.tell_all(warning.as_slice());
     spared.into_iter().for_each(|notice| survey.task.notice(notice));
     let backups = &survey.inventory.backups;
     let removed = Vec::from_iter(expiry.backups().iter().map(|it| backups[it.0].record.clone()));
-    let kept = all.into_iter().filter(|backup| !expiry.backups().contains(backup));
+    let kept = all.iter().filter(|backup| expiry.kept().contains_key(backup));
+    let plainly = |why: &String| Message::of(why).text;
     Ok(Expired {
         stored_bytes: removed.iter().map(Record::stored_bytes).fold(wal_bytes, u64::saturating_add),
+        reasons: kept.clone().map(|it| expiry.kept()[it].iter().map(plainly).collect()).collect(),
         kept: kept.map(|backup| backups[backup.0].id().clone()).collect(),
         debris: expiry.debris().into(),
         wal_files: wal.files.len() as u64,
@@ -116,6 +129,24 @@ pub fn expire(mut survey: Survey<'_>, options: &ExpireOptions) -> Result<Expired
         locked: rules.locked,
         removed,
     })
+}
+
+fn why_held(Hold { backup, until }: &Hold) -> String {
+    let until = until.map(|time| format!(" until {}", units::time(time))).unwrap_or_default();
+    format!("it is held{until}\nhint: To let it go, run `pbackup hold {backup} --release`.")
+}
+
+/// Each mark takes the place of the earlier ones of its timeline.
+fn record_holes(survey: &Survey<'_>, expiry: &Expiry, wal: &sparing::DoomedWal<'_>) -> Result<()> {
+    let (facts, size) = (&survey.facts, survey.facts.segment_size);
+    for hole in expiry.holes(wal.files.iter().filter_map(|(name, _)| name.segment(size)), size) {
+        hole.write(survey.repository)?;
+        if let GivenUp::Wal(timeline, _) = hole {
+            let earlier = facts.given_up.range(GivenUp::Wal(timeline, Lsn(0))..hole);
+            earlier.for_each(|mark| mark.forget(survey.repository));
+        }
+    }
+    Ok(())
 }
 
 /// The backups go before their WAL. Returns the bytes of that.
@@ -139,6 +170,9 @@ fn remove(
     }
     let wal_bytes = remove_wal(repository.archive(), &copies, is_dry, &survey.task.stop)?;
     if survey.is_of_cluster && !is_dry {
+        let is_done =
+            |segment, _| expiry.covers(segment) || survey.facts.segments.contains_key(&segment);
+        remove_logs(repository, size, is_done, &survey.task.stop)?;
         tidy_wal(repository.archive(), expiry.first_segment(), size)?;
     }
     Ok(wal_bytes)

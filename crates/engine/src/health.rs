@@ -79,6 +79,12 @@ impl Health {
             };
             list.push(Message::of(problem));
         }
+        for received in survey.wal.received.values() {
+            match received.content(&survey.task.keys, survey.facts.segment_size) {
+                Ok(_) | Err(store::Error::NoKey(_) | store::Error::WrongKey(_)) => {}
+                Err(error) => health.problems.push(Message::of(error)),
+            }
+        }
         for (name, copies) in survey.files() {
             let first = &copies[0];
             let other = copies.iter().find(|it| it.facts.fingerprint != first.facts.fingerprint);

@@ -8,9 +8,10 @@
 //! - `liveness` says which of those a server still writes to.
 //! - `following` picks the branch for a recovery, `route` takes one backup along it through the
 //!   archive, and `stop` finds a target on that way.
-//! - `choice`, `recovery`, `health`, `retention` and `trail` answer the commands.
+//! - `choice`, `recovery`, `health`, `retention` with its `calendar`, and `trail` answer the commands.
 
 mod branches;
+mod calendar;
 mod choice;
 mod facts;
 mod following;
@@ -37,6 +38,7 @@ use jiff::Timestamp;
 use postgres::wal::SegmentSize;
 
 pub use self::branches::{Branch, BranchIndex, Liveness, WalPlace};
+pub use self::calendar::CalendarRules;
 pub use self::choice::BranchName;
 pub use self::facts::{
     Agreement, BackupFacts, BackupIndex, HistoryFacts, LastCommit, Position, Reading, SegmentFile,

@@ -72,6 +72,7 @@ mod directory;
 mod event;
 mod health;
 mod history;
+mod last_run;
 mod margins;
 mod mounting;
 mod object_lock;
@@ -86,6 +87,7 @@ mod preparation;
 mod private_copy;
 mod private_server;
 mod rebuild;
+mod receiving;
 mod refusal;
 mod repository;
 mod restoration;
@@ -123,7 +125,7 @@ pub use blockio::internal::{LocationSettings, LockMode};
 pub use self::deletion::Expired;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::event::{Event, Progress};
-pub use self::history::{BranchName, RestoreWindow, Target, TargetTimeline};
+pub use self::history::{BranchName, CalendarRules, RestoreWindow, Target, TargetTimeline};
 pub use self::message::Message;
 pub use self::operations::check::{BackupMargin, CheckOptions, Checked, check};
 pub use self::operations::combine::{CombineOptions, combine};
@@ -151,12 +153,16 @@ pub mod internal {
     pub use blockio::internal::{Detached, RemoteAddress, Scheme, hang_up, limits, threads};
     pub use blockio::{Disk, is_object};
 
-    pub use crate::context::Host;
+    pub use crate::context::{Host, NamedCluster};
+    pub use crate::operations::check::figures::{BackupFigures, RepositoryFigures};
     pub use crate::operations::{
-        copy, drill, find, info, mount, open, prefetch, probe, repair, wal_get, wal_push,
+        copy, drill, find, hold, info, mount, open, prefetch, probe, repair, setup, wal_get,
+        wal_push, wal_receive,
     };
     pub use crate::options::{PasswordPrompt, check_label, check_output, check_restore_point};
     pub use crate::repository::is_path;
+    pub use crate::shell::quoted;
+    pub use store::internal::LastRun;
 
     /// Numbers, for people.
     pub mod units {

@@ -10,6 +10,8 @@ pub(crate) mod expire;
 #[doc(hidden)]
 pub mod find;
 #[doc(hidden)]
+pub mod hold;
+#[doc(hidden)]
 pub mod info;
 pub(crate) mod init;
 pub(crate) mod list;
@@ -24,12 +26,16 @@ pub mod probe;
 #[doc(hidden)]
 pub mod repair;
 pub(crate) mod restore;
+#[doc(hidden)]
+pub mod setup;
 pub(crate) mod take;
 pub(crate) mod verify;
 #[doc(hidden)]
 pub mod wal_get;
 #[doc(hidden)]
 pub mod wal_push;
+#[doc(hidden)]
+pub mod wal_receive;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use blockio::Durability;
 use compress::Spec;
+use compress::internal::FilterName;
 use postgres::checksum::Algorithm;
 use postgres::tablespace::Mapping;
 use store::{Format, Recipient};
@@ -20,7 +21,7 @@ pub use self::restore::{
 };
 pub use self::take::{ChangeDetection, Checkpoint, Exclusion, TakeOptions, WalMethod, check_label};
 use crate::Result;
-use crate::history::BranchName;
+use crate::history::{BranchName, CalendarRules};
 
 /// Where a repository is. The default names none.
 #[derive(Clone, Debug, Default)]
@@ -133,6 +134,8 @@ pub struct ExpireOptions {
     pub keep_full: Option<NonZeroUsize>,
     /// Keeps what restoring to any moment in this time needs.
     pub keep_within: Option<Duration>,
+    /// Keeps the newest backup of some days, weeks, months and years, without the WAL between them.
+    pub keep_periods: CalendarRules,
     /// The ids of backups to remove.
     pub backups: Vec<String>,
     /// The branches to give up.
@@ -195,6 +198,13 @@ pub fn check_output(path: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+pub fn check_wal_codec(spec: Spec) -> Result<()> {
+    if spec.filter_name() == Some(FilterName::Pages) || spec.is_on_server() {
+        fail!(Usage, "for WAL, -Z takes only a codec, a level and columns");
+    }
+    Ok(())
 }
 
 pub fn check_recipients(recipients: &[Recipient]) -> Result<()> {

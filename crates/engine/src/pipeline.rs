@@ -19,8 +19,9 @@ use crossbeam_channel::Sender;
 use nix::unistd::{getegid, geteuid};
 use parking_lot::Mutex;
 use postgres::checksum::Algorithm;
+use store::internal::LoneFrame;
 use store::sink::{ExpectedSize, Lane, Sink, Stored};
-use store::{Attributes, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
+use store::{Attributes, BlockHash, Entry, Extent, FrameNumber, HashPacker, Kind, Permissions};
 
 use self::clock::Clock;
 #[cfg(test)]
@@ -54,6 +55,16 @@ pub trait Content: Send + Sync {
         _each: &mut dyn FnMut(Extent<'_>) -> store::Result<()>,
     ) -> Result<()> {
         Ok(())
+    }
+
+    /// A stored frame that has all of `range`, and that a sink may take unopened.
+    fn frame(&self, _range: Range<u64>) -> Option<LoneFrame<'_>> {
+        None
+    }
+
+    /// Those of the blocks in `range`, if they are known without reading it.
+    fn hashes(&self, _range: Range<u64>) -> Option<Vec<BlockHash>> {
+        None
     }
 
     /// A file that the output may be a hard link to.
@@ -139,7 +150,7 @@ impl<'a> Job<'a> {
     /// Also stores the hash of each block after the first `header_bytes`.
     pub fn with_hashes(self, header_bytes: u64) -> Self {
         let is_worth_it =
-            (header_bytes + 1..=store::BlockHash::FILE_BYTES_MAX).contains(&self.entry.size());
+            (header_bytes + 1..=BlockHash::FILE_BYTES_MAX).contains(&self.entry.size());
         let hashed_from = is_worth_it.then_some(header_bytes as usize / postgres::BLOCK_BYTES);
         Self { hashed_from, ..self }
     }

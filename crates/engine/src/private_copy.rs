@@ -55,6 +55,7 @@ impl Workplace {
             tablespace_dir: Some(self.scratch.join("tablespaces")),
             method: if self.is_mounted { CopyMethod::Copy } else { CopyMethod::CopyFileRange },
             durability: Durability::None,
+            is_private: true,
             ..wanted
         }
     }

@@ -1,5 +1,6 @@
 //! A server on a private copy, which reaches nothing outside and which only we can enter.
 
+pub mod client;
 mod installation;
 mod settings;
 
@@ -96,6 +97,8 @@ impl<'a> PrivateServer<'a> {
         command.env_clear().envs(
             std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"PG")),
         );
+        // Its `restore_command` names all that it needs, and its user may not read the configuration.
+        command.env_remove("PBACKUP_CLUSTER");
         if let Some(user) = &place.user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
@@ -217,7 +220,7 @@ impl<'a> PrivateServer<'a> {
     /// Nobody else is going to end them. A drill ends all, and `open` those that lock a table.
     pub fn roll_back_prepared(&self, user: &str, session: &Session<'_>) -> Result<()> {
         let condition = match self.installation.purpose {
-            ServerUse::Drill => "true",
+            ServerUse::Drill { .. } => "true",
             ServerUse::Open => {
                 "EXISTS (SELECT FROM pg_locks own JOIN pg_locks held USING (virtualtransaction)
                 WHERE own.transactionid = transaction AND held.mode = 'AccessExclusiveLock')"

@@ -11,6 +11,7 @@ mod tree;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use jiff::Timestamp;
 use postgres::checksum::Algorithm;
 use store::internal::{Provenance, thinning_chains};
 use store::sink::{Contents, Discard};
@@ -41,6 +42,15 @@ pub struct Request {
     pub debug: bool,
     /// Whether the output is a backup.
     pub manifest: bool,
+    /// Present if that is one more backup of the repository.
+    pub placement: Option<NewBackup>,
+}
+
+/// What a repository knows a combined backup by.
+pub struct NewBackup {
+    pub id: BackupId,
+    /// Later than that of every backup there.
+    pub order: Timestamp,
 }
 
 /// The tree that was made of a chain of backups, or that a dry run would have made.
@@ -106,10 +116,12 @@ pub fn write(
     }
     let is_hollow = edits.is_hollow;
     let planned = Planned::new(chain, output, request, edits)?;
+    let placement = request.placement.as_ref();
+    let members = inputs.members().into_iter().filter(|_| placement.is_none());
     let inputs: Vec<_> =
-        chain.backups().iter().flat_map(Backup::directories).chain(inputs.members()).collect();
+        chain.backups().iter().flat_map(Backup::directories).chain(members).collect();
     let tree = Tree {
-        id: BackupId::generate(),
+        id: placement.map_or_else(BackupId::generate, |it| it.id.clone()),
         delta,
         is_hollow,
         source: origin.kind,
@@ -137,7 +149,8 @@ pub fn write(
     }
     let mut sink = output.create(&tree, task)?;
     if let Some(provenance) = newest.record().and_then(Provenance::of) {
-        sink.record_provenance(provenance.clone());
+        let order = placement.map(|it| it.order).or(provenance.order);
+        sink.record_provenance(Provenance { order, ..provenance.clone() });
     }
     let method = Method::probe(request, &planned, &*sink, &tree, task)?;
     let stores_hashes =

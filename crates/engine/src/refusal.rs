@@ -54,6 +54,10 @@ pub enum Refusal {
     )]
     Gap { missing: FileName, at: String },
     #[error(
+        "the WAL after {id} has expired, so recovery would end at {at}\nhint: Name a backup, without a target. `pbackup list` shows the backups, and the times that can be restored."
+    )]
+    Expired { id: BackupId, at: String },
+    #[error(
         "the WAL of timeline {timeline} {} does not reach {target}: the archive ends at {at}\nhint: Check the target and --target-timeline{}.",
         after.as_ref().map_or("in the repository".into(), |id| format!("after {id}")),
         if after.is_some() { ", or restore latest" } else { "" }

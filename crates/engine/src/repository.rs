@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use blockio::Lock;
 use blockio::internal::{LocationSettings, Rival};
-use store::internal::{LockConflict, RecoveringServer};
+use store::internal::{GivenUp, Hold, LockConflict, RecoveringServer};
 use store::repository::{
     Inventory, ListedBackup, Member, Purpose, Repository, RepositoryError, Selector,
 };
@@ -268,12 +268,12 @@ pub fn alarm_absences(repository: &Repository, task: &Task) {
     }
 }
 
-/// For filtered WAL, which release 1 would take for the end of the archive.
-pub fn needs_upgrade(repository: &Repository) -> Error {
+/// For a `feature` that release 1 would misread, or ignore at the cost of data.
+pub fn needs_upgrade(feature: &str, repository: &Repository) -> Error {
     let member = repository.present().next().unwrap_or(Path::new(""));
     error!(
         Refused,
-        "filtered WAL needs a repository of format version 2\nhint: Once no host uses it with release 1, run `pbackup init --upgrade {member:?}`."
+        "{feature} needs a repository of format version 2\nhint: Once no host uses it with release 1, run `pbackup init --upgrade {member:?}`."
     )
 }
 
@@ -374,4 +374,20 @@ impl Inputs {
             .map(Path::to_owned)
             .collect()
     }
+}
+
+/// Gives them all that every member has.
+pub fn add_members(
+    flags: &RepositoryOptions,
+    directories: &[PathBuf],
+    task: &Task,
+) -> Result<Repository> {
+    let grown = open_to_write(flags, task)?.add_members(directories)?;
+    // `expire` must not remove what is being copied.
+    let locked = Locked::open(&RepositoryOptions::new(grown.present()), Purpose::Read, task)?;
+    task.step("copying the WAL to the new members");
+    locked.repository.archive().spread(&task.stop)?;
+    GivenUp::spread(&locked.repository)?;
+    Hold::read(&locked.repository)?.iter().try_for_each(|hold| hold.write(&locked.repository))?;
+    Ok(locked.repository)
 }

@@ -1,5 +1,7 @@
 //! A connection for plain threads, which gives up when the command stops.
 
+pub mod address;
+
 use std::time::Duration;
 
 use blockio::Stopped;
@@ -114,6 +116,11 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// With the password that was typed, if one was.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     pub fn database(&self) -> &str {
         session::database(&self.settings)
     }
@@ -201,6 +208,17 @@ impl<'a> Session<'a> {
     pub fn poll_event(&self) -> Result<Option<ReplicationEvent>> {
         Ok(self.with(async |connection| {
             tokio::time::timeout(POLL_INTERVAL, connection.event()).await.ok().transpose()
+        })??)
+    }
+
+    /// Gives nothing unless one has arrived already.
+    pub fn ready_event(&self) -> Result<Option<ReplicationEvent>> {
+        Ok(self.with(async |connection| {
+            tokio::select! {
+                biased;
+                event = connection.event() => event.map(Some),
+                () = std::future::ready(()) => Ok(None),
+            }
         })??)
     }
 

@@ -33,6 +33,7 @@ pub use self::incremental::ParentBackup;
 pub use self::reader::SourceReader;
 pub use self::remote::Remote;
 use self::server::Server;
+pub use self::standing::pushes_to;
 use crate::configuration::FILE_BYTES_MAX;
 use crate::history::HistoryFile;
 use crate::options::TakeOptions;

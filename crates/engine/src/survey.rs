@@ -12,7 +12,7 @@ use blockio::in_parallel;
 use postgres::Timeline;
 use postgres::wal::{FileName, Segment, SegmentSize};
 use store::internal::{
-    GivenUp, Provenance, VolumeLosses, current_wal, hidden_record, lost_volumes,
+    GivenUp, Provenance, ReceivedSegment, VolumeLosses, current_wal, hidden_record, lost_volumes,
 };
 use store::repository::{Inventory, ListedBackup, Repository, StoredWal};
 
@@ -50,6 +50,8 @@ impl<'a> Survey<'a> {
         task: &'a Task,
     ) -> Result<Self> {
         let size = repository.wal_segment_size()?;
+        let received = size.map(|size| ReceivedSegment::read_all(repository, size));
+        let received = received.transpose()?.unwrap_or_default();
         let files =
             size.map(|_| current_wal(repository.archive())).transpose()?.unwrap_or_default();
         let segment_size =
@@ -84,11 +86,13 @@ impl<'a> Survey<'a> {
             });
             facts.histories.insert(timeline, history);
         }
+        let mut wal = ArchivedWal::new(repository, files, segment_size, task);
+        wal.add_received(received, &mut facts);
         let mut survey = Self {
             repository,
             inventory,
             facts,
-            wal: ArchivedWal::new(repository, files, segment_size, task),
+            wal,
             is_of_cluster: size.is_some(),
             unreadable_histories,
             examined: BTreeSet::new(),
@@ -173,10 +177,13 @@ impl<'a> Survey<'a> {
 /// The first copy of a history file that can be read.
 pub fn read_history(timeline: Timeline, copies: &[StoredWal], task: &Task) -> Result<HistoryFile> {
     let text = archive::read_any(copies, 0, task)?;
-    let written = copies.iter().map(|copy| copy.facts.finished).min();
-    HistoryFile::parse(timeline, &text, written).map_err(|error| {
-        store::Error::Damaged { path: copies[0].path.clone(), detail: error.to_string() }.into()
-    })
+    let times = copies.iter().map(|copy| (copy.has_estimated_time(), copy.facts.finished));
+    let (is_estimated, written) = times.min().unzip();
+    let mut history = HistoryFile::parse(timeline, &text, written).map_err(|error| {
+        store::Error::Damaged { path: copies[0].path.clone(), detail: error.to_string() }
+    })?;
+    history.is_estimated = is_estimated == Some(true);
+    Ok(history)
 }
 
 fn segments(

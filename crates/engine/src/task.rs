@@ -139,15 +139,7 @@ impl Task {
     }
 
     pub fn emit(&self, event: Event) {
-        match &event {
-            Event::Progress(_) | Event::FileParts { .. } => {}
-            Event::Phase(text) => tracing::info!("{text}"),
-            Event::Step(text) => tracing::info!("{text}"),
-            Event::Notice(message) => tracing::info!("{message}"),
-            Event::Stalled(message) => tracing::warn!("{message}"),
-            Event::Warning(it) => tracing::warn!("[{}] {}", it.code, it.message),
-        }
-        (self.context.on_event)(event);
+        self.context.emit(event);
     }
 
     /// For the watchdog's thread. The listener may block, and must not do so inside the runtime.

@@ -52,15 +52,15 @@ fn lacking<'a>(survey: &Survey<'_>, other: &'a Survey<'_>) -> impl Iterator<Item
     let known: BTreeSet<_> = known.filter(|it| !unfit.contains(it)).collect();
     let given_up = facts.given_up.iter().filter_map(|mark| match mark {
         GivenUp::Timeline(timeline, _) => Some(*timeline),
-        GivenUp::Backup(_) => None,
+        GivenUp::Backup(_) | GivenUp::Wal(..) => None,
     });
     let given_up: BTreeSet<_> = given_up.collect();
     other.files().keys().filter(move |name| {
         let is_needed = |number| (first..=last).contains(&Some(number)) && first.is_some();
         known.contains(&timeline_of(name))
-            && name
-                .segment(size)
-                .is_none_or(|it| is_needed(it.number) && !given_up.contains(&it.timeline))
+            && name.segment(size).is_none_or(|it| {
+                is_needed(it.number) && !given_up.contains(&it.timeline) && !facts.has_expired(it)
+            })
     })
 }
 

@@ -111,6 +111,8 @@ pub enum WarningCode {
     RootOwner,
     /// The server sent a warning.
     ServerWarning,
+    /// A command that `setup` has run has given a warning.
+    SetupUnfinished,
     /// More than one timeline is in use.
     SeveralLiveTimelines,
     /// Two destinations of a backup with copies or parity lie on one device.

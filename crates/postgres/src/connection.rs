@@ -14,6 +14,7 @@ mod row;
 mod settings;
 mod socket;
 mod startup;
+pub(crate) mod stream;
 mod tls;
 mod wire;
 

@@ -44,6 +44,7 @@ mod version;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::config::lines::{assignment, include, listed_files};
+    pub use crate::connection::stream::{StreamMessage, status_update};
     pub use crate::control::raw::{has_full_page_writes, has_minimal_wal, is_big_endian};
     pub use crate::databases::{DatabaseRow, database_file_number, database_of, database_rows};
     pub use crate::label::relabel;

@@ -27,7 +27,7 @@ pub use self::file::{FileWindow, StoredFile, stream_file};
 pub use self::item::{Item, ItemPlace, Streamed};
 pub use self::opener::{Access, Opener, not_requiring_wal, searching_by_name, thinning_chains};
 pub use self::overview::{Overview, copy_whole, read_catalog, read_manifest, require_digest};
-pub use self::volumes::Volumes;
+pub use self::volumes::{FramePlace, LoneFrame, Volumes};
 use crate::hashes::{PACK_BYTES_MAX, pack_path};
 use crate::{Area, BlockHash, Error, Format, FrameNumber, HashRange, Origin, Record, Result};
 

@@ -40,8 +40,8 @@ const EXPANSION_ALLOWANCE_BYTES: u64 = 8 << 20;
 /// that we would refuse.
 const SECTION_BYTES: usize = 4 << 20;
 const _: () = assert!(SECTION_BYTES as u64 + LINE_BYTES_MAX <= EXPANSION_ALLOWANCE_BYTES);
-/// Starts a zstd frame that decoders pass over.
-const SKIPPABLE_MAGIC: u32 = 0x184D_2A50;
+/// Starts a zstd or lz4 frame that decoders pass over.
+pub const SKIPPABLE_MAGIC: u32 = 0x184D_2A50;
 /// As for any file name in Linux.
 const NAME_BYTES_MAX: usize = 255;
 /// Four times what we write. It bounds what a reader allocates for one frame.

@@ -12,7 +12,7 @@ const READ_BYTES: usize = 256 << 10;
 
 /// The first 128 bits of the BLAKE3 of a file as the server wrote it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fingerprint([u8; 16]);
+pub struct Fingerprint(pub(crate) [u8; 16]);
 
 impl Fingerprint {
     /// That of the file at `path`, which is never in memory as a whole.

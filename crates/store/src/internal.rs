@@ -1,7 +1,9 @@
 //! For pbackup's other crates. It is not a stable interface.
 
 pub use crate::backup::wal::{parse_wal, unchecked_wal_bytes};
-pub use crate::backup::{not_requiring_wal, searching_by_name, stream_file, thinning_chains};
+pub use crate::backup::{
+    LoneFrame, not_requiring_wal, searching_by_name, stream_file, thinning_chains,
+};
 pub use crate::chain::CHAIN_LENGTH_MAX;
 pub use crate::chain::ancestors::ancestry;
 pub use crate::error::first_whole;
@@ -21,7 +23,9 @@ pub use crate::repository::archive::{
 };
 pub use crate::repository::binding::{adopt, close_to_plain_backups, require_fit};
 pub use crate::repository::given_up::GivenUp;
+pub use crate::repository::hold::Hold;
 pub use crate::repository::last_commit::Commit;
+pub use crate::repository::last_run::LastRun;
 pub use crate::repository::locking::{LockConflict, try_lock};
 pub use crate::repository::mend::{WalMending, is_encrypted_to, mend_wal};
 pub use crate::repository::object_lock::{
@@ -33,7 +37,10 @@ pub use crate::repository::pin::Pin;
 pub use crate::repository::presence::{
     VolumeLosses, has_whole_catalog, hidden_record, lost_volumes,
 };
-pub use crate::repository::push::{StagedWal, publish_wal, push_beside, stage_wal};
+pub use crate::repository::push::{StagedWal, publish_wal, push_beside, push_received, stage_wal};
+pub use crate::repository::received::{
+    LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, remove_logs,
+};
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
 pub use crate::repository::soundness::{shun_given_up, sound_part, write_failures};
 pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};

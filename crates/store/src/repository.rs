@@ -4,16 +4,18 @@
 //!
 //! - the `marker`, without which it is absent rather than empty, and the `binding` to its [`Source`];
 //! - `backups/<id>`, one destination of each striped backup: see [`Inventory`];
-//! - `wal/`, a whole copy of the [`Archive`];
-//! - `given-up/`, which names the branches that were given up;
+//! - `wal/`, a whole copy of the [`Archive`], and `receiving/` with what is `received` of the next segment;
+//! - `given-up/`, which names the branches and the WAL that were given up, and a file for each `hold`;
 //! - the files and the leases of `locking`, and a note from each server in `recovery`.
 
 pub(crate) mod archive;
 pub(crate) mod binding;
 mod copy;
 pub(crate) mod given_up;
+pub(crate) mod hold;
 mod inventory;
 pub(crate) mod last_commit;
+pub(crate) mod last_run;
 pub(crate) mod locking;
 mod marker;
 mod membership;
@@ -23,6 +25,7 @@ pub(crate) mod origin;
 pub(crate) mod pin;
 pub(crate) mod presence;
 pub(crate) mod push;
+pub(crate) mod received;
 pub(crate) mod recovery;
 pub(crate) mod soundness;
 pub(crate) mod stored_wal;

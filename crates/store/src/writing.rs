@@ -174,6 +174,18 @@ pub trait Packer {
         Ok(self.keep(piece, crc)?.map(place).into_iter().collect())
     }
 
+    /// Takes `stored` as the frame of a batch that has only `piece`, if packing that would give the
+    /// same. Then nothing is reserved or kept.
+    #[doc(hidden)]
+    fn try_adopt(
+        &mut self,
+        _batch: FrameNumber,
+        _piece: &Piece,
+        _stored: &crate::backup::LoneFrame<'_>,
+    ) -> Result<Option<StoredPiece>> {
+        Ok(None)
+    }
+
     /// Ends a batch. Batches are numbered from zero in the order in which they were fed.
     fn finish_batch(&mut self, _number: FrameNumber, _lane: Lane) -> Result<()> {
         Ok(())

@@ -57,7 +57,7 @@ impl Cluster {
             give_to_server_user(target);
         }
         let cluster = Self::stopped(postgres, Scratch::new(), data_dir, false);
-        cluster.try_start()?;
+        cluster.try_start(&[])?;
         Ok(cluster)
     }
 
@@ -174,7 +174,13 @@ impl Cluster {
     /// Starts the stopped server and waits as [`Self::start_on`] does.
     #[track_caller]
     pub fn start(&self) {
-        if let Err(log) = self.try_start() {
+        self.start_with(&[]);
+    }
+
+    /// The same with these `NAME=VALUE` in its environment, which only the server's user gets.
+    #[track_caller]
+    pub fn start_with(&self, variables: &[String]) {
+        if let Err(log) = self.try_start(variables) {
             panic!("could not start {:?}:\n{log}", self.data_dir);
         }
     }
@@ -196,7 +202,7 @@ impl Cluster {
         self.scratch.join("server.log")
     }
 
-    fn try_start(&self) -> Result<(), String> {
+    fn try_start(&self, variables: &[String]) -> Result<(), String> {
         // The command line outranks whatever a copied configuration says. pg_ctl hands it to
         // a shell.
         let options = format!(
@@ -206,6 +212,12 @@ impl Cluster {
             if self.tcp { "127.0.0.1" } else { "" },
         );
         let mut start = self.pg_ctl(&["start", "-o", &options]);
+        if !variables.is_empty() {
+            let mut through = crate::as_server_user("env");
+            through.current_dir("/").args(variables).arg(self.postgres.bindir().join("pg_ctl"));
+            through.args(start.get_args().skip_while(|word| *word != "start"));
+            start = through;
+        }
         try_run(start.arg("--log").arg(self.log_path()))
             .map_err(|failure| format!("{}pg_ctl: {failure}", self.log()))?;
         if self.data_dir.join("standby.signal").exists() {

@@ -143,16 +143,22 @@ impl Site {
         );
     }
 
-    /// Runs with a clock that is off by `offset`, such as `-5m`.
-    pub fn with_clock(&self, offset: &str, line: &str) -> Run {
+    /// What `env` needs to set a program's clock off by `offset`.
+    pub fn clock(offset: &str) -> [String; 4] {
         let folders = fs::read_dir("/usr/lib").unwrap().flatten();
         let mut libraries = folders.map(|folder| folder.path().join("faketime/libfaketimeMT.so.1"));
         let library = libraries.find(|path| path.exists()).expect("tests/run installs faketime");
+        let (preload, offset) =
+            (format!("LD_PRELOAD={}", library.display()), format!("FAKETIME={offset}"));
+        [preload, offset, "DONT_FAKE_MONOTONIC=1".into(), "NO_FAKE_STAT=1".into()]
+    }
+
+    /// Runs with a clock that is off by `offset`, such as `-5m`.
+    pub fn with_clock(&self, offset: &str, line: &str) -> Run {
         // The library makes a semaphore, which it could not open again after a change of user.
         let mut command = as_server_user("/usr/bin/env");
         command.env_clear().env("PBACKUP_REPO", self.lab.path("a/pg"));
-        command.arg(format!("LD_PRELOAD={}", library.display())).arg(format!("FAKETIME={offset}"));
-        command.args(["DONT_FAKE_MONOTONIC=1", "NO_FAKE_STAT=1"]).arg(self.program());
+        command.args(Self::clock(offset)).arg(self.program());
         command.args(self.lab.words(line)).current_dir(self.lab.path(""));
         Run::of(line, command.output().unwrap())
     }

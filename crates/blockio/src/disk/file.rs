@@ -216,6 +216,12 @@ impl File {
         self.call(Operation::Sync, 0, || self.inner.sync())
     }
 
+    /// The same without its times, which costs less. It is not for an object.
+    #[doc(hidden)]
+    pub fn sync_data(&self) -> Result<()> {
+        self.perform(Operation::Sync, 0, fs::File::sync_data)
+    }
+
     /// Syncs and closes a file that we wrote.
     pub(crate) fn sync_for_good(self) -> Result<()> {
         self.sync()?;

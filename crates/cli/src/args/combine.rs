@@ -11,7 +11,8 @@ const EXAMPLES: &str = "\
 Examples:
   pbackup combine /mnt/a/mon -o restored
   pbackup combine --copy-file-range /mnt/a/mon /mnt/a/tue -o restored
-  pbackup combine /mnt/a/tue -F striped -o /mnt/a/full -o /mnt/b/full";
+  pbackup combine /mnt/a/tue -F striped -o /mnt/a/full -o /mnt/b/full
+  pbackup combine latest --repo /mnt/a/pg --into-repo";
 
 #[derive(Args, Clone)]
 #[command(after_help = EXAMPLES)]
@@ -23,6 +24,9 @@ pub struct CombineArgs {
     pub writing: WritingArgs,
     #[command(flatten)]
     pub repo: RepoArgs,
+    /// Store the result in the repository, as a full backup that later ones build on
+    #[arg(long)]
+    pub into_repo: bool,
     /// Make an independent copy (the default)
     #[arg(long, overrides_with_all = ["copy_file_range", "clone", "link"])]
     copy: bool,

@@ -140,7 +140,7 @@ pub enum ArchiveMode {
 #[command(after_help = "\
 Examples:
   pbackup drill latest --repo /mnt/a/pg --temp-dir /mnt/scratch
-  pbackup drill latest --repo /mnt/a/pg --mount
+  pbackup drill latest --repo /mnt/a/pg --mount --target-end --sql checks.sql
   pbackup drill /mnt/a/tue --bindir /usr/lib/postgresql/17/bin")]
 pub struct DrillArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
@@ -160,6 +160,14 @@ pub struct DrillArgs {
     pub jobs: JobsArgs,
     #[command(flatten)]
     pub search: SearchArgs,
+    /// Have psql run this file on the copy; an error, or a row that is only false, fails the drill (repeats)
+    #[arg(long, value_name = "FILE")]
+    pub sql: Vec<PathBuf>,
+    #[command(flatten)]
+    pub point: PointArgs,
+    /// Recover through all WAL that the repository has [default: only until the backup is consistent]
+    #[arg(long, conflicts_with = "target", help_heading = "Recovery")]
+    pub target_end: bool,
 }
 
 #[derive(Args)]

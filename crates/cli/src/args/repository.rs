@@ -1,15 +1,14 @@
 //! The arguments of the commands that keep a repository.
 
 use std::num::NonZeroUsize;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgGroup, Args};
-use engine::{BranchName, FileName, RepositoryOptions, Spec};
+use engine::{BranchName, RepositoryOptions, Timestamp};
 
-use super::{ConnectArgs, EncryptionArgs, JobsArgs, values};
+use super::{ConnectArgs, JobsArgs, time, values};
 
 #[derive(Args, Clone, Default)]
 #[group(id = "repository")]
@@ -51,7 +50,7 @@ pub struct InitArgs {
     /// Add them to this repository (repeats for members that have moved)
     #[arg(long, value_name = "REPO")]
     pub add_to: Vec<PathBuf>,
-    /// Let a repository hold filtered WAL; release 1 can then no longer use it
+    /// Let a repository have filtered WAL and holds; release 1 can then no longer use it
     #[arg(long)]
     pub upgrade: bool,
     /// Do without this absent member; with --add-to, for good (repeats)
@@ -70,13 +69,26 @@ pub struct ListArgs {
 #[command(after_help = "\
 Examples:
   pbackup check --repo /mnt/a/pg --max-age 26h
-  pbackup check --repo /mnt/a/pg -d postgres    # also tries archive_command")]
+  pbackup check --repo /mnt/a/pg -d postgres    # also tries archive_command
+  pbackup check --all --max-wal-age 10min --prometheus")]
 pub struct CheckArgs {
     #[command(flatten)]
     pub repo: RepoArgs,
     /// Fail if the newest backup is older than this, such as 26h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub max_age: Option<Duration>,
+    /// Fail if no WAL has arrived for this long, such as 10min
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub max_wal_age: Option<Duration>,
+    /// Check each cluster of the configuration
+    #[arg(long)]
+    pub all: bool,
+    /// Print metrics, in the text format of Prometheus
+    #[arg(long, conflicts_with = "json")]
+    pub prometheus: bool,
+    /// The data directory of the server to connect to
+    #[arg(long = "source", value_name = "DIR", hide = true)]
+    pub directory: Option<PathBuf>,
     /// First read each member's WAL, mend it from the others, and archive lacking history files
     #[arg(long)]
     pub mend: bool,
@@ -92,7 +104,7 @@ pub struct CheckArgs {
 #[command(after_help = "\
 Examples:
   pbackup expire --repo /mnt/a/pg --keep-full 2
-  pbackup expire --repo /mnt/a/pg --keep-within 14d -n
+  pbackup expire --repo /mnt/a/pg --keep-within 14d --keep-monthly 12 -n
   pbackup expire --repo /mnt/a/pg --timeline 3    # after a rehearsal")]
 pub struct ExpireArgs {
     /// The ids of backups to remove
@@ -106,6 +118,18 @@ pub struct ExpireArgs {
     /// Keep what restoring to any moment in this time needs, such as 14d
     #[arg(long, value_name = "DURATION", group = "rule", value_parser = values::duration)]
     pub keep_within: Option<Duration>,
+    /// Keep the newest backup of each of the last N days (in UTC) that have one
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    pub keep_daily: Option<usize>,
+    /// Keep the newest backup of each of the last N weeks (from Monday) that have one
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    pub keep_weekly: Option<usize>,
+    /// Keep the newest backup of each of the last N months that have one
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    pub keep_monthly: Option<usize>,
+    /// Keep the newest backup of each of the last N years that have one
+    #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    pub keep_yearly: Option<usize>,
     /// Give up a timeline, by its number or the id of a backup on it (repeats)
     #[arg(long, value_name = "TIMELINE", group = "rule", value_parser = values::branch)]
     pub timeline: Vec<BranchName>,
@@ -121,63 +145,28 @@ pub struct ExpireArgs {
     /// How long to wait for other commands to leave the repository
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration_or_zero)]
     pub wait: Duration,
-    /// Say what would be removed, and remove nothing
+    /// Say what would be removed and which rule keeps the rest, and remove nothing
     #[arg(short = 'n', long)]
     pub dry_run: bool,
 }
 
 #[derive(Args, Clone)]
-#[command(after_help = "Examples:\n  archive_command = 'pbackup wal-push --repo /mnt/a/pg %p'")]
-pub struct WalPushArgs {
-    /// The file, which is %p
-    pub path: PathBuf,
-    #[command(flatten)]
-    pub repo: RepoArgs,
-    /// none, zstd, lz4 or gzip, with :LEVEL; zstd:level=1,columns is far smaller, after init --upgrade
-    #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
-    pub compress: Spec,
-    #[command(flatten)]
-    pub encryption: EncryptionArgs,
-    /// Also archive up to this many later segments that are ready
-    #[arg(long, value_name = "N", default_value = "16", value_parser = values::count_or_zero::<1024>)]
-    pub ahead: usize,
-    #[command(flatten)]
-    pub jobs: JobsArgs,
-}
-
-#[derive(Args, Clone)]
 #[command(after_help = "\
 Examples:
-  restore_command = 'pbackup wal-get --repo /mnt/a/pg %f %p'
-
-Exit status:
-  0    done
-  1    not in the archive
-  126  any failure, which stops recovery instead of ending it")]
-pub struct WalGetArgs {
-    /// The name of the file, which is %f
-    pub name: FileName,
-    /// Where to put it, which is %p
-    pub path: PathBuf,
+  pbackup hold latest --repo /mnt/a/pg
+  pbackup hold 20261224 --repo /mnt/a/pg --until '2033-12-31 00:00Z'
+  pbackup hold 20261224 --repo /mnt/a/pg --release")]
+pub struct HoldArgs {
+    /// The backup's id, the start of that, or latest
+    pub backup: PathBuf,
     #[command(flatten)]
     pub repo: RepoArgs,
-    /// For a recovering server, keep up to this many later segments ready in its pg_wal
-    #[arg(long, value_name = "N", default_value = "8", value_parser = values::count_or_zero::<1024>)]
-    pub ahead: usize,
-    /// Exit with 1 if the repository cannot be reached, so that a standby goes on streaming
-    #[arg(long)]
-    pub standby: bool,
-    /// Exit with 126 if one of these segments is missing, since recovery needs it (repeats)
-    #[arg(long, value_name = "FIRST..LAST", value_parser = values::segments)]
-    pub expect: Vec<RangeInclusive<FileName>>,
-    /// While remote storage cannot be reached, go on trying for this long
-    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::duration_or_zero)]
-    pub wait: Duration,
-    /// Be the process that fetches them, into PATH
-    #[arg(long, hide = true)]
-    pub fill_spool: bool,
-    #[command(flatten)]
-    pub jobs: JobsArgs,
+    /// End the hold at this time, on this day (in UTC), or after so long, such as 90d [default: never]
+    #[arg(long, value_name = "TIME", value_parser = time::parse_or_ahead)]
+    pub until: Option<Timestamp>,
+    /// End the hold now
+    #[arg(long, conflicts_with = "until")]
+    pub release: bool,
 }
 
 #[derive(Args)]

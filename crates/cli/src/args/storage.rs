@@ -37,7 +37,7 @@ pub fn settings(flags: &[String]) -> Result<Vec<LocationSettings>, Error> {
     .collect()
 }
 
-fn parse(text: &str) -> Result<LocationSettings, String> {
+pub(super) fn parse(text: &str) -> Result<LocationSettings, String> {
     let mut parts = text.split(',').map(str::trim);
     let location = Path::new(parts.next().unwrap_or_default());
     if Scheme::of(location).is_none() || !text.contains(',') {

@@ -50,6 +50,9 @@ pub struct TakeArgs {
     /// Take a full backup in spite of -i when the chain's is this old, such as 7d
     #[arg(long, value_name = "DURATION", requires = "incremental", value_parser = values::duration)]
     pub full_every: Option<Duration>,
+    /// Take a full backup, whatever the configuration says
+    #[arg(long, conflicts_with = "incremental")]
+    pub full: bool,
     /// Keep what is written if the take fails, and go on from what an earlier run has kept
     #[arg(long)]
     pub resume: bool,

@@ -26,6 +26,23 @@ pub fn parse_or_ago(text: &str) -> Result<Timestamp, String> {
     before(Timestamp::now(), text)
 }
 
+/// The same, the end of a day in UTC, or a duration from now.
+pub fn parse_or_ahead(text: &str) -> Result<Timestamp, String> {
+    let beyond = |_| "that is too far ahead".to_owned();
+    if text.contains([':', '@']) {
+        return parse(text).map(|time| time.timestamp());
+    }
+    if let Ok(day) = text.trim().parse::<jiff::civil::Date>() {
+        return TimeZone::UTC.to_timestamp(day.at(23, 59, 59, 0)).map_err(beyond);
+    }
+    let duration =
+        values::duration(text).map_err(|why| match text.trim().ends_with(['m', 'M']) {
+            true => why.into(),
+            false => format!("give a day such as 2033-12-31, a duration such as 90d, or {FORMS}"),
+        })?;
+    Timestamp::now().checked_add(duration).map_err(beyond)
+}
+
 fn before(now: Timestamp, text: &str) -> Result<Timestamp, String> {
     if text.contains([':', '@']) {
         return parse(text).map(|time| time.timestamp());

@@ -64,6 +64,13 @@ pub fn branch(text: &str) -> Result<BranchName, &'static str> {
     }
 }
 
+/// By the server's own rule.
+pub fn slot(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
+    let is_name = (1..64).contains(&text.len()) && text.bytes().all(is_allowed);
+    is_name.then(|| text.into()).ok_or("give up to 63 small letters, digits and underscores")
+}
+
 pub fn segments(text: &str) -> Result<RangeInclusive<FileName>, &'static str> {
     let name = |text: &str| text.parse().ok().filter(FileName::is_segment);
     let ends = text.split_once("..").and_then(|(first, last)| name(first).zip(name(last)));

@@ -1,21 +1,28 @@
 //! `pbackup drill`
 
 use engine::internal::drill::{DrillOptions, Drilled, Examination, StartedCopy, drill};
-use engine::{Context, Result};
+use engine::internal::is_path;
+use engine::{Context, RestoreOptions, Result, Target};
 use serde_json::json;
 
 use crate::args::DrillArgs;
 use crate::ui::{Report, units};
 
 pub fn run(args: &DrillArgs, context: &Context) -> Result<Report> {
+    let mut restore = RestoreOptions::new(&args.backup, "");
+    restore.repository = args.repo.unless(is_path(&args.backup));
+    restore.search = args.search.directories.clone();
+    args.point.apply(&mut restore);
+    if !args.target_end {
+        restore.target.get_or_insert(Target::Immediate);
+    }
     let options = DrillOptions {
-        backup: args.backup.clone(),
-        repository: args.repo.options(),
-        search: args.search.directories.clone(),
+        restore,
+        sql: args.sql.clone(),
         bindir: args.bindir.clone(),
         mounts: args.mount,
     };
-    let Drilled { id, path, bytes, restore_time, started } = drill(&options, context)?;
+    let Drilled { id, path, bytes, restore_time, wal_files, started } = drill(&options, context)?;
 
     let (mut report, seconds) = (Report::default(), restore_time.as_secs_f64());
     report.row(
@@ -23,14 +30,24 @@ pub fn run(args: &DrillArgs, context: &Context) -> Result<Report> {
         format!("{} in {}", units::bytes(bytes), units::duration(seconds)),
     );
     report.extend(json!({"id": id, "bytes": bytes, "restore_seconds": seconds, "mounted": args.mount, "problems": []}));
-    if let Some(StartedCopy { program, recovery_time, examination }) = started {
+    if let Some(StartedCopy { program, recovery_time, examination, sql }) = started {
         let seconds = recovery_time.as_secs_f64();
         report.row(
             "recovery",
             format!("{}, with {}", units::duration(seconds), units::path(&program)),
         );
-        report.extend(json!({"recovery_seconds": seconds}));
+        if wal_files > 0 {
+            report.row("", format!("through {}", units::count(wal_files as u64, "WAL file")));
+        }
+        report.extend(json!({"recovery_seconds": seconds, "wal_files": wal_files}));
         describe(examination, &mut report);
+        for outcome in &sql {
+            let verdict = if outcome.problem.is_some() { "failed" } else { "passed" };
+            report.row("SQL", format!("{} {verdict}", units::path(&outcome.file)));
+            outcome.rows.iter().for_each(|row| report.row("", row));
+        }
+        let sql = sql.iter().map(|it| json!({"path": units::absolute(&it.file), "passed": it.problem.is_none(), "lines": it.rows}));
+        report.extend(json!({"sql": Vec::from_iter(sql)}));
     }
     let what = id.map_or(units::path(&path), |id| id.to_string());
     let verdict = if report.failure.is_some() { "failed" } else { "passed" };

@@ -147,7 +147,9 @@ fn tree(backups: &[BackupStatus], report: &mut Report) {
             .or(facts.filter(|facts| facts.damaged_pages > 0).map(|_| "has damaged pages".into()))
             .or((backup.lost_destinations > 0).then(|| "lacks a part".into()))
             .or(backup.is_foreign.then(|| "not the archive's timeline".into()));
-        let note = note.map(|note| format!("  ({note})")).unwrap_or_default();
+        let until = backup.held_until.map(|time| format!(" until {}", units::time(time)));
+        let hold = backup.is_held.then(|| format!("held{}", until.unwrap_or_default()));
+        let note: String = note.into_iter().chain(hold).map(|note| format!("  ({note})")).collect();
         let finished = backup.finished.strftime("%Y-%m-%d %H:%M:%S").to_string();
         let (stored, copies) = (units::bytes(record.stored_bytes()), record.copies.to_string());
         let survives = match backup.survivable_losses {
@@ -209,6 +211,8 @@ fn as_json(backup: &BackupStatus) -> Value {
         "doubt": doubt.as_ref().map(Message::one_line),
         "problem": problem.as_ref().map(Message::one_line),
         "consistent_at": consistent_at,
+        "held": backup.is_held,
+        "held_until": backup.held_until,
     }));
     described.json.into()
 }

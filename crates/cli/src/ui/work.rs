@@ -39,7 +39,12 @@ impl Report {
     }
 
     fn copied(&mut self, copied: &Copied) {
-        if copied.method != CopyMethod::Copy || copied.unchanged_bytes > 0 {
+        if copied.method == CopyMethod::Copy && copied.shared_bytes > 0 {
+            self.row(
+                "shared",
+                format!("{} of that with older backups", units::bytes(copied.shared_bytes)),
+            );
+        } else if copied.method != CopyMethod::Copy || copied.unchanged_bytes > 0 {
             let ways = [
                 (copied.shared_bytes, "shared"),
                 (copied.linked_bytes, "linked"),

@@ -136,13 +136,13 @@ impl LocalWal<'_> {
         let has_status = |status| self.statuses.contains(OsStr::new(&format!("{name}.{status}")));
         let end = self.size.start_of(segment.next().number);
         let is_given_up = |mark: &GivenUp| matches!(mark, GivenUp::Timeline(timeline, last) if *timeline == segment.timeline && end <= *last);
+        let has_expired = self.first.is_none_or(|first| segment.number < first)
+            || self.given_up.iter().any(|mark| mark.has_expired(segment, self.size));
         match () {
             () if self.is_in_backup(segment.timeline, Lsn(end.0 - 1)) => false,
             () if has_status("ready") => true,
             // It went to another archive, or has expired from this one.
-            () if has_status("done") && self.first.is_none_or(|first| segment.number < first) => {
-                false
-            }
+            () if has_status("done") && has_expired => false,
             () => archives_all && !self.given_up.iter().any(is_given_up),
         }
     }

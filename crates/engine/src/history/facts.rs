@@ -230,6 +230,12 @@ impl HistoryFacts {
         clashing.map(HistoryFile::timeline).chain(partings.keys().copied()).collect()
     }
 
+    /// Whether `segment` lies in a hole that `expire` has made.
+    pub fn has_expired(&self, segment: Segment) -> bool {
+        let first = GivenUp::Wal(segment.timeline, Lsn(0));
+        self.given_up.range(first..).any(|mark| mark.has_expired(segment, self.segment_size))
+    }
+
     /// What `backup` or one of its ancestors has lost.
     pub(super) fn loss(&self, backup: BackupIndex) -> Option<String> {
         let mut chain = std::iter::successors(Some(backup), |at| self.backups[at.0].parent);

@@ -84,7 +84,7 @@ impl Planner<'_> {
     }
 
     fn add_problems_of(&self, branch: BranchIndex, now: Timestamp, problems: &mut Vec<Problem>) {
-        let (timeline, size) = (self[branch].timeline(), self.size());
+        let timeline = self[branch].timeline();
         let is_usable = |backup: &BackupIndex| self.is_usable(*backup, branch);
         let usable: Vec<_> = self[branch].backups.iter().copied().filter(is_usable).collect();
         if usable.is_empty() && self.order.iter().any(|backup| self.problem(*backup).is_none()) {
@@ -99,8 +99,9 @@ impl Planner<'_> {
         for &backup in usable.iter().rev() {
             let Some(position) = &self[backup].position else { return };
             let route = self.route(position, branch);
-            if route.is_gap && last_gap.replace(route.missing) != Some(route.missing) {
-                let missing = FileName::of_segment(route.missing, size);
+            if let Some(missing) = self.gap(&route)
+                && last_gap.replace(route.missing) != Some(route.missing)
+            {
                 problems.push(Problem::Gap(missing, self[backup].id.clone()));
             }
         }

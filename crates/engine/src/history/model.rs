@@ -139,3 +139,16 @@ fn a_repository_of_release_1_keeps_the_same_promises() {
 fn so_does_one_that_is_upgraded_on_the_way() {
     play_seeds(|rng| if rng.u8(..12) == 0 { Step::Upgrade } else { Step::any(rng) }, true);
 }
+
+#[test]
+fn calendar_rules_and_holds_leave_holes_and_break_no_promise() {
+    fn with_days(rng: &mut Rng, other: fn(&mut Rng) -> Step) -> Step {
+        match rng.u8(..8) {
+            0 => Step::Wait { seconds: 86_400 },
+            1 => Step::KeepDaily { days: rng.usize(1..4), held: rng.usize(..6) },
+            _ => other(rng),
+        }
+    }
+    play_seeds(|rng| with_days(rng, Step::ordinary), false);
+    play_seeds(|rng| with_days(rng, Step::any), false);
+}

@@ -65,6 +65,8 @@ pub struct RecoveryPlan {
     pub last_origin: u16,
     /// Whether the server has to stop where it was to pause.
     pub stops_instead: bool,
+    /// Whether it has no target, and the WAL after the backup has expired.
+    pub is_before_hole: bool,
     /// Where replay creates tablespaces. Empty for one inside `pg_tblspc`.
     pub tablespaces: Vec<PathBuf>,
     /// Whether a transaction commits between the backup and the end.

@@ -49,7 +49,8 @@ impl Planner<'_> {
             );
             warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
         }
-        if request.target.is_none() && !request.is_standby {
+        let is_before_hole = request.target.is_none() && self.facts.has_expired(route.missing);
+        if request.target.is_none() && !request.is_standby && !(is_before_hole && named.is_some()) {
             let is_implied = named.is_none() && request.timeline.is_none();
             warnings.extend(
                 self.shortfall(&route, is_implied)
@@ -90,6 +91,7 @@ impl Planner<'_> {
             limits: findings.limits,
             last_origin,
             stops_instead,
+            is_before_hole,
             tablespaces: findings.tablespaces,
             has_commits: findings.has_commits,
             warnings,
@@ -264,6 +266,10 @@ impl Planner<'_> {
                 warnings.push(Warning::new(WarningCode::ArchiveGap, text));
             }
             _ if request.is_standby => {}
+            None if self.facts.has_expired(route.missing) => return Ok(RecoveryEnd::EndOfBackup),
+            Some(_) if self.facts.has_expired(route.missing) => {
+                return Err(Refusal::Expired { id: self[walk.backup].id.clone(), at }.into());
+            }
             _ if route.is_gap => return Err(Refusal::Gap { missing, at }.into()),
             None if self.forks_in_backup(walk.position, route) => {
                 return Ok(RecoveryEnd::EndOfBackup);

@@ -1,15 +1,20 @@
 //! What may go. An [`Expiry`] is the proof that deleting asks for, and only this module makes one.
 
+mod expiry;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use postgres::wal::{Segment, SegmentNumber};
+use postgres::wal::SegmentNumber;
 use postgres::{Lsn, Timeline};
 use store::BackupId;
 use store::internal::GivenUp;
 use store::repository::{RepositoryError, Selector};
 
+pub use self::expiry::Expiry;
+use self::expiry::Island;
+use super::calendar::{CalendarRules, Dated};
 use super::health::ARCHIVER_LAG_MAX;
 use super::{Agreement, BackupIndex, BranchIndex, BranchName, Liveness, Planner, WalPlace};
 use crate::refusal::Refusal;
@@ -22,6 +27,10 @@ pub struct RetentionRules {
     pub keep_full: Option<usize>,
     /// All that restoring to any moment in this time needs.
     pub keep_within: Option<Duration>,
+    /// The newest backup of some periods. With any of these, ancestors keep no continuous WAL.
+    pub calendar: CalendarRules,
+    /// The backups that the user holds, each with the reason that it stays.
+    pub held: Vec<(BackupId, String)>,
     /// The ids of backups to remove, or the starts of them.
     pub named: Vec<String>,
     /// Whether every backup that cannot be restored counts as named.
@@ -34,74 +43,26 @@ pub struct RetentionRules {
     pub resumable: Vec<BackupId>,
 }
 
-/// What no rule keeps, and nothing that is kept needs.
-#[derive(Debug)]
-pub struct Expiry {
-    backups: Vec<BackupIndex>,
-    debris: Vec<BackupId>,
-    /// Each backup that stays, and why.
-    kept: BTreeMap<BackupIndex, String>,
-    relied_on: Vec<BackupIndex>,
-    first_segment: SegmentNumber,
-    /// For each timeline that was given up, where the part ends that other branches need.
-    cuts: BTreeMap<Timeline, SegmentNumber>,
-}
-
-impl Expiry {
-    /// Each child before its parent.
-    pub fn backups(&self) -> &[BackupIndex] {
-        &self.backups
-    }
-
-    /// Directories without a commit record.
-    pub fn debris(&self) -> &[BackupId] {
-        &self.debris
-    }
-
-    pub fn kept(&self) -> &BTreeMap<BackupIndex, String> {
-        &self.kept
-    }
-
-    /// The backups in whose place the others go.
-    pub fn relied_on(&self) -> &[BackupIndex] {
-        &self.relied_on
-    }
-
-    /// No timeline needs an earlier segment.
-    pub fn first_segment(&self) -> SegmentNumber {
-        self.first_segment
-    }
-
-    /// Whether the files that are named after `segment` may go.
-    pub fn covers(&self, segment: Segment) -> bool {
-        segment.number < self.first_segment
-            || self.cuts.get(&segment.timeline).is_some_and(|cut| segment.number >= *cut)
-    }
-
-    /// Whether a server that fetches `first` may go on to `segment`. It is not taken to enter a
-    /// timeline that was given up.
-    pub fn is_on_the_way(&self, first: Segment, segment: Segment) -> bool {
-        let is_cut = self.cuts.get(&segment.timeline).is_some_and(|cut| segment.number >= *cut);
-        segment.number >= first.number && (!is_cut || segment.timeline == first.timeline)
-    }
-
-    /// Keeps all that is on the way of a server that fetches `first`.
-    pub fn spare_from(&mut self, first: Segment) {
-        self.first_segment = self.first_segment.min(first.number);
-        self.cuts.remove(&first.timeline);
-    }
-}
-
 /// For each backup that stays, why.
 #[derive(Default)]
 struct Keeping {
-    reasons: BTreeMap<BackupIndex, String>,
+    reasons: BTreeMap<BackupIndex, Vec<String>>,
     relied_on: Vec<BackupIndex>,
 }
 
 impl Keeping {
     fn keep(&mut self, backups: impl IntoIterator<Item = BackupIndex>, why: &str) {
-        backups.into_iter().for_each(|it| _ = self.reasons.entry(it).or_insert_with(|| why.into()));
+        for backup in backups {
+            let reasons = self.reasons.entry(backup).or_default();
+            reasons.extend(reasons.iter().all(|known| known != why).then(|| why.into()));
+        }
+    }
+
+    /// For a reason that is worth telling only where there is no other.
+    fn keep_otherwise(&mut self, backups: impl IntoIterator<Item = BackupIndex>, why: &str) {
+        for backup in backups {
+            self.reasons.entry(backup).or_insert_with(|| vec![why.into()]);
+        }
     }
 
     fn rely_on(&mut self, backups: impl IntoIterator<Item = BackupIndex>, why: &str) {
@@ -198,12 +159,13 @@ impl Planner<'_> {
         }
         // With nothing to restore, or nothing newer, a backup stays: its trouble may pass.
         let is_hopeless = keeping.relied_on.is_empty();
-        let has_rule = rules.keep_full.is_some() || rules.keep_within.is_some();
+        let has_calendar = !rules.calendar.is_empty();
+        let has_rule = rules.keep_full.is_some() || rules.keep_within.is_some() || has_calendar;
         let unnamed = self.order.iter().copied().filter(|backup| !named.contains(backup));
         let is_newest = |backup: &BackupIndex| {
             guarded.iter().any(|branch| self[*branch].backups.last() == Some(backup))
         };
-        keeping.keep(
+        keeping.keep_otherwise(
             unnamed.filter(|it| !has_rule || is_hopeless || is_newest(it)),
             "it is not named",
         );
@@ -211,25 +173,30 @@ impl Planner<'_> {
             let is_broken = named.contains(backup) && self.problem(*backup).is_some();
             (is_hopeless || !self.facts.is_given_up(*backup)) && !is_broken
         });
-        let mut pinned = Vec::new();
-        for (id, why) in &rules.pinned {
-            let backup = self.facts.backups.iter().position(|it| it.id == *id).map(BackupIndex);
-            keeping.reasons.extend(backup.map(|backup| (backup, why.clone())));
-            pinned.extend(backup);
-        }
+        let find = |id: &BackupId| self.order.iter().copied().find(|it| self[*it].id == *id);
+        let pinned = Vec::from_iter(rules.pinned.iter().filter_map(|(id, _)| find(id)));
+        rules.pinned.iter().for_each(|(id, why)| keeping.keep(find(id), why));
+        let mut continuous = BTreeSet::from_iter(keeping.reasons.keys().copied());
+        self.keep_periods(rules.calendar, &guarded, &mut keeping);
+        rules.held.iter().for_each(|(id, why)| keeping.keep(find(id), why));
         self.keep_ancestors(&mut keeping);
-        if let Some((backup, why)) = keeping.reasons.iter().find(|(it, _)| named.contains(it)) {
-            let (id, why) = (self[*backup].id.clone(), why.clone());
-            return Err(RepositoryError::Needed { id, why }.into());
+        if let Some((backup, reasons)) = keeping.reasons.iter().find(|(it, _)| named.contains(it)) {
+            let (id, why) = (self[*backup].id.clone(), reasons[0].clone());
+            let hinted = reasons.iter().rfind(|why| why.contains("\nhint: ")).cloned();
+            return Err(RepositoryError::Needed { id, why: hinted.unwrap_or(why) }.into());
         }
-        keeping.keep(
-            self.order.iter().copied().filter(|it| rules.locked.contains(&self[*it].id)),
-            "it is locked",
-        );
+        let locked = Vec::from_iter(rules.locked.iter().filter_map(find));
+        keeping.keep(locked.iter().copied(), "it is locked");
         self.keep_ancestors(&mut keeping);
         debris.retain(|id| !rules.locked.contains(id));
-        let stays = keeping.reasons.keys().copied().filter(|it| !self.facts.is_given_up(*it));
+        if !has_calendar {
+            continuous = continuous.iter().chain(&locked).flat_map(|it| self.chain(*it)).collect();
+        }
+        let stays = continuous.iter().copied().filter(|it| !self.facts.is_given_up(*it));
         let first_segment = self.first_needed(stays.chain(pinned.iter().copied()), &guarded);
+        let apart = keeping.reasons.keys().filter(|backup| !continuous.contains(backup));
+        let held = rules.held.iter().filter_map(|(id, _)| find(id));
+        let islands = apart.copied().chain(held).filter_map(|it| self.island(it)).collect();
         let mut cuts = if is_hopeless { BTreeMap::new() } else { self.cuts() };
         for branch in &self.branches {
             if pinned.iter().any(|backup| branch.backups.contains(backup)) {
@@ -244,13 +211,17 @@ impl Planner<'_> {
             relied_on: keeping.relied_on,
             first_segment,
             cuts,
+            islands,
         })
     }
 
     fn keep_ancestors(&self, keeping: &mut Keeping) {
         for backup in (0..self.facts.backups.len()).rev().map(BackupIndex) {
             if keeping.reasons.contains_key(&backup) {
-                keeping.keep(self[backup].parent, &format!("{} builds on it", self[backup].id));
+                keeping.keep_otherwise(
+                    self[backup].parent,
+                    &format!("{} builds on it", self[backup].id),
+                );
             }
         }
     }
@@ -324,13 +295,41 @@ impl Planner<'_> {
             self.usable(branch).find(stays),
             "it is the newest backup that can be restored\nhint: Take a newer backup first.",
         );
-        keeping.rely_on(self.good(branch).find(stays), "it is the best backup for its timeline");
-        if self[branch].place == WalPlace::Archived {
-            keeping.rely_on(
-                self.good(branch).find(|backup| !self.is_doubtful(*backup)),
-                "it is the newest backup that is known to fit the archive",
-            );
+        let is_archived = self[branch].place == WalPlace::Archived;
+        let fitting = self.good(branch).find(|backup| is_archived && !self.is_doubtful(*backup));
+        for (backup, why) in [
+            (self.good(branch).find(stays), "it is the best backup for its timeline"),
+            (fitting, "it is the newest backup that is known to fit the archive"),
+        ] {
+            keeping.keep_otherwise(backup, why);
+            keeping.relied_on.extend(backup);
         }
+    }
+
+    /// On each guarded branch, and among all: a recovery to an earlier time must not cost the months
+    /// that it has left behind.
+    fn keep_periods(&self, rules: CalendarRules, guarded: &[BranchIndex], keeping: &mut Keeping) {
+        let dated = |backup: BackupIndex, branch: BranchIndex| Dated {
+            backup,
+            time: self.time(backup),
+            is_good: self.is_good(backup, branch),
+        };
+        let on = |branch: &BranchIndex| self.usable(*branch).map(|it| dated(it, *branch)).collect();
+        let all = self.order.iter().rev().filter(|it| self.can_rely_on(**it, self.home(**it)));
+        let all: Vec<_> = all.map(|backup| dated(*backup, self.home(*backup))).collect();
+        for backups in guarded.iter().map(on).chain([all]) {
+            for (backup, why) in rules.choose(&backups) {
+                keeping.rely_on([backup], &why);
+            }
+        }
+    }
+
+    fn island(&self, backup: BackupIndex) -> Option<Island> {
+        let (position, size) = (self[backup].position.as_ref()?, self.size());
+        Some(Island {
+            numbers: size.segment_of(position.start)..=position.last_segment(size).number,
+            timelines: self[self.home(backup)].history.ends().map(|(it, _)| it).collect(),
+        })
     }
 
     fn keep_full(&self, count: usize, guarded: &[BranchIndex], keeping: &mut Keeping) {

@@ -316,6 +316,12 @@ impl Planner<'_> {
             && position.is_none_or(|position| self.route(position, branch).is_consistent)
     }
 
+    /// The file at which `route` breaks off, unless `expire` has meant that.
+    pub(super) fn gap(&self, route: &Route) -> Option<FileName> {
+        (route.is_gap && !self.facts.has_expired(route.missing))
+            .then(|| FileName::of_segment(route.missing, self.size()))
+    }
+
     /// By timeline, and then by time.
     pub fn windows(&self) -> Vec<RestoreWindow> {
         let mut windows = Vec::new();
@@ -340,7 +346,7 @@ impl Planner<'_> {
                         from,
                         to,
                         backup,
-                        gap: route.is_gap.then(|| FileName::of_segment(route.missing, self.size())),
+                        gap: self.gap(&route),
                     });
                 }
             }

@@ -14,6 +14,8 @@ pub struct HistoryFile {
     pub text: String,
     /// When that was.
     pub written: Option<Timestamp>,
+    /// Whether that is only near the truth, so that it tells no twins apart.
+    pub is_estimated: bool,
     history: History,
     /// Oldest first: each ancestor, and its line.
     lines: Vec<(Timeline, Lsn, String)>,
@@ -40,13 +42,20 @@ impl HistoryFile {
             hasher.finish()
         };
         let digests = lines.iter().map(digest).collect();
-        Ok(Self { text: text.into_owned(), written, history, lines, digests })
+        Ok(Self { text: text.into_owned(), written, is_estimated: false, history, lines, digests })
     }
 
     /// A timeline whose ancestors are unknown, or that has none.
     pub fn alone(timeline: Timeline) -> Self {
         let (text, history) = (String::new(), History::alone(timeline));
-        Self { text, written: None, history, lines: Vec::new(), digests: Vec::new() }
+        Self {
+            text,
+            written: None,
+            is_estimated: false,
+            history,
+            lines: Vec::new(),
+            digests: Vec::new(),
+        }
     }
 
     pub fn timeline(&self) -> Timeline {
@@ -85,7 +94,8 @@ impl HistoryFile {
     /// Whether one server wrote both files at one moment, if their times are known. A standby's
     /// copy has a time of its own.
     pub fn is_born_with(&self, other: &Self) -> Option<bool> {
-        Some(self.written?.as_millisecond() == other.written?.as_millisecond())
+        let is_same = self.written?.as_millisecond() == other.written?.as_millisecond();
+        (is_same || !(self.is_estimated || other.is_estimated)).then_some(is_same)
     }
 
     /// Whether one archive cannot hold both.

@@ -1,9 +1,11 @@
 //! `pbackup check`: whether a repository is whole and current, from its metadata alone.
 
+#[doc(hidden)]
+pub mod figures;
 mod wal;
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -14,13 +16,14 @@ use store::internal::Margin;
 use store::repository::{Presence, Purpose, Repository, RepositoryError, Selector, Source};
 use store::{BackupId, SourceKind};
 
+use self::figures::RepositoryFigures;
 use super::{Needs, perform};
 use crate::error::During;
 use crate::health::{self, Health};
 use crate::history::{BackupIndex, Planner};
 use crate::options::{ConnectOptions, RepositoryOptions};
 use crate::repository::Locked;
-use crate::session::Session;
+use crate::session::{Session, address};
 use crate::{
     Context, Error, Message, Result, Task, Warning, WarningCode, margins, object_lock, units,
     wal_mending,
@@ -34,19 +37,35 @@ pub struct CheckOptions {
     pub repository: RepositoryOptions,
     /// It is a problem if the newest backup is older.
     pub max_age: Option<Duration>,
+    /// It is a problem if no WAL has arrived for so long.
+    pub max_wal_age: Option<Duration>,
     /// First reads each member's WAL, mends it from the others, and archives lacking history files.
     pub mend: bool,
     /// If it names a server, that has to archive a segment.
     pub connection: ConnectOptions,
     /// How long it may take for that; by default a minute.
     pub archive_wait: Duration,
+    /// The data directory of that server, if `connection` has no host.
+    #[doc(hidden)]
+    pub directory: Option<PathBuf>,
+    #[doc(hidden)]
+    pub wants_figures: bool,
 }
 
 impl CheckOptions {
     /// For the metadata alone.
     pub fn new(repository: RepositoryOptions) -> Self {
         let (connection, archive_wait) = (ConnectOptions::default(), Duration::from_secs(60));
-        Self { repository, max_age: None, mend: false, connection, archive_wait }
+        Self {
+            repository,
+            max_age: None,
+            max_wal_age: None,
+            mend: false,
+            connection,
+            archive_wait,
+            directory: None,
+            wants_figures: false,
+        }
     }
 }
 
@@ -65,6 +84,10 @@ pub struct Checked {
     pub mended_files: Option<u64>,
     /// For each backup that can be restored, oldest first.
     pub margins: Vec<BackupMargin>,
+    /// By the server's clock, the time of the newest WAL.
+    pub last_wal: Option<Timestamp>,
+    #[doc(hidden)]
+    pub figures: Option<RepositoryFigures>,
 }
 
 /// How a backup stands against the loss of destinations.
@@ -131,6 +154,9 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
     found.extend(health::holes(&survey)?);
     let Health { problems, troubles, damaged_pages } = Health::of(&mut survey)?;
     found.extend([problems, troubles, damaged_pages].concat());
+    checked.last_wal = wal::newest(&survey);
+    found.extend(check.max_wal_age.and_then(|max| wal::too_old(checked.last_wal, max)));
+    checked.figures = check.wants_figures.then(|| RepositoryFigures::of(&survey));
     let planner = survey.planner();
     checked.margins = judge_margins(&locked, &planner, task);
     let newest = planner.select_all(Selector::Latest).unwrap_or_default().into_iter();
@@ -203,7 +229,9 @@ fn judge_margins(locked: &Locked, planner: &Planner<'_>, task: &Task) -> Vec<Bac
 
 /// Has the server finish a segment, and waits until that is in the archive.
 fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> Result<FileName> {
-    let defaults = Defaults { dbname: Some("postgres".into()), ..Defaults::default() };
+    let directory = check.directory.as_ref().filter(|_| check.connection.host.is_none());
+    let own = directory.map(|root| address::of_running_server(root, task)).transpose()?;
+    let defaults = Defaults { dbname: Some("postgres".into()), ..own.unwrap_or_default() };
     let settings = Settings::resolve(&check.connection.options(), &defaults)?;
     let session = Session::open(settings, &check.connection, task)?;
     let row = session.row(
@@ -224,7 +252,7 @@ fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> 
             "the server is a standby, which cannot switch its WAL\nhint: Connect to the primary."
         );
     }
-    if row.text(2)? == "off" {
+    if row.text(2)? == "off" && !store::internal::has_receiver(repository) {
         fail!(
             Refused,
             "the server has archive_mode = off\nhint: Set it to on, and restart the server."

@@ -1,5 +1,7 @@
 //! `pbackup combine`: from a chain into a full backup, or the bare tree of an ordinary directory.
 
+mod into_repository;
+
 use std::path::PathBuf;
 
 use store::{Backup, Format};
@@ -32,6 +34,9 @@ pub struct CombineOptions {
     pub no_manifest: bool,
     /// Checks the chain and plans every file, but writes nothing.
     pub dry_run: bool,
+    /// Stores the result in `repository`, unless that has a full backup of this state. What
+    /// `writing` leaves at its default is as in the chain.
+    pub into_repository: bool,
     #[doc(hidden)]
     pub debug: bool,
 }
@@ -43,6 +48,9 @@ pub fn combine(options: &CombineOptions, context: &Context) -> Result<Rebuilt> {
 }
 
 fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
+    if combine.into_repository {
+        return into_repository::run(combine, task);
+    }
     let output = Output::validate(&combine.writing, Format::Plain, task)?;
     check_flags(combine, output.format)?;
     output.require_outside_backups(task)?;
@@ -54,6 +62,7 @@ fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         dry_run: combine.dry_run,
         debug: combine.debug,
         manifest: !combine.no_manifest,
+        placement: None,
     };
     let chain = rebuild::open(&inputs, &request, task)?;
     let writing = &combine.writing;

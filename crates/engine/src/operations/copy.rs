@@ -85,7 +85,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
             || !present.get(name).is_some_and(|it| differs(copies, it))
     });
     if !to.repository.is_upgraded() && wal.values().flatten().any(|copy| copy.is_filtered) {
-        return Err(crate::repository::needs_upgrade(&to.repository));
+        return Err(crate::repository::needs_upgrade("filtered WAL", &to.repository));
     }
     if copy.dry_run {
         copied.backups = backups.iter().map(|listed| listed.id().clone()).collect();

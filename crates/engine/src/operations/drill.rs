@@ -1,6 +1,7 @@
 //! `pbackup drill`: proving a backup by restoring it, starting it and reading its data.
 
 mod examination;
+mod sql;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -11,20 +12,23 @@ use store::repository::Selector;
 use store::{Backup, BackupId};
 
 pub use self::examination::Examination;
+use self::sql::SqlChecks;
+pub use self::sql::SqlOutcome;
 use super::{Leftovers, Needs, perform};
 use crate::history::Target;
-use crate::options::{RepositoryOptions, RestoreOptions};
+use crate::options::RestoreOptions;
 use crate::private_copy::{PrivateCopy, Workplace};
 use crate::private_server::{Installation, PrivateServer, ServerUse};
 use crate::rebuild::{self, Request};
 use crate::repository::Inputs;
 use crate::restoration::Restoration;
-use crate::{Context, Error, Message, Result, Task, WarningCode};
+use crate::{Context, Error, Message, Result, Task, WarningCode, last_run, repository};
 
 pub struct DrillOptions {
-    pub backup: PathBuf,
-    pub repository: RepositoryOptions,
-    pub search: Vec<PathBuf>,
+    /// What to recover, and how far. Its `output` is not used.
+    pub restore: RestoreOptions,
+    /// Files with the user's own checks.
+    pub sql: Vec<PathBuf>,
     pub bindir: Option<PathBuf>,
     /// Whether the backup is mounted, and not restored.
     pub mounts: bool,
@@ -35,6 +39,8 @@ pub struct Drilled {
     pub path: PathBuf,
     pub bytes: u64,
     pub restore_time: Duration,
+    /// How many archived files the server could replay.
+    pub wal_files: usize,
     /// Absent for an ordinary directory.
     pub started: Option<StartedCopy>,
 }
@@ -43,25 +49,53 @@ pub struct StartedCopy {
     pub program: PathBuf,
     pub recovery_time: Duration,
     pub examination: Examination,
+    pub sql: Vec<SqlOutcome>,
 }
 
 pub fn drill(options: &DrillOptions, context: &Context) -> Result<Drilled> {
     let needs = Needs { leaves: Leftovers::Nothing, ..Needs::default() };
-    perform(context, needs, |task| run(options, task))
+    perform(context, needs, |task| {
+        let result = run(options, task);
+        let has_passed =
+            |it: &Drilled| it.started.as_ref().is_none_or(|it| it.examination.problems.is_empty());
+        if !repository::is_path(&options.restore.backup) {
+            last_run::note("drill", &options.restore.repository, &result, has_passed, task);
+        }
+        result
+    })
+}
+
+/// Without replay it needs no member but the backup's, and so goes on beside an absent one.
+fn open_alone(options: &RestoreOptions, task: &Task) -> Result<Restoration> {
+    let RestoreOptions { backup, repository, search, .. } = options;
+    let inputs = Inputs::find(std::slice::from_ref(backup), repository, search, task)?;
+    let chain = rebuild::open(&inputs, &Request::for_restore(options), task)?;
+    Ok(Restoration { inputs, replay: None, chain })
 }
 
 fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
-    let inputs =
-        Inputs::find(std::slice::from_ref(&drill.backup), &drill.repository, &drill.search, task)?;
+    let fetches_wal = drill.restore.target != Some(Target::Immediate);
+    if fetches_wal && drill.restore.repository.members.is_empty() {
+        fail!(Usage, "a drill beyond the backup needs archived WAL\nhint: Give --repo.");
+    }
     let mut place = Workplace::new("drill", task)?;
     drill.mounts.then(|| place.use_mount(task)).transpose()?;
-    let wanted = RestoreOptions::new(&drill.backup, "");
-    let options = place.options(RestoreOptions { target: Some(Target::Immediate), ..wanted });
-    let chain = rebuild::open(&inputs, &Request::for_restore(&options), task)?;
-    let mut restoration = Restoration { inputs, replay: None, chain };
+    let options = place.options(drill.restore.clone());
+    let mut restoration = if fetches_wal {
+        Restoration::choose(&options, task)?
+    } else {
+        open_alone(&options, task)?
+    };
     let (backup, id) = (restoration.chain.newest(), restoration.id().cloned());
-    let find = |major| Installation::find(drill.bindir.as_deref(), major, ServerUse::Drill, &[]);
+    let purpose = ServerUse::Drill { fetches_wal, runs_sql: !drill.sql.is_empty() };
+    let find =
+        |major| Installation::find(drill.bindir.as_deref(), major, purpose, &options.settings);
     let installation = backup.cluster().map(|cluster| find(cluster.major)).transpose()?;
+    if installation.is_none() && !drill.sql.is_empty() {
+        fail!(Usage, "the backup is of an ordinary directory, which has no server for --sql");
+    }
+    let checks =
+        installation.as_ref().map(|it| SqlChecks::prepare(&drill.sql, it, task)).transpose()?;
     if let Some(location) = backup.created_tablespaces()?.first() {
         fail!(
             Refused,
@@ -77,36 +111,48 @@ fn run(drill: &DrillOptions, task: &Task) -> Result<Drilled> {
         (None, false) => {}
     }
     let path = backup.path().to_owned();
-    if let Some((locked, id)) = restoration.inputs.locked.as_ref().zip(id.as_ref()) {
+    if let Some((locked, id)) =
+        restoration.inputs.locked.as_ref().zip(id.as_ref()).filter(|_| !fetches_wal)
+    {
         restoration.replay = locked.plan_replay(Selector::Id(id.as_str()), &options, task)?;
     }
     let mut prepared = restoration.prepare(&options, task)?;
     // They are about a server that is to go on.
     prepared.warnings.clear();
-    // Nor does this one fetch from the archive, so `expire` need not know of it.
-    prepared.recovers = false;
+    if fetches_wal {
+        restoration.announce(&options, &prepared, task)?;
+    }
+    // `expire` need not know of a server that fetches nothing.
+    prepared.recovers &= fetches_wal;
+    let wal_files = restoration.replay.as_ref().map_or(0, |replay| replay.files.len());
     let add_wal = |it: &Restoration, data: &Path| {
-        fetch_wal(it.chain.newest(), &it.inputs, &data.join("pg_wal"), task)
+        if fetches_wal {
+            Ok(())
+        } else {
+            fetch_wal(it.chain.newest(), &it.inputs, &data.join("pg_wal"), task)
+        }
     };
     let copy = PrivateCopy::make(place, restoration, &options, prepared, add_wal, task)?;
     let (bytes, restore_time) = (copy.bytes, task.began.elapsed());
 
-    let start = |installation: Installation| {
+    let start = |(installation, checks): (Installation, SqlChecks)| {
         let began = Instant::now();
         let mut server = PrivateServer::start(&installation, &copy, task)?;
         let (program, recovery_time) = (installation.program.clone(), began.elapsed());
         let mut examination = examination::run(&mut server, task)?;
+        let sql = checks.run(&mut server, &options.databases, task)?;
+        examination.problems.extend(sql.iter().filter_map(|outcome| outcome.problem.clone()));
         let damaged = copy.damaged().into_iter();
         examination
             .problems
             .extend(damaged.map(|file| message!("{file:?} is damaged in the backup")));
-        Ok::<_, Error>(StartedCopy { program, recovery_time, examination })
+        Ok::<_, Error>(StartedCopy { program, recovery_time, examination, sql })
     };
-    let started = installation.map(start).transpose()?;
+    let started = installation.zip(checks).map(start).transpose()?;
     copy.remove()?;
     // What fails after a signal says nothing of the backup.
     task.context.cancellation().map_or(Ok(()), Err)?;
-    Ok(Drilled { id, path, bytes, restore_time, started })
+    Ok(Drilled { id, path, bytes, restore_time, wal_files, started })
 }
 
 /// The server never sees the archive, so it cannot write there, and needs no right to read it.

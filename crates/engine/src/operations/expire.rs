@@ -21,7 +21,10 @@ fn run(expire: &ExpireOptions, task: &Task) -> Result<Expired> {
         expire.unpinned.len(),
         expire.unrestorable.into(),
     ];
-    if names == [0; 4] && expire.keep_full.is_none() && expire.keep_within.is_none() {
+    let has_rule = expire.keep_full.is_some()
+        || expire.keep_within.is_some()
+        || !expire.keep_periods.is_empty();
+    if names == [0; 4] && !has_rule {
         fail!(Usage, "no rule says what to keep, and no backup is named");
     }
     if expire.keep_within.is_some_and(|time| time.is_zero()) {

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
-use store::internal::GivenUp;
-use store::repository::{Purpose, Repository};
+use store::repository::Repository;
 
 use super::{Needs, perform};
 use crate::options::{RepositoryOptions, check_output};
 use crate::owner::Ownership;
-use crate::repository::{self, Locked, RepositoryStatus};
+use crate::repository::{self, RepositoryStatus};
 use crate::{Context, Result, Task};
 
 /// What [`init`] makes.
@@ -61,7 +60,7 @@ fn run(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
     }
     let repository = match &init.add_to.members[..] {
         [] => Repository::create(&task.disk, &init.directories)?,
-        _ => add(init, task)?,
+        _ => repository::add_members(&init.add_to, &init.directories, task)?,
     };
     Ok(RepositoryStatus::of(&repository))
 }
@@ -72,14 +71,4 @@ fn upgrade(init: &InitOptions, task: &Task) -> Result<RepositoryStatus> {
     }
     let options = RepositoryOptions { members: init.directories.clone(), ..init.add_to.clone() };
     Ok(RepositoryStatus::of(&repository::open_to_write(&options, task)?.upgrade()?))
-}
-
-fn add(init: &InitOptions, task: &Task) -> Result<Repository> {
-    let grown = repository::open_to_write(&init.add_to, task)?.add_members(&init.directories)?;
-    // `expire` must not remove what is being copied.
-    let locked = Locked::open(&RepositoryOptions::new(grown.present()), Purpose::Read, task)?;
-    task.step("copying the WAL to the new members");
-    locked.repository.archive().spread(&task.stop)?;
-    GivenUp::spread(&locked.repository)?;
-    Ok(locked.repository)
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use postgres::{Lsn, Timeline};
-use store::internal::Margin;
+use store::internal::{Hold, Margin};
 use store::repository::{Inventory, Source};
 use store::{BackupId, Record};
 
@@ -61,6 +61,10 @@ pub struct BackupStatus {
     pub survivable_losses: usize,
     /// How many of its own are missing or lack a part, if it has copies or parity.
     pub lost_destinations: usize,
+    /// Whether a hold keeps it from `expire`.
+    pub is_held: bool,
+    /// When that ends, unless it has to be released.
+    pub held_until: Option<Timestamp>,
 }
 
 impl BackupStatus {
@@ -133,7 +137,12 @@ fn run(options: &RepositoryOptions, task: &Task) -> Result<Listing> {
     let branches = planner.branches().filter(|_| survey.is_of_cluster);
     let unfinished = inventory.unfinished.iter();
     let margins = margins::of_inventory(&inventory, task);
-    let status = |it: &BackupIndex| backup(*it, &planner, &inventory, margins[it.0]);
+    // Trouble with a member shows by itself.
+    let holds = Hold::read(&repository).unwrap_or_default();
+    let status = |it: &BackupIndex| {
+        let is_its = |hold: &&Hold| hold.backup == planner[*it].id && hold.lasts(Timestamp::now());
+        backup(*it, &planner, &inventory, margins[it.0], holds.iter().find(is_its))
+    };
     let resumable = resuming::resumable(&inventory, task).into_iter();
     Ok(Listing {
         resumable: resumable.filter_map(|(id, until)| Some((id, until.ok()?))).collect(),
@@ -155,6 +164,7 @@ fn backup(
     planner: &Planner<'_>,
     inventory: &Inventory,
     margin: Margin,
+    hold: Option<&Hold>,
 ) -> BackupStatus {
     let listed = &inventory.backups[index.0];
     BackupStatus {
@@ -167,6 +177,8 @@ fn backup(
         is_foreign: planner[planner.home(index)].place == WalPlace::Foreign,
         survivable_losses: margin.survives,
         lost_destinations: margin.lost,
+        is_held: hold.is_some(),
+        held_until: hold.and_then(|hold| hold.until),
     }
 }
 

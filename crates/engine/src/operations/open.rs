@@ -2,38 +2,17 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use blockio::internal::tether;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use store::BackupId;
 
 use super::{Leftovers, Needs, perform};
-use crate::error::During;
 use crate::options::RestoreOptions;
 use crate::private_copy::{PrivateCopy, Workplace};
-use crate::private_server::{Installation, PORT, PrivateServer, ServerUse};
+use crate::private_server::{Installation, PORT, PrivateServer, ServerUse, client};
 use crate::restoration::Restoration;
 use crate::{Context, Message, Result, Task, units};
-
-const TICK: Duration = Duration::from_millis(5);
-/// For a command to end after SIGTERM.
-const GRACE: Duration = Duration::from_secs(3);
-/// Each would lead a client to another server, or keep it from this one.
-const MISLEADING: [&str; 9] = [
-    "PGHOSTADDR",
-    "PGSERVICE",
-    "PGCLUSTER",
-    "PGDATA",
-    "PGTARGETSESSIONATTRS",
-    "PGREQUIREPEER",
-    "PGREQUIREAUTH",
-    "PGCHANNELBINDING",
-    "PGGSSENCMODE",
-];
 
 pub struct OpenOptions {
     /// What to recover, and how far. Its `output` is not used.
@@ -80,7 +59,7 @@ fn run(open: &OpenOptions, task: &Task) -> Result<Opened> {
         ServerUse::Open,
         &options.settings,
     )?;
-    let mut command = client(open, &installation)?;
+    let mut command = client::command(&open.command, &installation)?;
     place.give_to_server_user(backup, task)?;
     let prepared = restoration.prepare(&options, task)?;
     restoration.announce(&options, &prepared, task)?;
@@ -96,58 +75,13 @@ fn run(open: &OpenOptions, task: &Task) -> Result<Opened> {
     command.env("PGHOST", server.socket()).env("PGPORT", PORT.to_string()).env("PGUSER", user);
     let ready_time = task.began.elapsed();
     task.step(format!("the server is ready after {}", units::duration(ready_time.as_secs_f64())));
-    let status = attend(&mut command, task)?;
+    // In psql, Ctrl-C cancels only the query.
+    task.context.host.iter().for_each(|host| host.share_terminal());
+    let status = client::attend(&mut command, task)?;
 
     drop(server);
     let was_mounted = copy.is_mounted();
     copy.remove()?;
     let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8;
     Ok(Opened { id, was_mounted, ready_time, status })
-}
-
-/// A mistyped program is refused before the recovery, which may take long.
-fn client(open: &OpenOptions, installation: &Installation) -> Result<Command> {
-    let program = open.command.first().map_or("psql".as_ref(), Path::new);
-    // First, since a pg_dump refuses a server that is newer than itself.
-    let path = std::env::var_os("PATH").unwrap_or("/usr/bin:/bin".into());
-    let folders = [installation.program.with_file_name("")].into_iter();
-    let folders = Vec::from_iter(folders.chain(std::env::split_paths(&path)));
-    let is_there = match program.as_os_str().as_encoded_bytes().contains(&b'/') {
-        true => program.is_file(),
-        false => folders.iter().any(|folder| folder.join(program).is_file()),
-    };
-    if !is_there {
-        fail!(
-            Refused,
-            "could not run {program:?}: there is no such program\nhint: For a pipe or several commands, give `-- sh -c '…'`."
-        );
-    }
-    let mut command = Command::new(program);
-    command
-        .args(open.command.iter().skip(1))
-        .env("PATH", std::env::join_paths(folders).unwrap_or(path));
-    MISLEADING.iter().for_each(|name| _ = command.env_remove(name));
-    Ok(command)
-}
-
-fn attend(command: &mut Command, task: &Task) -> Result<ExitStatus> {
-    // In psql, Ctrl-C cancels only the query.
-    task.context.host.iter().for_each(|host| host.share_terminal());
-    tether(command, Signal::SIGTERM);
-    let mut child =
-        command.spawn().during(|| message!("could not run {:?}", command.get_program()))?;
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        task.stop.sleep(TICK).inspect_err(|_| end(&mut child))?;
-    }
-}
-
-fn end(child: &mut Child) {
-    let (began, _) = (Instant::now(), kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM));
-    while matches!(child.try_wait(), Ok(None)) && began.elapsed() < GRACE {
-        std::thread::sleep(TICK);
-    }
-    let _ = child.kill().and_then(|()| child.wait());
 }

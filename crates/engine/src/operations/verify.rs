@@ -106,7 +106,19 @@ struct Findings {
 
 /// Reads every byte of backups and their ancestors, and checks it.
 pub fn verify(options: &VerifyOptions, context: &Context) -> Result<Verified> {
-    perform(context, Needs::default(), |task| run(options, task))
+    perform(context, Needs::default(), |task| {
+        let result = run(options, task);
+        if !options.backups.iter().any(|name| crate::repository::is_path(name)) {
+            crate::last_run::note(
+                "verify",
+                &options.repository,
+                &result,
+                |it| it.problems.is_empty(),
+                task,
+            );
+        }
+        result
+    })
 }
 
 fn run(verify: &VerifyOptions, task: &Task) -> Result<Verified> {

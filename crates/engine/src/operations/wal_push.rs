@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use blockio::Disk;
 use blockio::internal::limits;
-use compress::internal::FilterName;
 use compress::{Codec, Spec};
 use postgres::wal::{FileName, Segment, SegmentSize};
 use store::Recipient;
@@ -16,7 +15,7 @@ use store::repository::{Packing, Pushed};
 use super::{Needs, perform};
 use crate::admission::Admission;
 use crate::error::During;
-use crate::options::{RepositoryOptions, check_recipients};
+use crate::options::{RepositoryOptions, check_recipients, check_wal_codec};
 use crate::{Context, Message, Result, Task, WarningCode, patience, repository};
 
 /// A segment is held in memory, so large ones go fewer at a time.
@@ -46,9 +45,7 @@ pub struct Archived {
 }
 
 pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
-    if push.compress.filter_name() == Some(FilterName::Pages) || push.compress.is_on_server() {
-        fail!(Usage, "for WAL, -Z takes only a codec, a level and columns");
-    }
+    check_wal_codec(push.compress)?;
     let name: FileName = push
         .path
         .file_name()
@@ -68,7 +65,7 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     let disk = &task.disk;
     let repository = repository::open_with(&push.repository, task)?;
     if push.compress.filter_name().is_some() && !repository.is_upgraded() {
-        let refusal = repository::needs_upgrade(&repository);
+        let refusal = repository::needs_upgrade("filtered WAL", &repository);
         // Some members were upgraded, or may have been. That is no reason to stop archiving.
         if !repository.has_version_2() && repository.present().count() == repository.members().len()
         {

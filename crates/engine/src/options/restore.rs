@@ -54,6 +54,8 @@ pub struct RestoreOptions {
     pub dry_run: bool,
     /// Where a mount shows the output, and whether the output outlasts that.
     pub(crate) mount: Option<(PathBuf, OutputLifetime)>,
+    /// Whether only our own server is going to run on it.
+    pub(crate) is_private: bool,
 }
 
 /// How long the real directory of a mount is there.
@@ -122,6 +124,7 @@ impl RestoreOptions {
             durability: Durability::Fsync,
             dry_run: false,
             mount: None,
+            is_private: false,
         }
     }
 

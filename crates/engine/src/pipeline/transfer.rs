@@ -84,7 +84,31 @@ impl<'a> Transfer<'a> {
         self.content.await_arrival(self.piece(index).range());
     }
 
-    /// Whoever moves the last piece finishes the file.
+    /// For a piece that has a batch to itself. Gives false if it has to be moved.
+    pub fn try_pass_frame(
+        &self,
+        index: usize,
+        frame: FrameNumber,
+        packer: &mut dyn Packer,
+        shared: &Shared<'_>,
+    ) -> Result<bool> {
+        let piece = self.piece(index);
+        let Some(stored) = self.content.frame(piece.range()).filter(|_| self.sha.is_none()) else {
+            return Ok(false);
+        };
+        let hashes =
+            self.hashed_from.map_or(Some(Vec::new()), |_| self.content.hashes(piece.range()));
+        let Some(hashes) = hashes else { return Ok(false) };
+        let place = match packer.try_adopt(frame, &piece, &stored) {
+            // Reading it then lists it with all other damage.
+            Ok(None) | Err(store::Error::Damaged { .. }) => return Ok(false),
+            place => place?.expect("it was adopted"),
+        };
+        let moved =
+            Moved { index, bytes: place.bytes, crc: place.crc, places: vec![place], hashes };
+        self.note(moved, shared).map(|()| true)
+    }
+
     pub fn move_piece(
         &self,
         index: usize,
@@ -118,10 +142,14 @@ impl<'a> Transfer<'a> {
         } else {
             packer.keep_in(frame, &piece, crc, &hashes)?
         };
-        shared.setup.progress.advance(piece.bytes as u64);
+        self.note(Moved { index, bytes: piece.bytes as u32, crc, places, hashes }, shared)
+    }
 
+    /// Whoever moves the last piece finishes the file.
+    fn note(&self, piece: Moved, shared: &Shared<'_>) -> Result<()> {
+        shared.setup.progress.advance(piece.bytes.into());
         let mut moved = self.moved.lock();
-        moved.push(Moved { index, bytes: piece.bytes as u32, crc, places, hashes });
+        moved.push(piece);
         if moved.len() == self.piece_count() {
             self.finish(std::mem::take(&mut moved), shared)?;
         }

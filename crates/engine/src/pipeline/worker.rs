@@ -36,7 +36,9 @@ pub fn work(shared: &Shared<'_>, batches: &Receiver<(FrameNumber, Batch<'_>)>) -
             setup.stop.check()?;
             match work {
                 Work::Piece(transfer, index) => {
-                    transfer.move_piece(index, number, &mut *packer, shared)?
+                    if !transfer.try_pass_frame(index, number, &mut *packer, shared)? {
+                        transfer.move_piece(index, number, &mut *packer, shared)?;
+                    }
                 }
                 Work::Small(jobs) => {
                     for job in jobs {

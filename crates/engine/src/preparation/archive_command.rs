@@ -28,6 +28,8 @@ pub struct PushCommand {
     pub members: Vec<PathBuf>,
     /// Absent for the same reason.
     recipients: Option<Vec<String>>,
+    /// The entry of the configuration that has the rest.
+    pub cluster: Option<String>,
 }
 
 impl PushCommand {
@@ -46,7 +48,11 @@ impl PushCommand {
             let values = apart.chain(joined).map(|it| is_literal(it).then(|| it.to_owned()));
             values.collect::<Option<Vec<_>>>()
         };
-        let may_hide_flags = words.iter().any(|word| word.starts_with(['$', '`']));
+        let variable = words.iter().rev().find_map(|it| it.strip_prefix("PBACKUP_CLUSTER="));
+        let cluster =
+            values("--cluster").and_then(|mut all| all.pop()).or(variable.map(Into::into));
+        let may_hide_flags =
+            cluster.is_some() || words.iter().any(|word| word.starts_with(['$', '`']));
         let mut named = values("--repo");
         if !may_hide_flags && let Some(named) = named.as_mut().filter(|it| it.is_empty()) {
             let variable = words.iter().rev().find_map(|it| it.strip_prefix("PBACKUP_REPO="));
@@ -58,7 +64,7 @@ impl PushCommand {
             members.clear();
         }
         let recipients = values("--encrypt-to").filter(|it| !it.is_empty() || !may_hide_flags);
-        Self { members, recipients }
+        Self { members, recipients, cluster }
     }
 }
 
@@ -158,6 +164,7 @@ mod tests {
         let push = |members: &[&str], recipients: Option<&[&str]>| PushCommand {
             members: members.iter().map(PathBuf::from).collect(),
             recipients: recipients.map(|all| all.iter().map(|it| it.to_string()).collect()),
+            cluster: None,
         };
         for (command, wanted) in [
             ("cp %p /wal/%f", vec![]),
@@ -175,6 +182,10 @@ mod tests {
             ("sudo -u b flock /l pbackup wal-push --repo /a %p", vec![push(&["/a"], Some(&[]))]),
             ("sudo -u pbackup ssh -T h pbackup wal-push --repo /a %p", vec![push(&[], Some(&[]))]),
             ("flock -w 5 /l pbackup wal-push --repo /a %p", vec![push(&["/a"], Some(&[]))]),
+            (
+                "p wal-push --cluster main %p",
+                vec![PushCommand { cluster: Some("main".into()), ..push(&[], None) }],
+            ),
             ("p wal-push --repo /a $FLAGS %p", vec![push(&["/a"], None)]),
             (
                 "p --repo /a wal-push %p && p wal-push --repo b --encrypt-to k %p",

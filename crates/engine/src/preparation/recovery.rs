@@ -212,7 +212,7 @@ fn timeline(job: &Preparation<'_>) -> String {
     if chosen == facts.timeline { "current".into() } else { chosen.to_string() }
 }
 
-/// Every member is named, so that any one of them can be missed later without hiding the others.
+/// Unless the configuration names them, every member is, so that any one of them can be missed later without hiding the others.
 fn restore_command(
     job: &Preparation<'_>,
     repository: Option<&Repository>,
@@ -221,14 +221,25 @@ fn restore_command(
     // A server ends on a new timeline only if it has an archive, be it an empty one.
     let Some(repository) = repository else { return if is_standby { "" } else { "false" }.into() };
     let quoted = |path: &std::path::Path| quoted_for_server(path.as_os_str().as_bytes());
-    let mut words = vec![quoted(&job.task.context.program), b"wal-get".into()];
+    let (program, cluster) = (&job.task.context.program, job.task.context.cluster.as_ref());
+    // A private server may run as a user who cannot read the configuration.
+    let cluster = cluster.filter(|_| !job.options.is_private);
+    let mut words = match cluster {
+        Some(cluster) => vec![cluster.command_for_server(program, "wal-get")],
+        None => vec![quoted(program), b"wal-get".into()],
+    };
     words.extend(is_standby.then(|| b"--standby".into()));
     for member in repository.members() {
-        let flag = if member.presence == Presence::GivenUp { "--without" } else { "--repo" };
-        words.extend([flag.into(), quoted(&member.path)]);
+        match member.presence {
+            Presence::GivenUp => words.extend(["--without".into(), quoted(&member.path)]),
+            _ if cluster.is_some() => {}
+            _ => words.extend(["--repo".into(), quoted(&member.path)]),
+        }
     }
     for settings in job.task.settings_of(repository) {
-        words.extend(["--storage".into(), quoted_for_server(settings.to_string().as_bytes())]);
+        if cluster.is_none_or(|it| !it.names_storage) {
+            words.extend(["--storage".into(), quoted_for_server(settings.to_string().as_bytes())]);
+        }
     }
     if !is_standby && repository.present().any(blockio::is_object) {
         words.push(b"--wait 5min".into());
@@ -238,7 +249,7 @@ fn restore_command(
     for (first, last) in unbounded.into_iter().flat_map(ReplayPlan::runs).take(EXPECTED_RUNS_MAX) {
         words.push(format!("--expect {first}..{last}").into());
     }
-    let keys = job.task.keys.files().iter();
+    let keys = job.task.keys.files().iter().filter(|_| cluster.is_none_or(|it| !it.names_keys));
     words.extend(keys.flat_map(|file| ["--identity".into(), quoted(file)]));
     words.push(b"%f %p".into());
     words.join(&b' ')

@@ -72,6 +72,11 @@ impl ReplayPlan {
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
         }
         let id = &survey.facts.backups[plan.backup.0].id;
+        if plan.is_before_hole && !request.is_standby {
+            survey.task.notice(message!(
+                "recovery ends where {id} does, since the WAL after it has expired"
+            ));
+        }
         let (timeline, files) =
             (plan.timeline, units::count(plan.files.len() as u64, "archived file"));
         let target = request.target.map_or("the end of the WAL".into(), Target::to_string);

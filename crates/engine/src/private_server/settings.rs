@@ -6,8 +6,13 @@ use crate::Setting;
 /// What the server is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ServerUse {
-    /// Only our own sessions, after the backup's own WAL.
-    Drill,
+    /// Our own sessions.
+    Drill {
+        /// Otherwise it has all its WAL.
+        fetches_wal: bool,
+        /// Whether the user's checks follow, which should find their tables.
+        runs_sql: bool,
+    },
     /// The user's sessions, which should find their settings, after WAL from the archive.
     Open,
 }
@@ -95,7 +100,13 @@ impl Overrides {
             |setting: &&str| given.iter().all(|it| setting.split('=').next() != Some(&it.name));
         // A session's own take effect only after its first transaction has begun.
         let of_drill = OF_OWN_SESSION.into_iter().chain(["restore_command=false"]);
-        let of_drill = of_drill.filter(|_| purpose == ServerUse::Drill);
+        let of_drill = of_drill.filter(|setting| match purpose {
+            ServerUse::Drill { fetches_wal, .. } if setting.starts_with("restore_command") => {
+                !fetches_wal
+            }
+            ServerUse::Drill { runs_sql, .. } => !(runs_sql && setting.starts_with("search_path")),
+            ServerUse::Open => false,
+        });
         let of_server = OF_SERVER.into_iter().chain(AGAINST_LIMITS).chain(of_drill);
         let of_session = AGAINST_LIMITS.into_iter().chain(OF_OWN_SESSION);
         Self {

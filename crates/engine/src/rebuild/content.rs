@@ -6,7 +6,8 @@ use std::sync::Once;
 
 use blockio::Crc;
 use postgres::relation::RelationFile;
-use store::{Chain, ChainFile, Entry, Extent, Origin, Restorable};
+use store::internal::LoneFrame;
+use store::{BlockHash, Chain, ChainFile, Entry, Extent, Origin, Restorable};
 
 use super::Request;
 use super::method::{Method, may_be_linked};
@@ -162,6 +163,15 @@ impl Content for Combined<'_> {
             self.copying.note(self.entry, self.file.extents(range, each))?;
         }
         Ok(())
+    }
+
+    fn frame(&self, range: Range<u64>) -> Option<LoneFrame<'_>> {
+        self.copying.request.placement.as_ref().and_then(|_| self.file.unchanged_frame(range))
+    }
+
+    fn hashes(&self, range: Range<u64>) -> Option<Vec<BlockHash>> {
+        // Damage to the old hashes is no damage to the data.
+        self.file.hashes(range).ok()
     }
 
     fn linkable(&self) -> Option<PathBuf> {

@@ -50,5 +50,11 @@ pub fn pushes_to(command: &str, outputs: &[PathBuf], task: &Task) -> bool {
     let holds = |member: &PathBuf| outputs.iter().any(|output| output.starts_with(member));
     let is_here =
         |member: &PathBuf| holds(member) || resolve(&task.disk, member).is_ok_and(|it| holds(&it));
-    PushCommand::all_in(command).iter().any(|push| push.members.iter().any(is_here))
+    let name = task.context.cluster.as_ref().map(|cluster| &cluster.name);
+    let is_named = |push: &PushCommand| {
+        push.members.is_empty() && name.is_some() && push.cluster.as_ref() == name
+    };
+    PushCommand::all_in(command)
+        .iter()
+        .any(|push| push.members.iter().any(is_here) || is_named(push))
 }

@@ -6,14 +6,19 @@ use std::ops::ControlFlow;
 
 use blockio::in_parallel;
 use blockio::internal::limits;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use postgres::Lsn;
 use postgres::internal::{WalEvent, origin, previous};
-use postgres::wal::{FileName, Page, Pages, Reader, SegmentNumber, SegmentSize, WalRecord};
-use store::internal::{Commit, first_whole};
+use postgres::wal::{
+    FileName, Page, Pages, Reader, Segment, SegmentNumber, SegmentSize, WalRecord,
+};
+use store::internal::{Commit, ReceivedSegment, first_whole};
 use store::repository::{Repository, RepositoryError, StoredWal};
 
-use crate::history::{LastCommit, Reading, TimelineStretch, WalFile, WalReader};
+use crate::history::{
+    HistoryFacts, LastCommit, Reading, SegmentFile, TimelineStretch, WalFile, WalReader,
+};
 use crate::refusal::Refusal;
 use crate::{Error, Message, Result, Task};
 
@@ -27,6 +32,10 @@ pub type ArchivedFiles = BTreeMap<FileName, Vec<StoredWal>>;
 pub struct ArchivedWal<'a> {
     repository: &'a Repository,
     pub(super) files: ArchivedFiles,
+    /// The starts of segments that `wal-receive` has, and that stand in for `.partial` files.
+    pub received: BTreeMap<Segment, ReceivedSegment>,
+    /// When it last heard from its server.
+    pub last_received: Option<Timestamp>,
     size: SegmentSize,
     last_commits: Mutex<BTreeMap<WalFile, LastCommit>>,
     /// Why a copy of each of these could not be read, when its last commit was wanted.
@@ -45,9 +54,53 @@ impl<'a> ArchivedWal<'a> {
             repository,
             files,
             size,
+            received: BTreeMap::new(),
+            last_received: None,
             last_commits: Mutex::default(),
             failures: Mutex::default(),
             task,
+        }
+    }
+
+    /// Adds those that have more than the archive.
+    pub(super) fn add_received(
+        &mut self,
+        all: BTreeMap<Segment, ReceivedSegment>,
+        facts: &mut HistoryFacts,
+    ) {
+        self.last_received = all.values().map(|received| received.prefix().time).max();
+        for (segment, received) in all {
+            let (prefix, file) = (received.prefix(), WalFile { segment, is_partial: true });
+            let is_empty = prefix.bytes == 0 && received.require_whole().is_ok();
+            let has_more = || match (self.last_received_commit(&received), self.last_commit(file)) {
+                (LastCommit::Is(ours), LastCommit::Is(theirs)) => ours.lsn > theirs.lsn,
+                (LastCommit::Is(_), LastCommit::None) => true,
+                _ => false,
+            };
+            if is_empty
+                || facts.segments.contains_key(&segment)
+                || facts.partials.contains_key(&segment) && !has_more()
+            {
+                continue;
+            }
+            self.last_commits.get_mut().remove(&file);
+            facts.partials.insert(
+                segment,
+                SegmentFile { fingerprint: prefix.fingerprint, finished: prefix.time },
+            );
+            self.received.insert(segment, received);
+        }
+    }
+
+    fn received(&self, file: WalFile) -> Option<&ReceivedSegment> {
+        self.received.get(&file.segment).filter(|_| file.is_partial)
+    }
+
+    fn last_received_commit(&self, received: &ReceivedSegment) -> LastCommit {
+        match received.content(&self.task.keys, self.size) {
+            Ok(content) => Commit::last_in(&content).map_or(LastCommit::None, LastCommit::Is),
+            Err(store::Error::NoKey(_) | store::Error::WrongKey(_)) => LastCommit::Unknown,
+            Err(_) => LastCommit::Unreadable,
         }
     }
 
@@ -59,7 +112,8 @@ impl<'a> ArchivedWal<'a> {
     /// The trouble that has kept the planner from telling whether a timeline is still in use.
     pub fn trouble(&self) -> Option<Error> {
         let (found, failures) = (self.last_commits.lock(), self.failures.lock());
-        let mut unread = failures.iter().filter(|(file, _)| found[file] == LastCommit::Unreadable);
+        let mut unread =
+            failures.iter().filter(|(file, _)| found.get(file) == Some(&LastCommit::Unreadable));
         let (file, why) = unread.find(|(_, why)| why.is_trouble())?;
         Some(Refusal::Trouble(file.segment.timeline, why.to_string()).into())
     }
@@ -71,7 +125,10 @@ impl<'a> ArchivedWal<'a> {
     /// Of a file that was listed.
     pub fn content(&self, file: WalFile) -> Result<Vec<u8>> {
         self.task.stop.check()?;
-        read_any(self.copies(file), self.size.bytes() as usize, self.task)
+        match self.received(file) {
+            Some(received) => Ok(received.content(&self.task.keys, self.size)?),
+            None => read_any(self.copies(file), self.size.bytes() as usize, self.task),
+        }
     }
 
     /// Gives `visit` each record in order. An error comes with the segment that could not be read.
@@ -133,6 +190,9 @@ pub(super) fn read_any(copies: &[StoredWal], usual_bytes: usize, task: &Task) ->
 impl WalReader for ArchivedWal<'_> {
     fn last_commit(&self, file: WalFile) -> LastCommit {
         *self.last_commits.lock().entry(file).or_insert_with(|| {
+            if let Some(received) = self.received(file) {
+                return self.last_received_commit(received);
+            }
             let mut found = LastCommit::Unreadable;
             for copy in self.copies(file) {
                 match Commit::last_archived(self.repository, copy) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::settings::SessionAttrs;
 use super::{Connection, Defaults, Error, ReplicationEvent, Settings, SettingsError};
 use crate::Major;
 use crate::version::Version;
@@ -58,6 +59,21 @@ pub fn in_database(settings: &Settings, database: &str, patience: Duration) -> S
     settings.set_parameter("replication", None);
     settings.connect_timeout = Some(patience);
     settings.set_database(database);
+    settings
+}
+
+/// `settings` for a stream of WAL that lasts. Of several servers it takes the primary. It is called
+/// `name`, unless the user has chosen one.
+pub fn for_receiving(settings: &Settings, name: &str, patience: Duration) -> Settings {
+    let mut settings = settings.clone();
+    settings.set_parameter("replication", Some("true"));
+    settings.connect_timeout.get_or_insert(patience);
+    if settings.startup_parameters().contains(&("application_name", "pbackup")) {
+        settings.set_parameter("application_name", Some(name));
+    }
+    if settings.servers.len() > 1 && matches!(settings.target, SessionAttrs::Any) {
+        settings.target = SessionAttrs::Primary;
+    }
     settings
 }
 

@@ -11,7 +11,7 @@ use postgres::checksum::Checksum;
 
 use super::DefectText::Size;
 use super::read_log::{Mismatch, ReadLog};
-use super::{Access, Backup, Item, ItemPlace};
+use super::{Access, Backup, Item, ItemPlace, LoneFrame};
 use crate::layout::META_DIRECTORY;
 use crate::stream::Sequential;
 use crate::{Area, Error, Result, StoredPiece};
@@ -110,6 +110,15 @@ impl<'a> StoredFile<'a> {
             }
             _ => {}
         }
+    }
+
+    /// The frame of `range`, if that is exactly one piece.
+    pub(crate) fn frame_of(&self, range: Range<u64>) -> Option<LoneFrame<'a>> {
+        let Bytes::Pieces(pieces, ends) = &self.bytes else { return None };
+        let (start, piece) = overlapping(pieces, ends, range.clone()).next()?;
+        let volumes = self.backup.volumes.as_ref()?;
+        (range == (start..start + u64::from(piece.bytes)))
+            .then(|| volumes.frame_around(piece, pieces.len() == 1))?
     }
 
     pub(crate) fn is_checked_as_read(&self) -> bool {

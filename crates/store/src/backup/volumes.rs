@@ -4,6 +4,7 @@ mod auditing;
 mod buffers;
 mod found;
 mod healing;
+mod lone;
 mod rebuilding;
 
 use std::cell::RefCell;
@@ -17,6 +18,7 @@ use compress::{Codec, Decoder, Encoding};
 
 use self::found::FoundVolume;
 use self::healing::{Healer, ParityMap};
+pub use self::lone::{FramePlace, LoneFrame};
 use super::cache::DecodedFrame;
 use super::{Access, Defects, Opener, Overview};
 use crate::catalog::{Frame, Volume};

@@ -12,7 +12,7 @@ use postgres::incremental::Header;
 
 use super::FileVersion;
 use super::plan::{LayerShape, Plan, Run};
-use crate::backup::FileWindow;
+use crate::backup::{FileWindow, LoneFrame};
 use crate::{BlockHash, Extent, PIECE_BYTES, Result, StoredFile};
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -208,6 +208,17 @@ impl<'a> ChainFile<'a> {
         let oldest_first = self.layers.iter().zip(moves).zip(are_plain).rev();
         let mut plain = oldest_first.filter_map(|(layer, is_plain)| is_plain.then_some(layer));
         plain.try_for_each(|(layer, moves)| layer.extents(moves, each))
+    }
+
+    /// The stored frame that has all of `range`, if no later backup has changed any of that.
+    #[doc(hidden)]
+    pub fn unchanged_frame(&self, range: Range<u64>) -> Option<LoneFrame<'a>> {
+        let is_from_base =
+            |run: Run| run.source.is_some_and(|it| it.layer == self.layers.len() - 1);
+        self.plan
+            .within(range.clone())
+            .all(is_from_base)
+            .then(|| self.base().file.frame_of(range))?
     }
 
     /// A file in a plain backup that has exactly this content, if there is one.

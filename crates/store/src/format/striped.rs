@@ -12,5 +12,6 @@ pub mod options;
 mod packer;
 pub mod read;
 mod reuse;
+mod sharing;
 pub mod write;
 mod writers;

@@ -127,12 +127,20 @@ impl Inventory {
         // A clock that was set back must not put a child before its parent.
         let mut waiting: HashMap<_, Vec<ListedBackup>> = HashMap::new();
         let known: HashSet<_> = backups.iter().map(|listed| listed.record.state_id.0).collect();
-        let (mut ordered, mut by_state) = (Vec::<ListedBackup>::new(), HashMap::new());
+        let (mut ordered, mut by_state) =
+            (Vec::<ListedBackup>::new(), HashMap::<_, Vec<usize>>::new());
         for listed in backups {
             let mut ready = vec![listed];
             while let Some(mut listed) = ready.pop() {
                 let parent = listed.record.origin.parent.as_ref().map(|parent| parent.state_id.0);
-                listed.parent = parent.and_then(|state| by_state.get(&state).copied());
+                // A combined backup holds the state of its input. Readers prefer the recorded one.
+                let recorded = listed.record.origin.parent.as_ref().map(|parent| &parent.path);
+                let is_recorded = |at: &&usize| {
+                    recorded.is_some_and(|it| it.ends_with(ordered[**at].id().as_str()))
+                };
+                let holders = parent.and_then(|state| by_state.get(&state));
+                listed.parent =
+                    holders.and_then(|all| all.iter().find(is_recorded).or(all.last()).copied());
                 if let Some(state) =
                     parent.filter(|state| listed.parent.is_none() && known.contains(state))
                 {
@@ -140,7 +148,7 @@ impl Inventory {
                     continue;
                 }
                 ready.extend(waiting.remove(&listed.record.state_id.0).into_iter().flatten().rev());
-                by_state.insert(listed.record.state_id.0, ordered.len());
+                by_state.entry(listed.record.state_id.0).or_default().push(ordered.len());
                 ordered.push(listed);
             }
         }

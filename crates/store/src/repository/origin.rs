@@ -27,6 +27,8 @@ pub struct WalOrigin {
     pub source: Option<Source>,
     /// Present for WAL pages that we can read.
     pub start: Option<Lsn>,
+    /// Whether it is a history file that came without its time.
+    pub is_time_estimated: bool,
 }
 
 /// That of the file at `path`, which has this `content`.
@@ -41,7 +43,7 @@ pub fn of(
         if content.trim_ascii().is_empty() && name.history_of().is_some() {
             return Err(not_wal("it is empty".into()));
         }
-        return Ok(WalOrigin { source: server_beside(repository, path)?, start: None });
+        return Ok(WalOrigin { source: server_beside(repository, path)?, ..WalOrigin::default() });
     }
     if !has_known_magic(content) {
         let bound = match repository.source()? {
@@ -50,7 +52,7 @@ pub fn of(
         };
         let beside = control_beside(&repository.disk, path).and_then(|it| identifier_in(&it));
         let source = of_unknown_major(name, content, bound, beside).map_err(not_wal)?;
-        return Ok(WalOrigin { source, start: None });
+        return Ok(WalOrigin { source, ..WalOrigin::default() });
     }
     let (system_identifier, size) = wal::identify(content).map_err(|it| not_wal(it.to_string()))?;
     let segment = name.segment(size).filter(|_| content.len() as u64 == size.bytes());
@@ -60,7 +62,7 @@ pub fn of(
     wal::check_header(content, segment.number, size, system_identifier)
         .map_err(|error| not_wal(error.to_string()))?;
     let source = Some(Source::Cluster { system_identifier, wal_segment_size: size });
-    Ok(WalOrigin { source, start: Some(size.start_of(segment.number)) })
+    Ok(WalOrigin { source, start: Some(size.start_of(segment.number)), is_time_estimated: false })
 }
 
 /// The cluster in whose `pg_wal` the file at `path` lies, as far as that can be known.

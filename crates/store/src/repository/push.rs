@@ -8,11 +8,13 @@ use blockio::{Crc, if_exists, in_parallel, is_object, roomy_vec};
 use compress::internal::{WAL_FRAME_BYTES, WalEncoder};
 use compress::{Encoder, Envelope, Spec, Tally};
 use jiff::Timestamp;
+use postgres::internal::SegmentPages;
 use postgres::wal::{self, FileName, TablespaceFinder};
 
 use super::archive::MemberCopies;
 use super::binding::IncomingWrite;
 use super::last_commit::Commit;
+use super::origin::WalOrigin;
 use super::stored_wal::{self, CONTENT_BYTES_MAX, Facts};
 use super::{Archive, Fingerprint, RepositoryError, Source, StoredWal, WAL, origin};
 use crate::{Error, Recipient, Result, encryption};
@@ -70,25 +72,60 @@ pub fn stage_wal<'a>(
     packing: Packing<'_>,
 ) -> Result<StagedWal<'a>> {
     let (disk, written) = (&archive.repository.disk, archive.repository.disk.metadata(path)?);
-    let unchanged = |fingerprint| StagedWal {
-        name: name.clone(),
-        fingerprint,
-        pushed: Pushed { bytes: written.len(), stored_bytes: None },
-        source: None,
-        is_encrypted: None,
-        targets: Vec::new(),
-        stored: Vec::new(),
-        is_ahead: false,
-    };
     // After working ahead this is the usual case, and the server waits for it.
     if archive.has(name)?
         && let fingerprint = Fingerprint::of_file(disk, path)?
         && archive.lacking(name, fingerprint).is_ok_and(|lacking| lacking.is_empty())
     {
-        return Ok(unchanged(fingerprint));
+        return Ok(StagedWal::unchanged(name, fingerprint, written.len()));
     }
     let content = disk.read(path, CONTENT_BYTES_MAX)?;
     let origin = origin::of(archive.repository, path, name, &content)?;
+    let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
+        .unwrap_or_else(|_| Timestamp::now());
+    stage_content(archive, name, content, origin, finished, packing)
+}
+
+/// Archives a file that the server of `source` has sent. `finished` is only an estimate for a history file.
+pub fn push_received(
+    archive: Archive<'_>,
+    name: &FileName,
+    content: Vec<u8>,
+    source: &Source,
+    finished: Timestamp,
+    packing: Packing<'_>,
+) -> Result<Pushed> {
+    let start = SegmentPages::new(&content).filter(|_| name.has_pages()).map(|pages| pages.start());
+    let origin =
+        WalOrigin { source: Some(source.clone()), start, is_time_estimated: !name.has_pages() };
+    let staged = stage_content(archive, name, content, origin, finished, packing)?;
+    Ok(publish_wal(archive, vec![staged])?.swap_remove(0))
+}
+
+impl StagedWal<'_> {
+    fn unchanged(name: &FileName, fingerprint: Fingerprint, bytes: u64) -> Self {
+        Self {
+            name: name.clone(),
+            fingerprint,
+            pushed: Pushed { bytes, stored_bytes: None },
+            source: None,
+            is_encrypted: None,
+            targets: Vec::new(),
+            stored: Vec::new(),
+            is_ahead: false,
+        }
+    }
+}
+
+fn stage_content<'a>(
+    archive: Archive<'a>,
+    name: &FileName,
+    content: Vec<u8>,
+    origin: WalOrigin,
+    finished: Timestamp,
+    packing: Packing<'_>,
+) -> Result<StagedWal<'a>> {
+    let (disk, bytes) = (&archive.repository.disk, content.len() as u64);
     // A history file is never encrypted.
     let is_encrypted = Some(!packing.recipients.is_empty())
         .filter(|is_encrypted| *is_encrypted || name.history_of().is_none());
@@ -97,14 +134,16 @@ pub fn stage_wal<'a>(
         .require_fit(IncomingWrite { source: origin.source.as_ref(), is_encrypted })?;
     let fingerprint = Fingerprint::of(&content);
     let lacking = archive.lacking(name, fingerprint)?;
+    if lacking.is_empty() {
+        return Ok(StagedWal::unchanged(name, fingerprint, bytes));
+    }
     // Records that we cannot read may be of any kind.
-    let creates_tablespace = origin.start.map_or(name.has_pages(), |start| {
-        let mut finder = TablespaceFinder::new(start);
-        finder.read(start, &content);
-        finder.suspects_any()
-    });
-    let finished = Timestamp::new(written.mtime(), written.mtime_nsec() as i32)
-        .unwrap_or_else(|_| Timestamp::now());
+    let creates_tablespace =
+        origin.start.map_or(name.has_pages() || origin.is_time_estimated, |start| {
+            let mut finder = TablespaceFinder::new(start);
+            finder.read(start, &content);
+            finder.suspects_any()
+        });
     let facts = Facts { fingerprint, finished, creates_tablespace };
     // Release 1 would take a filtered file for the end of the archive, if it could open that member.
     let may_filter = name.has_pages() && archive.repository.is_upgraded();
@@ -117,10 +156,17 @@ pub fn stage_wal<'a>(
         let file = (!is_object(member)).then(write).transpose()?;
         Result::Ok(PushTarget { member, path, file, damaged: damaged.clone() })
     })?;
-    let pushed = Pushed { bytes: written.len(), stored_bytes: Some(stored.len() as u64) };
+    let pushed = Pushed { bytes, stored_bytes: Some(stored.len() as u64) };
     let stored = if targets.iter().any(|it| it.file.is_none()) { stored } else { Vec::new() };
     let source = origin.source;
-    Ok(StagedWal { pushed, source, is_encrypted, targets, stored, ..unchanged(fingerprint) })
+    Ok(StagedWal {
+        pushed,
+        source,
+        is_encrypted,
+        targets,
+        stored,
+        ..StagedWal::unchanged(name, fingerprint, bytes)
+    })
 }
 
 /// Publishes each file only after the one before it, so that a kill leaves no hole. Fails if

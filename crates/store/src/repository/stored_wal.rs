@@ -81,6 +81,13 @@ impl StoredWal {
         })
     }
 
+    /// Whether it is a history file that `wal-receive` got without its time. It has the mark that
+    /// only means something else for a segment.
+    #[doc(hidden)]
+    pub fn has_estimated_time(&self) -> bool {
+        self.facts.creates_tablespace && !self.name.has_pages()
+    }
+
     /// Fails unless all `copies` of one name have the same content.
     pub(super) fn require_alike<'a>(copies: impl IntoIterator<Item = &'a Self>) -> Result<()> {
         let mut copies = copies.into_iter();

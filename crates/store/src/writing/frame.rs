@@ -71,6 +71,11 @@ impl FrameBuilder {
         &mut self.entries
     }
 
+    /// Returns how many bytes that were.
+    pub fn drop_unkept(&mut self) -> usize {
+        self.entries.len() - self.entries().len()
+    }
+
     pub fn reserve_payload(&mut self, bytes: usize) -> &mut [u8] {
         self.payload_start = self.entries.len();
         self.entries.grow(bytes)
@@ -94,6 +99,17 @@ impl FrameBuilder {
     fn keep_up_to(&mut self, end: usize) {
         let bytes = &self.entries[self.kept.0..end];
         self.kept = (end, self.kept.1.followed_by(Crc::of(bytes), bytes.len() as u64));
+    }
+
+    /// One that was made before, and whose bytes `read` gives.
+    pub fn adopt(
+        &self,
+        frame: Frame,
+        read: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<FinishedFrame> {
+        let mut bytes = self.pool.take();
+        read(bytes.reset_to(frame.bytes as usize))?;
+        Ok(FinishedFrame { frame, bytes, tally: Tally::default() })
     }
 
     /// Makes a frame of what is kept, unless that is nothing, and starts the next.

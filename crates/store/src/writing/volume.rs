@@ -2,23 +2,29 @@
 
 use std::path::Path;
 
-use blockio::{Appender, Buffer, Crc, File, SyncQueue};
+use blockio::copy::Attempt;
+use blockio::{ALIGNMENT, Appender, Buffer, Crc, File, SyncQueue};
 use compress::{Codec, Decoder, Encoding, Envelope, Tally};
 
 use super::cutter::{CutStretch, Cutter};
 use super::frame::FinishedFrame;
-use crate::catalog::{Frame, SizeAndCrc, Volume};
+use crate::catalog::{Frame, SKIPPABLE_MAGIC, SizeAndCrc, Volume};
 use crate::encryption::FileEncryptor;
 use crate::{Error, Recipient, Result};
 
 /// What ends an archive and its stream.
 const CLOSING_BYTES: usize = 2048;
+const SKIPPABLE_HEADER_BYTES: usize = 8;
+/// What may come before a frame that is shared.
+pub const PADDING_BYTES_MAX: usize = ALIGNMENT + SKIPPABLE_HEADER_BYTES;
 
 pub struct VolumeWriter {
     outlet: Outlet,
     envelope: Envelope,
     encryptor: Option<FileEncryptor>,
     volume: Volume,
+    /// Whether its codec has frames that decoders pass over.
+    can_skip: bool,
 }
 
 /// Takes the bytes of a volume as they are stored.
@@ -63,7 +69,8 @@ impl VolumeWriter {
         let volume =
             Volume { encrypted: encryptor.as_ref().map(|_| SizeAndCrc::default()), ..volume };
         let outlet = Outlet { appender: Some(Appender::new(file)?), owed: Vec::new(), cutter };
-        let mut writer = Self { outlet, envelope, encryptor, volume };
+        let can_skip = matches!(codec, Codec::Zstd | Codec::Lz4);
+        let mut writer = Self { outlet, envelope, encryptor, volume, can_skip };
         writer.write(&[])?;
         writer.append_opaque(writer.envelope.header())?;
         Ok(writer)
@@ -96,6 +103,38 @@ impl VolumeWriter {
             self.volume.frames.push(Frame { number, ..finished.frame });
         }
         result
+    }
+
+    /// Like `append`, for a frame that `source` has at `offset`. Gives false, and has at most added
+    /// padding, if the two files cannot share its blocks.
+    pub fn try_append_shared(
+        &mut self,
+        finished: &FinishedFrame,
+        source: &File,
+        offset: u64,
+    ) -> blockio::Result<bool> {
+        if self.encryptor.is_some() {
+            return Ok(false);
+        }
+        let mut gap = offset.wrapping_sub(self.outlet.appender().position()) as usize % ALIGNMENT;
+        if gap > 0 {
+            if !self.can_skip {
+                return Ok(false);
+            }
+            gap += if gap < SKIPPABLE_HEADER_BYTES { ALIGNMENT } else { 0 };
+            let header = [SKIPPABLE_MAGIC, (gap - SKIPPABLE_HEADER_BYTES) as u32];
+            let mut padding = header.map(u32::to_le_bytes).concat();
+            padding.resize(gap, 0);
+            self.append_opaque(&padding)?;
+        }
+        if self.outlet.appender().try_append_shared(&finished.bytes, source, offset)?
+            != Attempt::Done
+        {
+            return Ok(false);
+        }
+        self.outlet.cutter.iter_mut().for_each(|cutter| cutter.push(&finished.bytes));
+        self.volume.frames.push(finished.frame);
+        Ok(true)
     }
 
     /// Appends bytes that do not decode by themselves. The catalog still gets their checksum.

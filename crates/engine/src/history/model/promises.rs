@@ -175,7 +175,9 @@ impl Life {
             let request = RecoveryRequest { target: Some(&target), ..LATEST };
             let is_before = |backup: &BackupFacts| {
                 let log = &repository.contents[&backup.id].1.log;
-                production.continues(log) && self.taken_at(backup) < record.time
+                production.continues(log)
+                    && self.taken_at(backup) < record.time
+                    && !repository.is_before_hole(backup)
             };
             let is_reachable = repository.facts.backups.iter().any(is_before)
                 && self.last_archived().is_some_and(|last| record.lsn <= last.lsn);
@@ -286,8 +288,19 @@ impl Life {
         for window in old.windows() {
             let id = &old[window.backup].id;
             let timeline = Some(TargetTimeline::Number(window.timeline));
-            if after.contents.contains_key(id) {
+            if after.contents.contains_key(id) && !after.is_before_hole(&old[window.backup]) {
                 same(RecoveryRequest { selector: Selector::Id(id.as_str()), timeline, ..LATEST })?;
+            }
+        }
+        for (id, _) in &rules.held {
+            promise!(after.contents.contains_key(id), "expire removes the held {id}");
+        }
+        for id in after.contents.keys() {
+            let (selector, timeline) = (Selector::Id(id.as_str()), Some(TargetTimeline::Current));
+            let request =
+                RecoveryRequest { selector, timeline, target: Some(&Target::Immediate), ..LATEST };
+            if !rules.calendar.is_empty() {
+                same(request)?;
             }
         }
         let timeline = production.history.timeline();

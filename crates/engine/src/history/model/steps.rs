@@ -10,7 +10,9 @@ use store::internal::GivenUp;
 use super::promises::target_at;
 use super::{Life, Verdict};
 use crate::history::world::{LATEST, Restored, ServerIndex, Take};
-use crate::history::{BranchName, RecoveryRequest, RetentionRules, Target, TargetTimeline};
+use crate::history::{
+    BranchName, CalendarRules, RecoveryRequest, RetentionRules, Target, TargetTimeline,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
@@ -38,6 +40,11 @@ pub enum Step {
         archives: bool,
     },
     KeepFull(usize),
+    /// With a hold on the backup of this number, if there is one.
+    KeepDaily {
+        days: usize,
+        held: usize,
+    },
     KeepWithin {
         seconds: u64,
     },
@@ -197,6 +204,12 @@ impl Life {
             Step::KeepFull(count) => {
                 return self
                     .expire(&RetentionRules { keep_full: Some(count), ..Default::default() });
+            }
+            Step::KeepDaily { days, held } => {
+                let calendar = CalendarRules { daily: days, ..Default::default() };
+                let held = self.world.repository.facts.backups.get(held);
+                let held = Vec::from_iter(held.map(|it| (it.id.clone(), "it is held".into())));
+                return self.expire(&RetentionRules { calendar, held, ..Default::default() });
             }
             Step::KeepWithin { seconds } => {
                 let keep_within = Some(Duration::from_secs(seconds));

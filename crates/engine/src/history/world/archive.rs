@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use postgres::internal::WalEvent;
 use postgres::{Lsn, Timeline};
 use store::BackupId;
-use store::internal::Commit;
+use store::internal::{Commit, GivenUp};
 use store::repository::Fingerprint;
 
 use super::{Record, Server, ServerIndex, World, size};
 use crate::Result;
 use crate::history::{
-    BackupIndex, BranchName, Expiry, HistoryFacts, LastCommit, Planner, Reading, RetentionRules,
-    SegmentFile, TimelineStretch, WalFile, WalReader,
+    BackupFacts, BackupIndex, BranchName, Expiry, HistoryFacts, LastCommit, Planner, Reading,
+    RetentionRules, SegmentFile, TimelineStretch, WalFile, WalReader,
 };
 use crate::refusal::Refusal;
 
@@ -72,6 +72,12 @@ impl Repository {
         self.compare_backups();
     }
 
+    /// Whether `expire` may have removed WAL after `backup`.
+    pub fn is_before_hole(&self, backup: &BackupFacts) -> bool {
+        let start = backup.position.as_ref().unwrap().start;
+        self.facts.given_up.iter().any(|mark| matches!(mark, GivenUp::Wal(_, end) if start < *end))
+    }
+
     /// Records that a branch is given up.
     pub fn give_up(&mut self, name: &BranchName) -> Result<()> {
         let marks = self.planner().give_up(name)?;
@@ -82,6 +88,8 @@ impl Repository {
     pub fn expire(&mut self, rules: &RetentionRules, now: Timestamp) -> Result<()> {
         let expiry = self.planner().expiry(rules, now)?;
         self.remove_backups(&expiry);
+        let doomed = self.files.keys().map(|file| file.segment).filter(|it| expiry.covers(*it));
+        self.facts.given_up.extend(expiry.holes(doomed, size()));
         self.remove_files(|file| expiry.covers(file.segment));
         Ok(())
     }

@@ -1,14 +1,17 @@
 //! The files of the archive that cannot be right.
 
+use std::time::Duration;
+
 use blockio::in_parallel;
 use blockio::internal::limits::cores;
+use jiff::Timestamp;
 use store::Error;
 use store::internal::{stream_stored, unusable_wal};
 use store::repository::StoredWal;
 
 use crate::survey::Survey;
 use crate::wal_mending::FILES_PER_CORE;
-use crate::{Message, Result};
+use crate::{Message, Result, units};
 
 /// Files that are empty or unknown, and damage to the few that are read: those at the ends of a
 /// timeline, which a crash or a failover is likeliest to have cut short, and those that disagree.
@@ -38,4 +41,28 @@ pub fn faults(survey: &Survey<'_>) -> Result<Vec<Message>> {
     let is_there = |error: &Error| !matches!(error, Error::Io(cause) if cause.is_not_found());
     let failures = results.into_iter().filter_map(Result::err).filter(is_there);
     Ok(odd.iter().map(Message::of).chain(failures.map(Message::of)).collect())
+}
+
+/// The time of the newest WAL of a live timeline, by the server's clock.
+pub fn newest(survey: &Survey<'_>) -> Option<Timestamp> {
+    let planner = survey.planner();
+    let live = planner.live().into_iter().map(|branch| &planner[branch].history);
+    let timelines =
+        Vec::from_iter(live.flat_map(|history| history.ends().map(|(timeline, _)| timeline)));
+    let files = survey.facts.segments.iter().chain(&survey.facts.partials);
+    let times = files.filter(|(it, _)| timelines.contains(&it.timeline)).map(|(_, it)| it.finished);
+    times.chain(survey.wal.last_received).max()
+}
+
+pub fn too_old(newest: Option<Timestamp>, age_max: Duration) -> Option<Message> {
+    let Some(newest) = newest else {
+        return Some(message!(
+            "no WAL has arrived\nhint: See archive_command, and the server's log."
+        ));
+    };
+    let age = Timestamp::now().duration_since(newest).as_secs_f64();
+    (age > age_max.as_secs_f64()).then(|| message!(
+        "the newest WAL is {} old\nhint: See pg_stat_archiver. A server that writes little needs archive_timeout, or `pbackup wal-receive`.",
+        units::duration(age)
+    ))
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use postgres::Timeline;
 use postgres::wal::FileName;
-use store::internal::{Provenance, close_to_plain_backups};
+use store::internal::{Provenance, close_to_plain_backups, copies, has_receiver};
 use store::repository::Repository;
 use store::{ClusterFacts, Record};
 
@@ -28,7 +28,7 @@ impl Committed<'_> {
     pub fn examine(&self) {
         let (record, task) = (self.record, self.task);
         match self.provenance().and_then(|recorded| recorded.archives) {
-            Some(false) if self.expects_archiving => task.alarm(
+            Some(false) if self.expects_archiving && !self.is_received() => task.alarm(
                 WarningCode::NotArchiving, message!(
                     "this server does not archive its WAL, although the repository has WAL\nhint: If it is production, set archive_mode = on and restart it. If it is a copy, stop its backup job, and run `pbackup expire --timeline {}`.",
                     record.id
@@ -57,6 +57,20 @@ impl Committed<'_> {
 
     fn provenance(&self) -> Option<&Provenance> {
         Provenance::of(self.record)
+    }
+
+    /// Whether `wal-receive` gets the WAL of this very server.
+    fn is_received(&self) -> bool {
+        let Some(last) = self.provenance().and_then(|recorded| recorded.segments.last()) else {
+            return false;
+        };
+        let archived = || {
+            self.await_last_whole_segment()?;
+            Result::<_>::Ok(copies(self.repository.archive(), &last.name.parse()?)?)
+        };
+        has_receiver(self.repository)
+            && archived()
+                .is_ok_and(|all| all.iter().any(|it| it.facts.fingerprint == last.fingerprint))
     }
 
     fn await_last_whole_segment(&self) -> Result<()> {

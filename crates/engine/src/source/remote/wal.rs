@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use postgres::connection::ReplicationEvent;
-use postgres::internal::Hazards;
+use postgres::internal::{Hazards, StreamMessage, status_update};
 use postgres::label::Start;
 use postgres::wal::{self, History, Segment};
 use postgres::{Lsn, Timeline};
@@ -19,9 +19,6 @@ use crate::session::Session;
 use crate::source::hazards;
 use crate::source::slot_limits::{SlotLimits, slot_name};
 use crate::{Error, Result};
-
-/// A `w` message starts with its kind, where its WAL starts, where the server's ends, and the time.
-const DATA_OFFSET: usize = 25;
 
 /// A second connection, with a temporary slot.
 pub struct Channel<'a> {
@@ -205,15 +202,15 @@ impl Receiver<'_, '_, '_, '_> {
     }
 
     fn receive(&mut self, message: &[u8]) -> Result<()> {
-        let (header, mut data) = message
-            .split_at_checked(DATA_OFFSET)
-            .ok_or_else(|| error!(Server, "a message is cut short"))?;
-        let start = Lsn(u64::from_be_bytes(*header[1..].first_chunk().expect("it has that many")));
+        let Some(StreamMessage { start: Some(start), wal: mut data, sent, .. }) =
+            StreamMessage::parse(message)
+        else {
+            fail!(Server, "a message is cut short")
+        };
         if start != self.position() {
             fail!(Server, "the server sent {start} in place of {}", self.position());
         }
-        let sent = i64::from_be_bytes(*header.last_chunk().expect("it has that many"));
-        self.provenance.server_time = postgres::internal::timestamp(sent);
+        self.provenance.server_time = Some(sent);
         let size = self.remote.segment_size.bytes() as usize;
         while !data.is_empty() {
             if self.bytes.is_empty() {
@@ -236,8 +233,7 @@ impl Receiver<'_, '_, '_, '_> {
         if self.remote.could_be_synchronous {
             return Ok(());
         }
-        let position = self.position().0.to_be_bytes();
-        self.session.send(Some(&[b"r", &position[..], &position, &[0; 17]].concat()))
+        self.session.send(Some(&status_update(self.position(), false)))
     }
 
     /// Fills it up with zeros if it is not whole.

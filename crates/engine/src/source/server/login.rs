@@ -1,14 +1,13 @@
 //! Reaching the server of a data directory, with the rights that a backup needs.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use postgres::Major;
 use postgres::connection::{Defaults, Settings, quote_identifier};
-use postgres::postmaster::{self, PidFile};
 
 use crate::error::During;
 use crate::options::TakeOptions;
+use crate::session::address::{own_address, read_pid_file};
 use crate::session::{Session, outlast_conflicts};
 use crate::{Result, Task};
 
@@ -21,10 +20,7 @@ pub fn open<'a>(
     take: &TakeOptions,
     task: &'a Task,
 ) -> Result<Session<'a>> {
-    let path = root.join(postmaster::PID_PATH);
-    let pid_file = PidFile::parse(&task.disk.read(&path, 1 << 20)?).during(|| {
-        message!("{path:?} is malformed\nhint: If no server runs, start one so that it recovers.")
-    })?;
+    let pid_file = read_pid_file(root, task)?;
     let (pid, flags) =
         (nix::unistd::Pid::from_raw(pid_file.pid.saturating_abs()), &take.connection);
     let defaults = own_address(root, pid_file);
@@ -48,21 +44,6 @@ pub fn open<'a>(
         "{address} is a connection pooler, so pbackup connects to the server itself"
     ));
     Ok(direct)
-}
-
-fn own_address(root: &Path, pid_file: PidFile) -> Defaults {
-    let address = pid_file.listen_address.map(|address| match address.as_str() {
-        "*" => "localhost".to_owned(),
-        "0.0.0.0" => "127.0.0.1".to_owned(),
-        "::" => "::1".to_owned(),
-        _ => address,
-    });
-    // The server resolves a relative directory against its own; "@" marks an abstract socket.
-    let socket = pid_file.socket_directory.map(|directory| {
-        let is_abstract = directory.as_os_str().as_bytes().starts_with(b"@");
-        if is_abstract { directory } else { root.join(directory) }.to_string_lossy().into_owned()
-    });
-    Defaults { host: socket.or(address), port: pid_file.port, dbname: Some("postgres".into()) }
 }
 
 /// Gives nothing if the server itself has answered. A pooler may have its own names for databases.

@@ -21,6 +21,10 @@ pub trait Load {
     fn bytes(&self) -> usize;
     /// Its length before compression.
     fn source_bytes(&self) -> usize;
+    /// The destinations that get it if they are open, since it takes no room there.
+    fn homes(&self) -> &[usize] {
+        &[]
+    }
 }
 
 /// An index into the devices.
@@ -239,7 +243,9 @@ impl<T: Load> Balancer<T> {
         };
         let open = (0..self.shares.len()).filter(is_open);
         let any_apart = open.clone().any(is_apart);
-        open.filter(move |&at| !any_apart || is_apart(at))
+        let fit = open.filter(move |&at| !any_apart || is_apart(at));
+        let any_home = fit.clone().any(|at| job.frame.homes().contains(&at));
+        fit.filter(move |at| !any_home || job.frame.homes().contains(at))
     }
 
     /// Near the end, a slow device must leave a frame to those that will have it written sooner.

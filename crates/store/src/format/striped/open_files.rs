@@ -10,24 +10,40 @@ use blockio::{Appender, BufferPool, File, SyncQueue};
 use super::balancer::Load;
 use super::grouping::ParityTask;
 use super::index::{FrameContents, IndexWriter, IndexedParity, forfeit};
+use super::sharing::FrameSharing;
 use crate::Result;
+use crate::backup::FramePlace;
 use crate::catalog::Volume;
 use crate::layout::{VolumeNumber, index_name, parity_name, volume_name};
 use crate::parity::{self, STRETCH_BYTES, Stretch};
 use crate::writing::SinkSettings;
 use crate::writing::cutter::Cutter;
 use crate::writing::frame::{self, FinishedFrame};
-use crate::writing::volume::VolumeWriter;
+use crate::writing::volume::{PADDING_BYTES_MAX, VolumeWriter};
 
 /// A frame on its way to a volume.
 pub struct StripedFrame {
     pub finished: FinishedFrame,
     pub contents: FrameContents,
+    /// Where an older backup has the same bytes.
+    pub twins: Vec<FramePlace>,
+    /// The destinations that can share those.
+    pub homes: Vec<usize>,
+}
+
+impl StripedFrame {
+    pub fn new(finished: FinishedFrame, contents: FrameContents) -> Self {
+        Self { finished, contents, twins: Vec::new(), homes: Vec::new() }
+    }
 }
 
 impl Load for StripedFrame {
     fn bytes(&self) -> usize {
-        self.finished.bytes.len()
+        self.finished.bytes.len() + if self.homes.is_empty() { 0 } else { PADDING_BYTES_MAX }
+    }
+
+    fn homes(&self) -> &[usize] {
+        &self.homes
     }
 
     fn source_bytes(&self) -> usize {
@@ -62,6 +78,7 @@ pub struct VolumeFactory {
     pub parity: usize,
     /// For stretches.
     pub pool: BufferPool,
+    pub sharing: FrameSharing,
     has_indexes: bool,
     sync: Arc<SyncQueue>,
     /// What ends each volume.
@@ -85,6 +102,7 @@ impl VolumeFactory {
             paths: paths.to_vec(),
             parity,
             pool: BufferPool::new(STRETCH_BYTES),
+            sharing: FrameSharing::new(&settings.disk, paths),
             has_indexes,
             sync: Arc::clone(sync),
             end: frame::end_of_archive(settings.compression)?,
@@ -175,8 +193,11 @@ impl VolumeFactory {
 }
 
 impl OpenVolume {
-    pub fn append(&mut self, frame: &StripedFrame) -> blockio::Result<()> {
-        self.writer.append(&frame.finished)?;
+    pub fn append(&mut self, frame: &StripedFrame, sharing: &FrameSharing) -> blockio::Result<()> {
+        let StripedFrame { finished, twins, homes, .. } = frame;
+        if homes.is_empty() || !sharing.try_append(finished, twins, &mut self.writer)? {
+            self.writer.append(finished)?;
+        }
         self.index
             .iter_mut()
             .for_each(|index| index.add_frame(self.writer.volume(), &frame.contents));

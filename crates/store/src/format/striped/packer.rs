@@ -5,12 +5,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use blockio::{ALIGNMENT, Buffer, Crc};
+use compress::Codec;
 use postgres::BLOCK_BYTES;
 
 use super::index::{FrameContents, IndexedRun};
 use super::open_files::StripedFrame;
 use super::reuse::{KeptBlocks, RecentHashes, Reused};
-use crate::tar_header::{TarEntry, TarEntryKind};
+use crate::backup::LoneFrame;
+use crate::catalog::Frame;
+use crate::tar_header::{TAR_BLOCK_BYTES, TarEntry, TarEntryKind};
 use crate::writing::frame::FrameBuilder;
 use crate::writing::{Lane, Packer, Piece, SinkSettings, timed};
 use crate::{Area, Attributes, BlockHash, FrameNumber, Kind, Place, Result, StoredPiece, path};
@@ -43,6 +46,23 @@ impl<'a> StripedPacker<'a> {
 
     fn renumber(&self, batch: FrameNumber) -> FrameNumber {
         self.kept.map_or(batch, |kept| kept.renumber(batch))
+    }
+
+    /// It is dropped unless the builder keeps it.
+    fn write_header(&mut self, piece: &Piece) {
+        let entry = &piece.entry;
+        let kind = match &entry.kind {
+            // A link would make tar unpack into the live tablespace.
+            Kind::Directory | Kind::Tablespace(_) => TarEntryKind::Directory,
+            Kind::Symlink(target) => TarEntryKind::Symlink(target),
+            Kind::File(_) => TarEntryKind::File { size: piece.bytes as u64 },
+        };
+        let tar_entry = TarEntry { name: &entry_name(piece), kind, attributes: entry.attributes };
+        if self.builder.is_compressed() || piece.bytes < BLOCK_BYTES {
+            tar_entry.write_header(self.builder.entries());
+        } else {
+            tar_entry.write_header_aligned(self.builder.entries());
+        }
     }
 
     /// Keeps the reserved `piece`, and notes it for the index if it has `hashes`.
@@ -112,20 +132,8 @@ impl<'a> StripedPacker<'a> {
 
 impl Packer for StripedPacker<'_> {
     fn reserve(&mut self, piece: &Piece) -> Result<&mut [u8]> {
-        let entry = &piece.entry;
-        let kind = match &entry.kind {
-            // A link would make tar unpack into the live tablespace.
-            Kind::Directory | Kind::Tablespace(_) => TarEntryKind::Directory,
-            Kind::Symlink(target) => TarEntryKind::Symlink(target),
-            Kind::File(_) => TarEntryKind::File { size: piece.bytes as u64 },
-        };
-        let tar_entry = TarEntry { name: &entry_name(piece), kind, attributes: entry.attributes };
-        self.last_attributes = Some(entry.attributes);
-        if self.builder.is_compressed() || piece.bytes < BLOCK_BYTES {
-            tar_entry.write_header(self.builder.entries());
-        } else {
-            tar_entry.write_header_aligned(self.builder.entries());
-        }
+        self.last_attributes = Some(piece.entry.attributes);
+        self.write_header(piece);
         Ok(self.builder.reserve_payload(piece.bytes))
     }
 
@@ -152,6 +160,37 @@ impl Packer for StripedPacker<'_> {
         }
     }
 
+    fn try_adopt(
+        &mut self,
+        batch: FrameNumber,
+        piece: &Piece,
+        stored: &LoneFrame<'_>,
+    ) -> Result<Option<StoredPiece>> {
+        self.write_header(piece);
+        let (header_bytes, encoding) = (self.builder.drop_unkept(), stored.encoding());
+        let decoded_bytes = header_bytes + piece.bytes.next_multiple_of(TAR_BLOCK_BYTES);
+        // The end of a gzip stream sums up what its frames decode to.
+        let fits = encoding == self.settings.compression.encoding()
+            && encoding.codec != Codec::Gzip
+            && self.kept.is_none()
+            && stored.is_whole_file == piece.is_whole()
+            && (stored.piece.at as usize, stored.frame.decoded_bytes as usize)
+                == (header_bytes, decoded_bytes)
+            && (self.builder.is_compressed() || decoded_bytes.is_multiple_of(ALIGNMENT));
+        if !fits {
+            return Ok(None);
+        }
+        let finished = self
+            .builder
+            .adopt(Frame { number: Some(batch), ..stored.frame }, |out| stored.read(out))?;
+        let frame = StripedFrame {
+            twins: stored.places(),
+            ..StripedFrame::new(finished, FrameContents::default())
+        };
+        timed(&mut self.waited, || (self.send)(frame))?;
+        Ok(Some(StoredPiece { frame: batch, ..stored.piece }))
+    }
+
     fn finish_batch(&mut self, batch: FrameNumber, _: Lane) -> Result<()> {
         // An uncompressed frame ends aligned, so that its payloads are aligned in any volume.
         if let Some(attributes) = self.last_attributes.take()
@@ -168,7 +207,7 @@ impl Packer for StripedPacker<'_> {
         let Some(finished) = self.builder.finish(Some(self.renumber(batch)))? else {
             return Ok(());
         };
-        let frame = StripedFrame { finished, contents: std::mem::take(&mut self.contents) };
+        let frame = StripedFrame::new(finished, std::mem::take(&mut self.contents));
         timed(&mut self.waited, || (self.send)(frame))
     }
 

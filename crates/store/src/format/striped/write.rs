@@ -26,6 +26,7 @@ use crate::layout::{BEGIN, CATALOG, MANIFEST, is_index_name};
 use crate::parity::{CODE, STRETCH_BYTES};
 use crate::record::{self, Begin, FORMAT_VERSION_2, ParityFacts, Provenance, ResumeTerms};
 use crate::writing::frame::{self, FrameBuilder};
+use crate::writing::share::Traffic;
 use crate::writing::{Contents, ExpectedSize, Packer, Sink, SinkSettings, Written};
 use crate::{Error, Outputs, PIECE_BYTES, Record, Result};
 
@@ -279,7 +280,7 @@ impl Sink for Striped {
         let mut claim = claim.into_inner();
         let Started { writers, paths, closing, left_out } =
             started.into_inner().expect("`expect` came first");
-        let Stripes { volumes, groups, destinations } = writers.close()?;
+        let Stripes { volumes, groups, destinations, shared_bytes } = writers.close()?;
         let sync = Arc::into_inner(sync).expect("the writers have ended");
         let closing: Vec<_> =
             closing.into_iter().filter(|it| !dropouts.covers(it.catalog.path())).collect();
@@ -312,7 +313,8 @@ impl Sink for Striped {
             let indexes = settings.disk.list(path).into_iter().flatten().filter(is_index);
             indexes.for_each(|name| _ = settings.disk.for_notes().remove_file(&path.join(name)));
         }
-        Ok(Written { record: Some(record), destinations, left_out, ..Written::default() })
+        let traffic = Traffic { shared_bytes, ..Traffic::default() };
+        Ok(Written { record: Some(record), destinations, left_out, traffic })
     }
 }
 

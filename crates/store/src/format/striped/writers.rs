@@ -36,6 +36,8 @@ pub struct Stripes {
     pub volumes: Vec<Volume>,
     pub groups: Vec<ParityGroup>,
     pub destinations: Vec<Destination>,
+    /// Of the volumes, what an older backup has too.
+    pub shared_bytes: u64,
 }
 
 impl Writers {
@@ -142,7 +144,8 @@ impl Writers {
     }
 
     /// Waits until the queue has room.
-    pub fn push(&self, frame: StripedFrame) -> Result<()> {
+    pub fn push(&self, mut frame: StripedFrame) -> Result<()> {
+        frame.homes = self.shared.factory.sharing.homes(&frame.finished, &frame.twins);
         let (shared, settings) = (&self.shared, &self.shared.factory.settings);
         let mut state = shared.state.lock();
         while state.balancer.waiting() > settings.copies {
@@ -199,7 +202,7 @@ impl Writers {
             std::mem::take(&mut state.kept_groups),
         );
         groups.extend(state.balancer.grouping.iter_mut().flat_map(|it| it.take_groups()));
-        Ok(Stripes { volumes, groups, destinations })
+        Ok(Stripes { volumes, groups, destinations, shared_bytes: factory.sharing.shared_bytes() })
     }
 }
 

@@ -147,7 +147,7 @@ impl VolumeQueue {
             if self.has_spare {
                 volume.writer.make_room(bytes)?;
             }
-            volume.append(&task.frame)
+            volume.append(&task.frame, &self.factory.sharing)
         });
         if let Some(mut volume) = volume {
             state.add_cuts(at, volume.writer.take_cuts());

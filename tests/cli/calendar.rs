@@ -1,0 +1,178 @@
+//! Calendar rules and holds, which keep backups without the WAL between them.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use jiff::civil::date;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+use testkit::Postgres;
+
+use crate::support::{Runner, Site, files_like};
+
+fn recovered_notes(site: &Site, arguments: &str) -> String {
+    let server = site.restore(arguments);
+    server.wait_for("SELECT NOT pg_is_in_recovery()");
+    Site::notes(&server)
+}
+
+#[test]
+fn a_held_backup_outlasts_every_rule_and_the_hole_after_it_is_no_gap() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.note(source, "one");
+    let full = site.take(source, "");
+    site.note(source, "two");
+    let held = site.take(source, "-i latest -X none");
+    site.note(source, "three");
+    let inside = Site::now(source);
+    site.note(source, "four");
+    let newest = site.take(source, "");
+    site.note(source, "five");
+
+    site.run(&format!("hold {held}")).fails("init --upgrade");
+    site.ok("init --upgrade a/pg");
+    site.run(&format!("hold {held} --until 2001-01-01")).exits(2).says("has passed");
+    site.run("hold 1999").fails("no complete backup");
+    site.ok(&format!("hold {held} --until 2999-12-31")).says("2999-12-31 23:59:59");
+    site.ok("list").says("(held until 2999-12-31");
+    site.run(&format!("expire {held}")).fails("--release");
+    site.ok("expire --keep-full 1 -n")
+        .says(&format!("{held}: it is held"))
+        .says(&format!("{full}: {held} builds on it"));
+    let expired = site.json("expire --keep-full 1");
+    assert!(
+        expired["kept"] == json!([full, held, newest]) && expired["wal_files"].as_u64() > Some(2)
+    );
+
+    for line in [
+        "check",
+        "verify",
+        "find",
+        "init c/pg --add-to a/pg",
+        "init far",
+        "copy --to far",
+        "check --repo far",
+    ] {
+        assert!(!site.ok(line).log.contains("warning"), "{line}");
+    }
+    assert_eq!(files_like(site.lab.path("c/pg"), "pbackup-hold.").len(), 1);
+    assert_eq!(recovered_notes(&site, &full), "one");
+    assert_eq!(recovered_notes(&site, &held), "one two");
+    assert_eq!(recovered_notes(&site, "latest"), "one two three four five");
+    site.run(&format!("restore latest -o inside --target-time {inside}")).fails("has expired");
+
+    // A loss after the hole is still a gap.
+    let lost = site.note(source, "six");
+    site.note(source, "seven");
+    let folders = ["a", "b", "c"].map(|it| site.lab.path(format!("{it}/pg/wal/{}", &lost[..16])));
+    folders.iter().flat_map(|it| files_like(it, &lost)).for_each(|it| fs::remove_file(it).unwrap());
+    site.run("check").exits(1).says(&format!("gap at {lost}"));
+
+    site.ok(&format!("hold {held} --release"));
+    assert_eq!(site.json("expire --keep-full 1")["removed"], json!([held, full]));
+}
+
+#[test]
+fn a_hold_keeps_a_backup_of_a_timeline_that_is_given_up() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.ok("init --upgrade a/pg");
+    site.take(&site.source, "");
+    let rehearsal = site.source.standby();
+    rehearsal.promote();
+    site.note(&rehearsal, "rehearsed");
+    let held = site.take(&rehearsal, "-X none");
+    site.note(&rehearsal, "later");
+    rehearsal.stop();
+    site.note(&site.source, "production");
+    site.ok(&format!("hold {held}"));
+    site.ok("expire --timeline 2 --accept-warnings timeline-pinned");
+    site.ok("expire --keep-full 1");
+    site.ok("check");
+    assert_eq!(
+        recovered_notes(&site, &format!("{held} --target-immediate --accept-warnings all")),
+        "rehearsed"
+    );
+}
+
+/// Sets the clocks back by `nights`, takes a backup `every` few of them up to today, and expires after each.
+fn nightly(nights: i64, every: usize) {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (source, rules) =
+        (&site.source, "--keep-daily 3 --keep-weekly 2 --keep-monthly 3 --keep-yearly 3");
+    let mut taken = Vec::new();
+    for (count, days_ago) in
+        (0..nights).step_by(every).collect::<Vec<_>>().into_iter().rev().enumerate()
+    {
+        let offset = format!("-{days_ago}d");
+        source.stop();
+        source.start_with(&Site::clock(&offset));
+        source.sql(&format!("TRUNCATE log; INSERT INTO log (note) VALUES ('{days_ago}')"));
+        let flags =
+            format!("-N -i latest --full-every 7d {}", if count % 3 == 0 { "-X none" } else { "" });
+        let take = site.with_clock(
+            &offset,
+            &format!("{} --json", crate::support::Lab::take_line(source, &flags)),
+        );
+        taken.push((days_ago, take.exits(0).json()["id"].as_str().unwrap().to_owned()));
+        site.note(source, "later");
+        for line in [&format!("expire {rules}"), "check"] {
+            assert_eq!(site.with_clock(&offset, line).exits(0).log, "", "{days_ago} days ago");
+        }
+    }
+
+    let listed = site.json("list");
+    let day = |id: &str| {
+        let backups = listed["backups"].as_array().unwrap().iter();
+        let time = backups
+            .filter(|it| it["id"] == id)
+            .map(|it| it["consistent_at"].as_str().unwrap())
+            .next();
+        let ago = taken.iter().find(|it| it.1 == id).unwrap().0;
+        let time = time.map_or(Timestamp::now() - SignedDuration::from_hours(24 * ago), |it| {
+            it.parse().unwrap()
+        });
+        jiff::tz::TimeZone::UTC.to_datetime(time).date()
+    };
+    let periods: [(usize, fn(jiff::civil::Date) -> i64); 4] = [
+        (3, |day| day.duration_since(date(2001, 1, 1)).as_hours() / 24),
+        (2, |day| day.duration_since(date(2001, 1, 1)).as_hours() / 24 / 7),
+        (3, |day| i64::from(day.year()) * 12 + i64::from(day.month())),
+        (3, |day| day.year().into()),
+    ];
+    let kept = BTreeSet::from_iter(site.ids());
+    for (count, period) in periods {
+        let mut newest_first = Vec::from_iter(taken.iter().rev().map(|(_, id)| id));
+        newest_first.dedup_by_key(|id| period(day(id)));
+        assert!(newest_first.iter().take(count).all(|id| kept.contains(*id)), "{kept:?}");
+    }
+    let reasons = site
+        .ok(&format!("expire {rules} -n"))
+        .says("Would remove 0 backups")
+        .says("--keep-yearly keeps it for 20")
+        .out;
+    assert_eq!(reasons.matches("stays").count(), kept.len());
+    assert!(
+        kept.len() < taken.len()
+            && listed["wal_segments"].as_u64().unwrap() as usize <= 2 * kept.len() + 2,
+        "{listed}"
+    );
+    for (days_ago, id) in taken.iter().filter(|(_, id)| kept.contains(id)) {
+        let later = if *days_ago == 0 { " later" } else { "" };
+        assert_eq!(recovered_notes(&site, id), format!("{days_ago}{later}"));
+    }
+}
+
+#[test]
+fn calendar_rules_keep_the_newest_of_each_period_and_check_passes_throughout() {
+    nightly(500, 29);
+}
+
+#[test]
+#[ignore = "it takes a quarter of an hour"]
+fn so_they_do_for_three_years_of_nightly_backups() {
+    nightly(3 * 365, 1);
+}

@@ -1,0 +1,263 @@
+//! `wal-receive`: no commit that the server has acknowledged is lost.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use testkit::{Cluster, Postgres};
+
+use crate::support::{
+    Lab, Mount, ObjectStore, Receiver, Runner, Site, files_like, flip, wait_until,
+};
+
+/// Its server has archiving off.
+fn fed_by_receiver(postgres: &Postgres, members: &str) -> Site {
+    let site = Site::without_repository(postgres);
+    site.source.set("archive_mode", "off");
+    site.source.restart();
+    site.ok(&format!("init {members}"));
+    site
+}
+
+fn make_synchronous(server: &Cluster) {
+    server.set("synchronous_standby_names", "pbackup_wal_receive");
+    server.reload();
+    server.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE sync_state = 'sync'");
+}
+
+fn recovered(site: &Site, arguments: &str) -> Cluster {
+    let server = site.restore(arguments);
+    server.wait_for("SELECT NOT pg_is_in_recovery()");
+    server
+}
+
+fn logs(site: &Site, member: &str) -> Vec<PathBuf> {
+    files_like(site.lab.path(format!("{member}/pg/receiving")), "0000")
+}
+
+/// Commits rows of some size until `end` has killed the server. Returns how many were acknowledged.
+fn commit_until(server: &Cluster, end: impl FnOnce()) -> usize {
+    let has_ended = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let client = scope.spawn(|| {
+            let commit = "INSERT INTO log (note) SELECT string_agg(md5(g::text), '') FROM generate_series(1, 9000) g";
+            let acknowledged = |_: &usize| server.try_sql(commit).is_ok() && !has_ended.load(Ordering::SeqCst);
+            (0..).take_while(acknowledged).count()
+        });
+        server.wait_for("SELECT count(*) > 70 FROM log");
+        end();
+        has_ended.store(true, Ordering::SeqCst);
+        client.join().unwrap()
+    })
+}
+
+#[test]
+fn every_acknowledged_commit_outlives_the_server_in_every_version() {
+    for (index, postgres) in Postgres::all().iter().enumerate() {
+        let site = fed_by_receiver(postgres, "a/pg b/pg");
+        let (writing, reading) = match index % 2 {
+            0 => (format!("--encrypt-to {}", site.lab.key("key")), "--identity key"),
+            _ => (String::new(), ""),
+        };
+        let receiver = Receiver::start(&site, &[&site.source], &format!("--synchronous {writing}"));
+        Site::commit(&site.source, "the secret word");
+        site.source.sql("SELECT pg_switch_wal()");
+        make_synchronous(&site.source);
+        site.take(&site.source, &writing);
+        let acknowledged = commit_until(&site.source, || site.source.crash());
+        drop(receiver);
+        assert_eq!(site.ok("check").log, "");
+        let restored = recovered(&site, &format!("latest {reading}"));
+        let found: usize = restored.sql("SELECT count(*) - 1 FROM log").parse().unwrap();
+        assert!((acknowledged..=acknowledged + 2).contains(&found), "{found} of {acknowledged}");
+    }
+}
+
+#[test]
+fn what_it_has_reported_survives_a_power_cut_of_the_repository() {
+    let Some((postgres, mount)) = Postgres::newest().zip(Mount::new("xfs", 512)) else { return };
+    testkit::give_to_server_user(&mount.path);
+    let repo = format!("--repo {}/pg", mount.path.display());
+    let site = fed_by_receiver(&postgres, &repo["--repo ".len()..]);
+    let receiver = Receiver::start(&site, &[&site.source], &format!("--synchronous {repo}"));
+    make_synchronous(&site.source);
+    site.take(&site.source, &repo);
+    (0..20).for_each(|_| Site::commit(&site.source, "row"));
+    drop(receiver);
+    mount.cut_power();
+    assert_eq!(recovered(&site, &format!("latest {repo}")).sql("SELECT count(*) FROM log"), "20");
+}
+
+#[test]
+fn it_lives_beside_wal_push_and_outlasts_restarts_and_a_failover() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    let mut receiver = Receiver::start(&site, &[primary, &standby], "");
+    site.take(primary, "");
+    site.note(primary, "one");
+    primary.restart();
+    site.note(primary, "two");
+    Site::commit(primary, "three");
+    receiver.wait_for(primary);
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "one two three");
+    standby.wait_for_replay(primary);
+    primary.crash();
+    standby.promote();
+    Site::commit(&standby, "four");
+    let time = Site::now(&standby);
+    Site::commit(&standby, "five");
+    receiver.wait_for(&standby);
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "one two three four five");
+    assert_eq!(
+        Site::notes(&recovered(&site, &format!("latest --target-time {time}"))),
+        "one two three four"
+    );
+    site.take(&standby, "-i latest");
+    site.note(&standby, "six");
+    receiver.stop().exits(0).says("trying again");
+    ["check", "verify", "expire --keep-full 1", "check"].iter().for_each(|line| _ = site.ok(line));
+}
+
+#[test]
+fn alone_it_follows_a_promotion_of_its_standby_and_brings_the_history() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let (primary, standby) = (&site.source, site.source.standby());
+    let mut receiver = Receiver::start(&site, &[primary, &standby], "");
+    site.take(primary, "");
+    Site::commit(primary, "one");
+    receiver.wait_for(primary);
+    receiver.stop().exits(0);
+    standby.wait_for_replay(primary);
+    let mut command = site.command(&Receiver::line(&[&standby], "-q"));
+    let mut follower = command.stderr(std::process::Stdio::null()).spawn().unwrap();
+    standby.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE flush_lsn IS NOT NULL");
+    primary.crash();
+    standby.promote();
+    Site::commit(&standby, "two");
+    standby.wait_for(
+        "SELECT bool_or(flush_lsn >= pg_current_wal_flush_lsn()) FROM pg_stat_replication",
+    );
+    let (first, second) =
+        (site.take(&standby, "-i latest"), site.json(&Lab::take_line(&standby, "-i latest")));
+    assert!(second["incremental"] == true && !first.is_empty());
+    assert_eq!(
+        site.ok(&format!(
+            "check -h {} -p {} -U postgres --max-wal-age 1h",
+            standby.socket_dir().display(),
+            standby.port()
+        ))
+        .log,
+        ""
+    );
+    Site::commit(&standby, "three");
+    standby.wait_for(
+        "SELECT bool_or(flush_lsn >= pg_current_wal_flush_lsn()) FROM pg_stat_replication",
+    );
+    follower.kill().and_then(|()| follower.wait()).unwrap();
+    assert_eq!(Site::notes(&recovered(&site, "latest-full")), "one two three");
+    site.ok("expire --keep-full 1");
+}
+
+#[test]
+fn a_damaged_log_is_read_from_another_member_or_refused_and_an_encrypted_one_shows_nothing() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let mut site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let key = format!("--encrypt-to {}", site.lab.key("key"));
+    let receiver = Receiver::start(&site, &[&site.source], &format!("--synchronous {key}"));
+    make_synchronous(&site.source);
+    site.take(&site.source, &key);
+    (0..9).for_each(|_| Site::commit(&site.source, "sesame"));
+    receiver.stop().exits(0);
+    let [a, b] = ["a", "b"].map(|member| logs(&site, member).pop().unwrap());
+    assert!(!fs::read(&a).unwrap().windows(6).any(|it| it == b"sesame"));
+    site.run(&Receiver::line(&[&site.source], "")).fails("--encrypt-to");
+    site.lab.environment.push(("PBACKUP_IDENTITY", "key".into()));
+
+    flip(&a, 500);
+    assert_eq!(recovered(&site, "latest").sql("SELECT count(*) FROM log"), "9");
+    flip(&b, 600);
+    site.run("restore latest -o lacking").fails("it had more");
+    site.lab.environment.clear();
+    site.run("check").exits(1).says("it had more");
+}
+
+#[test]
+fn a_copy_of_production_is_refused_and_so_are_wrong_flags() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    site.source.stop();
+    ["twin", "late"].iter().for_each(|name| site.lab.copy(site.source.data_dir(), name));
+    site.source.start();
+    let mut receiver = Receiver::start(&site, &[&site.source], "");
+    Site::commit(&site.source, "production");
+    receiver.wait_for(&site.source);
+    let twin = site.start("twin");
+    twin.sql("INSERT INTO log (note) SELECT 'twin' FROM generate_series(1, 9000)");
+    site.run(&Receiver::line(&[&twin], "")).fails("this server has not written");
+    site.source.sql("SELECT pg_switch_wal()");
+    receiver.wait_for(&site.source);
+    site.run(&Receiver::line(&[&site.start("late")], "")).fails("this server has not finished");
+    twin.sql("SELECT pg_switch_wal()");
+    site.run(&Receiver::line(&[&twin], "")).fails("with other content");
+
+    let stranger = Cluster::new(&postgres);
+    site.run(&Receiver::line(&[&stranger], "")).fails("the repository is for");
+    assert_eq!(stranger.sql("SELECT count(*) FROM pg_replication_slots"), "0");
+    site.run("wal-receive -h /nowhere").fails("/nowhere");
+    site.run("wal-receive -h /nowhere --slot a-b").exits(2);
+    site.run(&Receiver::line(&[&site.source], "--no-loop")).fails("is active");
+}
+
+#[test]
+fn wal_that_the_server_has_dropped_is_a_gap_and_the_stream_goes_on() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let receiver = Receiver::start(&site, &[&site.source], "");
+    site.take(&site.source, "");
+    receiver.stop().exits(0);
+    site.source.set("max_slot_wal_keep_size", "0");
+    site.source.set("wal_keep_size", "0");
+    site.source.reload();
+    for _ in 0..4 {
+        Site::commit(&site.source, "row");
+        site.source.sql("SELECT pg_switch_wal(); CHECKPOINT");
+    }
+    site.source.set("max_slot_wal_keep_size", "-1");
+    site.source.reload();
+    let receiver = Receiver::start(&site, &[&site.source], "");
+    site.take(&site.source, "");
+    receiver.stop().exits(3).says("[archive-gap]");
+    site.run("check").exits(1).says("gap");
+}
+
+#[test]
+fn it_goes_on_without_a_member_and_works_on_a_bucket_alone() {
+    let Some((postgres, store)) = Postgres::newest().zip(ObjectStore::start()) else { return };
+    let mut site = fed_by_receiver(&postgres, "a/pg b/pg");
+    site.lab.environment = ObjectStore::environment(store.port);
+    let mut receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+    fs::rename(site.lab.path("b"), site.lab.path("away")).unwrap();
+    site.source.sql("INSERT INTO log (note) VALUES ('one'); SELECT pg_switch_wal()");
+    Site::commit(&site.source, "two");
+    receiver.wait_for(&site.source);
+    receiver.stop().exits(0).says("[member-absent]");
+    site.source.sql(
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active",
+    );
+
+    let repo = "--repo s3://bucket/pg";
+    site.ok("init s3://bucket/pg");
+    let receiver = Receiver::start(&site, &[&site.source], &format!("--synchronous {repo}"));
+    make_synchronous(&site.source);
+    site.take(&site.source, repo);
+    ["three", "four"].iter().for_each(|note| Site::commit(&site.source, note));
+    drop(receiver);
+    wait_until(|| store.keys("pg%2Freceiving").len() > 1);
+    let bindir = postgres.bindir().display();
+    fs::write(site.lab.path("check.sql"), "SELECT string_agg(note, ' ' ORDER BY n) FROM log")
+        .unwrap();
+    site.ok(&format!("drill latest {repo} --target-end --sql check.sql --bindir {bindir}"))
+        .says("one two three four");
+}

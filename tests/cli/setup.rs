@@ -1,0 +1,154 @@
+//! `pbackup setup`.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use serde_json::json;
+use testkit::{Cluster, Postgres, run};
+
+use crate::support::{Runner, Site, Tree, fill, program, touch};
+
+fn line(server: &Cluster, flags: &str) -> String {
+    format!(
+        "setup {} --repo a/pg --repo b/pg -U postgres --config pbackup.toml --unit-dir units {flags}",
+        server.data_dir().display()
+    )
+}
+
+const CLUSTER: &str = "--config pbackup.toml --cluster main";
+
+#[test]
+fn one_command_sets_a_server_up_and_a_second_run_changes_nothing() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    let (source, ourselves) = (&site.source, site.as_ourselves());
+    fill(source);
+    let own = "# Ours.\n[defaults]\nmax_age = '2d'  # at most\n";
+    fs::write(site.lab.path("pbackup.toml"), own).unwrap();
+    let started = source.sql("SELECT pg_postmaster_start_time()");
+    let before = Tree::of(site.lab.path(""));
+    ourselves
+        .ok(&line(source, "--parity 1 -n"))
+        .says("make a repository")
+        .says("set archive_command")
+        .says("take a backup");
+    Tree::of(site.lab.path("")).assert_equals(&before, "a dry run");
+
+    let first = ourselves.ok(&line(source, "--parity 1")).says("is set up");
+    assert!(!first.log.contains("warning"), "{first:?}");
+    assert_eq!(source.sql("SELECT pg_postmaster_start_time()"), started);
+    assert!(source.sql("SHOW archive_command").ends_with("pbackup.toml --cluster main %p"));
+    assert_eq!(
+        site.lab.path("a/pg/wal").metadata().unwrap().uid(),
+        source.data_dir().metadata().unwrap().uid()
+    );
+    let text = fs::read_to_string(site.lab.path("pbackup.toml")).unwrap();
+    assert!(text.starts_with(own) && !text.contains("max-age"), "{text}");
+    for again in [line(source, "--parity 1"), format!("setup {CLUSTER} --unit-dir units")] {
+        assert_eq!(ourselves.json(&again)["actions"], json!([]));
+    }
+    if let Some(analyze) = program("systemd-analyze") {
+        let units = fs::read_dir(site.lab.path("units")).unwrap().map(|it| it.unwrap().path());
+        run(Command::new(analyze).args(["verify", "--man=no"]).args(units));
+    }
+
+    touch(source);
+    let unit = fs::read_to_string(site.lab.path("units/pbackup-backup@main.service")).unwrap();
+    site.shell(
+        &Vec::from_iter(unit.lines().filter_map(|it| it.strip_prefix("ExecStart=")))
+            .join("\n")
+            .replace("%i", "main"),
+    );
+    let backups = site.json(&format!("list {CLUSTER}"))["backups"].clone();
+    assert!(
+        backups[0]["compression"].as_str().unwrap().contains("columns")
+            && backups[1]["incremental"] == true
+    );
+    site.note(source, "last");
+    let restored = site.restore(&format!("latest {CLUSTER}"));
+    restored.wait_for("SELECT NOT pg_is_in_recovery()");
+    assert_eq!(restored.contents(), source.contents());
+
+    ourselves.ok(&line(source, "--repo c/pg")).says("add ");
+    assert_eq!(site.json(&format!("list {CLUSTER}"))["members"].as_array().unwrap().len(), 3);
+    ["a", "b", "c"]
+        .iter()
+        .for_each(|it| fs::rename(site.lab.path(it), site.lab.path(format!("{it}-away"))).unwrap());
+    ourselves.run(&line(source, "")).fails("Mount it");
+}
+
+#[test]
+fn it_asks_for_a_restart_and_the_wal_before_that_is_no_gap() {
+    for postgres in Postgres::all().first().into_iter().chain(&Postgres::newest()) {
+        let site = Site::without_repository(postgres);
+        let source = &site.source;
+        source.set("archive_mode", "off");
+        source.restart();
+        for _ in 0..2 {
+            site.run(&line(source, "")).exits(3).says("restart the server").says("[not-archiving]");
+            assert_eq!((source.sql("SHOW archive_mode"), site.ids().len()), ("off".into(), 1));
+            Site::commit(source, "early");
+            source.sql("SELECT pg_switch_wal()");
+        }
+        source.restart();
+        site.ok(&line(source, ""));
+        assert_eq!(site.ok(&format!("check {CLUSTER}")).log, "");
+        site.note(source, "late");
+        let restored = site.restore(&format!("latest {CLUSTER}"));
+        restored.wait_for("SELECT NOT pg_is_in_recovery()");
+        assert_eq!(Site::notes(&restored), "early early late");
+    }
+}
+
+#[test]
+fn another_tools_command_stays_unless_asked_and_patronis_settings_are_only_printed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    let (source, theirs) = (&site.source, "true wal-g wal-push %p");
+    source.set("archive_command", theirs);
+    source.reload();
+    site.run(&line(source, "")).exits(3).says("--replace-archive-command");
+    let mark = source.data_dir().join("patroni.dynamic.json");
+    fs::write(&mark, "{}").unwrap();
+    site.run(&line(source, "--replace-archive-command"))
+        .exits(3)
+        .says("patronictl edit-config --force -p 'archive_command=");
+    assert_eq!(source.sql("SHOW archive_command"), theirs);
+    fs::remove_file(mark).unwrap();
+    site.note(source, "elsewhere");
+    site.note(source, "elsewhere");
+    site.ok(&line(source, "--replace-archive-command"));
+    site.ok(&format!("check {CLUSTER}"));
+}
+
+#[test]
+fn a_mistake_is_refused_before_anything_is_changed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let (site, other) = (Site::without_repository(&postgres), Cluster::new(&postgres));
+    let source = &site.source;
+    let inside = format!("--repo {}/backups", source.data_dir().display());
+    let elsewhere = format!("-h {} -p {}", other.socket_dir().display(), other.port());
+    source.sql("CREATE ROLE plain LOGIN");
+    for (flags, status, why) in [
+        (&*inside, 1, "inside the source"),
+        (&elsewhere, 1, "the server that has answered"),
+        ("-U plain", 1, "superuser"),
+        ("--cluster a/b", 2, "no name"),
+        ("--parity 2", 2, "more members"),
+        ("-d password=sesame", 2, ".pgpass"),
+        ("--config /proc/pbackup.toml", 1, "cannot write"),
+    ] {
+        site.run(&line(source, flags)).exits(status).says(why);
+        assert!(!site.lab.has("a") && !site.lab.has("pbackup.toml"), "{flags}");
+    }
+    site.ok(&line(source, ""));
+    site.run(&line(&other, "")).fails("the repository is for");
+    let second = line(&other, "").replace("/pg", "/second");
+    site.run(&second).fails("another source");
+    site.run(&format!("{second} --cluster second")).exits(3);
+    assert_eq!(
+        site.json("check --all --config pbackup.toml")["clusters"].as_array().unwrap().len(),
+        2
+    );
+}
