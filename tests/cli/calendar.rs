@@ -137,7 +137,8 @@ fn nightly(nights: i64, every: usize) {
         });
         jiff::tz::TimeZone::UTC.to_datetime(time).date()
     };
-    let periods: [(usize, fn(jiff::civil::Date) -> i64); 4] = [
+    type Period = fn(jiff::civil::Date) -> i64;
+    let periods: [(usize, Period); 4] = [
         (3, |day| day.duration_since(date(2001, 1, 1)).as_hours() / 24),
         (2, |day| day.duration_since(date(2001, 1, 1)).as_hours() / 24 / 7),
         (3, |day| i64::from(day.year()) * 12 + i64::from(day.month())),

@@ -12,7 +12,8 @@ use super::{ConnectArgs, EncryptionArgs, values};
 Examples:
   pbackup setup $PGDATA --repo /mnt/a/pg --repo /mnt/b/pg --cluster main
   pbackup setup $PGDATA --repo /mnt/a/pg --cluster main -n
-  pbackup setup --cluster main               # again, as after the restart that it asked for")]
+
+To run it again, as after the restart that it asked for, --cluster is enough.")]
 pub struct SetupArgs {
     /// The data directory of a running server
     #[arg(value_name = "DIR")]
