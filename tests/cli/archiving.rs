@@ -309,5 +309,5 @@ fn of_two_files_of_one_name_neither_is_delivered_and_check_names_both() {
     check().says("checksum in its name");
     fs::remove_file(&stray).unwrap();
     lab.ok(&get);
-    assert!(fs::read(lab.path("got")).unwrap() == fs::read(lab.path(&path)).unwrap());
+    assert!(fs::read(lab.path("got")).unwrap() == fs::read(lab.path(&path[1..])).unwrap());
 }

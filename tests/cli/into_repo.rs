@@ -100,7 +100,7 @@ fn it_shares_blocks_on_each_member_and_still_unpacks_with_tar() {
         assert_restores(&lab);
         let script = format!(
             "mkdir out; for it in [ab]/backups/*/volume-*; do {program} <$it | tar -x -C out; done; cd out
-             for it in parts/*/; do cat $it/* >data/$(basename $it); done"
+             for it in changed same grows shrinks; do cat parts/$it/* >data/$it; done"
         );
         run(Command::new("bash")
             .args(["-eo", "pipefail", "-c", &script])

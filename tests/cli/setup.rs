@@ -36,7 +36,10 @@ fn one_command_sets_a_server_up_and_a_second_run_changes_nothing() {
     Tree::of(site.lab.path("")).assert_equals(&before, "a dry run");
 
     let first = ourselves.ok(&line(source, "--parity 1")).says("is set up");
-    assert!(!first.log.contains("warning"), "{first:?}");
+    assert!(
+        first.log.matches("warning").count() == 1 && first.log.contains("[shared-device]"),
+        "{first:?}"
+    );
     assert_eq!(source.sql("SELECT pg_postmaster_start_time()"), started);
     assert!(source.sql("SHOW archive_command").ends_with("pbackup.toml --cluster main %p"));
     assert_eq!(

@@ -117,8 +117,11 @@ impl Planner<'_> {
                             .any(|(it, _)| it.segment.number > missing && has_begun(&it))
                 }
             };
-            if resumes_in_period && finished(&last) <= Some(period.until) {
-                let segment = history.segment(missing.max(own), size);
+            let segment = history.segment(missing.max(own), size);
+            if resumes_in_period
+                && finished(&last) <= Some(period.until)
+                && !self.facts.has_expired(segment)
+            {
                 trail.gaps.push(FileName::of_segment(segment, size));
             }
             let is_wanted = |file: &WalFile| file.segment.number >= own && has_begun(file);
