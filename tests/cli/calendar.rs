@@ -16,6 +16,38 @@ fn recovered_notes(site: &Site, arguments: &str) -> String {
     Site::notes(&server)
 }
 
+fn lose(site: &Site, segment: &str) {
+    let folders =
+        ["a", "b", "c"].map(|it| site.lab.path(format!("{it}/pg/wal/{}", &segment[..16])));
+    folders
+        .iter()
+        .flat_map(|it| files_like(it, segment))
+        .for_each(|it| fs::remove_file(it).unwrap());
+}
+
+#[test]
+fn a_copy_that_has_missed_wal_gets_a_gap_and_not_the_hole() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let held = site.take(&site.source, "");
+    site.note(&site.source, "copied");
+    for line in [
+        "init --upgrade a/pg",
+        "init far",
+        "init --upgrade far",
+        "copy --to far",
+        &format!("hold {held}"),
+    ] {
+        site.ok(line);
+    }
+    site.note(&site.source, "missed");
+    site.take(&site.source, "");
+    site.note(&site.source, "last");
+    site.ok("expire --keep-full 1");
+    site.run("copy --to far");
+    site.run("check --repo far").exits(1).says("gap");
+}
+
 #[test]
 fn a_held_backup_outlasts_every_rule_and_the_hole_after_it_is_no_gap() {
     let Some(postgres) = Postgres::newest() else { return };
@@ -61,13 +93,20 @@ fn a_held_backup_outlasts_every_rule_and_the_hole_after_it_is_no_gap() {
     assert_eq!(recovered_notes(&site, &full), "one");
     assert_eq!(recovered_notes(&site, &held), "one two");
     assert_eq!(recovered_notes(&site, "latest"), "one two three four five");
-    site.run(&format!("restore latest -o inside --target-time {inside}")).fails("has expired");
+    site.run(&format!("restore latest -o inside --target-time {inside}")).fails("was not kept");
+
+    // What a held backup needs is no part of the hole, and without it the backup waits for its repair.
+    let start = site.json(&format!("info {held}"))["cluster"]["start_lsn"].clone();
+    let needed = source.sql(&format!("SELECT pg_walfile_name('{}')", start.as_str().unwrap()));
+    lose(&site, &needed);
+    site.run("check").exits(1).says(&held);
+    site.ok("repair --from far");
+    assert_eq!(recovered_notes(&site, &held), "one two");
 
     // A loss after the hole is still a gap.
     let lost = site.note(source, "six");
     site.note(source, "seven");
-    let folders = ["a", "b", "c"].map(|it| site.lab.path(format!("{it}/pg/wal/{}", &lost[..16])));
-    folders.iter().flat_map(|it| files_like(it, &lost)).for_each(|it| fs::remove_file(it).unwrap());
+    lose(&site, &lost);
     site.run("check").exits(1).says(&format!("gap at {lost}"));
 
     site.ok(&format!("hold {held} --release"));

@@ -173,3 +173,15 @@ fn a_server_names_only_its_cluster_so_members_and_keys_change_in_one_place() {
     restored.wait_for("SELECT NOT pg_is_in_recovery()");
     assert_eq!(Site::notes(&restored), "one two");
 }
+
+#[test]
+fn a_key_does_not_reach_a_command_for_which_it_means_something_else() {
+    let mut lab = lab_with(&format!(
+        "{TEXT}repo = '../nowhere'\nstandby = true\n[cluster.keyless]\nrepo = '../a'\nidentity = 'elsewhere'\n"
+    ));
+    lab.run("wal-get --cluster bare 000000010000000000000001 got").exits(126);
+    lab.ok("take source --cluster keyless");
+    lab.run("restore latest --cluster keyless -o restored").fails("elsewhere");
+    lab = lab_with("[cluster.main]\ntarget-time = '2020-01-01'\n");
+    lab.run("list --cluster main").exits(2).says("line 2").says("command line");
+}

@@ -116,6 +116,44 @@ fn it_shares_blocks_on_each_member_and_still_unpacks_with_tar() {
 }
 
 #[test]
+fn one_of_an_older_backup_is_not_the_latest_and_another_form_is_another_backup() {
+    let lab = Lab::new();
+    chain(&lab, "a b", "");
+    let ids = || {
+        Vec::from_iter(
+            lab.json("list --repo a")["backups"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["id"].as_str().unwrap().to_owned()),
+        )
+    };
+    let [_, older, newest] = &ids()[..] else { panic!() };
+    lab.ok(&format!("combine {older} --repo a --into-repo"));
+    assert_restores(&lab);
+    lab.ok("expire --repo a --keep-full 1 --keep-daily 1");
+    assert!(ids().contains(newest));
+    assert_restores(&lab);
+    lab.ok("combine latest --repo a --into-repo");
+    assert_eq!(lab.json("combine latest --repo a --into-repo --copies 2")["copies"], 2);
+}
+
+#[test]
+fn it_counts_as_the_full_backup_of_the_week() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    fs::create_dir(site.lab.path("files")).unwrap();
+    fs::write(site.lab.path("files/one"), "one").unwrap();
+    site.ok("init a/pg");
+    let take = |days: &str| {
+        site.with_clock(days, "take files -i latest --full-every 7d --json").exits(0).json()["incremental"].clone()
+    };
+    assert!(take("-9d") == false && take("-5d") == true);
+    site.ok("combine latest --into-repo");
+    assert!(take("+0") == true && take("+3d") == false);
+}
+
+#[test]
 fn a_damaged_frame_is_healed_or_refused_and_never_passed_on() {
     for (flags, status) in [("--parity 1", 3), ("", 1)] {
         let lab = Lab::new();
@@ -156,7 +194,7 @@ fn a_cluster_recovers_from_it_and_from_what_builds_on_it() {
     }
     assert_eq!(site.ok("combine latest --into-repo").log, "");
     let full = site.ids().pop().unwrap();
-    let child = site.take(source, "-i latest --full-every 1h");
+    let child = site.take(source, "-i latest");
     assert_eq!(site.json("expire --keep-full 1")["kept"], json!([full, child]));
     site.note(source, "last");
     ["check", "verify"].iter().for_each(|line| _ = site.ok(line));

@@ -114,8 +114,9 @@ fn a_drill_goes_through_the_archive_and_runs_the_users_checks() {
         .exits(1)
         .says("checks.sql:2")
         .says("orders");
-    drill("", b"\n").fails("empty");
-    drill("", b"S\0E\0").fails("UTF-8");
+    drill("", b"SELECT max(n) > 0 FROM log").exits(1).says("has given null");
+    drill("", b"\n").exits(2).says("empty");
+    drill("", b"S\0E\0").exits(2).says("UTF-8");
     drill("--target-name never", notes).exits(1);
     site.stored(&last).iter().for_each(|copy| crate::support::flip(copy, 20));
     drill("--target-end", notes).exits(1).says("damaged");

@@ -261,3 +261,107 @@ fn it_goes_on_without_a_member_and_works_on_a_bucket_alone() {
     site.ok(&format!("drill latest {repo} --target-end --sql check.sql --bindir {bindir}"))
         .says("one two three four");
 }
+
+#[test]
+fn after_a_failover_it_fetches_what_the_old_primary_had_not_archived() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    site.take(primary, "");
+    site.note(primary, "archived");
+    standby.sql("SELECT pg_create_physical_replication_slot('ours', true)");
+    primary.set("archive_command", "false");
+    primary.reload();
+    primary.wait_for("SELECT current_setting('archive_command') = 'false'");
+    for _ in 0..3 {
+        primary.sql("INSERT INTO log (note) VALUES ('left'); SELECT pg_switch_wal()");
+    }
+    Site::commit(primary, "last");
+    standby.wait_for_replay(primary);
+    primary.crash();
+    standby.promote();
+    site.note(&standby, "new");
+    Receiver::start(&site, &[&standby], "--slot ours").stop().exits(0);
+    site.ok("check");
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "archived left left left last new");
+}
+
+#[test]
+fn beside_wal_push_each_segment_is_stored_once() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let mut receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+    for _ in 0..6 {
+        Site::commit(&site.source, "row");
+        receiver.wait_for(&site.source);
+        let segment = site.note(&site.source, "row");
+        receiver.wait_for(&site.source);
+        assert_eq!(site.stored(&segment).len(), 2, "one on each member");
+    }
+}
+
+#[test]
+fn a_restored_copy_does_not_become_production_in_any_version() {
+    for postgres in Postgres::all() {
+        let site = fed_by_receiver(&postgres, "a/pg b/pg");
+        let mut receiver = Receiver::start(&site, &[&site.source], "");
+        site.take(&site.source, "");
+        Site::commit(&site.source, "both");
+        receiver.wait_for(&site.source);
+        let copy = recovered(&site, "latest");
+        // A checkpoint's time has whole seconds.
+        std::thread::sleep(std::time::Duration::from_millis(1100));
+        Site::commit(&site.source, "production");
+        receiver.wait_for(&site.source);
+        receiver.stop().exits(0);
+        Site::commit(&copy, "copy");
+        Receiver::start(&site, &[&copy], "").stop();
+        site.run("check").exits(1).says("--timeline");
+    }
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.run(&Receiver::line(&[&recovered(&site, "latest")], "")).fails("restored copy");
+}
+
+#[test]
+fn it_makes_again_a_slot_that_was_idle_for_too_long_and_warns_of_a_star() {
+    let Some(postgres) = Postgres::since(18).pop() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let source = &site.source;
+    Receiver::start(&site, &[source], "").stop().exits(0);
+    source.set("idle_replication_slot_timeout", "1s");
+    source.reload();
+    wait_until(|| {
+        source
+            .sql("CHECKPOINT; SELECT invalidation_reason FROM pg_replication_slots")
+            .contains("idle")
+    });
+    source.set("synchronous_standby_names", "*");
+    source.reload();
+    source.wait_for("SELECT current_setting('synchronous_standby_names') = '*'");
+    let receiver = Receiver::start(&site, &[source], "");
+    Site::commit(source, "confirmed");
+    receiver.stop().exits(0).says("in place of a standby");
+}
+
+#[test]
+fn a_standby_that_is_behind_the_repository_can_shut_down() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let (primary, standby) = (&site.source, site.source.standby());
+    Site::commit(primary, "both");
+    standby.wait_for_replay(primary);
+    standby.set("primary_conninfo", "");
+    standby.reload();
+    standby.wait_for("SELECT count(*) = 0 FROM pg_stat_wal_receiver");
+    Site::commit(primary, "ahead");
+    Receiver::start(&site, &[primary], "").stop().exits(0);
+    let mut command = site.command(&Receiver::line(&[&standby], "--no-loop"));
+    let follower = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
+    standby.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE state = 'streaming'");
+    standby.stop();
+    assert!(
+        String::from_utf8_lossy(&follower.wait_with_output().unwrap().stderr).contains("is behind")
+    );
+}

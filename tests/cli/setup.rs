@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::json;
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::{Runner, Site, Tree, fill, program, touch};
+use crate::support::{ObjectStore, Runner, Site, Tree, fill, program, touch};
 
 fn line(server: &Cluster, flags: &str) -> String {
     format!(
@@ -123,6 +123,49 @@ fn another_tools_command_stays_unless_asked_and_patronis_settings_are_only_print
     site.note(source, "elsewhere");
     site.ok(&line(source, "--replace-archive-command"));
     site.ok(&format!("check {CLUSTER}"));
+}
+
+#[test]
+fn a_copy_is_refused_and_a_replacement_without_the_configuration_is_told_and_mended() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    site.ok(&line(&site.source, ""));
+    site.note(&site.source, "row");
+    fs::rename(site.lab.path("pbackup.toml"), site.lab.path("lost.toml")).unwrap();
+    let copy = site.restore("latest");
+    copy.wait_for("SELECT NOT pg_is_in_recovery()");
+    site.run(&line(&copy, "--config other.toml")).fails("restored copy");
+    drop(copy);
+
+    site.source.crash();
+    site.run("restore latest -N -o new --replace")
+        .exits(3)
+        .says("pbackup.toml")
+        .says("[not-archiving]");
+    let new = site.start("new");
+    new.wait_for("SELECT NOT pg_is_in_recovery()");
+    site.ok(&line(&new, "--config other.toml"));
+    assert!(new.sql("SHOW archive_command").contains("other.toml"));
+
+    new.sql("ALTER SYSTEM SET wal_level = minimal");
+    site.run(&line(&new, "--config other.toml")).fails("minimal");
+}
+
+#[test]
+fn credentials_that_only_the_shell_has_do_not_become_an_archive_command() {
+    let Some((postgres, store)) = Postgres::newest().zip(ObjectStore::start()) else { return };
+    let mut site = Site::without_repository(&postgres);
+    site.lab.environment = ObjectStore::environment(store.port);
+    let before = site.source.sql("SHOW archive_command");
+    let line = line(&site.source, "--replace-archive-command").replace(
+        "--repo a/pg --repo b/pg",
+        &format!(
+            "--repo s3://bucket/pg --storage s3://bucket,endpoint=http://127.0.0.1:{}",
+            store.port
+        ),
+    );
+    site.run(&line).fails("its own environment");
+    assert_eq!(site.source.sql("SHOW archive_command"), before);
 }
 
 #[test]

@@ -112,6 +112,28 @@ fn a_repository_of_format_2_with_columns_and_filtered_wal_recovers() {
 }
 
 #[test]
+fn a_hold_a_hole_a_combined_backup_and_received_wal_are_read_through_the_stored_configuration() {
+    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    else {
+        return skip("the stored cluster needs PostgreSQL 17");
+    };
+    let site = Site::without_repository(&postgres);
+    unpack(&site.lab, include_bytes!("../stored/format-2-fleet.tar.zst"));
+    testkit::give_to_server_user(site.lab.path(""));
+    let cluster = "--config pbackup.toml --cluster main";
+    site.ok(&format!("check {cluster} --prometheus")).says("pbackup_verify_ok{cluster=\"main\"} 1");
+    site.ok(&format!("verify {cluster}"));
+    let kept = site.json(&format!("expire {cluster}"))["kept"].clone();
+    for (backup, notes) in
+        [(kept[0].as_str().unwrap(), "held"), ("latest", "held expired received")]
+    {
+        let server = site.restore(&format!("{backup} {cluster}"));
+        server.wait_for("SELECT NOT pg_is_in_recovery()");
+        assert_eq!(Site::notes(&server), notes);
+    }
+}
+
+#[test]
 fn a_directory_that_was_left_half_filled_is_still_pinned_and_goes_on() {
     let lab = Lab::new();
     unpack(&lab, include_bytes!("../stored/filling-1.tar.zst"));

@@ -10,10 +10,10 @@ use std::time::SystemTime;
 
 use blockio::{if_exists, in_parallel, is_object};
 use compress::{Codec, Spec};
+use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::{SegmentPages, timeline_of};
 use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
-use postgres::{Lsn, Timeline};
 use store::internal::{GivenUp, copies, publish_wal, server_beside, stage_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
@@ -273,10 +273,13 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
 pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     let is_same = |mark: &&GivenUp| match mark {
         GivenUp::Backup(_) => true,
-        // Where the target still has that WAL, a later loss in it would be a gap.
-        GivenUp::Wal(timeline, end) => {
-            let number = to.facts.segment_size.segment_of(Lsn(end.0.saturating_sub(1)));
-            !to.facts.segments.contains_key(&Segment { timeline: *timeline, number })
+        // A target that has other WAL before the hole's end means to keep it, so a loss there is a gap.
+        GivenUp::Wal(..) => {
+            let mut early =
+                to.facts.segments.keys().filter(|it| mark.has_expired(**it, to.facts.segment_size));
+            early.all(|it| {
+                from.facts.backups_around(*it).chain(to.facts.backups_around(*it)).next().is_some()
+            })
         }
         GivenUp::Timeline(timeline, _) => to.facts.histories.get(timeline).is_none_or(|theirs| {
             from.facts.histories.get(timeline).and_then(|ours| ours.is_born_with(theirs))

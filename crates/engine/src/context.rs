@@ -56,6 +56,9 @@ pub struct NamedCluster {
 }
 
 impl NamedCluster {
+    /// The configuration file, unless another is named.
+    pub const USUAL_FILE: &str = "/etc/pbackup.toml";
+
     /// The start of a `command` that a server runs for it.
     pub fn command_for_server(&self, program: &Path, command: &str) -> Vec<u8> {
         let quoted = |path: &Path| quoted_for_server(path.as_os_str().as_encoded_bytes());

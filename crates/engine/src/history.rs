@@ -77,7 +77,8 @@ impl<'a> Planner<'a> {
         order.sort_by_key(|index| {
             let backup = &facts.backups[index.0];
             let end = backup.position.as_ref().map(|position| position.end);
-            (homes[index.0], end, backup.order, &backup.id)
+            // A combined backup has the place of its input, and is the better one.
+            (homes[index.0], end, backup.order, backup.is_full, &backup.id)
         });
         let mut ranks = vec![0; order.len()];
         order.iter().enumerate().for_each(|(rank, backup)| ranks[backup.0] = rank);

@@ -7,19 +7,19 @@
 //! - `kernel` mounts. `fuse` takes the requests, `tree` and `nodes` keep the names, and `reading` reads, with `waiting`.
 //! - `overlay` joins real files and backup, by the bits of `presence` and the chunks of `fetcher`.
 //! - `filling` brings the rest, and `root` keeps any server off the real directory until then.
-//! - `hold` keeps the backup from `expire`.
+//! - `pinning` keeps the backup from `expire`.
 //!
 //! This process must never use its own mount. If it were killed in such a call, it could not end.
 
 mod fetcher;
 mod filling;
 mod fuse;
-mod hold;
 mod kernel;
 mod laying;
 mod layout;
 mod nodes;
 mod overlay;
+mod pinning;
 mod places;
 mod presence;
 mod reading;
@@ -40,11 +40,11 @@ use blockio::internal::{map_large_blocks, threads};
 use parking_lot::Mutex;
 
 use self::fuse::Fuse;
-use self::hold::Hold;
 use self::kernel::KernelMount;
 pub use self::kernel::{ListedMount, mount_point_of, probe};
 pub use self::laying::lay;
 use self::overlay::MountOverlay;
+use self::pinning::Pinning;
 pub use self::places::MountPlace;
 use self::reading::Readers;
 pub use self::record::MountRecord;
@@ -63,7 +63,7 @@ pub struct Laid {
     /// The data directory first, and then the tablespaces.
     places: Vec<MountPlace>,
     is_cluster: bool,
-    hold: Arc<Hold>,
+    hold: Arc<Pinning>,
     /// Ends all that waits or fills.
     ending: Stop,
 }
@@ -200,7 +200,7 @@ impl Drop for Laid {
 /// For a real directory in which all is durable. After a crash, each step can be taken again.
 fn release(
     overlay: &MountOverlay,
-    hold: &Hold,
+    hold: &Pinning,
     is_released: &Mutex<bool>,
     task: &Task,
 ) -> Result<()> {

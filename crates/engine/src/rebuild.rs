@@ -11,7 +11,6 @@ mod tree;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use jiff::Timestamp;
 use postgres::checksum::Algorithm;
 use store::internal::{Provenance, thinning_chains};
 use store::sink::{Contents, Discard};
@@ -43,14 +42,7 @@ pub struct Request {
     /// Whether the output is a backup.
     pub manifest: bool,
     /// Present if that is one more backup of the repository.
-    pub placement: Option<NewBackup>,
-}
-
-/// What a repository knows a combined backup by.
-pub struct NewBackup {
-    pub id: BackupId,
-    /// Later than that of every backup there.
-    pub order: Timestamp,
+    pub placement: Option<BackupId>,
 }
 
 /// The tree that was made of a chain of backups, or that a dry run would have made.
@@ -121,7 +113,7 @@ pub fn write(
     let inputs: Vec<_> =
         chain.backups().iter().flat_map(Backup::directories).chain(members).collect();
     let tree = Tree {
-        id: placement.map_or_else(BackupId::generate, |it| it.id.clone()),
+        id: placement.map_or_else(BackupId::generate, BackupId::clone),
         delta,
         is_hollow,
         source: origin.kind,
@@ -149,8 +141,7 @@ pub fn write(
     }
     let mut sink = output.create(&tree, task)?;
     if let Some(provenance) = newest.record().and_then(Provenance::of) {
-        let order = placement.map(|it| it.order).or(provenance.order);
-        sink.record_provenance(Provenance { order, ..provenance.clone() });
+        sink.record_provenance(provenance.clone());
     }
     let method = Method::probe(request, &planned, &*sink, &tree, task)?;
     let stores_hashes =

@@ -35,6 +35,8 @@ const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(30);
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 /// The server has removed the WAL that was asked for.
 const WAL_REMOVED: &str = "58P01";
+/// It has given the slot up, as for `idle_replication_slot_timeout`.
+const SLOT_INVALID: &str = "55000";
 
 /// Archives a file with this content and time, and removes its logs.
 pub type Archiver<'a> = &'a dyn Fn(&FileName, Vec<u8>, Timestamp) -> Result<()>;
@@ -84,6 +86,7 @@ impl WalReceiver<'_> {
         limits::require_memory(4 * self.sender.size.bytes(), "a WAL segment")?;
         let mut starts = std::mem::take(&mut plan.starts).into_iter();
         let mut first = starts.next().expect("there is a start");
+        let mut may_renew_slot = true;
         loop {
             let mut inflow = Inflow::new(self, &mut plan, reception, first);
             let ended = inflow.run();
@@ -92,7 +95,7 @@ impl WalReceiver<'_> {
                 Ok(next) => next,
                 Err(error) if !has_begun && sqlstate(&error) == Some(WAL_REMOVED) => {
                     let next = starts.next().ok_or(error)?;
-                    if !plan.is_archived(first) {
+                    if !plan.is_passed(first) {
                         let missing = first.file_name(self.sender.size);
                         self.task.alarm(WarningCode::ArchiveGap, message!(
                             "the server no longer has {missing}, so the archive has a gap there\nhint: Take a backup. To keep WAL through a failover, give each standby the slot {} too.",
@@ -101,6 +104,15 @@ impl WalReceiver<'_> {
                     }
                     self.sender.session.reconnect()?;
                     next
+                }
+                Err(error)
+                    if !has_begun && may_renew_slot && sqlstate(&error) == Some(SLOT_INVALID) =>
+                {
+                    may_renew_slot = false;
+                    self.sender.session.reconnect()?;
+                    self.sender.drop_slot()?;
+                    self.sender.hold_wal()?;
+                    first
                 }
                 Err(error) => return Err(error),
             };
@@ -117,7 +129,7 @@ impl<'a> Inflow<'a> {
     ) -> Self {
         Self {
             receiver,
-            complete_until: plan.complete_until,
+            complete_until: plan.complete_until(segment),
             plan,
             reception,
             segment,
@@ -223,6 +235,10 @@ impl<'a> Inflow<'a> {
         while !wal.is_empty() {
             if self.bytes.is_empty() {
                 self.bytes = blockio::roomy_vec(size);
+                // The log tells the server's `wal-push` to let us go first.
+                if sender.pushes && self.may_store() {
+                    self.open_log()?;
+                }
             }
             self.bytes.extend(
                 wal.split_off(..wal.len().min(size - self.bytes.len())).expect("it has that many"),
@@ -235,6 +251,10 @@ impl<'a> Inflow<'a> {
         match self.plan.received.get(&self.segment) {
             Some(earlier) if self.is_caught_up && !self.may_store() && !sender.is_standby => {
                 Err(stranger(earlier))
+            }
+            // One that shuts down would ask for ever until we confirm what it has sent.
+            Some(_) if start.is_none() && wants_reply && end >= server_end && !self.may_store() => {
+                fail!(Server, "the standby is behind the WAL that the repository has")
             }
             _ => Ok(wants_reply),
         }
@@ -266,8 +286,17 @@ impl<'a> Inflow<'a> {
         Ok(())
     }
 
+    fn open_log(&mut self) -> Result<()> {
+        let WalReceiver { sender, repository, recipients, .. } = self.receiver;
+        if self.log.is_none() {
+            let name = FileName::of_segment(self.segment, sender.size);
+            self.log = Some(LogWriter::create(repository, &name, recipients)?);
+        }
+        Ok(())
+    }
+
     fn sync(&mut self) -> Result<()> {
-        let WalReceiver { sender, repository, recipients, task, .. } = self.receiver;
+        let WalReceiver { sender, repository, task, .. } = self.receiver;
         self.last_sync = Some(Instant::now());
         if !self.may_store() || !self.has_news() && !self.is_caught_up {
             return Ok(());
@@ -275,14 +304,8 @@ impl<'a> Inflow<'a> {
         if self.log.as_ref().is_none_or(|log| log.bytes() == 0) {
             self.admit()?;
         }
-        let log = match &mut self.log {
-            Some(log) => log,
-            none => none.insert(LogWriter::create(
-                repository,
-                &FileName::of_segment(self.segment, sender.size),
-                recipients,
-            )?),
-        };
+        self.open_log()?;
+        let log = self.log.as_mut().expect("it was opened");
         log.sync(&self.bytes, self.complete_until)?;
         let own = (self.segment, log.id());
         if let Some(old) =

@@ -54,7 +54,7 @@ pub enum Refusal {
     )]
     Gap { missing: FileName, at: String },
     #[error(
-        "the WAL after {id} has expired, so recovery would end at {at}\nhint: Name a backup, without a target. `pbackup list` shows the backups, and the times that can be restored."
+        "the WAL after {id} was not kept, so recovery would end at {at}\nhint: Name a backup, without a target. `pbackup list` shows the backups, and the times that can be restored."
     )]
     Expired { id: BackupId, at: String },
     #[error(

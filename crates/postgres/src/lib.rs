@@ -59,7 +59,7 @@ pub mod internal {
     };
     pub use crate::wal::change::{ChangeDecoder, DataChange};
     pub use crate::wal::ending::TransactionEnd;
-    pub use crate::wal::event::{WalEvent, Xid, origin, previous, timestamp};
+    pub use crate::wal::event::{WalEvent, Xid, end_of_recovery, origin, previous, timestamp};
     pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::page::PageHeader;

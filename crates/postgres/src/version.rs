@@ -33,6 +33,8 @@ pub struct Version {
 /// Where the fields that have moved lie in `pg_control`.
 #[derive(Debug)]
 pub(crate) struct ControlLayout {
+    /// Within a checkpoint, which starts a WAL record's data too.
+    pub checkpoint_time: usize,
     /// Its timeline follows it.
     pub min_recovery_point: usize,
     pub wal_level: usize,
@@ -50,6 +52,7 @@ const V15: Version = Version {
     catalog_year: 2022,
     control_version: 1300,
     control: ControlLayout {
+        checkpoint_time: 64,
         min_recovery_point: 136,
         wal_level: 172,
         limits: 180,
@@ -99,6 +102,7 @@ const V19: Version = Version {
     catalog_year: 2026,
     control_version: 1905,
     control: ControlLayout {
+        checkpoint_time: 72,
         min_recovery_point: 144,
         wal_level: 180,
         limits: 188,

@@ -39,7 +39,7 @@ pub use crate::repository::presence::{
 };
 pub use crate::repository::push::{StagedWal, publish_wal, push_beside, push_received, stage_wal};
 pub use crate::repository::received::{
-    LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, remove_logs,
+    LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, is_being_received, remove_logs,
 };
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
 pub use crate::repository::soundness::{shun_given_up, sound_part, write_failures};

@@ -21,6 +21,7 @@ mod digest;
 mod dropouts;
 mod encryption;
 mod entry;
+mod envelope;
 mod error;
 mod fingerprint;
 mod format;

@@ -12,29 +12,29 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use clap::Command;
+use engine::internal::NamedCluster;
 use engine::{Error, Result, error, fail};
 use toml_edit::{Document, Item, TableLike, Value};
 
-pub const USUAL_PATH: &str = "/etc/pbackup.toml";
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// For each key in its usual spelling, its values. A flag that takes none has `true` or `false`.
-pub type Entry = BTreeMap<String, Vec<String>>;
+pub type ClusterEntry = BTreeMap<String, Vec<String>>;
 
 #[derive(Default)]
 pub struct Configuration {
     /// Absolute.
     pub path: PathBuf,
     pub text: String,
-    pub defaults: Entry,
+    pub defaults: ClusterEntry,
     /// In the order of the file.
-    pub clusters: Vec<(String, Entry)>,
+    pub clusters: Vec<(String, ClusterEntry)>,
 }
 
 impl Configuration {
     /// All of it is checked, whichever cluster is wanted. `definition` is that of the command line.
     pub fn read(path: Option<&Path>, may_be_absent: bool, definition: &Command) -> Result<Self> {
-        let path = std::path::absolute(path.unwrap_or(USUAL_PATH.as_ref()))?;
+        let path = std::path::absolute(path.unwrap_or(NamedCluster::USUAL_FILE.as_ref()))?;
         let mut bytes = Vec::new();
         match std::fs::File::open(&path)
             .and_then(|it| it.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
@@ -80,11 +80,11 @@ impl Configuration {
         Ok(own)
     }
 
-    pub fn find(&self, name: &str) -> Option<&Entry> {
+    pub fn find(&self, name: &str) -> Option<&ClusterEntry> {
         self.clusters.iter().find(|(other, _)| other == name).map(|(_, entry)| entry)
     }
 
-    pub fn require(&self, name: &str) -> Result<&Entry> {
+    pub fn require(&self, name: &str) -> Result<&ClusterEntry> {
         self.find(name).ok_or_else(|| {
             let names = Vec::from_iter(self.clusters.iter().map(|(name, _)| format!("{name:?}")));
             let known = if names.is_empty() { "none".into() } else { names.join(", ") };
@@ -92,8 +92,8 @@ impl Configuration {
         })
     }
 
-    fn entry(&self, table: &dyn TableLike, definition: &Command) -> Result<Entry> {
-        let (mut entry, folder) = (Entry::new(), self.path.parent().unwrap_or(&self.path));
+    fn entry(&self, table: &dyn TableLike, definition: &Command) -> Result<ClusterEntry> {
+        let (mut entry, folder) = (ClusterEntry::new(), self.path.parent().unwrap_or(&self.path));
         for (written, item) in table.iter() {
             let fault =
                 |why: String| self.fault(table.key(written).and_then(|key| key.span()), &why);

@@ -17,7 +17,7 @@ use crate::args::{Arguments, CheckArgs, Command};
 use crate::ui::{Report, more_losses, units};
 
 /// The check of one repository.
-struct Outcome {
+struct ClusterCheck {
     /// Its cluster's name, or else its path.
     name: String,
     checked: Result<Checked>,
@@ -56,7 +56,7 @@ fn of_one(
     arguments: &Arguments,
     prefix: &str,
     context: &Context,
-) -> Result<Outcome> {
+) -> Result<ClusterCheck> {
     let mut options = CheckOptions::new(args.repo.options());
     (options.max_age, options.max_wal_age, options.mend) =
         (args.max_age, args.max_wal_age, args.mend);
@@ -83,11 +83,11 @@ fn of_one(
     let path =
         || args.repo.repo.first().map(|it| it.to_string_lossy().into_owned()).unwrap_or_default();
     let name = arguments.cluster.clone().unwrap_or_else(path);
-    Ok(Outcome { name, checked, warnings: warnings.load(Ordering::Relaxed) })
+    Ok(ClusterCheck { name, checked, warnings: warnings.load(Ordering::Relaxed) })
 }
 
 /// Each as if the line had named it.
-fn of_all(arguments: &Arguments, context: &Context) -> Result<Vec<Outcome>> {
+fn of_all(arguments: &Arguments, context: &Context) -> Result<Vec<ClusterCheck>> {
     let names_one = |word: &OsString| {
         [&b"--repo"[..], b"--cluster"].iter().any(|it| word.as_encoded_bytes().starts_with(it))
     };
@@ -113,16 +113,16 @@ fn of_all(arguments: &Arguments, context: &Context) -> Result<Vec<Outcome>> {
     };
     let outcome = |(name, _): &(String, _)| match one(name) {
         Err(error) if error.kind() == ErrorKind::Usage => {
-            Ok(Outcome { name: name.clone(), checked: Err(error), warnings: 0 })
+            Ok(ClusterCheck { name: name.clone(), checked: Err(error), warnings: 0 })
         }
         outcome => outcome,
     };
     file.clusters.iter().map(outcome).collect()
 }
 
-fn describe_all(outcomes: Vec<Outcome>) -> Report {
+fn describe_all(outcomes: Vec<ClusterCheck>) -> Report {
     let (mut report, mut problems, mut objects) = (Report::default(), Vec::new(), Vec::new());
-    for Outcome { name, checked, warnings } in outcomes {
+    for ClusterCheck { name, checked, warnings } in outcomes {
         let age = checked.as_ref().ok().and_then(|it| Some(it.newest.as_ref()?.1.as_secs_f64()));
         let own = checked.map_or_else(
             |error| {

@@ -12,8 +12,8 @@ use std::path::PathBuf;
 
 use clap::CommandFactory;
 use engine::internal::setup::{
-    Archiving, RepositoryPlan, ServerPlan, SettingChange, SetupOptions, change_settings,
-    excuse_earlier_wal, make_repository, plan_repository, plan_server,
+    Archiving, RepositoryPlan, ServerPlan, SettingChange, SettingsPlan, SetupOptions,
+    change_settings, excuse_earlier_wal, make_repository, plan_repository, plan_server,
 };
 use engine::internal::{is_object, quoted};
 use engine::{Context, Event, Message, Result, Warning, WarningCode, fail, message};
@@ -28,7 +28,7 @@ use crate::ui::{Report, units};
 
 const USUAL_NAME: &str = "main";
 
-struct Setup<'a> {
+struct SetupPlan<'a> {
     args: &'a SetupArgs,
     arguments: &'a Arguments,
     context: Context,
@@ -43,7 +43,7 @@ struct Setup<'a> {
 }
 
 pub fn run(args: &SetupArgs, arguments: &Arguments, context: &Context) -> Result<Report> {
-    let setup = Setup::plan(args, arguments, context)?;
+    let setup = SetupPlan::plan(args, arguments, context)?;
     let (changes, steps) = (setup.changes(), setup.next_steps());
     let name = arguments.cluster.as_deref().unwrap_or(USUAL_NAME);
     let mut report = Report::default().answering_if(args.dry_run || !steps.is_empty());
@@ -78,7 +78,7 @@ pub fn run(args: &SetupArgs, arguments: &Arguments, context: &Context) -> Result
     Ok(report)
 }
 
-impl<'a> Setup<'a> {
+impl<'a> SetupPlan<'a> {
     fn plan(args: &'a SetupArgs, arguments: &'a Arguments, context: &Context) -> Result<Self> {
         let name = arguments.cluster.as_deref().unwrap_or(USUAL_NAME);
         timers::check_name(name)?;
@@ -95,7 +95,7 @@ impl<'a> Setup<'a> {
                 std::path::absolute(path).map(|it| it.components().collect())
             }
         };
-        let is_keyed = |entry: &crate::args::config::Entry| {
+        let is_keyed = |entry: &crate::args::config::ClusterEntry| {
             entry.get("encrypt-to").is_some_and(|keys| !keys.is_empty())
         };
         let options = SetupOptions {
@@ -110,13 +110,7 @@ impl<'a> Setup<'a> {
         let account = Account::owning(&options.directory, &context)?;
         let server = account.act(|| plan_server(&options, &context))?;
         let repository = plan_repository(&options, &context)?;
-        if repository.is_new && server.settings.is_ours {
-            fail!(
-                Refused,
-                "the server archives into {:?} already, and no repository is there\nhint: Mount it. To begin a new one, run `pbackup init`.",
-                options.members[0]
-            );
-        }
+
         if repository.is_new
             && args.parity.or(args.copies.map(|it| it - 1)) >= Some(options.members.len())
         {
@@ -130,6 +124,24 @@ impl<'a> Setup<'a> {
             (&server, &repository),
             &account,
         )?;
+        let SettingsPlan { is_ours, is_off, .. } = server.settings;
+        if repository.is_new && is_ours && !is_off {
+            fail!(
+                Refused,
+                "the server archives into {:?} already, and no repository is there\nhint: Mount it. To begin a new one, run `pbackup init`.",
+                options.members[0]
+            );
+        }
+        if is_off
+            && repository.source_archives
+            && !server.is_standby
+            && !args.replace_archive_command
+        {
+            fail!(
+                Refused,
+                "this server may be a restored copy\ndetail: It has archive_mode = off, unlike the server that the repository's backups are of.\nhint: Give a copy a repository of its own. If this is production now, give --replace-archive-command."
+            );
+        }
         let timers = TimerPlan::new(name, &flags, args.unit_dir.as_deref(), &account, &context)?;
         Ok(Self {
             args,
@@ -221,13 +233,12 @@ impl<'a> Setup<'a> {
             make_repository(options, &self.repository, context)?;
         }
         self.entry.write()?;
-        // As the server will. An archive_command that fails fills its disk.
-        self.run("list", &["-q".into()], false)?;
+        self.try_as_server()?;
         if !self.own_changes().is_empty() {
             account.act(|| change_settings(options, self.own_changes(), context))?;
         }
         if self.takes_backup() {
-            self.run("take", &[], true)?;
+            self.run("take", &[])?;
         }
         self.timers.install()?;
         if server.settings.archiving != Archiving::Works {
@@ -240,15 +251,29 @@ impl<'a> Setup<'a> {
         excuse_earlier_wal(options, context)?;
         // A database makes it try the archiving.
         let tries = !server.is_standby && self.args.connect.dbname.is_none();
-        self.run("check", &Vec::from_iter(tries.then(|| "--dbname=postgres".into())), true)
+        self.run("check", &Vec::from_iter(tries.then(|| "--dbname=postgres".into())))
+    }
+
+    /// An archive_command that fails fills the server's disk, and it will not have our variables.
+    fn try_as_server(&self) -> Result<()> {
+        let words = [&["list".into(), "-q".into()], &self.flags[..]].concat();
+        let variables = account::server_variables(&self.options.directory);
+        match self.account.run(&words, variables.as_deref(), false, &self.context)? {
+            Some(0 | 3) => Ok(()),
+            _ => fail!(
+                Refused,
+                "the server could not use the repository, as the user {} and with its own environment\nhint: Mend what the error above says, and run setup again. Keep credentials in that user's files.",
+                self.account.name
+            ),
+        }
     }
 
     /// Runs `command` for the cluster, as its timer would.
-    fn run(&self, command: &str, more: &[OsString], is_shown: bool) -> Result<()> {
+    fn run(&self, command: &str, more: &[OsString]) -> Result<()> {
         let reporting = &self.arguments.reporting;
         let quiet = Vec::from_iter(reporting.quiet.then(|| "-q".into()));
         let words = [&[command.into()], &self.flags[..], more, &quiet].concat();
-        match self.account.run(&words, is_shown && !reporting.json, &self.context)? {
+        match self.account.run(&words, None, !reporting.json, &self.context)? {
             Some(0) => Ok(()),
             Some(3) => {
                 let text = message!(

@@ -21,11 +21,12 @@ pub struct CalendarRules {
     pub yearly: usize,
 }
 
-/// A backup that can be restored.
 pub(super) struct Dated {
     pub backup: BackupIndex,
     pub time: Timestamp,
-    /// One that is not stays all the same, but takes no other's place.
+    /// One that is not stays all the same, since it may be repaired, but takes no other's place.
+    pub is_usable: bool,
+    /// Likewise.
     pub is_good: bool,
 }
 
@@ -53,8 +54,12 @@ impl CalendarRules {
             for (name, inside) in periods.iter().rev() {
                 let good = inside.iter().find(|dated| dated.is_good);
                 let why = format!("--keep-{flag} keeps it for {name}");
+                let usable = inside.iter().find(|dated| dated.is_usable);
                 kept.extend(
-                    good.into_iter().chain(&inside[..1]).map(|it| (it.backup, why.clone())),
+                    [good, usable, inside.first()]
+                        .into_iter()
+                        .flatten()
+                        .map(|it| (it.backup, why.clone())),
                 );
                 left -= usize::from(good.is_some());
                 if left == 0 {
@@ -71,11 +76,12 @@ impl CalendarRules {
 mod tests {
     use super::*;
 
-    /// The places of the `times` that stay. One that ends in `!` is not good.
+    /// The places of the `times` that stay. One that ends in `!` is not good, and with `!!` not even usable.
     fn kept(rules: CalendarRules, times: &[&str]) -> Vec<usize> {
         let dated = times.iter().enumerate().map(|(at, time)| Dated {
             backup: BackupIndex(at),
             time: time.trim_end_matches('!').parse().unwrap(),
+            is_usable: !time.ends_with("!!"),
             is_good: !time.ends_with('!'),
         });
         let mut kept = Vec::from_iter(rules.choose(&Vec::from_iter(dated)).iter().map(|it| it.0.0));
@@ -107,5 +113,12 @@ mod tests {
         let times =
             ["2026-05-09T00:00Z!", "2026-04-09T00:00Z!", "2026-04-05T00:00Z", "2026-03-01T00:00Z"];
         assert_eq!(kept(CalendarRules { monthly: 1, ..Default::default() }, &times), [0, 1, 2]);
+        let times = [
+            "2026-05-09T00:00Z!!",
+            "2026-05-08T00:00Z!",
+            "2026-05-07T00:00Z!",
+            "2026-04-01T00:00Z",
+        ];
+        assert_eq!(kept(CalendarRules { monthly: 1, ..Default::default() }, &times), [0, 1, 3]);
     }
 }

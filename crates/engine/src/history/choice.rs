@@ -110,6 +110,12 @@ impl Planner<'_> {
         self.chain(backup).count() < CHAIN_LENGTH_MAX
     }
 
+    /// Whether the server of the newest backup was archiving. Then one that does not may be a copy.
+    pub fn source_archives(&self) -> bool {
+        let primaries = self.order.iter().rev().flat_map(|backup| &self[*backup].position);
+        primaries.filter_map(|at| at.archives).next() == Some(true)
+    }
+
     /// A value for the `order` of a backup that is taken at `now`.
     pub fn next_order(&self, now: Timestamp) -> Timestamp {
         let last = self.facts.backups.iter().map(|backup| backup.order).max();

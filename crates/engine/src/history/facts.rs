@@ -230,10 +230,20 @@ impl HistoryFacts {
         clashing.map(HistoryFile::timeline).chain(partings.keys().copied()).collect()
     }
 
-    /// Whether `segment` lies in a hole that `expire` has made.
+    /// Whether `segment` lies in a hole that is meant. What a backup needs to be consistent never does.
     pub fn has_expired(&self, segment: Segment) -> bool {
         let first = GivenUp::Wal(segment.timeline, Lsn(0));
         self.given_up.range(first..).any(|mark| mark.has_expired(segment, self.segment_size))
+            && self.backups_around(segment).all(|position| position.has_wal)
+    }
+
+    /// The backups that were being taken while `segment` was written.
+    pub fn backups_around(&self, segment: Segment) -> impl Iterator<Item = &Position> {
+        let (size, positions) =
+            (self.segment_size, self.backups.iter().flat_map(|it| &it.position));
+        positions.filter(move |at| {
+            (size.segment_of(at.start)..=at.last_segment(size).number).contains(&segment.number)
+        })
     }
 
     /// What `backup` or one of its ancestors has lost.

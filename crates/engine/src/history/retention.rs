@@ -177,7 +177,7 @@ impl Planner<'_> {
         let pinned = Vec::from_iter(rules.pinned.iter().filter_map(|(id, _)| find(id)));
         rules.pinned.iter().for_each(|(id, why)| keeping.keep(find(id), why));
         let mut continuous = BTreeSet::from_iter(keeping.reasons.keys().copied());
-        self.keep_periods(rules.calendar, &guarded, &mut keeping);
+        self.keep_periods(rules.calendar, &guarded, &named, &mut keeping);
         rules.held.iter().for_each(|(id, why)| keeping.keep(find(id), why));
         self.keep_ancestors(&mut keeping);
         if let Some((backup, reasons)) = keeping.reasons.iter().find(|(it, _)| named.contains(it)) {
@@ -308,14 +308,32 @@ impl Planner<'_> {
 
     /// On each guarded branch, and among all: a recovery to an earlier time must not cost the months
     /// that it has left behind.
-    fn keep_periods(&self, rules: CalendarRules, guarded: &[BranchIndex], keeping: &mut Keeping) {
+    fn keep_periods(
+        &self,
+        rules: CalendarRules,
+        guarded: &[BranchIndex],
+        named: &BTreeSet<BackupIndex>,
+        keeping: &mut Keeping,
+    ) {
         let dated = |backup: BackupIndex, branch: BranchIndex| Dated {
             backup,
             time: self.time(backup),
+            is_usable: self.is_usable(backup, branch),
             is_good: self.is_good(backup, branch),
         };
-        let on = |branch: &BranchIndex| self.usable(*branch).map(|it| dated(it, *branch)).collect();
-        let all = self.order.iter().rev().filter(|it| self.can_rely_on(**it, self.home(**it)));
+        let may_stay = |it: &&BackupIndex| {
+            !(self.facts.is_given_up(**it) || named.contains(it) && self.problem(**it).is_some())
+        };
+        let on = |branch: &BranchIndex| {
+            self[*branch]
+                .backups
+                .iter()
+                .rev()
+                .filter(may_stay)
+                .map(|it| dated(*it, *branch))
+                .collect()
+        };
+        let all = self.order.iter().rev().filter(may_stay);
         let all: Vec<_> = all.map(|backup| dated(*backup, self.home(*backup))).collect();
         for backups in guarded.iter().map(on).chain([all]) {
             for (backup, why) in rules.choose(&backups) {

@@ -11,9 +11,9 @@ use store::internal::Pin;
 use store::{Area, Backup, Kind, Place};
 
 use super::fetcher::Fetcher;
-use super::hold::{self, Hold};
 use super::layout::FileLayout;
 use super::overlay::MountOverlay;
+use super::pinning::{self, Pinning};
 use super::places::{self, open_locked};
 use super::presence::{BLOCK, PresentBlocks};
 use super::record::{self, MountRecord, RecordedTablespace};
@@ -42,7 +42,7 @@ pub fn lay(
     let needs_at_once = needs_at_once(&prepared, &top.real);
     prepared.edits.is_hollow = true;
     if options.lasts() {
-        hold::require_no_pin(&restoration.inputs, &top.real, task)?;
+        pinning::require_no_pin(&restoration.inputs, &top.real, task)?;
         add_record(&record, backup, &mut prepared)?;
         clear_unfinished(&restoration, &places, &prepared, task)?;
     }
@@ -80,7 +80,7 @@ pub fn lay(
     } else {
         record.backup.as_ref().map(|id| Pin::passing(id, &top.shown))
     };
-    let hold = Hold::take(inputs, pin, &ending, task)?;
+    let hold = Pinning::take(inputs, pin, &ending, task)?;
     task.tell_all(&prepared.warnings);
     Ok((Laid { overlay: Arc::new(overlay), places, is_cluster, hold, ending }, restored))
 }

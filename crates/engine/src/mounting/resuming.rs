@@ -10,9 +10,9 @@ use store::Chain;
 use store::internal::{Pin, create_durably};
 
 use super::fetcher::Fetcher;
-use super::hold::{Hold, repository_around};
 use super::layout::FileLayout;
 use super::overlay::MountOverlay;
+use super::pinning::{Pinning, repository_around};
 use super::places::open_locked;
 use super::presence::PresentBlocks;
 use super::record::{self, MountRecord, RecordedTablespace};
@@ -87,7 +87,7 @@ pub fn resume(record: &MountRecord, options: &RestoreOptions, task: &Task) -> Re
         }
         let flags = Some(options.repository.clone()).filter(|it| !it.members.is_empty());
         let hold =
-            Hold::of_full(flags.or_else(|| repository_around(&record.path.0, task)), pin, task);
+            Pinning::of_full(flags.or_else(|| repository_around(&record.path.0, task)), pin, task);
         let overlay = Arc::new(MountOverlay::full(roots, task));
         return Ok(Laid { overlay, places, is_cluster, hold, ending });
     };
@@ -111,7 +111,7 @@ pub fn resume(record: &MountRecord, options: &RestoreOptions, task: &Task) -> Re
     let overlay = MountOverlay::new(roots, files, bits, Some(fetcher), task);
     overlay.catch_up().during(|| message!("could not look through {:?}", top.real))?;
     warn_of_losses(&overlay, task);
-    let hold = Hold::take(inputs, pin, &ending, task)?;
+    let hold = Pinning::take(inputs, pin, &ending, task)?;
     Ok(Laid { overlay: Arc::new(overlay), places, is_cluster, hold, ending })
 }
 

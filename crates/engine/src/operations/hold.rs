@@ -39,8 +39,12 @@ fn run(options: &HoldOptions, task: &Task) -> Result<(BackupId, bool)> {
         return Err(repository::needs_upgrade("a hold", repository));
     }
     let backup = locked.choose(&options.backup, task)?.id().clone();
-    let was_held = Hold::read(repository)?.iter().any(|hold| hold.backup == backup);
-    let hold = Hold { backup, until: options.until };
+    let old = Hold::read(repository)?.into_iter().find(|hold| hold.backup == backup);
+    let (was_held, hold) = (old.is_some(), Hold { backup, until: options.until });
+    if let Some(old) = old.filter(|old| hold.until.is_some_and(|until| old.lasts(until))) {
+        let end = old.until.map_or("it was released".into(), units::time);
+        task.notice(message!("this shortens the hold, which was to last until {end}"));
+    }
     if options.release { hold.release(repository) } else { hold.write(repository) }?;
     Ok((hold.backup, was_held))
 }

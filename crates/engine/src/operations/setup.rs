@@ -53,6 +53,8 @@ pub struct RepositoryPlan {
     pub has_backups: bool,
     /// Whether the archive goes on from the newest backup.
     pub has_archived_backup: bool,
+    /// Whether the server of that was archiving.
+    pub source_archives: bool,
 }
 
 /// Changes nothing. The context's cluster is the one that is being set up.
@@ -126,6 +128,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_upgraded: true,
             has_backups: false,
             has_archived_backup: false,
+            source_archives: false,
         };
         if old.is_empty() {
             store::Outputs::check(&task.disk, &plan.new_members, &[root])?;
@@ -153,6 +156,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_new: false,
             is_upgraded: locked.repository.is_upgraded(),
             has_backups: newest.is_some(),
+            source_archives: survey.planner().source_archives(),
             ..plan
         })
     })

@@ -4,13 +4,16 @@
 //! without a daemon or a spool whose state could be lost.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use blockio::Disk;
 use blockio::internal::limits;
 use compress::{Codec, Spec};
+use jiff::Timestamp;
 use postgres::wal::{FileName, Segment, SegmentSize};
 use store::Recipient;
-use store::repository::{Packing, Pushed};
+use store::internal::is_being_received;
+use store::repository::{Packing, Pushed, Repository};
 
 use super::{Needs, perform};
 use crate::admission::Admission;
@@ -26,6 +29,9 @@ const PACKING_BYTES: u64 = 32 << 20;
 const THREAD_BYTES: u64 = 8 << 20;
 const THOROUGH_THREAD_BYTES: u64 = 48 << 20;
 const FILTER_BYTES: u64 = 24 << 20;
+const RECEIVER_PATIENCE: Duration = Duration::from_secs(2);
+/// A `wal-receive` that runs writes to its log more often.
+const RECEIVER_SILENCE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct WalPushOptions {
@@ -77,6 +83,7 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     for absence in repository.absences() {
         task.warn(WarningCode::MemberAbsent, Message::of(absence));
     }
+    let_receiver_finish(&repository, name, task)?;
     let (is_new, bytes) = (!repository.archive().has(name)?, disk.metadata(&push.path)?.len());
     let mut files = vec![name.clone()];
     let (mut at_once, mut threads) = (1, 1);
@@ -109,6 +116,18 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
         None => format!("{name} is in the archive already"),
     });
     Ok(Archived { name: name.clone(), pushed: own, ahead })
+}
+
+/// Two that pack a segment at once would both store it. The receiver removes its log when it is done.
+fn let_receiver_finish(repository: &Repository, name: &FileName, task: &Task) -> Result<()> {
+    let (began, since) = (Instant::now(), Timestamp::now() - RECEIVER_SILENCE_MAX);
+    while name.is_segment()
+        && began.elapsed() < RECEIVER_PATIENCE
+        && is_being_received(repository, name, since)
+    {
+        task.stop.sleep(Duration::from_millis(10))?;
+    }
+    Ok(())
 }
 
 /// How many files of `bytes` each are packed at once, and on how many threads each.

@@ -99,7 +99,8 @@ fn connect(
     require_fit(&repository, &source, is_encrypted)?;
     await_history(&sender, &repository, task)?;
     let inventory = repository.inventory()?;
-    let plan = StreamPlan::new(Survey::gather(&repository, &inventory, task)?, &sender)?;
+    let plan =
+        StreamPlan::new(Survey::gather(&repository, &inventory, task)?, &sender, known.is_some())?;
     adopt(&repository, &source, Some(is_encrypted), || Ok::<_, Error>(()))?;
     for absence in repository.absences() {
         task.warn(WarningCode::MemberAbsent, Message::of(absence));
@@ -107,9 +108,13 @@ fn connect(
     let is_again = known.replace(sender.session.settings().clone()).is_some();
     if is_again {
         task.step("connected again");
-    } else if sender.may_wait_for_us && !options.synchronous {
+    } else if sender.waits_for_us && !options.synchronous {
         task.notice(message!(
-            "synchronous_standby_names may mean this command, so it acts as with --synchronous"
+            "synchronous_standby_names names this command, so it acts as with --synchronous"
+        ));
+    } else if sender.waits_for_any && !options.synchronous {
+        task.warn(WarningCode::Connection, message!(
+            "with * in synchronous_standby_names, this command confirms commits in place of a standby\ndetail: A failover can then leave confirmed commits behind.\nhint: Name the standbys in that setting, or give --synchronous if you mean it."
         ));
     }
     let archive = |name: &FileName, content: Vec<u8>, finished: Timestamp| {
@@ -121,7 +126,7 @@ fn connect(
         repository: &repository,
         recipients: &options.recipients,
         archive: &archive,
-        is_synchronous: options.synchronous || sender.may_wait_for_us,
+        is_synchronous: options.synchronous || sender.waits_for_us || sender.waits_for_any,
         task,
     };
     receiver.receive(plan, reception)

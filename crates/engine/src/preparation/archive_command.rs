@@ -9,7 +9,8 @@ use store::internal::{Provenance, is_encrypted_to};
 use store::repository::{ListedBackup, Repository, RepositoryError};
 
 use super::Preparation;
-use crate::{Warning, WarningCode};
+use crate::context::NamedCluster;
+use crate::{Task, Warning, WarningCode};
 
 /// They run a program on this host, with our paths.
 const LOCAL_LAUNCHERS: [&str; 12] = [
@@ -19,6 +20,7 @@ const LOCAL_LAUNCHERS: [&str; 12] = [
 /// They do not, even behind one of those.
 const REMOTE_LAUNCHERS: [&str; 10] =
     ["chroot", "docker", "incus", "kubectl", "lxc", "nerdctl", "nsenter", "oc", "podman", "ssh"];
+const CONFIGURATION_BYTES_MAX: usize = 1 << 20;
 const ADVICE: &str = "give the one that production had last with --set archive_command=…";
 
 /// What an `archive_command` tells `wal-push`.
@@ -30,6 +32,9 @@ pub struct PushCommand {
     recipients: Option<Vec<String>>,
     /// The entry of the configuration that has the rest.
     pub cluster: Option<String>,
+    /// The file with that entry, if the command names one.
+    pub config: Option<PathBuf>,
+    may_run_elsewhere: bool,
 }
 
 impl PushCommand {
@@ -64,7 +69,20 @@ impl PushCommand {
             members.clear();
         }
         let recipients = values("--encrypt-to").filter(|it| !it.is_empty() || !may_hide_flags);
-        Self { members, recipients, cluster }
+        let variable = words.iter().rev().find_map(|it| it.strip_prefix("PBACKUP_CONFIG="));
+        let config = values("--config").and_then(|mut all| all.pop()).or(variable.map(Into::into));
+        let may_run_elsewhere = cluster.is_some()
+            && (!is_local || config.is_none() && words.iter().any(|it| it.contains(['$', '`'])));
+        Self { members, recipients, cluster, config: config.map(Into::into), may_run_elsewhere }
+    }
+
+    /// The configuration that it would read, if this host's lacks its cluster or is not there.
+    pub fn lost_configuration(&self, task: &Task) -> Option<PathBuf> {
+        let name = self.cluster.as_ref().filter(|_| !self.may_run_elsewhere)?;
+        let file = self.config.clone().unwrap_or(NamedCluster::USUAL_FILE.into());
+        let text = blockio::if_exists(task.disk.read(&file, CONFIGURATION_BYTES_MAX)).ok()?;
+        let has_it = text.is_some_and(|text| String::from_utf8_lossy(&text).contains(name));
+        (file.is_absolute() && !has_it).then_some(file)
     }
 }
 
@@ -82,6 +100,12 @@ fn may_run_elsewhere(words: &[String]) -> bool {
 /// For a server that is to archive with `command`.
 pub(super) fn misfit(command: &str, job: &Preparation<'_>) -> Option<Warning> {
     PushCommand::all_in(command).iter().find_map(|push| {
+        // The server may get our own through its environment.
+        let is_ours = push.config.is_none() && std::env::var_os("PBACKUP_CONFIG").is_some();
+        if let Some(file) = push.lost_configuration(job.task).filter(|_| !is_ours) {
+            let text = message!("archive_command needs its cluster in {file:?}, which this host lacks\nhint: Put that file back, or run `pbackup setup` once the server has started.");
+            return Some(Warning::new(WarningCode::NotArchiving, text));
+        }
         let first = push.members.first();
         let is_ours = |it: &&Repository| match first {
             Some(_) => push.members.iter().all(|path| it.present().any(|it| it == path)),
@@ -164,7 +188,7 @@ mod tests {
         let push = |members: &[&str], recipients: Option<&[&str]>| PushCommand {
             members: members.iter().map(PathBuf::from).collect(),
             recipients: recipients.map(|all| all.iter().map(|it| it.to_string()).collect()),
-            cluster: None,
+            ..PushCommand::default()
         };
         for (command, wanted) in [
             ("cp %p /wal/%f", vec![]),

@@ -74,7 +74,7 @@ impl ReplayPlan {
         let id = &survey.facts.backups[plan.backup.0].id;
         if plan.is_before_hole && !request.is_standby {
             survey.task.notice(message!(
-                "recovery ends where {id} does, since the WAL after it has expired"
+                "recovery ends where {id} does, since the WAL after it was not kept"
             ));
         }
         let (timeline, files) =

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use postgres::Timeline;
-use postgres::wal::Segment;
-use store::internal::{Commit, ReceivedSegment};
+use postgres::internal::{SegmentPages, WalEvent, end_of_recovery};
+use postgres::wal::{self, Reader, Segment};
+use postgres::{Lsn, Timeline};
+use store::internal::ReceivedSegment;
 
 use super::sender::WalSender;
 use crate::Result;
@@ -16,11 +17,9 @@ use crate::survey::Survey;
 pub struct StreamPlan {
     /// Each is tried if the server no longer has the one before it.
     pub(super) starts: Vec<Segment>,
-    /// The archive's last on the server's way. It is streamed again: only that shows a copy of
-    /// production, which has its identity and its timeline.
-    last_archived: Option<Segment>,
-    /// When that was finished.
-    pub(super) complete_until: Timestamp,
+    /// The archive's segments on the server's way, and when each was finished. The last is streamed
+    /// again: only that shows a copy of production, which has its identity and its timeline.
+    archived: BTreeMap<Segment, Timestamp>,
     /// The logs that the stream has yet to be compared with.
     pub(super) received: BTreeMap<Segment, ReceivedSegment>,
     /// The archive's, and those that are on their way there.
@@ -32,13 +31,14 @@ pub struct StreamPlan {
 
 impl StreamPlan {
     /// Fails if the server's WAL does not fit the archive. Only otherwise does it get our slot.
-    pub fn new(survey: Survey<'_>, sender: &WalSender<'_>) -> Result<Self> {
+    /// `has_followed` says whether an earlier connection has found production at its address.
+    pub fn new(survey: Survey<'_>, sender: &WalSender<'_>, has_followed: bool) -> Result<Self> {
         let (facts, size, history) = (&survey.facts, sender.size, &sender.history);
         let on_the_way =
             facts.segments.iter().filter(|(it, _)| history.segment(it.number, size) == **it);
-        let last = on_the_way.max_by_key(|(segment, _)| segment.number);
-        if let Some((last, _)) = last.filter(|(it, _)| size.start_of(it.next().number) > sender.end)
-        {
+        let archived = BTreeMap::from_iter(on_the_way.map(|(it, file)| (*it, file.finished)));
+        let last = archived.keys().copied().max_by_key(|segment| segment.number);
+        if let Some(last) = last.filter(|it| size.start_of(it.next().number) > sender.end) {
             let name = last.file_name(size);
             // It may have finished that since it was asked.
             let now = sender.session.row("IDENTIFY_SYSTEM")?.parse(2)?;
@@ -56,19 +56,26 @@ impl StreamPlan {
         let planner = survey.planner();
         let branches = planner.branches().map(|branch| &planner[branch]);
         let ours = branches.filter(|branch| !branch.history.clashes_with(history));
-        let births = ours.filter_map(|branch| Some((branch.timeline(), branch.birth()?))).collect();
+        let births = BTreeMap::from_iter(
+            ours.filter_map(|branch| Some((branch.timeline(), branch.birth()?))),
+        );
+        let is_new = history.fork().is_some() && !births.contains_key(&history.timeline());
+        if is_new && !has_followed && sender.has_archiving_off && planner.source_archives() {
+            fail!(
+                Refused,
+                "this server looks like a restored copy\ndetail: It has archive_mode = off, unlike production, and a timeline that the repository does not know.\nhint: If it is production now, turn its archiving on."
+            );
+        }
         let mut plan = Self {
             starts: Vec::new(),
-            last_archived: last.map(|(segment, _)| *segment),
-            complete_until: last.map_or(Timestamp::UNIX_EPOCH, |(_, file)| file.finished),
+            archived,
             received: BTreeMap::new(),
             known: facts.histories.values().cloned().collect(),
             lacking: Vec::new(),
             births,
         };
         plan.add_history(history.timeline(), sender)?;
-        let resumed =
-            plan.last_archived.into_iter().flat_map(|last| [last.number, last.next().number]);
+        let resumed = last.into_iter().flat_map(|last| [last.number, last.next().number]);
         let unfinished =
             facts.partials.keys().filter(|it| history.segment(it.number, size) == **it);
         let resumed = BTreeSet::from_iter(
@@ -76,13 +83,41 @@ impl StreamPlan {
         );
         let held = [sender.hold_wal()?, sender.end].map(|lsn| size.segment_of(lsn));
         let later = held.into_iter().filter(|number| Some(number) > resumed.last());
-        let numbers = BTreeSet::from_iter(resumed.iter().copied().chain(later));
+        // A promoted standby does not archive what its primary had left. The server may still have a
+        // gap that starts before our slot, and it has all from there on.
+        let is_lacking = |it: &Segment| !plan.is_archived(*it) && !facts.has_expired(*it);
+        let on_the_way = |number| history.segment(number, size);
+        let nexts = plan.archived.keys().map(|it| on_the_way(it.next().number));
+        let gaps = BTreeSet::from_iter(nexts.filter(is_lacking).map(|it| it.number));
+        let earlier = gaps.range(..held[0]).next_back();
+        let gaps = [
+            earlier,
+            earlier.and(Some(&held[0])).filter(|it| is_lacking(&on_the_way(**it))),
+            gaps.range(held[0]..).next(),
+        ];
+        let gaps = gaps
+            .into_iter()
+            .flatten()
+            .copied()
+            .filter(|it| last.is_some_and(|last| *it < last.number));
+        let numbers = BTreeSet::from_iter(resumed.iter().copied().chain(later).chain(gaps));
         plan.starts = numbers.into_iter().map(|number| history.segment(number, size)).collect();
         Ok(Self { received: survey.wal.received, ..plan })
     }
 
     pub(super) fn is_archived(&self, segment: Segment) -> bool {
-        Some(segment) == self.last_archived
+        self.archived.contains_key(&segment)
+    }
+
+    /// Whether the archive goes on after `segment`, so that its lack is known.
+    pub(super) fn is_passed(&self, segment: Segment) -> bool {
+        self.archived.keys().any(|it| it.number >= segment.number)
+    }
+
+    /// When the last archived segment up to `segment` was finished.
+    pub(super) fn complete_until(&self, segment: Segment) -> Timestamp {
+        let earlier = self.archived.iter().filter(|(it, _)| it.number <= segment.number);
+        earlier.map(|(_, finished)| *finished).max().unwrap_or(Timestamp::UNIX_EPOCH)
     }
 
     /// Fails if the archive has another history for `timeline` or one of its ancestors.
@@ -118,15 +153,28 @@ impl StreamPlan {
             let fork = history.fork().map(|(_, lsn)| lsn);
             let mut padded = wal.to_vec();
             padded.resize(wal.len().next_multiple_of(postgres::wal::PAGE_BYTES as usize), 0);
-            let first = Commit::all_in(&padded).find(|commit| Some(commit.lsn) >= fork);
-            let signs = first
-                .map(|commit| commit.time)
-                .into_iter()
-                .chain(self.births.get(&history.timeline()).copied());
+            let first = fork.and_then(|fork| first_time_from(&padded, fork));
+            let signs = first.into_iter().chain(self.births.get(&history.timeline()).copied());
             born = signs.fold(born, Ord::min);
             dated.push((history, born));
         }
         dated.reverse();
         dated
     }
+}
+
+/// The time of the record that starts a timeline at `fork`, or else of its first commit in `segment`.
+/// A commit may come long after, and that would hide that the old timeline has gone on beside it.
+fn first_time_from(segment: &[u8], fork: Lsn) -> Option<Timestamp> {
+    let mut pages = SegmentPages::new(segment)?;
+    let mut reader = Reader::new(pages.start(), wal::identify(segment).ok()?.1);
+    let mut born = None;
+    while let Some(record) = reader.next(&mut pages) {
+        match WalEvent::of(&record) {
+            _ if record.lsn < fork => {}
+            WalEvent::Commit(_, time) => return Some(born.unwrap_or(time).min(time)),
+            _ => born = born.or(end_of_recovery(&record)),
+        }
+    }
+    born
 }

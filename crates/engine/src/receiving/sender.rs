@@ -23,8 +23,12 @@ pub struct WalSender<'a> {
     pub is_standby: bool,
     /// Whether it runs `wal-push` too.
     pub pushes: bool,
-    /// Whether `synchronous_standby_names` may mean us.
-    pub may_wait_for_us: bool,
+    /// Whether it is a primary with `archive_mode = off`.
+    pub has_archiving_off: bool,
+    /// Whether `synchronous_standby_names` names us.
+    pub waits_for_us: bool,
+    /// Whether that takes any client.
+    pub waits_for_any: bool,
 }
 
 impl<'a> WalSender<'a> {
@@ -50,9 +54,9 @@ impl<'a> WalSender<'a> {
             end: identity.parse(2)?,
             pushes: (mode == "always" || mode == "on" && !is_standby)
                 && session.show("archive_command")?.contains("wal-push"),
-            may_wait_for_us: !is_standby
-                && (standbys.contains('*')
-                    || standbys.to_lowercase().contains(&name.to_lowercase())),
+            has_archiving_off: !is_standby && mode == "off",
+            waits_for_us: !is_standby && standbys.to_lowercase().contains(&name.to_lowercase()),
+            waits_for_any: !is_standby && standbys.contains('*'),
             is_standby,
             slot,
             session,
@@ -77,7 +81,7 @@ impl<'a> WalSender<'a> {
             return Ok(start);
         }
         if found.bytes(0).is_some() {
-            session.rows(&format!("DROP_REPLICATION_SLOT \"{slot}\""))?;
+            self.drop_slot()?;
         }
         session
             .rows(&format!("CREATE_REPLICATION_SLOT \"{slot}\" PHYSICAL (RESERVE_WAL)"))
@@ -86,6 +90,10 @@ impl<'a> WalSender<'a> {
             "created the slot {slot}\ndetail: The server keeps all WAL that this command has not received.\nhint: If you stop it for good, run SELECT pg_drop_replication_slot('{slot}')."
         ));
         Ok(read()?.parse(1)?)
+    }
+
+    pub fn drop_slot(&self) -> Result<()> {
+        self.session.rows(&format!("DROP_REPLICATION_SLOT \"{}\"", self.slot)).map(drop)
     }
 
     pub fn start(&self, position: Lsn, timeline: Timeline) -> Result<()> {

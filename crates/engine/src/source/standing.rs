@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use store::internal::{ServerStatus, resolve};
 
 use crate::Task;
+use crate::context::NamedCluster;
 use crate::preparation::PushCommand;
 use crate::session::Session;
 
@@ -50,9 +51,14 @@ pub fn pushes_to(command: &str, outputs: &[PathBuf], task: &Task) -> bool {
     let holds = |member: &PathBuf| outputs.iter().any(|output| output.starts_with(member));
     let is_here =
         |member: &PathBuf| holds(member) || resolve(&task.disk, member).is_ok_and(|it| holds(&it));
-    let name = task.context.cluster.as_ref().map(|cluster| &cluster.name);
+    let real = |file: &PathBuf| resolve(&task.disk, file).unwrap_or(file.clone());
     let is_named = |push: &PushCommand| {
-        push.members.is_empty() && name.is_some() && push.cluster.as_ref() == name
+        task.context.cluster.as_ref().is_some_and(|ours| {
+            let file = real(&ours.file.clone().unwrap_or(NamedCluster::USUAL_FILE.into()));
+            push.members.is_empty()
+                && push.cluster.as_ref() == Some(&ours.name)
+                && push.config.as_ref().is_none_or(|theirs| real(theirs) == file)
+        })
     };
     PushCommand::all_in(command)
         .iter()

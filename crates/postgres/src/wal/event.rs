@@ -109,6 +109,20 @@ impl WalEvent {
     }
 }
 
+/// When the server wrote `record`, if that ends a recovery, as the first of a timeline does. A
+/// checkpoint has whole seconds, and gives the end of its own.
+pub fn end_of_recovery(record: &WalRecord<'_>) -> Option<Timestamp> {
+    let data = main_data(record.bytes)?;
+    match (record.bytes[17], record.bytes[16] & 0xF0) {
+        (XLOG, 0x90) => time(data),
+        (XLOG, 0x00) => {
+            let seconds = data.get(record.version.control.checkpoint_time..)?.first_chunk()?;
+            Timestamp::from_second(i64::from_le_bytes(*seconds).checked_add(1)?).ok()
+        }
+        _ => None,
+    }
+}
+
 fn of_server(record: &WalRecord<'_>, kind: u8) -> Option<WalEvent> {
     match kind {
         0x00 | 0x90 => Some(WalEvent::Restart),

@@ -1,4 +1,4 @@
-//! What `expire` has given up: empty files in each member's `given-up`, named for it.
+//! What was given up, mostly by `expire`: empty files in each member's `given-up`, named for it.
 
 use std::collections::BTreeSet;
 use std::fmt;

@@ -206,6 +206,21 @@ pub fn has_receiver(repository: &Repository) -> bool {
     repository.present().any(|member| repository.disk.metadata(&member.join(FOLDER)).is_ok())
 }
 
+/// Whether a disk has a log of `segment` that was written after `since`.
+pub fn is_being_received(repository: &Repository, segment: &FileName, since: Timestamp) -> bool {
+    let (disk, stem) = (&repository.disk, format!("{segment}."));
+    let folders =
+        repository.present().filter(|it| !blockio::is_object(it)).map(|it| it.join(FOLDER));
+    folders.take(1).any(|folder| {
+        let names = disk.list(&folder).unwrap_or_default();
+        let mut logs =
+            names.iter().filter(|name| name.as_encoded_bytes().starts_with(stem.as_bytes()));
+        logs.any(|name| {
+            disk.metadata(&folder.join(name)).is_ok_and(|it| it.mtime() > since.as_second())
+        })
+    })
+}
+
 /// Removes the logs that `goes` names.
 pub fn remove_logs(
     repository: &Repository,

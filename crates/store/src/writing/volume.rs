@@ -1,16 +1,14 @@
 //! An append-only file of frames, with the list of them for the catalog.
 
-use std::path::Path;
-
 use blockio::copy::Attempt;
-use blockio::{ALIGNMENT, Appender, Buffer, Crc, File, SyncQueue};
-use compress::{Codec, Decoder, Encoding, Envelope, Tally};
+use blockio::{ALIGNMENT, Appender, Crc, File, SyncQueue};
+use compress::{Codec, Envelope};
 
 use super::cutter::{CutStretch, Cutter};
 use super::frame::FinishedFrame;
 use crate::catalog::{Frame, SKIPPABLE_MAGIC, SizeAndCrc, Volume};
 use crate::encryption::FileEncryptor;
-use crate::{Error, Recipient, Result};
+use crate::{Recipient, Result};
 
 /// What ends an archive and its stream.
 const CLOSING_BYTES: usize = 2048;
@@ -210,28 +208,6 @@ pub fn ending(envelope: &mut Envelope, last: Option<&FinishedFrame>) -> (Vec<Fra
         .into_iter()
         .chain((!trailer.is_empty()).then(|| opaque(&trailer)));
     (frames.collect(), [last.map_or(&[][..], |last| &last.bytes), &trailer].concat())
-}
-
-/// That of the stream at `path`, once it has had `frames`, each of which `read` gets from its offset.
-pub fn envelope_after(
-    frames: &[Frame],
-    encoding: Encoding,
-    path: &Path,
-    read: impl Fn(&Frame, u64, &mut [u8]) -> Result<()>,
-) -> Result<Envelope> {
-    let (mut envelope, mut decoder) = (Envelope::new(encoding.codec), Decoder::default());
-    let (mut stored, mut decoded, mut offset) = (Buffer::default(), Buffer::default(), 0);
-    // Only gzip sums up what its frames decode to.
-    for frame in frames.iter().filter(|_| encoding.codec == Codec::Gzip) {
-        if frame.decoded_bytes > 0 {
-            read(frame, offset, stored.reset_to(frame.bytes as usize))?;
-            let out = decoded.reset_to(frame.decoded_bytes as usize);
-            decoder.decode(encoding, &stored, out).map_err(|error| Error::damaged(path, error))?;
-            envelope.add(&Tally::of(out));
-        }
-        offset += u64::from(frame.bytes);
-    }
-    Ok(envelope)
 }
 
 fn opaque(bytes: &[u8]) -> Frame {

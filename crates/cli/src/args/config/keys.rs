@@ -10,7 +10,25 @@ use clap::{Arg, ArgAction, Command};
 use crate::args::storage;
 
 /// They say which keys are read, or only make sense once.
-const NO_KEYS: [&str; 6] = ["all", "cluster", "config", "fill-spool", "help", "version"];
+const NO_KEYS: [&str; 17] = [
+    "all",
+    "cluster",
+    "config",
+    "dry-run",
+    "expect",
+    "fill-spool",
+    "help",
+    "release",
+    "replace",
+    "target-immediate",
+    "target-lsn",
+    "target-name",
+    "target-time",
+    "target-xid",
+    "timeline",
+    "unpin",
+    "version",
+];
 /// The commands whose DIR is `source`.
 const WITH_SOURCE: [&str; 4] = ["take", "check", "setup", "wal-receive"];
 
@@ -19,6 +37,9 @@ pub fn key_of<'a>(flag: &'a Arg, name: &str) -> Option<&'a str> {
     match flag.get_long() {
         _ if flag.get_id() == "directory" => WITH_SOURCE.contains(&name).then_some("source"),
         Some("compress") if name.starts_with("wal-") => Some("wal-compress"),
+        // Here they mean something else. With `standby`, an outage would end a recovery early.
+        Some("standby" | "wait") if name == "wal-get" => None,
+        Some("until") if name == "hold" => None,
         long => long.filter(|long| !NO_KEYS.contains(long)),
     }
 }
@@ -41,6 +62,11 @@ pub fn check(
     let flags =
         Vec::from_iter(all(definition).filter(|(name, _)| *name == key).map(|(_, flag)| flag));
     let Some(flag) = flags.first() else {
+        if NO_KEYS.contains(&key) {
+            return Err(format!(
+                "{key} is no key\nhint: Give --{key} on the command line that needs it."
+            ));
+        }
         let known = BTreeSet::from_iter(all(definition).map(|(name, _)| name));
         let short = &key[..key.floor_char_boundary(64)];
         let nearest = known.into_iter().min_by_key(|name| strsim::damerau_levenshtein(name, short));

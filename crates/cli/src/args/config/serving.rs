@@ -10,8 +10,8 @@ use clap::{Arg, ArgMatches, Command};
 use engine::Result;
 use engine::internal::{NamedCluster, is_path};
 
+use super::Configuration;
 use super::keys::key_of;
-use super::{Configuration, USUAL_PATH};
 
 /// Beside those that a flag names itself.
 const VARIABLES: [(&str, &str); 6] = [
@@ -25,11 +25,14 @@ const VARIABLES: [(&str, &str); 6] = [
 /// How a backup is stored in the repository, which says nothing of any other output of `combine`.
 const OF_STORING: [&str; 6] =
     ["compress", "copies", "parity", "encrypt-to", "volume-size", "writers"];
+/// The commands that can do without a secret key, which may be kept on another host.
+const KEYLESS: [&str; 10] =
+    ["check", "copy", "expire", "hold", "info", "init", "list", "repair", "setup", "take"];
 const KEEPING: [&str; 6] =
     ["keep_full", "keep_within", "keep_daily", "keep_weekly", "keep_monthly", "keep_yearly"];
 
 /// A command line that has asked for a cluster.
-struct Line<'a> {
+struct AskingLine<'a> {
     command: &'a Command,
     matches: &'a ArgMatches,
 }
@@ -47,7 +50,8 @@ pub fn serve(
     let mut lenient = definition.clone().ignore_errors(true);
     let Ok(matches) = lenient.try_get_matches_from_mut(words) else { return Ok(None) };
     let Some((name, matches)) = matches.subcommand() else { return Ok(None) };
-    let line = Line { command: lenient.find_subcommand(name).expect("it has matched"), matches };
+    let line =
+        AskingLine { command: lenient.find_subcommand(name).expect("it has matched"), matches };
     let cluster = matches.get_one::<String>("cluster");
     let Some(cluster) =
         cluster.filter(|_| !["man", "completions"].contains(&name) && !line.has("all"))
@@ -78,12 +82,17 @@ pub fn serve(
             continue;
         };
         served.push(key);
-        added.extend(values.iter().filter_map(|value| match flag.get_long() {
-            None => Some(value.into()),
-            Some(long) if flag.get_action().takes_values() => {
-                Some(format!("--{long}={value}").into())
+        let is_absent = |file: &&String| {
+            key == "identity" && KEYLESS.contains(&name) && !Path::new(file).exists()
+        };
+        added.extend(values.iter().filter(|it| !is_absent(it)).filter_map(|value| {
+            match flag.get_long() {
+                None => Some(value.into()),
+                Some(long) if flag.get_action().takes_values() => {
+                    Some(format!("--{long}={value}").into())
+                }
+                Some(long) => (value == "true").then(|| format!("--{long}").into()),
             }
-            Some(long) => (value == "true").then(|| format!("--{long}").into()),
         }));
     }
     // A role alone is no reason for `check` to make the server switch its WAL.
@@ -104,12 +113,13 @@ pub fn serve(
 impl Configuration {
     /// As a server's commands name it.
     pub fn name(&self, cluster: &str) -> NamedCluster {
-        let file = Some(self.path.clone()).filter(|path| path != Path::new(USUAL_PATH));
+        let file =
+            Some(self.path.clone()).filter(|path| path != Path::new(NamedCluster::USUAL_FILE));
         NamedCluster { name: cluster.into(), file, names_keys: true, names_storage: true }
     }
 }
 
-impl Line<'_> {
+impl AskingLine<'_> {
     fn has(&self, id: &str) -> bool {
         self.matches.try_contains_id(id).is_ok()
             && self.matches.value_source(id) == Some(ValueSource::CommandLine)

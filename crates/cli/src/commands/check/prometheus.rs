@@ -5,10 +5,10 @@ use std::fmt::Write;
 use engine::internal::{BackupFigures, LastRun, RepositoryFigures};
 use engine::{Checked, Timestamp};
 
-use super::{Outcome, age_seconds};
+use super::{ClusterCheck, age_seconds};
 
 /// Each is a gauge, and its name follows `pbackup_`.
-const METRICS: [(&str, &str); 25] = [
+const METRICS: [(&str, &str); 26] = [
     ("check_ok", "1 if the check has found no problem."),
     ("check_problems", "The problems that it has found."),
     ("check_warnings", "Its warnings that need a person."),
@@ -23,6 +23,7 @@ const METRICS: [(&str, &str); 25] = [
     ("wal_segments", "The archived segments."),
     ("wal_age_seconds", "The age of the newest WAL."),
     ("wal_timestamp_seconds", "The time of the newest WAL."),
+    ("receiver_timestamp_seconds", "When wal-receive last heard from its server."),
     ("window_start_timestamp_seconds", "From this time on, any moment can be restored."),
     ("window_end_timestamp_seconds", "Up to this time, any moment can be restored."),
     ("survivable_losses", "How many more members every backup may lose."),
@@ -40,7 +41,7 @@ const METRICS: [(&str, &str); 25] = [
 #[derive(Default)]
 struct Samples(Vec<(String, String, f64)>);
 
-pub(super) fn text(outcomes: &[Outcome]) -> String {
+pub(super) fn text(outcomes: &[ClusterCheck]) -> String {
     let all =
         Vec::from_iter(outcomes.iter().map(|it| (label("cluster", &it.name), Samples::of(it))));
     let mut text = String::new();
@@ -74,7 +75,7 @@ fn seconds(time: Timestamp) -> f64 {
 }
 
 impl Samples {
-    fn of(Outcome { checked, warnings, .. }: &Outcome) -> Self {
+    fn of(ClusterCheck { checked, warnings, .. }: &ClusterCheck) -> Self {
         let (mut own, problems) =
             (Self::default(), checked.as_ref().map_or(1, |it| it.problems.len()));
         own.add("check_ok", "", u8::from(problems == 0).into());
@@ -113,6 +114,10 @@ impl Samples {
             self.add("wal_age_seconds", "", age_seconds(time));
             self.add("wal_timestamp_seconds", "", seconds(time));
         }
+        figures
+            .last_received
+            .iter()
+            .for_each(|time| self.add("receiver_timestamp_seconds", "", seconds(*time)));
         if let Some((from, to)) = figures.window {
             self.add("window_start_timestamp_seconds", "", seconds(from));
             self.add("window_end_timestamp_seconds", "", seconds(to));

@@ -1,7 +1,8 @@
 //! The user that the server runs as.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -10,14 +11,16 @@ use std::time::Duration;
 
 use engine::{Context, Result, error, fail};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Gid, Pid, Uid, User, getegid, geteuid, setegid, seteuid};
+use nix::unistd::{
+    Gid, Pid, Uid, User, getegid, geteuid, getgrouplist, getgroups, setgroups, setresgid, setresuid,
+};
 
 pub struct Account {
     /// Its number, if it has no name.
     pub name: String,
     home: Option<PathBuf>,
     /// Present if we are root.
-    ids: Option<(Uid, Gid)>,
+    ids: Option<(Uid, Gid, Vec<Gid>)>,
 }
 
 impl Account {
@@ -32,24 +35,32 @@ impl Account {
         if !is_root && uid != geteuid() {
             fail!(Refused, "the server runs as {name}\nhint: Run setup as root, or as that user.");
         }
-        let account = Self { name, home, ids: is_root.then_some((uid, gid)) };
-        account.run(&["--version".into()], false, context)?;
+        let groups = CString::new(&*name).ok().and_then(|name| getgrouplist(&name, gid).ok());
+        let account =
+            Self { name, home, ids: is_root.then(|| (uid, gid, groups.unwrap_or_default())) };
+        account.run(&["--version".into()], None, false, context)?;
         Ok(account)
     }
 
-    /// The server knows a local client by its user.
+    /// The server knows a local client by its user. A program that `work` starts stays that user.
     pub fn act<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (Some((uid, gid)), own_group) = (self.ids, getegid()) else { return work() };
-        setegid(gid).and_then(|()| seteuid(uid)).map_err(io::Error::from)?;
+        let Some((uid, gid, groups)) = &self.ids else { return work() };
+        let (root, own_group) = (Uid::from_raw(0), getegid());
+        let own_groups = getgroups().map_err(io::Error::from)?;
+        let lowered = setgroups(groups).and_then(|()| setresgid(*gid, *gid, own_group));
+        lowered.and_then(|()| setresuid(*uid, *uid, root)).map_err(io::Error::from)?;
         let result = work();
-        seteuid(Uid::from_raw(0)).and_then(|()| setegid(own_group)).map_err(io::Error::from)?;
+        let raised =
+            setresuid(root, root, root).and_then(|()| setresgid(own_group, own_group, own_group));
+        raised.and_then(|()| setgroups(&own_groups)).map_err(io::Error::from)?;
         result
     }
 
-    /// Runs pbackup with `words`, and returns its exit status.
+    /// Runs pbackup with `words`, and returns its exit status. Any `variables` replace ours.
     pub fn run(
         &self,
         words: &[OsString],
+        variables: Option<&[(OsString, OsString)]>,
         is_shown: bool,
         context: &Context,
     ) -> Result<Option<i32>> {
@@ -61,13 +72,12 @@ impl Account {
         });
         // A signal reaches it through us, and only once.
         command.stdin(Stdio::null()).process_group(0);
-        if let Some((uid, gid)) = self.ids {
-            command
-                .uid(uid.as_raw())
-                .gid(gid.as_raw())
-                .envs(self.home.iter().map(|home| ("HOME", home)));
+        if let Some(variables) = variables {
+            command.env_clear().envs(variables.iter().cloned());
+        } else if self.ids.is_some() {
+            command.envs(self.home.iter().map(|home| ("HOME", home)));
         }
-        let mut child = command.spawn().map_err(|why| {
+        let mut child = self.act(|| Ok(command.spawn()))?.map_err(|why| {
             error!(
                 Refused,
                 "the user {} cannot run {:?}: {why}\nhint: Install pbackup in /usr/local/bin.",
@@ -86,4 +96,19 @@ impl Account {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+/// The environment of the server that runs on `directory`, if we can see that process.
+pub fn server_variables(directory: &Path) -> Option<Vec<(OsString, OsString)>> {
+    let pid_file = std::fs::read(directory.join("postmaster.pid")).ok()?;
+    let pid: u32 = String::from_utf8_lossy(&pid_file).lines().next()?.parse().ok()?;
+    // In a container, that number means another process.
+    let process = Path::new("/proc").join(pid.to_string());
+    let is_server = process.join("cwd").canonicalize().ok()? == directory.canonicalize().ok()?;
+    let all = std::fs::read(process.join("environ")).ok().filter(|_| is_server)?;
+    let split = |pair: &[u8]| {
+        let at = pair.iter().position(|byte| *byte == b'=')?;
+        Some((OsStr::from_bytes(&pair[..at]).into(), OsStr::from_bytes(&pair[at + 1..]).into()))
+    };
+    Some(all.split(|byte| *byte == 0).filter_map(split).collect())
 }

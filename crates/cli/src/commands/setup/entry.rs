@@ -12,7 +12,7 @@ use nix::unistd::{AccessFlags, access};
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
 use super::account::Account;
-use crate::args::config::{Configuration, Entry};
+use crate::args::config::{ClusterEntry, Configuration};
 use crate::args::{Arguments, SetupArgs};
 use crate::ui::units;
 
@@ -42,7 +42,7 @@ impl EntryPlan {
         require_same_cluster(file, name, options)?;
         let mut wanted = given_keys(args, arguments, options, server, account)?;
         wanted.retain(|(key, values)| !values.is_empty() && old.get(*key) != Some(values));
-        let all = Entry::from_iter(file.defaults.clone().into_iter().chain(old.clone()));
+        let all = ClusterEntry::from_iter(file.defaults.clone().into_iter().chain(old.clone()));
         let has_rule = all.keys().any(|key| key.starts_with("keep-"));
         // What the user has taken out stays out, and backups that are there are not ours to expire.
         let is_new = file.find(name).is_none();

@@ -18,6 +18,8 @@ pub struct RepositoryFigures {
     pub newest: Option<BackupFigures>,
     pub newest_full: Option<BackupFigures>,
     pub wal_segments: usize,
+    /// When `wal-receive` last heard from its server.
+    pub last_received: Option<Timestamp>,
     /// The times that can be restored without a hole, up to the latest.
     pub window: Option<(Timestamp, Timestamp)>,
     /// Each that was not given up: whether it is present, and its free space if it has a limit.
@@ -71,6 +73,7 @@ impl RepositoryFigures {
             newest: newest(Selector::Latest),
             newest_full: newest(Selector::LatestFull),
             wal_segments: survey.segment_count(),
+            last_received: survey.wal.last_received.filter(|time| *time > Timestamp::UNIX_EPOCH),
             window: windows.map(|window| (window.from, window.to)).max_by_key(|(_, to)| *to),
             members: members.collect(),
             last_verify: LastRun::read("verify", repository),

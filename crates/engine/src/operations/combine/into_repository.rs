@@ -1,6 +1,7 @@
 //! `pbackup combine --into-repo`: a new full backup of a repository, without the server.
 
-use jiff::Timestamp;
+use std::collections::BTreeSet;
+
 use store::internal::require_fit;
 use store::repository::{ListedBackup, Purpose};
 use store::{BackupId, Format};
@@ -9,7 +10,7 @@ use super::CombineOptions;
 use crate::options::{CopyMethod, WriteOptions};
 use crate::output::Output;
 use crate::preparation::Edits;
-use crate::rebuild::{self, NewBackup, Rebuilt, Request};
+use crate::rebuild::{self, Rebuilt, Request};
 use crate::repository::{self, Inputs, Locked};
 use crate::{Result, Task, object_lock};
 
@@ -40,7 +41,10 @@ pub(super) fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
     // An absent member may have a newer backup, and would get no share of this one.
     locked.repository.require_all()?;
     let (chosen, mut survey) = (locked.choose(name, task)?, locked.survey(task)?);
-    let is_same = |it: &ListedBackup| it.is_full() && it.record.state_id == chosen.record.state_id;
+    let mut writing = like_chain(&combine.writing, chosen, &locked)?;
+    let is_same = |it: &ListedBackup| {
+        it.is_full() && it.record.state_id == chosen.record.state_id && has_form(it, &writing)
+    };
     let done = survey.settle(
         |planner| {
             let sound = planner.backups().iter().filter(|it| planner.problem(**it).is_none());
@@ -49,13 +53,9 @@ pub(super) fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         |_, found| Vec::from_iter(*found),
     )?;
     let done = done.map(|backup| locked.listed(backup));
-    let placement = NewBackup {
-        id: BackupId::generate(),
-        order: survey.planner().next_order(Timestamp::now()),
-    };
-    let mut writing = like_chain(&combine.writing, chosen, &locked)?;
+    let id = BackupId::generate();
     let folders = locked.repository.backup_folders();
-    writing.outputs = folders.iter().map(|folder| folder.join(placement.id.as_str())).collect();
+    writing.outputs = folders.iter().map(|folder| folder.join(id.as_str())).collect();
     Output::validate(&writing, Format::Striped, task)?;
     if let Some(source) = locked.repository.source()? {
         require_fit(&locked.repository, &source, !writing.recipients.is_empty())?;
@@ -65,7 +65,7 @@ pub(super) fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         dry_run: combine.dry_run || done.is_some(),
         debug: combine.debug,
         manifest: true,
-        placement: Some(placement),
+        placement: Some(id),
         ..Request::default()
     };
     let (path, done) = (done.unwrap_or(chosen).path().to_owned(), done.map(|it| it.record.clone()));
@@ -81,6 +81,13 @@ pub(super) fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
         object_lock::prolong(&directories, &[], repository, task);
     }
     Ok(Rebuilt { record: rebuilt.record.clone().or(done), ..rebuilt })
+}
+
+fn has_form(ListedBackup { record, .. }: &ListedBackup, writing: &WriteOptions) -> bool {
+    let keys = BTreeSet::from_iter(writing.recipients.iter().map(ToString::to_string));
+    record.compression.parse().ok() == writing.compression
+        && (record.copies, record.parity()) == (writing.copies, writing.parity)
+        && BTreeSet::from_iter(record.recipients.iter().cloned()) == keys
 }
 
 /// A forgotten flag must not cost the encryption or the parity. The codec is that of the chain's

@@ -1,4 +1,4 @@
-//! The user's own checks, which psql runs. One fails by an error, or by a lone `false`.
+//! The user's own checks, which psql runs. One fails by an error, or by a lone `false` or null.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,8 @@ use crate::{Message, Result, Task};
 const FILE_BYTES_MAX: usize = 64 << 20;
 /// How psql shows a row that is only `false`.
 const FALSE: &str = "f";
+/// A check of an empty table often gives that.
+const NULL: &str = "(null)";
 const LINES_SHOWN: usize = 20;
 
 pub struct SqlChecks(Vec<(PathBuf, Command)>);
@@ -27,19 +29,30 @@ impl SqlChecks {
     /// Before the restore, which may take long.
     pub fn prepare(files: &[PathBuf], installation: &Installation, task: &Task) -> Result<Self> {
         let prepare = |file: &PathBuf| {
-            let text = task.disk.read(file, FILE_BYTES_MAX)?;
+            let text =
+                task.disk.read(file, FILE_BYTES_MAX).map_err(|why| error!(Usage, "{why}"))?;
             if text.trim_ascii().is_empty() {
-                fail!(Refused, "{file:?} is empty, and so would check nothing");
+                fail!(Usage, "{file:?} is empty, and so would check nothing");
             }
             // psql would drop the rest of each line, and pass.
             if text.contains(&0) {
                 fail!(
-                    Refused,
+                    Usage,
                     "{file:?} is not text in UTF-8\nhint: Save it as UTF-8, and not as UTF-16."
                 );
             }
-            let flags = ["psql", "-XAtqw", "-v", "ON_ERROR_STOP=1", "-P", "pager=off", "-f"]
-                .map(OsString::from);
+            let flags = [
+                "psql",
+                "-XAtqw",
+                "-v",
+                "ON_ERROR_STOP=1",
+                "-P",
+                "pager=off",
+                "-P",
+                &format!("null={NULL}"),
+                "-f",
+            ]
+            .map(OsString::from);
             let words = [&flags[..], &[std::path::absolute(file)?.into()]].concat();
             Ok((file.clone(), client::command(&words, installation)?))
         };
@@ -82,7 +95,8 @@ impl SqlChecks {
                     .map(|it| String::from_utf8_lossy(&it).into_owned())
             };
             let (out, log) = (read(&out)?, read(&log)?);
-            let problem = match out.lines().position(|row| row == FALSE) {
+            let problem = match out.lines().enumerate().find(|(_, row)| [FALSE, NULL].contains(row))
+            {
                 _ if !status.success() => {
                     let said = log
                         .lines()
@@ -90,8 +104,9 @@ impl SqlChecks {
                         .or(log.lines().next_back());
                     Some(message!("{file:?} has failed: {}", said.unwrap_or_default()))
                 }
-                Some(at) => {
-                    Some(message!("{file:?} has given false, in row {} of its output", at + 1))
+                Some((at, row)) => {
+                    let value = if row == NULL { "null" } else { "false" };
+                    Some(message!("{file:?} has given {value}, in row {} of its output", at + 1))
                 }
                 None => None,
             };

@@ -2,6 +2,7 @@
 
 use super::SetupOptions;
 use crate::Result;
+use crate::preparation::PushCommand;
 use crate::session::Session;
 use crate::source::pushes_to;
 
@@ -31,6 +32,8 @@ pub struct SettingsPlan {
     pub archiving: Archiving,
     /// No backup can be taken before a restart.
     pub has_minimal_wal: bool,
+    /// Whether it has `archive_mode = off`.
+    pub is_off: bool,
     /// Whether its `archive_command` is for this repository already.
     pub is_ours: bool,
 }
@@ -69,14 +72,27 @@ impl SettingsPlan {
         let wanted = String::from_utf8(wanted).map_err(|_| {
             error!(Refused, "the path of pbackup or of its configuration is not UTF-8")
         })?;
-        let is_ours = pushes_to(command, &options.members, task);
+        // One that cannot work any more is replaced unasked.
+        let is_lost = |push: &PushCommand| {
+            push.cluster.as_ref() == Some(&cluster.name) && push.lost_configuration(task).is_some()
+        };
+        let is_stale = matches!(&PushCommand::all_in(command)[..], [push] if is_lost(push));
+        let is_ours = !is_stale && pushes_to(command, &options.members, task);
         let other = match value("archive_library") {
-            "" => (!is_ours && !PLACEHOLDERS.contains(&command)).then_some("archive_command"),
+            "" => (!is_ours && !is_stale && !PLACEHOLDERS.contains(&command))
+                .then_some("archive_command"),
             _ => Some("archive_library"),
         };
         let staying = other.filter(|_| !options.replaces_archive_command);
         let (has_minimal_wal, is_off) =
             (value("wal_level") == "minimal", value("archive_mode") == "off");
+        let next = session.rows("SELECT lower(setting) FROM pg_file_settings WHERE lower(name) = 'wal_level' ORDER BY seqno DESC LIMIT 1")?;
+        if !has_minimal_wal && next.first().and_then(|row| row.bytes(0)) == Some(b"minimal") {
+            fail!(
+                Refused,
+                "wal_level becomes minimal at the next restart, and with archiving the server would not start then\nhint: Set it to replica."
+            );
+        }
         let changes = [
             ("wal_level", "replica", has_minimal_wal),
             ("archive_library", "", staying.is_none() && other == Some("archive_library")),
@@ -108,7 +124,7 @@ impl SettingsPlan {
             None if is_off => Archiving::NeedsRestart,
             None => Archiving::Works,
         };
-        Ok(Self { changes, archiving, has_minimal_wal, is_ours })
+        Ok(Self { changes, archiving, has_minimal_wal, is_off, is_ours })
     }
 
     /// Whether `setup` makes the changes.

@@ -5,7 +5,7 @@ use blockio::{Buffer, Crc};
 use super::healing::Healer;
 use super::{FrameCopy, Volumes};
 use crate::catalog::{Frame, SizeAndCrc, Volume};
-use crate::writing::volume::envelope_after;
+use crate::envelope::envelope_after;
 use crate::{Error, PIECE_BYTES, Result};
 
 /// Stretches or frames that are on their way while one is used.

@@ -7,10 +7,11 @@ use blockio::{Buffer, BufferPool, Crc, File, SyncQueue};
 
 use super::super::index::{VolumeIndex, open_to_cut};
 use crate::catalog::{FRAME_BYTES_MAX, Frame};
+use crate::envelope::envelope_after;
 use crate::layout::{VolumeNumber, index_name, parity_name, volume_name};
 use crate::parity::{STRETCH_BYTES, Stretch};
 use crate::writing::cutter::Cutter;
-use crate::writing::volume::{ending, envelope_after};
+use crate::writing::volume::ending;
 use crate::writing::{SinkSettings, frame};
 use crate::{Error, FrameNumber, PIECE_BYTES, Result};
 

@@ -16,7 +16,7 @@ use crate::{RepositoryOptions, Result, Task, WarningCode};
 const FAILURES_TOLD: u32 = 10;
 
 #[derive(Default)]
-pub struct Hold {
+pub struct Pinning {
     repository: Option<Repository>,
     /// Written only under this lock, so that no renewal comes after its removal.
     pin: Mutex<Option<Pin>>,
@@ -24,7 +24,7 @@ pub struct Hold {
     locks: Mutex<Vec<blockio::Lock>>,
 }
 
-impl Hold {
+impl Pinning {
     /// Trades the lock on the repository for `pin`.
     pub fn take(inputs: Inputs, pin: Option<Pin>, ending: &Stop, task: &Task) -> Result<Arc<Self>> {
         let around = || {
