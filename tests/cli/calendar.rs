@@ -114,6 +114,27 @@ fn a_held_backup_outlasts_every_rule_and_the_hole_after_it_is_no_gap() {
 }
 
 #[test]
+fn after_a_failover_into_a_hole_check_asks_for_a_backup_and_restore_warns() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.ok("init --upgrade a/pg");
+    let held = site.take(&site.source, "");
+    site.ok(&format!("hold {held}"));
+    site.note(&site.source, "in the hole");
+    let behind = site.source.standby();
+    behind.stop();
+    site.note(&site.source, "lost");
+    site.take(&site.source, "");
+    site.ok("expire --keep-full 1");
+    site.source.crash();
+    behind.start();
+    behind.promote();
+    site.note(&behind, "later");
+    site.run("check").exits(1).says("no backup can be recovered along");
+    assert_ne!(site.run("restore latest -N -o short").status, 0);
+}
+
+#[test]
 fn a_hold_keeps_a_backup_of_a_timeline_that_is_given_up() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

@@ -30,10 +30,12 @@ fn a_drill_reads_the_data_and_leaves_the_archive_and_the_source_as_they_were() {
         );
         site.take(source, "-X none");
         source.stop();
-        // A lock comes and goes in each member's own directory.
+        // A lock comes and goes in each member's own directory, and the result is noted there.
         let tree = |root| {
             let mut tree = Tree::exactly(root);
-            tree.0.retain(|path, _| path != "a/pg" && path != "b/pg");
+            tree.0.retain(|path, _| {
+                path != "a/pg" && path != "b/pg" && !path.ends_with("pbackup-last-drill")
+            });
             tree
         };
         let trees = || [site.lab.path(""), source.data_dir().into()].map(tree);

@@ -91,16 +91,14 @@ fn it_shares_blocks_on_each_member_and_still_unpacks_with_tar() {
         let [stored, shared] =
             [&full["stored_bytes"], &full["copy"]["shared_bytes"]].map(|it| it.as_u64().unwrap());
         mount.remount();
-        assert!(
-            2 * shared > stored && free - mount.free_bytes() < stored - shared * 3 / 4,
-            "{full}"
-        );
+        let used = free - mount.free_bytes();
+        assert!(2 * shared > stored && used < stored - shared * 3 / 4, "{used} for {full}");
         lab.ok("expire --repo a --keep-full 1");
         lab.ok("verify --repo a");
         assert_restores(&lab);
         let script = format!(
             "mkdir out; for it in [ab]/backups/*/volume-*; do {program} <$it | tar -x -C out; done; cd out
-             for it in changed same grows shrinks; do cat parts/$it/* >data/$it; done"
+             for it in changed same grows; do cat parts/$it/* >data/$it; done"
         );
         run(Command::new("bash")
             .args(["-eo", "pipefail", "-c", &script])

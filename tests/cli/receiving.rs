@@ -352,7 +352,7 @@ fn a_standby_that_is_behind_the_repository_can_shut_down() {
     let (primary, standby) = (&site.source, site.source.standby());
     Site::commit(primary, "both");
     standby.wait_for_replay(primary);
-    standby.set("primary_conninfo", "");
+    standby.sql("ALTER SYSTEM SET primary_conninfo = ''");
     standby.reload();
     standby.wait_for("SELECT count(*) = 0 FROM pg_stat_wal_receiver");
     Site::commit(primary, "ahead");
@@ -364,4 +364,25 @@ fn a_standby_that_is_behind_the_repository_can_shut_down() {
     assert!(
         String::from_utf8_lossy(&follower.wait_with_output().unwrap().stderr).contains("is behind")
     );
+}
+
+#[test]
+fn commits_go_on_beside_a_member_that_hangs() {
+    let Some((postgres, mount)) = Postgres::newest().zip(Mount::new("xfs", 512)) else { return };
+    testkit::give_to_server_user(&mount.path);
+    let mut site = fed_by_receiver(&postgres, &format!("a/pg {}/pg", mount.path.display()));
+    site.lab.environment.extend([
+        ("PBACKUP_MEMBER_TIMEOUT", "4s".into()),
+        ("TMPDIR", site.lab.path("").display().to_string()),
+    ]);
+    let receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+    make_synchronous(&site.source);
+    site.take(&site.source, "");
+    let frozen = mount.freeze();
+    Site::commit(&site.source, "one");
+    site.source.sql("SELECT pg_switch_wal()");
+    Site::commit(&site.source, "two");
+    drop(frozen);
+    receiver.stop().exits(0).says("[member-absent]");
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "one two");
 }

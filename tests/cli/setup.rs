@@ -164,7 +164,7 @@ fn credentials_that_only_the_shell_has_do_not_become_an_archive_command() {
             store.port
         ),
     );
-    site.run(&line).fails("its own environment");
+    site.run(&line).exits(1).says("its own environment");
     assert_eq!(site.source.sql("SHOW archive_command"), before);
 }
 

@@ -120,7 +120,9 @@ fn trouble_is_named_by_every_command_and_never_taken_for_damage() {
             lab.remove("out");
         }
     }
-    Tree::of(lab.path("repo")).assert_equals(&before, "the repository");
+    Tree::of(lab.path("repo"))
+        .without(&["a/pbackup-last-verify", "b/pbackup-last-verify"])
+        .assert_equals(&before, "the repository");
 }
 
 #[test]

@@ -307,27 +307,30 @@ pub struct SearchArgs {
 
 impl Arguments {
     pub fn read(words: &[OsString]) -> Result<Self, Rejection> {
-        match Self::parse_words(words) {
+        match Self::parse_words(words, None) {
             // Where there is no host to name, -h means what it does elsewhere.
             Err(refusal) if refusal.unknown_flag().as_deref() == Some("-h") => {
                 let words = words
                     .iter()
                     .map(|word| if word == "-h" { "--help".into() } else { word.clone() });
-                Self::parse_words(&words.collect::<Vec<_>>())
+                Self::parse_words(&words.collect::<Vec<_>>(), None)
             }
             result => result,
         }
     }
 
     /// A variable that is empty counts as not set.
-    fn parse_words(words: &[OsString]) -> Result<Self, Rejection> {
+    pub fn parse_words(
+        words: &[OsString],
+        file: Option<&config::Configuration>,
+    ) -> Result<Self, Rejection> {
         let unset = |flag: Arg| match flag.get_env().and_then(std::env::var_os) {
             Some(value) if value.is_empty() => flag.env(None),
             _ => flag,
         };
         let mut definition =
             Self::command().mut_args(unset).mut_subcommands(|command| command.mut_args(unset));
-        let served = config::serving::serve(words, &definition).map_err(|error| {
+        let served = config::serving::serve(words, &definition, file).map_err(|error| {
             Rejection(clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")))
         })?;
         let (all, named) = served.unwrap_or_else(|| (words.into(), None));

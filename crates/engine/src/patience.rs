@@ -111,6 +111,11 @@ fn finds_unwritable(error: &Error, disk: &Disk) -> bool {
 
 /// From now on the command fails if a member hangs.
 pub fn keep_watch(repository: &Repository, task: &Task) {
+    keep_watch_within(repository, LATE_PATIENCE_MAX, task);
+}
+
+/// The same, with a limit on the time that it adds for having run for long.
+pub fn keep_watch_within(repository: &Repository, late_patience: Duration, task: &Task) {
     let mut members: Vec<_> =
         repository.present().map(|path| Watched::at(&task.disk, path)).collect();
     members.iter().for_each(|member| member.acquit());
@@ -124,7 +129,7 @@ pub fn keep_watch(repository: &Repository, task: &Task) {
             if own.endurance.outlasts_members.load(Ordering::Relaxed) {
                 return;
             }
-            let earned = began.elapsed().saturating_sub(stopwatch.longest()).min(LATE_PATIENCE_MAX);
+            let earned = began.elapsed().saturating_sub(stopwatch.longest()).min(late_patience);
             let notice = |message| own.emit_aside(Event::Notice(message));
             if let Some(hung) = stopwatch.tick(&members, earned, &notice) {
                 break hung;

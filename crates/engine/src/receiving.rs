@@ -70,7 +70,7 @@ struct Inflow<'a> {
     segment: Segment,
     /// The start of that.
     bytes: Vec<u8>,
-    log: Option<LogWriter<'a>>,
+    log: Option<LogWriter>,
     /// What this stream may report, if anything yet.
     durable: Option<Lsn>,
     /// By the server's clock: the last message, and the last at which it had no more WAL.
@@ -287,10 +287,10 @@ impl<'a> Inflow<'a> {
     }
 
     fn open_log(&mut self) -> Result<()> {
-        let WalReceiver { sender, repository, recipients, .. } = self.receiver;
+        let WalReceiver { sender, repository, recipients, task, .. } = self.receiver;
         if self.log.is_none() {
             let name = FileName::of_segment(self.segment, sender.size);
-            self.log = Some(LogWriter::create(repository, &name, recipients)?);
+            self.log = Some(LogWriter::create(repository, &name, recipients, &task.stop)?);
         }
         Ok(())
     }

@@ -62,14 +62,24 @@ pub fn open(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
 /// The same, and passes over a member that takes no writes.
 pub fn open_to_write(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
     let flags = flags.clone();
-    let repository = patience::persevere(task, move |task| {
-        let repository = open_and_probe(&flags, task)?;
-        store::internal::write_failures(&repository)
-            .pop()
-            .map_or(Ok(repository), |it| Err(it.into()))
-    })?;
+    let repository = patience::persevere(task, move |task| open_writable(&flags, task))?;
     patience::keep_watch(&repository, task);
     Ok(repository)
+}
+
+/// The same for work that commits wait for. It gives up a member that hangs soon, and the last one never.
+pub fn open_to_receive(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
+    let flags = flags.clone();
+    let repository = patience::persevere_for_server(task, move |task| open_writable(&flags, task))?;
+    if repository.present().filter(|member| !blockio::is_object(member)).count() > 1 {
+        patience::keep_watch_within(&repository, Duration::ZERO, task);
+    }
+    Ok(repository)
+}
+
+fn open_writable(flags: &RepositoryOptions, task: &Task) -> Result<Repository> {
+    let repository = open_and_probe(flags, task)?;
+    store::internal::write_failures(&repository).pop().map_or(Ok(repository), |it| Err(it.into()))
 }
 
 /// For work that `patience` runs.

@@ -100,8 +100,10 @@ fn of_all(arguments: &Arguments, context: &Context) -> Result<Vec<ClusterCheck>>
     }
     let one = |name: &String| {
         let words = arguments.words.iter().filter(|word| *word != "--all").cloned();
-        let own =
-            Arguments::read(&Vec::from_iter(words.chain([format!("--cluster={name}").into()])));
+        let own = Arguments::parse_words(
+            &Vec::from_iter(words.chain([format!("--cluster={name}").into()])),
+            Some(&file),
+        );
         let own = own.map_err(|rejection| {
             error!(Usage, "{}", rejection.0.to_string().trim_start_matches("error: "))
         })?;

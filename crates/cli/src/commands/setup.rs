@@ -179,6 +179,11 @@ impl<'a> SetupPlan<'a> {
                 (!members.is_empty()).then(|| format!("add {members} to the repository")),
             ),
         };
+        changes.extend(
+            self.repository
+                .needs_upgrade
+                .then(|| "upgrade the empty repository, so that release 1 cannot use it".into()),
+        );
         changes.extend(self.entry.changes());
         changes.extend(self.own_changes().iter().map(|it| format!("set {}", setting_line(it))));
         changes.extend(self.takes_backup().then(|| "take a backup".into()));
@@ -229,7 +234,7 @@ impl<'a> SetupPlan<'a> {
 
     fn apply(&self) -> Result<()> {
         let Self { context, options, account, server, .. } = self;
-        if !self.repository.new_members.is_empty() {
+        if !self.repository.new_members.is_empty() || self.repository.needs_upgrade {
             make_repository(options, &self.repository, context)?;
         }
         self.entry.write()?;

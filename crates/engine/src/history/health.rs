@@ -87,7 +87,16 @@ impl Planner<'_> {
         let timeline = self[branch].timeline();
         let is_usable = |backup: &BackupIndex| self.is_usable(*backup, branch);
         let usable: Vec<_> = self[branch].backups.iter().copied().filter(is_usable).collect();
-        if usable.is_empty() && self.order.iter().any(|backup| self.problem(*backup).is_none()) {
+        // As after a failover to a standby that was behind the newest backup.
+        let is_cut_off = |backup: &BackupIndex| {
+            self[*backup]
+                .position
+                .as_ref()
+                .is_some_and(|at| self.ends_at_hole(&self.route(at, branch)))
+        };
+        if usable.last().is_none_or(is_cut_off)
+            && self.order.iter().any(|backup| self.problem(*backup).is_none())
+        {
             problems.push(Problem::NoBackup(timeline));
         }
         if let Some(&newest) = usable.last()

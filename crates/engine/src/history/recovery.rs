@@ -43,13 +43,13 @@ impl Planner<'_> {
         if let Some(lsn) = findings.minimal_wal {
             return Err(Refusal::MinimalWal(lsn).into());
         }
-        if findings.ends_early {
+        let is_before_hole = request.target.is_none() && self.facts.has_expired(route.missing);
+        if findings.ends_early && !is_before_hole {
             let text = message!(
                 "a DROP DATABASE was under way at the target\ndetail: Recovery ends before it began. So it lacks what others committed since then."
             );
             warnings.push(Warning::new(WarningCode::EndsBeforeDrop, text));
         }
-        let is_before_hole = request.target.is_none() && self.facts.has_expired(route.missing);
         if request.target.is_none() && !request.is_standby && !(is_before_hole && named.is_some()) {
             let is_implied = named.is_none() && request.timeline.is_none();
             warnings.extend(
@@ -321,6 +321,7 @@ impl Planner<'_> {
             Some(backup) => Some(message!("the archive ends at {end}, so recovery stops short of what {} holds",
                 self[*backup].id
             )),
+            None if self.ends_at_hole(route) => Some(message!("the WAL after {end} was not kept, so recovery stops short of the later WAL")),
             None => self.silent_server(route.branch).filter(|_| is_implied).map(|backup| {
                 message!("the server of {} does not archive its WAL here\ndetail: Recovery lacks what it committed after that backup.",
                     self[backup].id

@@ -316,9 +316,14 @@ impl Planner<'_> {
             && position.is_none_or(|position| self.route(position, branch).is_consistent)
     }
 
+    /// Whether there is WAL after `route`, and that in between has gone on purpose.
+    pub(super) fn ends_at_hole(&self, route: &Route) -> bool {
+        route.is_gap && self.facts.has_expired(route.missing)
+    }
+
     /// The file at which `route` breaks off, unless `expire` has meant that.
     pub(super) fn gap(&self, route: &Route) -> Option<FileName> {
-        (route.is_gap && !self.facts.has_expired(route.missing))
+        (route.is_gap && !self.ends_at_hole(route))
             .then(|| FileName::of_segment(route.missing, self.size()))
     }
 

@@ -50,6 +50,8 @@ pub struct RepositoryPlan {
     pub is_new: bool,
     /// Whether it has format version 2, or is going to.
     pub is_upgraded: bool,
+    /// Whether it is there, but empty and not upgraded, as after a setup that was cut off.
+    pub needs_upgrade: bool,
     pub has_backups: bool,
     /// Whether the archive goes on from the newest backup.
     pub has_archived_backup: bool,
@@ -126,6 +128,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             new_members,
             is_new: true,
             is_upgraded: true,
+            needs_upgrade: false,
             has_backups: false,
             has_archived_backup: false,
             source_archives: false,
@@ -152,9 +155,12 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
         plan.has_archived_backup = position.is_some_and(|at| {
             survey.facts.agreement(at) != Agreement::NotArchived || at.standing.archives_here
         });
+        let needs_upgrade =
+            !locked.repository.is_upgraded() && locked.repository.source()?.is_none();
         Ok(RepositoryPlan {
             is_new: false,
-            is_upgraded: locked.repository.is_upgraded(),
+            is_upgraded: locked.repository.is_upgraded() || needs_upgrade,
+            needs_upgrade,
             has_backups: newest.is_some(),
             source_archives: survey.planner().source_archives(),
             ..plan
@@ -183,7 +189,14 @@ pub fn make_repository(
             return Ok(Repository::create(&task.disk, &plan.new_members)?.upgrade().map(drop)?);
         }
         let old = options.members.iter().filter(|member| !plan.new_members.contains(member));
-        repository::add_members(&RepositoryOptions::new(old), &plan.new_members, task).map(drop)
+        let old = RepositoryOptions::new(old);
+        if plan.needs_upgrade {
+            repository::open_to_write(&old, task)?.upgrade()?;
+        }
+        if !plan.new_members.is_empty() {
+            repository::add_members(&old, &plan.new_members, task)?;
+        }
+        Ok(())
     })
 }
 

@@ -32,6 +32,8 @@ use crate::{
 /// For `synchronous_standby_names`.
 const APPLICATION_NAME: &str = "pbackup_wal_receive";
 const CONNECTED_WITHIN: Duration = Duration::from_secs(10);
+/// How often it says that it still fails.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(500);
 /// For the server's `wal-push` to bring a history file, which it does with the true time.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
@@ -74,9 +76,12 @@ pub fn wal_receive(options: &WalReceiveOptions, context: &Context) -> Result<Rec
         } else if !may_pass || settings.is_none() || options.no_loop {
             return Err(error);
         }
-        let text = message!("trying again: {error}");
-        if last_said.replace(text.clone()).as_ref() != Some(&text) || before != reception.durable {
-            context.emit(Event::Stalled(text));
+        let is_due = |(kind, time): (ErrorKind, Instant)| {
+            kind != error.kind() || time.elapsed() > REMINDER_INTERVAL
+        };
+        if last_said.is_none_or(is_due) || before != reception.durable {
+            last_said = Some((error.kind(), Instant::now()));
+            context.emit(Event::Stalled(message!("trying again: {error}")));
         }
         std::thread::sleep(PAUSE);
     }
@@ -89,7 +94,7 @@ fn connect(
     reception: &mut Reception,
     task: &Task,
 ) -> Result<()> {
-    let repository = repository::open_to_write(&options.repository, task)?;
+    let repository = repository::open_to_receive(&options.repository, task)?;
     if options.compress.filter_name().is_some() && !repository.has_version_2() {
         return Err(repository::needs_upgrade("filtered WAL", &repository));
     }
@@ -200,5 +205,5 @@ fn store_file(
         Ok(())
     };
     let needs = Needs { spares_cache: true, is_brief: true, ..Needs::default() };
-    perform(&outer.context, needs, |task| patience::persevere(task, push))
+    perform(&outer.context, needs, |task| patience::persevere_for_server(task, push))
 }

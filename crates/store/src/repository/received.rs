@@ -5,6 +5,7 @@
 //! The logs of a segment go once the archive has all of it.
 
 mod chunk;
+mod places;
 mod writer;
 
 use std::collections::BTreeMap;

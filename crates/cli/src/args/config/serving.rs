@@ -38,10 +38,11 @@ struct AskingLine<'a> {
 }
 
 /// `words` with the keys of the cluster that they ask for, and that cluster if it has named the
-/// repository. Gives nothing, and reads nothing, if they ask for none.
+/// repository. Gives nothing, and reads nothing, if they ask for none. The file is read unless it is `known`.
 pub fn serve(
     words: &[OsString],
     definition: &Command,
+    known: Option<&Configuration>,
 ) -> Result<Option<(Vec<OsString>, Option<NamedCluster>)>> {
     let asks = |word: &OsString| word.as_encoded_bytes().starts_with(b"--cluster");
     if !words.iter().any(asks) && !is_set("PBACKUP_CLUSTER") {
@@ -59,11 +60,11 @@ pub fn serve(
         return Ok(None);
     };
     let is_setup = name == "setup";
-    let file = Configuration::read(
-        matches.get_one::<PathBuf>("config").map(|it| &**it),
-        is_setup,
-        definition,
-    )?;
+    let path = matches.get_one::<PathBuf>("config").map(|it| &**it);
+    let file = match known {
+        Some(file) => file,
+        None => &Configuration::read(path, is_setup, definition)?,
+    };
     if is_setup && file.find(cluster).is_none() {
         return Ok(None);
     }

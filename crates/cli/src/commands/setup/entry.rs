@@ -21,11 +21,13 @@ const LISTS: [&str; 4] = ["repo", "encrypt-to", "identity", "storage"];
 
 pub struct EntryPlan {
     pub path: PathBuf,
+    /// That may be a link to `path`.
+    given: PathBuf,
     name: String,
     /// Each key that gets a value.
     keys: Vec<(&'static str, Value)>,
-    old_text: String,
-    new_text: String,
+    /// As the plan has found it.
+    old: Option<ClusterEntry>,
     lacks_rule: bool,
 }
 
@@ -59,8 +61,11 @@ impl EntryPlan {
         wanted.extend(usual.map(|(key, value, _)| (key, vec![value.into()])));
         let keys =
             Vec::from_iter(wanted.into_iter().map(|(key, values)| (key, to_value(key, values))));
-        let new_text = edited(&file.text, name, &keys);
-        Configuration::parse(file.path.clone(), new_text.clone(), &Arguments::command())?;
+        Configuration::parse(
+            file.path.clone(),
+            edited(&file.text, name, &keys),
+            &Arguments::command(),
+        )?;
         // The file may be a link.
         let path = fs::canonicalize(&file.path).unwrap_or(file.path.clone());
         if !keys.is_empty()
@@ -75,10 +80,10 @@ impl EntryPlan {
         let lacks_rule = !has_rule && keys.iter().all(|(key, _)| !key.starts_with("keep-"));
         Ok(Self {
             path,
+            given: file.path.clone(),
             name: name.into(),
             keys,
-            old_text: file.text.clone(),
-            new_text,
+            old: file.find(name).cloned(),
             lacks_rule,
         })
     }
@@ -112,12 +117,14 @@ impl EntryPlan {
         let write = || {
             let directory = fs::File::open(folder)?;
             directory.lock()?;
-            if fs::read_to_string(path).unwrap_or_default() != self.old_text {
+            // Another cluster may have been set up meanwhile.
+            let file = Configuration::read(Some(&self.given), true, &Arguments::command()).ok();
+            let Some(file) = file.filter(|it| it.find(&self.name) == self.old.as_ref()) else {
                 return Err(std::io::Error::other("it has changed meanwhile, so run setup again"));
-            }
+            };
             let (old, mut staged) =
                 (fs::metadata(path).ok(), tempfile::NamedTempFile::new_in(folder)?);
-            staged.write_all(self.new_text.as_bytes())?;
+            staged.write_all(edited(&file.text, &self.name, &self.keys).as_bytes())?;
             if let Some(old) = &old {
                 fchown(staged.as_file(), Some(old.uid()), Some(old.gid()))?;
             }

@@ -298,7 +298,9 @@ impl Life {
     fn fail_over(&mut self, is_lagging: bool) {
         let standby = self.standby(is_lagging);
         // A standby that is behind every backup leaves none that fits.
-        let mut backups = self.world.repository.facts.backups.iter();
+        let repository = &self.world.repository;
+        let mut backups =
+            repository.facts.backups.iter().filter(|it| !repository.is_before_hole(it));
         self.is_damaged |= !backups.any(|backup| self.is_past_of(backup, standby));
         self.world.promote(standby);
         self.crown(standby);

@@ -193,9 +193,26 @@ impl VolumeFactory {
 }
 
 impl OpenVolume {
-    pub fn append(&mut self, frame: &StripedFrame, sharing: &FrameSharing) -> blockio::Result<()> {
+    /// With `keeps_room`, the volume can still be closed if its disk fills up.
+    pub fn append(
+        &mut self,
+        frame: &StripedFrame,
+        sharing: &FrameSharing,
+        keeps_room: bool,
+    ) -> blockio::Result<()> {
         let StripedFrame { finished, twins, homes, .. } = frame;
-        if homes.is_empty() || !sharing.try_append(finished, twins, &mut self.writer)? {
+        let make_room = |writer: &mut VolumeWriter, bytes| {
+            if keeps_room { writer.make_room(bytes) } else { Ok(()) }
+        };
+        // Btrfs would never give back room that a shared frame does not use.
+        if !homes.is_empty() {
+            make_room(&mut self.writer, PADDING_BYTES_MAX)?;
+        }
+        if !homes.is_empty() && sharing.try_append(finished, twins, &mut self.writer)? {
+            // The frame is there, so only the closing may fail for that.
+            let _ = make_room(&mut self.writer, 0);
+        } else {
+            make_room(&mut self.writer, frame.bytes())?;
             self.writer.append(finished)?;
         }
         self.index

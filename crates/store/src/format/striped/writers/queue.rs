@@ -144,10 +144,7 @@ impl VolumeQueue {
                     volume.insert(self.factory.volume(at, self.factory.next_number())?)
                 }
             };
-            if self.has_spare {
-                volume.writer.make_room(bytes)?;
-            }
-            volume.append(&task.frame, &self.factory.sharing)
+            volume.append(&task.frame, &self.factory.sharing, self.has_spare)
         });
         if let Some(mut volume) = volume {
             state.add_cuts(at, volume.writer.take_cuts());
