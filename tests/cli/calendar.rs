@@ -26,26 +26,54 @@ fn lose(site: &Site, segment: &str) {
 }
 
 #[test]
-fn a_copy_that_has_missed_wal_gets_a_gap_and_not_the_hole() {
+fn a_copy_gets_a_hole_for_wal_that_it_never_had_and_a_gap_for_what_it_has_lost() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
-    let held = site.take(&site.source, "");
-    site.note(&site.source, "copied");
-    for line in [
-        "init --upgrade a/pg",
-        "init far",
-        "init --upgrade far",
-        "copy --to far",
-        &format!("hold {held}"),
-    ] {
+    for line in ["init --upgrade a/pg", "init far", "init --upgrade far"] {
         site.ok(line);
     }
-    site.note(&site.source, "missed");
-    site.take(&site.source, "");
-    site.note(&site.source, "last");
-    site.ok("expire --keep-full 1");
+    let (mut ids, mut copied) = (Vec::new(), Vec::new());
+    for night in 0..3 {
+        site.note(&site.source, "missed");
+        ids.push(site.take(&site.source, ""));
+        copied.push(site.note(&site.source, "copied"));
+        site.note(&site.source, "copied");
+        site.ok(&format!("hold {}", ids[night]));
+        site.ok("expire --keep-full 1");
+        assert_eq!(site.ok("copy --to far").log.contains("before it was copied"), night > 0);
+        site.ok("check --repo far");
+    }
+    assert_eq!(site.ok("copy --to far").log, "");
+    assert_eq!(
+        recovered_notes(&site, &format!("{} --repo far", ids[0])).split(' ').next(),
+        Some("missed")
+    );
+
+    let folder = site.lab.path(format!("far/wal/{}", &copied[1][..16]));
+    fs::remove_file(&files_like(&folder, &copied[1])[0]).unwrap();
     site.run("copy --to far");
-    site.run("check --repo far").exits(1).says("gap");
+    site.run("check --repo far").exits(1).says(&format!("gap at {}", copied[1]));
+}
+
+#[test]
+fn a_backup_of_another_timeline_does_not_turn_a_hole_into_a_gap() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.ok("init --upgrade a/pg");
+    site.note(&site.source, "old");
+    let held = site.take(&site.source, "-X none");
+    site.ok(&format!("hold {held}"));
+    for _ in 0..6 {
+        site.note(&site.source, "expired");
+    }
+    site.take(&site.source, "-X none");
+    site.ok("expire --keep-full 1");
+    site.source.stop();
+    site.run(&format!("restore {held} -N -o new --replace"));
+    let new = site.start("new");
+    new.wait_for("SELECT NOT pg_is_in_recovery()");
+    site.take(&new, "-X none");
+    assert_eq!(recovered_notes(&site, &format!("{held} --target-timeline current")), "old");
 }
 
 #[test]

@@ -287,6 +287,47 @@ fn after_a_failover_it_fetches_what_the_old_primary_had_not_archived() {
 }
 
 #[test]
+fn it_fills_every_gap_but_only_from_production() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.source.set("wal_keep_size", "1GB");
+    site.take(&site.source, "");
+    site.source.stop();
+    site.lab.copy(site.source.data_dir(), "clone");
+    site.source.start();
+    let mut conf = fs::OpenOptions::new()
+        .append(true)
+        .open(site.lab.path("clone/postgresql.auto.conf"))
+        .unwrap();
+    std::io::Write::write_all(&mut conf, b"archive_mode = off\n").unwrap();
+    let clone = site.start("clone");
+    let segments = ["a", "b", "c", "d", "e"].map(|note| site.note(&site.source, note));
+    for _ in 0..7 {
+        clone.sql("INSERT INTO log (note) VALUES ('clone'); SELECT pg_switch_wal()");
+    }
+    let lost = [&segments[1], &segments[3]];
+    lost.iter().flat_map(|it| site.stored(it)).for_each(|file| fs::remove_file(file).unwrap());
+
+    site.run(&Receiver::line(&[&clone], "")).fails("with other content");
+    assert!(lost.iter().all(|it| site.stored(it).is_empty()));
+    Receiver::start(&site, &[&site.source], "").stop().exits(0);
+    site.ok("check");
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "a b c d e");
+}
+
+#[test]
+fn a_restored_copy_is_refused_though_no_backup_has_seen_production_archive() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let standby = site.source.standby();
+    site.note(&site.source, "row");
+    standby.wait_for_replay(&site.source);
+    site.take(&standby, "");
+    site.note(&site.source, "row");
+    site.run(&Receiver::line(&[&recovered(&site, "latest")], "")).fails("restored copy");
+}
+
+#[test]
 fn beside_wal_push_each_segment_is_stored_once() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

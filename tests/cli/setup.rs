@@ -138,6 +138,7 @@ fn a_copy_is_refused_and_a_replacement_without_the_configuration_is_told_and_men
     drop(copy);
 
     site.source.crash();
+    fs::write(site.lab.path("pbackup.toml"), "[cluster.shop]\nsource = '/16/main'").unwrap();
     site.run("restore latest -N -o new --replace")
         .exits(3)
         .says("pbackup.toml")
@@ -149,6 +150,29 @@ fn a_copy_is_refused_and_a_replacement_without_the_configuration_is_told_and_men
 
     new.sql("ALTER SYSTEM SET wal_level = minimal");
     site.run(&line(&new, "--config other.toml")).fails("minimal");
+}
+
+#[test]
+fn a_second_run_keeps_another_step_of_the_command_and_a_key_that_is_kept_elsewhere() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::without_repository(&postgres);
+    let (source, file) = (&site.source, site.lab.path("pbackup.toml"));
+    site.ok(&line(source, ""));
+    let both = format!("true %f && {}", source.sql("SHOW archive_command"));
+    source.sql(&format!("ALTER SYSTEM SET archive_command = $${both}$$"));
+    source.reload();
+    fs::remove_file(&file).unwrap();
+    site.run(&line(source, "--config other.toml")).exits(3).says("--replace-archive-command");
+    site.ok(&line(source, ""));
+    assert_eq!(source.sql("SHOW archive_command"), both);
+
+    run(Command::new("age-keygen").arg("-o").arg(site.lab.path("new.key")));
+    let owner = fs::metadata(source.data_dir()).unwrap().uid();
+    std::os::unix::fs::chown(site.lab.path("new.key"), Some(owner), None).unwrap();
+    let text = fs::read_to_string(&file).unwrap() + "identity = ['offline.key', 'new.key']\n";
+    fs::write(&file, &text).unwrap();
+    site.ok(&line(source, ""));
+    assert_eq!(fs::read_to_string(&file).unwrap(), text);
 }
 
 #[test]

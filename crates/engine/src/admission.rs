@@ -14,7 +14,7 @@ use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::{SegmentPages, timeline_of};
 use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
-use store::internal::{GivenUp, copies, publish_wal, server_beside, stage_wal};
+use store::internal::{GivenUp, WalHole, copies, publish_wal, server_beside, stage_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
 use crate::history::{HistoryFile, WalFile};
@@ -269,18 +269,48 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
     Ok(supplied)
 }
 
-/// Gives up in the repository `to` what was given up in `from`, as far as it is the same thing.
+/// Gives `to` the holes of `from`, but only before and after its own WAL: what it lacks in between, it has lost.
+/// So this comes before any WAL is copied.
+pub fn pass_on_holes(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
+    let (size, unfit) = (from.facts.segment_size, from.facts.timelines_unfit_for(&to.facts));
+    let begins = from.facts.backups.iter().filter_map(|it| Some(it.position.as_ref()?.start)).min();
+    for mark in &from.facts.given_up {
+        let GivenUp::Wal(hole) = *mark else { continue };
+        let own = || to.facts.segments_of(hole.timeline).map(|(segment, _)| *segment);
+        let next = own().next_back().map(Segment::next);
+        let before = own().next().map_or(hole.end, |first| size.start_of(first.number));
+        let after = next.map_or(hole.end, |next| size.start_of(next.number));
+        let parts = [
+            WalHole { end: hole.end.min(before), ..hole },
+            WalHole { start: hole.start.max(after), ..hole },
+        ];
+        let matters = |part: &WalHole| {
+            part.start < part.end
+                && begins.is_some_and(|it| it < part.end)
+                && !unfit.contains(&part.timeline)
+        };
+        for part in parts
+            .into_iter()
+            .filter(matters)
+            .map(GivenUp::Wal)
+            .filter(|it| !to.facts.given_up.contains(it))
+        {
+            part.write(to.repository)?;
+            if let Some(next) = next
+                .filter(|it| part.has_expired(*it, size) && !from.facts.segments.contains_key(it))
+            {
+                to.task.notice(message!("the WAL from {} on had expired before it was copied, so the target has a hole there\nhint: To keep all WAL in the target, run `copy` before `expire`.", next.file_name(size)));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Gives up in the repository `to` the branches that were given up in `from`, as far as they are the same.
 pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     let is_same = |mark: &&GivenUp| match mark {
         GivenUp::Backup(_) => true,
-        // A target that has other WAL before the hole's end means to keep it, so a loss there is a gap.
-        GivenUp::Wal(..) => {
-            let mut early =
-                to.facts.segments.keys().filter(|it| mark.has_expired(**it, to.facts.segment_size));
-            early.all(|it| {
-                from.facts.backups_around(*it).chain(to.facts.backups_around(*it)).next().is_some()
-            })
-        }
+        GivenUp::Wal(_) => false,
         GivenUp::Timeline(timeline, _) => to.facts.histories.get(timeline).is_none_or(|theirs| {
             from.facts.histories.get(timeline).and_then(|ours| ours.is_born_with(theirs))
                 == Some(true)

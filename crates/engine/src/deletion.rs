@@ -13,7 +13,6 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use jiff::Timestamp;
-use postgres::Lsn;
 use postgres::wal::FileName;
 use store::internal::{
     Commit, GivenUp, Hold, copies, push_beside, remove_logs, remove_wal, tidy_wal,
@@ -140,11 +139,9 @@ fn why_held(Hold { backup, until }: &Hold) -> String {
 fn record_holes(survey: &Survey<'_>, expiry: &Expiry, wal: &sparing::DoomedWal<'_>) -> Result<()> {
     let (facts, size) = (&survey.facts, survey.facts.segment_size);
     for hole in expiry.holes(wal.files.iter().filter_map(|(name, _)| name.segment(size)), size) {
-        hole.write(survey.repository)?;
-        if let GivenUp::Wal(timeline, _) = hole {
-            let earlier = facts.given_up.range(GivenUp::Wal(timeline, Lsn(0))..hole);
-            earlier.for_each(|mark| mark.forget(survey.repository));
-        }
+        GivenUp::Wal(hole).write(survey.repository)?;
+        let is_within = |mark: &&GivenUp| matches!(mark, GivenUp::Wal(it) if it.timeline == hole.timeline && it.end <= hole.end && *it != hole);
+        facts.given_up.iter().filter(is_within).for_each(|mark| mark.forget(survey.repository));
     }
     Ok(())
 }

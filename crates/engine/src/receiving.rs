@@ -15,12 +15,13 @@ use blockio::internal::limits;
 use jiff::Timestamp;
 use postgres::connection::ReplicationEvent;
 use postgres::internal::{StreamMessage, status_update};
-use postgres::wal::{self, FileName, Segment};
+use postgres::wal::{self, FileName, Segment, SegmentNumber};
 use postgres::{Lsn, Timeline};
 use store::Recipient;
 use store::internal::{Commit, LogId, LogWriter, ReceivedSegment, remove_logs};
 use store::repository::{Fingerprint, Repository};
 
+use self::plan::Detour;
 pub use self::plan::StreamPlan;
 pub use self::sender::WalSender;
 use crate::error::During;
@@ -68,7 +69,9 @@ struct Inflow<'a> {
     plan: &'a mut StreamPlan,
     reception: &'a mut Reception,
     segment: Segment,
-    /// The start of that.
+    /// Where a detour ends. It has no slot and reports nothing, since earlier WAL may still be lacking.
+    end: Option<SegmentNumber>,
+    /// The start of `segment`.
     bytes: Vec<u8>,
     log: Option<LogWriter>,
     /// What this stream may report, if anything yet.
@@ -84,6 +87,7 @@ impl WalReceiver<'_> {
     /// Returns only with an error, of which a cancellation is one.
     pub fn receive(&self, mut plan: StreamPlan, reception: &mut Reception) -> Result<()> {
         limits::require_memory(4 * self.sender.size.bytes(), "a WAL segment")?;
+        self.make_detours(&mut plan, reception)?;
         let mut starts = std::mem::take(&mut plan.starts).into_iter();
         let mut first = starts.next().expect("there is a start");
         let mut may_renew_slot = true;
@@ -118,6 +122,43 @@ impl WalReceiver<'_> {
             };
         }
     }
+
+    /// Ends at the first whose start the server has removed, since it has nothing older either.
+    fn make_detours(&self, plan: &mut StreamPlan, reception: &mut Reception) -> Result<()> {
+        for Detour { starts, end } in std::mem::take(&mut plan.detours) {
+            let mut is_last = false;
+            for start in starts {
+                if self.fetch(start, end, plan, reception)? {
+                    break;
+                }
+                is_last = true;
+            }
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the server had that WAL.
+    fn fetch(
+        &self,
+        start: Segment,
+        end: SegmentNumber,
+        plan: &mut StreamPlan,
+        reception: &mut Reception,
+    ) -> Result<bool> {
+        let mut next = Ok(start);
+        while let Some(segment) = next.as_ref().ok().filter(|it| it.number < end) {
+            next = Inflow { end: Some(end), ..Inflow::new(self, plan, reception, *segment) }.run();
+        }
+        let was_there = match next {
+            Err(error) if sqlstate(&error) != Some(WAL_REMOVED) => return Err(error),
+            ended => ended.is_ok(),
+        };
+        self.sender.session.reconnect()?;
+        Ok(was_there)
+    }
 }
 
 impl<'a> Inflow<'a> {
@@ -133,6 +174,7 @@ impl<'a> Inflow<'a> {
             plan,
             reception,
             segment,
+            end: None,
             bytes: Vec::new(),
             log: None,
             durable: None,
@@ -146,11 +188,15 @@ impl<'a> Inflow<'a> {
         Lsn(self.receiver.sender.size.start_of(self.segment.number).0 + self.bytes.len() as u64)
     }
 
-    /// Streams one timeline, and returns the segment that the next one starts in.
+    fn has_ended(&self) -> bool {
+        self.end == Some(self.segment.number)
+    }
+
+    /// Streams one timeline, and returns the segment that the next one starts in, or that a detour ends at.
     fn run(&mut self) -> Result<Segment> {
         let (sender, session) = (self.receiver.sender, &self.receiver.sender.session);
         self.plan.add_history(self.segment.timeline, sender)?;
-        sender.start(self.position(), self.segment.timeline)?;
+        sender.start(self.position(), self.segment.timeline, self.end.is_none())?;
         let (mut last_heard, mut last_status, mut is_copying) =
             (Instant::now(), None::<Instant>, false);
         loop {
@@ -159,7 +205,12 @@ impl<'a> Inflow<'a> {
             let (is_drained, mut owes_status) = (event.is_none(), false);
             match event {
                 Some(ReplicationEvent::CopyStart) => is_copying = true,
-                Some(ReplicationEvent::Data(message)) => owes_status = self.take(&message)?,
+                Some(ReplicationEvent::Data(message)) => {
+                    owes_status = self.take(&message)?;
+                    if self.has_ended() {
+                        return Ok(self.segment);
+                    }
+                }
                 Some(ReplicationEvent::CopyDone) => {
                     is_copying = false;
                     self.sync()?;
@@ -246,6 +297,9 @@ impl<'a> Inflow<'a> {
             if self.bytes.len() == size {
                 self.finish_segment()?;
                 wants_reply = true;
+                if self.has_ended() {
+                    return Ok(false);
+                }
             }
         }
         match self.plan.received.get(&self.segment) {
@@ -341,8 +395,10 @@ impl<'a> Inflow<'a> {
     }
 
     fn note_durable(&mut self) {
-        self.durable = Some(self.position());
-        self.reception.durable = self.durable;
+        if self.end.is_none() {
+            self.durable = Some(self.position());
+            self.reception.durable = self.durable;
+        }
     }
 }
 

@@ -109,6 +109,15 @@ impl<'a> Survey<'a> {
         Planner::new(&self.facts, &self.wal)
     }
 
+    /// Then a server that does not archive may be a restored copy. WAL in the archive counts as a
+    /// sign, unless a receiver may have brought all of it.
+    pub fn production_archives(&self) -> bool {
+        let found = self.planner().source_archives();
+        let has_only_receiver = !self.wal.received.is_empty()
+            && (found == Some(false) || self.facts.backups.is_empty());
+        found == Some(true) || self.facts.has_wal() && !has_only_receiver
+    }
+
     /// Asks the planner, examines the backups that its answer `rests_on`, and asks again until
     /// that shows nothing new.
     pub fn settle<T>(

@@ -22,7 +22,7 @@ pub use crate::repository::archive::{
     copies, current_wal, histories, remove_wal, tidy_wal, unknown_wal, unusable_wal,
 };
 pub use crate::repository::binding::{adopt, close_to_plain_backups, require_fit};
-pub use crate::repository::given_up::GivenUp;
+pub use crate::repository::given_up::{GivenUp, WalHole};
 pub use crate::repository::hold::Hold;
 pub use crate::repository::last_commit::Commit;
 pub use crate::repository::last_run::LastRun;

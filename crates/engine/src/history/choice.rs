@@ -110,10 +110,13 @@ impl Planner<'_> {
         self.chain(backup).count() < CHAIN_LENGTH_MAX
     }
 
-    /// Whether the server of the newest backup was archiving. Then one that does not may be a copy.
-    pub fn source_archives(&self) -> bool {
-        let primaries = self.order.iter().rev().flat_map(|backup| &self[*backup].position);
-        primaries.filter_map(|at| at.archives).next() == Some(true)
+    /// Whether the newest backup of a primary found it archiving.
+    pub fn source_archives(&self) -> Option<bool> {
+        self.order
+            .iter()
+            .rev()
+            .flat_map(|backup| &self[*backup].position)
+            .find_map(|at| at.archives)
     }
 
     /// A value for the `order` of a backup that is taken at `now`.

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use postgres::internal::WalEvent;
 use postgres::wal::{FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline};
-use store::internal::{Commit, GivenUp, ServerStatus};
+use store::internal::{Commit, GivenUp, ServerStatus, WalHole};
 use store::repository::Fingerprint;
 use store::{BackupId, SourceKind};
 
@@ -232,18 +232,20 @@ impl HistoryFacts {
 
     /// Whether `segment` lies in a hole that is meant. What a backup needs to be consistent never does.
     pub fn has_expired(&self, segment: Segment) -> bool {
-        let first = GivenUp::Wal(segment.timeline, Lsn(0));
-        self.given_up.range(first..).any(|mark| mark.has_expired(segment, self.segment_size))
-            && self.backups_around(segment).all(|position| position.has_wal)
-    }
-
-    /// The backups that were being taken while `segment` was written.
-    pub fn backups_around(&self, segment: Segment) -> impl Iterator<Item = &Position> {
-        let (size, positions) =
-            (self.segment_size, self.backups.iter().flat_map(|it| &it.position));
-        positions.filter(move |at| {
-            (size.segment_of(at.start)..=at.last_segment(size).number).contains(&segment.number)
-        })
+        let size = self.segment_size;
+        let needs_it = |at: &Position| {
+            let is_on_its_way = match &at.history {
+                Some(history) => history.segment(segment.number, size) == segment,
+                None => segment.timeline <= at.timeline,
+            };
+            !at.has_wal
+                && (size.segment_of(at.start)..=at.last_segment(size).number)
+                    .contains(&segment.number)
+                && is_on_its_way
+        };
+        let first = GivenUp::Wal(WalHole::before(segment.timeline, size.start_of(segment.number)));
+        self.given_up.range(first..).any(|mark| mark.has_expired(segment, size))
+            && !self.backups.iter().flat_map(|it| &it.position).any(needs_it)
     }
 
     /// What `backup` or one of its ancestors has lost.
@@ -263,7 +265,7 @@ impl HistoryFacts {
     }
 
     /// The whole segments of one timeline, in order.
-    pub(super) fn segments_of(
+    pub fn segments_of(
         &self,
         timeline: Timeline,
     ) -> impl DoubleEndedIterator<Item = (&Segment, &SegmentFile)> {

@@ -14,7 +14,7 @@ use store::repository::{Copier, ListedBackup, Purpose, RepositoryError, Selector
 use store::{BackupId, Error};
 
 use super::{Needs, perform};
-use crate::admission::pass_on_given_up;
+use crate::admission::{pass_on_given_up, pass_on_holes};
 use crate::history::BackupIndex;
 use crate::margins::needs_repair;
 use crate::options::RepositoryOptions;
@@ -94,6 +94,7 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
         return Ok(copied);
     }
     from.repository.source()?.map_or(Ok(()), |source| to.repository.bind(&source))?;
+    pass_on_holes(&source, &target)?;
     task.track(|progress| {
         progress.expect(backups.iter().map(|listed| listed.record.stored_bytes()).sum());
         let (jobs, advance) = (task.jobs() * FILES_PER_JOB, &|bytes| progress.advance(bytes));

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use blockio::internal::Owner;
 use postgres::connection::{Defaults, Settings, quote_literal};
 use postgres::control::{self, ControlFile};
-use store::internal::{GivenUp, require_fit, resolve};
+use store::internal::{GivenUp, WalHole, require_fit, resolve};
 use store::repository::{Purpose, Repository, Source};
 
 pub use self::settings::{Archiving, SettingChange, SettingsPlan};
@@ -55,7 +55,7 @@ pub struct RepositoryPlan {
     pub has_backups: bool,
     /// Whether the archive goes on from the newest backup.
     pub has_archived_backup: bool,
-    /// Whether the server of that was archiving.
+    /// Whether a server that does not archive may be a copy.
     pub source_archives: bool,
 }
 
@@ -162,7 +162,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_upgraded: locked.repository.is_upgraded() || needs_upgrade,
             needs_upgrade,
             has_backups: newest.is_some(),
-            source_archives: survey.planner().source_archives(),
+            source_archives: survey.production_archives(),
             ..plan
         })
     })
@@ -215,7 +215,8 @@ pub fn excuse_earlier_wal(options: &SetupOptions, context: &Context) -> Result<(
                 && at.last_segment(facts.segment_size).next().number < first
         });
         Ok(early.try_for_each(|at| {
-            GivenUp::Wal(at.timeline, facts.segment_size.start_of(first)).write(&locked.repository)
+            GivenUp::Wal(WalHole::before(at.timeline, facts.segment_size.start_of(first)))
+                .write(&locked.repository)
         })?)
     })
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use postgres::internal::{SegmentPages, WalEvent, end_of_recovery};
-use postgres::wal::{self, Reader, Segment};
+use postgres::wal::{self, Reader, Segment, SegmentNumber};
 use postgres::{Lsn, Timeline};
 use store::internal::ReceivedSegment;
 
@@ -17,6 +17,9 @@ use crate::survey::Survey;
 pub struct StreamPlan {
     /// Each is tried if the server no longer has the one before it.
     pub(super) starts: Vec<Segment>,
+    /// What is fetched first, as far as the server has it. The first is the archive's last segment,
+    /// which proves the server. The others are the archive's gaps, the newest first.
+    pub(super) detours: Vec<Detour>,
     /// The archive's segments on the server's way, and when each was finished. The last is streamed
     /// again: only that shows a copy of production, which has its identity and its timeline.
     archived: BTreeMap<Segment, Timestamp>,
@@ -27,6 +30,13 @@ pub struct StreamPlan {
     lacking: Vec<HistoryFile>,
     /// What backups tell of the births of timelines.
     births: BTreeMap<Timeline, Timestamp>,
+}
+
+/// WAL that lies before the stream's start.
+pub(super) struct Detour {
+    /// Each is tried if the server no longer has the one before it.
+    pub starts: Vec<Segment>,
+    pub end: SegmentNumber,
 }
 
 impl StreamPlan {
@@ -60,14 +70,15 @@ impl StreamPlan {
             ours.filter_map(|branch| Some((branch.timeline(), branch.birth()?))),
         );
         let is_new = history.fork().is_some() && !births.contains_key(&history.timeline());
-        if is_new && !has_followed && sender.has_archiving_off && planner.source_archives() {
+        if is_new && !has_followed && sender.has_archiving_off && survey.production_archives() {
             fail!(
                 Refused,
-                "this server looks like a restored copy\ndetail: It has archive_mode = off, unlike production, and a timeline that the repository does not know.\nhint: If it is production now, turn its archiving on."
+                "this server looks like a restored copy\ndetail: It has archive_mode = off, unlike production, and a timeline that the repository does not know.\nhint: If it is production now, turn its archiving on, or take a backup of it."
             );
         }
         let mut plan = Self {
             starts: Vec::new(),
+            detours: Vec::new(),
             archived,
             received: BTreeMap::new(),
             known: facts.histories.values().cloned().collect(),
@@ -83,24 +94,21 @@ impl StreamPlan {
         );
         let held = [sender.hold_wal()?, sender.end].map(|lsn| size.segment_of(lsn));
         let later = held.into_iter().filter(|number| Some(number) > resumed.last());
-        // A promoted standby does not archive what its primary had left. The server may still have a
-        // gap that starts before our slot, and it has all from there on.
-        let is_lacking = |it: &Segment| !plan.is_archived(*it) && !facts.has_expired(*it);
+        let numbers = BTreeSet::from_iter(resumed.iter().copied().chain(later));
+        // A promoted standby does not archive what its primary had left.
         let on_the_way = |number| history.segment(number, size);
-        let nexts = plan.archived.keys().map(|it| on_the_way(it.next().number));
-        let gaps = BTreeSet::from_iter(nexts.filter(is_lacking).map(|it| it.number));
-        let earlier = gaps.range(..held[0]).next_back();
-        let gaps = [
-            earlier,
-            earlier.and(Some(&held[0])).filter(|it| is_lacking(&on_the_way(**it))),
-            gaps.range(held[0]..).next(),
-        ];
-        let gaps = gaps
-            .into_iter()
-            .flatten()
-            .copied()
-            .filter(|it| last.is_some_and(|last| *it < last.number));
-        let numbers = BTreeSet::from_iter(resumed.iter().copied().chain(later).chain(gaps));
+        let stored = Vec::from_iter(BTreeSet::from_iter(plan.archived.keys().map(|it| it.number)));
+        let gaps = stored.windows(2).rev().filter_map(|pair| {
+            let (first, end) = (on_the_way(pair[0]).next().number, pair[1]);
+            // Our slot may have kept the rest of it.
+            let kept = Some(held[0]).filter(|it| first < *it && *it < end);
+            let starts = [first].into_iter().chain(kept).map(on_the_way).collect();
+            (first < end && !facts.has_expired(on_the_way(first))).then_some(Detour { starts, end })
+        });
+        plan.detours = gaps.collect();
+        if let Some(last) = last.filter(|_| !plan.detours.is_empty()) {
+            plan.detours.insert(0, Detour { starts: vec![last], end: last.next().number });
+        }
         plan.starts = numbers.into_iter().map(|number| history.segment(number, size)).collect();
         Ok(Self { received: survey.wal.received, ..plan })
     }

@@ -96,12 +96,11 @@ impl<'a> WalSender<'a> {
         self.session.rows(&format!("DROP_REPLICATION_SLOT \"{}\"", self.slot)).map(drop)
     }
 
-    pub fn start(&self, position: Lsn, timeline: Timeline) -> Result<()> {
+    pub fn start(&self, position: Lsn, timeline: Timeline, uses_slot: bool) -> Result<()> {
         self.session.task.step(format!("streaming from {position} on timeline {timeline}"));
-        let slot = &self.slot;
-        self.session.command(&format!(
-            "START_REPLICATION SLOT \"{slot}\" PHYSICAL {position} TIMELINE {timeline}"
-        ))
+        let slot = if uses_slot { format!("SLOT \"{}\" ", self.slot) } else { String::new() };
+        self.session
+            .command(&format!("START_REPLICATION {slot}PHYSICAL {position} TIMELINE {timeline}"))
     }
 }
 

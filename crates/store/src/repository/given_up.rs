@@ -18,8 +18,26 @@ pub enum GivenUp {
     Timeline(Timeline, Lsn),
     /// A backup of such a branch. It stays for as long as another builds on it.
     Backup(BackupId),
-    /// The WAL of a timeline before this position, but for what makes kept backups consistent.
-    Wal(Timeline, Lsn),
+    /// A stretch of one timeline.
+    Wal(WalHole),
+}
+
+/// WAL that may be gone, but for what makes kept backups consistent. Holes sort by their ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WalHole {
+    /// Its ancestors have holes of their own.
+    pub timeline: Timeline,
+    /// The start of the first segment after it.
+    pub end: Lsn,
+    /// Zero, unless this is a copy that has WAL from before it.
+    pub start: Lsn,
+}
+
+impl WalHole {
+    /// All of `timeline` up to `end`.
+    pub fn before(timeline: Timeline, end: Lsn) -> Self {
+        Self { timeline, end, start: Lsn(0) }
+    }
 }
 
 impl GivenUp {
@@ -52,8 +70,8 @@ impl GivenUp {
 
     /// Whether it explains why the archive lacks `segment`.
     pub fn has_expired(&self, segment: Segment, size: SegmentSize) -> bool {
-        matches!(self, Self::Wal(timeline, end)
-            if *timeline == segment.timeline && size.start_of(segment.number) < *end)
+        matches!(self, Self::Wal(hole) if hole.timeline == segment.timeline
+            && (hole.start..hole.end).contains(&size.start_of(segment.number)))
     }
 
     /// Gives every member what only others have.
@@ -62,14 +80,15 @@ impl GivenUp {
     }
 
     fn parse(name: &str) -> Option<Self> {
-        let [timeline, kind, end] = Vec::from_iter(name.split('.'))[..] else {
+        let [timeline, kind, place] = Vec::from_iter(name.split('.'))[..] else {
             return BackupId::generated(name).map(Self::Backup);
         };
         let timeline = Timeline(u32::from_str_radix(timeline, 16).ok()?);
-        let end = Lsn(u64::from_str_radix(end, 16).ok()?);
+        let (start, end) = place.split_once('-').unwrap_or(("0", place));
+        let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).ok().map(Lsn));
         match kind {
-            "timeline" => Some(Self::Timeline(timeline, end)),
-            "wal" => Some(Self::Wal(timeline, end)),
+            "timeline" => Some(Self::Timeline(timeline, end?)),
+            "wal" => Some(Self::Wal(WalHole { timeline, end: end?, start: start? })),
             _ => None,
         }
     }
@@ -81,7 +100,12 @@ impl fmt::Display for GivenUp {
             Self::Timeline(timeline, end) => {
                 write!(f, "{:08X}.timeline.{:016X}", timeline.0, end.0)
             }
-            Self::Wal(timeline, end) => write!(f, "{:08X}.wal.{:016X}", timeline.0, end.0),
+            Self::Wal(WalHole { timeline, end, start: Lsn(0) }) => {
+                write!(f, "{:08X}.wal.{:016X}", timeline.0, end.0)
+            }
+            Self::Wal(WalHole { timeline, end, start }) => {
+                write!(f, "{:08X}.wal.{:016X}-{:016X}", timeline.0, start.0, end.0)
+            }
             Self::Backup(id) => id.fmt(f),
         }
     }

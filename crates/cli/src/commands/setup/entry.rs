@@ -45,6 +45,11 @@ impl EntryPlan {
         let mut wanted = given_keys(args, arguments, options, server, account)?;
         wanted.retain(|(key, values)| !values.is_empty() && old.get(*key) != Some(values));
         let all = ClusterEntry::from_iter(file.defaults.clone().into_iter().chain(old.clone()));
+        // The file's secret keys come to us without those that are kept elsewhere.
+        let at_hand = Vec::from_iter(
+            all.get("identity").into_iter().flatten().filter(|it| Path::new(it).exists()).cloned(),
+        );
+        wanted.retain(|(key, values)| *key != "identity" || *values != at_hand);
         let has_rule = all.keys().any(|key| key.starts_with("keep-"));
         // What the user has taken out stays out, and backups that are there are not ours to expire.
         let is_new = file.find(name).is_none();

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use postgres::Timeline;
 use postgres::wal::{Segment, SegmentNumber, SegmentSize};
 use store::BackupId;
-use store::internal::GivenUp;
+use store::internal::WalHole;
 
 use crate::history::BackupIndex;
 
@@ -72,7 +72,7 @@ impl Expiry {
     }
 
     /// What has to be recorded before the `doomed` segments go, so that their absence is no gap.
-    pub fn holes(&self, doomed: impl Iterator<Item = Segment>, size: SegmentSize) -> Vec<GivenUp> {
+    pub fn holes(&self, doomed: impl Iterator<Item = Segment>, size: SegmentSize) -> Vec<WalHole> {
         let first = self.islands.iter().map(|island| *island.numbers.start()).min();
         let mut ends = BTreeMap::new();
         for segment in doomed.filter(|it| first.is_some_and(|first| first < it.number)) {
@@ -81,7 +81,9 @@ impl Expiry {
                 *end = segment.next().number.max(*end);
             }
         }
-        ends.into_iter().map(|(timeline, end)| GivenUp::Wal(timeline, size.start_of(end))).collect()
+        ends.into_iter()
+            .map(|(timeline, end)| WalHole::before(timeline, size.start_of(end)))
+            .collect()
     }
 
     /// Whether a server that fetches `first` may go on to `segment`. It is not taken to enter a

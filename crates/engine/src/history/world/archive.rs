@@ -75,7 +75,10 @@ impl Repository {
     /// Whether `expire` may have removed WAL after `backup`.
     pub fn is_before_hole(&self, backup: &BackupFacts) -> bool {
         let start = backup.position.as_ref().unwrap().start;
-        self.facts.given_up.iter().any(|mark| matches!(mark, GivenUp::Wal(_, end) if start < *end))
+        self.facts
+            .given_up
+            .iter()
+            .any(|mark| matches!(mark, GivenUp::Wal(hole) if start < hole.end))
     }
 
     /// Records that a branch is given up.
@@ -89,7 +92,7 @@ impl Repository {
         let expiry = self.planner().expiry(rules, now)?;
         self.remove_backups(&expiry);
         let doomed = self.files.keys().map(|file| file.segment).filter(|it| expiry.covers(*it));
-        self.facts.given_up.extend(expiry.holes(doomed, size()));
+        self.facts.given_up.extend(expiry.holes(doomed, size()).into_iter().map(GivenUp::Wal));
         self.remove_files(|file| expiry.covers(file.segment));
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use super::SetupOptions;
 use crate::Result;
+use crate::context::NamedCluster;
 use crate::preparation::PushCommand;
 use crate::session::Session;
 use crate::source::pushes_to;
@@ -72,12 +73,17 @@ impl SettingsPlan {
         let wanted = String::from_utf8(wanted).map_err(|_| {
             error!(Refused, "the path of pbackup or of its configuration is not UTF-8")
         })?;
-        // One that cannot work any more is replaced unasked.
-        let is_lost = |push: &PushCommand| {
-            push.cluster.as_ref() == Some(&cluster.name) && push.lost_configuration(task).is_some()
-        };
-        let is_stale = matches!(&PushCommand::all_in(command)[..], [push] if is_lost(push));
-        let is_ours = !is_stale && pushes_to(command, &options.members, task);
+        let pushes = PushCommand::all_in(command);
+        let lost = pushes
+            .iter()
+            .filter(|push| push.cluster.as_ref() == Some(&cluster.name))
+            .find_map(|push| push.lost_configuration(task));
+        // One that cannot work any more is replaced unasked, unless it does something else too.
+        let is_stale = lost.is_some() && !command.contains(['&', '|', ';', '\n']);
+        let own_file = cluster.file.clone().unwrap_or(NamedCluster::USUAL_FILE.into());
+        let is_ours = !is_stale
+            && lost.is_none_or(|file| file == own_file)
+            && pushes_to(command, &options.members, task);
         let other = match value("archive_library") {
             "" => (!is_ours && !is_stale && !PLACEHOLDERS.contains(&command))
                 .then_some("archive_command"),
@@ -87,7 +93,11 @@ impl SettingsPlan {
         let (has_minimal_wal, is_off) =
             (value("wal_level") == "minimal", value("archive_mode") == "off");
         let next = session.rows("SELECT lower(setting) FROM pg_file_settings WHERE lower(name) = 'wal_level' ORDER BY seqno DESC LIMIT 1")?;
-        if !has_minimal_wal && next.first().and_then(|row| row.bytes(0)) == Some(b"minimal") {
+        let follows_file = !find("wal_level").is_some_and(|it| it.is_on_command_line);
+        if !has_minimal_wal
+            && follows_file
+            && next.first().and_then(|row| row.bytes(0)) == Some(b"minimal")
+        {
             fail!(
                 Refused,
                 "wal_level becomes minimal at the next restart, and with archiving the server would not start then\nhint: Set it to replica."
