@@ -56,6 +56,33 @@ fn a_copy_gets_a_hole_for_wal_that_it_never_had_and_a_gap_for_what_it_has_lost()
 }
 
 #[test]
+fn a_copy_replays_all_that_it_has_before_a_hole_and_a_loss_there_stays_a_gap() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    for line in ["init --upgrade a/pg", "init far", "init --upgrade far"] {
+        site.ok(line);
+    }
+    let held = site.take(&site.source, "");
+    let [_, second, _] = ["a", "b", "c"].map(|note| site.note(&site.source, note));
+    site.ok("copy --to far");
+    site.ok(&format!("hold {held}"));
+    site.note(&site.source, "missed");
+    site.take(&site.source, "");
+    site.note(&site.source, "last");
+    site.ok("expire --keep-full 1");
+    site.ok("copy --to far").says("before it was copied");
+    assert_eq!(recovered_notes(&site, &format!("{held} --repo far")), "a b c");
+
+    let folder = site.lab.path(format!("far/wal/{}", &second[..16]));
+    let oldest = files_like(&folder, "0000").into_iter();
+    oldest
+        .filter(|file| file.file_name().unwrap().to_str().unwrap()[..24] <= second[..])
+        .for_each(|file| fs::remove_file(file).unwrap());
+    site.run("copy --to far");
+    site.run("check --repo far").exits(1).says("gap at");
+}
+
+#[test]
 fn a_backup_of_another_timeline_does_not_turn_a_hole_into_a_gap() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

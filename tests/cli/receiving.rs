@@ -1,6 +1,9 @@
 //! `wal-receive`: no commit that the server has acknowledged is lost.
 
 use std::fs;
+use std::net::Shutdown;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -29,6 +32,30 @@ fn recovered(site: &Site, arguments: &str) -> Cluster {
     let server = site.restore(arguments);
     server.wait_for("SELECT NOT pg_is_in_recovery()");
     server
+}
+
+/// A socket directory that leads to the site's server for one connection, and then nowhere.
+fn answering_once(site: &Site) -> String {
+    let (directory, name) = (site.lab.path("once"), format!(".s.PGSQL.{}", site.source.port()));
+    let (path, real) = (directory.join(&name), site.source.socket_dir().join(&name));
+    fs::create_dir(&directory).unwrap();
+    let listener = UnixListener::bind(&path).unwrap();
+    for path in [&directory, &path] {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
+    }
+    std::thread::spawn(move || {
+        let (client, server) = (listener.accept().unwrap().0, UnixStream::connect(real).unwrap());
+        drop(listener);
+        let relay = |mut from: &UnixStream, mut to: &UnixStream| {
+            let _ = std::io::copy(&mut from, &mut to);
+            let _ = to.shutdown(Shutdown::Both);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| relay(&client, &server));
+            relay(&server, &client);
+        });
+    });
+    directory.display().to_string()
 }
 
 fn logs(site: &Site, member: &str) -> Vec<PathBuf> {
@@ -310,6 +337,9 @@ fn it_fills_every_gap_but_only_from_production() {
 
     site.run(&Receiver::line(&[&clone], "")).fails("with other content");
     assert!(lost.iter().all(|it| site.stored(it).is_empty()));
+    let (own, brief) = (site.source.socket_dir().to_str().unwrap(), answering_once(&site));
+    let line = Receiver::line(&[&site.source, &clone], "--no-loop").replacen(own, &brief, 1);
+    site.run(&line).fails("could not connect");
     Receiver::start(&site, &[&site.source], "").stop().exits(0);
     site.ok("check");
     assert_eq!(Site::notes(&recovered(&site, "latest")), "a b c d e");
@@ -325,6 +355,26 @@ fn a_restored_copy_is_refused_though_no_backup_has_seen_production_archive() {
     site.take(&standby, "");
     site.note(&site.source, "row");
     site.run(&Receiver::line(&[&recovered(&site, "latest")], "")).fails("restored copy");
+}
+
+#[test]
+fn a_site_that_never_archived_is_no_restored_copy_after_a_failover_at_a_segments_end() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let (primary, standby) = (&site.source, site.source.standby());
+    let mut receiver = Receiver::start(&site, &[primary], "--synchronous");
+    site.take(primary, "");
+    Site::commit(primary, "one");
+    primary.sql("SELECT pg_switch_wal()");
+    receiver.wait_for(primary);
+    wait_until(|| !logs(&site, "a").is_empty());
+    receiver.stop().exits(0);
+    standby.wait_for_replay(primary);
+    primary.crash();
+    standby.promote();
+    Site::commit(&standby, "two");
+    Receiver::start(&site, &[&standby], "").stop().exits(0);
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "one two");
 }
 
 #[test]

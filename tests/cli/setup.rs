@@ -159,11 +159,14 @@ fn a_second_run_keeps_another_step_of_the_command_and_a_key_that_is_kept_elsewhe
     let (source, file) = (&site.source, site.lab.path("pbackup.toml"));
     site.ok(&line(source, ""));
     let both = format!("true %f && {}", source.sql("SHOW archive_command"));
+    fs::write(&file, fs::read_to_string(&file).unwrap() + "typo = 'unclosed\n").unwrap();
+    site.run(&line(source, "--config other.toml")).exits(3).says("--replace-archive-command");
     source.sql(&format!("ALTER SYSTEM SET archive_command = $${both}$$"));
     source.reload();
     fs::remove_file(&file).unwrap();
     site.run(&line(source, "--config other.toml")).exits(3).says("--replace-archive-command");
-    site.ok(&line(source, ""));
+    std::os::unix::fs::symlink(".", site.lab.path("link")).unwrap();
+    site.ok(&line(source, "--config link/pbackup.toml"));
     assert_eq!(source.sql("SHOW archive_command"), both);
 
     run(Command::new("age-keygen").arg("-o").arg(site.lab.path("new.key")));

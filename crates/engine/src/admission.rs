@@ -269,8 +269,8 @@ pub fn supply_histories(survey: &Survey<'_>) -> Result<Vec<FileName>> {
     Ok(supplied)
 }
 
-/// Gives `to` the holes of `from`, but only before and after its own WAL: what it lacks in between, it has lost.
-/// So this comes before any WAL is copied.
+/// Gives `to` the holes of `from`, but only before its own backups and WAL, and after that WAL: what it
+/// lacks in between, it has lost. So this comes before any WAL is copied.
 pub fn pass_on_holes(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     let (size, unfit) = (from.facts.segment_size, from.facts.timelines_unfit_for(&to.facts));
     let begins = from.facts.backups.iter().filter_map(|it| Some(it.position.as_ref()?.start)).min();
@@ -278,7 +278,11 @@ pub fn pass_on_holes(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
         let GivenUp::Wal(hole) = *mark else { continue };
         let own = || to.facts.segments_of(hole.timeline).map(|(segment, _)| *segment);
         let next = own().next_back().map(Segment::next);
-        let before = own().next().map_or(hole.end, |first| size.start_of(first.number));
+        let positions = to.facts.backups.iter().flat_map(|it| &it.position);
+        let older = positions.filter(|at| at.timeline <= hole.timeline);
+        let before = own().next().map_or(hole.end, |first| {
+            size.start_of(older.map(|at| size.segment_of(at.start)).fold(first.number, Ord::min))
+        });
         let after = next.map_or(hole.end, |next| size.start_of(next.number));
         let parts = [
             WalHole { end: hole.end.min(before), ..hole },

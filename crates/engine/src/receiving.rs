@@ -106,14 +106,14 @@ impl WalReceiver<'_> {
                             self.sender.slot
                         ));
                     }
-                    self.sender.session.reconnect()?;
+                    self.sender.reconnect()?;
                     next
                 }
                 Err(error)
                     if !has_begun && may_renew_slot && sqlstate(&error) == Some(SLOT_INVALID) =>
                 {
                     may_renew_slot = false;
-                    self.sender.session.reconnect()?;
+                    self.sender.reconnect()?;
                     self.sender.drop_slot()?;
                     self.sender.hold_wal()?;
                     first
@@ -156,7 +156,7 @@ impl WalReceiver<'_> {
             Err(error) if sqlstate(&error) != Some(WAL_REMOVED) => return Err(error),
             ended => ended.is_ok(),
         };
-        self.sender.session.reconnect()?;
+        self.sender.reconnect()?;
         Ok(was_there)
     }
 }

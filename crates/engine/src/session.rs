@@ -34,6 +34,8 @@ pub struct Session<'a> {
     major: Major,
     /// With the password that was typed, if one was.
     settings: Settings,
+    /// The same with only our server. What we have found out about it holds for no other in a list.
+    own_server: Settings,
     warnings: Mutex<Vec<String>>,
     /// Whether the server's warnings are about something else than the backup.
     is_quiet: bool,
@@ -77,13 +79,22 @@ impl<'a> Session<'a> {
     }
 
     fn new(connection: Connection, settings: Settings, task: &'a Task) -> Self {
+        let own_server = session::at_same_server(&settings, &connection);
         let (major, connection) = (connection.server_version(), Mutex::new(Some(connection)));
-        Self { task, connection, major, settings, warnings: Mutex::default(), is_quiet: false }
+        Self {
+            task,
+            connection,
+            major,
+            settings,
+            own_server,
+            warnings: Mutex::default(),
+            is_quiet: false,
+        }
     }
 
     /// A second session like this one.
     pub fn another(&self) -> Result<Self> {
-        self.with_settings(self.settings.clone())
+        self.with_settings(self.own_server.clone())
     }
 
     /// One of the same role, at the server that `defaults` name.
@@ -93,8 +104,11 @@ impl<'a> Session<'a> {
 
     /// An SQL session of the same role, for what a backup can do without.
     pub fn in_database(&self, name: &str) -> Result<Self> {
-        let mut side =
-            self.with_settings(session::in_database(&self.settings, name, SIDE_SESSION_PATIENCE))?;
+        let mut side = self.with_settings(session::in_database(
+            &self.own_server,
+            name,
+            SIDE_SESSION_PATIENCE,
+        ))?;
         side.is_quiet = true;
         Ok(side)
     }
@@ -112,7 +126,7 @@ impl<'a> Session<'a> {
         if let Some(old) = connection.take() {
             self.task.runtime.block_on(old.close());
         }
-        *connection = Some(connect(&self.settings, Some(self.major), self.task)??);
+        *connection = Some(connect(&self.own_server, Some(self.major), self.task)??);
         Ok(())
     }
 

@@ -113,7 +113,7 @@ impl<'a> Survey<'a> {
     /// sign, unless a receiver may have brought all of it.
     pub fn production_archives(&self) -> bool {
         let found = self.planner().source_archives();
-        let has_only_receiver = !self.wal.received.is_empty()
+        let has_only_receiver = self.wal.last_received.is_some()
             && (found == Some(false) || self.facts.backups.is_empty());
         found == Some(true) || self.facts.has_wal() && !has_only_receiver
     }

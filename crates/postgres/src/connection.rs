@@ -42,6 +42,8 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 /// One session with a server.
 pub struct Connection {
     wire: Wire,
+    /// Which of those in the settings has answered.
+    server: settings::ServerEntry,
     canceller: Canceller,
     server_version: u32,
     state: SessionState,

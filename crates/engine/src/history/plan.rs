@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use jiff::Timestamp;
 use postgres::Timeline;
 use store::repository::Selector;
 
@@ -65,8 +66,8 @@ pub struct RecoveryPlan {
     pub last_origin: u16,
     /// Whether the server has to stop where it was to pause.
     pub stops_instead: bool,
-    /// Whether it has no target, and the WAL after the backup has expired.
-    pub is_before_hole: bool,
+    /// When it ends, if it has no target and the WAL after that has expired.
+    pub hole_from: Option<Timestamp>,
     /// Where replay creates tablespaces. Empty for one inside `pg_tblspc`.
     pub tablespaces: Vec<PathBuf>,
     /// Whether a transaction commits between the backup and the end.

@@ -44,7 +44,12 @@ impl Planner<'_> {
             return Err(Refusal::MinimalWal(lsn).into());
         }
         let is_before_hole = request.target.is_none() && self.facts.has_expired(route.missing);
-        if findings.ends_early && !is_before_hole {
+        let ends_with_backup = is_before_hole && self.has_hole_at_once(position, &route);
+        let hole_from = is_before_hole.then(|| {
+            let replayed = self.end_time(&route).filter(|_| !ends_with_backup);
+            replayed.map_or(self.time(backup), |time| time.max(self.time(backup)))
+        });
+        if findings.ends_early && !ends_with_backup {
             let text = message!(
                 "a DROP DATABASE was under way at the target\ndetail: Recovery ends before it began. So it lacks what others committed since then."
             );
@@ -91,7 +96,7 @@ impl Planner<'_> {
             limits: findings.limits,
             last_origin,
             stops_instead,
-            is_before_hole,
+            hole_from,
             tablespaces: findings.tablespaces,
             has_commits: findings.has_commits,
             warnings,
@@ -266,7 +271,12 @@ impl Planner<'_> {
                 warnings.push(Warning::new(WarningCode::ArchiveGap, text));
             }
             _ if request.is_standby => {}
-            None if self.facts.has_expired(route.missing) => return Ok(RecoveryEnd::EndOfBackup),
+            None if self.facts.has_expired(route.missing) => {
+                return Ok(match self.has_hole_at_once(walk.position, route) {
+                    true => RecoveryEnd::EndOfBackup,
+                    false => walk.search.at_last_record(),
+                });
+            }
             Some(_) if self.facts.has_expired(route.missing) => {
                 return Err(Refusal::Expired { id: self[walk.backup].id.clone(), at }.into());
             }
@@ -294,6 +304,12 @@ impl Planner<'_> {
             }
         }
         Ok(request.target.cloned().map_or(RecoveryEnd::EndOfWal, RecoveryEnd::Awaiting))
+    }
+
+    /// Whether a hole starts right after the backup. What is left inside one may go at any time.
+    fn has_hole_at_once(&self, position: &Position, route: &Route) -> bool {
+        let next = position.last_segment(self.size()).next().number.min(route.missing.number);
+        self.facts.has_expired(self[route.branch].history.segment(next, self.size()))
     }
 
     fn can_grow(&self, branch: BranchIndex) -> bool {

@@ -81,10 +81,10 @@ impl PushCommand {
         let name = self.cluster.as_ref().filter(|_| !self.may_run_elsewhere)?;
         let file = self.config.clone().unwrap_or(NamedCluster::USUAL_FILE.into());
         let text = blockio::if_exists(task.disk.read(&file, CONFIGURATION_BYTES_MAX)).ok()?;
+        // One that has a typo is to be mended.
         let document =
-            text.and_then(|text| toml_edit::Document::parse(String::from_utf8(text).ok()?).ok());
-        let has_it =
-            document.is_some_and(|it| it.get("cluster").is_some_and(|all| all.get(name).is_some()));
+            toml_edit::Document::parse(String::from_utf8(text.unwrap_or_default()).ok()?).ok()?;
+        let has_it = document.get("cluster").is_some_and(|all| all.get(name).is_some());
         (file.is_absolute() && !has_it).then_some(file)
     }
 }

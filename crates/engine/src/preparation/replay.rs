@@ -72,9 +72,9 @@ impl ReplayPlan {
             plan.warnings.push(Warning::new(WarningCode::ForeignTimeline, text));
         }
         let id = &survey.facts.backups[plan.backup.0].id;
-        if plan.is_before_hole && !request.is_standby {
+        if let Some(time) = plan.hole_from.filter(|_| !request.is_standby).map(units::time) {
             survey.task.notice(message!(
-                "recovery ends where {id} does, since the WAL after it was not kept"
+                "recovery ends at about {time}, since the WAL after that was not kept"
             ));
         }
         let (timeline, files) =

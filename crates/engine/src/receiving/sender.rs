@@ -63,6 +63,18 @@ impl<'a> WalSender<'a> {
         })
     }
 
+    /// Fails if its address has moved to another server, of which we have proved nothing.
+    pub fn reconnect(&self) -> Result<()> {
+        self.session.reconnect()?;
+        let now = self.session.row("IDENTIFY_SYSTEM")?;
+        if (now.parse(0)?, Timeline(now.parse(1)?))
+            != (self.system_identifier, self.history.timeline())
+        {
+            fail!(Server, "the server is on another timeline now");
+        }
+        Ok(())
+    }
+
     /// What a repository knows it by.
     pub fn identity(&self) -> Source {
         Source::Cluster { system_identifier: self.system_identifier, wal_segment_size: self.size }

@@ -87,6 +87,13 @@ pub fn at_default_server(
     Ok(settings)
 }
 
+/// `settings` with only that one of their servers which `connection` has reached.
+pub fn at_same_server(settings: &Settings, connection: &Connection) -> Settings {
+    let mut settings = settings.clone();
+    settings.servers = vec![connection.server.clone()];
+    settings
+}
+
 /// The database that `settings` name.
 pub fn database(settings: &Settings) -> &str {
     &settings.dbname

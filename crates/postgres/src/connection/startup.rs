@@ -171,6 +171,7 @@ async fn start_session(
     let encryption = if channel.is_encrypted { TlsUse::Always } else { TlsUse::Never };
     Ok(Connection {
         wire,
+        server: server.clone(),
         canceller: Canceller { route: Arc::clone(route), encryption, key },
         server_version,
         state: SessionState::Idle,

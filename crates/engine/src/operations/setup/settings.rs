@@ -1,5 +1,9 @@
 //! Which settings of a server have to change, so that it archives into the repository.
 
+use std::path::PathBuf;
+
+use store::internal::resolve;
+
 use super::SetupOptions;
 use crate::Result;
 use crate::context::NamedCluster;
@@ -80,9 +84,10 @@ impl SettingsPlan {
             .find_map(|push| push.lost_configuration(task));
         // One that cannot work any more is replaced unasked, unless it does something else too.
         let is_stale = lost.is_some() && !command.contains(['&', '|', ';', '\n']);
-        let own_file = cluster.file.clone().unwrap_or(NamedCluster::USUAL_FILE.into());
+        let real = |file: PathBuf| resolve(&task.disk, &file).unwrap_or(file);
+        let own_file = real(cluster.file.clone().unwrap_or(NamedCluster::USUAL_FILE.into()));
         let is_ours = !is_stale
-            && lost.is_none_or(|file| file == own_file)
+            && lost.is_none_or(|file| real(file) == own_file)
             && pushes_to(command, &options.members, task);
         let other = match value("archive_library") {
             "" => (!is_ours && !is_stale && !PLACEHOLDERS.contains(&command))
