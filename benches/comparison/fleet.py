@@ -87,8 +87,9 @@ def race_week(bench: Bench, cluster: Cluster, repo: Path, spec: str, title: str)
     shell(f"rm -rf {repo}; pbackup init {repo}; {take}")
     for night in range(NIGHTS):
         for number in range(CHANGED_TABLES):
-            rows = f"(ctid::text::point)[0]::int % {NIGHTS} = {night} AND (ctid::text::point)[1] = 1"
-            cluster.sql(f"UPDATE part{number} SET price = price + 50 WHERE {rows}")
+            block = "(ctid::text::point)[0]::int"
+            rows = f"SELECT min(ctid) FROM part{number} WHERE {block} % {NIGHTS} = {night} GROUP BY {block}"
+            cluster.sql(f"UPDATE part{number} SET price = price + 50 WHERE ctid = ANY (ARRAY({rows}))")
         shell(f"{take} -i latest")
     chain = set((repo / "backups").iterdir())
 
