@@ -189,10 +189,14 @@ fn replicas_come_from_a_backup_a_switchover_keeps_the_chain_and_a_cluster_is_boo
     let one = fleet.member("first", "one", &usual);
     one.commit("one");
     site.ok("init a/pg");
+    // As in Patroni's first seconds, before it has saved its cache.
+    let (cache, aside) = (one.home.join("data/patroni.dynamic.json"), one.home.join("aside"));
+    wait_until(|| fs::rename(&cache, &aside).is_ok());
     site.run(&one.line("setup --repo a/pg"))
         .exits(3)
         .says("patronictl edit-config --force -p 'summarize_wal=");
     assert!(!fs::read_to_string(one.home.join("data/postgresql.auto.conf")).unwrap().contains('='));
+    fs::rename(aside, cache).unwrap();
     one.commit("two");
 
     let two = fleet.member("first", "two", &usual);

@@ -1,6 +1,6 @@
 //! Which settings of a server have to change, so that it archives into the repository.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use store::internal::resolve;
 
@@ -56,7 +56,7 @@ impl SettingsPlan {
         // With archiving off, only `reset_val` shows the command.
         let rows = session.rows(
             "SELECT name, reset_val, pending_restart::text, (source = 'command line')::text FROM pg_settings
-             WHERE name IN ('wal_level', 'archive_mode', 'archive_command', 'archive_library', 'summarize_wal', 'allow_alter_system')",
+             WHERE name IN ('wal_level', 'archive_mode', 'archive_command', 'archive_library', 'summarize_wal', 'allow_alter_system', 'config_file')",
         )?;
         let parse = |row: &postgres::connection::Row| {
             let value = String::from_utf8_lossy(row.bytes(1).unwrap_or_default()).into();
@@ -130,8 +130,7 @@ impl SettingsPlan {
             value("allow_alter_system") == "off"
                 || find(change.name).is_some_and(|it| it.is_on_command_line)
         };
-        let is_patronis =
-            task.disk.metadata(&options.directory.join("patroni.dynamic.json")).is_ok();
+        let is_patronis = is_run_by_patroni(session, options, Path::new(value("config_file")));
         let archiving = match staying {
             _ if is_patronis && !changes.is_empty() => Archiving::ByPatroni,
             _ if changes.iter().any(is_fixed) => Archiving::ByHand,
@@ -146,4 +145,13 @@ impl SettingsPlan {
     pub fn is_ours_to_apply(&self) -> bool {
         !matches!(self.archiving, Archiving::ByPatroni | Archiving::ByHand)
     }
+}
+
+/// Patroni marks `config_file` before it starts the server, but in a container that path may not be
+/// ours. Its cache is in the data directory, but only some seconds after the start.
+fn is_run_by_patroni(session: &Session<'_>, options: &SetupOptions, config_file: &Path) -> bool {
+    let disk = &session.task.disk;
+    let text = disk.read(config_file, 1 << 20).unwrap_or_default();
+    String::from_utf8_lossy(&text).contains("overwritten by Patroni")
+        || disk.metadata(&options.directory.join("patroni.dynamic.json")).is_ok()
 }
