@@ -133,7 +133,7 @@ impl<'a> SetupPlan<'a> {
             );
         }
         if is_off
-            && repository.source_archives
+            && repository.production_archives
             && !server.is_standby
             && !args.replace_archive_command
         {

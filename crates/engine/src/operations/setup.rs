@@ -56,7 +56,7 @@ pub struct RepositoryPlan {
     /// Whether the archive goes on from the newest backup.
     pub has_archived_backup: bool,
     /// Whether a server that does not archive may be a copy.
-    pub source_archives: bool,
+    pub production_archives: bool,
 }
 
 /// Changes nothing. The context's cluster is the one that is being set up.
@@ -131,7 +131,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             needs_upgrade: false,
             has_backups: false,
             has_archived_backup: false,
-            source_archives: false,
+            production_archives: false,
         };
         if old.is_empty() {
             store::Outputs::check(&task.disk, &plan.new_members, &[root])?;
@@ -162,7 +162,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_upgraded: locked.repository.is_upgraded() || needs_upgrade,
             needs_upgrade,
             has_backups: newest.is_some(),
-            source_archives: survey.production_archives(),
+            production_archives: survey.production_archives(),
             ..plan
         })
     })

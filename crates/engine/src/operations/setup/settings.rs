@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use store::internal::resolve;
 
-use super::SetupOptions;
+use super::{FILE_BYTES_MAX, SetupOptions};
 use crate::Result;
 use crate::context::NamedCluster;
 use crate::preparation::PushCommand;
@@ -151,7 +151,7 @@ impl SettingsPlan {
 /// ours. Its cache is in the data directory, but only some seconds after the start.
 fn is_run_by_patroni(session: &Session<'_>, options: &SetupOptions, config_file: &Path) -> bool {
     let disk = &session.task.disk;
-    let text = disk.read(config_file, 1 << 20).unwrap_or_default();
+    let text = disk.read(config_file, FILE_BYTES_MAX).unwrap_or_default();
     String::from_utf8_lossy(&text).contains("overwritten by Patroni")
         || disk.metadata(&options.directory.join("patroni.dynamic.json")).is_ok()
 }
