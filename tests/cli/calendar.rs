@@ -284,11 +284,5 @@ fn nightly(nights: i64, every: usize) {
 
 #[test]
 fn calendar_rules_keep_the_newest_of_each_period_and_check_passes_throughout() {
-    nightly(500, 29);
-}
-
-#[test]
-#[ignore = "it takes a quarter of an hour"]
-fn so_they_do_for_three_years_of_nightly_backups() {
-    nightly(3 * 365, 1);
+    if testkit::is_slow_run() { nightly(3 * 365, 1) } else { nightly(500, 29) }
 }

@@ -65,8 +65,14 @@ fn later(site: &Site) -> String {
 
 #[test]
 fn every_major_shows_each_loss_and_no_upkeep() {
-    let compressions = ["off", "pglz", "lz4", "zstd"].into_iter().cycle();
-    for (postgres, compression) in Postgres::all().into_iter().zip(compressions) {
+    for postgres in Postgres::all() {
+        // Not every build has every codec.
+        let compression = match postgres.major() {
+            15 => "zstd",
+            17 => "lz4",
+            18 => "off",
+            _ => "pglz",
+        };
         let site = Site::new(&postgres);
         let server = &site.source;
         server.set("wal_compression", compression);

@@ -51,7 +51,7 @@ fn table_path(cluster: &Cluster) -> PathBuf {
 
 #[test]
 fn a_real_manifest_is_rendered_again_byte_for_byte() {
-    let algorithms = ["SHA224", "SHA384", "NONE", "CRC32C"].into_iter().cycle();
+    let algorithms = ["SHA224", "CRC32C", "NONE", "SHA384"].into_iter().cycle();
     for (postgres, algorithm) in Postgres::with_stock_tools_since(15).iter().rev().zip(algorithms) {
         let cluster = Cluster::new(postgres);
         for name in [&b"bad\xff"[..], "\"\\\n\t\u{8}\u{c}\u{1f}\u{7f}é😀".as_bytes()] {

@@ -224,7 +224,11 @@ impl Cluster {
             return Ok(());
         }
         // Archive recovery accepts reads, which satisfies pg_ctl, and can still fail afterwards.
-        let recovered = || self.try_sql("SELECT pg_is_in_recovery()").as_deref() != Ok("t");
+        // A session that came earlier could deadlock with the replay of a catalog's lock.
+        let recovered = || {
+            !self.data_dir.join("recovery.signal").exists()
+                && self.try_sql("SELECT pg_is_in_recovery()").as_deref() != Ok("t")
+        };
         let accepts = || try_run(&mut self.client("pg_isready")).is_ok();
         let settled = wait_until(|| !self.is_running() || (recovered() && accepts()));
         if settled && self.is_running() { Ok(()) } else { Err(self.log()) }

@@ -7,9 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use crate::process::{as_server_user, skip, test_name, try_run};
-
-const MAJORS: RangeInclusive<u32> = 15..=19;
+use crate::process::{as_server_user, is_slow_run, skip, test_name, try_run};
 
 static INSTALLED: LazyLock<Vec<Postgres>> = LazyLock::new(|| {
     let mut by_major = BTreeMap::new();
@@ -29,13 +27,21 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// One installation of each supported major version, oldest first.
+    /// The versions that pbackup supports.
+    pub const MAJORS: RangeInclusive<u32> = 15..=19;
+
+    /// One installation of each supported major version, oldest first. Unless it is a
+    /// [slow run](is_slow_run), every second one is left out, but never the newest.
     pub fn all() -> Vec<Self> {
-        Self::since(*MAJORS.start())
+        Self::since(*Self::MAJORS.start())
     }
 
     /// Like [`Self::all`], from `major` on.
     pub fn since(major: u32) -> Vec<Self> {
+        sample(Self::installed_since(major))
+    }
+
+    fn installed_since(major: u32) -> Vec<Self> {
         let mut found = INSTALLED.clone();
         found.retain(|postgres| postgres.major >= major);
         if found.is_empty() {
@@ -49,17 +55,17 @@ impl Postgres {
 
     /// Like [`Self::since`], of those with [stock tools](Self::has_stock_tools).
     pub fn with_stock_tools_since(major: u32) -> Vec<Self> {
-        Self::since(major).into_iter().filter(Self::has_stock_tools).collect()
+        sample(Self::installed_since(major).into_iter().filter(Self::has_stock_tools).collect())
     }
 
     /// The newest installation, of those with [stock tools](Self::has_stock_tools) if there are any.
     pub fn newest() -> Option<Self> {
-        Self::newest_since(*MAJORS.start())
+        Self::newest_since(*Self::MAJORS.start())
     }
 
     /// Like [`Self::newest`], if that is at least `major`.
     pub fn newest_since(major: u32) -> Option<Self> {
-        Self::since(major).into_iter().max_by_key(Self::has_stock_tools)
+        Self::installed_since(major).into_iter().max_by_key(Self::has_stock_tools)
     }
 
     /// Whether it has pg_basebackup and the other programs that only work on their own version.
@@ -92,6 +98,12 @@ impl Postgres {
         command.current_dir("/");
         command
     }
+}
+
+fn sample(all: Vec<Postgres>) -> Vec<Postgres> {
+    let count = all.len();
+    let is_wanted = |index: usize| is_slow_run() || index.is_multiple_of(2) || index + 1 == count;
+    all.into_iter().enumerate().filter_map(|(index, it)| is_wanted(index).then_some(it)).collect()
 }
 
 fn candidate_bindirs() -> Vec<PathBuf> {
@@ -130,5 +142,5 @@ fn probe(bindir: &Path) -> Option<Postgres> {
     let banner = try_run(postgres.command("postgres").arg("--version")).ok()?;
     let mut numbers = banner.split(|c: char| !c.is_ascii_digit());
     postgres.major = numbers.find_map(|digits| digits.parse().ok())?;
-    MAJORS.contains(&postgres.major).then_some(postgres)
+    Postgres::MAJORS.contains(&postgres.major).then_some(postgres)
 }

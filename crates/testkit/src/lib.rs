@@ -27,5 +27,5 @@ pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
 pub use installation::Postgres;
 pub use load::Load;
-pub use process::{as_server_user, give_to_server_user, is_root, run, skip};
+pub use process::{as_server_user, give_to_server_user, is_root, is_slow_run, run, skip};
 pub use scratch::Scratch;

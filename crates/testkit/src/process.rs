@@ -30,6 +30,11 @@ pub fn is_root() -> bool {
     geteuid().is_root()
 }
 
+/// Whether the slow sweeps are wanted, as with `tests/run --slow`.
+pub fn is_slow_run() -> bool {
+    std::env::var_os("PBACKUP_TEST_SLOW").is_some()
+}
+
 /// A command that runs `program` as the user that owns the servers.
 pub fn as_server_user(program: impl AsRef<OsStr>) -> Command {
     let Some(user) = &*SERVER_USER else { return Command::new(program) };

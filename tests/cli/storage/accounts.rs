@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use testkit::{Scratch, run};
 
 use super::{assert_restores, lab_with};
-use crate::support::{Fault, Lab, ObjectStore, PolicedStore, Proxy, Runner};
+use crate::support::{Fault, Lab, ObjectStore, Proxy, Runner, signed_request};
 
 const KEYS: &str = "aws_access_key_id = dummy\naws_secret_access_key = dummy-secret\n";
 const EXPIRED: Fault = Fault::Reply(400, "<Error><Code>ExpiredToken</Code></Error>");
@@ -24,7 +24,7 @@ fn token_of(head: &str) -> &str {
 
 #[test]
 fn a_wrong_setting_is_named_with_its_location() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(Vec::new());
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     for (name, value, bucket, said) in [
@@ -56,7 +56,7 @@ fn a_wrong_setting_is_named_with_its_location() {
 
 #[test]
 fn each_location_has_its_own_account_and_storage_class() {
-    let Some((near, far)) = ObjectStore::start().zip(PolicedStore::start()) else { return };
+    let Some((near, far)) = ObjectStore::start().zip(ObjectStore::start()) else { return };
     let lab = lab_with(ObjectStore::environment(near.port));
     let policy = r#"{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}]}"#;
     let keys = far.limited_to(policy).into_iter().skip(3);
@@ -75,13 +75,13 @@ fn each_location_has_its_own_account_and_storage_class() {
     lab.ok(&format!("copy --repo s3://bucket/pg --to s3://bucket/far/pg {settings}"));
     assert_restores(&lab, &format!("latest --repo s3://bucket/far/pg {settings}"));
     assert!(near.keys("far").is_empty());
-    let listing = far.request("GET", "/bucket?list-type=2", &[]).unwrap();
+    let listing = far.request_at("GET", "/bucket?list-type=2", &[]).unwrap();
     assert!(listing.contains("REDUCED_REDUNDANCY") && !listing.contains("STANDARD"), "{listing}");
 }
 
 #[test]
 fn a_region_that_nobody_has_named_is_corrected_by_the_store() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let lab = lab_with(ObjectStore::environment(store.port));
     write_aws_file(&lab, "config", "[default]\nregion = eu-west-1\n");
     lab.ok("take source --exclude large -o s3://bucket/a");
@@ -89,7 +89,7 @@ fn a_region_that_nobody_has_named_is_corrected_by_the_store() {
 
 #[test]
 fn credentials_are_read_again_when_they_expire() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(Vec::new());
     let policy = r#"{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}]}"#;
     let [old, new] = [(); 2]
@@ -177,7 +177,7 @@ fn a_private_authority_or_a_self_signed_certificate_needs_only_the_bundle() {
             .args(["-ec", &script])
             .arg(lab.path("ca.pem"))
             .current_dir(&scratch));
-        let Some(store) = PolicedStore::with_certificates(scratch, "https") else { return };
+        let Some(store) = ObjectStore::with_certificates(scratch, "https") else { return };
         write_aws_file(&lab, "credentials", &format!("[default]\n{KEYS}"));
         // Without a scheme, and on a host that has no authorities of its own.
         lab.environment = vec![("AWS_ENDPOINT_URL", format!("127.0.0.1:{}", store.port))];
@@ -199,7 +199,7 @@ fn a_private_authority_or_a_self_signed_certificate_needs_only_the_bundle() {
 
 #[test]
 fn keys_that_reach_only_their_prefix_do_everything_there() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let policy = r#"{"Version": "2012-10-17", "Statement": [
         {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": ["arn:aws:s3:::bucket"], "Condition": {"StringLike": {"s3:prefix": ["a/pg/*"]}}},
         {"Effect": "Allow", "Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"], "Resource": ["arn:aws:s3:::bucket/a/pg/*"]}]}"#;
@@ -207,7 +207,7 @@ fn keys_that_reach_only_their_prefix_do_everything_there() {
     let port = store.port;
     let proxy = Proxy::http(port, move |_, head| {
         let path = head.strip_prefix("GET /bucket/")?.split(' ').next()?;
-        crate::support::signed_request(port, "GET", &format!("/bucket/{path}"), &["-r", "0-0"])
+        signed_request("GET", &format!("http://127.0.0.1:{port}/bucket/{path}"), &["-r", "0-0"])
             .is_none()
             .then_some(Fault::Reply(403, "<Error><Code>AccessDenied</Code></Error>"))
     });
@@ -230,7 +230,7 @@ fn keys_that_reach_only_their_prefix_do_everything_there() {
 
 #[test]
 fn a_profile_works_in_each_spelling_that_aws_takes() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(Vec::new());
     lab.environment = vec![
         ("AWS_CONFIG_FILE", lab.path("config").display().to_string()),

@@ -6,7 +6,7 @@ use std::process::Command;
 use blockio::internal::{LocationSettings, RemoteOptions, lock_across_hosts, remove_files, sizes};
 use blockio::{Appender, Disk, Durability, Mode, Sharing, StagedFile, Stop};
 
-use crate::support::{Kind, Lab, ObjectStore, PolicedStore, Store, noise};
+use crate::support::{Kind, Lab, ObjectStore, Store, noise};
 
 const ROOT: &str = "PBACKUP_TEST_CONFORMANCE_ROOT";
 const FILE: Mode = Mode(0o600);
@@ -32,11 +32,16 @@ fn a_directory_conforms() {
 
 #[test]
 fn s3_conforms() {
-    conforms_on(Kind::S3);
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     for root in ["s3://bucket", "s3://locked"] {
         conforms(root, ObjectStore::environment(store.port));
     }
+}
+
+#[test]
+fn so_does_a_second_implementation_of_s3() {
+    let Some(store) = testkit::is_slow_run().then(ObjectStore::seaweedfs).flatten() else { return };
+    conforms("s3://bucket", ObjectStore::environment(store.port));
 }
 
 #[test]

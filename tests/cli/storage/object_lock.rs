@@ -8,21 +8,19 @@ use serde_json::json;
 use testkit::Postgres;
 
 use super::{assert_restores, for_server, lab_with, policy};
-use crate::support::{
-    Fault, ObjectStore, PolicedStore, Proxy, Runner, Site, fill, touch, wait_until,
-};
+use crate::support::{Fault, ObjectStore, Proxy, Runner, Site, fill, touch, wait_until};
 
 const REPO: &str = "--repo s3://locked/pg";
 
 /// The keys of the versions that are neither leases nor hidden.
-fn stored_keys(store: &PolicedStore) -> Vec<String> {
+fn stored_keys(store: &ObjectStore) -> Vec<String> {
     let keys = store.versions("Version").into_iter().map(|(key, _)| key);
     keys.filter(|key| !key.contains("-lease.")).collect()
 }
 
 #[test]
 fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
-    let Some((postgres, store)) = Postgres::newest().zip(PolicedStore::start()) else { return };
+    let Some((postgres, store)) = Postgres::newest().zip(ObjectStore::start()) else { return };
     let mut site = Site::without_repository(&postgres);
     let [writer, reader, cleaner] =
         ["Back up", "Restore", "Expire"].map(|job| store.limited_to(&policy(job)));
@@ -94,14 +92,14 @@ fn keys_that_cannot_delete_archive_and_take_and_expire_leaves_what_is_locked() {
     site.ok(&format!("open {} {REPO} --bindir {} -- true", ids[0], postgres.bindir().display()));
     let notes =
         || Vec::from_iter(stored_keys(&store).into_iter().filter(|it| it.contains("-recovery.")));
-    let content = |key: &String| store.request("GET", &format!("/locked/{key}"), &[]).unwrap();
+    let content = |key: &String| store.request_at("GET", &format!("/locked/{key}"), &[]).unwrap();
     let contents = Vec::from_iter(notes().iter().map(content));
     assert!(!contents.is_empty() && contents.iter().all(|it| it == "\n"), "{contents:?}");
 }
 
 #[test]
 fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let lab = lab_with(store.limited_to(&policy("Back up")));
     ["init s3://locked/pg", "init home more", "take source --repo home --parity 1"]
         .iter()
@@ -144,7 +142,7 @@ fn what_a_new_backup_needs_is_locked_as_long_as_it_is() {
 
 #[test]
 fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     store.lock_by_default();
     let lab = lab_with(ObjectStore::environment(store.port));
     for line in ["init s3://locked/pg", "init --upgrade s3://locked/pg"] {
@@ -159,11 +157,11 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
         store.versions("Version").into_iter().rfind(|(key, _)| key.contains(part)).unwrap()
     };
     for (key, _) in ["/pbackup.json", "/volume-0001", "/pbackup-repository.json"].map(find) {
-        store.request("DELETE", &format!("/locked/{key}"), &[]).unwrap();
+        store.request_at("DELETE", &format!("/locked/{key}"), &[]).unwrap();
         lab.run(&format!("check {REPO}")).exits(1).says("behind a delete marker").says(&key);
         let (_, marker) =
             store.versions("DeleteMarker").into_iter().find(|it| it.0 == key).unwrap();
-        store.request("DELETE", &format!("/locked/{key}?versionId={marker}"), &[]).unwrap();
+        store.request_at("DELETE", &format!("/locked/{key}?versionId={marker}"), &[]).unwrap();
         lab.ok(&format!("check {REPO}"));
     }
     let (record, record_version) = find("/pbackup.json");
@@ -173,7 +171,7 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
     lab.run(&format!("restore latest {REPO} -o older")).exits(3).says("[hidden-objects]");
     let copy_back = |key: &str, version: &str| {
         let source = format!("x-amz-copy-source: locked/{key}?versionId={version}");
-        store.request("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
+        store.request_at("PUT", &format!("/locked/{key}"), &["-H", &source]).unwrap();
     };
     lab.run(&format!("verify latest {REPO}")).says("[hidden-objects]");
     lab.run(&format!("expire {REPO} --keep-full 1")).fails("nothing was deleted: somebody");
@@ -191,7 +189,7 @@ fn check_finds_what_was_hidden_and_the_manual_gets_it_back() {
 
 #[test]
 fn a_take_or_a_copy_that_was_killed_is_no_obstacle_although_nothing_can_be_deleted() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     store.lock_by_default();
     let mut lab = lab_with(store.limited_to(&policy("Back up")));
     ["init s3://locked/pg", "init home", "take source --repo home"]
@@ -232,7 +230,7 @@ fn a_take_or_a_copy_that_was_killed_is_no_obstacle_although_nothing_can_be_delet
 
 #[test]
 fn a_store_that_shows_no_lock_is_not_asked_to_extend_one() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     // Such a store would take the request for the object's new content.
     let proxy = Proxy::http(store.port, |_, head| match head {
         _ if head.contains("?retention") => Some(Fault::Status(418)),
@@ -247,13 +245,13 @@ fn a_store_that_shows_no_lock_is_not_asked_to_extend_one() {
 
 #[test]
 fn check_names_cold_storage_and_expire_sweeps_the_ended_leases_of_other_keys() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     let mut lab = lab_with(store.limited_to(&policy("Back up")));
     lab.ok("init s3://locked/pg");
     lab.ok(&format!("take source --exclude large {REPO}"));
     let leases = || {
         store
-            .request("GET", "/locked?list-type=2", &[])
+            .request_at("GET", "/locked?list-type=2", &[])
             .unwrap()
             .matches("pg/.pbackup-lease.")
             .count()
@@ -277,7 +275,7 @@ fn check_names_cold_storage_and_expire_sweeps_the_ended_leases_of_other_keys() {
 
 #[test]
 fn a_gateway_that_denies_an_object_does_not_hide_its_lock() {
-    let Some(store) = PolicedStore::start() else { return };
+    let Some(store) = ObjectStore::start() else { return };
     store.lock_by_default();
     let mut lab = lab_with(ObjectStore::environment(store.port));
     lab.ok("init disk s3://locked/pg");

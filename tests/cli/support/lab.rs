@@ -12,6 +12,8 @@ use blockio::{Call, Disk, Hook};
 use serde_json::Value;
 use testkit::{Cluster, Postgres, Scratch, give_to_server_user, run};
 
+use super::deadline::Deadline;
+
 /// Command lines are split at spaces, and `@name` is the path of `name` in the lab.
 pub struct Lab {
     root: PathBuf,
@@ -20,6 +22,7 @@ pub struct Lab {
     restores: AtomicUsize,
     _scratch: Scratch,
     _memory: Option<tempfile::TempDir>,
+    _deadline: Option<Deadline>,
 }
 
 #[derive(Debug)]
@@ -58,6 +61,7 @@ impl Lab {
             restores: AtomicUsize::new(0),
             _scratch: scratch,
             _memory: None,
+            _deadline: Deadline::new(),
         }
     }
 

@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use testkit::Scratch;
 
+use super::wait_until;
+
 /// It is killed when it is dropped.
 pub struct Service {
     process: Child,
@@ -41,16 +43,11 @@ impl Service {
         let log = fs::File::create(scratch.join("log")).unwrap();
         command.current_dir(&scratch).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         let service = Self { process: command.spawn().unwrap(), scratch };
-        let is_up = (0..1200).any(|_| {
+        wait_until(|| {
             sleep(Duration::from_millis(100));
             is_up()
         });
-        assert!(is_up, "{}", service.log());
         service
-    }
-
-    pub fn log(&self) -> String {
-        fs::read_to_string(self.scratch.join("log")).unwrap()
     }
 }
 
@@ -68,17 +65,9 @@ impl Drop for Service {
     }
 }
 
-/// A request to S3 by a client other than ours. Gives the answer if it has succeeded.
-pub fn signed_request(port: u16, method: &str, rest: &str, more: &[&str]) -> Option<String> {
+/// A client other than ours. It fails on an error's status, and on a server that stays silent.
+pub fn curl() -> Command {
     let mut curl = Command::new("curl");
-    curl.args(["-qsf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-X", method]);
-    curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-u", "dummy:dummy-secret"]);
-    let output = curl.args(more).arg(format!("http://127.0.0.1:{port}{rest}")).output().unwrap();
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
-}
-
-/// The text of each element called `name`.
-pub fn elements(xml: &str, name: &str) -> Vec<String> {
-    let (start, end) = (format!("<{name}>"), format!("</{name}>"));
-    xml.split(&start).skip(1).map(|rest| rest.split(&end).next().unwrap().into()).collect()
+    curl.args(["-qsf", "--noproxy", "*", "--max-time", "60"]);
+    curl
 }

@@ -1,7 +1,8 @@
 //! A server that archives into a repository of two members, and pbackup as that server's user.
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
@@ -28,8 +29,8 @@ impl Site {
 
     pub fn without_repository(postgres: &Postgres) -> Self {
         let (lab, bin) = (Lab::new(), tempfile::tempdir_in("/var/tmp").unwrap());
-        run(Command::new("cp").arg(env!("CARGO_BIN_EXE_pbackup")).arg(bin.path()));
         [bin.path(), &lab.path("")].iter().for_each(give_to_server_user);
+        link_program(bin.path());
         let source = Cluster::builder(postgres).setting("archive_mode", "on").start();
         source.sql("CREATE TABLE log (n serial, note text)");
         Self { source, lab, bin }
@@ -205,5 +206,14 @@ impl Site {
 impl Runner for Site {
     fn command(&self, line: &str) -> Command {
         self.complete(as_server_user(self.program()), line)
+    }
+}
+
+/// Puts pbackup into `directory`, for any user to run. Hundreds of copies would keep the disk busy.
+pub fn link_program(directory: &Path) {
+    let (built, program) = (Path::new(env!("CARGO_BIN_EXE_pbackup")), directory.join("pbackup"));
+    let is_open = built.metadata().unwrap().mode() & 0o005 == 0o005;
+    if !is_open || fs::hard_link(built, &program).is_err() {
+        run(Command::new("install").arg(built).arg(program));
     }
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use testkit::{Scratch, as_server_user, give_to_server_user, run};
 
 use super::ObjectStore;
-use super::service::{Service, free_port, program};
+use super::service::{Service, curl, free_port, program};
 
 /// "dummy-secret".
 const AZURE_KEY: &str = "ZHVtbXktc2VjcmV0";
@@ -39,12 +39,7 @@ impl Azurite {
             Self::token("rwdlc")
         );
         let service = Service::start(Scratch::new(), &mut command, || {
-            Command::new("curl")
-                .args(["-qsf", "--noproxy", "*", "-X", "PUT", &url])
-                .output()
-                .unwrap()
-                .status
-                .success()
+            curl().args(["-X", "PUT", &url]).output().unwrap().status.success()
         });
         Some(Self { port, _service: service })
     }
