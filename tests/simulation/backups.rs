@@ -132,7 +132,8 @@ impl World<'_> {
 
     /// Runs `take` on a server of `branch`.
     pub fn take(&mut self, arguments: &[String], branch: BranchId) -> Result<Status> {
-        let Answer { status, json } = self.client.run(arguments)?;
+        let line = Vec::from_iter(arguments.iter().cloned().chain(self.client.storing_flags()));
+        let Answer { status, json } = self.client.run(&line)?;
         if status != Status::Refused {
             self.ledger.add_backup(parse(&json["id"]), branch, parse(&json["cluster"]["end_lsn"]));
         }

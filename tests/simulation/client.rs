@@ -4,12 +4,17 @@ use std::fmt::{self, Write};
 use std::fs;
 use std::ops::AddAssign;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
+use fastrand::Rng;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::Value;
 use testkit::as_server_user;
 
 use crate::failure::{Failure, Fault, Result, require};
+
+const COLUMNS: &str = "--compress=zstd:level=1,columns";
 
 /// The rest of an answer is sizes and speeds, which would bury these.
 const KEYS_SHOWN: [&str; 12] = [
@@ -30,6 +35,8 @@ const KEYS_SHOWN: [&str; 12] = [
 pub struct Client {
     /// The members of the repository.
     pub members: Vec<PathBuf>,
+    /// How the site stores its backups and its WAL.
+    pub habits: Habits,
     /// The one that is not in its place.
     pub absent: Option<PathBuf>,
     /// How wrong the clock is, as faketime writes it. Servers always have the right time.
@@ -41,6 +48,17 @@ pub struct Client {
     root: PathBuf,
     journal: String,
 }
+
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    pub member_count: usize,
+    pub has_parity: bool,
+    pub has_columns: bool,
+    pub resumes: bool,
+}
+
+/// A command that runs beside the simulation. It is killed on drop.
+pub struct Running(Child);
 
 /// An exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,11 +81,35 @@ pub struct Tally {
     pub warnings: u64,
 }
 
+impl Habits {
+    pub fn draw(random: &mut Rng) -> Self {
+        let member_count = random.usize(1..=3);
+        let has_parity = random.u8(..3) > 0 && member_count > 1;
+        Self { member_count, has_parity, has_columns: random.bool(), resumes: random.bool() }
+    }
+}
+
+impl Running {
+    pub fn end(mut self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).expect("it has not been reaped");
+        self.0.wait().expect("it is our child");
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 impl Client {
-    /// For a repository of `member_count` directories in `root`.
-    pub fn new(program: &Path, root: &Path, member_count: usize) -> Self {
+    /// For a repository in `root`.
+    pub fn new(program: &Path, root: &Path, habits: Habits) -> Self {
         Self {
-            members: (0..member_count).map(|index| root.join(format!("member-{index}"))).collect(),
+            habits,
+            members: (0..habits.member_count)
+                .map(|index| root.join(format!("member-{index}")))
+                .collect(),
             absent: None,
             clock_offset: None,
             is_blameless: true,
@@ -84,7 +126,25 @@ impl Client {
 
     pub fn archive_command(&self) -> String {
         let members = self.members.iter().map(|member| format!("--repo {}", member.display()));
-        format!("{} wal-push {} %p", self.program.display(), Vec::from_iter(members).join(" "))
+        let flags = members.chain(self.habits.has_columns.then(|| COLUMNS.into()));
+        format!("{} wal-push {} %p", self.program.display(), Vec::from_iter(flags).join(" "))
+    }
+
+    /// Those of every `take`.
+    pub fn storing_flags(&self) -> impl Iterator<Item = String> + use<> {
+        let Habits { has_parity, has_columns, resumes, .. } = self.habits;
+        let flags = [(has_parity, "--parity=1"), (has_columns, COLUMNS), (resumes, "--resume")];
+        flags.into_iter().filter(|(is_used, _)| *is_used).map(|(_, flag)| flag.into())
+    }
+
+    /// Wipes the member at `index`, and makes a new one at its path.
+    pub fn replace_member(&mut self, index: usize) -> Result {
+        let [lost, other] = [index, index + 1]
+            .map(|it| self.members[it % self.members.len()].display().to_string());
+        fs::remove_dir_all(&lost).expect("could not remove a member");
+        let line = ["init", &lost, "--add-to", &other, "--without", &lost];
+        let status = self.execute(line.map(String::from).into())?.status;
+        require(status != Status::Refused, Fault::NotMended, "init refuses")
     }
 
     pub fn init(&mut self) -> Result {
@@ -99,11 +159,30 @@ impl Client {
 
     /// Runs a command on the repository.
     pub fn run(&mut self, arguments: &[impl AsRef<str>]) -> Result<Answer> {
-        let mut arguments: Vec<_> = arguments.iter().map(|word| word.as_ref().to_owned()).collect();
-        for member in self.present_members() {
-            arguments.extend(["--repo".into(), member.display().to_string()]);
-        }
-        self.execute(arguments)
+        self.execute(self.on_repository(arguments))
+    }
+
+    /// The same as the tests' own user, since FUSE may be for root alone.
+    pub fn run_as_ourselves(&mut self, arguments: &[String]) -> Result<Answer> {
+        self.execute_with(Command::new(&self.program), self.on_repository(arguments))
+    }
+
+    pub fn start(&mut self, arguments: &[impl AsRef<str>]) -> Running {
+        let (mut command, arguments) = (self.command(), self.on_repository(arguments));
+        self.note(format!("    $ pbackup {} &", arguments.join(" ")));
+        self.complete(&mut command, &arguments);
+        Running(
+            command
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .expect("could not run pbackup"),
+        )
+    }
+
+    fn on_repository(&self, arguments: &[impl AsRef<str>]) -> Vec<String> {
+        let members = self.present_members().map(|member| format!("--repo={}", member.display()));
+        arguments.iter().map(|word| word.as_ref().to_owned()).chain(members).collect()
     }
 
     pub fn note(&mut self, text: impl fmt::Display) {
@@ -125,10 +204,17 @@ impl Client {
         command
     }
 
+    fn complete(&self, command: &mut Command, arguments: &[String]) {
+        command.args(arguments).arg("--json").current_dir(&self.root).env_clear();
+        command.env("PGUSER", "postgres").env("HOME", "/nonexistent").env("TMPDIR", &self.root);
+    }
+
     fn execute(&mut self, arguments: Vec<String>) -> Result<Answer> {
-        let mut command = self.command();
-        command.args(&arguments).arg("--json").current_dir(&self.root);
-        command.env_clear().env("PGUSER", "postgres").env("HOME", "/nonexistent");
+        self.execute_with(self.command(), arguments)
+    }
+
+    fn execute_with(&mut self, mut command: Command, arguments: Vec<String>) -> Result<Answer> {
+        self.complete(&mut command, &arguments);
         let output = command.output().expect("could not run pbackup");
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
         self.note(format!("    $ pbackup {} ({})", arguments.join(" "), output.status));
@@ -147,7 +233,9 @@ impl Client {
             }
         };
         let answer = Answer { status, json };
-        let has_warned = status == Status::Warned || !answer.list("warnings").is_empty();
+        // All members lie on one device here.
+        let codes = answer.list("warning_codes").iter().filter(|code| *code != "shared-device");
+        let has_warned = status == Status::Warned || codes.count() > 0;
         self.tally.refusals += u64::from(status == Status::Refused);
         self.tally.warnings += u64::from(has_warned);
         let objects = has_warned || status == Status::Refused;

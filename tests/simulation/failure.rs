@@ -24,6 +24,8 @@ pub enum Fault {
     FalseAlarm,
     #[error("a restore was refused after its dry run had passed")]
     FalseDryRun,
+    #[error("a copy of the repository cannot do what its source can")]
+    FalseCopy,
     #[error("expire deleted what production needs")]
     ExpireLosesProduction,
     #[error("--delta deleted commits that were not archived")]

@@ -36,8 +36,8 @@ pub struct Branch {
     /// The archive has been given its WAL up to here.
     pub archived_to: Lsn,
     pub is_given_up: bool,
-    /// So many commits are in a backup, whether or not they are archived.
-    backed_up: usize,
+    /// So many commits are in the repository, whether or not they are archived.
+    stored: usize,
     /// Oldest first, each with the end of what this branch has of its WAL.
     ancestors: Vec<(BranchId, Lsn)>,
 }
@@ -79,6 +79,11 @@ impl Branch {
         self.commits.partition_point(|commit| commit.end <= lsn)
     }
 
+    /// The repository has its commits up to `lsn`, in a backup or from `wal-receive`.
+    pub fn note_stored(&mut self, lsn: Lsn) {
+        self.stored = self.stored.max(self.count_until(lsn));
+    }
+
     pub fn archived_commits(&self) -> &[Commit] {
         &self.commits[..self.count_until(self.archived_to)]
     }
@@ -96,7 +101,7 @@ impl Ledger {
             archives: true,
             archived_to: Lsn(0),
             is_given_up: false,
-            backed_up: 0,
+            stored: 0,
             ancestors: Vec::new(),
         };
         let productions = vec![BranchId(0)];
@@ -147,7 +152,7 @@ impl Ledger {
             archives: false,
             archived_to: self[parent].archived_to.min(fork),
             is_given_up: false,
-            backed_up: count,
+            stored: count,
             ancestors: self.lineage(parent).map(|(id, end)| (id, end.min(fork))).collect(),
         };
         self.branches.push(branch);
@@ -158,8 +163,7 @@ impl Ledger {
     pub fn add_backup(&mut self, id: String, source: BranchId, end: Lsn) {
         let (home, _) =
             self.lineage(source).find(|(_, until)| end <= *until).expect("it has no end");
-        let branch = &mut self[source];
-        branch.backed_up = branch.backed_up.max(branch.count_until(end));
+        self[source].note_stored(end);
         self.backups.push(Backup { id, home, end, finished: Timestamp::now() });
     }
 
@@ -185,8 +189,7 @@ impl Ledger {
         let branch = &self[id];
         let count = match target {
             Target::EndOfArchive => {
-                return branch.archived_commits().len().max(branch.backed_up)
-                    ..=branch.commits.len();
+                return branch.archived_commits().len().max(branch.stored)..=branch.commits.len();
             }
             Target::Immediate => {
                 let fewest = self.backups_on(id).map(|backup| branch.count_until(backup.end)).max();

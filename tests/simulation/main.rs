@@ -13,6 +13,7 @@
 #![allow(clippy::disallowed_methods, reason = "a test may panic")]
 
 mod backups;
+mod chores;
 mod client;
 mod failure;
 mod ledger;

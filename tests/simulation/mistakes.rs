@@ -67,7 +67,7 @@ impl World<'_> {
     pub fn lose_member(&mut self) -> Result {
         let member = self.random.choice(&self.client.members).expect("there are two").clone();
         fs::rename(&member, hiding_place(&member)).expect("could not move a member away");
-        self.client.absent = Some(member);
+        (self.client.absent, self.may_lack_parity) = (Some(member), true);
         self.write(1..=1)?;
         self.switch_wal()
     }

@@ -39,6 +39,12 @@ impl Request {
 
 impl World<'_> {
     pub fn restore(&mut self, request: Request, output: &Path, flags: &[&str]) -> Result<Answer> {
+        let mut words = self.restore_line(request, output);
+        words.extend(flags.iter().map(|flag| flag.to_string()));
+        self.client.run(&words)
+    }
+
+    pub fn restore_line(&mut self, request: Request, output: &Path) -> Vec<String> {
         let branch = &self.ledger[request.branch];
         // A number means the archive's branch. Any other is named by one of its backups.
         let has_number = self.ledger.in_archive(branch.timeline) == Some(request.branch);
@@ -65,8 +71,8 @@ impl World<'_> {
             Role::Replacement => Some("--archive-mode=preserve"),
             Role::Standby => Some("--standby"),
         };
-        words.extend(role.iter().chain(flags).map(|flag| flag.to_string()));
-        self.client.run(&words)
+        words.extend(role.map(String::from));
+        words
     }
 
     /// Restores into the new directory of `server`. If pbackup objects, the DBA names the branch,

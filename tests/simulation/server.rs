@@ -165,6 +165,10 @@ impl Server {
         Failure::new(fault, format!("{}: {what}\n{tail}", self.directory.display()))
     }
 
+    pub fn bindir(&self) -> &Path {
+        self.postgres.bindir()
+    }
+
     fn log_path(&self) -> PathBuf {
         self.directory.with_extension("log")
     }

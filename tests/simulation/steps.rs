@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use crate::backups::{BackupOptions, Retention, Source};
+use crate::chores::has_fuse;
 use crate::client::faketime;
 use crate::failure::Result;
 use crate::recoveries::{Ending, Failover, TargetKind};
@@ -21,6 +22,17 @@ pub enum Step {
     Hold,
     /// `combine --into-repo`
     Combine,
+    /// A `take --resume` is killed.
+    Interrupt,
+    /// `wal-receive`
+    Receive,
+    /// A member is lost for good, and `repair` fills its successor.
+    ReplaceDisk,
+    /// `verify`, `drill` and `find`
+    Prove,
+    /// `copy`, and a restore from there.
+    OffSite,
+    Mount(TargetKind),
     Failover(Failover),
     /// A recovery beside production, which is looked at and thrown away.
     Inspect(Role, TargetKind),
@@ -75,12 +87,17 @@ impl World<'_> {
             Step::Backup(options) => options.has_wal && !options.is_of_standby(),
             Step::ReturnMember => !is_whole,
             Step::Inspect(..) | Step::Replace(..) | Step::Hold | Step::Combine => is_whole,
+            Step::Prove => is_whole,
+            Step::Mount(_) => is_whole && has_fuse(),
+            Step::Interrupt => self.client.habits.resumes,
+            Step::ReplaceDisk => self.client.habits.has_parity && !self.may_lack_parity,
             Step::StartArchiving => {
                 !production.archives && self.ledger.is_unused(production.timeline)
             }
             // The rest needs a standby, or would take the number of a timeline that is not archived.
             _ if !is_whole || !production.archives => false,
             Step::Failover(_) | Step::Rehearsal | Step::Clone(_) => true,
+            Step::Receive | Step::OffSite => true,
             Step::LoseMember => self.client.members.len() > 1,
             Step::Mend => !self.client.is_blameless,
         }
@@ -99,6 +116,12 @@ impl World<'_> {
             Step::Expire(retention) => self.expire(retention),
             Step::Hold => self.hold(),
             Step::Combine => self.combine(),
+            Step::Interrupt => self.interrupt_take(),
+            Step::Receive => self.receive(),
+            Step::ReplaceDisk => self.replace_disk(),
+            Step::Prove => self.prove(),
+            Step::OffSite => self.restore_from_copy(),
+            Step::Mount(kind) => self.inspect_mount(kind),
             Step::Failover(kind) => self.fail_over(kind),
             Step::Inspect(role, kind) => self.inspect(role, kind),
             Step::Replace(role, kind, ending) => self.replace(role, kind, ending),
@@ -123,6 +146,12 @@ fn candidates(random: &mut Rng) -> Vec<(u32, Step)> {
         (8, Step::Expire(Retention::draw(random))),
         (3, Step::Hold),
         (3, Step::Combine),
+        (5, Step::Interrupt),
+        (5, Step::Receive),
+        (5, Step::ReplaceDisk),
+        (2, Step::Prove),
+        (3, Step::OffSite),
+        (3, Step::Mount(pick(random, &TargetKind::ALL))),
         (6, Step::Failover(pick(random, &Failover::ALL))),
         (5, Step::Rehearsal),
         (5, Step::Clone(pick(random, &TargetKind::ALL))),

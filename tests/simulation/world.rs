@@ -8,7 +8,7 @@ use postgres::Lsn;
 use testkit::Scratch;
 
 use crate::backups::{BackupOptions, Source};
-use crate::client::Client;
+use crate::client::{Client, Habits};
 use crate::failure::{Fault, Result};
 use crate::ledger::{BranchId, Commit, Ledger, restore_point_before};
 use crate::oracle::Oracle;
@@ -29,6 +29,8 @@ pub struct World<'a> {
     pub is_careless: bool,
     /// Whether some production has run without archiving, so that WAL may be missing.
     pub may_have_gap: bool,
+    /// Whether a member has been absent, so that a backup may have less parity.
+    pub may_lack_parity: bool,
     pub workshop: &'a Workshop,
     installation: &'a Installation,
     last_server: u16,
@@ -44,12 +46,13 @@ impl<'a> World<'a> {
         let is_careless = seed % 2 == 1;
         Self {
             ledger: Ledger::new(),
-            client: Client::new(&workshop.program, scratch.path(), random.usize(1..=2)),
+            client: Client::new(&workshop.program, scratch.path(), Habits::draw(&mut random)),
             oracle: Oracle::default(),
             production: Server::new(&installation.postgres, scratch.path(), 0),
             standby: None,
             is_careless,
             may_have_gap: false,
+            may_lack_parity: false,
             workshop,
             installation,
             last_server: 0,
@@ -82,7 +85,7 @@ impl<'a> World<'a> {
 
     fn set_up(&mut self) -> Result {
         let major = self.installation.postgres.major();
-        self.client.note(format!("set-up: PostgreSQL {major}"));
+        self.client.note(format!("set-up: PostgreSQL {major}, {:?}", self.client.habits));
         let directory = &self.production.directory;
         self.workshop.copy_template(self.installation, directory);
         let command = self.client.archive_command();
@@ -91,6 +94,9 @@ impl<'a> World<'a> {
             configure(directory, "summarize_wal = on");
         }
         self.client.init()?;
+        if self.client.habits.has_columns {
+            self.client.upgrade()?;
+        }
         self.production.start(&[])?;
         self.write(1..=2)?;
         self.switch_wal()?;
