@@ -3,12 +3,20 @@
 //! Each is a `backend`, which makes single requests and says whether a failure may pass. All else
 //! is shared. A `link` repeats requests and paces them, an `upload` appears whole when it ends, a
 //! `download` reads ranges, and a `lease` takes the place of a lock.
+#![cfg_attr(
+    not(all(feature = "s3", feature = "azure", feature = "sftp")),
+    allow(unused, reason = "each back end uses a part of what is shared")
+)]
 
+#[cfg(feature = "azure")]
 mod azure;
 mod backend;
+#[cfg(feature = "_http")]
 mod credentials;
 mod download;
+#[cfg(feature = "_http")]
 mod flat;
+#[cfg(feature = "_http")]
 mod http;
 mod lease;
 mod link;
@@ -21,10 +29,13 @@ mod renewals;
 mod retention;
 mod retry;
 mod runtime;
+#[cfg(feature = "s3")]
 mod s3;
 mod settings;
+#[cfg(feature = "sftp")]
 mod sftp;
 mod site;
+#[cfg(feature = "_http")]
 mod tls;
 mod upload;
 
@@ -79,11 +90,7 @@ impl Remotes {
         settings: &LocationSettings,
     ) -> io::Result<RemoteSite> {
         runtime::start()?;
-        let backend: Box<dyn Backend> = match address.scheme {
-            Scheme::S3 => Box::new(s3::S3Bucket::new(&address.authority, settings)?),
-            Scheme::Azure => Box::new(azure::AzureContainer::new(&address.authority, settings)?),
-            Scheme::Sftp => Box::new(sftp::SftpHost::new(address, settings)?),
-        };
+        let backend = backend(address, settings)?;
         let retries = Retries::new(settings, backend.traits(), &self.options, &self.stop);
         Ok(RemoteSite::new(StoreLink::new(backend, retries), &self.options))
     }
@@ -103,5 +110,21 @@ impl Remotes {
                 && bare.iter().any(|used| Scheme::of(used) == Scheme::of(&settings.location))
         };
         all.iter().filter(is_missed).map(|settings| settings.location.clone()).collect()
+    }
+}
+
+fn backend(address: &RemoteAddress, settings: &LocationSettings) -> io::Result<Box<dyn Backend>> {
+    match address.scheme {
+        #[cfg(feature = "s3")]
+        Scheme::S3 => Ok(Box::new(s3::S3Bucket::new(&address.authority, settings)?)),
+        #[cfg(feature = "azure")]
+        Scheme::Azure => Ok(Box::new(azure::AzureContainer::new(&address.authority, settings)?)),
+        #[cfg(feature = "sftp")]
+        Scheme::Sftp => Ok(Box::new(sftp::SftpHost::new(address, settings)?)),
+        #[cfg(not(all(feature = "s3", feature = "azure", feature = "sftp")))]
+        scheme => Err(io::Error::other(format!(
+            "this pbackup was built without support for {}\nhint: Install one that was built with the default features.",
+            scheme.form()
+        ))),
     }
 }

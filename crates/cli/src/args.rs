@@ -55,7 +55,7 @@ Fast, parallel physical backups for PostgreSQL. Start with:
   pbackup restore /mnt/a/mon -o restored     # get a directory to start on";
 
 const CLOSING: &str = "\
-`pbackup COMMAND --help` has the flags of each, and examples.
+`pbackup COMMAND --help` has the common uses of each, and its flags.
 
 Exit status:
   0  done
@@ -63,9 +63,13 @@ Exit status:
   2  wrong usage
   3  done, with a warning that needs a person";
 
+/// A command's help leads with its common uses.
+const LAYOUT: &str = "{about}\n\n{before-help}{usage-heading} {usage}\n\n{all-args}{after-help}";
+
 #[derive(Parser)]
 #[command(name = "pbackup", version, propagate_version = true, about = OPENING, after_help = CLOSING)]
 #[command(disable_help_flag = true, args_override_self = true, max_term_width = 95)]
+#[command(mut_subcommands = |command| command.help_template(LAYOUT))]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -213,11 +217,14 @@ impl ReportingArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup verify /mnt/a/tue                  # with its ancestors
+  # Every backup of a cluster, and its WAL
+  pbackup verify --cluster main
+  # The newest backup of a repository
   pbackup verify latest --repo /mnt/a/pg
-  pbackup verify --repo /mnt/a/pg            # every backup, and the WAL")]
+  # A backup outside a repository
+  pbackup verify /mnt/a/tue")]
 pub struct VerifyArgs {
     /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
     #[arg(required_unless_present = "repo", value_name = "BACKUP")]
@@ -237,10 +244,12 @@ pub struct VerifyArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup info /mnt/a/mon
-  pbackup info latest --repo /mnt/a/pg --json")]
+  # The newest backup of a cluster
+  pbackup info latest --cluster main
+  # A backup outside a repository, for a program
+  pbackup info /mnt/a/mon --json")]
 pub struct InfoArgs {
     /// Any one destination of the backup, or its id in the repository
     pub backup: PathBuf,
@@ -251,9 +260,12 @@ pub struct InfoArgs {
 }
 
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  pbackup probe /mnt/a /mnt/b\n  pbackup probe /mnt/nfs --time 10s --space 4G"
-)]
+#[command(before_help = "\
+Examples:
+  # Do these two disks slow each other down?
+  pbackup probe /mnt/a /mnt/b
+  # A longer measurement, for a mount with a large cache
+  pbackup probe /mnt/nfs --time 10s --space 4G")]
 pub struct ProbeArgs {
     /// A directory on each mount
     #[arg(required = true, value_name = "DIR")]
@@ -267,10 +279,13 @@ pub struct ProbeArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
+  # For bash, as root
   pbackup completions bash >/etc/bash_completion.d/pbackup
+  # For zsh, as root
   pbackup completions zsh >/usr/local/share/zsh/site-functions/_pbackup
+  # For fish
   pbackup completions fish >~/.config/fish/completions/pbackup.fish")]
 pub struct CompletionsArgs {
     /// The shell to write it for
@@ -279,9 +294,11 @@ pub struct CompletionsArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
+  # Read one page
   pbackup man take | man -l -
+  # Install all pages, as root
   pbackup man -o /usr/local/share/man/man1")]
 pub struct ManArgs {
     /// The command whose page to print [default: pbackup's own]
@@ -295,6 +312,7 @@ pub struct ManArgs {
 pub struct JobsArgs {
     /// Threads that read, check and compress [default: all cores]
     #[arg(short, long, value_name = "N", value_parser = values::nonzero::<1024>)]
+    #[arg(help_heading = "Speed")]
     jobs: Option<NonZeroUsize>,
 }
 
@@ -302,6 +320,7 @@ pub struct JobsArgs {
 pub struct SearchArgs {
     /// Also look here for destinations and parents that have moved (repeats)
     #[arg(long = "search", value_name = "DIR")]
+    #[arg(help_heading = "Finding backups")]
     pub directories: Vec<PathBuf>,
 }
 

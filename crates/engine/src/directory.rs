@@ -15,7 +15,7 @@ use crate::refusal::Refusal;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
 
-/// What a mount keeps at the top of its real directory. docs/format.md describes them.
+/// What a mount keeps at the top of its real directory. docs/reference/format.md describes them.
 pub const MOUNT_FILES: [&str; 4] = [MOUNT_RECORD, MOUNT_BEGUN, MOUNT_BLOCKS, MOUNT_LOG];
 pub const MOUNT_RECORD: &str = "pbackup-mount.json";
 pub const MOUNT_BEGUN: &str = "pbackup-mount.begun";

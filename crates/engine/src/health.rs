@@ -89,7 +89,7 @@ impl Health {
             let first = &copies[0];
             let other = copies.iter().find(|it| it.facts.fingerprint != first.facts.fingerprint);
             health.problems.extend(other.map(|other| message!(
-                "the archive has different files called {name}\ndetail: They are {:?} and {:?}.\nhint: See \"Two files of one name\" in docs/repository.md.",
+                "the archive has different files called {name}\ndetail: They are {:?} and {:?}.\nhint: See \"Two files of one name\" in docs/reference/repository.md.",
                 first.path,
                 other.path
             )));

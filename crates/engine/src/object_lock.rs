@@ -117,7 +117,7 @@ fn describe(member: &Path, hidden: &[HiddenVersion]) -> Option<Message> {
     }
     let HiddenVersion { path, version, is_deleted } = hidden.first()?;
     Some(message!(
-        "somebody has deleted or overwritten {} in {member:?}\ndetail: The first is {path:?}, whose locked version {version} is still there, behind {}.\nhint: Find out whose keys did that. To get the objects back, see \"Objects that were deleted or overwritten\" in docs/storage.md.",
+        "somebody has deleted or overwritten {} in {member:?}\ndetail: The first is {path:?}, whose locked version {version} is still there, behind {}.\nhint: Find out whose keys did that. To get the objects back, see \"Objects that were deleted or overwritten\" in docs/reference/storage.md.",
         units::count(hidden.len() as u64, "locked object"),
         if *is_deleted { "a delete marker" } else { "a newer version" },
     ))

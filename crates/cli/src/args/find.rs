@@ -7,11 +7,12 @@ use jiff::Timestamp;
 use super::{JobsArgs, RepoArgs, time};
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup find --repo /mnt/a/pg --since 2h
-  pbackup find --repo /mnt/a/pg --since 7d --database shop --table orders
-  pbackup find --repo /mnt/a/pg --since '2026-12-24 14:00+01' --until '2026-12-24 15:00+01'")]
+  # What was lost in the last two hours?
+  pbackup find --cluster main --since 2h
+  # What happened to one table this week?
+  pbackup find --cluster main --since 7d --database shop --table orders")]
 pub struct FindArgs {
     #[command(flatten)]
     pub repo: RepoArgs,

@@ -57,13 +57,16 @@ const OF_RESTORE: &[Advice] = &[
     ),
     (
         &["--db-include", "--db-exclude"],
-        "A restore is of the whole cluster. Use pg_dump on the restored copy.",
+        "--database NAME restores only that database. For one table, use `pbackup open`.",
     ),
     (&["--force"], "--delta changes a directory that has files."),
 ];
 
 const OF_ANY: &[Advice] = &[
-    (&["--stanza", "--repo1-path"], "A repository holds one cluster, so name it with --repo."),
+    (
+        &["--stanza", "--repo1-path"],
+        "A repository holds one cluster, so name it with --repo, or with --cluster.",
+    ),
     (&["--process-max"], "Here, use -j."),
 ];
 

@@ -12,11 +12,12 @@ use super::recovery::{PointArgs, RecoveryArgs, TablespaceArgs};
 use super::{JobsArgs, RepoArgs, SearchArgs, values};
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup mount latest --repo /mnt/a/pg /srv/look            # changes are lost with the mount
-  pbackup mount latest --repo /mnt/a/pg /srv/pg --into /srv/pg.real --replace
-  umount /srv/pg                                             # after the server has stopped")]
+  # Production back at once. Start the server on $PGDATA while the data arrives
+  pbackup mount latest --cluster main $PGDATA --into $PGDATA --replace
+  # A copy to try something on. `umount /srv/look` ends it, and drops all changes
+  pbackup mount latest --cluster main /srv/look --set port=5433")]
 pub struct MountArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
@@ -51,11 +52,13 @@ pub struct MountArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup open latest --repo /mnt/a/pg --target-time '2026-12-24 18:00+01'
-  pbackup open latest --repo /mnt/a/pg -- pg_dump -t orders shop >orders.sql
-  pbackup open latest --repo /mnt/a/pg --target-xid 8812 --target-exclusive -- psql shop")]
+  # Look at the data of a time, with psql
+  pbackup open latest --cluster main --target-time '2026-12-24 18:00+01'
+  # Dump a table as it was before the transaction that `pbackup find` shows
+  pbackup open latest --cluster main --target-xid 8812 --target-exclusive \\
+      -- pg_dump -t orders shop >orders.sql")]
 pub struct OpenArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
@@ -70,6 +73,7 @@ pub struct OpenArgs {
     /// As PLACE=PLACE, let recovery create a tablespace at that place (repeats)
     #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
+    #[arg(help_heading = "Tablespaces")]
     pub mappings: Vec<Mapping>,
     /// A place with room for what recovery writes; without FUSE, for the cluster [default: TMPDIR]
     #[arg(long, value_name = "DIR")]

@@ -12,16 +12,16 @@ use jiff::ZonedDateTime;
 
 use super::{JobsArgs, RepoArgs, SearchArgs, SyncingArgs, time, values};
 
-const EXAMPLES: &str = "\
-Examples:
-  pbackup restore latest --repo /mnt/a/pg -o new
-  pbackup restore latest --repo /mnt/a/pg -o new --target-time '2026-12-24 18:00+01'
-  pbackup restore latest --repo /mnt/a/pg -o $PGDATA --delta --replace
-  pbackup restore latest --repo /mnt/a/pg -o new --standby --primary-conninfo 'host=db1'
-  pbackup restore /mnt/a/tue -o new";
-
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(before_help = "\
+Examples:
+  # Production, back in place at a time. Stop its server first
+  pbackup restore latest --cluster main -o $PGDATA --delta --replace \\
+      --target-time '2026-12-24 18:00+01'
+  # A replica
+  pbackup restore latest --cluster main -o $PGDATA --standby --primary-conninfo 'host=db1'
+  # A harmless copy, from a backup outside a repository
+  pbackup restore /mnt/a/mon -o /srv/copy --set port=5433")]
 pub struct RestoreArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
@@ -29,6 +29,8 @@ pub struct RestoreArgs {
     #[arg(short, long, value_name = "DIR")]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
     pub output: PathBuf,
+    #[command(flatten)]
+    pub recovery: RecoveryArgs,
     #[command(flatten)]
     pub repo: RepoArgs,
     /// Check and plan all, but write nothing
@@ -38,15 +40,15 @@ pub struct RestoreArgs {
     #[arg(long, conflicts_with_all = ["copy_file_range", "clone"])]
     pub delta: bool,
     /// Share blocks with the backup where the filesystem can, and copy the rest
-    #[arg(long, overrides_with = "clone")]
+    #[arg(long, overrides_with = "clone", help_heading = "Speed")]
     pub copy_file_range: bool,
     /// The same, but fail if the filesystem cannot share blocks
-    #[arg(long)]
+    #[arg(long, help_heading = "Speed")]
     pub clone: bool,
     #[command(flatten)]
     pub tablespaces: TablespaceArgs,
     /// Where a compressed tar by pg_basebackup is unpacked [default: TMPDIR]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = "Finding backups")]
     pub temp_dir: Option<PathBuf>,
     #[command(flatten)]
     pub syncing: SyncingArgs,
@@ -54,8 +56,6 @@ pub struct RestoreArgs {
     pub jobs: JobsArgs,
     #[command(flatten)]
     pub search: SearchArgs,
-    #[command(flatten)]
-    pub recovery: RecoveryArgs,
 }
 
 #[derive(Args)]
@@ -63,70 +63,82 @@ pub struct TablespaceArgs {
     /// Put the tablespace that is at OLD into NEW (repeats)
     #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
+    #[arg(help_heading = "Tablespaces")]
     mappings: Vec<Mapping>,
     /// Put the other tablespaces below this directory, each under its OID
     #[arg(long, value_name = "DIR", conflicts_with = "original_tablespaces")]
+    #[arg(help_heading = "Tablespaces")]
     tablespace_dir: Option<PathBuf>,
     /// Put the other tablespaces where they were
-    #[arg(long)]
+    #[arg(long, help_heading = "Tablespaces")]
     original_tablespaces: bool,
 }
 
 #[derive(Args, Default)]
-#[command(next_help_heading = "Recovery")]
 pub struct PointArgs {
     /// Recover to this time, with its UTC offset or zone: '2026-12-24 18:00+01'
     #[arg(long, value_name = "TIME", group = "target", value_parser = time::parse)]
+    #[arg(help_heading = "Where recovery ends")]
     pub target_time: Option<ZonedDateTime>,
     /// Recover to this position in the WAL
     #[arg(long, value_name = "LSN", group = "target")]
+    #[arg(help_heading = "Where recovery ends")]
     target_lsn: Option<Lsn>,
     /// Recover to this pg_create_restore_point()
     #[arg(long, value_name = "NAME", group = "target", value_parser = engine::internal::check_restore_point)]
+    #[arg(help_heading = "Where recovery ends")]
     target_name: Option<String>,
     /// Recover to the end of this transaction
     #[arg(long, value_name = "XID", group = "target")]
+    #[arg(help_heading = "Where recovery ends")]
     target_xid: Option<u64>,
     /// Recover only until the backup is consistent
-    #[arg(long, group = "target")]
+    #[arg(long, group = "target", help_heading = "Where recovery ends")]
     pub target_immediate: bool,
     /// Stop just before the time, the position or the transaction, and not just after it
     #[arg(long, requires = "target", conflicts_with_all = ["target_name", "target_immediate"])]
+    #[arg(help_heading = "Where recovery ends")]
     pub target_exclusive: bool,
     /// The history to follow: current (the backup's), latest, or a number [default: the live one]
     #[arg(long, value_name = "TIMELINE", value_parser = values::timeline)]
+    #[arg(help_heading = "Where recovery ends")]
     pub target_timeline: Option<TargetTimeline>,
     /// Restore only this database, with postgres and the templates (repeats)
     #[arg(long = "database", value_name = "NAME")]
+    #[arg(help_heading = "The restored server")]
     databases: Vec<String>,
     /// Give the restored server this setting (repeats)
     #[arg(long = "set", value_name = "NAME=VALUE")]
+    #[arg(help_heading = "The restored server")]
     settings: Vec<Setting>,
 }
 
 #[derive(Args, Default)]
-#[command(next_help_heading = "Recovery")]
 pub struct RecoveryArgs {
     #[command(flatten)]
     pub point: PointArgs,
     /// What the server does at the target [default: promote; with --standby, pause]
     #[arg(long, value_name = "ACTION", requires = "target", ignore_case = true)]
     #[arg(value_parser = values::one_of(&[("pause", TargetAction::Pause), ("promote", TargetAction::Promote), ("shutdown", TargetAction::Shutdown)]))]
+    #[arg(help_heading = "Where recovery ends")]
     pub target_action: Option<TargetAction>,
     /// Make the server that takes its source's place: it archives, and keeps all settings
-    #[arg(long)]
+    #[arg(long, help_heading = "The restored server")]
     pub replace: bool,
     /// Make a standby, which goes on replaying
-    #[arg(long)]
+    #[arg(long, help_heading = "The restored server")]
     pub standby: bool,
     /// The server that the standby streams from
     #[arg(long, value_name = "CONNSTR", requires = "standby")]
+    #[arg(help_heading = "The restored server")]
     pub primary_conninfo: Option<String>,
     /// The replication slot that it uses there
     #[arg(short = 'S', long, requires = "standby")]
+    #[arg(help_heading = "The restored server")]
     pub slot: Option<String>,
     /// preserve is --replace; off also keeps a replacement or a standby from archiving
     #[arg(long, value_name = "MODE", ignore_case = true)]
+    #[arg(help_heading = "The restored server")]
     pub archive_mode: Option<ArchiveMode>,
 }
 
@@ -137,11 +149,12 @@ pub enum ArchiveMode {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup drill latest --repo /mnt/a/pg --temp-dir /mnt/scratch
-  pbackup drill latest --repo /mnt/a/pg --mount --target-end --sql checks.sql
-  pbackup drill /mnt/a/tue --bindir /usr/lib/postgresql/17/bin")]
+  # Prove that the newest backup starts, and that all WAL after it replays
+  pbackup drill latest --cluster main --target-end --temp-dir /mnt/scratch
+  # Run your own checks, without room for a copy
+  pbackup drill latest --cluster main --mount --sql checks.sql")]
 pub struct DrillArgs {
     /// Any one destination of the backup; in a repository its id, the start of that, or latest
     pub backup: PathBuf,
@@ -166,12 +179,17 @@ pub struct DrillArgs {
     #[command(flatten)]
     pub point: PointArgs,
     /// Recover through all WAL that the repository has [default: only until the backup is consistent]
-    #[arg(long, conflicts_with = "target", help_heading = "Recovery")]
+    #[arg(long, conflicts_with = "target", help_heading = "Where recovery ends")]
     pub target_end: bool,
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  pg_ctl -D new start -W && pbackup prefetch new")]
+#[command(before_help = "\
+Examples:
+  # Help a standby to catch up
+  pbackup prefetch $PGDATA
+  # Read further ahead, on storage with a long wait
+  pbackup prefetch $PGDATA --distance 16M")]
 pub struct PrefetchArgs {
     /// The data directory of a standby, or of a server that is recovering
     #[arg(value_name = "DATADIR")]

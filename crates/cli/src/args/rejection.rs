@@ -45,6 +45,9 @@ impl Rejection {
             ErrorKind::MissingRequiredArgument if command == "take" && argument.contains("<DIR>") => {
                 Some("name the data directory, as in `pbackup take $PGDATA -o DIR` (is PGDATA set?), or a remote server with -h".into())
             }
+            ErrorKind::MissingRequiredArgument if command == "setup" => {
+                Some("name the data directory, and each member with --repo\nhint: --cluster alone is enough only for a cluster that the configuration has already.".into())
+            }
             ErrorKind::MissingRequiredArgument if command == "expire" => {
                 Some("say what to keep with --keep-full N or --keep-within 14d, or name the backups to remove\nhint: -n shows what would go.".into())
             }

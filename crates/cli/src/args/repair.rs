@@ -8,12 +8,14 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use super::{JobsArgs, RepoArgs, SearchArgs, values};
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup repair /mnt/a/mon                          # after verify has found damage
-  pbackup repair /mnt/a/mon --onto /mnt/e/mon        # after a destination was lost
-  pbackup repair --repo /mnt/a/pg                    # every backup, and the WAL
-  pbackup repair --repo /mnt/a/pg --from s3://offsite/pg")]
+  # Every backup of a cluster, and its WAL
+  pbackup repair --cluster main
+  # The same, with the help of an off-site copy
+  pbackup repair --cluster main --from s3://offsite/pg
+  # A backup outside a repository that has lost a disk
+  pbackup repair /mnt/a/mon --onto /mnt/e/mon")]
 pub struct RepairArgs {
     /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
     #[arg(required_unless_present = "repo", value_name = "BACKUP")]

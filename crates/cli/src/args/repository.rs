@@ -16,9 +16,10 @@ pub struct RepoArgs {
     /// Any member of the repository; give each one that has moved (repeats)
     #[arg(long, value_name = "REPO", env = "PBACKUP_REPO", hide_env_values = true)]
     #[arg(value_parser = OsStringValueParser::new().try_map(values::output))]
+    #[arg(help_heading = "Repository")]
     pub repo: Vec<PathBuf>,
     /// Accept the loss of this absent member (repeats)
-    #[arg(long, value_name = "MEMBER")]
+    #[arg(long, value_name = "MEMBER", help_heading = "Repository")]
     pub without: Vec<PathBuf>,
 }
 
@@ -37,11 +38,14 @@ impl RepoArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
+  # A repository on two disks
   pbackup init /mnt/a/pg /mnt/b/pg
+  # One more disk for it
   pbackup init /mnt/c/pg --add-to /mnt/a/pg
-  pbackup init --upgrade /mnt/a/pg")]
+  # A new disk in place of a lost one. Run `pbackup repair` afterwards
+  pbackup init /mnt/c/pg --add-to /mnt/a/pg --without /mnt/b/pg")]
 pub struct InitArgs {
     /// A new or empty directory on each mount; with --upgrade, any member
     #[arg(required = true, value_name = "DIR")]
@@ -59,18 +63,26 @@ pub struct InitArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  pbackup list --repo /mnt/a/pg")]
+#[command(before_help = "\
+Examples:
+  # By the cluster's name in the configuration
+  pbackup list --cluster main
+  # By any member of the repository, for a program
+  pbackup list --repo /mnt/a/pg --json")]
 pub struct ListArgs {
     #[command(flatten)]
     pub repo: RepoArgs,
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup check --repo /mnt/a/pg --max-age 26h
-  pbackup check --repo /mnt/a/pg -d postgres    # also tries archive_command
-  pbackup check --all --max-wal-age 10min --prometheus")]
+  # Is all in order, with a backup from last night?
+  pbackup check --cluster main --max-age 26h
+  # Also have the server archive its newest WAL, and wait for that
+  pbackup check --cluster main -d postgres
+  # Metrics of every cluster
+  pbackup check --all --prometheus")]
 pub struct CheckArgs {
     #[command(flatten)]
     pub repo: RepoArgs,
@@ -101,11 +113,14 @@ pub struct CheckArgs {
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("rule").required(true).multiple(true))]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup expire --repo /mnt/a/pg --keep-full 2
+  # Remove what the rules in the configuration do not keep
+  pbackup expire --cluster main
+  # See what other rules would remove
   pbackup expire --repo /mnt/a/pg --keep-within 14d --keep-monthly 12 -n
-  pbackup expire --repo /mnt/a/pg --timeline 3    # after a rehearsal")]
+  # Give up the timeline of a rehearsal
+  pbackup expire --cluster main --timeline 3")]
 pub struct ExpireArgs {
     /// The ids of backups to remove
     #[arg(value_name = "BACKUP", group = "rule")]
@@ -114,33 +129,41 @@ pub struct ExpireArgs {
     pub repo: RepoArgs,
     /// Keep this many full backups, and all that came after the oldest of them
     #[arg(long, value_name = "N", group = "rule", value_parser = values::nonzero::<100_000>)]
+    #[arg(help_heading = "What to keep")]
     pub keep_full: Option<NonZeroUsize>,
     /// Keep what restoring to any moment in this time needs, such as 14d
     #[arg(long, value_name = "DURATION", group = "rule", value_parser = values::duration)]
+    #[arg(help_heading = "What to keep")]
     pub keep_within: Option<Duration>,
     /// Keep the newest backup of each of the last N days (in UTC) that have one
     #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    #[arg(help_heading = "What to keep")]
     pub keep_daily: Option<usize>,
     /// Keep the newest backup of each of the last N weeks (from Monday) that have one
     #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    #[arg(help_heading = "What to keep")]
     pub keep_weekly: Option<usize>,
     /// Keep the newest backup of each of the last N months that have one
     #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    #[arg(help_heading = "What to keep")]
     pub keep_monthly: Option<usize>,
     /// Keep the newest backup of each of the last N years that have one
     #[arg(long, value_name = "N", group = "rule", value_parser = values::count_or_zero::<100_000>)]
+    #[arg(help_heading = "What to keep")]
     pub keep_yearly: Option<usize>,
     /// Give up a timeline, by its number or the id of a backup on it (repeats)
     #[arg(long, value_name = "TIMELINE", group = "rule", value_parser = values::branch)]
+    #[arg(help_heading = "What to give up")]
     pub timeline: Vec<BranchName>,
     /// Remove every backup that has lost a part, or the WAL that it needs
-    #[arg(long, group = "rule")]
+    #[arg(long, group = "rule", help_heading = "What to give up")]
     pub unrestorable: bool,
     /// Give up a mount that was abandoned, so that its backup may go (repeats)
     #[arg(long, value_name = "PIN", group = "rule")]
+    #[arg(help_heading = "What to give up")]
     pub unpin: Vec<String>,
     /// Also remove WAL that a recovering server may still fetch
-    #[arg(long)]
+    #[arg(long, help_heading = "What to give up")]
     pub ignore_recoveries: bool,
     /// How long to wait for other commands to leave the repository
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration_or_zero)]
@@ -151,11 +174,12 @@ pub struct ExpireArgs {
 }
 
 #[derive(Args, Clone)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup hold latest --repo /mnt/a/pg
-  pbackup hold 20261224 --repo /mnt/a/pg --until '2033-12-31 00:00Z'
-  pbackup hold 20261224 --repo /mnt/a/pg --release")]
+  # Keep the newest backup until the end of a day
+  pbackup hold latest --cluster main --until 2033-12-31
+  # Let a backup go again, by the start of its id
+  pbackup hold 20261224 --cluster main --release")]
 pub struct HoldArgs {
     /// The backup's id, the start of that, or latest
     pub backup: PathBuf,
@@ -170,10 +194,11 @@ pub struct HoldArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup init s3://offsite/pg
-  pbackup copy --repo /mnt/a/pg --to s3://offsite/pg
+  # An off-site copy. Run `pbackup init s3://offsite/pg` once before
+  pbackup copy --cluster main --to s3://offsite/pg
+  # Fetch only the newest backup, and the WAL after it
   pbackup copy latest --repo s3://offsite/pg --to /mnt/new/pg")]
 pub struct CopyArgs {
     /// The ids of the backups to copy with their ancestors, or latest [default: all]

@@ -8,12 +8,12 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use super::{ConnectArgs, EncryptionArgs, values};
 
 #[derive(Args, Clone)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  pbackup setup $PGDATA --repo /mnt/a/pg --repo /mnt/b/pg --cluster main
-  pbackup setup $PGDATA --repo /mnt/a/pg --cluster main -n
-
-To run it again, as after the restart that it asked for, --cluster is enough.")]
+  # As root. Add -n first, to see what it would change
+  pbackup setup $PGDATA --repo /mnt/a/pg --repo /mnt/b/pg --parity 1 --cluster main
+  # Again, as after the restart that it asked for
+  pbackup setup --cluster main")]
 pub struct SetupArgs {
     /// The data directory of a running server
     #[arg(value_name = "DIR")]

@@ -12,23 +12,44 @@ fn words(line: &str) -> Vec<OsString> {
         0 => part.split_whitespace().collect(),
         _ => vec![part],
     });
-    let key = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p";
-    words.map(|word| word.replace("age1…", key).into()).collect()
+    words.map(OsString::from).collect()
+}
+
+const CONFIGURATION: &str =
+    "[cluster.main]\nsource = '/srv/main'\nrepo = ['/mnt/a/pg']\nkeep-full = 2";
+
+#[test]
+fn every_help_leads_with_two_or_three_examples_and_the_parser_takes_them() {
+    let mut definition = Arguments::command();
+    let file = config::Configuration::parse("/file".into(), CONFIGURATION.into(), &definition);
+    let file = file.unwrap();
+    let helps = definition.get_subcommands_mut().map(|command| {
+        (format!("pbackup {} ", command.get_name()), command.render_help().to_string())
+    });
+    for (start, help) in helps.chain([("pbackup ".into(), format!("{OPENING}\nUsage:"))]) {
+        let opening = help.split_once("Usage:").unwrap().0.replace("\\\n", "");
+        let lines =
+            opening.lines().filter(|line| line.starts_with("  ") && !line.starts_with("  #"));
+        let examples = Vec::from_iter(lines.map(|line| &line[line.find(&start).expect(line)..]));
+        assert!((2..=3).contains(&examples.len()), "{help}");
+        for line in examples {
+            let line = line.strip_suffix("%p'").map_or(line.into(), |rest| format!("{rest}%p"));
+            Arguments::parse_words(&words(&line), Some(&file))
+                .unwrap_or_else(|error| panic!("{line}: {}", error.0));
+        }
+    }
 }
 
 #[test]
-fn every_command_has_examples_and_the_parser_takes_them() {
-    let definition = Arguments::command();
-    let helps = definition.get_subcommands().map(|command| {
-        (format!("pbackup {} ", command.get_name()), command.get_after_help().unwrap().to_string())
-    });
-    for (start, help) in helps.chain([("pbackup take ".into(), OPENING.into())]) {
-        assert!(help.contains(&start), "{start}has no example");
-        for line in help.lines().filter_map(|line| Some(&line[line.find("pbackup ")?..])) {
-            let line = line.strip_suffix("%p'").map_or(line.into(), |rest| format!("{rest}%p"));
-            Arguments::try_parse_from(words(&line))
-                .unwrap_or_else(|error| panic!("{line}: {error}"));
+fn no_group_of_flags_is_longer_than_eight() {
+    let mut definition = Arguments::command();
+    definition.build();
+    for command in definition.get_subcommands() {
+        let mut groups = HashMap::<_, Vec<_>>::new();
+        for flag in command.get_arguments().filter(|flag| !flag.is_hide_set()) {
+            groups.entry(flag.get_help_heading()).or_default().extend(flag.get_long());
         }
+        assert!(groups.values().all(|flags| flags.len() <= 8), "{command}: {groups:?}");
     }
 }
 
@@ -58,7 +79,7 @@ fn all_help_fits_95_columns() {
     definition.build();
     let mut helps = vec![definition.render_long_help()];
     helps.extend(definition.get_subcommands_mut().map(clap::Command::render_long_help));
-    let examples = definition.get_subcommands().filter_map(clap::Command::get_after_help);
+    let examples = definition.get_subcommands().filter_map(clap::Command::get_before_help);
     // An example that is wrapped cannot be copied.
     for help in helps.iter().chain(examples).map(ToString::to_string) {
         let long: Vec<_> = help.lines().filter(|line| line.chars().count() > 95).collect();

@@ -10,7 +10,12 @@ use engine::{FileName, Spec};
 use super::{ConnectArgs, EncryptionArgs, JobsArgs, RepoArgs, values};
 
 #[derive(Args, Clone)]
-#[command(after_help = "Examples:\n  archive_command = 'pbackup wal-push --repo /mnt/a/pg %p'")]
+#[command(before_help = "\
+Examples:
+  # In postgresql.conf. `pbackup setup` sets it
+  archive_command = '/usr/bin/pbackup wal-push --cluster main %p'
+  # By hand, for the last segment of a server that has died
+  pbackup wal-push --repo /mnt/a/pg /srv/old/pg_wal/000000010000000000000042")]
 pub struct WalPushArgs {
     /// The file, which is %p
     pub path: PathBuf,
@@ -23,16 +28,20 @@ pub struct WalPushArgs {
     pub encryption: EncryptionArgs,
     /// Also archive up to this many later segments that are ready
     #[arg(long, value_name = "N", default_value = "16", value_parser = values::count_or_zero::<1024>)]
+    #[arg(help_heading = "Speed")]
     pub ahead: usize,
     #[command(flatten)]
     pub jobs: JobsArgs,
 }
 
 #[derive(Args, Clone)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
-  restore_command = 'pbackup wal-get --repo /mnt/a/pg %f %p'
-
+  # For a standby that `pbackup restore` has not set up
+  restore_command = '/usr/bin/pbackup wal-get --cluster main --standby %f %p'
+  # By hand, to read a segment with pg_waldump
+  pbackup wal-get --repo /mnt/a/pg 000000010000000000000042 000000010000000000000042")]
+#[command(after_help = "\
 Exit status:
   0    done
   1    not in the archive
@@ -46,6 +55,7 @@ pub struct WalGetArgs {
     pub repo: RepoArgs,
     /// For a recovering server, keep up to this many later segments ready in its pg_wal
     #[arg(long, value_name = "N", default_value = "8", value_parser = values::count_or_zero::<1024>)]
+    #[arg(help_heading = "Speed")]
     pub ahead: usize,
     /// Exit with 1 if the repository cannot be reached, so that a standby goes on streaming
     #[arg(long)]
@@ -64,9 +74,11 @@ pub struct WalGetArgs {
 }
 
 #[derive(Args, Clone)]
-#[command(after_help = "\
+#[command(before_help = "\
 Examples:
+  # On another host. It follows the primary through a failover
   pbackup wal-receive --repo /mnt/a/pg -h db1,db2 -U replicator
+  # As a synchronous standby, so that no commit is lost
   pbackup wal-receive --cluster main --synchronous")]
 pub struct WalReceiveArgs {
     /// The data directory of a server on this host, in place of -h and -p

@@ -20,34 +20,42 @@ pub struct WritingArgs {
     pub outputs: Vec<PathBuf>,
     /// striped, plain (p) or tar (t) [default: striped for take, plain for combine]
     #[arg(short = 'F', long, value_parser = values::format)]
+    #[arg(help_heading = "Format")]
     pub format: Option<Format>,
     /// none, zstd, lz4 or gzip, with :LEVEL or :level=N,columns|pages,workers=N,long; zstd:level=1,columns
     /// is faster and smaller, but only pbackup reads it [default: zstd:3 for striped, otherwise none]
     #[arg(short = 'Z', long, value_name = "SPEC", overrides_with = "gzip")]
+    #[arg(help_heading = "Format")]
     pub compress: Option<Spec>,
     /// The same as -Z gzip
-    #[arg(short = 'z', long)]
+    #[arg(short = 'z', long, help_heading = "Format")]
     pub gzip: bool,
     /// Put the tablespace that is at OLD into NEW (repeats)
     #[arg(short = 'T', long = "tablespace-mapping", value_name = "OLD=NEW")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| Mapping::parse(&text)))]
+    #[arg(help_heading = "Format")]
     pub mappings: Vec<Mapping>,
     /// Put each piece of a striped backup on N destinations
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count::<1024>)]
+    #[arg(help_heading = "Safety")]
     pub copies: usize,
     /// Add parity, so that any M destinations of a striped backup may be lost
     #[arg(long, value_name = "M", default_value = "0", value_parser = values::count_or_zero::<1024>)]
+    #[arg(help_heading = "Safety")]
     pub parity: usize,
     /// The most that one file of a striped backup holds, such as 512M [default: 4G]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    #[arg(help_heading = "Format")]
     pub volume_size: Option<u64>,
     #[command(flatten)]
     pub encryption: EncryptionArgs,
     /// Writers for each device [default: found by trial while writing]
     #[arg(long, value_name = "N", value_parser = values::count::<64>)]
+    #[arg(help_heading = "Speed")]
     pub writers: Option<usize>,
     /// NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512
     #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C")]
+    #[arg(help_heading = "Format")]
     pub manifest_checksums: Algorithm,
     #[command(flatten)]
     pub syncing: SyncingArgs,
@@ -64,11 +72,12 @@ pub struct EncryptionArgs {
 #[derive(Args, Clone, Copy)]
 pub struct SyncingArgs {
     /// Do not wait until the output is safe on disk
-    #[arg(short = 'N', long)]
+    #[arg(short = 'N', long, help_heading = "Safety")]
     no_sync: bool,
     /// How to make the output safe on disk
     #[arg(long, value_name = "METHOD", default_value = "fsync", ignore_case = true)]
     #[arg(value_parser = values::one_of(&[("fsync", Durability::Fsync), ("syncfs", Durability::Syncfs)]))]
+    #[arg(help_heading = "Safety")]
     sync_method: Durability,
 }
 

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use clap::builder::StyledStr;
 use clap::{Command, CommandFactory};
 use clap_mangen::roff::{Roff, roman};
 use engine::{Result, error, fail};
@@ -47,15 +48,20 @@ fn page(command: &Command) -> io::Result<Vec<u8>> {
     man.render_name_section(&mut page)?;
     man.render_synopsis_section(&mut page)?;
     section("First steps", first_steps, &mut page)?;
+    sections(command.get_before_help(), &mut page)?;
     man.render_options_section(&mut page)?;
     if command.has_subcommands() {
         man.render_subcommands_section(&mut page)?;
     }
-    let closing = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-    for (title, text) in closing.split("\n\n").filter_map(|part| part.split_once(":\n")) {
-        section(title, text, &mut page)?;
-    }
+    sections(command.get_after_help(), &mut page)?;
     Ok(page)
+}
+
+/// One for each paragraph of `help` that has a title.
+fn sections(help: Option<&StyledStr>, page: &mut dyn Write) -> io::Result<()> {
+    let help = help.map(ToString::to_string).unwrap_or_default();
+    let mut titled = help.split("\n\n").filter_map(|part| part.split_once(":\n"));
+    titled.try_for_each(|(title, text)| section(title, text, page))
 }
 
 fn section(title: &str, text: &str, page: &mut dyn Write) -> io::Result<()> {
