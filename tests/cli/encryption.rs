@@ -114,8 +114,11 @@ fn the_recipe_in_the_docs_restores_with_stock_age() {
     let block = |page: &str| {
         page.split("```bash\n").nth(1).unwrap().split("```").next().unwrap().to_owned()
     };
-    let [recipe, decrypting] =
-        [include_str!("../../docs/format.md"), include_str!("../../docs/encryption.md")].map(block);
+    let [recipe, decrypting] = [
+        include_str!("../../docs/reference/format.md"),
+        include_str!("../../docs/reference/encryption.md"),
+    ]
+    .map(block);
     let script = recipe
         .replace("zstd -dc \"$volume\" | tar -x -C unpacked", &decrypting)
         .replace("/mnt/", &format!("{}/", lab.path("mnt").display()));

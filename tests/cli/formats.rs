@@ -27,7 +27,7 @@ fn the_recipe_in_the_docs_unpacks_a_striped_backup_without_pbackup() {
     fill(&source);
     lab.tablespace(&source, "space");
     source.sql("CREATE TABLE a TABLESPACE space AS SELECT * FROM t");
-    let page = include_str!("../../docs/format.md");
+    let page = include_str!("../../docs/reference/format.md");
     let recipe = page.split("```bash\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
     for (codec, unpack) in
         [("zstd", "zstd -dc"), ("lz4", "lz4 -dc"), ("gzip:1", "gzip -dc"), ("none", "cat")]

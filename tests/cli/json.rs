@@ -79,7 +79,11 @@ fn a_key_has_one_type_in_every_command_and_is_documented() {
     let run: BTreeSet<_> = names.map(String::from).collect();
     assert_eq!(run, commands(&site.lab).into_iter().collect());
 
-    let page = [include_str!("../../docs/json.md"), include_str!("../../docs/find.md")].concat();
+    let page = [
+        include_str!("../../docs/reference/json.md"),
+        include_str!("../../docs/reference/find.md"),
+    ]
+    .concat();
     types.retain(|key, types| types.len() > 1 || !page.contains(&format!("`{key}`")));
     assert_eq!(types, BTreeMap::new());
 }

@@ -107,12 +107,12 @@ fn each_command_has_a_manual_page_with_all_that_its_help_has() {
         assert!(index.contains(&format!("pbackup-{command}(1)")), "{index}");
         let page = fs::read_to_string(lab.path(format!("man1/pbackup-{command}.1"))).unwrap();
         let (page, help) = (
-            page.replace("\\-", "-").replace("\\*(Aq", "'"),
+            page.replace("\\-", "-").replace("\\*(Aq", "'").replace("\\\\", "\\"),
             lab.ok(&format!("{command} --help")).out,
         );
         let flags = help.split_whitespace().filter(|word| word.starts_with("--"));
         let examples =
-            help.split_once("Examples:\n").unwrap().1.lines().filter(|line| line.starts_with(' '));
+            help.split_once("Examples:\n").unwrap().1.lines().take_while(|line| !line.is_empty());
         for text in flags.map(|flag| flag.trim_end_matches([',', ';'])).chain(examples) {
             assert!(page.contains(text.trim()), "the page of {command} lacks {text:?}:\n{page}");
         }
@@ -121,7 +121,7 @@ fn each_command_has_a_manual_page_with_all_that_its_help_has() {
 
 #[test]
 fn the_manual_lists_exactly_the_warning_codes() {
-    let rows = include_str!("../../docs/warnings.md").lines();
+    let rows = include_str!("../../docs/reference/warnings.md").lines();
     let mut listed: Vec<_> =
         rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next()).collect();
     listed.sort_unstable();

@@ -13,7 +13,10 @@ fn samples(text: &str) -> BTreeMap<String, f64> {
     for family in text.split("# HELP ").skip(1) {
         let (name, mut lines) = (family.split(' ').next().unwrap(), family.lines().skip(1));
         assert_eq!(lines.next(), Some(&*format!("# TYPE {name} gauge")));
-        assert!(include_str!("../../docs/monitoring.md").contains(&format!("`{name}`")), "{name}");
+        assert!(
+            include_str!("../../docs/reference/monitoring.md").contains(&format!("`{name}`")),
+            "{name}"
+        );
         for (series, value) in lines.map(|line| line.rsplit_once(' ').unwrap()) {
             assert!(
                 series.starts_with(&format!("{name}{{")) && series.ends_with("\"}"),

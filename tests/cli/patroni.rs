@@ -28,8 +28,10 @@ struct Fleet {
 
 /// The recipes under `heading`, as a file of Patroni's configuration.
 fn recipe(heading: &str) -> &'static str {
-    let section =
-        include_str!("../../docs/patroni.md").split_once(&format!("## {heading}")).unwrap().1;
+    let section = include_str!("../../docs/reference/patroni.md")
+        .split_once(&format!("## {heading}"))
+        .unwrap()
+        .1;
     section.split("```").nth(1).unwrap().trim_start_matches("yaml")
 }
 

@@ -42,7 +42,7 @@ fn for_server(site: &Site, environment: &Environment) -> String {
 
 /// A policy of the manual, by the name of its job, for `s3://locked/pg`.
 fn policy(job: &str) -> String {
-    let manual = include_str!("../../docs/storage.md");
+    let manual = include_str!("../../docs/reference/storage.md");
     let row = manual.lines().find(|line| line.starts_with(&format!("| {job} |"))).unwrap();
     let actions: Vec<_> =
         row.split('`').filter(|it| it.starts_with("s3:")).map(|it| format!("{it:?}")).collect();
