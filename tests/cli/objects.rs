@@ -135,7 +135,7 @@ fn expire_removes_the_lease_of_a_take_that_was_killed_before_its_first_file() {
     });
     lab.environment = ObjectStore::environment(proxy.port);
     let mut take = lab.command("take source --repo s3://bucket/repo -q").spawn().unwrap();
-    has_stalled.recv().unwrap();
+    has_stalled.recv_timeout(testkit::PATIENCE).unwrap();
     take.kill().and_then(|()| take.wait()).unwrap();
     let left = store.keys("repo%2Fbackups%2F2");
     assert!(left.len() == 1 && left[0].contains("lease"), "{left:?}");
@@ -208,7 +208,7 @@ fn a_silent_store_counts_as_an_absent_member_and_never_holds_up_a_signal() {
         .stderr(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    has_stalled.recv().unwrap();
+    has_stalled.recv_timeout(testkit::PATIENCE).unwrap();
     kill(Pid::from_raw(take.id() as i32), Signal::SIGINT).unwrap();
     assert!(!take.wait().unwrap().success());
     assert_eq!((store.open_uploads(), store.keys("cut")), (0, vec![]));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use blockio::{Call, Operation};
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Lab, file_of, fill};
+use crate::support::{Lab, file_of, fill, wait_until};
 
 #[test]
 fn it_asks_for_the_blocks_that_replay_will_read_a_bounded_way_ahead_and_changes_nothing() {
@@ -33,12 +33,9 @@ fn it_asks_for_the_blocks_that_replay_will_read_a_bounded_way_ahead_and_changes_
     ));
 
     let calls = Arc::new(Mutex::new(Vec::new()));
-    let opened = |table| {
-        calls
-            .lock()
-            .unwrap()
-            .contains(&(Operation::Open, standby.data_dir().join(file_of(&source, table))))
-    };
+    let [changed, imaged, far] = ["t", "imaged", "far"]
+        .map(|table| (Operation::Open, standby.data_dir().join(file_of(&source, table))));
+    let has_seen = |call| calls.lock().unwrap().contains(call);
     let (line, seen) = (
         format!("prefetch {} --distance 2M --json", standby.data_dir().display()),
         Arc::clone(&calls),
@@ -49,8 +46,8 @@ fn it_asks_for_the_blocks_that_replay_will_read_a_bounded_way_ahead_and_changes_
     };
     let report = std::thread::scope(|scope| {
         let running = scope.spawn(|| lab.run_with(&line, watch));
-        while !opened("t") && !running.is_finished() {}
-        let (is_imaged_read, is_far_read) = (opened("imaged"), opened("far"));
+        wait_until(|| has_seen(&changed) || running.is_finished());
+        let (is_imaged_read, is_far_read) = (has_seen(&imaged), has_seen(&far));
         standby.sql("SELECT pg_wal_replay_resume()");
         standby.wait_for_replay(&source);
         standby.promote();

@@ -3,7 +3,6 @@
 mod cache;
 #[path = "../parsers/craft.rs"]
 pub mod craft;
-mod deadline;
 mod files;
 mod fuse;
 mod lab;
@@ -20,7 +19,7 @@ mod way;
 
 pub use cache::Cache;
 pub use files::{Tree, flip, noise, sample_tree};
-pub use fuse::{Mounted, has_fuse, mounts_below, with_fuse_for_all};
+pub use fuse::{Mounted, mounts_below, with_fuse_for_all};
 pub use lab::{Lab, Run, Runner, once};
 pub use miniature::{Scenario, unpack, unpack_stored};
 pub use mount::Mount;
@@ -32,17 +31,8 @@ pub use site::{Site, link_program};
 pub use stores::{Azurite, Kind, SshServer, Store};
 pub use stripes::{dying_after, failing_with, files_like, margin, outputs};
 use testkit::Cluster;
+pub use testkit::{has_fuse, wait_until};
 pub use way::Way;
-
-/// Waits for what another process is about to do.
-#[track_caller]
-pub fn wait_until(mut is_so: impl FnMut() -> bool) {
-    let began = std::time::Instant::now();
-    while !is_so() {
-        assert!(began.elapsed().as_secs() < 300, "it never happened");
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
-}
 
 /// Enough rows for a table of several pieces, with an index and a visibility map.
 pub fn fill(cluster: &Cluster) {

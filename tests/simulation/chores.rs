@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, mem, thread};
 
 use nix::sys::signal::Signal;
-use testkit::run;
+use testkit::{has_fuse, run, wait_until};
 
 use crate::backups::{BackupOptions, Retention, Source};
 use crate::client::Status;
@@ -13,11 +13,8 @@ use crate::failure::{Fault, Result, require};
 use crate::ledger::Target;
 use crate::recoveries::TargetKind;
 use crate::restore::{Request, Role};
+use crate::steps::pick;
 use crate::world::World;
-
-pub fn has_fuse() -> bool {
-    fs::File::options().read(true).write(true).open("/dev/fuse").is_ok()
-}
 
 impl World<'_> {
     /// A later take may resume it, after whatever happens in between.
@@ -27,7 +24,8 @@ impl World<'_> {
         arguments.extend(self.client.storing_flags().chain(["--max-rate=1M".into()]));
         let take = self.client.start(&arguments);
         thread::sleep(Duration::from_millis(self.random.u64(100..1500)));
-        take.end(Signal::SIGKILL);
+        let status = take.end(Signal::SIGKILL);
+        require(status.code().is_none() || !self.client.is_blameless, Fault::FalseAlarm, "take")?;
         self.production.wait_for("NOT EXISTS (SELECT FROM pg_replication_slots)")
     }
 
@@ -41,7 +39,9 @@ impl World<'_> {
         let flushed = self.production.flushed()?;
         self.production
             .wait_for(&format!("EXISTS (SELECT {is_ours} AND flush_lsn >= '{flushed}')"))?;
-        receiver.end(if self.random.bool() { Signal::SIGTERM } else { Signal::SIGKILL });
+        let signal = pick(&mut self.random, &[Signal::SIGTERM, Signal::SIGKILL]);
+        let is_content = receiver.end(signal).success() || signal == Signal::SIGKILL;
+        require(is_content || !self.client.is_blameless, Fault::FalseAlarm, "wal-receive")?;
         let branch = self.ledger.production();
         self.ledger[branch].note_stored(flushed);
         self.production.wait_for("NOT EXISTS (SELECT FROM pg_replication_slots WHERE active)")?;
@@ -98,6 +98,9 @@ impl World<'_> {
 
     /// A server recovers on a mount, while `expire` runs beside it.
     pub fn inspect_mount(&mut self, kind: TargetKind) -> Result {
+        if !has_fuse() {
+            return self.inspect(Role::Copy, kind);
+        }
         let (request, mut server) = (self.draw_request(Role::Copy, kind)?, self.new_server());
         let Some(request) = self.negotiate(request, &server, &["--dry-run"])? else {
             return Ok(());
@@ -117,10 +120,8 @@ impl World<'_> {
         server.crash();
         run(Command::new("umount").arg("--lazy").arg(&server.directory));
         // Its pin ends with it.
-        let process = format!("/proc/{}/cwd", answer.json["pid"]);
-        while fs::read_link(&process).is_ok() {
-            thread::sleep(Duration::from_millis(5));
-        }
+        let process = answer.json["pid"].as_u64().expect("a mount has a process");
+        wait_until(|| fs::read_link(format!("/proc/{process}/cwd")).is_err());
         judged.map(drop)
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::fs;
 use std::ops::AddAssign;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use fastrand::Rng;
 use nix::sys::signal::{Signal, kill};
@@ -90,9 +90,9 @@ impl Habits {
 }
 
 impl Running {
-    pub fn end(mut self, signal: Signal) {
+    pub fn end(mut self, signal: Signal) -> ExitStatus {
         kill(Pid::from_raw(self.0.id() as i32), signal).expect("it has not been reaped");
-        self.0.wait().expect("it is our child");
+        self.0.wait().expect("it is our child")
     }
 }
 

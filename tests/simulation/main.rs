@@ -71,6 +71,7 @@ fn every_restore_has_the_rows_of_the_ledger() {
 }
 
 fn play(seed: u64, workshop: &Workshop, results: &Mutex<Results>) {
+    let _deadline = testkit::Deadline::start();
     let mut world = World::new(seed, workshop);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| world.live()));
     let outcome = outcome.unwrap_or_else(|_| Err(Failure::new(Fault::Simulation, "it panicked")));

@@ -3,7 +3,6 @@
 use fastrand::Rng;
 
 use crate::backups::{BackupOptions, Retention, Source};
-use crate::chores::has_fuse;
 use crate::client::faketime;
 use crate::failure::Result;
 use crate::recoveries::{Ending, Failover, TargetKind};
@@ -87,8 +86,7 @@ impl World<'_> {
             Step::Backup(options) => options.has_wal && !options.is_of_standby(),
             Step::ReturnMember => !is_whole,
             Step::Inspect(..) | Step::Replace(..) | Step::Hold | Step::Combine => is_whole,
-            Step::Prove => is_whole,
-            Step::Mount(_) => is_whole && has_fuse(),
+            Step::Prove | Step::Mount(_) => is_whole,
             Step::Interrupt => self.client.habits.resumes,
             Step::ReplaceDisk => self.client.habits.has_parity && !self.may_lack_parity,
             Step::StartArchiving => {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use crate::process::{PATIENCE, try_run, wait_until};
+use crate::process::{PATIENCE, comes_true, try_run};
 use crate::{ClusterBuilder, Postgres, Scratch, base_backup, give_to_server_user};
 
 /// Without TCP a port only names the socket. Each cluster gets its own, and never 5432, so
@@ -230,7 +230,7 @@ impl Cluster {
                 && self.try_sql("SELECT pg_is_in_recovery()").as_deref() != Ok("t")
         };
         let accepts = || try_run(&mut self.client("pg_isready")).is_ok();
-        let settled = wait_until(|| !self.is_running() || (recovered() && accepts()));
+        let settled = comes_true(|| !self.is_running() || (recovered() && accepts()));
         if settled && self.is_running() { Ok(()) } else { Err(self.log()) }
     }
 

@@ -9,6 +9,8 @@ use std::{env, fs};
 
 use crate::process::{as_server_user, is_slow_run, skip, test_name, try_run};
 
+const MAJORS: RangeInclusive<u32> = 15..=19;
+
 static INSTALLED: LazyLock<Vec<Postgres>> = LazyLock::new(|| {
     let mut by_major = BTreeMap::new();
     for postgres in candidate_bindirs().iter().filter_map(|dir| probe(dir)) {
@@ -27,13 +29,10 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// The versions that pbackup supports.
-    pub const MAJORS: RangeInclusive<u32> = 15..=19;
-
     /// One installation of each supported major version, oldest first. Unless it is a
     /// [slow run](is_slow_run), every second one is left out, but never the newest.
     pub fn all() -> Vec<Self> {
-        Self::since(*Self::MAJORS.start())
+        Self::since(*MAJORS.start())
     }
 
     /// Like [`Self::all`], from `major` on.
@@ -60,7 +59,7 @@ impl Postgres {
 
     /// The newest installation, of those with [stock tools](Self::has_stock_tools) if there are any.
     pub fn newest() -> Option<Self> {
-        Self::newest_since(*Self::MAJORS.start())
+        Self::newest_since(*MAJORS.start())
     }
 
     /// Like [`Self::newest`], if that is at least `major`.
@@ -142,5 +141,5 @@ fn probe(bindir: &Path) -> Option<Postgres> {
     let banner = try_run(postgres.command("postgres").arg("--version")).ok()?;
     let mut numbers = banner.split(|c: char| !c.is_ascii_digit());
     postgres.major = numbers.find_map(|digits| digits.parse().ok())?;
-    Postgres::MAJORS.contains(&postgres.major).then_some(postgres)
+    MAJORS.contains(&postgres.major).then_some(postgres)
 }

@@ -17,6 +17,7 @@
 mod base_backup;
 mod builder;
 mod cluster;
+mod deadline;
 mod installation;
 mod load;
 mod process;
@@ -25,7 +26,11 @@ mod sql;
 
 pub use builder::ClusterBuilder;
 pub use cluster::Cluster;
+pub use deadline::Deadline;
 pub use installation::Postgres;
 pub use load::Load;
-pub use process::{as_server_user, give_to_server_user, is_root, is_slow_run, run, skip};
+pub use process::{
+    PATIENCE, as_server_user, give_to_server_user, has_fuse, is_root, is_slow_run, run, skip,
+    wait_until,
+};
 pub use scratch::Scratch;

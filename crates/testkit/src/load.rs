@@ -3,7 +3,7 @@
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::process::{try_run, wait_until};
+use crate::process::{comes_true, try_run};
 use crate::{Cluster, run};
 
 /// Ends a load whose test was killed before it could do so.
@@ -50,7 +50,7 @@ impl Cluster {
             .spawn()
             .expect("could not start pgbench");
         let mut load = Load { pgbench, count_sessions };
-        let began = wait_until(|| !load.is_running() || self.sql(history) != before);
+        let began = comes_true(|| !load.is_running() || self.sql(history) != before);
         assert!(began && load.is_running(), "no load:\n{}", self.log());
         load
     }
@@ -70,6 +70,6 @@ impl Drop for Load {
         let _ = self.pgbench.kill();
         let _ = self.pgbench.wait();
         // A commit that was already sent still happens.
-        wait_until(|| !try_run(&mut self.count_sessions).is_ok_and(|count| count.trim() != "0"));
+        comes_true(|| !try_run(&mut self.count_sessions).is_ok_and(|count| count.trim() != "0"));
     }
 }

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use nix::unistd::{User, geteuid};
 
 /// Only a hung server should reach this, however busy the machine is.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 const SETPRIV: &str = "/usr/bin/setpriv";
 
 /// PostgreSQL refuses to run as root. `None` when the tests' own user will do.
@@ -28,6 +28,15 @@ static SERVER_USER: LazyLock<Option<User>> = LazyLock::new(|| {
 /// Whether the tests run as root.
 pub fn is_root() -> bool {
     geteuid().is_root()
+}
+
+/// Whether the tests may use FUSE. Says that the test is skipped if not.
+pub fn has_fuse() -> bool {
+    let has = fs::File::options().read(true).write(true).open("/dev/fuse").is_ok();
+    if !has {
+        skip("needs FUSE");
+    }
+    has
 }
 
 /// Whether the slow sweeps are wanted, as with `tests/run --slow`.
@@ -103,14 +112,20 @@ pub(crate) fn test_name() -> String {
     thread::current().name().unwrap_or("a test").to_owned()
 }
 
+/// Waits for what another process is about to do.
+#[track_caller]
+pub fn wait_until(is_so: impl FnMut() -> bool) {
+    assert!(comes_true(is_so), "it never happened");
+}
+
 /// Polls until `done`, and returns false if patience ran out first.
-pub(crate) fn wait_until(mut done: impl FnMut() -> bool) -> bool {
+pub(crate) fn comes_true(mut done: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + PATIENCE;
     while !done() {
         if Instant::now() > deadline {
             return false;
         }
-        thread::sleep(Duration::from_millis(20));
+        thread::sleep(Duration::from_millis(10));
     }
     true
 }

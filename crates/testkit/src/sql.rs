@@ -3,7 +3,7 @@
 use std::io::{Seek, Write};
 
 use crate::Cluster;
-use crate::process::{try_run, wait_until};
+use crate::process::{comes_true, try_run};
 
 /// Builds one query per table and runs it. A sum of hashes does not depend on the order of rows.
 const FINGERPRINT: &str = r"
@@ -42,7 +42,7 @@ impl Cluster {
     /// Repeats a query until it returns true.
     #[track_caller]
     pub fn wait_for(&self, query: &str) {
-        let came_true = wait_until(|| self.sql(query) == "t");
+        let came_true = comes_true(|| self.sql(query) == "t");
         assert!(came_true, "never came true: {query}\n{}", self.log());
     }
 

@@ -13,6 +13,7 @@ const FILE: Mode = Mode(0o600);
 
 /// Credentials come from the environment, so the suite has a process of its own.
 fn conforms(root: &str, environment: Vec<(&'static str, String)>) {
+    let _deadline = testkit::Deadline::start();
     let mut suite = Command::new(std::env::current_exe().unwrap());
     suite.args(["--exact", "storage::conformance::the_suite", "--ignored"]).env_clear();
     let said = testkit::run(suite.envs(environment).env(ROOT, root));

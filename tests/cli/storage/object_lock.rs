@@ -207,7 +207,7 @@ fn a_take_or_a_copy_that_was_killed_is_no_obstacle_although_nothing_can_be_delet
         });
         let through = format!("--storage s3://locked,endpoint=http://127.0.0.1:{}", proxy.port);
         let mut killed = lab.command(&format!("{line} -q {through}")).spawn().unwrap();
-        has_stalled.recv().unwrap();
+        has_stalled.recv_timeout(testkit::PATIENCE).unwrap();
         killed.kill().and_then(|()| killed.wait()).unwrap();
         fs::write(lab.path("source/more"), line).unwrap();
         lab.ok(line);

@@ -108,7 +108,7 @@ fn expire_removes_wal_in_batches_and_stops_between_them() {
     site.lab.environment = ObjectStore::environment(proxy.port);
     let line = "expire --repo s3://bucket/pg --keep-full 1";
     let mut expire = site.command(line).stderr(Stdio::null()).spawn().unwrap();
-    has_asked.recv().unwrap();
+    has_asked.recv_timeout(testkit::PATIENCE).unwrap();
     kill(Pid::from_raw(expire.id() as i32), Signal::SIGTERM).unwrap();
     drop((signalled, has_asked));
     assert!(!expire.wait().unwrap().success());

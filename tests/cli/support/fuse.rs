@@ -7,18 +7,9 @@ use std::process::Command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
-use testkit::{is_root, run, skip};
+use testkit::{is_root, run};
 
 use super::{Runner, wait_until};
-
-/// Says that the test is skipped if not.
-pub fn has_fuse() -> bool {
-    let has = fs::File::options().read(true).write(true).open("/dev/fuse").is_ok();
-    if !has {
-        skip("needs FUSE");
-    }
-    has
-}
 
 /// Runs `command` where any user may use FUSE, as on most systems, even if here only root may.
 pub fn with_fuse_for_all(command: &Command) -> Command {

@@ -10,9 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use blockio::{Call, Disk, Hook};
 use serde_json::Value;
-use testkit::{Cluster, Postgres, Scratch, give_to_server_user, run};
-
-use super::deadline::Deadline;
+use testkit::{Cluster, Deadline, Postgres, Scratch, give_to_server_user, run};
 
 /// Command lines are split at spaces, and `@name` is the path of `name` in the lab.
 pub struct Lab {
@@ -22,7 +20,7 @@ pub struct Lab {
     restores: AtomicUsize,
     _scratch: Scratch,
     _memory: Option<tempfile::TempDir>,
-    _deadline: Option<Deadline>,
+    _deadline: Deadline,
 }
 
 #[derive(Debug)]
@@ -61,7 +59,7 @@ impl Lab {
             restores: AtomicUsize::new(0),
             _scratch: scratch,
             _memory: None,
-            _deadline: Deadline::new(),
+            _deadline: Deadline::start(),
         }
     }
 

@@ -42,9 +42,10 @@ impl Service {
     pub fn start(scratch: Scratch, command: &mut Command, mut is_up: impl FnMut() -> bool) -> Self {
         let log = fs::File::create(scratch.join("log")).unwrap();
         command.current_dir(&scratch).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        let service = Self { process: command.spawn().unwrap(), scratch };
+        let mut service = Self { process: command.spawn().unwrap(), scratch };
         wait_until(|| {
             sleep(Duration::from_millis(100));
+            assert!(service.process.try_wait().unwrap().is_none(), "the server has ended");
             is_up()
         });
         service

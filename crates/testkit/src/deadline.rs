@@ -8,42 +8,48 @@ use std::{fs, process, thread};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gettid};
 
-/// Several times what the longest test takes on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(600);
+use crate::process::{is_slow_run, test_name};
+
 /// For the test to fail and clean up, once its programs are dead.
 const GRACE: Duration = Duration::from_secs(120);
 
 /// It watches the thread that made it, until it is dropped.
+#[derive(Debug)]
 pub struct Deadline {
     _alive: Sender<()>,
 }
 
 impl Deadline {
-    /// A slow run has none, since its sweeps take as long as they are told to.
-    pub fn new() -> Option<Self> {
-        if testkit::is_slow_run() {
-            return None;
-        }
-        let (alive, ended) = mpsc::channel();
-        let (test, task) = (thread::current().name().unwrap_or("a test").to_owned(), gettid());
+    /// Allows several times what the longest test takes on a busy machine.
+    pub fn start() -> Self {
+        let patience = Duration::from_mins(if is_slow_run() { 90 } else { 10 });
+        let ((alive, ended), test, task) = (mpsc::channel(), test_name(), gettid());
         thread::spawn(move || {
             let is_late = |time| ended.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-            if !is_late(PATIENCE) {
+            if !is_late(patience) {
                 return;
             }
             // libtest would hold back what `eprintln!` writes.
             let say = |text: &str| _ = writeln!(io::stderr(), "{test} hangs: {text}");
-            let children = fs::read_to_string(format!("/proc/self/task/{task}/children"));
-            for child in children.unwrap_or_default().split_whitespace() {
-                let line = fs::read_to_string(format!("/proc/{child}/cmdline")).unwrap_or_default();
+            for program in descendants(task) {
+                let line =
+                    fs::read_to_string(format!("/proc/{program}/cmdline")).unwrap_or_default();
                 say(&format!("killing {}", line.replace('\0', " ")));
-                _ = kill(Pid::from_raw(child.parse().unwrap()), Signal::SIGKILL);
+                _ = kill(program, Signal::SIGKILL);
             }
             if is_late(GRACE) {
                 say("giving up all tests");
                 process::exit(1);
             }
         });
-        Some(Self { _alive: alive })
+        Self { _alive: alive }
     }
+}
+
+/// What the thread `task` has started, and what the main threads of those have.
+fn descendants(task: Pid) -> Vec<Pid> {
+    let children =
+        fs::read_to_string(format!("/proc/{task}/task/{task}/children")).unwrap_or_default();
+    let children = children.split_whitespace().filter_map(|it| it.parse().ok()).map(Pid::from_raw);
+    children.flat_map(|child| [vec![child], descendants(child)].concat()).collect()
 }
