@@ -198,7 +198,7 @@ fn a_hold_keeps_a_backup_of_a_timeline_that_is_given_up() {
     let rehearsal = site.source.standby();
     rehearsal.promote();
     site.note(&rehearsal, "rehearsed");
-    let held = site.take(&rehearsal, "-X none");
+    let held = site.take(&rehearsal, "-X none -i latest");
     site.note(&rehearsal, "later");
     rehearsal.stop();
     site.note(&site.source, "production");
@@ -210,6 +210,12 @@ fn a_hold_keeps_a_backup_of_a_timeline_that_is_given_up() {
         recovered_notes(&site, &format!("{held} --target-immediate --accept-warnings all")),
         "rehearsed"
     );
+
+    site.ok(&format!("combine {held} --into-repo")).says("so is the new backup");
+    site.ok(&format!("hold {held} --release"));
+    let newest = site.take(&site.source, "");
+    site.ok("expire --keep-full 1");
+    assert_eq!(site.ids(), [newest]);
 }
 
 /// Sets the clocks back by `nights`, takes a backup `every` few of them up to today, and expires after each.

@@ -60,6 +60,7 @@ mod remote;
 mod repair;
 mod reporting;
 mod repository;
+mod rescue;
 mod resuming;
 mod roles;
 mod safeguards;

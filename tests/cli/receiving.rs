@@ -290,6 +290,55 @@ fn it_goes_on_without_a_member_and_works_on_a_bucket_alone() {
 }
 
 #[test]
+fn a_member_that_is_added_or_comes_back_gets_the_log_of_the_next_segment() {
+    let Some(postgres) = Postgres::newest() else { return };
+    for is_new in [true, false] {
+        let site = fed_by_receiver(&postgres, if is_new { "a/pg" } else { "a/pg b/pg" });
+        let [place, away] = ["b", "away"].map(|name| site.lab.path(name));
+        if !is_new {
+            fs::rename(&place, &away).unwrap();
+        }
+        let receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+        make_synchronous(&site.source);
+        if is_new {
+            site.ok("init b/pg --add-to a/pg");
+        } else {
+            fs::rename(&away, &place).unwrap();
+        }
+        site.take(&site.source, "--copies 2");
+        Site::commit(&site.source, "confirmed");
+        site.source.crash();
+        drop(receiver);
+        site.lab.remove("a");
+        let restored = recovered(&site, "latest --repo b/pg --without @a/pg --accept-warnings all");
+        assert_eq!(Site::notes(&restored), "confirmed");
+    }
+}
+
+#[test]
+fn delta_keeps_the_commits_that_a_receiver_has_missed_but_refreshes_a_copy() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg");
+    let (source, receiver) = (&site.source, Receiver::start(&site, &[&site.source], ""));
+    site.take(source, "");
+    receiver.stop().exits(0);
+    let copy = recovered(&site, "latest");
+    copy.sql(
+        "SELECT pg_create_physical_replication_slot('own'); INSERT INTO log (note) VALUES ('test')",
+    );
+    copy.stop();
+    site.ok(&Site::over(&copy, "latest"));
+
+    Site::commit(source, "missed");
+    source.crash();
+    site.run(&Site::over(source, "latest --replace")).fails("never archived");
+    site.ok(&format!("wal-push {}", source.data_dir().display()));
+    site.ok(&Site::over(source, "latest --replace"));
+    source.start();
+    assert_eq!(Site::notes(source), "missed");
+}
+
+#[test]
 fn after_a_failover_it_fetches_what_the_old_primary_had_not_archived() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

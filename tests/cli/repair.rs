@@ -383,3 +383,27 @@ fn what_the_backup_reads_through_links_stays_and_so_do_the_files_of_others() {
     symlink(lab.path("away"), guest).unwrap();
     lab.ok("repair --repo v").says("Nothing needs repair");
 }
+
+#[test]
+fn of_a_timeline_that_was_given_up_only_the_wal_before_the_fork_comes_back() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let old = &site.source;
+    site.take(old, "");
+    let needed = site.note(old, "shared");
+    site.note(old, "too");
+    let new = old.standby();
+    new.promote();
+    site.note(&new, "new");
+    site.note(old, "stray");
+    let stray = site.note(old, "more");
+    ["and", "on"].iter().for_each(|note| _ = site.note(&new, note));
+    old.stop();
+    site.ok("init far");
+    site.ok("copy --to far");
+    site.ok("expire --timeline 1");
+    site.stored(&needed).iter().for_each(|copy| fs::remove_file(copy).unwrap());
+    site.ok("repair --from far");
+    assert!(site.stored(&stray).is_empty());
+    assert_eq!(Site::notes(&site.restore("latest")), "shared too new and on");
+}

@@ -52,8 +52,8 @@ pub mod internal {
     pub use crate::disk::lease::{Rival, end_leases};
     pub use crate::disk::lock::{await_directory, lock_across_hosts, refresh_listing};
     pub use crate::disk::objects::{
-        count_cold, hidden_versions, is_retained, is_vouched_for, object_locks, prolong_locks,
-        vouch_for, was_retained,
+        count_cold, hidden_versions, is_emptied_prefix, is_retained, is_vouched_for, object_locks,
+        prolong_locks, vouch_for, was_retained,
     };
     pub use crate::disk::owner::Owner;
     pub use crate::disk::space::{belongs_to_filesystem, no_room, try_reserve};

@@ -3,8 +3,10 @@
 mod combine;
 pub mod config;
 mod connect;
+mod documentation;
 mod find;
 mod habits;
+mod inspection;
 mod mount;
 mod recovery;
 mod rejection;
@@ -27,14 +29,15 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use clap_complete::Shell;
 use engine::internal::NamedCluster;
 use engine::{Context, Error, WarningCode, error};
 use tracing::Level;
 
 pub use self::combine::CombineArgs;
 use self::connect::ConnectArgs;
+pub use self::documentation::{CompletionsArgs, ManArgs};
 pub use self::find::FindArgs;
+pub use self::inspection::{InfoArgs, ProbeArgs, VerifyArgs};
 pub use self::mount::{MountArgs, OpenArgs};
 pub use self::recovery::{DrillArgs, PrefetchArgs, RecoveryArgs, RestoreArgs};
 pub use self::rejection::Rejection;
@@ -214,98 +217,6 @@ impl ReportingArgs {
     pub fn accepts(&self, code: WarningCode) -> bool {
         self.accept_warnings.iter().any(|codes| codes.contains(&code))
     }
-}
-
-#[derive(Args)]
-#[command(before_help = "\
-Examples:
-  # Every backup of a cluster, and its WAL
-  pbackup verify --cluster main
-  # The newest backup of a repository
-  pbackup verify latest --repo /mnt/a/pg
-  # A backup outside a repository
-  pbackup verify /mnt/a/tue")]
-pub struct VerifyArgs {
-    /// Any one destination of each backup, or its id in the repository [default: all, and the WAL]
-    #[arg(required_unless_present = "repo", value_name = "BACKUP")]
-    pub backups: Vec<PathBuf>,
-    /// Do not check the WAL records of a backup by pg_basebackup
-    #[arg(short = 'n', long)]
-    pub no_parse_wal: bool,
-    /// Check the WAL records that the backup needs in this directory, in place of its own
-    #[arg(short = 'w', long, value_name = "DIR", alias = "wal-path", requires = "backups")]
-    pub wal_directory: Option<PathBuf>,
-    #[command(flatten)]
-    pub repo: RepoArgs,
-    #[command(flatten)]
-    pub jobs: JobsArgs,
-    #[command(flatten)]
-    pub search: SearchArgs,
-}
-
-#[derive(Args)]
-#[command(before_help = "\
-Examples:
-  # The newest backup of a cluster
-  pbackup info latest --cluster main
-  # A backup outside a repository, for a program
-  pbackup info /mnt/a/mon --json")]
-pub struct InfoArgs {
-    /// Any one destination of the backup, or its id in the repository
-    pub backup: PathBuf,
-    #[command(flatten)]
-    pub repo: RepoArgs,
-    #[command(flatten)]
-    pub search: SearchArgs,
-}
-
-#[derive(Args)]
-#[command(before_help = "\
-Examples:
-  # Do these two disks slow each other down?
-  pbackup probe /mnt/a /mnt/b
-  # A longer measurement, for a mount with a large cache
-  pbackup probe /mnt/nfs --time 10s --space 4G")]
-pub struct ProbeArgs {
-    /// A directory on each mount
-    #[arg(required = true, value_name = "DIR")]
-    pub directories: Vec<PathBuf>,
-    /// How long each measurement writes; there are five for each mount, and two for all
-    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::duration)]
-    pub time: Duration,
-    /// The most that a mount holds at once; never more than half of its free space
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = values::size)]
-    pub space: u64,
-}
-
-#[derive(Args)]
-#[command(before_help = "\
-Examples:
-  # For bash, as root
-  pbackup completions bash >/etc/bash_completion.d/pbackup
-  # For zsh, as root
-  pbackup completions zsh >/usr/local/share/zsh/site-functions/_pbackup
-  # For fish
-  pbackup completions fish >~/.config/fish/completions/pbackup.fish")]
-pub struct CompletionsArgs {
-    /// The shell to write it for
-    #[arg(ignore_case = true)]
-    pub shell: Shell,
-}
-
-#[derive(Args)]
-#[command(before_help = "\
-Examples:
-  # Read one page
-  pbackup man take | man -l -
-  # Install all pages, as root
-  pbackup man -o /usr/local/share/man/man1")]
-pub struct ManArgs {
-    /// The command whose page to print [default: pbackup's own]
-    pub command: Option<String>,
-    /// Write every page into this directory, in place of those that are there
-    #[arg(short, long, value_name = "DIR", conflicts_with = "command")]
-    pub output: Option<PathBuf>,
 }
 
 #[derive(Args, Clone)]

@@ -22,12 +22,11 @@ use store::{BackupId, Record};
 
 pub use self::overwriting::{Clearance, Overwrite, is_copy_of};
 pub use self::unfinished::clear_unfinished;
+use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::history::{Expiry, RetentionRules};
 use crate::options::ExpireOptions;
 use crate::survey::Survey;
 use crate::{Message, Result, Task, resuming, units};
-
-const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
 /// What [`expire`](crate::expire) has removed, or would have.
 #[derive(Clone, Debug)]

@@ -85,6 +85,11 @@ pub fn has_server(root: &Path, disk: &Disk) -> bool {
     running_servers(disk).iter().any(|other| is_same(other, root, disk))
 }
 
+/// Whether a process of this host runs a server whose `pg_wal` is `folder`.
+pub fn has_writer(folder: &Path, disk: &Disk) -> bool {
+    running_servers(disk).iter().any(|root| is_same(&root.join("pg_wal"), folder, disk))
+}
+
 /// Fails if a server runs on the data directory `root`, by any path, or may.
 pub fn require_stopped(root: &Path, holding: &Holding, disk: &Disk) -> Result<()> {
     // Its lock file may have been removed.

@@ -63,6 +63,7 @@ mod error;
 
 mod admission;
 mod bottleneck;
+mod bounds;
 mod configuration;
 mod context;
 mod damage;

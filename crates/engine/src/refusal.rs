@@ -107,7 +107,7 @@ pub enum Refusal {
     )]
     ServerMayRun(PathBuf),
     #[error(
-        "{path:?} is not empty: it belongs to the cluster in {cluster:?}\ndetail: --delta would overwrite it.\nhint: Give another directory."
+        "{path:?} is not empty: it belongs to the cluster in {cluster:?}\ndetail: --delta would overwrite it.\nhint: Give another directory. For a tablespace, that is -T OLD=NEW."
     )]
     UsedByCluster { path: PathBuf, cluster: PathBuf },
     #[error(
@@ -141,7 +141,7 @@ pub enum Refusal {
     )]
     IsLink(PathBuf),
     #[error(
-        "--delta would delete WAL that was never archived\ndetail: It has the last transactions of this server.\nhint: To keep them, archive each of these files with `pbackup wal-push`. To give them up, move the files away:{}",
+        "--delta would delete WAL that was never archived\ndetail: It has the last transactions of this server.\nhint: To keep them, archive each of these files with `pbackup wal-push`, or give it the data directory. To give them up, move the files away:{}",
         .0.iter().map(|path| format!("\n  {path:?}")).collect::<String>()
     )]
     Unarchived(Vec<PathBuf>),

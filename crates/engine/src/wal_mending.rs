@@ -6,7 +6,7 @@ use blockio::in_parallel;
 use blockio::internal::limits::{self, cores};
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
-use store::internal::{GivenUp, WalMending, mend_wal};
+use store::internal::{WalMending, mend_wal};
 use store::repository::StoredWal;
 
 use crate::admission::supply_histories;
@@ -50,16 +50,13 @@ fn lacking<'a>(survey: &Survey<'_>, other: &'a Survey<'_>) -> impl Iterator<Item
     let known = survey.files().keys().map(timeline_of).chain(ranges.iter().map(|it| it.timeline));
     let unfit = other.facts.timelines_unfit_for(facts);
     let known: BTreeSet<_> = known.filter(|it| !unfit.contains(it)).collect();
-    let given_up = facts.given_up.iter().filter_map(|mark| match mark {
-        GivenUp::Timeline(timeline, _) => Some(*timeline),
-        GivenUp::Backup(_) | GivenUp::Wal(..) => None,
-    });
-    let given_up: BTreeSet<_> = given_up.collect();
+    let cuts = survey.planner().cuts();
     other.files().keys().filter(move |name| {
         let is_needed = |number| (first..=last).contains(&Some(number)) && first.is_some();
         known.contains(&timeline_of(name))
             && name.segment(size).is_none_or(|it| {
-                is_needed(it.number) && !given_up.contains(&it.timeline) && !facts.has_expired(it)
+                let is_given_up = cuts.get(&it.timeline).is_some_and(|cut| it.number >= *cut);
+                is_needed(it.number) && !is_given_up && !facts.has_expired(it)
             })
     })
 }

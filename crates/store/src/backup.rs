@@ -232,12 +232,8 @@ impl Backup {
         self.volumes.as_ref().map_or(Ok(()), |volumes| volumes.audit(jobs))
     }
 
-    /// Like [`Backup::audit`] for all of an encrypted backup, without decrypting it.
-    pub fn audit_encrypted(&self, jobs: usize) -> Result<()> {
-        self.audit_stored(jobs).map(drop)
-    }
-
-    /// The same. Says whether it has parity that makes up for all that is wrong with its volumes.
+    /// Like [`Backup::audit`] for all of an encrypted backup, without decrypting it. Says whether it
+    /// has parity that makes up for all that is wrong with its volumes.
     #[doc(hidden)]
     pub fn audit_stored(&self, jobs: usize) -> Result<bool> {
         self.volumes.as_ref().map_or(Ok(false), |volumes| volumes.audit_whole(jobs))

@@ -27,6 +27,13 @@ pub type Outlook = ExpectedSize;
 #[deprecated = "renamed to `SinkSettings`"]
 pub type Settings = SinkSettings;
 
+impl Backup {
+    /// Like [`Backup::audit`] for all of an encrypted backup, without decrypting it.
+    pub fn audit_encrypted(&self, jobs: usize) -> crate::Result<()> {
+        self.audit_stored(jobs).map(drop)
+    }
+}
+
 impl Chain {
     /// Oldest first.
     #[deprecated = "renamed to `backups`"]

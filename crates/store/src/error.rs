@@ -102,7 +102,9 @@ pub enum Error {
         hint: Mount them, or say where they are with --search."
     )]
     StateUnknown { path: PathBuf, missing: Vec<PathBuf> },
-    #[error("{0:?} is encrypted\nhint: Use --identity to give the file that holds its secret key.")]
+    #[error(
+        "{0:?} is encrypted\nhint: Use --identity to give the file that holds its secret key. In the configuration, that is identity."
+    )]
     NoKey(PathBuf),
     #[error(
         "{0:?} is encrypted to another key than --identity has\n\

@@ -4,6 +4,7 @@ pub mod cutter;
 pub mod describe;
 pub mod frame;
 mod governor;
+pub mod in_pieces;
 pub mod meter;
 pub mod share;
 pub mod threads;

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use regex::{Captures, Regex};
 use tempfile::TempDir;
-use testkit::{Postgres, as_server_user, give_to_server_user, run, skip};
+use testkit::{as_server_user, give_to_server_user, is_root, run, skip};
 
 use super::page::Page;
 use crate::support::{Lab, Run, link_program, mounts_below};
@@ -74,8 +74,9 @@ impl DebianHost {
     pub fn with_shop() -> Option<Self> {
         let is_debians =
             |major: &u32| Path::new(&format!("/usr/lib/postgresql/{major}/bin/initdb")).exists();
-        let Some(major) = Postgres::MAJORS.clone().find(is_debians) else {
-            skip("needs Debian's PostgreSQL");
+        // The manual upgrades to 18, and gives files away.
+        let Some(major) = (15..=17).find(is_debians).filter(|_| is_root()) else {
+            skip("needs root, and Debian's PostgreSQL of 15 to 17");
             return None;
         };
         let mut host = Self::bare();
@@ -92,9 +93,9 @@ impl DebianHost {
     pub fn set_up() -> Option<Self> {
         let host = Self::with_shop()?;
         let mut page = Page::open(&host, "tasks/set-up.md");
-        page.run();
+        page.run_until("## 3.");
         page.run_exiting(3);
-        page.run_until("## 4.");
+        page.run_until("## 5.");
         Some(host)
     }
 
@@ -209,7 +210,7 @@ impl Drop for DebianHost {
             if [[ -f ~/service.job ]]; then kill -KILL $(cat /proc/$(<~/service.job)/task/*/children ~/service.job); fi
             for lock in $(find ~/.. -name postmaster.pid); do
                 server=$(head -n 1 $lock); kill -QUIT $server
-                while [[ -f $lock ]] && kill -0 $server; do sleep 0.05; done
+                for _ in {1..600}; do [[ -f $lock ]] && kill -0 $server || break; sleep 0.05; done
             done";
         self.shell(Command::new("bash"), ending);
         for point in mounts_below(&self.path("")) {

@@ -4,14 +4,16 @@
 //! block is what the one before it prints, apart from numbers, ids and what `…` leaves out.
 
 use std::collections::VecDeque;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use regex::Regex;
+use testkit::PATIENCE;
 
 use super::host::DebianHost;
-use crate::support::{Run, wait_until};
+use crate::support::Run;
 
 pub struct Page<'a> {
     host: &'a DebianHost,
@@ -80,14 +82,20 @@ impl<'a> Page<'a> {
     /// For a step that the reader repeats until it prints what the manual says.
     #[track_caller]
     pub fn repeat(&mut self) -> String {
-        let (step, mut output) =
-            (self.steps.pop_front().expect("the page has ended"), String::new());
-        wait_until(|| {
-            let run = self.attempt(&step);
-            output = run.out;
-            run.status == 0 && self.first_missing(&step, &output).is_none()
-        });
-        output
+        let (step, began) = (self.steps.pop_front().expect("the page has ended"), Instant::now());
+        loop {
+            let Run { status, out, .. } = self.attempt(&step);
+            if status == 0 && self.first_missing(&step, &out).is_none() {
+                return out;
+            }
+            assert!(
+                began.elapsed() < PATIENCE,
+                "{}keeps printing:
+{out}",
+                step.text
+            );
+            thread::sleep(Duration::from_millis(200));
+        }
     }
 
     /// Takes the steps before the one whose prose has `words`.

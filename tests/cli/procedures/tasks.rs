@@ -7,13 +7,12 @@ use super::{DebianHost, Page};
 const KEY: &str = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p";
 const NEXT_KEY: &str = "age1lggyhqrw2nlhcxprm67z43rta597azn8gknawjehu9d9dl0jq3yqqvfafg";
 
-/// Follows a page whose first step makes the key that stands as `example`. Gives that key.
-fn follow_with_key(host: &DebianHost, name: &str, example: &str) -> String {
+/// Takes the first step of a page, which makes the key that stands as `example`.
+fn make_key<'a>(host: &'a DebianHost, name: &str, example: &str) -> (Page<'a>, String) {
     let mut page = Page::open(host, name);
     let key = page.run().trim().strip_prefix("Public key: ").unwrap().to_owned();
     page.put(example, &key);
-    page.finish();
-    key
+    (page, key)
 }
 
 /// tests/install takes the steps before.
@@ -29,7 +28,7 @@ fn an_installed_pbackup_says_its_version() {
 fn a_cluster_is_set_up_backed_up_checked_and_held() {
     let Some(host) = DebianHost::with_shop() else { return };
     let mut page = Page::open(&host, "tasks/set-up.md");
-    page.run();
+    page.run_until("## 3.");
     page.run_exiting(3);
     page.finish();
     Page::open(&host, "tasks/back-up.md").finish();
@@ -73,14 +72,24 @@ fn a_test_server_has_the_rows_and_a_new_disk_gets_the_next_backup() {
 #[test]
 fn after_a_change_of_keys_the_new_one_is_enough() {
     let Some(host) = DebianHost::set_up() else { return };
-    let old = follow_with_key(&host, "tasks/encrypt.md", KEY);
-    let new = follow_with_key(&host, "tasks/change-a-key.md", NEXT_KEY);
-    host.ok("sudo -u postgres pbackup expire --repo /mnt/a/pg --keep-full 1
-             sed -i 's|, \"/etc/pbackup-keys/2026.key\"||' /etc/pbackup.toml; rm /etc/pbackup-keys/2026.key
-             sudo -u postgres pbackup verify --cluster main");
+    let (page, old) = make_key(&host, "tasks/encrypt.md", KEY);
+    page.finish();
+    let (mut page, new) = make_key(&host, "tasks/change-a-key.md", NEXT_KEY);
+    page.run_until("## When the old key can go");
+    host.ok("sudo -u postgres pbackup expire --repo /mnt/a/pg --keep-full 1");
+    page.finish();
+    host.ok("sed -i 's|, \"/etc/pbackup-keys/2026.key\"||' /etc/pbackup.toml; rm /etc/pbackup-keys/2026.key");
     let listed = host.ok("sudo -u postgres pbackup list --cluster main");
     assert!(listed.contains(&new) && !listed.contains(&old), "{listed}");
     host.assert_restores_orders();
+
+    // The proof fails while a host still archives to another key, although no backup has that one.
+    host.ok(&format!("sed -i s/{new}/{old}/ /etc/pbackup.toml"));
+    host.sql("DELETE FROM orders");
+    host.ok("sudo -u postgres pbackup check --cluster main -d postgres");
+    let mut page = Page::open(&host, "tasks/change-a-key.md");
+    page.skip_to("## When the old key can go");
+    assert!(page.run_exiting(1).contains("another key"));
 }
 
 #[test]

@@ -185,12 +185,10 @@ fn if_remote<T: Default>(
     if is_object(path) { RemoteStorage(disk).at(operation, path, call) } else { Ok(T::default()) }
 }
 
-impl Disk {
-    /// Whether `path` is a prefix with nothing below it, not even a lease. Some object stores go
-    /// on listing one.
-    pub fn is_emptied_prefix(&self, path: &Path) -> bool {
-        if_remote(self, Operation::List, path, |place| place.is_emptied_prefix()).unwrap_or(false)
-    }
+/// Whether `path` is a prefix with nothing below it, not even a lease. Some object stores go on
+/// listing one.
+pub fn is_emptied_prefix(disk: &Disk, path: &Path) -> bool {
+    if_remote(disk, Operation::List, path, |place| place.is_emptied_prefix()).unwrap_or(false)
 }
 
 /// Each wanted object below `directory` that Object Lock keeps, once for each locked version.

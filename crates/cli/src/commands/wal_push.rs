@@ -1,6 +1,6 @@
 //! `pbackup wal-push`
 
-use engine::internal::wal_push::{Archived, WalPushOptions, wal_push};
+use engine::internal::wal_push::{Archived, WalPushOptions, rescue, wal_push};
 use engine::{Context, Result};
 use serde_json::json;
 
@@ -11,8 +11,22 @@ pub fn run(args: &WalPushArgs, context: &Context) -> Result<Report> {
     let WalPushArgs { path, repo, compress, encryption, ahead, .. } = args.clone();
     let (repository, recipients) = (repo.options(), encryption.recipients);
     let options = WalPushOptions { path, repository, compress, recipients, ahead };
+    if options.path.is_dir() {
+        return rescue(&options, context).map(describe_rescue);
+    }
     let Archived { name, pushed, ahead } = wal_push(&options, context)?;
     let mut report = Report::default();
     report.extend(json!({"name": name.as_str(), "bytes": pushed.bytes, "stored_bytes": pushed.stored_bytes, "ahead": ahead}));
     Ok(report)
+}
+
+fn describe_rescue(files: Vec<Archived>) -> Report {
+    let names = Vec::from_iter(files.iter().map(|file| file.name.as_str()));
+    let mut report =
+        Report::saying("The archive now has all WAL of that server. Do not start it again.");
+    if let Some(last) = names.last() {
+        report.row("the last", *last);
+    }
+    report.extend(json!({"names": names}));
+    report
 }

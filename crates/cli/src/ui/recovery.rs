@@ -77,7 +77,7 @@ fn describe_role(role: Role, turned_off: &[TurnedOff], report: &mut Report) {
         report.row_of(if index == 0 { "now off" } else { "" }, cells.into());
     }
     report.say(match role {
-        Role::Replacement => "This replaces its source. Keep the source stopped.",
+        Role::Replacement => "This replaces its source. If that still exists elsewhere, keep it stopped.",
         Role::Standby => "This is a standby.",
         _ if turned_off.iter().any(|off| off.setting == "archive_mode") => {
             "This is a copy, and it does not archive its WAL. If it is to replace its source, restore with --replace."

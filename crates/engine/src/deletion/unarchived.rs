@@ -9,7 +9,7 @@ use postgres::control::{ControlFile, State};
 use postgres::internal::given_setting;
 use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline, label, postmaster};
-use store::internal::{Commit, GivenUp, Provenance};
+use store::internal::{Commit, GivenUp, Provenance, ReceivedSegment, has_receiver};
 use store::repository::{Fingerprint, Repository, StoredWal};
 use store::{Area, Backup};
 
@@ -62,7 +62,7 @@ pub fn require_none(
         && match is_standby {
             // Its primary may still be writing its last segment.
             true => is_replacement && (segments().next().is_some() || archives()),
-            false => archives(),
+            false => archives() || feeds_receiver(root, control, repository, &archived, disk)?,
         };
     let mut statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();
     if is_standby && segments().next().is_none() {
@@ -90,6 +90,23 @@ pub fn require_none(
     let lost = names.iter().zip(kept).filter(|(_, is_kept)| !is_kept);
     let lost: Vec<_> = lost.map(|(name, _)| wal.folder.join(name.as_str())).collect();
     if lost.is_empty() { Ok(()) } else { Err(Refusal::Unarchived(lost).into()) }
+}
+
+/// Whether `wal-receive` stands in for this server's archiving. A restored copy has no slot, and
+/// a timeline of its own.
+fn feeds_receiver(
+    root: &Path,
+    control: &ControlFile,
+    repository: Option<&Repository>,
+    archived: &ArchivedFiles,
+    disk: &Disk,
+) -> Result<bool> {
+    let Some(repository) = repository.filter(|it| has_receiver(it)) else { return Ok(false) };
+    let (size, slots) =
+        (control.wal_segment_size, if_exists(disk.list(&root.join("pg_replslot")))?);
+    let logged = ReceivedSegment::read_all(repository, size)?.into_keys();
+    let mut stored = archived.keys().filter_map(|name| name.segment(size)).chain(logged);
+    Ok(slots.is_some_and(|it| !it.is_empty()) && stored.any(|it| it.timeline == control.timeline))
 }
 
 /// Says yes where the configuration cannot be read.

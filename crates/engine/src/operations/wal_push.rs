@@ -3,6 +3,8 @@
 //! The server runs one command at a time. Working ahead makes most of them a mere comparison,
 //! without a daemon or a spool whose state could be lost.
 
+mod rescue;
+
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -48,6 +50,16 @@ pub struct Archived {
     pub pushed: Pushed,
     /// How many later ones went with it.
     pub ahead: usize,
+}
+
+/// For a `path` that is the directory of a server that will not run again. Gives what it has archived.
+pub fn rescue(push: &WalPushOptions, context: &Context) -> Result<Vec<Archived>> {
+    let left = perform(context, Needs::default(), |task| {
+        rescue::left_in(&push.path, &push.repository, task)
+    })?;
+    left.into_iter()
+        .map(|path| wal_push(&WalPushOptions { path, ..push.clone() }, context))
+        .collect()
 }
 
 pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {

@@ -3,6 +3,7 @@
 //! Each connection is a task of its own, and so is each file that it archives. So each finds the
 //! members as they are then, and does without one that hangs, as `wal-push` does.
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -122,9 +123,15 @@ fn connect(
             "with * in synchronous_standby_names, this command confirms commits in place of a standby\ndetail: A failover can then leave confirmed commits behind.\nhint: Name the standbys in that setting, or give --synchronous if you mean it."
         ));
     }
+    let repository = RefCell::new(repository);
     let archive = |name: &FileName, content: Vec<u8>, finished: Timestamp| {
-        store_file(options, &sender, name, content, finished, task)
-            .during(|| message!("could not archive {name}"))
+        let members = store_file(options, &sender, name, content, finished, task)
+            .during(|| message!("could not archive {name}"))?;
+        // The next log has to reach a member that was added, or has come back.
+        if members.iter().any(|member| repository.borrow().present().all(|it| it != member)) {
+            repository.replace(repository::open_to_receive(&options.repository, task)?);
+        }
+        Ok(())
     };
     let receiver = WalReceiver {
         sender: &sender,
@@ -176,6 +183,7 @@ fn await_history(sender: &WalSender<'_>, repository: &Repository, task: &Task) -
     Ok(())
 }
 
+/// Gives the members that it has found.
 fn store_file(
     options: &WalReceiveOptions,
     sender: &WalSender<'_>,
@@ -183,7 +191,7 @@ fn store_file(
     content: Vec<u8>,
     finished: Timestamp,
     outer: &Task,
-) -> Result<()> {
+) -> Result<Vec<PathBuf>> {
     let (options, name, content) = (options.clone(), name.clone(), Arc::new(content));
     let (source, size) = (sender.identity(), sender.size);
     let push = move |task: &Task| {
@@ -202,7 +210,7 @@ fn store_file(
             &task.stop,
         );
         task.step(format!("archived {name}"));
-        Ok(())
+        Ok(repository.present().map(Into::into).collect())
     };
     let needs = Needs { spares_cache: true, is_brief: true, ..Needs::default() };
     perform(&outer.context, needs, |task| patience::persevere_for_server(task, push))

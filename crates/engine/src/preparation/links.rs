@@ -13,13 +13,13 @@ use store::internal::{Link, Provenance, create_durably};
 use store::{Area, Kind, Permissions};
 
 use super::{Preparation, Role};
+use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::configuration::{ConfigFile, ConfigFiles, FILE_BYTES_MAX, Values};
 use crate::deletion::Clearance;
 use crate::{Result, Warning, WarningCode, directory};
 
 const WAL: &str = "pg_wal";
 const NOTE: &str = "pbackup-links";
-const SEGMENT_BYTES_MAX: usize = 1 << 30;
 
 /// Those that are made once the tree is written.
 #[derive(Default)]

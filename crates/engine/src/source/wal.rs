@@ -14,11 +14,11 @@ use store::{Area, Kind, SourceKind};
 
 use super::cluster::SourceCluster;
 use super::{SourceReader, hazards};
+use crate::bounds::HISTORY_BYTES_MAX;
 use crate::options::WalMethod;
 use crate::pipeline::{Content, Feeder, Job};
 use crate::{Error, Result};
 
-const HISTORY_BYTES_MAX: usize = 1 << 20;
 const SCAN_BYTES: usize = 256 << 10;
 
 /// Knows which segments have been fed.

@@ -17,9 +17,8 @@ use store::{Area, Backup, Item};
 
 use super::{LOOKUPS_AT_ONCE, Survey};
 use crate::Task;
+use crate::bounds::HISTORY_BYTES_MAX;
 use crate::history::{Agreement, BackupIndex, HistoryFile, Position, WalFile};
-
-const HISTORY_BYTES_MAX: usize = 1 << 20;
 
 impl Survey<'_> {
     /// Says whether any has turned out lost, or unreadable.

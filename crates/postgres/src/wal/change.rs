@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::WalRecord;
 use super::catalog::{self, ClassRow, FileKey, PG_CLASS, PG_INHERITS, ParentLink};
 use super::ending::TransactionEnd;
-use super::event::{HEAP, TRANSACTION, XLOG, Xid};
+use super::event::{HEAP, HEAP2, TRANSACTION, XLOG, Xid};
 use super::image::{self, Unzstd};
 use super::parts::{BlockPart, RecordParts};
 use super::record::main_data;
@@ -18,7 +18,6 @@ use crate::decode::{u16_at, u32_at};
 
 const STORAGE: u8 = 2;
 const RELATION_MAP: u8 = 7;
-const HEAP2: u8 = 9;
 
 const CREATE_FILE: u8 = 0x10;
 const INSERT: u8 = 0x00;

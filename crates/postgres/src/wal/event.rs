@@ -16,6 +16,7 @@ pub(super) const XLOG: u8 = 0;
 pub(super) const TRANSACTION: u8 = 1;
 const TABLESPACE: u8 = 5;
 const STANDBY: u8 = 8;
+pub(super) const HEAP2: u8 = 9;
 pub(super) const HEAP: u8 = 10;
 const ORIGIN: u8 = 19;
 /// From 1970 to 2000, where PostgreSQL's time begins.

@@ -3,9 +3,8 @@
 use super::RECORD_HEADER_BYTES;
 use super::anatomy::{BlockHeader, ImageHeader, InnerHeader};
 use super::catalog::FileKey;
+use super::record::FORK_MASK;
 use crate::Oid;
-
-const FORK_MASK: u8 = 0x0F;
 
 pub(super) struct RecordParts<'a> {
     /// Only those of main forks.

@@ -11,7 +11,7 @@ use crate::version::Version;
 use crate::{BlockNumber, Lsn, Oid};
 
 const CRC_OFFSET: usize = 20;
-const FORK_MASK: u8 = 0x0F;
+pub(super) const FORK_MASK: u8 = 0x0F;
 const WILL_INITIALIZE: u8 = 0x40;
 
 /// A whole record whose checksum is right.

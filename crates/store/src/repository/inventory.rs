@@ -257,7 +257,8 @@ impl Repository {
         if let Some(record) = record {
             return Some(Found::Complete(Box::new(self.listed(record, directories.to_vec()))));
         }
-        let is_gone = directories.iter().all(|path| self.disk.is_emptied_prefix(path));
+        let is_gone =
+            directories.iter().all(|path| blockio::internal::is_emptied_prefix(&self.disk, path));
         let unfinished = Unfinished { id: id.clone(), directories: directories.to_vec(), doubt };
         (!is_gone).then_some(Found::Unfinished(unfinished))
     }

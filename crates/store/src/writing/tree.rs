@@ -2,7 +2,7 @@
 
 mod writers;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 
 use self::writers::{OpenFile, TreeState, Write, is_sparse, runs_to_write};
+use super::in_pieces::FilesInPieces;
 use super::meter::Meter;
 use super::share::{self, Filled, Traffic};
 use super::threads::Threads;
@@ -32,8 +33,7 @@ pub struct TreeWriter {
     /// Where `global/pg_control` waits, so that no server starts on a half-written tree.
     held_control: PathBuf,
     directories: Mutex<HashSet<PathBuf>>,
-    /// With the number of bytes for which no piece has come yet.
-    open_files: Mutex<HashMap<PathBuf, (Arc<OpenFile>, u64)>>,
+    open_files: FilesInPieces<OpenFile>,
     pool: BufferPool,
 }
 
@@ -56,7 +56,7 @@ impl TreeWriter {
             root: root.to_owned(),
             held_control: root.join(held_name),
             directories: Mutex::new(HashSet::from([root.to_owned()])),
-            open_files: Mutex::default(),
+            open_files: FilesInPieces::new(),
             pool: BufferPool::new(PIECE_BYTES),
         }
     }
@@ -155,19 +155,11 @@ impl TreeWriter {
 
     /// The file of a large piece, created for the first that comes.
     fn open_for(&self, piece: &Piece, will_share: bool) -> Result<Arc<OpenFile>> {
-        let (entry, path) = (&piece.entry, self.path_of(&piece.entry));
-        let mut open_files = self.open_files.lock();
-        let (file, left) = match open_files.remove(&path) {
-            Some(open) => open,
-            // A failure is raised under the lock, or the next piece could report first that the file exists.
-            None => {
-                (self.shared.stop.guard(|| self.create_sized(entry, will_share))?, entry.size())
-            }
+        // A failure is raised before the next piece goes on, which would report that the file exists.
+        let create = |_: &Path| {
+            Ok(self.shared.stop.guard(|| self.create_sized(&piece.entry, will_share))?)
         };
-        if left > piece.bytes as u64 {
-            open_files.insert(path, (Arc::clone(&file), left - piece.bytes as u64));
-        }
-        Ok(file)
+        self.open_files.file_of(piece, self.path_of(&piece.entry), create)
     }
 }
 

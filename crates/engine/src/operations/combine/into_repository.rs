@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use store::internal::require_fit;
+use store::internal::{GivenUp, require_fit};
 use store::repository::{ListedBackup, Purpose};
 use store::{BackupId, Format};
 
@@ -59,6 +59,15 @@ pub(super) fn run(combine: &CombineOptions, task: &Task) -> Result<Rebuilt> {
     Output::validate(&writing, Format::Striped, task)?;
     if let Some(source) = locked.repository.source()? {
         require_fit(&locked.repository, &source, !writing.recipients.is_empty())?;
+    }
+    let is_given_up = survey.facts.given_up.contains(&GivenUp::Backup(chosen.id().clone()));
+    // Otherwise no rule would ever let the new one go.
+    if is_given_up && !combine.dry_run && done.is_none() {
+        GivenUp::Backup(id.clone()).write(&locked.repository)?;
+        task.notice(message!(
+            "{} was given up with its timeline, and so is the new backup\nhint: To keep that, hold it before the next `pbackup expire`.",
+            chosen.id()
+        ));
     }
     let request = Request {
         writing,

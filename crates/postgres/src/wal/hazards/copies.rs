@@ -8,11 +8,10 @@ use std::collections::BTreeMap;
 
 use crate::Oid;
 use crate::decode::try_u32_at;
+use crate::wal::event::{HEAP2, XLOG};
 use crate::wal::record::{changes_visibility_map, first_block, main_data};
 
-const XLOG: u8 = 0;
 const DATABASE: u8 = 4;
-const HEAP2: u8 = 9;
 const FILE_COPY: u8 = 0x00;
 const DROP: u8 = 0x20;
 const PRUNE: u8 = 0x10;

@@ -17,6 +17,7 @@ use postgres::{BLOCK_BYTES, Oid, SystemIdentifier, control, tablespace};
 use self::prune::WantedKind;
 use super::{close_directories, make_links};
 use crate::outputs::{create_durably, require_empty};
+use crate::writing::in_pieces::FilesInPieces;
 use crate::writing::share::Traffic;
 use crate::writing::{
     Contents, ExpectedSize, Lane, Packer, Piece, Sink, SinkSettings, Written, tree,
@@ -50,9 +51,8 @@ pub struct Delta {
     /// Of the top directory. What is new in a cluster gets the same, whoever restores.
     owner: (u32, u32),
     wanted: Mutex<HashMap<PathBuf, WantedKind>>,
-    /// With the number of bytes for which no piece has come yet. A file stays open until it is
-    /// synced, or a failure of its writeback could be forgotten.
-    open_files: Mutex<HashMap<PathBuf, (Arc<File>, u64)>>,
+    /// A file stays open until it is synced, or a failure of its writeback could be forgotten.
+    open_files: FilesInPieces<File>,
     control: Mutex<Vec<u8>>,
     unchanged_bytes: AtomicU64,
     sync: SyncQueue,
@@ -91,7 +91,7 @@ impl Delta {
             tablespaces,
             owner: (top.uid(), top.gid()),
             wanted: Mutex::default(),
-            open_files: Mutex::default(),
+            open_files: FilesInPieces::new(),
             control: Mutex::default(),
             unchanged_bytes: AtomicU64::new(0),
             sync,
@@ -159,18 +159,8 @@ impl Delta {
     /// The file of `piece`, opened for the first that comes.
     fn open_for(&self, piece: &Piece) -> Result<Arc<File>> {
         let path = self.root.join(&piece.entry.path);
-        if piece.is_whole() {
-            return Ok(Arc::new(self.disk().open_to_change(&path)?));
-        }
-        let mut open_files = self.open_files.lock();
-        let (file, left) = match open_files.remove(&path) {
-            Some(open) => open,
-            None => (Arc::new(self.disk().open_to_change(&path)?), piece.entry.size()),
-        };
-        if left > piece.bytes as u64 {
-            open_files.insert(path, (Arc::clone(&file), left - piece.bytes as u64));
-        }
-        Ok(file)
+        let open = |path: &Path| Ok(Arc::new(self.disk().open_to_change(path)?));
+        if piece.is_whole() { open(&path) } else { self.open_files.file_of(piece, path, open) }
     }
 
     /// Even what is unchanged is synced: an attempt that was killed may have written it.
@@ -227,7 +217,7 @@ impl Sink for Delta {
     }
 
     fn commit(mut self: Box<Self>, contents: Contents) -> Result<Written> {
-        assert!(self.open_files.lock().is_empty(), "every piece of a file is kept");
+        assert!(self.open_files.is_empty(), "every piece of a file is kept");
         make_links(self.disk(), &self.root, &contents)?;
         let (idle, durability) =
             (SyncQueue::new(self.disk(), Durability::None), self.settings.durability);

@@ -1,0 +1,57 @@
+//! `wal-push DIR`: the last commits of a server that has died.
+
+use std::fs;
+
+use testkit::{Cluster, Postgres};
+
+use crate::support::{Runner, Site};
+
+fn rescue(server: &Cluster, below: &str) -> String {
+    format!("wal-push {}", server.data_dir().join(below).display())
+}
+
+#[test]
+fn waiting_and_unfinished_segments_are_archived_and_unused_ones_are_not() {
+    let Some(postgres) = Postgres::newest() else { return };
+    for below in ["", "pg_wal"] {
+        let site = Site::new(&postgres);
+        let source = &site.source;
+        site.take(source, "");
+        ["a", "b", "c"].iter().for_each(|note| _ = site.note(source, note));
+        source.set("archive_command", "false");
+        source.reload();
+        source.sql("CHECKPOINT; INSERT INTO log (note) VALUES ('waiting'); SELECT pg_switch_wal()");
+        Site::commit(source, "last");
+        let last = source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+        site.run(&rescue(source, below)).fails("a server is running");
+        source.crash();
+        let wal = source.data_dir().join("pg_wal");
+        fs::write(wal.join("0000000100000000000000F0"), vec![0; 1 << 20]).unwrap();
+        fs::copy(wal.join(&last), wal.join("0000000100000000000000F1")).unwrap();
+        testkit::give_to_server_user(&wal);
+
+        for _ in 0..2 {
+            let names = site.json(&rescue(source, below))["names"].clone();
+            assert_eq!(names.as_array().unwrap().last().unwrap(), &last);
+        }
+        assert_eq!(Site::notes(&site.restore("latest")), "a b c waiting last");
+        site.run(&rescue(source, "base")).exits(2).says("has no WAL");
+    }
+}
+
+#[test]
+fn a_standby_gives_what_its_primary_had_not_archived() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    site.take(primary, "");
+    site.note(primary, "archived");
+    primary.set("archive_command", "false");
+    primary.reload();
+    primary.sql("INSERT INTO log (note) VALUES ('streamed'); SELECT pg_switch_wal()");
+    Site::commit(primary, "last");
+    standby.wait_for_replay(primary);
+    [primary, &standby].iter().for_each(|server| server.crash());
+    site.ok(&rescue(&standby, "")).says("Do not start it again");
+    assert_eq!(Site::notes(&site.restore("latest")), "archived streamed last");
+}
