@@ -83,6 +83,31 @@ fn a_copy_replays_all_that_it_has_before_a_hole_and_a_loss_there_stays_a_gap() {
 }
 
 #[test]
+fn a_standby_is_not_left_to_wait_in_silence_at_a_hole_or_at_the_end_of_an_old_timeline() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.ok("init --upgrade a/pg");
+    let held = site.take(&site.source, "");
+    site.ok(&format!("hold {held}"));
+    ["a", "b"].iter().for_each(|note| _ = site.note(&site.source, note));
+    let in_hole = site.source.sql("SELECT pg_current_wal_lsn()");
+    site.note(&site.source, "c");
+    site.take(&site.source, "");
+    site.ok("expire --keep-full 1");
+    let standby = |flags: &str| site.run(&format!("restore {flags} --standby -n -o standby"));
+    standby(&format!("latest --target-lsn {in_hole}")).exits(1).says(&held);
+    standby(&held).exits(3).says("[archive-gap]");
+    standby("latest --target-lsn 1/0").exits(0);
+
+    let next = site.source.standby();
+    site.source.stop();
+    next.promote();
+    site.note(&next, "d");
+    standby("latest --target-lsn 1/0 --target-timeline 1").exits(1);
+    standby("latest --target-lsn 1/0").exits(0);
+}
+
+#[test]
 fn a_backup_of_another_timeline_does_not_turn_a_hole_into_a_gap() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

@@ -148,6 +148,7 @@ impl World<'_> {
             return Ok(());
         };
         let id = backup.id.clone();
+        self.has_held = true;
         self.client.upgrade()?;
         self.client.run(&["hold", &id]).map(drop)
     }
@@ -186,6 +187,9 @@ impl World<'_> {
         self.ledger
             .backups
             .retain(|backup| answer.list("removed").iter().all(|id| *id != backup.id));
+        if self.has_held || flag == "--keep-daily" {
+            self.ledger.note_holes();
+        }
         Ok(answer.status)
     }
 }

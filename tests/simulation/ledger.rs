@@ -50,6 +50,8 @@ pub struct Backup {
     pub end: Lsn,
     /// By the servers' clock. It has no later commit.
     pub finished: Timestamp,
+    /// Whether a hold or a calendar rule may be all that keeps it, without the WAL after it.
+    pub may_be_alone: bool,
 }
 
 /// Where a recovery ends.
@@ -164,7 +166,13 @@ impl Ledger {
         let (home, _) =
             self.lineage(source).find(|(_, until)| end <= *until).expect("it has no end");
         self[source].note_stored(end);
-        self.backups.push(Backup { id, home, end, finished: Timestamp::now() });
+        self.backups.push(Backup {
+            id,
+            home,
+            end,
+            finished: Timestamp::now(),
+            may_be_alone: false,
+        });
     }
 
     /// For a full backup that holds the same as the one at the path `input`.
@@ -180,6 +188,17 @@ impl Ledger {
         self.backups.iter().filter(move |backup| {
             self.lineage(branch).any(|(id, until)| id == backup.home && backup.end <= until)
         })
+    }
+
+    /// The oldest of those that surely has all WAL after it.
+    pub fn first_base(&self, branch: BranchId) -> Option<&Backup> {
+        self.backups_on(branch).find(|backup| !backup.may_be_alone)
+    }
+
+    /// After an `expire` that may leave holes. There is none after production's newest backup.
+    pub fn note_holes(&mut self) {
+        let newest = self.backups_on(self.visible_production()).map(|backup| backup.end).max();
+        self.backups.iter_mut().for_each(|it| it.may_be_alone |= Some(it.end) != newest);
     }
 
     /// How many of the commits of `id` a recovery to `target` may have.

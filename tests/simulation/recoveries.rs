@@ -231,8 +231,7 @@ impl World<'_> {
             self.switch_wal()?;
         }
         let is_possible = |id: &BranchId| {
-            let (branch, has_backup) =
-                (&self.ledger[*id], self.ledger.backups_on(*id).next().is_some());
+            let (branch, has_backup) = (&self.ledger[*id], self.ledger.first_base(*id).is_some());
             let has_commits = !needs_commits || self.reachable_commits(*id).len() >= 2;
             branch.archives && !branch.is_given_up && has_backup && has_commits
         };
@@ -275,7 +274,7 @@ impl World<'_> {
 
     /// The archived commits of `branch` that came after one of its backups.
     fn reachable_commits(&self, branch: BranchId) -> &[Commit] {
-        let oldest = self.ledger.backups_on(branch).next();
+        let oldest = self.ledger.first_base(branch);
         let since = oldest.map_or(Timestamp::MAX, |backup| backup.finished);
         let commits = self.ledger[branch].archived_commits();
         &commits[commits.partition_point(|commit| commit.time < since)..]

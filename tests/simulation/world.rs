@@ -31,6 +31,7 @@ pub struct World<'a> {
     pub may_have_gap: bool,
     /// Whether a member has been absent, so that a backup may have less parity.
     pub may_lack_parity: bool,
+    pub has_held: bool,
     pub workshop: &'a Workshop,
     installation: &'a Installation,
     last_server: u16,
@@ -53,6 +54,7 @@ impl<'a> World<'a> {
             is_careless,
             may_have_gap: false,
             may_lack_parity: false,
+            has_held: false,
             workshop,
             installation,
             last_server: 0,

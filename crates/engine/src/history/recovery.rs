@@ -263,22 +263,25 @@ impl Planner<'_> {
         let missing = FileName::of_segment(route.missing, self.size());
         let at = format!("{reached}, about {}", units::time(end_time));
         let (timeline, can_grow) = (self[route.branch].timeline(), self.can_grow(route.branch));
+        let is_at_hole = self.facts.has_expired(route.missing);
+        // A standby may stream its way to a target, but not on a branch that has ended.
+        let may_arrive = request.target.is_none() || self.may_be_production(route.branch);
         match request.target {
-            _ if request.is_standby && route.is_gap => {
+            Some(_) if is_at_hole => {
+                return Err(Refusal::Expired { id: self[walk.backup].id.clone(), at }.into());
+            }
+            _ if request.is_standby && (route.is_gap || is_at_hole) => {
                 let text = message!(
                     "the archive has a gap at {missing}, which the standby has to get from its primary"
                 );
                 warnings.push(Warning::new(WarningCode::ArchiveGap, text));
             }
-            _ if request.is_standby => {}
-            None if self.facts.has_expired(route.missing) => {
+            _ if request.is_standby && may_arrive => {}
+            None if is_at_hole => {
                 return Ok(match self.has_hole_at_once(walk.position, route) {
                     true => RecoveryEnd::EndOfBackup,
                     false => walk.search.at_last_record(),
                 });
-            }
-            Some(_) if self.facts.has_expired(route.missing) => {
-                return Err(Refusal::Expired { id: self[walk.backup].id.clone(), at }.into());
             }
             _ if route.is_gap => return Err(Refusal::Gap { missing, at }.into()),
             None if self.forks_in_backup(walk.position, route) => {

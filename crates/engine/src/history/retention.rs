@@ -177,7 +177,7 @@ impl Planner<'_> {
     }
 
     /// A branch that only backups show to have ended may be a production that was idle.
-    fn may_be_production(&self, branch: BranchIndex) -> bool {
+    pub(super) fn may_be_production(&self, branch: BranchIndex) -> bool {
         let mut state = self[branch].state;
         while let Liveness::Ended(successor) = state
             && self.facts.has_wal()
