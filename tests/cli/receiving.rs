@@ -329,13 +329,23 @@ fn delta_keeps_the_commits_that_a_receiver_has_missed_but_refreshes_a_copy() {
     copy.stop();
     site.ok(&Site::over(&copy, "latest"));
 
-    Site::commit(source, "missed");
+    // The second time, the server has no slot, and a timeline that the receiver never saw.
+    for note in ["missed", "again"] {
+        Site::commit(source, note);
+        source.crash();
+        site.run(&Site::over(source, "latest --replace")).fails("never archived");
+        site.ok(&format!("wal-push {}", source.data_dir().display()));
+        site.ok(&Site::over(source, "latest --replace"));
+        source.start();
+    }
+    let mut receiver = Receiver::start(&site, &[source], "--synchronous");
+    Site::commit(source, "logged");
+    receiver.wait_for(source);
     source.crash();
-    site.run(&Site::over(source, "latest --replace")).fails("never archived");
-    site.ok(&format!("wal-push {}", source.data_dir().display()));
+    drop(receiver);
     site.ok(&Site::over(source, "latest --replace"));
     source.start();
-    assert_eq!(Site::notes(source), "missed");
+    assert_eq!(Site::notes(source), "missed again logged");
 }
 
 #[test]

@@ -260,3 +260,21 @@ fn small_files_are_read_once_in_whatever_order_the_server_sent_them() {
         assert!(read < 3 * stored, "{line} read {read} of {stored} bytes");
     }
 }
+
+#[test]
+fn the_wal_that_a_lagging_standby_has_not_replayed_is_no_part_of_its_backup() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    Site::commit(primary, "replayed");
+    standby.wait_for_replay(primary);
+    standby.sql("SELECT pg_wal_replay_pause()");
+    standby.wait_for("SELECT pg_get_wal_replay_pause_state() = 'paused'");
+    ["only", "received"].iter().for_each(|note| _ = site.note(primary, note));
+    let end = primary.sql("SELECT pg_current_wal_flush_lsn()");
+    standby.wait_for(&format!("SELECT pg_last_wal_receive_lsn() >= '{end}'"));
+    // Slowly, so that the WAL runs ahead of the files.
+    site.ok(&line(&standby, "-r 20M --accept-warnings all"));
+    assert_eq!(Site::notes(&site.restore("latest --target-immediate")), "replayed");
+    assert_eq!(Site::notes(&site.restore("latest")), "replayed only received");
+}

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Runner, Site};
+use crate::support::{Receiver, Runner, Site};
 
 fn rescue(server: &Cluster, below: &str) -> String {
     format!("wal-push {}", server.data_dir().join(below).display())
@@ -35,6 +35,10 @@ fn waiting_and_unfinished_segments_are_archived_and_unused_ones_are_not() {
             assert_eq!(names.as_array().unwrap().last().unwrap(), &last);
         }
         assert_eq!(Site::notes(&site.restore("latest")), "a b c waiting last");
+        for content in [Vec::new(), [vec![0; 4096], vec![1; (1 << 20) - 4096]].concat()] {
+            fs::write(wal.join("0000000100000000000000F0"), content).unwrap();
+            site.run(&rescue(source, below)).exits(1);
+        }
         site.run(&rescue(source, "base")).exits(2).says("has no WAL");
     }
 }
@@ -52,6 +56,55 @@ fn a_standby_gives_what_its_primary_had_not_archived() {
     Site::commit(primary, "last");
     standby.wait_for_replay(primary);
     [primary, &standby].iter().for_each(|server| server.crash());
-    site.ok(&rescue(&standby, "")).says("Do not start it again");
+    site.ok(&rescue(&standby, ""));
     assert_eq!(Site::notes(&site.restore("latest")), "archived streamed last");
+}
+
+#[test]
+fn a_shorter_segment_hides_no_commit_and_stops_no_archiver() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    site.take(primary, "");
+    let mut receiver = Receiver::start(&site, &[primary], "--synchronous");
+    Site::commit(primary, "streamed");
+    standby.wait_for_replay(primary);
+    standby.crash();
+    Site::commit(primary, "received");
+    receiver.wait_for(primary);
+    drop(receiver);
+    site.ok(&rescue(&standby, ""));
+    site.ok("expire --keep-full 1");
+    assert_eq!(Site::notes(&site.restore("latest")), "streamed received");
+
+    for note in ["died", "again"] {
+        Site::commit(primary, note);
+        primary.crash();
+        site.ok(&rescue(primary, ""));
+        primary.start();
+    }
+    assert_eq!(Site::notes(&site.restore("latest")), "streamed received died again");
+    site.note(primary, "lives");
+    site.ok("check");
+    assert_eq!(Site::notes(&site.restore("latest")), "streamed received died again lives");
+}
+
+#[test]
+fn a_test_server_is_refused() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    let (copy, clone) = (site.restore("latest"), site.source.standby());
+    clone.set("archive_mode", "off");
+    clone.restart();
+    clone.promote();
+    for server in [copy, clone] {
+        Site::commit(&server, "test");
+        server.stop();
+        site.lab.copy(server.data_dir().join("pg_wal"), "wal");
+        for line in [rescue(&server, ""), rescue(&server, "pg_wal"), "wal-push wal".into()] {
+            site.run(&line).fails("test server");
+        }
+        site.lab.remove("wal");
+    }
 }

@@ -126,7 +126,8 @@ impl World<'_> {
             }
         }
         if flushed.0 % SEGMENT_BYTES > 0 {
-            let path = directory.join("pg_wal").join(segment);
+            let path =
+                if self.random.bool() { directory } else { directory.join("pg_wal").join(segment) };
             let answer = self.client.run(&["wal-push", &path.display().to_string()])?;
             require(answer.status != Status::Refused, Fault::ArchivingFails, "by hand")?;
             self.ledger[id].archived_to = flushed;

@@ -17,7 +17,9 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 pub use self::allocator::Allocator;
 pub use self::detach::Detached;
-pub use self::tether::{tether, without_terminal};
+pub use self::tether::tether;
+#[cfg(feature = "sftp")]
+pub use self::tether::without_terminal;
 
 /// Makes a write past `ulimit -f` fail, where it would kill us. Unlike ignoring the signal, a
 /// handler does not pass to our children.

@@ -33,6 +33,8 @@ pub struct Admission<'a> {
     /// The folder that the files lie in.
     pub wal: &'a Path,
     pub packing: Packing<'a>,
+    /// Whether the server has died before it finished the segment.
+    pub is_unfinished: bool,
     pub task: &'a Task,
 }
 
@@ -112,9 +114,12 @@ impl Admission<'_> {
             .map(|pushed| Some(Vec::from_iter(pushed)))
     }
 
-    /// For an unfinished segment with a fork in it. A standby that was down during a failover
+    /// For an unfinished segment, such as one with a fork in it. A standby that was down during a failover
     /// goes on with the next timeline's copy, and later offers its own as if that were whole.
     fn partial_name(&self, name: &FileName) -> Result<Option<FileName>> {
+        if self.is_unfinished {
+            return Ok(format!("{name}.partial").parse().ok());
+        }
         let (disk, timeline) = (&self.task.disk, timeline_of(name));
         let control = self.control().filter(|it| name.is_segment() && it.timeline > timeline);
         let Some(ControlFile { timeline: own, wal_segment_size: size, .. }) = control else {

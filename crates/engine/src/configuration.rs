@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
 use postgres::config::Include;
+use postgres::internal::given_setting;
 use postgres::internal::{assignment, include};
+use postgres::postmaster;
 use postgres::tablespace::normalize;
 
 use crate::Result;
@@ -166,6 +168,12 @@ impl Values {
         self.get(name).map(|value| is_on(value.as_encoded_bytes()))
     }
 
+    /// For `postgresql.auto.conf`: whether it has what `restore` turns off in every copy.
+    pub fn is_of_copy(&self) -> bool {
+        self.is_on("archive_mode") == Some(false)
+            && self.number("max_logical_replication_workers") == Some(0)
+    }
+
     /// As the server reads it: decimal, octal or hexadecimal.
     pub fn number(&self, name: &str) -> Option<u32> {
         let text = self.get(name)?.to_str()?.trim().to_ascii_lowercase();
@@ -191,6 +199,27 @@ pub fn streams_when_caught_up(disk: &Disk, data_directory: &Path) -> bool {
         |it: &OsStr| it.as_encoded_bytes().iter().any(|it| (b'1'..=b'9').contains(it));
     values.get("primary_conninfo").is_some()
         && !values.get("recovery_min_apply_delay").is_some_and(is_positive)
+}
+
+/// Whether the server of `root`, last started with these `options`, archives. Says yes where the configuration cannot be read.
+pub fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
+    if let Some(mode) = given_setting(options, "archive_mode") {
+        return is_on(mode);
+    }
+    let main = postmaster::config_file(options).filter(|path| path.is_absolute());
+    // The directory may have been moved or copied since.
+    let main = main.filter(|_| {
+        given_setting(options, "config_file").is_some() || disk.metadata(&root.join(MAIN)).is_err()
+    });
+    let files =
+        [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| ConfigFile::read(disk, &it));
+    let [Ok(main), Ok(auto)] = files else { return true };
+    Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
+}
+
+/// Whether `restore` has made `root` a copy, and nobody has made that production since.
+pub fn is_copy(root: &Path, disk: &Disk) -> bool {
+    Values::of(&ConfigFile::read(disk, &root.join(AUTO)).ok().flatten()).is_of_copy()
 }
 
 /// For a switch, or a choice of which `off` is one. The server takes any start of a word.

@@ -36,7 +36,7 @@ pub fn tell(repository: &Repository, task: &Task) {
     if let Some(damage) = pins.as_ref().err().filter(|why| !why.is_trouble()) {
         task.alarm(WarningCode::OldPin, Message::of(damage));
     }
-    for pin in pins.iter().flatten().filter(|pin| !pin.is_full && !pin.has_lapsed(now)) {
+    for pin in pins.iter().flatten().filter(|pin| pin.is_in_use(now)) {
         match pin.age(now) > FORGOTTEN_AFTER && pin.is_mounted() != Some(true) {
             true => task.alarm(WarningCode::OldPin, describe(pin)),
             false => task.notice(describe(pin)),

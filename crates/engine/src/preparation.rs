@@ -175,7 +175,10 @@ impl Preparation<'_> {
             RoleSettings::plan(self, cluster, &inheritance, recovery.is_some(), warnings)?;
         inheritance.protect_key(&mut edited)?;
         recovery::write(recovery.as_ref(), &settings, &inheritance, &mut edited);
-        if recovery.is_some() {
+        if let Some(recovery) = &recovery {
+            if recovery.ends_by_itself && self.backup.origin().kind == store::SourceKind::Standby {
+                wal::cut_at_end(self, cluster, &mut edited)?;
+            }
             wal::supply(self, &mut edited);
         }
         if let Some((name, text)) = links.note().filter(|_| self.overwrites) {

@@ -141,7 +141,7 @@ pub enum Refusal {
     )]
     IsLink(PathBuf),
     #[error(
-        "--delta would delete WAL that was never archived\ndetail: It has the last transactions of this server.\nhint: To keep them, archive each of these files with `pbackup wal-push`, or give it the data directory. To give them up, move the files away:{}",
+        "--delta would delete WAL that was never archived\ndetail: It has the last transactions of this server.\nhint: To keep them, run `pbackup wal-push` with the data directory. To give them up, move the files away:{}",
         .0.iter().map(|path| format!("\n  {path:?}")).collect::<String>()
     )]
     Unarchived(Vec<PathBuf>),

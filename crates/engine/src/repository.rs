@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use blockio::Lock;
 use blockio::internal::{LocationSettings, Rival};
 use store::BackupId;
-use store::internal::{GivenUp, Hold, LockConflict, RecoveringServer};
+use store::internal::{GivenUp, Hold, LockConflict, Pin, RecoveringServer};
 use store::repository::{
     Inventory, ListedBackup, Member, Purpose, Repository, RepositoryError, Selector,
 };
@@ -315,9 +315,15 @@ pub fn add_members(
     let grown = open_to_write(flags, task)?.add_members(directories)?;
     // `expire` must not remove what is being copied.
     let locked = Locked::open(&RepositoryOptions::new(grown.present()), Purpose::Read, task)?;
+    spread_notes(&locked.repository)?;
     task.step("copying the WAL to the new members");
     locked.repository.archive().spread(&task.stop)?;
-    GivenUp::spread(&locked.repository)?;
-    Hold::read(&locked.repository)?.iter().try_for_each(|hold| hold.write(&locked.repository))?;
     Ok(locked.repository)
+}
+
+/// Gives each member all that tells `expire` what to keep, so that any other member may be lost.
+pub fn spread_notes(repository: &Repository) -> Result<()> {
+    Hold::spread(repository)?;
+    Pin::spread(repository)?;
+    Ok(GivenUp::spread(repository)?)
 }

@@ -42,7 +42,7 @@ pub use crate::repository::received::{
     LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, is_being_received, remove_logs,
 };
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
-pub use crate::repository::soundness::{shun_given_up, sound_part, write_failures};
+pub use crate::repository::soundness::{reopen, shun_given_up, sound_part, write_failures};
 pub use crate::repository::stored_wal::{SMALL_SEGMENT_BYTES_MAX, stream_stored, stream_wal};
 pub use crate::repository::unusable::{UnusableWal, WhyUnusable};
 pub use crate::stream::{crc_of, hash_of};

@@ -91,7 +91,8 @@ impl Repairer<'_> {
         let own = Remains::new(self.opener, overview, record, &mut catalog)?;
         let sites = &RepairSites::open(sites, record, disk, self.is_dry)?;
         let files = FileRepair { opener: self.opener, record, own, twin, sites };
-        self.run(&files, &catalog.volumes, found)
+        let may_remove = !matches!(places, RepairPlaces::Members { is_mounted: true, .. });
+        self.run(&files, &catalog.volumes, found, may_remove)
     }
 
     /// `places` has where each destination is so far.
@@ -100,6 +101,7 @@ impl Repairer<'_> {
         files: &FileRepair<'_>,
         volumes: &[Volume],
         mut places: Vec<Option<PathBuf>>,
+        may_remove: bool,
     ) -> Result<BackupRepair> {
         let FileRepair { record, sites, .. } = *files;
         let (mut states, mut replaced) = (self.volumes(files, volumes)?, Vec::new());
@@ -120,7 +122,8 @@ impl Repairer<'_> {
         }
         sites.remove_traces()?;
         let is_whole = !places.contains(&None) && states.iter().all(FileStates::are_whole);
-        let removed = is_whole.then(|| sites.remove_leftovers(volumes, AllWhole(())));
+        let removed =
+            (is_whole && may_remove).then(|| sites.remove_leftovers(volumes, AllWhole(())));
 
         let (mut rebuilt, mut failures) = (Vec::new(), Vec::new());
         for (path, state) in states.into_iter().flat_map(|states| states.0) {

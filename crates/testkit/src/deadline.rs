@@ -21,6 +21,7 @@ pub struct Deadline {
 
 impl Deadline {
     /// Allows several times what the longest test takes on a busy machine.
+    #[expect(clippy::disallowed_methods, reason = "a test may panic")]
     pub fn start() -> Self {
         let patience = Duration::from_mins(if is_slow_run() { 90 } else { 10 });
         let ((alive, ended), test, task) = (mpsc::channel(), test_name(), gettid());

@@ -2,7 +2,7 @@
 
 use testkit::{Cluster, Postgres};
 
-use crate::support::{Mounted, Runner, Site, has_fuse};
+use crate::support::{Lab, Mounted, Runner, Site, Tree, files_like, has_fuse, sample_tree};
 
 /// With the ids of an old full backup, a full one, an incremental on that, and a newer full one.
 fn site_with_backups() -> Option<(Site, [String; 4])> {
@@ -72,4 +72,53 @@ fn the_pin_of_a_filling_directory_outlives_a_crash_until_that_is_full_or_given_u
     mounted.wait_until_full();
     site.ok("expire --keep-full 1");
     assert_eq!(site.ids(), [newest]);
+}
+
+#[test]
+fn every_member_gets_the_pins_and_holds_so_that_the_others_may_be_replaced() {
+    let Some((site, [old, full, _, newest])) = site_with_backups() else { return };
+    let us = site.as_ourselves();
+    let notes = || {
+        let member = site.lab.path("c/pg");
+        ["pbackup-pin.", "pbackup-hold."].map(|start| files_like(&member, start)).concat()
+    };
+    site.ok("init --upgrade a/pg");
+    site.ok(&format!("hold {old}"));
+    Mounted::new(&us, &format!("{full} data --into real -r 32k")).kill();
+    let passing = Mounted::new(&us, &format!("{newest} other"));
+    site.ok("init c/pg --add-to a/pg");
+    assert_eq!(notes().len(), 3);
+    passing.unmount();
+    for mending in ["check --mend", "repair"] {
+        assert_eq!(notes().len(), 2);
+        notes().iter().for_each(|note| std::fs::remove_file(note).unwrap());
+        site.ok(mending);
+    }
+    for member in ["a/pg", "b/pg"].map(|it| site.lab.path(it)) {
+        let own = [files_like(&member, "pbackup-pin."), files_like(&member, "pbackup-hold.")];
+        own.concat().iter().for_each(|note| std::fs::remove_file(note).unwrap());
+    }
+    site.ok("expire --keep-full 1 --ignore-recoveries");
+    assert_eq!(site.ids(), [old, full, newest]);
+}
+
+#[test]
+fn repair_moves_no_share_away_under_a_mount() {
+    let Some(lab) = has_fuse().then(Lab::new) else { return };
+    sample_tree(&lab.path("source"));
+    for line in
+        ["init a b c", "init one", "take source --repo a --parity 1", "copy --repo a --to one"]
+    {
+        lab.ok(line);
+    }
+    let guests =
+        || files_like(files_like(lab.path("one/backups"), "").remove(0), "destination-").len();
+    let mounted = Mounted::new(&lab, "latest --repo one shown");
+    lab.ok("init two three --add-to one");
+    lab.ok("repair --repo one");
+    assert_eq!(guests(), 2);
+    Tree::of(&mounted.path).assert_equals(&Tree::of(lab.path("source")), "the mount");
+    mounted.unmount();
+    lab.ok("repair --repo one");
+    assert_eq!(guests(), 0);
 }

@@ -15,6 +15,7 @@ pub fn tether(command: &mut Command, signal: Signal) {
 }
 
 /// The program gets a session of its own, and hears all signals.
+#[cfg(feature = "sftp")]
 pub fn without_terminal(command: &mut Command) {
     let leave = || Ok(SigSet::empty().thread_set_mask().and(nix::unistd::setsid()).map(drop)?);
     // SAFETY: The child makes two system calls, which neither allocate nor lock.

@@ -14,10 +14,10 @@ use super::{ConnectArgs, EncryptionArgs, JobsArgs, RepoArgs, values};
 Examples:
   # In postgresql.conf. `pbackup setup` sets it
   archive_command = '/usr/bin/pbackup wal-push --cluster main %p'
-  # By hand, for the last commits of a server that has died. Do not start it again
+  # By hand, for the last commits of a server that has died
   pbackup wal-push --cluster main /srv/old")]
 pub struct WalPushArgs {
-    /// The file, which is %p; or the data directory of a server that will not run again
+    /// The file, which is %p; or the data directory of a server that has died
     pub path: PathBuf,
     #[command(flatten)]
     pub repo: RepoArgs,

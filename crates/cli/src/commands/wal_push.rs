@@ -22,8 +22,7 @@ pub fn run(args: &WalPushArgs, context: &Context) -> Result<Report> {
 
 fn describe_rescue(files: Vec<Archived>) -> Report {
     let names = Vec::from_iter(files.iter().map(|file| file.name.as_str()));
-    let mut report =
-        Report::saying("The archive now has all WAL of that server. Do not start it again.");
+    let mut report = Report::saying("The archive has the WAL that this server has left.");
     if let Some(last) = names.last() {
         report.row("the last", *last);
     }

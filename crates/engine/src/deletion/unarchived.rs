@@ -1,19 +1,18 @@
 //! Finding the commits that only a data directory has. Those before a failure are often only there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists, in_parallel};
 use postgres::control::{ControlFile, State};
-use postgres::internal::given_setting;
 use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline, label, postmaster};
 use store::internal::{Commit, GivenUp, Provenance, ReceivedSegment, has_receiver};
 use store::repository::{Fingerprint, Repository, StoredWal};
 use store::{Area, Backup};
 
-use crate::configuration::{self, AUTO, ConfigFile, FILE_BYTES_MAX, MAIN, Values};
+use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
 use crate::survey::ArchivedFiles;
@@ -33,6 +32,7 @@ struct LocalWal<'a> {
     in_backup: Vec<(Timeline, Lsn)>,
     repository: Option<&'a Repository>,
     archived: ArchivedFiles,
+    received: BTreeMap<Segment, ReceivedSegment>,
     /// The archive's timelines, and its first segment.
     timelines: BTreeSet<Timeline>,
     first: Option<SegmentNumber>,
@@ -57,12 +57,16 @@ pub fn require_none(
     let is_standby = matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
-    let archives = || archives(root, options.as_deref().unwrap_or_default(), disk);
+    let archives = || configuration::archives(root, options.as_deref().unwrap_or_default(), disk);
     let archives_all = has_run
         && match is_standby {
             // Its primary may still be writing its last segment.
             true => is_replacement && (segments().next().is_some() || archives()),
-            false => archives() || feeds_receiver(root, control, repository, &archived, disk)?,
+            // A receiver may stand in for its archiving, even if it has not reached this server yet.
+            false => {
+                archives()
+                    || repository.is_some_and(has_receiver) && !configuration::is_copy(root, disk)
+            }
         };
     let mut statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();
     if is_standby && segments().next().is_none() {
@@ -75,6 +79,10 @@ pub fn require_none(
         timelines: segments().map(|segment| segment.timeline).collect(),
         first: segments().map(|segment| segment.number).min(),
         given_up: repository.map(GivenUp::read).transpose()?.unwrap_or_default(),
+        received: repository
+            .map(|it| ReceivedSegment::read_all(it, size))
+            .transpose()?
+            .unwrap_or_default(),
         folder,
         control,
         size,
@@ -90,39 +98,6 @@ pub fn require_none(
     let lost = names.iter().zip(kept).filter(|(_, is_kept)| !is_kept);
     let lost: Vec<_> = lost.map(|(name, _)| wal.folder.join(name.as_str())).collect();
     if lost.is_empty() { Ok(()) } else { Err(Refusal::Unarchived(lost).into()) }
-}
-
-/// Whether `wal-receive` stands in for this server's archiving. A restored copy has no slot, and
-/// a timeline of its own.
-fn feeds_receiver(
-    root: &Path,
-    control: &ControlFile,
-    repository: Option<&Repository>,
-    archived: &ArchivedFiles,
-    disk: &Disk,
-) -> Result<bool> {
-    let Some(repository) = repository.filter(|it| has_receiver(it)) else { return Ok(false) };
-    let (size, slots) =
-        (control.wal_segment_size, if_exists(disk.list(&root.join("pg_replslot")))?);
-    let logged = ReceivedSegment::read_all(repository, size)?.into_keys();
-    let mut stored = archived.keys().filter_map(|name| name.segment(size)).chain(logged);
-    Ok(slots.is_some_and(|it| !it.is_empty()) && stored.any(|it| it.timeline == control.timeline))
-}
-
-/// Says yes where the configuration cannot be read.
-fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
-    if let Some(mode) = given_setting(options, "archive_mode") {
-        return configuration::is_on(mode);
-    }
-    let main = postmaster::config_file(options).filter(|path| path.is_absolute());
-    // The directory may have been moved or copied since.
-    let main = main.filter(|_| {
-        given_setting(options, "config_file").is_some() || disk.metadata(&root.join(MAIN)).is_err()
-    });
-    let files =
-        [main.unwrap_or(root.join(MAIN)), root.join(AUTO)].map(|it| ConfigFile::read(disk, &it));
-    let [Ok(main), Ok(auto)] = files else { return true };
-    Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
 }
 
 fn in_backup(folder: &Path, backup: &Backup, disk: &Disk) -> Vec<(Timeline, Lsn)> {
@@ -191,7 +166,15 @@ impl LocalWal<'_> {
             matches!(noted, Some(Ok(Some(theirs))) if theirs == last) && is_whole(copy)
                 || read().is_ok_and(|theirs| Commit::all_in(&theirs).any(|it| it == last))
         };
-        Ok(self.is_in_backup(segment.timeline, last.lsn) || self.copies(segment.number).any(has_it))
+        let is_logged = |(other, log): (&Segment, &ReceivedSegment)| {
+            let read =
+                || log.require_whole().and_then(|()| log.content(&self.task.keys, self.size));
+            other.number == segment.number
+                && read().is_ok_and(|theirs| Commit::all_in(&theirs).any(|it| it == last))
+        };
+        Ok(self.is_in_backup(segment.timeline, last.lsn)
+            || self.copies(segment.number).any(has_it)
+            || self.received.iter().any(is_logged))
     }
 
     /// A commit that begins in the segment before, and that no archived file completes.

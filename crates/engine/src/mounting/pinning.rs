@@ -105,7 +105,13 @@ impl Pinning {
     fn unpin(&self, goes: impl FnOnce(&mut Pin) -> bool) {
         self.locks.lock().clear();
         let pin = self.pin.lock().take_if(goes);
-        pin.iter().zip(&self.repository).for_each(|(pin, from)| _ = Pin::remove(from, &pin.id));
+        for (pin, repository) in pin.iter().zip(&self.repository) {
+            // A member that was added meanwhile has got the pin too.
+            _ = Pin::remove(
+                store::internal::reopen(repository).as_ref().unwrap_or(repository),
+                &pin.id,
+            );
+        }
     }
 
     /// For a server whose `directory` is gone.

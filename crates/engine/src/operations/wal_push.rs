@@ -17,6 +17,7 @@ use store::Recipient;
 use store::internal::is_being_received;
 use store::repository::{Packing, Pushed, Repository};
 
+use self::rescue::LeftFile;
 use super::{Needs, perform};
 use crate::admission::Admission;
 use crate::error::During;
@@ -52,17 +53,22 @@ pub struct Archived {
     pub ahead: usize,
 }
 
-/// For a `path` that is the directory of a server that will not run again. Gives what it has archived.
+/// For a `path` that is the directory of a dead server. Gives what it has archived.
 pub fn rescue(push: &WalPushOptions, context: &Context) -> Result<Vec<Archived>> {
     let left = perform(context, Needs::default(), |task| {
         rescue::left_in(&push.path, &push.repository, task)
     })?;
-    left.into_iter()
-        .map(|path| wal_push(&WalPushOptions { path, ..push.clone() }, context))
-        .collect()
+    let archive = |LeftFile { path, is_unfinished }| {
+        push_file(&WalPushOptions { path, ..push.clone() }, is_unfinished, context)
+    };
+    left.into_iter().map(archive).collect()
 }
 
 pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
+    push_file(push, false, context)
+}
+
+fn push_file(push: &WalPushOptions, is_unfinished: bool, context: &Context) -> Result<Archived> {
     check_wal_codec(push.compress)?;
     let name: FileName = push
         .path
@@ -75,11 +81,16 @@ pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
     let (push, needs) =
         (push.clone(), Needs { spares_cache: true, is_brief: true, ..Needs::default() });
     perform(context, needs, |task| {
-        patience::persevere_for_server(task, move |task| archive(&push, &name, task))
+        patience::persevere_for_server(task, move |task| archive(&push, &name, is_unfinished, task))
     })
 }
 
-fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archived> {
+fn archive(
+    push: &WalPushOptions,
+    name: &FileName,
+    is_unfinished: bool,
+    task: &Task,
+) -> Result<Archived> {
     let disk = &task.disk;
     let repository = repository::open_with(&push.repository, task)?;
     if push.compress.filter_name().is_some() && !repository.is_upgraded() {
@@ -95,7 +106,9 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     for absence in repository.absences() {
         task.warn(WarningCode::MemberAbsent, Message::of(absence));
     }
-    let_receiver_finish(&repository, name, task)?;
+    if !is_unfinished {
+        let_receiver_finish(&repository, name, task)?;
+    }
     let (is_new, bytes) = (!repository.archive().has(name)?, disk.metadata(&push.path)?.len());
     let mut files = vec![name.clone()];
     let (mut at_once, mut threads) = (1, 1);
@@ -106,7 +119,7 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     }
     let packing = Packing { spec: push.compress, recipients: &push.recipients, threads };
     let wal = &push.path.with_file_name("");
-    let admission = Admission { repository: &repository, wal, packing, task };
+    let admission = Admission { repository: &repository, wal, packing, is_unfinished, task };
     let admitted = if is_new { admission.admit(name) } else { Ok(()) };
     let pushed = admitted.and_then(|()| admission.push(&files, at_once));
     let pushed = pushed.during(|| message!("could not archive {name}"))?;
@@ -114,7 +127,7 @@ fn archive(push: &WalPushOptions, name: &FileName, task: &Task) -> Result<Archiv
     let Some(own) = pushed.into_iter().next() else {
         let segment = name.as_str().trim_end_matches(".partial");
         let text = message!(
-            "the archive keeps its own {segment}.partial\ndetail: That file is from an earlier promotion."
+            "the archive keeps its own {segment}.partial\ndetail: That file is from an earlier promotion, or from another server that has died."
         );
         task.warn(WarningCode::PartialKept, text);
         return Ok(Archived {

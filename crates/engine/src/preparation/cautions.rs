@@ -21,8 +21,7 @@ pub(super) fn archiving(job: &Preparation<'_>, inheritance: &Inheritance<'_>) ->
     let is_replacement = options.role == Role::Replacement;
     let archived = job.backup.record().and_then(Provenance::of).and_then(|it| it.archives);
     // The WAL of a copy's backup can arrive once it begins to archive, as if another server sent it.
-    let was_copy = inheritance.source_auto.is_on("archive_mode") == Some(false)
-        && inheritance.source_auto.number("max_logical_replication_workers") == Some(0);
+    let was_copy = inheritance.source_auto.is_of_copy();
     let is_expected = job
         .replay
         .is_some_and(|replay| replay.is_fed_by_primary || was_copy && !replay.files.is_empty());

@@ -98,7 +98,7 @@ impl<'a> Edited<'a> {
     pub fn names_in(&self, folder: &Path) -> Vec<String> {
         let items = self.backup.items().iter().filter(|item| item.entry.area == Area::Data);
         let paths = items.map(|item| &item.entry.path).chain(self.made.keys());
-        let inside = paths.filter(|path| path.parent() == Some(folder));
+        let inside = paths.filter(|path| path.parent() == Some(folder) && self.has(path));
         inside.filter_map(|path| Some(path.file_name()?.to_str()?.into())).collect()
     }
 

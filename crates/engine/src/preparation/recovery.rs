@@ -51,6 +51,8 @@ const HEADING: &[u8] = b"# Added by pbackup restore.\n";
 pub(super) struct Recovery {
     /// Whether it waits at the end of its WAL.
     is_standby: bool,
+    /// Whether it ends with the backup only because its WAL does.
+    pub ends_by_itself: bool,
     settings: RoleSettings,
 }
 
@@ -72,8 +74,11 @@ impl Recovery {
         {
             return Ok(None);
         }
-        let mut recovery =
-            Self { is_standby: options.role == Role::Standby, settings: RoleSettings::default() };
+        let mut recovery = Self {
+            is_standby: options.role == Role::Standby,
+            ends_by_itself: false,
+            settings: RoleSettings::default(),
+        };
         for (name, value) in RESETS.iter().filter(|(name, _)| inheritance.may_have(name)) {
             recovery.settings.set(name, value);
         }
@@ -87,21 +92,21 @@ impl Recovery {
             _ => options.action(),
         };
         // A target needs a record after it. Without one the server fails, even at its promotion.
-        let ends_by_itself = end == RecoveryEnd::EndOfBackup
+        recovery.ends_by_itself = end == RecoveryEnd::EndOfBackup
             && repository.is_none()
             && !options.has_own_wal_source()
             && match job.backup.origin().kind {
                 SourceKind::Standby => job.backup.record().is_some(),
                 kind => kind == SourceKind::Stopped,
             };
-        if ends_by_itself {
+        if recovery.ends_by_itself {
             recovery.is_standby = action != TargetAction::Promote;
             recovery.settings.set("primary_conninfo", "");
         }
         let command = restore_command(job, repository, recovery.is_standby);
         recovery.settings.set("restore_command", command);
         recovery.settings.set("recovery_target_timeline", timeline(job));
-        if !ends_by_itself {
+        if !recovery.ends_by_itself {
             recovery.set_end(job, inheritance, end, action);
         }
         Ok(Some(recovery))

@@ -6,6 +6,7 @@ use blockio::internal::limits;
 use postgres::Lsn;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
+use store::internal::has_receiver;
 use store::repository::Selector;
 
 use super::{RestoreOptions, Role, TargetAction};
@@ -116,8 +117,7 @@ impl ReplayPlan {
         });
         Ok(Self {
             segments: segments.collect::<Result<_>>()?,
-            is_fed_by_primary: survey.segment_count() > 0
-                && !survey.planner().is_fed_otherwise(plan.timeline),
+            is_fed_by_primary: is_fed_by_primary(survey, &plan),
             can_read_ahead: can_read_ahead(survey, &plan),
             files: plan.files.iter().map(|file| file.name(size)).collect(),
             plan,
@@ -130,6 +130,14 @@ impl ReplayPlan {
         let runs = whole.chunk_by(|one, next| timeline_of(one) == timeline_of(next));
         runs.filter_map(|run| run.first().zip(run.last()))
     }
+}
+
+/// A receiver follows its server onto a timeline that has no backup yet.
+fn is_fed_by_primary(survey: &Survey<'_>, plan: &RecoveryPlan) -> bool {
+    let position = survey.facts.backups[plan.backup.0].position.as_ref();
+    let earlier = position.filter(|_| has_receiver(survey.repository)).map(|at| at.timeline);
+    let (planner, mut timelines) = (survey.planner(), earlier.into_iter().chain([plan.timeline]));
+    survey.segment_count() > 0 && !timelines.any(|it| planner.is_fed_otherwise(it))
 }
 
 /// Where recovery ends, if that is known.

@@ -23,6 +23,8 @@ pub enum RepairPlaces {
         directories: Vec<PathBuf>,
         /// Whether no member is absent, so that what is missing is lost.
         is_complete: bool,
+        /// Whether a mount may be reading it, which would not find a share that has moved.
+        is_mounted: bool,
     },
 }
 
@@ -87,7 +89,7 @@ impl RepairPlaces {
                     new[at] = Some(path.clone());
                 }
             }
-            Self::Members { directories, is_complete: true }
+            Self::Members { directories, is_complete: true, .. }
                 if !unreachable
                     .iter()
                     .any(|it| directories.iter().any(|own| it.starts_with(own))) =>

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::path::Path;
 
 use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Timeline};
@@ -76,7 +77,14 @@ impl GivenUp {
 
     /// Gives every member what only others have.
     pub fn spread(repository: &Repository) -> Result<()> {
-        Self::read(repository)?.iter().try_for_each(|given_up| given_up.write(repository))
+        let lacks = |member: &Path, mark: &Self| {
+            repository.disk.metadata(&member.join(FOLDER).join(mark.to_string())).is_err()
+        };
+        let is_lacking = |mark: &&Self| repository.present().any(|member| lacks(member, mark));
+        Self::read(repository)?
+            .iter()
+            .filter(is_lacking)
+            .try_for_each(|mark| mark.write(repository))
     }
 
     fn parse(name: &str) -> Option<Self> {

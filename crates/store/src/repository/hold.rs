@@ -54,6 +54,19 @@ impl Hold {
         })?)
     }
 
+    /// Gives every member the holds that only others have.
+    pub fn spread(repository: &Repository) -> Result<()> {
+        let is_lacking = |hold: &&Self| {
+            repository
+                .present()
+                .any(|member| repository.disk.metadata(&path_in(member, &hold.backup)).is_err())
+        };
+        Self::read(repository)?
+            .iter()
+            .filter(is_lacking)
+            .try_for_each(|hold| hold.write(repository))
+    }
+
     /// Removes it from every member that is present.
     pub fn release(&self, repository: &Repository) -> Result<()> {
         let disk = repository.disk.for_notes();

@@ -77,6 +77,11 @@ impl Pin {
         !self.is_lasting() && !self.is_mounted().unwrap_or_else(|| self.age(now) < SILENCE_MAX)
     }
 
+    /// Whether a mount needs its backup.
+    pub fn is_in_use(&self, now: Timestamp) -> bool {
+        !self.is_full && !self.has_lapsed(now)
+    }
+
     /// Since it was last written.
     pub fn age(&self, now: Timestamp) -> Duration {
         Duration::from_secs(now.as_second().saturating_sub(self.written.as_second()).max(0) as u64)
@@ -103,14 +108,31 @@ impl Pin {
 
     /// Fails only if no member takes it. `expire` needs every member, so one is enough.
     pub fn write(&self, repository: &Repository) -> Result<()> {
+        let results = repository.present().map(|member| self.write_on(member, repository));
+        results.reduce(|first, next| first.or(next)).unwrap_or(Ok(()))
+    }
+
+    fn write_on(&self, member: &Path, repository: &Repository) -> Result<()> {
         let text = serde_json::to_vec(self).expect("it has only text and numbers");
         let durability = if self.is_lasting() { Durability::Fsync } else { Durability::None };
-        let results = repository.present().map(|member| {
-            let (path, mode) = (path_in(member, &self.id), repository.permissions.file());
-            StagedFile::with_content(&repository.disk.for_notes(), &path, mode, &text)?
-                .publish(durability)
-        });
-        Ok(results.reduce(|first, next| first.or(next)).unwrap_or(Ok(()))?)
+        let (path, mode) = (path_in(member, &self.id), repository.permissions.file());
+        Ok(StagedFile::with_content(&repository.disk.for_notes(), &path, mode, &text)?
+            .publish(durability)?)
+    }
+
+    /// Gives each member the pins in use that only others have, since those may be replaced.
+    pub fn spread(repository: &Repository) -> Result<()> {
+        let (known, now) = (files(repository)?, Timestamp::now());
+        let pins = Self::read(repository, &Self::ids(repository)?)?;
+        for pin in pins.iter().filter(|pin| pin.is_in_use(now)) {
+            let lacks =
+                |member: &&Path| known.iter().all(|(path, _)| *path != path_in(member, &pin.id));
+            repository
+                .present()
+                .filter(lacks)
+                .try_for_each(|member| pin.write_on(member, repository))?;
+        }
+        Ok(())
     }
 
     /// Removes the pin of this `id` from every member.

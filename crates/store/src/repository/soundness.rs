@@ -80,3 +80,8 @@ pub fn sound_part(repository: &Repository) -> Repository {
         keys: keys.clone(),
     }
 }
+
+/// The same repository, with the members that it has now.
+pub fn reopen(repository: &Repository) -> crate::Result<Repository> {
+    Repository::open(&repository.disk, &Vec::from_iter(repository.present().map(Into::into)), &[])
+}

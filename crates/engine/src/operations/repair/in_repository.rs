@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use store::internal::{RepairPlaces, resolve, searching_by_name};
+use jiff::Timestamp;
+use store::internal::{Pin, RepairPlaces, resolve, searching_by_name};
 use store::repository::{Copier, ListedBackup, Purpose, Repository};
 use store::{Access, BackupId};
 
@@ -19,6 +20,11 @@ impl Repairing<'_> {
             if other.is_some() && !options.dry_run { Purpose::Take } else { Purpose::Read };
         let mut locked = Locked::open_without_failing(&options.repository, purpose, task)?;
         self.done.problems.extend(locked.repository.absences().map(Message::of));
+        if !options.dry_run {
+            self.done
+                .problems
+                .extend(repository::spread_notes(&locked.repository).err().map(Message::of));
+        }
         if let Some(other) = other {
             require_same_source(&locked.repository, &other.repository)?;
             self.copy_ancestors(&locked, other)?;
@@ -64,6 +70,8 @@ impl Repairing<'_> {
         let places = RepairPlaces::Members {
             directories: directories.collect::<store::Result<_>>()?,
             is_complete,
+            is_mounted: Pin::read(repository, &[])
+                .map_or(true, |pins| pins.iter().any(|pin| pin.is_in_use(Timestamp::now()))),
         };
         let opener = searching_by_name(self.task.opener(&folders, Access::Plan));
         let repair = self.repair_backup(path, id, &opener, &places, other)?;

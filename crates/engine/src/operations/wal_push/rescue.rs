@@ -1,49 +1,94 @@
 //! `pbackup wal-push DIR`: archiving what a dead server has left in its `pg_wal`.
+//!
+//! Its last segment is stored as a `.partial` file. So that never hides a longer one, from
+//! `wal-receive` or from another server, and never stands in the way of the whole segment.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use postgres::wal::{self, FileName};
+use postgres::internal::timeline_of;
+use postgres::wal::{self, FileName, SegmentSize};
+use postgres::{control, postmaster};
+use store::internal::has_receiver;
+use store::repository::Repository;
 
+use crate::bounds::SEGMENT_BYTES_MAX;
+use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::options::RepositoryOptions;
 use crate::{Result, Task, directory, repository};
 
+pub struct LeftFile {
+    pub path: PathBuf,
+    pub is_unfinished: bool,
+}
+
 /// The files to archive, oldest first. `given` is the data directory, or its `pg_wal`.
-pub fn left_in(given: &Path, repository: &RepositoryOptions, task: &Task) -> Result<Vec<PathBuf>> {
+pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<Vec<LeftFile>> {
     let (disk, inside) = (&task.disk, given.join("pg_wal"));
-    let folder = if disk.metadata(&inside).is_ok() { inside } else { given.into() };
-    // The server would finish its segment differently, and could then never archive it.
+    let folder = if disk.metadata(&inside).is_ok() { inside } else { std::path::absolute(given)? };
     if directory::has_writer(&folder, disk) {
         fail!(
             Refused,
             "a server is running on {given:?}\nhint: To have it archive its WAL, run `pbackup check` with -d."
         );
     }
-    let archived = repository::open(repository, task)?.archive().list()?;
+    let repository = repository::open(flags, task)?;
+    let archived = repository.archive().list()?;
     let newest = archived.keys().rfind(|name| name.is_segment());
     let statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();
-    let has =
-        |name: &FileName, status| statuses.iter().any(|it| *it == *format!("{name}.{status}"));
-    let names = disk.list(&folder)?;
-    let mut names =
-        Vec::from_iter(names.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok()));
-    if !names.iter().any(FileName::is_segment) {
+    let statuses = BTreeSet::from_iter(statuses.iter().filter_map(|it| it.to_str()));
+    let has = |name: &FileName, status| statuses.contains(&*format!("{name}.{status}"));
+    let mut used = BTreeSet::new();
+    for name in disk.list(&folder)?.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok()) {
+        if has(&name, "ready")
+            || name.is_segment() && !is_unused(&name, &folder.join(name.as_str()), task)?
+        {
+            used.insert(name);
+        }
+    }
+    let Some(last) = used.iter().rfind(|name| name.is_segment()) else {
         fail!(
             Usage,
             "{given:?} has no WAL\nhint: Give the server's data directory, or its pg_wal."
         );
-    }
-    names.sort();
-    let mut left = Vec::new();
-    for name in names {
-        let path = folder.join(name.as_str());
-        // A standby marks what it has streamed as done, whether or not its primary archived that.
-        let is_owed = name.is_segment() && (!has(&name, "done") || Some(&name) > newest);
-        if has(&name, "ready") || is_owed && !is_unused(&name, &path, task)? {
-            left.push(path);
+    };
+    let is_known = archived.keys().any(|name| timeline_of(name) == timeline_of(last));
+    require_production(folder.parent().unwrap_or(&folder), is_known, &repository, task)?;
+    // A standby marks what it has streamed as done, whether or not its primary archived that.
+    let is_owed =
+        |name: &&FileName| !has(name, "done") || has(name, "ready") || Some(*name) > newest;
+    let left = |name: &FileName| {
+        let next = used.range(name..).skip(1).find(|it| it.is_segment());
+        let is_last =
+            name.is_segment() && next.is_none_or(|next| timeline_of(next) != timeline_of(name));
+        LeftFile {
+            path: folder.join(name.as_str()),
+            is_unfinished: is_last && !has(name, "ready") && !has(name, "done"),
         }
+    };
+    Ok(used.iter().filter(is_owed).map(left).collect())
+}
+
+/// A test server's timeline would pass for a failover. `is_known` if the archive has that timeline.
+fn require_production(
+    root: &Path,
+    is_known: bool,
+    repository: &Repository,
+    task: &Task,
+) -> Result<()> {
+    let disk = &task.disk;
+    let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
+    let feeds_archive = disk.metadata(&root.join(control::PATH)).is_ok()
+        && (configuration::archives(root, &options.unwrap_or_default(), disk)
+            || has_receiver(repository));
+    if configuration::is_copy(root, disk) || !is_known && !feeds_archive {
+        fail!(
+            Refused,
+            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
+        );
     }
-    Ok(left)
+    Ok(())
 }
 
 /// Whether it was made ahead of time, or is an old segment that waits to be used again.
@@ -51,7 +96,11 @@ fn is_unused(name: &FileName, path: &Path, task: &Task) -> Result<bool> {
     let mut header = [0; wal::HEADER_BYTES];
     task.disk.open(path)?.read_up_to(&mut header, 0)?;
     let Ok((system, size)) = wal::identify(&header) else {
-        return Ok(header == [0; wal::HEADER_BYTES]);
+        // Anything else is damage, which archiving it will report.
+        let content = task.disk.read(path, SEGMENT_BYTES_MAX)?;
+        return Ok(
+            SegmentSize::new(content.len() as u32).is_ok() && content.iter().all(|byte| *byte == 0)
+        );
     };
     Ok(name
         .segment(size)
