@@ -86,6 +86,14 @@ impl Branch {
         self.stored = self.stored.max(self.count_until(lsn));
     }
 
+    /// Its server is gone, and a successor has begun with `count` commits. If that is all that the
+    /// repository has, the rest is lost for good, and no part of its history any more.
+    pub fn note_successor(&mut self, count: usize) {
+        if count >= self.archived_commits().len().max(self.stored) {
+            self.commits.truncate(count);
+        }
+    }
+
     pub fn archived_commits(&self) -> &[Commit] {
         &self.commits[..self.count_until(self.archived_to)]
     }

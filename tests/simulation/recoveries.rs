@@ -95,6 +95,7 @@ impl World<'_> {
         }
         let count = self.recover(&mut server, request, &[])?;
         let branch = self.add_branch(&mut server, request.branch, count, role != Role::Copy)?;
+        self.ledger[request.branch].note_successor(count);
         self.may_have_gap |= role == Role::Copy;
         self.make_production(server, branch);
         Ok(())
