@@ -325,3 +325,33 @@ fn a_recovery_that_ends_before_a_fork_leaves_the_timeline_that_it_ends_on() {
     Site::wait_for_archiver(&standby);
     assert_eq!(Site::notes(&site.restore("latest")), "early third");
 }
+
+#[test]
+fn a_timeline_without_a_segment_gets_its_start_from_a_sibling() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    site.take(primary, "");
+    let xid = primary.sql(
+        "BEGIN; INSERT INTO log (note) VALUES ('shared'); SELECT pg_current_xact_id(); COMMIT",
+    );
+    Site::commit(primary, "undone");
+    standby.wait_for_replay(primary);
+    primary.crash();
+    standby.promote();
+    site.note(&standby, "too");
+    standby.stop();
+    // Only the second timeline has the first one's last segment now.
+    for member in ["a", "b"] {
+        let files = crate::support::files_like(
+            site.lab.path(format!("{member}/pg/wal/0000000100000000")),
+            "0",
+        );
+        let partials = files.iter().filter(|file| file.to_string_lossy().contains(".partial"));
+        assert_eq!(partials.map(|file| std::fs::remove_file(file).unwrap()).count(), 1);
+    }
+    let third = site.restore(&format!("latest --replace --target-xid {xid}"));
+    Site::wait_for_archiver(&third);
+    third.crash();
+    assert_eq!(Site::notes(&site.restore("latest")), "shared");
+}

@@ -316,6 +316,43 @@ fn a_member_that_is_added_or_comes_back_gets_the_log_of_the_next_segment() {
 }
 
 #[test]
+fn the_log_of_a_receiver_that_has_stopped_outlives_its_disk() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg b/pg");
+    let mut receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+    site.take(&site.source, "--parity 1");
+    Site::commit(&site.source, "logged");
+    receiver.wait_for(&site.source);
+    receiver.stop().exits(0);
+    for (lost, other) in [("a", "b"), ("b", "a")] {
+        site.lab.remove(lost);
+        site.ok(&format!("init {lost}/pg --add-to {other}/pg --without @{lost}/pg"));
+        site.ok("repair");
+    }
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "logged");
+}
+
+#[test]
+fn a_copy_that_feeds_the_receiver_is_production() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg");
+    let receiver = Receiver::start(&site, &[&site.source], "");
+    site.take(&site.source, "");
+    receiver.stop().exits(0);
+    site.source.crash();
+    let copy = recovered(&site, "latest");
+    let mut receiver = Receiver::start(&site, &[&copy], "");
+    copy.sql("INSERT INTO log (note) VALUES ('received'); CHECKPOINT");
+    receiver.wait_for(&copy);
+    receiver.stop().exits(0);
+    Site::commit(&copy, "missed");
+    copy.crash();
+    site.run(&Site::over(&copy, "latest")).fails("never archived");
+    site.ok(&format!("wal-push {}", copy.data_dir().display()));
+    assert_eq!(Site::notes(&recovered(&site, "latest")), "received missed");
+}
+
+#[test]
 fn delta_keeps_the_commits_that_a_receiver_has_missed_but_refreshes_a_copy() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = fed_by_receiver(&postgres, "a/pg");

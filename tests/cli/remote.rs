@@ -276,5 +276,6 @@ fn the_wal_that_a_lagging_standby_has_not_replayed_is_no_part_of_its_backup() {
     // Slowly, so that the WAL runs ahead of the files.
     site.ok(&line(&standby, "-r 20M --accept-warnings all"));
     assert_eq!(Site::notes(&site.restore("latest --target-immediate")), "replayed");
+    assert_eq!(Site::notes(&site.restore(&format!("a/pg/backups/{}", site.ids()[0]))), "replayed");
     assert_eq!(Site::notes(&site.restore("latest")), "replayed only received");
 }

@@ -108,3 +108,53 @@ fn a_test_server_is_refused() {
         site.lab.remove("wal");
     }
 }
+
+#[test]
+fn a_longer_segment_replaces_the_shorter_one_here_and_in_a_copy() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    site.ok("init far");
+    let mut notes = Vec::new();
+    for note in ["first", "second"] {
+        Site::commit(source, note);
+        notes.push(note);
+        source.crash();
+        if note == "second" {
+            let [place, away] = ["b", "away"].map(|name| site.lab.path(name));
+            fs::rename(&place, &away).unwrap();
+            site.run(&rescue(source, "")).exits(1).says("absent");
+            fs::rename(&away, &place).unwrap();
+        }
+        site.ok(&rescue(source, ""));
+        // It has the unfinished segment, and calls that done.
+        site.ok(&format!("restore latest --replace -N -o {note}"));
+        site.ok(&format!("wal-push {note}"));
+        site.ok("copy --to far");
+        site.ok("check --repo far");
+        assert_eq!(Site::notes(&site.restore("latest --repo far")), notes.join(" "));
+        source.start();
+    }
+}
+
+#[test]
+fn an_abandoned_segment_that_was_recycled_under_its_own_number_is_unused() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    let xid = site
+        .source
+        .sql("BEGIN; INSERT INTO log (note) VALUES ('kept'); SELECT pg_current_xact_id(); COMMIT");
+    site.switch(&site.source);
+    let abandoned = site.note(&site.source, "undone");
+    site.source.stop();
+    let server = site.restore(&format!("latest --replace --target-xid {xid}"));
+    Site::commit(&server, "last");
+    server.crash();
+    let recycled =
+        server.data_dir().join("pg_wal").join(abandoned.replacen("00000001", "00000002", 1));
+    site.ok(&format!("wal-get {abandoned} {}", recycled.display()));
+    site.ok(&rescue(&server, ""));
+    assert_eq!(Site::notes(&site.restore("latest")), "kept last");
+}

@@ -44,6 +44,7 @@ impl World<'_> {
         require(is_content || !self.client.is_blameless, Fault::FalseAlarm, "wal-receive")?;
         let branch = self.ledger.production();
         self.ledger[branch].note_stored(flushed);
+        self.ledger[branch].received = self.ledger[branch].count_until(flushed);
         self.production.wait_for("NOT EXISTS (SELECT FROM pg_replication_slots WHERE active)")?;
         self.production
             .query("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")

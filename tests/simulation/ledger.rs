@@ -38,6 +38,8 @@ pub struct Branch {
     pub is_given_up: bool,
     /// So many commits are in the repository, whether or not they are archived.
     stored: usize,
+    /// So many of those came from `wal-receive`.
+    pub received: usize,
     /// Oldest first, each with the end of what this branch has of its WAL.
     ancestors: Vec<(BranchId, Lsn)>,
 }
@@ -89,9 +91,14 @@ impl Branch {
     /// Its server is gone, and a successor has begun with `count` commits. If that is all that the
     /// repository has, the rest is lost for good, and no part of its history any more.
     pub fn note_successor(&mut self, count: usize) {
-        if count >= self.archived_commits().len().max(self.stored) {
+        if count >= self.safe_count() {
             self.commits.truncate(count);
         }
+    }
+
+    /// How many of its commits the repository has.
+    pub fn safe_count(&self) -> usize {
+        self.archived_commits().len().max(self.stored)
     }
 
     pub fn archived_commits(&self) -> &[Commit] {
@@ -112,6 +119,7 @@ impl Ledger {
             archived_to: Lsn(0),
             is_given_up: false,
             stored: 0,
+            received: 0,
             ancestors: Vec::new(),
         };
         let productions = vec![BranchId(0)];
@@ -163,6 +171,7 @@ impl Ledger {
             archived_to: self[parent].archived_to.min(fork),
             is_given_up: false,
             stored: count,
+            received: 0,
             ancestors: self.lineage(parent).map(|(id, end)| (id, end.min(fork))).collect(),
         };
         self.branches.push(branch);
@@ -216,7 +225,7 @@ impl Ledger {
         let branch = &self[id];
         let count = match target {
             Target::EndOfArchive => {
-                return branch.archived_commits().len().max(branch.stored)..=branch.commits.len();
+                return branch.safe_count()..=branch.commits.len();
             }
             Target::Immediate => {
                 let fewest = self.backups_on(id).map(|backup| branch.count_until(backup.end)).max();

@@ -119,7 +119,8 @@ impl World<'_> {
                 // The backup of a standby may have what the archive lacks.
                 let restored = self.ledger.backups_on(id).find(|it| answer.json["id"] == *it.id);
                 let kept = restored.map_or(0, |backup| branch.count_until(backup.end));
-                let lost = &branch.commits[branch.archived_commits().len().max(kept)..];
+                let lost = &branch.commits
+                    [branch.archived_commits().len().max(kept).max(branch.received)..];
                 let own = lost.iter().filter(|commit| commit.branch == id);
                 let values: Vec<_> = own.map(|commit| commit.value).collect();
                 require(values.is_empty(), Fault::DeltaLosesCommits, format!("{values:?}"))?;

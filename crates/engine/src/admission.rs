@@ -10,13 +10,14 @@ use std::time::SystemTime;
 
 use blockio::{if_exists, in_parallel, is_object};
 use compress::{Codec, Spec};
-use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::internal::{SegmentPages, timeline_of};
-use postgres::wal::{FileName, Reader, Segment, SegmentNumber};
+use postgres::wal::{self, FileName, Reader, Segment, SegmentNumber, SegmentSize};
+use postgres::{Lsn, Timeline};
 use store::internal::{GivenUp, WalHole, copies, publish_wal, server_beside, stage_wal};
 use store::repository::{Fingerprint, Packing, Pushed, Repository, RepositoryError};
 
+use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
 use crate::survey::{Survey, read_history};
@@ -33,8 +34,8 @@ pub struct Admission<'a> {
     /// The folder that the files lie in.
     pub wal: &'a Path,
     pub packing: Packing<'a>,
-    /// Whether the server has died before it finished the segment.
-    pub is_unfinished: bool,
+    /// Whether the segment is the last of a server that has died, and so may be unfinished.
+    pub is_last: bool,
     pub task: &'a Task,
 }
 
@@ -117,8 +118,12 @@ impl Admission<'_> {
     /// For an unfinished segment, such as one with a fork in it. A standby that was down during a failover
     /// goes on with the next timeline's copy, and later offers its own as if that were whole.
     fn partial_name(&self, name: &FileName) -> Result<Option<FileName>> {
-        if self.is_unfinished {
-            return Ok(format!("{name}.partial").parse().ok());
+        if self.is_last {
+            let content = self.task.disk.read(&self.wal.join(name.as_str()), SEGMENT_BYTES_MAX)?;
+            let Ok((_, size)) = wal::identify(&content) else { return Ok(None) };
+            let ends = name.segment(size).zip(end_of_records(&content, size));
+            let short = ends.filter(|(segment, end)| *end < size.start_of(segment.next().number));
+            return Ok(short.map(|(segment, _)| WalFile { segment, is_partial: true }.name(size)));
         }
         let (disk, timeline) = (&self.task.disk, timeline_of(name));
         let control = self.control().filter(|it| name.is_segment() && it.timeline > timeline);
@@ -134,12 +139,12 @@ impl Admission<'_> {
             return Ok(None);
         };
         let content = disk.read(&self.wal.join(name.as_str()), size.bytes() as usize)?;
-        let Some(mut pages) = SegmentPages::new(&content) else { return Ok(None) };
-        let mut reader = Reader::new(pages.start(), size);
-        while reader.next(&mut pages).is_some() {}
-        let is_finished =
-            reader.position() >= size.start_of(segment.next().number) || pages.has_last_page();
-        let is_whole = is_finished && reader.position() >= fork;
+        let Some((pages, end)) = SegmentPages::new(&content).zip(end_of_records(&content, size))
+        else {
+            return Ok(None);
+        };
+        let is_finished = end >= size.start_of(segment.next().number) || pages.has_last_page();
+        let is_whole = is_finished && end >= fork;
         Ok((!is_whole).then(|| WalFile { segment, is_partial: true }.name(size)))
     }
 
@@ -326,4 +331,12 @@ pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
         }),
     };
     Ok(from.facts.given_up.iter().filter(is_same).try_for_each(|mark| mark.write(to.repository))?)
+}
+
+/// Where the valid WAL in the `content` of a segment ends.
+fn end_of_records(content: &[u8], size: SegmentSize) -> Option<Lsn> {
+    let mut pages = SegmentPages::new(content)?;
+    let mut reader = Reader::new(pages.start(), size);
+    while reader.next(&mut pages).is_some() {}
+    Some(reader.position())
 }

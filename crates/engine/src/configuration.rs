@@ -217,11 +217,6 @@ pub fn archives(root: &Path, options: &[u8], disk: &Disk) -> bool {
     Values::of(main.iter().chain(&auto)).is_on("archive_mode").unwrap_or(main.is_none())
 }
 
-/// Whether `restore` has made `root` a copy, and nobody has made that production since.
-pub fn is_copy(root: &Path, disk: &Disk) -> bool {
-    Values::of(&ConfigFile::read(disk, &root.join(AUTO)).ok().flatten()).is_of_copy()
-}
-
 /// For a switch, or a choice of which `off` is one. The server takes any start of a word.
 pub fn is_on(value: &[u8]) -> bool {
     let value = value.trim_ascii().to_ascii_lowercase();

@@ -176,7 +176,8 @@ impl Preparation<'_> {
         inheritance.protect_key(&mut edited)?;
         recovery::write(recovery.as_ref(), &settings, &inheritance, &mut edited);
         if let Some(recovery) = &recovery {
-            if recovery.ends_by_itself && self.backup.origin().kind == store::SourceKind::Standby {
+            if recovery.ends_with_its_wal && self.backup.origin().kind == store::SourceKind::Standby
+            {
                 wal::cut_at_end(self, cluster, &mut edited)?;
             }
             wal::supply(self, &mut edited);

@@ -315,14 +315,15 @@ pub fn add_members(
     let grown = open_to_write(flags, task)?.add_members(directories)?;
     // `expire` must not remove what is being copied.
     let locked = Locked::open(&RepositoryOptions::new(grown.present()), Purpose::Read, task)?;
-    spread_notes(&locked.repository)?;
+    spread_small_files(&locked.repository)?;
     task.step("copying the WAL to the new members");
     locked.repository.archive().spread(&task.stop)?;
     Ok(locked.repository)
 }
 
-/// Gives each member all that tells `expire` what to keep, so that any other member may be lost.
-pub fn spread_notes(repository: &Repository) -> Result<()> {
+/// Gives each member the receiver's logs and all that tells `expire` what to keep, so that any other member may be lost.
+pub fn spread_small_files(repository: &Repository) -> Result<()> {
+    store::internal::spread_logs(repository)?;
     Hold::spread(repository)?;
     Pin::spread(repository)?;
     Ok(GivenUp::spread(repository)?)

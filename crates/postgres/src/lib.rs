@@ -63,6 +63,7 @@ pub mod internal {
     pub use crate::wal::hazards::{BrokenCopy, Hazards};
     pub use crate::wal::name::timeline_of;
     pub use crate::wal::page::PageHeader;
+    pub use crate::wal::page::first_timeline;
     pub use crate::wal::reader::SegmentPages;
 
     pub mod session {

@@ -39,7 +39,8 @@ pub use crate::repository::presence::{
 };
 pub use crate::repository::push::{StagedWal, publish_wal, push_beside, push_received, stage_wal};
 pub use crate::repository::received::{
-    LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, is_being_received, remove_logs,
+    LogId, LogWriter, ReceivedPrefix, ReceivedSegment, has_receiver, is_being_received,
+    remove_logs, spread_logs,
 };
 pub use crate::repository::recovery::{RecoveringServer, RecoveryNote};
 pub use crate::repository::soundness::{reopen, shun_given_up, sound_part, write_failures};

@@ -16,7 +16,7 @@ use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
 use crate::survey::ArchivedFiles;
-use crate::{Result, Task};
+use crate::{Result, Task, directory};
 
 /// Each holds up to three segments in memory.
 const FILES_AT_ONCE_MAX: usize = 4;
@@ -65,7 +65,8 @@ pub fn require_none(
             // A receiver may stand in for its archiving, even if it has not reached this server yet.
             false => {
                 archives()
-                    || repository.is_some_and(has_receiver) && !configuration::is_copy(root, disk)
+                    || repository.is_some_and(has_receiver)
+                        && !directory::is_test_copy(root, control.timeline, &archived, disk)
             }
         };
     let mut statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();

@@ -8,8 +8,8 @@ use postgres::{Lsn, Timeline};
 use store::SourceKind;
 
 use super::{
-    BackupIndex, BranchIndex, Liveness, Planner, Position, SegmentFile, TimelineStretch, WalFile,
-    WalPlace,
+    BackupIndex, BranchIndex, HistoryFile, Liveness, Planner, Position, SegmentFile,
+    TimelineStretch, WalFile, WalPlace,
 };
 use crate::Result;
 
@@ -125,7 +125,37 @@ impl Planner<'_> {
             }
             has_abandoned |= end == start && source.is_some();
         }
-        has_abandoned.then_some(Tail { segment: missing, source: None, end: None })
+        let empty = has_abandoned.then_some(Tail { segment: missing, source: None, end: None });
+        empty.or_else(|| self.tail_of_sibling(oldest, branch, missing))
+    }
+
+    /// A parent that died has not archived its last segment. But each branch that forks off there
+    /// starts its own with a copy, which serves any that forks off earlier.
+    fn tail_of_sibling(
+        &self,
+        oldest: Timeline,
+        branch: BranchIndex,
+        missing: Segment,
+    ) -> Option<Tail> {
+        let (size, history) = (self.size(), &self[branch].history);
+        let start = size.start_of(missing.number);
+        let (parent, fork) = history.ends().skip(1).find(|(_, end)| *end > start)?;
+        if parent < oldest
+            || size.segment_of(fork) != missing.number
+            || !self.is_in_archive(branch, parent)
+        {
+            return None;
+        }
+        let shares = |other: &&HistoryFile| {
+            other.timeline() < history.timeline()
+                && !other.clashes_with(history)
+                && other.ends().skip(1).any(|(timeline, end)| timeline == parent && end >= fork)
+        };
+        let siblings = self.facts.histories.values().filter(shares);
+        let mut files =
+            siblings.map(|it| WalFile::whole(Segment { timeline: it.timeline(), ..missing }));
+        let source = files.find(|file| self.facts.file(*file).is_some())?;
+        Some(Tail { segment: missing, source: Some(source), end: Some(fork) })
     }
 
     /// The tail of `route`, unless it would hide a longer copy that the backup brings.

@@ -146,7 +146,7 @@ fn run(check: &CheckOptions, task: &Task) -> Result<Checked> {
         let (files, left) = wal_mending::among_members(&locked, task)?;
         checked.mended_files = Some(files);
         found.extend(left);
-        found.extend(crate::repository::spread_notes(repository).err().map(Message::of));
+        found.extend(crate::repository::spread_small_files(repository).err().map(Message::of));
     }
     crate::pins::tell(repository, task);
     let mut survey = locked.survey(task)?;

@@ -9,7 +9,7 @@ use blockio::internal::limits;
 use jiff::Timestamp;
 use postgres::internal::timeline_of;
 use postgres::wal::FileName;
-use store::internal::{SMALL_SEGMENT_BYTES_MAX, WhyUnusable, unusable_wal};
+use store::internal::{Commit, SMALL_SEGMENT_BYTES_MAX, WhyUnusable, unusable_wal};
 use store::repository::{Copier, ListedBackup, Purpose, RepositoryError, Selector, StoredWal};
 use store::{BackupId, Error};
 
@@ -75,14 +75,21 @@ fn run(copy: &CopyOptions, task: &Task) -> Result<Transferred> {
             "the WAL of timeline {timeline} was not copied\ndetail: The target has that timeline, or one before it, with other content.\nhint: Find out whether another server archives there."
         ));
     }
-    // The source may have replaced one with a longer one, whose commits the next timeline has too.
-    let differs = |one: &[StoredWal], other: &[StoredWal]| {
-        one[0].facts.fingerprint != other[0].facts.fingerprint
+    // Of two `.partial` files of one name, the one with more commits counts. It goes beside the other.
+    let end = |side: &Locked, copy: &StoredWal| {
+        Some(Commit::last_archived(&side.repository, copy).ok()?.map(|it| it.lsn))
     };
     wal.retain(|name, copies| {
-        name.is_segment()
-            || !name.has_pages()
-            || !present.get(name).is_some_and(|it| differs(copies, it))
+        let theirs = present.get(name).filter(|_| name.has_pages() && !name.is_segment());
+        let Some(theirs) =
+            theirs.filter(|it| it[0].facts.fingerprint != copies[0].facts.fingerprint)
+        else {
+            return true;
+        };
+        let is_longer = end(&from, &copies[0])
+            .zip(end(&to, &theirs[0]))
+            .is_some_and(|(ours, theirs)| ours > theirs);
+        is_longer && present.remove(name).is_some()
     });
     if !to.repository.is_upgraded() && wal.values().flatten().any(|copy| copy.is_filtered) {
         return Err(crate::repository::needs_upgrade("filtered WAL", &to.repository));

@@ -58,8 +58,8 @@ pub fn rescue(push: &WalPushOptions, context: &Context) -> Result<Vec<Archived>>
     let left = perform(context, Needs::default(), |task| {
         rescue::left_in(&push.path, &push.repository, task)
     })?;
-    let archive = |LeftFile { path, is_unfinished }| {
-        push_file(&WalPushOptions { path, ..push.clone() }, is_unfinished, context)
+    let archive = |LeftFile { path, is_last }| {
+        push_file(&WalPushOptions { path, ..push.clone() }, is_last, context)
     };
     left.into_iter().map(archive).collect()
 }
@@ -68,7 +68,7 @@ pub fn wal_push(push: &WalPushOptions, context: &Context) -> Result<Archived> {
     push_file(push, false, context)
 }
 
-fn push_file(push: &WalPushOptions, is_unfinished: bool, context: &Context) -> Result<Archived> {
+fn push_file(push: &WalPushOptions, is_last: bool, context: &Context) -> Result<Archived> {
     check_wal_codec(push.compress)?;
     let name: FileName = push
         .path
@@ -81,16 +81,11 @@ fn push_file(push: &WalPushOptions, is_unfinished: bool, context: &Context) -> R
     let (push, needs) =
         (push.clone(), Needs { spares_cache: true, is_brief: true, ..Needs::default() });
     perform(context, needs, |task| {
-        patience::persevere_for_server(task, move |task| archive(&push, &name, is_unfinished, task))
+        patience::persevere_for_server(task, move |task| archive(&push, &name, is_last, task))
     })
 }
 
-fn archive(
-    push: &WalPushOptions,
-    name: &FileName,
-    is_unfinished: bool,
-    task: &Task,
-) -> Result<Archived> {
+fn archive(push: &WalPushOptions, name: &FileName, is_last: bool, task: &Task) -> Result<Archived> {
     let disk = &task.disk;
     let repository = repository::open_with(&push.repository, task)?;
     if push.compress.filter_name().is_some() && !repository.is_upgraded() {
@@ -106,7 +101,7 @@ fn archive(
     for absence in repository.absences() {
         task.warn(WarningCode::MemberAbsent, Message::of(absence));
     }
-    if !is_unfinished {
+    if !is_last {
         let_receiver_finish(&repository, name, task)?;
     }
     let (is_new, bytes) = (!repository.archive().has(name)?, disk.metadata(&push.path)?.len());
@@ -119,12 +114,16 @@ fn archive(
     }
     let packing = Packing { spec: push.compress, recipients: &push.recipients, threads };
     let wal = &push.path.with_file_name("");
-    let admission = Admission { repository: &repository, wal, packing, is_unfinished, task };
+    let admission = Admission { repository: &repository, wal, packing, is_last, task };
     let admitted = if is_new { admission.admit(name) } else { Ok(()) };
     let pushed = admitted.and_then(|()| admission.push(&files, at_once));
     let pushed = pushed.during(|| message!("could not archive {name}"))?;
     let ahead = pushed.len().saturating_sub(1);
     let Some(own) = pushed.into_iter().next() else {
+        // Without every member, a longer one cannot take the place of the archive's.
+        if is_last {
+            repository.require_all().during(|| message!("could not archive {name}"))?;
+        }
         let segment = name.as_str().trim_end_matches(".partial");
         let text = message!(
             "the archive keeps its own {segment}.partial\ndetail: That file is from an earlier promotion, or from another server that has died."

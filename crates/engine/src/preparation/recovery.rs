@@ -51,8 +51,8 @@ const HEADING: &[u8] = b"# Added by pbackup restore.\n";
 pub(super) struct Recovery {
     /// Whether it waits at the end of its WAL.
     is_standby: bool,
-    /// Whether it ends with the backup only because its WAL does.
-    pub ends_by_itself: bool,
+    /// Whether it is to end with the backup, only because its WAL does.
+    pub ends_with_its_wal: bool,
     settings: RoleSettings,
 }
 
@@ -76,7 +76,7 @@ impl Recovery {
         }
         let mut recovery = Self {
             is_standby: options.role == Role::Standby,
-            ends_by_itself: false,
+            ends_with_its_wal: false,
             settings: RoleSettings::default(),
         };
         for (name, value) in RESETS.iter().filter(|(name, _)| inheritance.may_have(name)) {
@@ -92,21 +92,24 @@ impl Recovery {
             _ => options.action(),
         };
         // A target needs a record after it. Without one the server fails, even at its promotion.
-        recovery.ends_by_itself = end == RecoveryEnd::EndOfBackup
+        let ends_by_itself = end == RecoveryEnd::EndOfBackup
             && repository.is_none()
             && !options.has_own_wal_source()
             && match job.backup.origin().kind {
                 SourceKind::Standby => job.backup.record().is_some(),
                 kind => kind == SourceKind::Stopped,
             };
-        if recovery.ends_by_itself {
+        let has_no_other =
+            !recovery.is_standby && !job.has_wal_source() && job.backup.record().is_some();
+        recovery.ends_with_its_wal = ends_by_itself || end == RecoveryEnd::EndOfWal && has_no_other;
+        if ends_by_itself {
             recovery.is_standby = action != TargetAction::Promote;
             recovery.settings.set("primary_conninfo", "");
         }
         let command = restore_command(job, repository, recovery.is_standby);
         recovery.settings.set("restore_command", command);
         recovery.settings.set("recovery_target_timeline", timeline(job));
-        if !recovery.ends_by_itself {
+        if !ends_by_itself {
             recovery.set_end(job, inheritance, end, action);
         }
         Ok(Some(recovery))

@@ -3,6 +3,7 @@
 //! The copy has no label, because any label forces recovery, which empties unlogged tables.
 
 use std::path::Path;
+use std::time::Duration;
 
 use blockio::if_exists;
 use postgres::control::{self, State};
@@ -19,6 +20,9 @@ use super::{Outcome, SourceReader, config, walk};
 use crate::options::WalMethod;
 use crate::pipeline::Pipeline;
 use crate::{Result, Task};
+
+/// The clock for files moves only with the kernel's tick, so a commit can seem later than the shutdown.
+const FILE_CLOCK_LAG_MAX: Duration = Duration::from_millis(10);
 
 pub fn require_clean(root: &Path, cluster: &SourceCluster, task: &Task) -> Result<()> {
     let way_out = "or give --as-directory to copy it as plain files";
@@ -88,7 +92,9 @@ pub fn read<'a>(
             reader.root
         );
     }
-    reader.provenance.lock().server_time = modified(&reader.root.join(control::PATH), task)?;
+    let stopped = modified(&reader.root.join(control::PATH), task)?;
+    reader.provenance.lock().server_time =
+        stopped.and_then(|it| it.checked_add(FILE_CLOCK_LAG_MAX).ok());
     let facts = ClusterFacts {
         system_identifier: control.system_identifier,
         major: cluster.major,

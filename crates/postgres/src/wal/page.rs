@@ -30,6 +30,11 @@ impl PageHeader {
     }
 }
 
+/// The timeline on which the first page of a segment was begun.
+pub fn first_timeline(header: &[u8; super::HEADER_BYTES]) -> Timeline {
+    Timeline(u32_at(header, 4))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

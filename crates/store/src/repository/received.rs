@@ -222,6 +222,27 @@ pub fn is_being_received(repository: &Repository, segment: &FileName, since: Tim
     })
 }
 
+/// Gives each member that takes logs those that only others have.
+pub fn spread_logs(repository: &Repository) -> Result<()> {
+    let Some(size) = repository.wal_segment_size()? else { return Ok(()) };
+    let (disk, members) = (&repository.disk, places::members_with_logs(repository));
+    for from in &members {
+        for part in parts_in(repository, from, size)? {
+            let folders = members.iter().map(|member| member.join(FOLDER));
+            let name = part.path.file_name().unwrap_or_default();
+            for folder in folders.filter(|folder| disk.metadata(&folder.join(name)).is_err()) {
+                // The receiver may be about to create an empty one there. It creates all before it writes.
+                let content = if_exists(disk.read(&part.path, LOG_BYTES_MAX))?;
+                let Some(content) = content.filter(|it| !it.is_empty()) else { continue };
+                disk.ensure_directory(&folder, repository.permissions.directory())?;
+                disk.sync_directory(folder.parent().unwrap_or(&folder))?;
+                repository.publish(&folder.join(name), &content)?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Removes the logs that `goes` names.
 pub fn remove_logs(
     repository: &Repository,

@@ -23,7 +23,7 @@ impl Repairing<'_> {
         if !options.dry_run {
             self.done
                 .problems
-                .extend(repository::spread_notes(&locked.repository).err().map(Message::of));
+                .extend(repository::spread_small_files(&locked.repository).err().map(Message::of));
         }
         if let Some(other) = other {
             require_same_source(&locked.repository, &other.repository)?;

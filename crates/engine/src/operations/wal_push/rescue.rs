@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
-use postgres::internal::timeline_of;
-use postgres::wal::{self, FileName, SegmentSize};
+use postgres::internal::{first_timeline, timeline_of};
+use postgres::wal::{self, FileName, Segment, SegmentSize};
 use postgres::{control, postmaster};
 use store::internal::has_receiver;
 use store::repository::Repository;
@@ -20,7 +20,8 @@ use crate::{Result, Task, directory, repository};
 
 pub struct LeftFile {
     pub path: PathBuf,
-    pub is_unfinished: bool,
+    /// Of its timeline. Only its content tells whether it is finished: `restore` marks any as done.
+    pub is_last: bool,
 }
 
 /// The files to archive, oldest first. `given` is the data directory, or its `pg_wal`.
@@ -40,10 +41,13 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
     let statuses = BTreeSet::from_iter(statuses.iter().filter_map(|it| it.to_str()));
     let has = |name: &FileName, status| statuses.contains(&*format!("{name}.{status}"));
     let mut used = BTreeSet::new();
-    for name in disk.list(&folder)?.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok()) {
-        if has(&name, "ready")
-            || name.is_segment() && !is_unused(&name, &folder.join(name.as_str()), task)?
-        {
+    let names = disk.list(&folder)?;
+    for name in
+        BTreeSet::from_iter(names.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok()))
+    {
+        let before = used.iter().rfind(|it: &&FileName| it.is_segment());
+        let is_first = before.is_none_or(|it| timeline_of(it) != timeline_of(&name));
+        if has(&name, "ready") || name.is_segment() && !is_unused(&name, &folder, is_first, task)? {
             used.insert(name);
         }
     }
@@ -54,7 +58,9 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
         );
     };
     let is_known = archived.keys().any(|name| timeline_of(name) == timeline_of(last));
-    require_production(folder.parent().unwrap_or(&folder), is_known, &repository, task)?;
+    let root = folder.parent().unwrap_or(&folder);
+    let is_copy = directory::is_test_copy(root, timeline_of(last), &archived, disk);
+    require_production(root, is_copy, is_known, &repository, task)?;
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let is_owed =
         |name: &&FileName| !has(name, "done") || has(name, "ready") || Some(*name) > newest;
@@ -62,10 +68,7 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
         let next = used.range(name..).skip(1).find(|it| it.is_segment());
         let is_last =
             name.is_segment() && next.is_none_or(|next| timeline_of(next) != timeline_of(name));
-        LeftFile {
-            path: folder.join(name.as_str()),
-            is_unfinished: is_last && !has(name, "ready") && !has(name, "done"),
-        }
+        LeftFile { path: folder.join(name.as_str()), is_last: is_last && !has(name, "ready") }
     };
     Ok(used.iter().filter(is_owed).map(left).collect())
 }
@@ -73,6 +76,7 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
 /// A test server's timeline would pass for a failover. `is_known` if the archive has that timeline.
 fn require_production(
     root: &Path,
+    is_copy: bool,
     is_known: bool,
     repository: &Repository,
     task: &Task,
@@ -82,7 +86,7 @@ fn require_production(
     let feeds_archive = disk.metadata(&root.join(control::PATH)).is_ok()
         && (configuration::archives(root, &options.unwrap_or_default(), disk)
             || has_receiver(repository));
-    if configuration::is_copy(root, disk) || !is_known && !feeds_archive {
+    if is_copy || !is_known && !feeds_archive {
         fail!(
             Refused,
             "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
@@ -91,9 +95,10 @@ fn require_production(
     Ok(())
 }
 
-/// Whether it was made ahead of time, or is an old segment that waits to be used again.
-fn is_unused(name: &FileName, path: &Path, task: &Task) -> Result<bool> {
-    let mut header = [0; wal::HEADER_BYTES];
+/// Whether it was made ahead of time, or is an old segment that waits to be used again. After a
+/// recovery, that may have its old number. Only the first of a timeline starts as another's.
+fn is_unused(name: &FileName, folder: &Path, is_first: bool, task: &Task) -> Result<bool> {
+    let (path, mut header) = (&folder.join(name.as_str()), [0; wal::HEADER_BYTES]);
     task.disk.open(path)?.read_up_to(&mut header, 0)?;
     let Ok((system, size)) = wal::identify(&header) else {
         // Anything else is damage, which archiving it will report.
@@ -102,7 +107,7 @@ fn is_unused(name: &FileName, path: &Path, task: &Task) -> Result<bool> {
             SegmentSize::new(content.len() as u32).is_ok() && content.iter().all(|byte| *byte == 0)
         );
     };
-    Ok(name
-        .segment(size)
-        .is_some_and(|it| wal::check_header(&header, it.number, size, system).is_err()))
+    let is_renamed = |it: Segment| wal::check_header(&header, it.number, size, system).is_err();
+    Ok(name.segment(size).is_some_and(is_renamed)
+        || !is_first && first_timeline(&header) != timeline_of(name))
 }

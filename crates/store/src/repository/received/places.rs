@@ -39,10 +39,14 @@ pub(super) struct LogPlace {
     file: Option<File>,
 }
 
+pub(super) fn members_with_logs(repository: &Repository) -> Vec<&Path> {
+    let has_disk = !repository.present().all(is_object);
+    repository.present().filter(|it| is_object(it) != has_disk).collect()
+}
+
 impl LogPlaces {
     pub fn create(repository: &Repository, stem: &str, stop: &Stop) -> Result<Self> {
-        let has_disk = !repository.present().all(is_object);
-        let members = Vec::from_iter(repository.present().filter(|it| is_object(it) != has_disk));
+        let members = members_with_logs(repository);
         let opener = |member: &Path| {
             let (disk, permissions) = (repository.disk.clone(), repository.permissions);
             let (member, stem) = (member.to_owned(), stem.to_owned());
