@@ -19,6 +19,19 @@ fn assert_files(lab: &Lab, name: &str, list: &str) {
     }
 }
 
+/// A site with the files of `archive`, if there is a server of its cluster's version.
+fn stored_site(archive: &[u8]) -> Option<Site> {
+    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    else {
+        skip("the stored cluster needs PostgreSQL 17");
+        return None;
+    };
+    let site = Site::without_repository(&postgres);
+    unpack(&site.lab, archive);
+    testkit::give_to_server_user(site.lab.path(""));
+    Some(site)
+}
+
 #[test]
 fn the_chains_of_format_1_are_intact_and_restore() {
     let lab = Lab::new();
@@ -55,13 +68,10 @@ fn the_chains_of_format_1_are_intact_and_restore() {
 
 #[test]
 fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() {
-    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    let Some(mut site) = stored_site(include_bytes!("../stored/format-1-repository.tar.zst"))
     else {
-        return skip("the stored cluster needs PostgreSQL 17");
+        return;
     };
-    let mut site = Site::without_repository(&postgres);
-    unpack(&site.lab, include_bytes!("../stored/format-1-repository.tar.zst"));
-    testkit::give_to_server_user(site.lab.path(""));
     let repo = "--repo a/pg --repo b/pg";
     let keyless = site.json(&format!("verify {repo}"));
     assert!(
@@ -92,13 +102,10 @@ fn a_repository_of_format_1_with_pages_and_encryption_recovers_and_takes_more() 
 
 #[test]
 fn a_repository_of_format_2_with_columns_and_filtered_wal_recovers() {
-    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
+    let Some(mut site) = stored_site(include_bytes!("../stored/format-2-repository.tar.zst"))
     else {
-        return skip("the stored cluster needs PostgreSQL 17");
+        return;
     };
-    let mut site = Site::without_repository(&postgres);
-    unpack(&site.lab, include_bytes!("../stored/format-2-repository.tar.zst"));
-    testkit::give_to_server_user(site.lab.path(""));
     site.lab.environment.push(("PBACKUP_IDENTITY", "key.txt".into()));
     assert_eq!(site.json("verify --repo a/pg --repo b/pg")["restorable"], true);
     let kinds = fs::read_to_string(site.lab.path("kinds")).unwrap();
@@ -113,13 +120,9 @@ fn a_repository_of_format_2_with_columns_and_filtered_wal_recovers() {
 
 #[test]
 fn a_hold_a_hole_a_combined_backup_and_received_wal_are_read_through_the_stored_configuration() {
-    let Some(postgres) = Postgres::since(17).into_iter().find(|postgres| postgres.major() == 17)
-    else {
-        return skip("the stored cluster needs PostgreSQL 17");
+    let Some(site) = stored_site(include_bytes!("../stored/format-2-fleet.tar.zst")) else {
+        return;
     };
-    let site = Site::without_repository(&postgres);
-    unpack(&site.lab, include_bytes!("../stored/format-2-fleet.tar.zst"));
-    testkit::give_to_server_user(site.lab.path(""));
     let cluster = "--config pbackup.toml --cluster main";
     site.ok(&format!("check {cluster} --prometheus")).says("pbackup_verify_ok{cluster=\"main\"} 1");
     site.ok(&format!("verify {cluster}"));
@@ -131,6 +134,40 @@ fn a_hold_a_hole_a_combined_backup_and_received_wal_are_read_through_the_stored_
         server.wait_for("SELECT NOT pg_is_in_recovery()");
         assert_eq!(Site::notes(&server), notes);
     }
+}
+
+/// A take is only resumed where it began, and that was in the folder of the script.
+fn readdress_interrupted_take(lab: &Lab) {
+    let script = r#"
+        begin=$(grep -l '"resume"' a/pg/backups/*/pbackup.begin)
+        lines=$(head -n -1 "$begin" | sed "s|/tmp/stored[^/]*/stored|$PWD|")
+        printf '%s\n  "checksum": "%.64s"}\n' "$lines" "$(sha256sum <<<"$lines")" >"$begin"
+    "#;
+    run(Command::new("bash").args(["-ec", script]).current_dir(lab.path("")));
+}
+
+#[test]
+fn a_failover_a_given_up_timeline_and_a_drill_are_remembered_and_a_killed_take_goes_on() {
+    let Some(mut site) = stored_site(include_bytes!("../stored/format-2-troubles.tar.zst")) else {
+        return;
+    };
+    site.lab.environment.push(("PBACKUP_REPO", "a/pg".into()));
+    site.ok("check --prometheus").says("pbackup_drill_ok{cluster=\"a/pg\"} 1");
+    let recover = |arguments: &str| {
+        let server = site.restore(arguments);
+        server.wait_for("SELECT NOT pg_is_in_recovery()");
+        server
+    };
+    assert_eq!(Site::notes(&recover("latest --target-timeline 1")), "before streamed");
+    let server = recover("latest");
+    assert_eq!(Site::notes(&server), "before streamed after last");
+
+    readdress_interrupted_take(&site.lab);
+    let take = "-N --resume --accept-warnings not-archiving";
+    let taken = site.json(&Lab::take_line(&server, take));
+    assert!(taken["resumed_bytes"].as_u64() > Some(0), "{taken}");
+    let resumed = recover(&format!("{} --target-immediate", taken["id"].as_str().unwrap()));
+    assert_eq!(Site::notes(&resumed), Site::notes(&server));
 }
 
 #[test]
