@@ -118,6 +118,11 @@ fn a_drill_goes_through_the_archive_and_runs_the_users_checks() {
         .says("checks.sql:2")
         .says("orders");
     drill("", b"SELECT max(n) > 0 FROM log").exits(1).says("has given null");
+    drill("", b"SELECT true, false").exits(1).says("has given false");
+    drill("", br"SELECT true, true; SELECT '\x'::bytea, false").exits(0);
+    for restyled in [&b"\\x on\nSELECT false"[..], br"SELECT false \gx", br"\pset null ''"] {
+        drill("", restyled).exits(2).says("how psql shows rows");
+    }
     drill("", b"\n").exits(2).says("empty");
     drill("", b"S\0E\0").exits(2).says("UTF-8");
     drill("--target-name never", notes).exits(1);

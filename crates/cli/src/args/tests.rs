@@ -23,9 +23,11 @@ fn every_help_leads_with_two_or_three_examples_and_the_parser_takes_them() {
     let mut definition = Arguments::command();
     let file = config::Configuration::parse("/file".into(), CONFIGURATION.into(), &definition);
     let file = file.unwrap();
-    let helps = definition.get_subcommands_mut().map(|command| {
-        (format!("pbackup {} ", command.get_name()), command.render_help().to_string())
-    });
+    definition.build();
+    let helps =
+        definition.get_subcommands_mut().filter(|it| it.get_name() != "help").map(|command| {
+            (format!("pbackup {} ", command.get_name()), command.render_help().to_string())
+        });
     for (start, help) in helps.chain([("pbackup ".into(), format!("{OPENING}\nUsage:"))]) {
         let opening = help.split_once("Usage:").unwrap().0.replace("\\\n", "");
         let lines =

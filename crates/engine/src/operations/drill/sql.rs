@@ -1,4 +1,4 @@
-//! The user's own checks, which psql runs. One fails by an error, or by a lone `false` or null.
+//! The user's own checks, which psql runs. One fails by an error, or by a row of booleans that is not all true.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,13 @@ use crate::private_server::{Installation, PORT, PrivateServer, client};
 use crate::{Message, Result, Task};
 
 const FILE_BYTES_MAX: usize = 64 << 20;
-/// How psql shows a row that is only `false`.
+/// How psql shows a boolean.
+const TRUE: &str = "t";
 const FALSE: &str = "f";
 /// A check of an empty table often gives that.
 const NULL: &str = "(null)";
+/// After these, psql shows a `false` in a way that would pass.
+const RESTYLING: [&str; 6] = [r"\x", r"\gx", r"\a", r"\f", r"\H", r"\pset"];
 const LINES_SHOWN: usize = 20;
 
 pub struct SqlChecks(Vec<(PathBuf, Command)>);
@@ -39,6 +42,14 @@ impl SqlChecks {
                 fail!(
                     Usage,
                     "{file:?} is not text in UTF-8\nhint: Save it as UTF-8, and not as UTF-16."
+                );
+            }
+            let text = String::from_utf8_lossy(&text);
+            let mut words = text.split(|it: char| it.is_whitespace() || ";\u{FEFF}".contains(it));
+            if let Some(command) = words.find(|word| RESTYLING.contains(word)) {
+                fail!(
+                    Usage,
+                    "{file:?} changes how psql shows rows, so a false would go unnoticed\nhint: Remove {command} from it."
                 );
             }
             let flags = [
@@ -95,21 +106,21 @@ impl SqlChecks {
                     .map(|it| String::from_utf8_lossy(&it).into_owned())
             };
             let (out, log) = (read(&out)?, read(&log)?);
-            let problem = match out.lines().enumerate().find(|(_, row)| [FALSE, NULL].contains(row))
-            {
-                _ if !status.success() => {
-                    let said = log
-                        .lines()
-                        .rfind(|line| line.starts_with("psql:"))
-                        .or(log.lines().next_back());
-                    Some(message!("{file:?} has failed: {}", said.unwrap_or_default()))
-                }
-                Some((at, row)) => {
-                    let value = if row == NULL { "null" } else { "false" };
-                    Some(message!("{file:?} has given {value}, in row {} of its output", at + 1))
-                }
-                None => None,
-            };
+            let problem =
+                match out.lines().enumerate().find_map(|(at, row)| Some((at, untrue(row)?))) {
+                    _ if !status.success() => {
+                        let said = log
+                            .lines()
+                            .rfind(|line| line.starts_with("psql:"))
+                            .or(log.lines().next_back());
+                        Some(message!("{file:?} has failed: {}", said.unwrap_or_default()))
+                    }
+                    Some((at, value)) => Some(message!(
+                        "{file:?} has given {value}, in row {} of its output",
+                        at + 1
+                    )),
+                    None => None,
+                };
             Ok(SqlOutcome {
                 rows: out.lines().take(LINES_SHOWN).map(Into::into).collect(),
                 file,
@@ -118,4 +129,13 @@ impl SqlChecks {
         };
         self.0.into_iter().map(run).collect()
     }
+}
+
+/// Names the first value that is not true, in a row of nothing but booleans.
+fn untrue(row: &str) -> Option<&'static str> {
+    let values = || row.split('|');
+    if !values().all(|value| [TRUE, FALSE, NULL].contains(&value)) {
+        return None;
+    }
+    values().find(|value| *value != TRUE).map(|value| if value == NULL { "null" } else { "false" })
 }
