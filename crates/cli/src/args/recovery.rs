@@ -173,7 +173,7 @@ pub struct DrillArgs {
     pub jobs: JobsArgs,
     #[command(flatten)]
     pub search: SearchArgs,
-    /// Have psql run this file on the copy; an error, or a row that is only false, fails the drill (repeats)
+    /// Have psql run this file on the copy; an error, or a check that gives false, fails the drill (repeats)
     #[arg(long, value_name = "FILE")]
     pub sql: Vec<PathBuf>,
     #[command(flatten)]
