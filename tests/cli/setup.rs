@@ -4,10 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::json;
 use testkit::{Cluster, Postgres, run};
 
-use crate::support::{ObjectStore, Runner, Site, Tree, fill, program, touch};
+use crate::support::{ObjectStore, Runner, Site, Tree, fill, program, touch, wait_until};
 
 fn line(server: &Cluster, flags: &str) -> String {
     format!(
@@ -121,7 +123,16 @@ fn another_tools_command_stays_unless_asked_and_patronis_settings_are_only_print
     fs::remove_file(mark).unwrap();
     site.note(source, "elsewhere");
     site.note(source, "elsewhere");
-    site.ok(&line(source, "--replace-archive-command"));
+    // Its first segment arrives only after the backup, as on a busy machine.
+    let archiver = source.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'archiver'");
+    let archiver = Pid::from_raw(archiver.parse().unwrap());
+    kill(archiver, Signal::SIGSTOP).unwrap();
+    std::thread::scope(|scope| {
+        let setup = scope.spawn(|| site.ok(&line(source, "--replace-archive-command")));
+        let waits = "SELECT count(*) > 0 FROM pg_stat_activity WHERE query LIKE 'SELECT pg_walfile_name(pg_switch_wal()%'";
+        wait_until(|| setup.is_finished() || source.sql(waits) == "t");
+        kill(archiver, Signal::SIGCONT).unwrap();
+    });
     site.ok(&format!("check {CLUSTER}"));
 }
 

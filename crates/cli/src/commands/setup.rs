@@ -13,7 +13,8 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use engine::internal::setup::{
     Archiving, RepositoryPlan, ServerPlan, SettingChange, SettingsPlan, SetupOptions,
-    change_settings, excuse_earlier_wal, make_repository, plan_repository, plan_server,
+    await_first_wal, change_settings, excuse_earlier_wal, make_repository, plan_repository,
+    plan_server,
 };
 use engine::internal::{is_object, quoted};
 use engine::{Context, Event, Message, Result, Warning, WarningCode, fail, message};
@@ -252,6 +253,9 @@ impl<'a> SetupPlan<'a> {
             );
             context.emit(Event::Warning(Warning::new(WarningCode::NotArchiving, text)));
             return Ok(());
+        }
+        if self.repository.has_backups && !server.is_standby {
+            account.act(|| await_first_wal(options, context))?;
         }
         excuse_earlier_wal(options, context)?;
         // A database makes it try the archiving.

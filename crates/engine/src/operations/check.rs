@@ -229,7 +229,11 @@ fn judge_margins(locked: &Locked, planner: &Planner<'_>, task: &Task) -> Vec<Bac
 }
 
 /// Has the server finish a segment, and waits until that is in the archive.
-fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> Result<FileName> {
+pub(super) fn try_archiving(
+    check: &CheckOptions,
+    repository: &Repository,
+    task: &Task,
+) -> Result<FileName> {
     let directory = check.directory.as_ref().filter(|_| check.connection.host.is_none());
     let own = directory.map(|root| address::of_running_server(root, task)).transpose()?;
     let defaults = Defaults { dbname: Some("postgres".into()), ..own.unwrap_or_default() };

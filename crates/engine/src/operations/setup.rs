@@ -13,6 +13,7 @@ use store::internal::{GivenUp, WalHole, require_fit, resolve};
 use store::repository::{Purpose, Repository, Source};
 
 pub use self::settings::{Archiving, SettingChange, SettingsPlan};
+use super::check::{CheckOptions, try_archiving};
 use super::{Needs, perform};
 use crate::error::During;
 use crate::history::Agreement;
@@ -200,7 +201,22 @@ pub fn make_repository(
     })
 }
 
+/// Has a primary archive a segment, if none has arrived yet.
+pub fn await_first_wal(options: &SetupOptions, context: &Context) -> Result<()> {
+    perform(context, Needs { looks_up_hosts: true, ..Needs::default() }, |task| {
+        let mut check = CheckOptions::new(RepositoryOptions::new(&options.members));
+        let locked = Locked::open(&check.repository, Purpose::Read, task)?;
+        if locked.survey(task)?.segment_count() == 0 {
+            check.connection = options.connection.clone();
+            check.directory = Some(options.directory.clone());
+            try_archiving(&check, &locked.repository, task)?;
+        }
+        Ok(())
+    })
+}
+
 /// Records that the WAL is no gap which the server wrote after a backup, but before it archived here.
+/// Only the first segment in the archive tells when that was.
 pub fn excuse_earlier_wal(options: &SetupOptions, context: &Context) -> Result<()> {
     perform(context, Needs::default(), |task| {
         let locked = Locked::open(&RepositoryOptions::new(&options.members), Purpose::Read, task)?;
