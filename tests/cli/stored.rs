@@ -5,7 +5,9 @@ use std::process::Command;
 
 use testkit::{Cluster, Postgres, run, skip};
 
-use crate::support::{Lab, Mounted, Runner, Site, Tree, has_fuse, unpack, unpack_stored};
+use crate::support::{
+    Lab, Mounted, Runner, Site, Tree, files_like, has_fuse, unpack, unpack_stored,
+};
 
 /// Every listed file has its checksum, and there are no others.
 fn assert_files(lab: &Lab, name: &str, list: &str) {
@@ -152,6 +154,7 @@ fn a_failover_a_given_up_timeline_and_a_drill_are_remembered_and_a_killed_take_g
         return;
     };
     site.lab.environment.push(("PBACKUP_REPO", "a/pg".into()));
+    site.shell("touch -d '1 hour ago' a/pg/.pbackup-lease.*");
     site.ok("check --prometheus").says("pbackup_drill_ok{cluster=\"a/pg\"} 1");
     let recover = |arguments: &str| {
         let server = site.restore(arguments);
@@ -168,6 +171,13 @@ fn a_failover_a_given_up_timeline_and_a_drill_are_remembered_and_a_killed_take_g
     assert!(taken["resumed_bytes"].as_u64() > Some(0), "{taken}");
     let resumed = recover(&format!("{} --target-immediate", taken["id"].as_str().unwrap()));
     assert_eq!(Site::notes(&resumed), Site::notes(&server));
+
+    assert!(files_like(site.lab.path("a/pg"), ".pbackup-lease.take").is_empty());
+    for (heard, notes) in [("now", 1), ("25 hours ago", 0)] {
+        site.shell(&format!("touch -d '{heard}' a/pg/pbackup-recovery.*"));
+        site.ok("expire --keep-full 1");
+        assert_eq!(files_like(site.lab.path("a/pg"), "pbackup-recovery.").len(), notes);
+    }
 }
 
 #[test]
