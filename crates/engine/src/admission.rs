@@ -121,7 +121,8 @@ impl Admission<'_> {
         if self.is_last {
             let content = self.task.disk.read(&self.wal.join(name.as_str()), SEGMENT_BYTES_MAX)?;
             let Ok((_, size)) = wal::identify(&content) else { return Ok(None) };
-            let ends = name.segment(size).zip(end_of_records(&content, size));
+            let end = SegmentPages::new(&content).map(|mut pages| end_of_records(&mut pages, size));
+            let ends = name.segment(size).zip(end);
             let short = ends.filter(|(segment, end)| *end < size.start_of(segment.next().number));
             return Ok(short.map(|(segment, _)| WalFile { segment, is_partial: true }.name(size)));
         }
@@ -139,10 +140,8 @@ impl Admission<'_> {
             return Ok(None);
         };
         let content = disk.read(&self.wal.join(name.as_str()), size.bytes() as usize)?;
-        let Some((pages, end)) = SegmentPages::new(&content).zip(end_of_records(&content, size))
-        else {
-            return Ok(None);
-        };
+        let Some(mut pages) = SegmentPages::new(&content) else { return Ok(None) };
+        let end = end_of_records(&mut pages, size);
         let is_finished = end >= size.start_of(segment.next().number) || pages.has_last_page();
         let is_whole = is_finished && end >= fork;
         Ok((!is_whole).then(|| WalFile { segment, is_partial: true }.name(size)))
@@ -333,10 +332,9 @@ pub fn pass_on_given_up(from: &Survey<'_>, to: &Survey<'_>) -> Result<()> {
     Ok(from.facts.given_up.iter().filter(is_same).try_for_each(|mark| mark.write(to.repository))?)
 }
 
-/// Where the valid WAL in the `content` of a segment ends.
-fn end_of_records(content: &[u8], size: SegmentSize) -> Option<Lsn> {
-    let mut pages = SegmentPages::new(content)?;
+/// Where the valid WAL in a segment ends.
+fn end_of_records(pages: &mut SegmentPages<'_>, size: SegmentSize) -> Lsn {
     let mut reader = Reader::new(pages.start(), size);
-    while reader.next(&mut pages).is_some() {}
-    Some(reader.position())
+    while reader.next(pages).is_some() {}
+    reader.position()
 }

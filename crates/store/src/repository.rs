@@ -169,6 +169,11 @@ impl Repository {
         present.map(|member| member.path.as_path())
     }
 
+    /// Those of them that lack the file which `path_in` names.
+    fn lacking(&self, path_in: impl Fn(&Path) -> PathBuf) -> impl Iterator<Item = &Path> {
+        self.present().filter(move |member| self.disk.metadata(&path_in(member)).is_err())
+    }
+
     /// An error for each member that is absent and not given up.
     pub fn absences(&self) -> impl Iterator<Item = RepositoryError> {
         self.members.iter().filter_map(|member| match &member.presence {

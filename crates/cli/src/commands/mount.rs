@@ -32,7 +32,7 @@ fn describe(args: &MountArgs, mounted: &Mounted) -> Report {
     let (real, missing) = (units::path(&top.real), units::bytes(*missing_bytes));
     match &args.into {
         None => report.row("changes", "are lost when it is unmounted"),
-        Some(_) if *missing_bytes == 0 => report.row("filling", format!("{real} is full")),
+        Some(_) if *missing_bytes == 0 => report.row("filling", format!("{real} lacks nothing")),
         Some(_) => report.row("filling", format!("{real} still lacks {missing}")),
     }
     places[1..].iter().for_each(|place| report.row("also on", units::path(&place.shown)));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use postgres::wal::{Segment, SegmentSize};
 use postgres::{Lsn, Timeline};
@@ -58,14 +58,14 @@ impl GivenUp {
         repository.present().try_for_each(|member| {
             disk.ensure_directory(&member.join(FOLDER), permissions.directory())?;
             disk.sync_directory(member)?;
-            repository.publish(&member.join(FOLDER).join(self.to_string()), b"\n")
+            repository.publish(&self.path_in(member), b"\n")
         })
     }
 
     /// Removes it, once a later one says more. One that stays does no harm.
     pub fn forget(&self, repository: &Repository) {
         for member in repository.present() {
-            let _ = repository.disk.remove_file(&member.join(FOLDER).join(self.to_string()));
+            let _ = repository.disk.remove_file(&self.path_in(member));
         }
     }
 
@@ -77,14 +77,16 @@ impl GivenUp {
 
     /// Gives every member what only others have.
     pub fn spread(repository: &Repository) -> Result<()> {
-        let lacks = |member: &Path, mark: &Self| {
-            repository.disk.metadata(&member.join(FOLDER).join(mark.to_string())).is_err()
-        };
-        let is_lacking = |mark: &&Self| repository.present().any(|member| lacks(member, mark));
+        let is_lacking =
+            |mark: &&Self| repository.lacking(|member| mark.path_in(member)).next().is_some();
         Self::read(repository)?
             .iter()
             .filter(is_lacking)
             .try_for_each(|mark| mark.write(repository))
+    }
+
+    fn path_in(&self, member: &Path) -> PathBuf {
+        member.join(FOLDER).join(self.to_string())
     }
 
     fn parse(name: &str) -> Option<Self> {

@@ -57,9 +57,7 @@ impl Hold {
     /// Gives every member the holds that only others have.
     pub fn spread(repository: &Repository) -> Result<()> {
         let is_lacking = |hold: &&Self| {
-            repository
-                .present()
-                .any(|member| repository.disk.metadata(&path_in(member, &hold.backup)).is_err())
+            repository.lacking(|member| path_in(member, &hold.backup)).next().is_some()
         };
         Self::read(repository)?
             .iter()

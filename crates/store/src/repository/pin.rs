@@ -122,14 +122,11 @@ impl Pin {
 
     /// Gives each member the pins in use that only others have, since those may be replaced.
     pub fn spread(repository: &Repository) -> Result<()> {
-        let (known, now) = (files(repository)?, Timestamp::now());
+        let now = Timestamp::now();
         let pins = Self::read(repository, &Self::ids(repository)?)?;
         for pin in pins.iter().filter(|pin| pin.is_in_use(now)) {
-            let lacks =
-                |member: &&Path| known.iter().all(|(path, _)| *path != path_in(member, &pin.id));
             repository
-                .present()
-                .filter(lacks)
+                .lacking(|member| path_in(member, &pin.id))
                 .try_for_each(|member| pin.write_on(member, repository))?;
         }
         Ok(())
