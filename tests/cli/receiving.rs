@@ -308,6 +308,26 @@ fn the_log_of_a_receiver_that_has_stopped_outlives_its_disk() {
 }
 
 #[test]
+fn mending_brings_a_members_shorter_log_up_to_date_once() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = fed_by_receiver(&postgres, "a/pg");
+    let mut receiver = Receiver::start(&site, &[&site.source], "--synchronous");
+    let id = site.take(&site.source, "");
+    Site::commit(&site.source, "one");
+    receiver.wait_for(&site.source);
+    site.ok("init b/pg --add-to a/pg");
+    Site::commit(&site.source, "two");
+    receiver.wait_for(&site.source);
+    receiver.stop().exits(0);
+    site.ok("check --mend");
+    let mended = logs(&site, "b");
+    site.ok("check --mend");
+    assert_eq!(logs(&site, "b"), mended);
+    site.lab.remove("a/pg/receiving");
+    assert_eq!(Site::notes(&recovered(&site, &id)), "one two");
+}
+
+#[test]
 fn after_a_failover_it_fetches_what_the_old_primary_had_not_archived() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

@@ -8,6 +8,7 @@ mod chunk;
 mod places;
 mod writer;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Read;
@@ -31,6 +32,12 @@ const PARTS_AT_ONCE: usize = 32;
 /// Tells one log of a segment from another. It also starts each of its chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogId(u64);
+
+impl LogId {
+    fn random() -> Self {
+        Self(fastrand::u64(1 << 63..))
+    }
+}
 
 impl fmt::Display for LogId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -61,6 +68,7 @@ pub struct ReceivedSegment {
     doubt: Option<(PathBuf, String)>,
 }
 
+#[derive(Clone)]
 struct LogPart {
     segment: Segment,
     log: LogId,
@@ -73,17 +81,8 @@ impl ReceivedSegment {
     pub fn read_all(repository: &Repository, size: SegmentSize) -> Result<BTreeMap<Segment, Self>> {
         let mut logs = BTreeMap::<_, Vec<_>>::new();
         for member in repository.present() {
-            let parts = parts_in(repository, member, size)?;
-            for parts in parts.chunk_by(|a, b| (a.segment, a.log) == (b.segment, b.log)) {
-                let LogPart { segment, path, .. } = &parts[0];
-                // Keys that cannot delete leave logs behind, and each part costs a request.
-                if blockio::is_object(path)
-                    && repository.archive().has(&FileName::of_segment(*segment, size))?
-                {
-                    continue;
-                }
-                let scan = scan(repository, parts, size)?;
-                logs.entry(*segment).or_default().extend(scan.map(|scan| (path.clone(), scan)));
+            for (first, scan) in logs_in(repository, member, size)? {
+                logs.entry(first.segment).or_default().push((first.path, scan));
             }
         }
         let gather =
@@ -161,6 +160,26 @@ impl ReceivedSegment {
     }
 }
 
+/// Each with its first part.
+fn logs_in(
+    repository: &Repository,
+    member: &Path,
+    size: SegmentSize,
+) -> Result<Vec<(LogPart, ChunkScan)>> {
+    let (parts, mut logs) = (parts_in(repository, member, size)?, Vec::new());
+    for parts in parts.chunk_by(|a, b| (a.segment, a.log) == (b.segment, b.log)) {
+        let LogPart { segment, path, .. } = &parts[0];
+        // Keys that cannot delete leave logs behind, and each part costs a request.
+        if blockio::is_object(path)
+            && repository.archive().has(&FileName::of_segment(*segment, size))?
+        {
+            continue;
+        }
+        logs.extend(scan(repository, parts, size)?.map(|scan| (parts[0].clone(), scan)));
+    }
+    Ok(logs)
+}
+
 /// Gives nothing if the log has gone meanwhile.
 fn scan(
     repository: &Repository,
@@ -222,22 +241,30 @@ pub fn is_being_received(repository: &Repository, segment: &FileName, since: Tim
     })
 }
 
-/// Gives each member that takes logs those that only others have.
+/// Gives each member that takes logs as much as any has. A copy is a new log, since a receiver may
+/// have the old one's file open.
 pub fn spread_logs(repository: &Repository) -> Result<()> {
     let Some(size) = repository.wal_segment_size()? else { return Ok(()) };
-    let (disk, members) = (&repository.disk, places::members_with_logs(repository));
-    for from in &members {
-        for part in parts_in(repository, from, size)? {
-            let folders = members.iter().map(|member| member.join(FOLDER));
-            let name = part.path.file_name().unwrap_or_default();
-            for folder in folders.filter(|folder| disk.metadata(&folder.join(name)).is_err()) {
-                // The receiver may be about to create an empty one there. It creates all before it writes.
-                let content = if_exists(disk.read(&part.path, LOG_BYTES_MAX))?;
-                let Some(content) = content.filter(|it| !it.is_empty()) else { continue };
-                disk.ensure_directory(&folder, repository.permissions.directory())?;
-                disk.sync_directory(folder.parent().unwrap_or(&folder))?;
-                repository.publish(&folder.join(name), &content)?;
+    let (disk, members, mut all) =
+        (&repository.disk, places::members_with_logs(repository), Vec::new());
+    for member in &members {
+        all.extend(logs_in(repository, member, size)?);
+    }
+    all.retain(|(_, scan)| scan.prefix.bytes > 0 || scan.bytes_beyond_damage.is_some());
+    all.sort_by_key(|(_, scan)| Reverse(scan.prefix.bytes));
+    for member in members {
+        // Read again, so that none seems behind that a receiver is writing to.
+        let (own, folder) = (logs_in(repository, member, size)?, member.join(FOLDER));
+        let mut held = Vec::from_iter(&own);
+        for log @ (LogPart { segment, .. }, scan) in &all {
+            if held.iter().any(|(first, own)| first.segment == *segment && own.covers(scan)) {
+                continue;
             }
+            disk.ensure_directory(&folder, repository.permissions.directory())?;
+            disk.sync_directory(member)?;
+            let (name, id) = (FileName::of_segment(*segment, size), LogId::random());
+            repository.publish(&folder.join(format!("{name}.{id}.0")), &scan.stored_as(id))?;
+            held.push(log);
         }
     }
     Ok(())

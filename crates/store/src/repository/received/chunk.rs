@@ -70,6 +70,8 @@ impl ChunkHead {
 pub struct ChunkScan {
     stored: Vec<u8>,
     chunks: Vec<(ChunkHead, Range<usize>)>,
+    /// Of each whole chunk, beyond damage too.
+    starts: Vec<usize>,
     pub prefix: ReceivedPrefix,
     /// If whole chunks follow a bad one, how much of the segment the log had.
     pub bytes_beyond_damage: Option<usize>,
@@ -77,7 +79,7 @@ pub struct ChunkScan {
 
 impl ChunkScan {
     pub fn of(stored: Vec<u8>, log: LogId, size: SegmentSize) -> Self {
-        let (mut chunks, mut at, mut is_encrypted) = (Vec::new(), 0, false);
+        let (mut chunks, mut starts, mut at, mut is_encrypted) = (Vec::new(), Vec::new(), 0, false);
         let mut prefix = ReceivedPrefix {
             bytes: 0,
             fingerprint: Fingerprint::of(&[]),
@@ -96,6 +98,7 @@ impl ChunkScan {
             {
                 break;
             }
+            starts.push(at);
             chunks.push((head, at + payload.start..at + payload.end));
             (prefix, at) = (head.prefix, at + payload.end);
         }
@@ -106,12 +109,26 @@ impl ChunkScan {
             at += skipped;
             match ChunkHead::decode(&stored[at..], log) {
                 Some((head, payload)) => {
+                    starts.push(at);
                     (bytes_beyond_damage, at) = (Some(head.prefix.bytes), at + payload.end)
                 }
                 None => (misses, at) = (misses + 1, at + 1),
             }
         }
-        Self { stored, chunks, prefix, bytes_beyond_damage }
+        Self { stored, chunks, starts, prefix, bytes_beyond_damage }
+    }
+
+    /// Whether it has all the WAL of `other`, and knows of all that `other` has lost.
+    pub fn covers(&self, other: &Self) -> bool {
+        let reach = |it: &Self| it.bytes_beyond_damage.unwrap_or(0).max(it.prefix.bytes);
+        self.prefix.bytes >= other.prefix.bytes && reach(self) >= reach(other)
+    }
+
+    /// The same log under another id, with any damage that it has.
+    pub fn stored_as(&self, log: LogId) -> Vec<u8> {
+        let (mut stored, id) = (self.stored.clone(), log.0.to_le_bytes());
+        self.starts.iter().for_each(|start| stored[*start..][..id.len()].copy_from_slice(&id));
+        stored
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = (ChunkHead, &[u8])> {
@@ -157,7 +174,10 @@ mod tests {
     }
 
     fn found(stored: Vec<u8>) -> (usize, Option<usize>) {
-        let scan = ChunkScan::of(stored, LOG, SegmentSize::new(1 << 20).unwrap());
+        let (size, other) = (SegmentSize::new(1 << 20).unwrap(), LogId::random());
+        let scan = ChunkScan::of(stored, LOG, size);
+        let copy = ChunkScan::of(scan.stored_as(other), other, size);
+        assert!(copy.covers(&scan) && scan.covers(&copy));
         (scan.prefix.bytes, scan.bytes_beyond_damage)
     }
 

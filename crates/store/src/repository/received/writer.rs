@@ -38,7 +38,7 @@ impl LogWriter {
         getrandom::fill(&mut secret).map_err(|why| {
             Error::in_stream(FOLDER.as_ref(), std::io::Error::other(why.to_string()))
         })?;
-        let id = LogId(fastrand::u64(1 << 63..));
+        let id = LogId::random();
         let places = LogPlaces::create(repository, &format!("{segment}.{id}"), stop)?;
         let (owed, hasher, parts, stored_bytes, file_bytes) = Default::default();
         let key = (!recipients.is_empty()).then_some(LogKey(secret));
