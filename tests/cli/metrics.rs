@@ -119,8 +119,13 @@ fn a_drill_goes_through_the_archive_and_runs_the_users_checks() {
         .says("orders");
     drill("", b"SELECT max(n) > 0 FROM log").exits(1).says("has given null");
     drill("", b"SELECT true, false").exits(1).says("has given false");
-    drill("", br"SELECT true, true; SELECT '\x'::bytea, false").exits(0);
-    for restyled in [&b"\\x on\nSELECT false"[..], br"SELECT false \gx", br"\pset null ''"] {
+    drill("", b"-- by hand, use \\x here\nSELECT true, true; SELECT '\\x'::bytea, false").exits(0);
+    for restyled in [
+        &b"\\x on\nSELECT false"[..],
+        br"SELECT false\gx",
+        br"SELECT false \g (expanded=on)",
+        br"\pset null ''",
+    ] {
         drill("", restyled).exits(2).says("how psql shows rows");
     }
     drill("", b"\n").exits(2).says("empty");

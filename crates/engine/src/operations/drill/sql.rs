@@ -44,9 +44,7 @@ impl SqlChecks {
                     "{file:?} is not text in UTF-8\nhint: Save it as UTF-8, and not as UTF-16."
                 );
             }
-            let text = String::from_utf8_lossy(&text);
-            let mut words = text.split(|it: char| it.is_whitespace() || ";\u{FEFF}".contains(it));
-            if let Some(command) = words.find(|word| RESTYLING.contains(word)) {
+            if let Some(command) = restyling(&String::from_utf8_lossy(&text)) {
                 fail!(
                     Usage,
                     "{file:?} changes how psql shows rows, so a false would go unnoticed\nhint: Remove {command} from it."
@@ -129,6 +127,20 @@ impl SqlChecks {
         };
         self.0.into_iter().map(run).collect()
     }
+}
+
+/// The first of psql's commands in `text` that changes how rows are shown.
+fn restyling(text: &str) -> Option<&str> {
+    let lines = text
+        .lines()
+        .filter(|line| !line.trim_start_matches(['\u{FEFF}', ' ', '\t']).starts_with("--"));
+    let mut commands = lines.flat_map(|line| line.match_indices('\\').map(|(at, _)| &line[at..]));
+    commands.find_map(|rest| {
+        let end = rest[1..].find(|it: char| it.is_whitespace() || r";\".contains(it));
+        let (command, arguments) = rest.split_at(end.map_or(rest.len(), |end| end + 1));
+        let has_options = command == r"\g" && arguments.trim_start().starts_with('(');
+        (has_options || RESTYLING.contains(&command)).then_some(command)
+    })
 }
 
 /// Names the first value that is not true, in a row of nothing but booleans.
