@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -127,10 +128,11 @@ fn another_tools_command_stays_unless_asked_and_patronis_settings_are_only_print
     let archiver = source.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'archiver'");
     let archiver = Pid::from_raw(archiver.parse().unwrap());
     kill(archiver, Signal::SIGSTOP).unwrap();
+    let flags = format!("--replace-archive-command -h {}", source.socket_dir().display());
     std::thread::scope(|scope| {
-        let setup = scope.spawn(|| site.ok(&line(source, "--replace-archive-command")));
-        let waits = "SELECT count(*) > 0 FROM pg_stat_activity WHERE query LIKE 'SELECT pg_walfile_name(pg_switch_wal()%'";
-        wait_until(|| setup.is_finished() || source.sql(waits) == "t");
+        let setup = scope.spawn(|| site.ok(&line(source, &flags)));
+        wait_until(|| setup.is_finished() || site.ids().len() == 2);
+        std::thread::sleep(Duration::from_secs(1));
         kill(archiver, Signal::SIGCONT).unwrap();
     });
     site.ok(&format!("check {CLUSTER}"));

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use engine::internal::setup::{
     Archiving, RepositoryPlan, ServerPlan, SettingChange, SettingsPlan, SetupOptions,
-    await_first_wal, change_settings, excuse_earlier_wal, make_repository, plan_repository,
+    change_settings, excuse_earlier_wal, finish_segment, make_repository, plan_repository,
     plan_server,
 };
 use engine::internal::{is_object, quoted};
@@ -254,10 +254,10 @@ impl<'a> SetupPlan<'a> {
             context.emit(Event::Warning(Warning::new(WarningCode::NotArchiving, text)));
             return Ok(());
         }
-        if self.repository.has_backups && !server.is_standby {
-            account.act(|| await_first_wal(options, context))?;
-        }
-        excuse_earlier_wal(options, context)?;
+        let awaits_wal =
+            self.repository.has_backups && !self.repository.has_wal && !server.is_standby;
+        let awaited = awaits_wal.then(|| account.act(|| finish_segment(options, context)));
+        excuse_earlier_wal(options, awaited.transpose()?, context)?;
         // A database makes it try the archiving.
         let tries = !server.is_standby && self.args.connect.dbname.is_none();
         self.run("check", &Vec::from_iter(tries.then(|| "--dbname=postgres".into())))

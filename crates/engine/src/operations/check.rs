@@ -29,6 +29,8 @@ use crate::{
     wal_mending,
 };
 
+pub(super) const ARCHIVE_WAIT: Duration = Duration::from_secs(60);
+
 /// What [`check`] looks at.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -55,7 +57,7 @@ pub struct CheckOptions {
 impl CheckOptions {
     /// For the metadata alone.
     pub fn new(repository: RepositoryOptions) -> Self {
-        let (connection, archive_wait) = (ConnectOptions::default(), Duration::from_secs(60));
+        let (connection, archive_wait) = (ConnectOptions::default(), ARCHIVE_WAIT);
         Self {
             repository,
             max_age: None,
@@ -229,11 +231,7 @@ fn judge_margins(locked: &Locked, planner: &Planner<'_>, task: &Task) -> Vec<Bac
 }
 
 /// Has the server finish a segment, and waits until that is in the archive.
-pub(super) fn try_archiving(
-    check: &CheckOptions,
-    repository: &Repository,
-    task: &Task,
-) -> Result<FileName> {
+fn try_archiving(check: &CheckOptions, repository: &Repository, task: &Task) -> Result<FileName> {
     let directory = check.directory.as_ref().filter(|_| check.connection.host.is_none());
     let own = directory.map(|root| address::of_running_server(root, task)).transpose()?;
     let defaults = Defaults { dbname: Some("postgres".into()), ..own.unwrap_or_default() };
@@ -263,16 +261,29 @@ pub(super) fn try_archiving(
             "the server has archive_mode = off\nhint: Set it to on, and restart the server."
         );
     }
+    await_segment(switch_wal(&session)?, repository, check.archive_wait, task)
+}
+
+/// Returns the segment that the server has finished.
+pub(super) fn switch_wal(session: &Session<'_>) -> Result<FileName> {
     // A commit first, since an idle server does not switch.
     session.rows("SET synchronous_commit = local; SELECT pg_current_xact_id()")?;
     let switched = session.row("SELECT pg_walfile_name(pg_switch_wal() - 1)");
-    let name: FileName = switched
+    Ok(switched
         .during(|| message!("could not switch the WAL\nhint: A role other than a superuser needs GRANT EXECUTE ON FUNCTION pg_switch_wal()."))?
-        .parse(0)?;
+        .parse(0)?)
+}
+
+pub(super) fn await_segment(
+    name: FileName,
+    repository: &Repository,
+    wait: Duration,
+    task: &Task,
+) -> Result<FileName> {
     let began = Instant::now();
     while !repository.archive().has(&name)? {
-        if began.elapsed() > check.archive_wait {
-            let waited = units::duration(check.archive_wait.as_secs_f64());
+        if began.elapsed() > wait {
+            let waited = units::duration(wait.as_secs_f64());
             fail!(
                 Refused,
                 "{name} has not reached the archive in {waited}\nhint: See archive_command, and the server's log."

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use blockio::internal::Owner;
 use postgres::connection::{Defaults, Settings, quote_literal};
 use postgres::control::{self, ControlFile};
+use postgres::wal::FileName;
 use store::internal::{GivenUp, WalHole, require_fit, resolve};
 use store::repository::{Purpose, Repository, Source};
 
 pub use self::settings::{Archiving, SettingChange, SettingsPlan};
-use super::check::{CheckOptions, try_archiving};
+use super::check::{ARCHIVE_WAIT, await_segment, switch_wal};
 use super::{Needs, perform};
 use crate::error::During;
 use crate::history::Agreement;
@@ -54,6 +55,7 @@ pub struct RepositoryPlan {
     /// Whether it is there, but empty and not upgraded, as after a setup that was cut off.
     pub needs_upgrade: bool,
     pub has_backups: bool,
+    pub has_wal: bool,
     /// Whether the archive goes on from the newest backup.
     pub has_archived_backup: bool,
     /// Whether a server that does not archive may be a copy.
@@ -131,6 +133,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_upgraded: true,
             needs_upgrade: false,
             has_backups: false,
+            has_wal: false,
             has_archived_backup: false,
             production_archives: false,
         };
@@ -163,6 +166,7 @@ pub fn plan_repository(options: &SetupOptions, context: &Context) -> Result<Repo
             is_upgraded: locked.repository.is_upgraded() || needs_upgrade,
             needs_upgrade,
             has_backups: newest.is_some(),
+            has_wal: survey.segment_count() > 0,
             production_archives: survey.production_archives(),
             ..plan
         })
@@ -201,25 +205,25 @@ pub fn make_repository(
     })
 }
 
-/// Has a primary archive a segment, if none has arrived yet.
-pub fn await_first_wal(options: &SetupOptions, context: &Context) -> Result<()> {
+/// Has a primary finish its segment, and returns that.
+pub fn finish_segment(options: &SetupOptions, context: &Context) -> Result<FileName> {
     perform(context, Needs { looks_up_hosts: true, ..Needs::default() }, |task| {
-        let mut check = CheckOptions::new(RepositoryOptions::new(&options.members));
-        let locked = Locked::open(&check.repository, Purpose::Read, task)?;
-        if locked.survey(task)?.segment_count() == 0 {
-            check.connection = options.connection.clone();
-            check.directory = Some(options.directory.clone());
-            try_archiving(&check, &locked.repository, task)?;
-        }
-        Ok(())
+        switch_wal(&connect(options, task)?.0)
     })
 }
 
 /// Records that the WAL is no gap which the server wrote after a backup, but before it archived here.
-/// Only the first segment in the archive tells when that was.
-pub fn excuse_earlier_wal(options: &SetupOptions, context: &Context) -> Result<()> {
+/// Only the first segment in the archive tells when that was, so it waits for any that is `awaited`.
+pub fn excuse_earlier_wal(
+    options: &SetupOptions,
+    awaited: Option<FileName>,
+    context: &Context,
+) -> Result<()> {
     perform(context, Needs::default(), |task| {
         let locked = Locked::open(&RepositoryOptions::new(&options.members), Purpose::Read, task)?;
+        awaited
+            .map(|name| await_segment(name, &locked.repository, ARCHIVE_WAIT, task))
+            .transpose()?;
         let facts = locked.survey(task)?.facts;
         let Some(first) = facts.segments.keys().map(|segment| segment.number).min() else {
             return Ok(());
