@@ -110,6 +110,55 @@ fn a_test_server_is_refused() {
 }
 
 #[test]
+fn a_whole_segment_before_a_promotion_stays_whole_though_its_last_record_goes_on() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let (primary, standby) = (&site.source, site.source.standby());
+    site.take(primary, "");
+    site.note(primary, "archived");
+    for server in [primary, &standby] {
+        server.set("archive_command", "false");
+        server.reload();
+    }
+    primary.sql("SELECT pg_logical_emit_message(true, 'long', repeat('x', 1500000))");
+    Site::commit(primary, "streamed");
+    standby.wait_for_replay(primary);
+    primary.crash();
+    standby.promote();
+    Site::commit(&standby, "promoted");
+    standby.crash();
+    site.ok(&rescue(&standby, ""));
+    assert_eq!(Site::notes(&site.restore("latest")), "archived streamed promoted");
+}
+
+#[test]
+fn a_trial_restore_is_refused_though_production_has_the_same_history_file() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.note(&site.source, "old");
+    site.source.crash();
+    let [trial, production] = ["latest", "latest --replace"].map(|it| site.restore(it));
+    for (server, note) in [(&trial, "trial"), (&production, "real")] {
+        Site::commit(server, note);
+    }
+    trial.stop();
+    Site::wait_for_archiver(&production);
+    let history =
+        |server: &Cluster| fs::read(server.data_dir().join("pg_wal/00000002.history")).unwrap();
+    assert_eq!(history(&trial), history(&production));
+    site.run(&rescue(&trial, "")).fails("test server");
+    let mut receiver = Receiver::start(&site, &[&production], "");
+    receiver.wait_for(&production);
+    site.run(&rescue(&trial, "")).fails("test server");
+    site.switch(&production);
+    receiver.stop().exits(0);
+    site.run(&rescue(&trial, "")).fails("test server");
+    site.ok(&Site::over(&trial, "latest"));
+    assert_eq!(Site::notes(&site.restore("latest")), "old real");
+}
+
+#[test]
 fn a_longer_segment_replaces_the_shorter_one_here_and_in_a_copy() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

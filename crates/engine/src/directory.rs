@@ -1,21 +1,16 @@
 //! What a directory holds, and whether a server uses it.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists};
 use nix::errno::Errno;
 use nix::unistd::Pid;
-use postgres::Timeline;
 use postgres::control::{self, ControlFile};
 use postgres::postmaster::{self, PidFile};
-use postgres::wal::FileName;
 use postgres::{SystemIdentifier, tablespace};
 use store::internal::{Link, resolve};
-use store::repository::{Fingerprint, StoredWal};
 
 use crate::Result;
-use crate::configuration::{AUTO, ConfigFile, Values};
 use crate::refusal::Refusal;
 
 const FILE_BYTES_MAX: usize = 1 << 20;
@@ -93,20 +88,6 @@ pub fn has_server(root: &Path, disk: &Disk) -> bool {
 /// Whether a process of this host runs a server whose `pg_wal` is `folder`.
 pub fn has_writer(folder: &Path, disk: &Disk) -> bool {
     running_servers(disk).iter().any(|root| is_same(&root.join("pg_wal"), folder, disk))
-}
-
-/// Whether `restore` has made `root` a copy, which has not become production since. It has if its
-/// `timeline` is the archive's, as through `wal-receive`.
-pub fn is_test_copy(
-    root: &Path,
-    timeline: Timeline,
-    archived: &BTreeMap<FileName, Vec<StoredWal>>,
-    disk: &Disk,
-) -> bool {
-    let name = FileName::of_history(timeline);
-    let own = Fingerprint::of_file(disk, &root.join("pg_wal").join(name.as_str())).ok();
-    Values::of(&ConfigFile::read(disk, &root.join(AUTO)).ok().flatten()).is_of_copy()
-        && archived.get(&name).into_iter().flatten().all(|copy| Some(copy.facts.fingerprint) != own)
 }
 
 /// Fails if a server runs on the data directory `root`, by any path, or may.

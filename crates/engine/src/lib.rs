@@ -92,6 +92,7 @@ mod receiving;
 mod refusal;
 mod repository;
 mod restoration;
+mod restored_copy;
 mod resuming;
 mod scratch;
 mod session;

@@ -15,8 +15,9 @@ use store::{Area, Backup};
 use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
+use crate::restored_copy::CopyUse;
 use crate::survey::ArchivedFiles;
-use crate::{Result, Task, directory};
+use crate::{Result, Task};
 
 /// Each holds up to three segments in memory.
 const FILES_AT_ONCE_MAX: usize = 4;
@@ -65,8 +66,13 @@ pub fn require_none(
             // A receiver may stand in for its archiving, even if it has not reached this server yet.
             false => {
                 archives()
-                    || repository.is_some_and(has_receiver)
-                        && !directory::is_test_copy(root, control.timeline, &archived, disk)
+                    || match repository.filter(|it| has_receiver(it)) {
+                        Some(it) => {
+                            CopyUse::of(root, control.timeline, it, &archived, task)?
+                                != Some(CopyUse::Test)
+                        }
+                        None => false,
+                    }
             }
         };
     let mut statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();

@@ -16,7 +16,11 @@ use store::repository::Repository;
 use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::options::RepositoryOptions;
+use crate::restored_copy::CopyUse;
 use crate::{Result, Task, directory, repository};
+
+/// At the start of a segment's name.
+const TIMELINE_DIGITS: usize = 8;
 
 pub struct LeftFile {
     pub path: PathBuf,
@@ -59,15 +63,19 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
     };
     let is_known = archived.keys().any(|name| timeline_of(name) == timeline_of(last));
     let root = folder.parent().unwrap_or(&folder);
-    let is_copy = directory::is_test_copy(root, timeline_of(last), &archived, disk);
+    let is_copy = CopyUse::of(root, timeline_of(last), &repository, &archived, task)?
+        .is_some_and(|it| it != CopyUse::Production);
     require_production(root, is_copy, is_known, &repository, task)?;
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let is_owed =
         |name: &&FileName| !has(name, "done") || has(name, "ready") || Some(*name) > newest;
     let left = |name: &FileName| {
         let next = used.range(name..).skip(1).find(|it| it.is_segment());
-        let is_last =
-            name.is_segment() && next.is_none_or(|next| timeline_of(next) != timeline_of(name));
+        // On whichever timeline the WAL has gone on in a later segment, this one is whole.
+        let is_last = name.is_segment()
+            && next.is_none_or(|next| {
+                next.as_str()[TIMELINE_DIGITS..] <= name.as_str()[TIMELINE_DIGITS..]
+            });
         LeftFile { path: folder.join(name.as_str()), is_last: is_last && !has(name, "ready") }
     };
     Ok(used.iter().filter(is_owed).map(left).collect())
