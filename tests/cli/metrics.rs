@@ -119,7 +119,11 @@ fn a_drill_goes_through_the_archive_and_runs_the_users_checks() {
         .says("orders");
     drill("", b"SELECT max(n) > 0 FROM log").exits(1).says("has given null");
     drill("", b"SELECT true, false").exits(1).says("has given false");
-    drill("", b"-- by hand, use \\x here\nSELECT true, true; SELECT '\\x'::bytea, false").exits(0);
+    drill(
+        "",
+        b"-- by hand, use \\x here\nSELECT true, 'a' !~ '[\\f\\r]'; SELECT '\\x'::bytea, false",
+    )
+    .exits(0);
     for restyled in [
         &b"\\x on\nSELECT false"[..],
         br"SELECT false\gx",

@@ -134,7 +134,13 @@ fn restyling(text: &str) -> Option<&str> {
     let lines = text
         .lines()
         .filter(|line| !line.trim_start_matches(['\u{FEFF}', ' ', '\t']).starts_with("--"));
-    let mut commands = lines.flat_map(|line| line.match_indices('\\').map(|(at, _)| &line[at..]));
+    let mut commands = lines.flat_map(|line| {
+        let mut is_quoted = false;
+        line.char_indices().filter_map(move |(at, it)| {
+            is_quoted ^= it == '\'';
+            (it == '\\' && !is_quoted).then(|| &line[at..])
+        })
+    });
     commands.find_map(|rest| {
         let end = rest[1..].find(|it: char| it.is_whitespace() || r";\".contains(it));
         let (command, arguments) = rest.split_at(end.map_or(rest.len(), |end| end + 1));
