@@ -147,13 +147,18 @@ fn a_trial_restore_is_refused_though_production_has_the_same_history_file() {
     let history =
         |server: &Cluster| fs::read(server.data_dir().join("pg_wal/00000002.history")).unwrap();
     assert_eq!(history(&trial), history(&production));
-    site.run(&rescue(&trial, "")).fails("test server");
+    site.lab.copy(trial.data_dir().join("pg_wal"), "wal");
+    let refuses_trial = || {
+        site.run(&rescue(&trial, "")).fails("test server");
+        site.run("wal-push wal").fails("test server");
+    };
+    refuses_trial();
     let mut receiver = Receiver::start(&site, &[&production], "");
     receiver.wait_for(&production);
-    site.run(&rescue(&trial, "")).fails("test server");
+    refuses_trial();
     site.switch(&production);
     receiver.stop().exits(0);
-    site.run(&rescue(&trial, "")).fails("test server");
+    refuses_trial();
     site.ok(&Site::over(&trial, "latest"));
     assert_eq!(Site::notes(&site.restore("latest")), "old real");
 }

@@ -184,6 +184,11 @@ impl Values {
     }
 }
 
+/// Whether `restore` has made `root` a copy.
+pub fn is_copy(root: &Path, disk: &Disk) -> bool {
+    Values::of(&ConfigFile::read(disk, &root.join(AUTO)).ok().flatten()).is_of_copy()
+}
+
 /// Whether `include_dir` reads a file of this name.
 pub fn is_read_from_directory(name: &OsStr) -> bool {
     name.as_encoded_bytes().ends_with(b".conf") && !name.as_encoded_bytes().starts_with(b".")

@@ -135,3 +135,9 @@ impl WalReceiver<'_> {
         Ok(was_there)
     }
 }
+
+/// Two repositories must not share one, since each moves it.
+pub fn usual_slot(repository: &Repository) -> String {
+    let id = repository.id().as_str().to_ascii_lowercase();
+    format!("pbackup_{}", id.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
+}

@@ -5,7 +5,7 @@ use std::fs;
 use testkit::{Cluster, Postgres};
 
 use super::{answering_once, fed_by_receiver, logs, recovered};
-use crate::support::{Receiver, Runner, Site, wait_until};
+use crate::support::{Receiver, Runner, Site, files_like, wait_until};
 
 #[test]
 fn a_copy_of_production_is_refused_and_so_are_wrong_flags() {
@@ -52,6 +52,49 @@ fn a_copy_that_feeds_the_receiver_is_production() {
     site.run(&Site::over(&copy, "latest")).fails("never archived");
     site.ok(&format!("wal-push {}", copy.data_dir().display()));
     assert_eq!(Site::notes(&recovered(&site, "latest")), "received missed");
+}
+
+#[test]
+fn a_promoted_copy_is_production_before_its_checkpoint_and_after_its_wal_is_recycled() {
+    let Some(postgres) = Postgres::newest() else { return };
+    for is_recycled in [false, true] {
+        let site = fed_by_receiver(&postgres, "a/pg");
+        let mut receiver = Receiver::start(&site, &[&site.source], "");
+        site.take(&site.source, "");
+        // So many dirty pages that the checkpoint after the promotion is slow.
+        site.source
+            .sql("CREATE TABLE wide AS SELECT repeat('x', 1500) FROM generate_series(1, 3000)");
+        site.source.sql("SELECT pg_create_restore_point('end')");
+        site.source.sql("SELECT pg_switch_wal()");
+        receiver.wait_for(&site.source);
+        receiver.stop().exits(0);
+        site.source.crash();
+        site.ok("restore latest --target-name end --target-action pause -N -o copy");
+        // Or starting it would wait for its promotion.
+        fs::write(site.lab.path("copy/standby.signal"), "").unwrap();
+        let copy = site.start("copy");
+        copy.wait_for("SELECT pg_get_wal_replay_pause_state() = 'paused'");
+        copy.sql("SELECT pg_promote()");
+        let mut receiver = Receiver::start(&site, &[&copy], "");
+        Site::commit(&copy, "received");
+        receiver.wait_for(&copy);
+        if is_recycled {
+            copy.sql("CHECKPOINT");
+            let name = copy.sql("SELECT pg_walfile_name(pg_switch_wal() - 1)");
+            wait_until(|| {
+                !files_like(site.lab.path(format!("a/pg/wal/{}", &name[..16])), &name).is_empty()
+            });
+        }
+        receiver.stop().exits(0);
+        Site::commit(&copy, "missed");
+        if is_recycled {
+            copy.sql("CHECKPOINT");
+        }
+        copy.crash();
+        site.run(&Site::over(&copy, "latest")).fails("never archived");
+        site.ok(&format!("wal-push {}", copy.data_dir().display()));
+        assert_eq!(Site::notes(&recovered(&site, "latest")), "received missed");
+    }
 }
 
 #[test]

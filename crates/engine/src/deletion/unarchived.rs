@@ -15,8 +15,8 @@ use store::{Area, Backup};
 use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::history::{HistoryFile, WalFile};
 use crate::refusal::Refusal;
-use crate::restored_copy::CopyUse;
 use crate::survey::ArchivedFiles;
+use crate::timeline_owner::TimelineOwner;
 use crate::{Result, Task};
 
 /// Each holds up to three segments in memory.
@@ -59,6 +59,12 @@ pub fn require_none(
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
     let archives = || configuration::archives(root, options.as_deref().unwrap_or_default(), disk);
+    let may_be_production = |repository| {
+        // After a promotion, the last checkpoint stays on the old timeline for minutes.
+        let timeline = control.timeline.max(control.min_recovery_timeline);
+        TimelineOwner::of(timeline, &folder, repository, &archived, task)
+            .map(|owner| matches!(owner, TimelineOwner::ThisServer | TimelineOwner::Unknown))
+    };
     let archives_all = has_run
         && match is_standby {
             // Its primary may still be writing its last segment.
@@ -67,10 +73,7 @@ pub fn require_none(
             false => {
                 archives()
                     || match repository.filter(|it| has_receiver(it)) {
-                        Some(it) => {
-                            CopyUse::of(root, control.timeline, it, &archived, task)?
-                                != Some(CopyUse::Test)
-                        }
+                        Some(it) => !configuration::is_copy(root, disk) || may_be_production(it)?,
                         None => false,
                     }
             }

@@ -23,7 +23,7 @@ use crate::error::During;
 use crate::options::{
     ConnectOptions, PasswordPrompt, RepositoryOptions, check_recipients, check_wal_codec,
 };
-use crate::receiving::{Reception, StreamPlan, WalReceiver, WalSender};
+use crate::receiving::{Reception, StreamPlan, WalReceiver, WalSender, usual_slot};
 use crate::session::{Session, address};
 use crate::survey::Survey;
 use crate::{
@@ -163,12 +163,6 @@ fn open<'a>(
         &options.connection,
         task,
     )
-}
-
-/// Two repositories must not share one, since each moves it.
-fn usual_slot(repository: &Repository) -> String {
-    let id = repository.id().as_str().to_ascii_lowercase();
-    format!("pbackup_{}", id.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"))
 }
 
 fn await_history(sender: &WalSender<'_>, repository: &Repository, task: &Task) -> Result<()> {

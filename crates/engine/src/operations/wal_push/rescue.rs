@@ -9,14 +9,15 @@ use std::path::{Path, PathBuf};
 use blockio::if_exists;
 use postgres::internal::{first_timeline, timeline_of};
 use postgres::wal::{self, FileName, Segment, SegmentSize};
-use postgres::{control, postmaster};
+use postgres::{Timeline, control, postmaster};
 use store::internal::has_receiver;
 use store::repository::Repository;
 
 use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::options::RepositoryOptions;
-use crate::restored_copy::CopyUse;
+use crate::receiving::usual_slot;
+use crate::timeline_owner::TimelineOwner;
 use crate::{Result, Task, directory, repository};
 
 /// At the start of a segment's name.
@@ -61,11 +62,20 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
             "{given:?} has no WAL\nhint: Give the server's data directory, or its pg_wal."
         );
     };
-    let is_known = archived.keys().any(|name| timeline_of(name) == timeline_of(last));
-    let root = folder.parent().unwrap_or(&folder);
-    let is_copy = CopyUse::of(root, timeline_of(last), &repository, &archived, task)?
-        .is_some_and(|it| it != CopyUse::Production);
-    require_production(root, is_copy, is_known, &repository, task)?;
+    let timeline = timeline_of(last);
+    let owner = TimelineOwner::of(timeline, &folder, &repository, &archived, task)?;
+    // A server that neither archives nor streams a timeline marks none of its files.
+    let is_marked = |name: &FileName| has(name, "ready") || has(name, "done");
+    let is_known = archived.keys().any(|name| timeline_of(name) == timeline)
+        && (timeline == Timeline(1)
+            || is_marked(&FileName::of_history(timeline))
+            || used.iter().any(|name| timeline_of(name) == timeline && is_marked(name)));
+    if !is_production(folder.parent().unwrap_or(&folder), owner, is_known, &repository, task)? {
+        fail!(
+            Refused,
+            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
+        );
+    }
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let is_owed =
         |name: &&FileName| !has(name, "done") || has(name, "ready") || Some(*name) > newest;
@@ -81,26 +91,27 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
     Ok(used.iter().filter(is_owed).map(left).collect())
 }
 
-/// A test server's timeline would pass for a failover. `is_known` if the archive has that timeline.
-fn require_production(
+/// A test server's timeline would pass for a failover. `is_known` if the archive has that timeline,
+/// and the server has archived or streamed it.
+fn is_production(
     root: &Path,
-    is_copy: bool,
+    owner: TimelineOwner,
     is_known: bool,
     repository: &Repository,
     task: &Task,
-) -> Result<()> {
+) -> Result<bool> {
     let disk = &task.disk;
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let feeds_archive = disk.metadata(&root.join(control::PATH)).is_ok()
         && (configuration::archives(root, &options.unwrap_or_default(), disk)
-            || has_receiver(repository));
-    if is_copy || !is_known && !feeds_archive {
-        fail!(
-            Refused,
-            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
-        );
-    }
-    Ok(())
+            || has_receiver(repository) && owner != TimelineOwner::Another);
+    // No backup has slots, so the receiver has been on this very server.
+    let has_slot = || disk.metadata(&root.join("pg_replslot").join(usual_slot(repository))).is_ok();
+    Ok(match owner {
+        TimelineOwner::ThisServer => true,
+        _ if configuration::is_copy(root, disk) => owner == TimelineOwner::Unknown && has_slot(),
+        _ => is_known || feeds_archive,
+    })
 }
 
 /// Whether it was made ahead of time, or is an old segment that waits to be used again. After a

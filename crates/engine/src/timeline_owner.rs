@@ -1,57 +1,55 @@
-//! Whether a copy that `restore` has made has become production, by feeding `wal-receive`.
+//! Whether the repository's WAL of a timeline is a stopped server's, or another's.
 //!
-//! Two restores to one point write the same history file, so only the WAL after the fork can tell.
+//! Two servers that fork at one point write the same history file, so only the WAL after the fork can tell.
 
 use std::path::Path;
 
 use blockio::if_exists;
 use postgres::wal::FileName;
 use postgres::{Lsn, Timeline};
-use store::internal::{ReceivedSegment, has_receiver};
+use store::internal::ReceivedSegment;
 use store::repository::{Fingerprint, Repository};
 
 use crate::bounds::SEGMENT_BYTES_MAX;
-use crate::configuration::{AUTO, ConfigFile, FILE_BYTES_MAX, Values};
+use crate::configuration::FILE_BYTES_MAX;
 use crate::history::HistoryFile;
 use crate::survey::ArchivedFiles;
 use crate::{Result, Task};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CopyUse {
-    /// The repository has another server's WAL for its timeline, or lacks that timeline.
-    Test,
-    /// The repository has its WAL.
-    Production,
-    /// The repository has its history file, and no WAL that it has too.
+pub enum TimelineOwner {
+    /// The repository has no history file for it.
+    Nobody,
+    ThisServer,
+    /// Or this one is a standby that is behind.
+    Another,
+    /// The history files are the same, and no segment is in both places.
     Unknown,
 }
 
-impl CopyUse {
-    /// Gives nothing if the data directory `root`, which is on `timeline`, is no copy.
+impl TimelineOwner {
+    /// `folder` is the server's `pg_wal`.
     pub fn of(
-        root: &Path,
         timeline: Timeline,
+        folder: &Path,
         repository: &Repository,
         archived: &ArchivedFiles,
         task: &Task,
-    ) -> Result<Option<Self>> {
-        let disk = &task.disk;
-        if !Values::of(&ConfigFile::read(disk, &root.join(AUTO)).ok().flatten()).is_of_copy() {
-            return Ok(None);
-        }
+    ) -> Result<Self> {
         let read = |name: &FileName, bytes_max| {
-            if_exists(disk.read(&root.join("pg_wal").join(name.as_str()), bytes_max))
+            if_exists(task.disk.read(&folder.join(name.as_str()), bytes_max))
         };
         let is_archived = |name: &FileName, content: &[u8]| {
             let own = Fingerprint::of(content);
             archived.get(name).into_iter().flatten().any(|copy| copy.facts.fingerprint == own)
         };
         let name = FileName::of_history(timeline);
+        let size = repository.wal_segment_size()?.filter(|_| archived.contains_key(&name));
+        let Some(size) = size else { return Ok(Self::Nobody) };
         let text = read(&name, FILE_BYTES_MAX)?.filter(|text| is_archived(&name, text));
         let fork = text.and_then(|text| HistoryFile::parse(timeline, &text, None).ok()?.fork());
-        let size = repository.wal_segment_size()?.filter(|_| has_receiver(repository));
-        let Some(((_, fork), size)) = fork.zip(size) else { return Ok(Some(Self::Test)) };
-        let verdict = |agrees| Ok(Some(if agrees { Self::Production } else { Self::Test }));
+        let Some((_, fork)) = fork else { return Ok(Self::Another) };
+        let verdict = |agrees| Ok(if agrees { Self::ThisServer } else { Self::Another });
 
         // Newest first: earlier WAL may have come with the restore.
         for (segment, log) in ReceivedSegment::read_all(repository, size)?.iter().rev() {
@@ -75,6 +73,6 @@ impl CopyUse {
                 return verdict(is_archived(name, &own));
             }
         }
-        Ok(Some(Self::Unknown))
+        Ok(Self::Unknown)
     }
 }
