@@ -276,6 +276,16 @@ impl Planner<'_> {
                 );
                 warnings.push(Warning::new(WarningCode::ArchiveGap, text));
             }
+            // Unlike a time or an LSN, these do not tell whether they are still to come.
+            Some(target @ (Target::Name(_) | Target::Xid(_)))
+                if request.is_standby && may_arrive =>
+            {
+                let text = message!(
+                    "the archive does not have {target} after {}\ndetail: The standby stops there only if that is still to come.\nhint: If it has passed, check the target. `pbackup list` shows the times that can be restored.",
+                    self[walk.backup].id
+                );
+                warnings.push(Warning::new(WarningCode::TargetNotArchived, text));
+            }
             _ if request.is_standby && may_arrive => {}
             None if is_at_hole => {
                 return Ok(match self.has_hole_at_once(walk.position, route) {

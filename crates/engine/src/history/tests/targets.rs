@@ -198,6 +198,26 @@ fn only_a_standby_is_sent_towards_a_gap() {
 }
 
 #[test]
+fn a_standby_warns_of_a_target_that_may_have_passed() {
+    let mut world = production(&[1, 2]);
+    world.take(DB, "later");
+    world.publish(DB, 3);
+    world.lose_row(2);
+    let warned =
+        "later along 1: [1, 2, 3], target-not-archived, but the WAL ends before the target";
+    world.expect(&[
+        ("restore latest --standby --xid=2", warned),
+        ("restore latest --standby --name=typo", warned),
+        ("restore later --standby --xid=1", warned),
+        ("restore latest --standby --xid=1", "base along 1: [1]"),
+        (
+            "restore latest --standby --lsn=FF/0",
+            "later along 1: [1, 2, 3], but the WAL ends before the target",
+        ),
+    ]);
+}
+
+#[test]
 fn a_backup_without_wal_is_passed_over_until_the_archive_has_its_end() {
     let mut world = production(&[1]);
     world[DB].is_stalled = true;
