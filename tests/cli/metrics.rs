@@ -129,6 +129,8 @@ fn a_drill_goes_through_the_archive_and_runs_the_users_checks() {
         br"SELECT false\gx",
         br"SELECT false \g (expanded=on)",
         br"\pset null ''",
+        br#"SELECT false AS "it's" \gx"#,
+        b"SELECT 'a\nb' = 'c' \\gx",
     ] {
         drill("", restyled).exits(2).says("how psql shows rows");
     }

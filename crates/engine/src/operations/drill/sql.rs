@@ -135,9 +135,11 @@ fn restyling(text: &str) -> Option<&str> {
         .lines()
         .filter(|line| !line.trim_start_matches(['\u{FEFF}', ' ', '\t']).starts_with("--"));
     let mut commands = lines.flat_map(|line| {
-        let mut is_quoted = false;
+        // A quote may also stand in a name or a comment, or end a string of several lines.
+        let (quotes, mut before) = (line.matches('\'').count(), 0);
         line.char_indices().filter_map(move |(at, it)| {
-            is_quoted ^= it == '\'';
+            before += usize::from(it == '\'');
+            let is_quoted = before % 2 == 1 && (quotes - before) % 2 == 1;
             (it == '\\' && !is_quoted).then(|| &line[at..])
         })
     });
