@@ -148,7 +148,7 @@ impl LocalSource {
     /// That of the timeline that it is on.
     pub fn history(&self, task: &Task) -> Result<Option<HistoryFile>> {
         let Some(SourceCluster { control, .. }) = &self.cluster else { return Ok(None) };
-        let timeline = control.timeline.max(control.min_recovery_timeline);
+        let timeline = control.current_timeline();
         let (text, written) =
             cluster::history_file(&self.root, timeline, task)?.unwrap_or_default();
         // A standby's is as old as its download.

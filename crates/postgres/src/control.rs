@@ -158,6 +158,11 @@ impl ControlFile {
         Version::of(major)
             .is_some_and(|version| self.catalog_version / 100_000 == version.catalog_year)
     }
+
+    /// The one that its server is on. After a failover, the last checkpoint stays on the old one for minutes.
+    pub fn current_timeline(&self) -> Timeline {
+        self.timeline.max(self.min_recovery_timeline)
+    }
 }
 
 /// What the bytes of a control file tell, beside a [`ControlFile`].

@@ -181,7 +181,7 @@ impl<'a> Online<'_, '_, '_, 'a> {
 /// A standby may have followed its primary onto a new timeline meanwhile.
 fn wal_ranges(label: &Label, end: Lsn, reader: &SourceReader<'_>) -> Result<Vec<WalRange>> {
     let (start, (control, _)) = (label.start(), read_control(reader.root, reader.task)?);
-    let newest = control.min_recovery_timeline.max(control.timeline);
+    let newest = control.current_timeline();
     if newest == start.timeline {
         return Ok(vec![WalRange { timeline: start.timeline, start: start.lsn, end }]);
     }
