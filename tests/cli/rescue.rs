@@ -164,6 +164,25 @@ fn a_trial_restore_is_refused_though_production_has_the_same_history_file() {
 }
 
 #[test]
+fn a_rehearsal_that_seems_to_archive_adds_nothing_to_the_timeline_of_production() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.note(&site.source, "old");
+    site.source.crash();
+    let rehearsal = site.restore("latest --replace --set archive_command=true");
+    for note in ["one", "two", "three"] {
+        site.note(&rehearsal, note);
+    }
+    rehearsal.stop();
+    let production = site.restore("latest --replace");
+    site.note(&production, "real");
+    site.run(&rescue(&rehearsal, "")).fails("another server");
+    site.note(&production, "later");
+    assert_eq!(Site::notes(&site.restore("latest")), "old real later");
+}
+
+#[test]
 fn a_longer_segment_replaces_the_shorter_one_here_and_in_a_copy() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

@@ -16,13 +16,13 @@ use crate::history::HistoryFile;
 use crate::survey::ArchivedFiles;
 use crate::{Result, Task};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub enum TimelineOwner {
     /// The repository has no history file for it.
     Nobody,
     ThisServer,
-    /// Or this one is a standby that is behind.
-    Another,
+    /// This file differs. If the server's WAL ends there or earlier, it may just be a standby that is behind.
+    Another(FileName),
     /// The history files are the same, and no segment is in both places.
     Unknown,
 }
@@ -48,19 +48,22 @@ impl TimelineOwner {
         let Some(size) = size else { return Ok(Self::Nobody) };
         let text = read(&name, FILE_BYTES_MAX)?.filter(|text| is_archived(&name, text));
         let fork = text.and_then(|text| HistoryFile::parse(timeline, &text, None).ok()?.fork());
-        let Some((_, fork)) = fork else { return Ok(Self::Another) };
-        let verdict = |agrees| Ok(if agrees { Self::ThisServer } else { Self::Another });
+        let Some((_, fork)) = fork else { return Ok(Self::Another(name)) };
+        let verdict =
+            |name, agrees| Ok(if agrees { Self::ThisServer } else { Self::Another(name) });
 
         // Newest first: earlier WAL may have come with the restore.
         for (segment, log) in ReceivedSegment::read_all(repository, size)?.iter().rev() {
             let prefix = log.prefix();
             let end = Lsn(size.start_of(segment.number).0 + prefix.bytes as u64);
+            let name = FileName::of_segment(*segment, size);
             if segment.timeline == timeline
                 && prefix.bytes > 0
                 && end > fork
-                && let Some(own) = read(&FileName::of_segment(*segment, size), SEGMENT_BYTES_MAX)?
+                && let Some(own) = read(&name, SEGMENT_BYTES_MAX)?
             {
                 return verdict(
+                    name,
                     own.get(..prefix.bytes).map(Fingerprint::of) == Some(prefix.fingerprint),
                 );
             }
@@ -70,7 +73,7 @@ impl TimelineOwner {
         };
         for name in archived.keys().rev().filter(is_on_timeline) {
             if let Some(own) = read(name, SEGMENT_BYTES_MAX)? {
-                return verdict(is_archived(name, &own));
+                return verdict(name.clone(), is_archived(name, &own));
             }
         }
         Ok(Self::Unknown)

@@ -17,6 +17,7 @@ use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::options::RepositoryOptions;
 use crate::receiving::usual_slot;
+use crate::refusal::Refusal;
 use crate::timeline_owner::TimelineOwner;
 use crate::{Result, Task, directory, repository};
 
@@ -70,11 +71,17 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
         && (timeline == Timeline(1)
             || is_marked(&FileName::of_history(timeline))
             || used.iter().any(|name| timeline_of(name) == timeline && is_marked(name)));
-    if !is_production(folder.parent().unwrap_or(&folder), owner, is_known, &repository, task)? {
+    if !is_production(folder.parent().unwrap_or(&folder), &owner, is_known, &repository, task)? {
         fail!(
             Refused,
             "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
         );
+    }
+    // What it wrote after that would pass for the other server's.
+    if let TimelineOwner::Another(differing) = owner
+        && differing < *last
+    {
+        return Err(Refusal::OtherServer(differing).into());
     }
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let is_owed =
@@ -95,7 +102,7 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
 /// and the server has archived or streamed it.
 fn is_production(
     root: &Path,
-    owner: TimelineOwner,
+    owner: &TimelineOwner,
     is_known: bool,
     repository: &Repository,
     task: &Task,
@@ -104,12 +111,12 @@ fn is_production(
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let feeds_archive = disk.metadata(&root.join(control::PATH)).is_ok()
         && (configuration::archives(root, &options.unwrap_or_default(), disk)
-            || has_receiver(repository) && owner != TimelineOwner::Another);
+            || has_receiver(repository) && !matches!(owner, TimelineOwner::Another(_)));
     // No backup has slots, so the receiver has been on this very server.
     let has_slot = || disk.metadata(&root.join("pg_replslot").join(usual_slot(repository))).is_ok();
     Ok(match owner {
         TimelineOwner::ThisServer => true,
-        _ if configuration::is_copy(root, disk) => owner == TimelineOwner::Unknown && has_slot(),
+        _ if configuration::is_copy(root, disk) => *owner == TimelineOwner::Unknown && has_slot(),
         _ => is_known || feeds_archive,
     })
 }
