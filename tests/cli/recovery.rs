@@ -53,6 +53,14 @@ fn each_kind_of_target_gives_the_rows_of_that_moment() {
         }
         site.run(&format!("restore {} -o x --target-time {time}", site.ids()[1]))
             .fails("after the target");
+        for (way, target) in [
+            ("--standby", format!("--target-time {time}")),
+            ("--set restore_command=false", format!("--target-lsn {lsn}")),
+        ] {
+            let by_path = |id: &str| format!("restore @a/pg/backups/{id} -n -o x {way} {target}");
+            site.lab.run(&by_path(&site.ids()[1])).fails("after the target");
+            site.lab.ok(&by_path(&first));
+        }
         site.run("restore latest -o x --target-time 2001-01-01T00:00Z")
             .fails("no backup ended before");
         site.run("restore latest -o x --target-time 2026-12-24T18:00").exits(2).says("UTC offset");

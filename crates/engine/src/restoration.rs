@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use blockio::internal::Scheme;
 use postgres::Timeline;
 use postgres::wal::FileName;
+use store::internal::Provenance;
 use store::repository::{Purpose, Repository};
-use store::{BackupId, Chain, Format};
+use store::{Backup, BackupId, Chain, Format, SourceKind};
 
 use crate::deletion::is_copy_of;
 use crate::history::Target;
@@ -16,7 +17,7 @@ use crate::output::Output;
 use crate::preparation::{self, LeftOut, Prepared, ReplayPlan, TurnedOff};
 use crate::rebuild::{self, Rebuilt, Request};
 use crate::repository::{self, Inputs, Locked};
-use crate::{Result, Task, object_lock};
+use crate::{Result, Task, object_lock, units};
 
 /// What [`restore`](crate::restore) has made, or would have.
 #[derive(Clone, Debug)]
@@ -76,6 +77,9 @@ impl Restoration {
         let chain = rebuild::open(&inputs, &Request::for_restore(options), task)?;
         let has_archive = inputs.locked.is_some() || options.setting("restore_command").is_some();
         require_sense(options, chain.newest().cluster().is_some(), has_archive)?;
+        if let (None, Some(target)) = (&replay, &options.target) {
+            require_ends_before(chain.newest(), target)?;
+        }
         Ok(Self { inputs, replay, chain })
     }
 
@@ -224,6 +228,28 @@ fn require_sense(options: &RestoreOptions, is_cluster: bool, has_archive: bool) 
         );
     }
     Ok(())
+}
+
+/// What is known without a repository. A server would take the first commit after such a target for it.
+fn require_ends_before(backup: &Backup, target: &Target) -> Result<()> {
+    let origin = backup.origin();
+    let by_server = backup.record().and_then(|record| Provenance::of(record)?.server_time);
+    let time = by_server.or(origin.started.filter(|_| origin.kind == SourceKind::Primary));
+    let ended = match target {
+        Target::Time(target) => time.filter(|time| time > target).map(units::time),
+        Target::Lsn(target) => {
+            let end = origin.cluster.as_ref().map(|cluster| cluster.end_lsn);
+            end.filter(|end| end > target).map(|end| end.to_string())
+        }
+        _ => None,
+    };
+    match ended {
+        Some(ended) => fail!(
+            Refused,
+            "the backup ended at {ended}, after the target\nhint: Give an earlier backup."
+        ),
+        None => Ok(()),
+    }
 }
 
 /// The backup, and with a repository of a cluster, the way that recovery will take.
