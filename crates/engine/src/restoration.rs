@@ -234,7 +234,8 @@ fn require_sense(options: &RestoreOptions, is_cluster: bool, has_archive: bool) 
 fn require_ends_before(backup: &Backup, target: &Target) -> Result<()> {
     let origin = backup.origin();
     let by_server = backup.record().and_then(|record| Provenance::of(record)?.server_time);
-    let time = by_server.or(origin.started.filter(|_| origin.kind == SourceKind::Primary));
+    // A standby's data may be far older than its backup.
+    let time = by_server.or(origin.started).filter(|_| origin.kind == SourceKind::Primary);
     let ended = match target {
         Target::Time(target) => time.filter(|time| time > target).map(units::time),
         Target::Lsn(target) => {
