@@ -170,16 +170,41 @@ fn a_rehearsal_that_seems_to_archive_adds_nothing_to_the_timeline_of_production(
     site.take(&site.source, "");
     site.note(&site.source, "old");
     site.source.crash();
-    let rehearsal = site.restore("latest --replace --set archive_command=true");
+    let [rehearsal, recycler] =
+        [(); 2].map(|()| site.restore("latest --replace --set archive_command=true"));
     for note in ["one", "two", "three"] {
         site.note(&rehearsal, note);
+        if note != "one" {
+            recycler.sql("CHECKPOINT");
+        }
+        site.note(&recycler, note);
     }
-    rehearsal.stop();
+    rehearsal.crash();
+    recycler.crash();
     let production = site.restore("latest --replace");
     site.note(&production, "real");
     site.run(&rescue(&rehearsal, "")).fails("another server");
+    site.run(&rescue(&recycler, "")).fails("test server");
     site.note(&production, "later");
     assert_eq!(Site::notes(&site.restore("latest")), "old real later");
+}
+
+#[test]
+fn a_clone_on_the_first_timeline_adds_nothing_to_it() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    site.take(&site.source, "");
+    site.ok("combine latest -o clone");
+    fs::write(site.lab.path("clone/postgresql.auto.conf"), "archive_command = 'true'").unwrap();
+    let clone = Cluster::start_on(&postgres, site.lab.path("clone"));
+    for note in ["one", "two", "three"] {
+        site.note(&clone, note);
+    }
+    clone.crash();
+    site.note(&site.source, "real");
+    site.run(&rescue(&clone, "")).fails("another server");
+    site.note(&site.source, "later");
+    assert_eq!(Site::notes(&site.restore("latest")), "real later");
 }
 
 #[test]

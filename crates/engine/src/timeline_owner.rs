@@ -18,7 +18,7 @@ use crate::{Result, Task};
 
 #[derive(PartialEq, Eq)]
 pub enum TimelineOwner {
-    /// The repository has no history file for it.
+    /// The repository has no history file for it, and no WAL that is known to differ.
     Nobody,
     ThisServer,
     /// This file differs. If the server's WAL ends there or earlier, it may just be a standby that is behind.
@@ -43,14 +43,20 @@ impl TimelineOwner {
             let own = Fingerprint::of(content);
             archived.get(name).into_iter().flatten().any(|copy| copy.facts.fingerprint == own)
         };
+        let Some(size) = repository.wal_segment_size()? else { return Ok(Self::Nobody) };
         let name = FileName::of_history(timeline);
-        let size = repository.wal_segment_size()?.filter(|_| archived.contains_key(&name));
-        let Some(size) = size else { return Ok(Self::Nobody) };
-        let text = read(&name, FILE_BYTES_MAX)?.filter(|text| is_archived(&name, text));
-        let fork = text.and_then(|text| HistoryFile::parse(timeline, &text, None).ok()?.fork());
-        let Some((_, fork)) = fork else { return Ok(Self::Another(name)) };
-        let verdict =
-            |name, agrees| Ok(if agrees { Self::ThisServer } else { Self::Another(name) });
+        let (fork, if_same, if_apart) = if timeline == Timeline(1) {
+            // Every clone starts with production's WAL, so only a difference tells anything.
+            (Lsn(0), Self::Nobody, Self::Nobody)
+        } else if archived.contains_key(&name) {
+            let text = read(&name, FILE_BYTES_MAX)?.filter(|text| is_archived(&name, text));
+            let fork = text.and_then(|text| HistoryFile::parse(timeline, &text, None).ok()?.fork());
+            let Some((_, fork)) = fork else { return Ok(Self::Another(name)) };
+            (fork, Self::ThisServer, Self::Unknown)
+        } else {
+            return Ok(Self::Nobody);
+        };
+        let verdict = |name, agrees| Ok(if agrees { if_same } else { Self::Another(name) });
 
         // Newest first: earlier WAL may have come with the restore.
         for (segment, log) in ReceivedSegment::read_all(repository, size)?.iter().rev() {
@@ -76,6 +82,6 @@ impl TimelineOwner {
                 return verdict(name.clone(), is_archived(name, &own));
             }
         }
-        Ok(Self::Unknown)
+        Ok(if_apart)
     }
 }

@@ -40,6 +40,11 @@ pub enum State {
 }
 
 impl State {
+    /// Whether it is a standby's, or that of a recovery from an archive that has not ended.
+    pub fn is_in_recovery(self) -> bool {
+        matches!(self, Self::InArchiveRecovery | Self::ShutDownInRecovery)
+    }
+
     fn from_number(number: u32) -> Result<Self> {
         Ok(match number {
             0 => Self::Starting,

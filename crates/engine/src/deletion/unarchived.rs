@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use blockio::{Disk, if_exists, in_parallel};
-use postgres::control::{ControlFile, State};
+use postgres::control::ControlFile;
 use postgres::wal::{self, FileName, Segment, SegmentNumber, SegmentSize};
 use postgres::{Lsn, Timeline, label, postmaster};
 use store::internal::{Commit, GivenUp, Provenance, ReceivedSegment, has_receiver};
@@ -55,7 +55,7 @@ pub fn require_none(
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     // One that still has its label was never started, so it has no transactions of its own.
     let has_run = options.is_some() && if_exists(disk.metadata(&root.join(label::PATH)))?.is_none();
-    let is_standby = matches!(control.state, State::InArchiveRecovery | State::ShutDownInRecovery);
+    let is_standby = control.state.is_in_recovery();
     let archived = repository.map(|it| it.archive().list()).transpose()?.unwrap_or_default();
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
     let archives = || configuration::archives(root, options.as_deref().unwrap_or_default(), disk);

@@ -3,22 +3,18 @@
 //! Its last segment is stored as a `.partial` file. So that never hides a longer one, from
 //! `wal-receive` or from another server, and never stands in the way of the whole segment.
 
+mod origin;
+
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use blockio::if_exists;
 use postgres::internal::{first_timeline, timeline_of};
 use postgres::wal::{self, FileName, Segment, SegmentSize};
-use postgres::{Timeline, control, postmaster};
-use store::internal::has_receiver;
-use store::repository::Repository;
 
 use crate::bounds::SEGMENT_BYTES_MAX;
-use crate::configuration::{self, FILE_BYTES_MAX};
 use crate::options::RepositoryOptions;
-use crate::receiving::usual_slot;
-use crate::refusal::Refusal;
-use crate::timeline_owner::TimelineOwner;
 use crate::{Result, Task, directory, repository};
 
 /// At the start of a segment's name.
@@ -42,83 +38,69 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
     }
     let repository = repository::open(flags, task)?;
     let archived = repository.archive().list()?;
-    let newest = archived.keys().rfind(|name| name.is_segment());
-    let statuses = if_exists(disk.list(&folder.join("archive_status")))?.unwrap_or_default();
-    let statuses = BTreeSet::from_iter(statuses.iter().filter_map(|it| it.to_str()));
-    let has = |name: &FileName, status| statuses.contains(&*format!("{name}.{status}"));
-    let mut used = BTreeSet::new();
-    let names = disk.list(&folder)?;
-    for name in
-        BTreeSet::from_iter(names.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok()))
-    {
-        let before = used.iter().rfind(|it: &&FileName| it.is_segment());
-        let is_first = before.is_none_or(|it| timeline_of(it) != timeline_of(&name));
-        if has(&name, "ready") || name.is_segment() && !is_unused(&name, &folder, is_first, task)? {
-            used.insert(name);
-        }
-    }
-    let Some(last) = used.iter().rfind(|name| name.is_segment()) else {
+    let wal = LeftWal::read(folder, task)?;
+    let Some(last) = wal.segments().next_back() else {
         fail!(
             Usage,
             "{given:?} has no WAL\nhint: Give the server's data directory, or its pg_wal."
         );
     };
-    let timeline = timeline_of(last);
-    let owner = TimelineOwner::of(timeline, &folder, &repository, &archived, task)?;
-    // A server that neither archives nor streams a timeline marks none of its files.
-    let is_marked = |name: &FileName| has(name, "ready") || has(name, "done");
-    let is_known = archived.keys().any(|name| timeline_of(name) == timeline)
-        && (timeline == Timeline(1)
-            || is_marked(&FileName::of_history(timeline))
-            || used.iter().any(|name| timeline_of(name) == timeline && is_marked(name)));
-    if !is_production(folder.parent().unwrap_or(&folder), &owner, is_known, &repository, task)? {
-        fail!(
-            Refused,
-            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
-        );
-    }
-    // What it wrote after that would pass for the other server's.
-    if let TimelineOwner::Another(differing) = owner
-        && differing < *last
-    {
-        return Err(Refusal::OtherServer(differing).into());
-    }
+    origin::require_production(&wal, last, &repository, &archived, task)?;
     // A standby marks what it has streamed as done, whether or not its primary archived that.
+    let newest = archived.keys().rfind(|name| name.is_segment());
     let is_owed =
-        |name: &&FileName| !has(name, "done") || has(name, "ready") || Some(*name) > newest;
+        |name: &&FileName| !wal.is_done(name) || wal.is_ready(name) || Some(*name) > newest;
     let left = |name: &FileName| {
-        let next = used.range(name..).skip(1).find(|it| it.is_segment());
+        let next = wal.used.range(name..).skip(1).find(|it| it.is_segment());
         // On whichever timeline the WAL has gone on in a later segment, this one is whole.
         let is_last = name.is_segment()
             && next.is_none_or(|next| {
                 next.as_str()[TIMELINE_DIGITS..] <= name.as_str()[TIMELINE_DIGITS..]
             });
-        LeftFile { path: folder.join(name.as_str()), is_last: is_last && !has(name, "ready") }
+        LeftFile { path: wal.folder.join(name.as_str()), is_last: is_last && !wal.is_ready(name) }
     };
-    Ok(used.iter().filter(is_owed).map(left).collect())
+    Ok(wal.used.iter().filter(is_owed).map(left).collect())
 }
 
-/// A test server's timeline would pass for a failover. `is_known` if the archive has that timeline,
-/// and the server has archived or streamed it.
-fn is_production(
-    root: &Path,
-    owner: &TimelineOwner,
-    is_known: bool,
-    repository: &Repository,
-    task: &Task,
-) -> Result<bool> {
-    let disk = &task.disk;
-    let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
-    let feeds_archive = disk.metadata(&root.join(control::PATH)).is_ok()
-        && (configuration::archives(root, &options.unwrap_or_default(), disk)
-            || has_receiver(repository) && !matches!(owner, TimelineOwner::Another(_)));
-    // No backup has slots, so the receiver has been on this very server.
-    let has_slot = || disk.metadata(&root.join("pg_replslot").join(usual_slot(repository))).is_ok();
-    Ok(match owner {
-        TimelineOwner::ThisServer => true,
-        _ if configuration::is_copy(root, disk) => *owner == TimelineOwner::Unknown && has_slot(),
-        _ => is_known || feeds_archive,
-    })
+/// The `pg_wal` of a stopped server.
+struct LeftWal {
+    folder: PathBuf,
+    /// The segments that hold WAL, and any other file that waits for the archiver.
+    used: BTreeSet<FileName>,
+    /// The names in its `archive_status`.
+    statuses: BTreeSet<OsString>,
+}
+
+impl LeftWal {
+    fn read(folder: PathBuf, task: &Task) -> Result<Self> {
+        let statuses = if_exists(task.disk.list(&folder.join("archive_status")))?;
+        let names = task.disk.list(&folder)?;
+        let names = names.iter().filter_map(|it| it.to_str()?.parse::<FileName>().ok());
+        let statuses = statuses.into_iter().flatten().collect();
+        let mut wal = Self { folder, used: BTreeSet::new(), statuses };
+        for name in BTreeSet::from_iter(names) {
+            let before = wal.segments().next_back();
+            let is_first = before.is_none_or(|it| timeline_of(it) != timeline_of(&name));
+            if wal.is_ready(&name)
+                || name.is_segment() && !is_unused(&name, &wal.folder, is_first, task)?
+            {
+                wal.used.insert(name);
+            }
+        }
+        Ok(wal)
+    }
+
+    fn segments(&self) -> impl DoubleEndedIterator<Item = &FileName> + Clone {
+        self.used.iter().filter(|name| name.is_segment())
+    }
+
+    fn is_ready(&self, name: &FileName) -> bool {
+        self.statuses.contains(OsStr::new(&format!("{name}.ready")))
+    }
+
+    fn is_done(&self, name: &FileName) -> bool {
+        self.statuses.contains(OsStr::new(&format!("{name}.done")))
+    }
 }
 
 /// Whether it was made ahead of time, or is an old segment that waits to be used again. After a
