@@ -190,6 +190,28 @@ fn a_rehearsal_that_seems_to_archive_adds_nothing_to_the_timeline_of_production(
 }
 
 #[test]
+fn production_that_archives_to_another_tool_gives_what_its_receiver_has_missed() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    let mut receiver = Receiver::start(&site, &[source], "");
+    site.note(source, "archived");
+    source.set("archive_command", "true");
+    source.reload();
+    Site::commit(source, "received");
+    receiver.wait_for(source);
+    receiver.stop().exits(0);
+    for note in ["one", "two"] {
+        site.note(source, note);
+        source.sql("CHECKPOINT");
+    }
+    source.crash();
+    site.ok(&rescue(source, ""));
+    assert_eq!(Site::notes(&site.restore("latest")), "archived received one two");
+}
+
+#[test]
 fn a_clone_on_the_first_timeline_adds_nothing_to_it() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);

@@ -44,13 +44,13 @@ pub(super) fn require_production(
     let is_production = match owner {
         TimelineOwner::ThisServer => true,
         _ if configuration::is_copy(root, disk) => owner == TimelineOwner::Unknown && has_slot(),
-        _ if is_done_elsewhere(wal, timeline, archived) && is_primary() => false,
+        _ if is_done_elsewhere(wal, timeline, archived) && is_primary() && !has_slot() => false,
         _ => has_marked(wal, timeline, archived) || feeds_archive(),
     };
     match owner {
         _ if !is_production => fail!(
             Refused,
-            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production, give `pbackup wal-push` each file of its pg_wal, oldest first."
+            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production and will never start again, give `pbackup wal-push` each file of its pg_wal, oldest first."
         ),
         // A standby that is behind has nothing after that file.
         TimelineOwner::Another(name) if name < *last => Err(Refusal::OtherServer(name).into()),
