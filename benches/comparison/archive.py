@@ -189,7 +189,9 @@ def listing(bench: Bench) -> None:
             folder = member / "wal" / f"00000001{number // 256:08X}"
             folder.mkdir(exist_ok=True)
             segment = f"{folder.name}{number % 256:08X}"
-            (folder / f"{segment}-{fingerprints.get(segment, f'{number:032x}')}-00000000-{4 * 10**12}.zst").touch()
+            file = folder / f"{segment}-{fingerprints.get(segment, f'{number:032x}')}-00000000-{4 * 10**12}.zst"
+            file.touch()
+            os.truncate(file, MIB)  # `check` calls an empty file damaged. A hole takes no room.
     for verb in ["list", "check"]:
         results = [measure(f"pbackup {verb} --repo {members[0]}") for _ in range(bench.runs)]
         seconds = statistics.median(result.seconds for result in results)
