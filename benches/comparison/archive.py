@@ -169,7 +169,7 @@ def reseal(path: Path, record: dict[str, object]) -> None:
 
 
 def listing(bench: Bench) -> None:
-    """Both commands read only metadata, so that of one real backup is multiplied, on two members."""
+    """Both commands read little but metadata, so that of one real backup is multiplied, on two members."""
     members = [bench.work / "repo-a", bench.work / "repo-b"]
     shell(f"rm -rf {members[0]} {members[1]}; pbackup init {members[0]} {members[1]}")
     with running(bench) as cluster:
@@ -177,6 +177,8 @@ def listing(bench: Bench) -> None:
     record = json.loads((members[0] / "backups" / name / "pbackup.json").read_text())
     high, low = (int(half, 16) for half in record["origin"]["cluster"]["start_lsn"].split("/"))
     fingerprints = {segment["name"]: segment["fingerprint"] for segment in record["provenance"]["segments"]}
+    # `check` calls an empty file damaged, and holds the newest to the CRC-32C in its name. A hole takes no room.
+    zeros, crc = 32, "8a9136aa"
     for member in members:
         for index in range(999):
             state, parent = f"{index:064x}", f"{index - 1:064x}"
@@ -189,9 +191,9 @@ def listing(bench: Bench) -> None:
             folder = member / "wal" / f"00000001{number // 256:08X}"
             folder.mkdir(exist_ok=True)
             segment = f"{folder.name}{number % 256:08X}"
-            file = folder / f"{segment}-{fingerprints.get(segment, f'{number:032x}')}-00000000-{4 * 10**12}.zst"
+            file = folder / f"{segment}-{fingerprints.get(segment, f'{number:032x}')}-{crc}-{4 * 10**12}.zst"
             file.touch()
-            os.truncate(file, MIB)  # `check` calls an empty file damaged. A hole takes no room.
+            os.truncate(file, zeros)
     for verb in ["list", "check"]:
         results = [measure(f"pbackup {verb} --repo {members[0]}") for _ in range(bench.runs)]
         seconds = statistics.median(result.seconds for result in results)
