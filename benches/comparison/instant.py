@@ -94,6 +94,7 @@ def scan(bench: Bench) -> None:
     require_fuse()
     backup = bench.work / "scanned"
     with running(bench) as cluster:
+        cluster.sql("VACUUM sales")  # Else the scan writes each page that an earlier suite changed.
         shell(f"rm -rf {backup}; {cluster.take} -o {backup}")
         table = int(cluster.sql("SELECT pg_relation_size('sales')")) / MIB
     warm(backup)
