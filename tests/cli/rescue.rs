@@ -190,7 +190,7 @@ fn a_rehearsal_that_seems_to_archive_adds_nothing_to_the_timeline_of_production(
 }
 
 #[test]
-fn production_that_archives_to_another_tool_gives_what_its_receiver_has_missed() {
+fn a_primary_that_archives_elsewhere_may_be_a_snapshot_so_the_user_has_to_vouch_for_it() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
     let source = &site.source;
@@ -202,13 +202,47 @@ fn production_that_archives_to_another_tool_gives_what_its_receiver_has_missed()
     Site::commit(source, "received");
     receiver.wait_for(source);
     receiver.stop().exits(0);
-    for note in ["one", "two"] {
-        site.note(source, note);
-        source.sql("CHECKPOINT");
+    source.stop();
+    site.lab.copy(source.data_dir(), "snapshot");
+    let snapshot = Cluster::start_on(&postgres, site.lab.path("snapshot"));
+    source.start();
+    for (server, notes) in [(&snapshot, ["test", "trial"]), (source, ["one", "two"])] {
+        for note in notes {
+            site.note(server, note);
+            server.sql("CHECKPOINT");
+        }
+        server.crash();
+        site.run(&rescue(server, "")).fails("test server");
     }
-    source.crash();
-    site.ok(&rescue(source, ""));
+    site.ok(&format!("{} --production", rescue(source, "")));
     assert_eq!(Site::notes(&site.restore("latest")), "archived received one two");
+}
+
+#[test]
+fn a_snapshot_that_differs_only_in_the_last_segment_replaces_no_commit() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    site.note(source, "archived");
+    source.stop();
+    site.lab.copy(source.data_dir(), "snapshot");
+    fs::write(site.lab.path("snapshot/postgresql.auto.conf"), "archive_command = 'false'").unwrap();
+    let snapshot = Cluster::start_on(&postgres, site.lab.path("snapshot"));
+    source.start();
+    let mut receiver = Receiver::start(&site, &[source], "--synchronous");
+    Site::commit(source, "real");
+    receiver.wait_for(source);
+    drop(receiver);
+    ["test", "trial", "more"].iter().for_each(|note| _ = Site::commit(&snapshot, note));
+    let segment = |server: &Cluster| server.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    assert_eq!(segment(&snapshot), segment(source));
+    [source, &snapshot].iter().for_each(|server| server.crash());
+    for line in [rescue(&snapshot, ""), format!("{} --production", rescue(&snapshot, ""))] {
+        site.run(&line).fails("another server");
+    }
+    site.ok(&rescue(source, ""));
+    assert_eq!(Site::notes(&site.restore("latest")), "archived real");
 }
 
 #[test]

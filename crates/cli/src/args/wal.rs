@@ -21,6 +21,9 @@ pub struct WalPushArgs {
     pub path: PathBuf,
     #[command(flatten)]
     pub repo: RepoArgs,
+    /// The server that has died was production, even if its directory looks like a test server's
+    #[arg(long)]
+    pub production: bool,
     /// none, zstd, lz4 or gzip, with :LEVEL; zstd:level=1,columns is far smaller, after init --upgrade
     #[arg(short = 'Z', long, value_name = "SPEC", default_value = "zstd:3")]
     pub compress: Spec,

@@ -1,6 +1,6 @@
 //! `pbackup wal-push`
 
-use engine::internal::wal_push::{Archived, WalPushOptions, rescue, wal_push};
+use engine::internal::wal_push::{Archived, WalPushOptions, Witness, rescue, wal_push};
 use engine::{Context, Result};
 use serde_json::json;
 
@@ -12,7 +12,8 @@ pub fn run(args: &WalPushArgs, context: &Context) -> Result<Report> {
     let (repository, recipients) = (repo.options(), encryption.recipients);
     let options = WalPushOptions { path, repository, compress, recipients, ahead };
     if options.path.is_dir() {
-        return rescue(&options, context).map(describe_rescue);
+        let witness = if args.production { Witness::User } else { Witness::Directory };
+        return rescue(&options, witness, context).map(describe_rescue);
     }
     let Archived { name, pushed, ahead } = wal_push(&options, context)?;
     let mut report = Report::default();

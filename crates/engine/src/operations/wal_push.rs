@@ -18,6 +18,7 @@ use store::internal::is_being_received;
 use store::repository::{Packing, Pushed, Repository};
 
 use self::rescue::LeftFile;
+pub use self::rescue::Witness;
 use super::{Needs, perform};
 use crate::admission::Admission;
 use crate::error::During;
@@ -54,9 +55,9 @@ pub struct Archived {
 }
 
 /// For a `path` that is the directory of a dead server. Gives what it has archived.
-pub fn rescue(push: &WalPushOptions, context: &Context) -> Result<Vec<Archived>> {
+pub fn rescue(push: &WalPushOptions, witness: Witness, context: &Context) -> Result<Vec<Archived>> {
     let left = perform(context, Needs::default(), |task| {
-        rescue::left_in(&push.path, &push.repository, task)
+        rescue::left_in(&push.path, witness, &push.repository, task)
     })?;
     let archive = |LeftFile { path, is_last }| {
         push_file(&WalPushOptions { path, ..push.clone() }, is_last, context)

@@ -13,6 +13,7 @@ use blockio::if_exists;
 use postgres::internal::{first_timeline, timeline_of};
 use postgres::wal::{self, FileName, Segment, SegmentSize};
 
+pub use self::origin::Witness;
 use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::options::RepositoryOptions;
 use crate::{Result, Task, directory, repository};
@@ -27,7 +28,12 @@ pub struct LeftFile {
 }
 
 /// The files to archive, oldest first. `given` is the data directory, or its `pg_wal`.
-pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<Vec<LeftFile>> {
+pub fn left_in(
+    given: &Path,
+    witness: Witness,
+    flags: &RepositoryOptions,
+    task: &Task,
+) -> Result<Vec<LeftFile>> {
     let (disk, inside) = (&task.disk, given.join("pg_wal"));
     let folder = if disk.metadata(&inside).is_ok() { inside } else { std::path::absolute(given)? };
     if directory::has_writer(&folder, disk) {
@@ -45,7 +51,7 @@ pub fn left_in(given: &Path, flags: &RepositoryOptions, task: &Task) -> Result<V
             "{given:?} has no WAL\nhint: Give the server's data directory, or its pg_wal."
         );
     };
-    origin::require_production(&wal, last, &repository, &archived, task)?;
+    origin::require_production(&wal, last, witness, &repository, &archived, task)?;
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let newest = archived.keys().rfind(|name| name.is_segment());
     let is_owed =

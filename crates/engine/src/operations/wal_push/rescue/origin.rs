@@ -17,10 +17,18 @@ use crate::survey::ArchivedFiles;
 use crate::timeline_owner::TimelineOwner;
 use crate::{Result, Task};
 
+/// Who says that it is production's. A file that differs from the archive's outweighs either.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Witness {
+    Directory,
+    User,
+}
+
 /// `last` is the server's last segment.
 pub(super) fn require_production(
     wal: &LeftWal,
     last: &FileName,
+    witness: Witness,
     repository: &Repository,
     archived: &ArchivedFiles,
     task: &Task,
@@ -30,30 +38,31 @@ pub(super) fn require_production(
     let owner = TimelineOwner::of(timeline, &wal.folder, repository, archived, task)?;
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let control = disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok();
-    let is_primary = || {
-        let parsed = control.as_ref().and_then(|bytes| ControlFile::parse(bytes).ok());
-        parsed.is_some_and(|it| !it.state.is_in_recovery())
-    };
+    let state = control.as_ref().and_then(|bytes| Some(ControlFile::parse(bytes).ok()?.state));
+    let is_standby = state.is_some_and(|it| it.is_in_recovery());
+    let is_primary = state.is_some() && !is_standby;
     let feeds_archive = || {
         control.is_some()
             && (configuration::archives(root, options.as_deref().unwrap_or_default(), disk)
                 || has_receiver(repository) && !matches!(owner, TimelineOwner::Another(_)))
     };
-    // No backup has slots, so the receiver has been on this very server.
+    // No backup has slots, so this is no restore. It may still be a snapshot.
     let has_slot = || disk.metadata(&root.join("pg_replslot").join(usual_slot(repository))).is_ok();
     let is_production = match owner {
         TimelineOwner::ThisServer => true,
         _ if configuration::is_copy(root, disk) => owner == TimelineOwner::Unknown && has_slot(),
-        _ if is_done_elsewhere(wal, timeline, archived) && is_primary() && !has_slot() => false,
+        _ if is_done_elsewhere(wal, timeline, archived) && is_primary => false,
         _ => has_marked(wal, timeline, archived) || feeds_archive(),
     };
     match owner {
-        _ if !is_production => fail!(
+        _ if !is_production && witness == Witness::Directory => fail!(
             Refused,
-            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If it was production and will never start again, give `pbackup wal-push` each file of its pg_wal, oldest first."
+            "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If you are sure that it was production, add --production."
         ),
         // A standby that is behind has nothing after that file.
-        TimelineOwner::Another(name) if name < *last => Err(Refusal::OtherServer(name).into()),
+        TimelineOwner::Another(name) if name < *last || name == *last && !is_standby => {
+            Err(Refusal::OtherServer(name).into())
+        }
         _ => Ok(()),
     }
 }
