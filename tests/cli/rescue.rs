@@ -202,10 +202,7 @@ fn a_primary_that_archives_elsewhere_may_be_a_snapshot_so_the_user_has_to_vouch_
     Site::commit(source, "received");
     receiver.wait_for(source);
     receiver.stop().exits(0);
-    source.stop();
-    site.lab.copy(source.data_dir(), "snapshot");
-    let snapshot = Cluster::start_on(&postgres, site.lab.path("snapshot"));
-    source.start();
+    let snapshot = snapshot_of(&site, &postgres, "");
     for (server, notes) in [(&snapshot, ["test", "trial"]), (source, ["one", "two"])] {
         for note in notes {
             site.note(server, note);
@@ -218,31 +215,72 @@ fn a_primary_that_archives_elsewhere_may_be_a_snapshot_so_the_user_has_to_vouch_
     assert_eq!(Site::notes(&site.restore("latest")), "archived received one two");
 }
 
+/// A copy of the stopped `site.source`. Both run afterwards.
+fn snapshot_of(site: &Site, postgres: &Postgres, settings: &str) -> Cluster {
+    site.source.stop();
+    site.lab.copy(site.source.data_dir(), "snapshot");
+    let path = site.lab.path("snapshot/postgresql.auto.conf");
+    fs::write(&path, fs::read_to_string(&path).unwrap() + settings).unwrap();
+    site.source.start();
+    Cluster::start_on(postgres, site.lab.path("snapshot"))
+}
+
+fn refuses_as_another(site: &Site, server: &Cluster) {
+    for flag in ["", " --production"] {
+        site.run(&(rescue(server, "") + flag)).fails("another server");
+    }
+}
+
 #[test]
-fn a_snapshot_that_differs_only_in_the_last_segment_replaces_no_commit() {
+fn a_snapshot_that_differs_only_in_its_last_segment_replaces_no_commit() {
     let Some(postgres) = Postgres::newest() else { return };
     let site = Site::new(&postgres);
     let source = &site.source;
     site.take(source, "");
     site.note(source, "archived");
-    source.stop();
-    site.lab.copy(source.data_dir(), "snapshot");
-    fs::write(site.lab.path("snapshot/postgresql.auto.conf"), "archive_command = 'false'").unwrap();
-    let snapshot = Cluster::start_on(&postgres, site.lab.path("snapshot"));
-    source.start();
+    let snapshot = snapshot_of(&site, &postgres, "archive_command = 'false'");
     let mut receiver = Receiver::start(&site, &[source], "--synchronous");
     Site::commit(source, "real");
     receiver.wait_for(source);
     drop(receiver);
-    ["test", "trial", "more"].iter().for_each(|note| _ = Site::commit(&snapshot, note));
-    let segment = |server: &Cluster| server.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
-    assert_eq!(segment(&snapshot), segment(source));
-    [source, &snapshot].iter().for_each(|server| server.crash());
-    for line in [rescue(&snapshot, ""), format!("{} --production", rescue(&snapshot, ""))] {
-        site.run(&line).fails("another server");
+    for note in ["test", "trial", "more"] {
+        Site::commit(&snapshot, note);
     }
-    site.ok(&rescue(source, ""));
+    let segment = |server: &Cluster| server.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    let last = segment(&snapshot);
+    assert_eq!(last, segment(source));
+    snapshot.crash();
+    refuses_as_another(&site, &snapshot);
+    let wal = snapshot.data_dir().join("pg_wal");
+    site.lab.copy(&wal, "wal");
+    site.ok("wal-push wal");
     assert_eq!(Site::notes(&site.restore("latest")), "archived real");
+
+    // The archive goes on, into a segment that the snapshot has made ahead of time.
+    site.note(source, "later");
+    fs::write(wal.join(site.note(source, "latest")), vec![0; 1 << 20]).unwrap();
+    refuses_as_another(&site, &snapshot);
+}
+
+#[test]
+fn the_old_log_of_a_receiver_does_not_speak_for_a_snapshot() {
+    let Some(postgres) = Postgres::newest() else { return };
+    let site = Site::new(&postgres);
+    let source = &site.source;
+    site.take(source, "");
+    let mut receiver = Receiver::start(&site, &[source], "--synchronous");
+    Site::commit(source, "received");
+    receiver.wait_for(source);
+    drop(receiver);
+    let snapshot = snapshot_of(&site, &postgres, "archive_command = 'true'");
+    for note in ["test", "trial", "more"] {
+        site.note(&snapshot, note);
+    }
+    snapshot.crash();
+    site.note(source, "real");
+    refuses_as_another(&site, &snapshot);
+    site.note(source, "later");
+    assert_eq!(Site::notes(&site.restore("latest")), "received real later");
 }
 
 #[test]

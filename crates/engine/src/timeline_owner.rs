@@ -21,23 +21,28 @@ pub enum TimelineOwner {
     /// The repository has no history file for it, and no WAL that is known to differ.
     Nobody,
     ThisServer,
-    /// This file differs. If the server's WAL ends there or earlier, it may just be a standby that is behind.
+    /// This file differs. If the server's WAL ends there, it may just be a standby that is behind.
     Another(FileName),
     /// The history files are the same, and no segment is in both places.
     Unknown,
 }
 
 impl TimelineOwner {
-    /// `folder` is the server's `pg_wal`.
+    /// `folder` is the server's `pg_wal`. Any file after its `last` segment is a recycled one.
     pub fn of(
         timeline: Timeline,
         folder: &Path,
+        last: Option<&FileName>,
         repository: &Repository,
         archived: &ArchivedFiles,
         task: &Task,
     ) -> Result<Self> {
         let read = |name: &FileName, bytes_max| {
             if_exists(task.disk.read(&folder.join(name.as_str()), bytes_max))
+        };
+        let read_segment = |name: &FileName| match last.is_some_and(|last| name > last) {
+            true => Ok(None),
+            false => read(name, SEGMENT_BYTES_MAX),
         };
         let is_archived = |name: &FileName, content: &[u8]| {
             let own = Fingerprint::of(content);
@@ -66,7 +71,9 @@ impl TimelineOwner {
             if segment.timeline == timeline
                 && prefix.bytes > 0
                 && end > fork
-                && let Some(own) = read(&name, SEGMENT_BYTES_MAX)?
+                // A receiver that has stopped leaves its log behind.
+                && !archived.contains_key(&name)
+                && let Some(own) = read_segment(&name)?
             {
                 return verdict(
                     name,
@@ -78,7 +85,7 @@ impl TimelineOwner {
             name.is_segment() && name.segment(size).is_some_and(|it| it.timeline == timeline)
         };
         for name in archived.keys().rev().filter(is_on_timeline) {
-            if let Some(own) = read(name, SEGMENT_BYTES_MAX)? {
+            if let Some(own) = read_segment(name)? {
                 return verdict(name.clone(), is_archived(name, &own));
             }
         }

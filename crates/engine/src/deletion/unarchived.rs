@@ -60,7 +60,7 @@ pub fn require_none(
     let segments = || archived.keys().filter(|it| it.has_pages()).filter_map(|it| it.segment(size));
     let archives = || configuration::archives(root, options.as_deref().unwrap_or_default(), disk);
     let may_be_production = |repository| {
-        TimelineOwner::of(control.current_timeline(), &folder, repository, &archived, task)
+        TimelineOwner::of(control.current_timeline(), &folder, None, repository, &archived, task)
             .map(|owner| matches!(owner, TimelineOwner::ThisServer | TimelineOwner::Unknown))
     };
     let archives_all = has_run

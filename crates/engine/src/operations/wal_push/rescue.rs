@@ -13,6 +13,7 @@ use blockio::if_exists;
 use postgres::internal::{first_timeline, timeline_of};
 use postgres::wal::{self, FileName, Segment, SegmentSize};
 
+use self::origin::LastSegment;
 pub use self::origin::Witness;
 use crate::bounds::SEGMENT_BYTES_MAX;
 use crate::options::RepositoryOptions;
@@ -51,7 +52,7 @@ pub fn left_in(
             "{given:?} has no WAL\nhint: Give the server's data directory, or its pg_wal."
         );
     };
-    origin::require_production(&wal, last, witness, &repository, &archived, task)?;
+    let plan = origin::require_production(&wal, last, witness, &repository, &archived, task)?;
     // A standby marks what it has streamed as done, whether or not its primary archived that.
     let newest = archived.keys().rfind(|name| name.is_segment());
     let is_owed =
@@ -65,7 +66,8 @@ pub fn left_in(
             });
         LeftFile { path: wal.folder.join(name.as_str()), is_last: is_last && !wal.is_ready(name) }
     };
-    Ok(wal.used.iter().filter(is_owed).map(left).collect())
+    let is_wanted = |name: &&FileName| *name != last || plan == LastSegment::Archive;
+    Ok(wal.used.iter().filter(is_owed).filter(is_wanted).map(left).collect())
 }
 
 /// The `pg_wal` of a stopped server.

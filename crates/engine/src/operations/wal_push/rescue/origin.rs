@@ -24,7 +24,14 @@ pub enum Witness {
     User,
 }
 
-/// `last` is the server's last segment.
+/// What to do with the server's last segment.
+#[derive(PartialEq, Eq)]
+pub(super) enum LastSegment {
+    Archive,
+    /// It differs from the archive's. So it is a standby's that is behind, or not production's.
+    LeaveOut,
+}
+
 pub(super) fn require_production(
     wal: &LeftWal,
     last: &FileName,
@@ -32,15 +39,14 @@ pub(super) fn require_production(
     repository: &Repository,
     archived: &ArchivedFiles,
     task: &Task,
-) -> Result<()> {
+) -> Result<LastSegment> {
     let (disk, root) = (&task.disk, wal.folder.parent().unwrap_or(&wal.folder));
     let timeline = timeline_of(last);
-    let owner = TimelineOwner::of(timeline, &wal.folder, repository, archived, task)?;
+    let owner = TimelineOwner::of(timeline, &wal.folder, Some(last), repository, archived, task)?;
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let control = disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok();
     let state = control.as_ref().and_then(|bytes| Some(ControlFile::parse(bytes).ok()?.state));
-    let is_standby = state.is_some_and(|it| it.is_in_recovery());
-    let is_primary = state.is_some() && !is_standby;
+    let is_primary = state.is_some_and(|it| !it.is_in_recovery());
     let feeds_archive = || {
         control.is_some()
             && (configuration::archives(root, options.as_deref().unwrap_or_default(), disk)
@@ -59,11 +65,9 @@ pub(super) fn require_production(
             Refused,
             "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If you are sure that it was production, add --production."
         ),
-        // A standby that is behind has nothing after that file.
-        TimelineOwner::Another(name) if name < *last || name == *last && !is_standby => {
-            Err(Refusal::OtherServer(name).into())
-        }
-        _ => Ok(()),
+        TimelineOwner::Another(name) if name == *last && !is_primary => Ok(LastSegment::LeaveOut),
+        TimelineOwner::Another(name) => Err(Refusal::OtherServer(name).into()),
+        _ => Ok(LastSegment::Archive),
     }
 }
 
