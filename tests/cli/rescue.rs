@@ -253,7 +253,7 @@ fn a_snapshot_that_differs_only_in_its_last_segment_replaces_no_commit() {
     refuses_as_another(&site, &snapshot);
     let wal = snapshot.data_dir().join("pg_wal");
     site.lab.copy(&wal, "wal");
-    site.ok("wal-push wal");
+    site.run("wal-push wal --production").fails("another server");
     assert_eq!(Site::notes(&site.restore("latest")), "archived real");
 
     // The archive goes on, into a segment that the snapshot has made ahead of time.

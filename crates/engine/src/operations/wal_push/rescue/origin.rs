@@ -28,7 +28,7 @@ pub enum Witness {
 #[derive(PartialEq, Eq)]
 pub(super) enum LastSegment {
     Archive,
-    /// It differs from the archive's. So it is a standby's that is behind, or not production's.
+    /// It differs from the archive's. The standby is behind, or is not production's.
     LeaveOut,
 }
 
@@ -46,6 +46,7 @@ pub(super) fn require_production(
     let options = if_exists(disk.read(&root.join(postmaster::OPTIONS_PATH), FILE_BYTES_MAX))?;
     let control = disk.read(&root.join(control::PATH), FILE_BYTES_MAX).ok();
     let state = control.as_ref().and_then(|bytes| Some(ControlFile::parse(bytes).ok()?.state));
+    let is_standby = state.is_some_and(|it| it.is_in_recovery());
     let is_primary = state.is_some_and(|it| !it.is_in_recovery());
     let feeds_archive = || {
         control.is_some()
@@ -65,7 +66,7 @@ pub(super) fn require_production(
             Refused,
             "this may be the WAL of a test server\ndetail: Nothing shows that its server has archived here.\nhint: If you are sure that it was production, add --production."
         ),
-        TimelineOwner::Another(name) if name == *last && !is_primary => Ok(LastSegment::LeaveOut),
+        TimelineOwner::Another(name) if name == *last && is_standby => Ok(LastSegment::LeaveOut),
         TimelineOwner::Another(name) => Err(Refusal::OtherServer(name).into()),
         _ => Ok(LastSegment::Archive),
     }
