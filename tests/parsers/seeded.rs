@@ -60,6 +60,17 @@ fn no_catalog_record_or_archive_upsets_opening_a_backup() {
 }
 
 #[test]
+fn an_archive_with_a_directory_in_place_of_a_needed_segment_is_refused() {
+    let opens = |name| {
+        let archive = craft::archive(&craft::member(name, b'0', b"wal"));
+        let other = craft::member("pg_wal/000000010000000000000002", b'0', b"wal");
+        (TAR.check)(&[other, archive, vec![0]].concat())
+    };
+    assert!(opens("pg_wal/000000010000000000000001"));
+    assert!(!opens("pg_wal/000000010000000000000001/inside"));
+}
+
+#[test]
 fn nothing_typed_upsets_the_settings_or_the_compression_spec() {
     [SETTINGS, SPEC].iter().for_each(|target| run(target, 3000));
 }

@@ -88,7 +88,7 @@ impl Backup {
         self.require_key()?;
         self.identity = Some(cluster::identify(&self)?);
         if self.opener.requires_wal {
-            cluster::require_wal(&mut self);
+            cluster::require_wal(&mut self)?;
         }
         Ok(Self { unverified_bytes: AtomicU64::new(0), ..self })
     }

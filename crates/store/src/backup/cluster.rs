@@ -176,8 +176,10 @@ impl Backup {
 }
 
 /// Marks the segments that recovery needs, and that are missing or are not what their name says.
-pub fn require_wal(backup: &mut Backup) {
-    let (Some(cluster), Some(facts)) = (backup.cluster(), &backup.origin().cluster) else { return };
+pub fn require_wal(backup: &mut Backup) -> Result<()> {
+    let (Some(cluster), Some(facts)) = (backup.cluster(), &backup.origin().cluster) else {
+        return Ok(());
+    };
     let size = cluster.control.wal_segment_size;
     let loss = |segment: Segment| {
         let path = Path::new("pg_wal").join(segment.file_name(size));
@@ -207,7 +209,7 @@ pub fn require_wal(backup: &mut Backup) {
         Some((path, problem))
     };
     if !facts.wal_included {
-        return;
+        return Ok(());
     }
     let mut losses: Vec<_> =
         facts.needed_segments(size).filter_map(loss).take(MISSING_SEGMENTS_MAX).collect();
@@ -222,5 +224,9 @@ pub fn require_wal(backup: &mut Backup) {
             listing::made_up(path, Kind::file(size.bytes()), ItemPlace::Lost(problem))
         };
         listing::merge(&mut backup.items, losses.into_iter().map(lost).collect());
+        // A directory with files in it may have had a segment's name.
+        listing::check_shape(&backup.items, true)
+            .map_err(|detail| Error::damaged(backup.path(), detail))?;
     }
+    Ok(())
 }
